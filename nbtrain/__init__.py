@@ -1,0 +1,30 @@
+"""Train models from a notebook: one line, in the background, shown live."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from nbtrain.core.errors import InputError, RunFailed
+
+if TYPE_CHECKING:
+    from nbtrain.api.functions import finetune, open_run, playground, runs
+    from nbtrain.api.run import Run
+
+__all__ = ["InputError", "Run", "RunFailed", "finetune", "open_run", "playground", "runs"]
+
+
+def __getattr__(name: str) -> Any:
+    # Supervisors and the Jupyter server import this package too, and should not pay for pandas.
+    if name not in __all__:
+        raise AttributeError(f"module 'nbtrain' has no attribute {name!r}")
+    return getattr(import_module("nbtrain.api.run" if name == "Run" else "nbtrain.api.functions"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Called by `%load_ext nbtrain`."""
+    from nbtrain.magics.register import register
+
+    register(shell)

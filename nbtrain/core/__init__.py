@@ -1,0 +1,1 @@
+"""Errors, option declarations and event kinds: what every other layer may use."""

@@ -1,0 +1,35 @@
+"""Figures and messages as people read them."""
+
+import re
+import sys
+
+_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]")
+
+
+def figure(value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return str(value)
+    if isinstance(value, int) or abs(value) >= 1000:
+        return f"{value:,.0f}"
+    return f"{value:.3f}" if 0.01 <= abs(value) < 10 else f"{value:.4g}"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
+def shortened(text: str, most: int = 300) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def without_escapes(text: str) -> str:
+    """Drop terminal control codes, which could otherwise redraw the screen."""
+    return _ESCAPES.sub("", text)
+
+
+def say(message: str) -> None:
+    """Tell the user something. A notebook paints stderr red, while a script's stdout is its own."""
+    ipython = sys.modules.get("IPython")
+    print(without_escapes(message), file=sys.stdout if ipython and ipython.get_ipython() else sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""Reading what users bring, and the built-in samples."""

@@ -1,0 +1,74 @@
+"""Find the columns that the user named, and tell what kind of thing a column holds."""
+
+import re
+
+import pandas as pd
+
+from nbtrain.core.errors import InputError, did_you_mean, listing
+from nbtrain.data.tables import Table
+from nbtrain.data.values import as_texts, is_list, is_missing
+
+_ID_NAME = re.compile(r"(^|[\W_])(id|idx|index|uid|uuid|guid)$|^unnamed: \d+$", re.IGNORECASE)
+_PROFILED_ROWS = 2000
+
+
+def match_column(frame: pd.DataFrame, name: str) -> str | None:
+    """The column of that name, allowing for case and padding."""
+    if name in frame.columns:
+        return name
+    matches = [column for column in frame.columns if column.casefold() == name.strip().casefold()]
+    return matches[0] if len(matches) == 1 else None
+
+
+def find_column(table: Table, name: str, flag: str) -> str:
+    if (column := match_column(table.frame, name)) is not None:
+        return column
+    columns = list(table.frame.columns)
+    hint = did_you_mean(name, columns)
+    if name.isdigit() and not all(column.isdigit() for column in columns):
+        hint += " If the first row is data and not a header, add --no-header."
+    raise InputError(f"{table.name} has no column {name!r} (for {flag}).{hint} Its columns: {listing(columns, 20)}.")
+
+
+def find_columns(table: Table, names: list[str], flag: str) -> list[str]:
+    if (with_comma := match_column(table.frame, ",".join(names))) is not None:
+        return [with_comma]
+    return [find_column(table, name, flag) for name in names]
+
+
+def quoted(*names: str) -> str:
+    """Column names as they must be typed after a flag."""
+    text = ",".join(names)
+    return text if re.fullmatch(r"[\w.,/:-]+", text) else f"'{text}'" if '"' in text else f'"{text}"'
+
+
+def spread(column: pd.Series) -> pd.Series:
+    """Present values from all through the column, since files are often sorted."""
+    sample = column.iloc[:: max(1, len(column) // _PROFILED_ROWS)]
+    return sample[~is_missing(sample)]
+
+
+def holds_lists(column: pd.Series) -> bool:
+    sample = spread(column)
+    return column.dtype == object and len(sample) > 0 and all(is_list(value) for value in sample)
+
+
+def holds_prose(column: pd.Series) -> bool:
+    """Varied text of several words, or of several characters in a script that has no spaces."""
+    sample = spread(column)
+    if not len(sample) or sum(isinstance(value, str) for value in sample) < 0.9 * len(sample):
+        return False
+    texts = as_texts(sample)
+    wordy = sum(
+        (" " in text.strip() and sum(map(str.isalpha, text[:40])) > 3) or (len(text) > 3 and max(text) > "\u2e7f")
+        for text in texts
+    )
+    average_words = sum(text.count(" ") + 1 for text in texts) / len(texts)
+    return wordy > 0.5 * len(texts) and (len(set(texts)) > 0.3 * len(texts) or average_words > 4)
+
+
+def is_identifier(column: pd.Series) -> bool:
+    sample = spread(column)
+    if _ID_NAME.search(str(column.name)):
+        return True
+    return len(sample) > 20 and not pd.api.types.is_float_dtype(column) and len(set(as_texts(sample))) == len(sample)

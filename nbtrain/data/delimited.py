@@ -1,0 +1,175 @@
+"""CSV, TSV and their relatives: work out the layout from the head of the file, then stream the records."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from nbtrain.core.errors import InputError, counted
+from nbtrain.data.encodings import open_text
+from nbtrain.data.header import has_header
+from nbtrain.data.objects import unique_names
+from nbtrain.data.sources import ReadHints, suffix_of
+
+_HEAD_CHARACTERS = 2 << 20
+_SNIFFED_RECORDS = 200
+_SEPARATORS = ("\t", ",", ";", "|")
+_SEPARATOR_OF_SUFFIX = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".psv": "|"}
+_SEPARATOR_NAMES = {"\\t": "\t", "tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
+_EXCEL_HINT = re.compile(r"sep=(.)\s*\n")
+MAX_FIELD_CHARACTERS = 64 << 20
+
+csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_CHARACTERS))
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quoted: bool
+    """False where a double quote is an ordinary character, as in most TSV corpora."""
+    padded: bool = False
+
+    def reader(self, lines: Iterator[str], *, strict: bool = True) -> "csv.Reader":  # type: ignore[name-defined]
+        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        return csv.reader(lines, delimiter=self.separator, quoting=quoting, skipinitialspace=self.padded, strict=strict)
+
+
+@dataclass(frozen=True)
+class Layout:
+    dialect: Dialect
+    columns: list[str]
+    header: list[str] | None
+    preamble: int
+    """Records above the table, such as a title."""
+    regularity: float
+    """The share of the first records that have as many fields as the table."""
+
+
+def sniff(path: Path, hints: ReadHints, known_columns: tuple[str, ...] = ()) -> Layout:
+    with open_text(path, hints.encoding) as file:
+        head = file.read(_HEAD_CHARACTERS)
+        whole = not file.read(1)
+    if not head.strip():
+        raise InputError(f"{path} is empty.")
+    head = head if whole else head[: head.rfind("\n") + 1] or head
+    excel_hint = _EXCEL_HINT.match(head)
+    body = head[excel_hint.end() :] if excel_hint else head
+    separator = _named_separator(hints.sep or (excel_hint and excel_hint[1])) or _guess_separator(path, body)
+    first_lines = body.split("\n", 20)[:20]
+    padded = separator not in "\t " and all(separator + " " in line for line in first_lines if separator in line)
+    dialect = Dialect(separator, _is_quoted(body, separator, whole), padded)
+    records = _first_records(body, dialect)
+    width, regularity = _usual_width(records)
+    start = table_start(records, width)
+    first = records[start]
+    headed = has_header(first, records[start + 1 :], known_columns) if hints.header is None else hints.header
+    columns = unique_names(first if headed else range(max(width, len(first))))
+    return Layout(dialect, columns, first if headed else None, start + bool(excel_hint), regularity)
+
+
+def table_start(records: list[list[str]], width: int) -> int:
+    """The position of the first record that is not a title. Spreadsheets pad titles with empty fields."""
+    for position, record in enumerate(records[:10]):
+        filled = sum(bool(field.strip()) for field in record)
+        # pandas writes an empty name above its index, so a record that starts empty is no title.
+        if width == 1 or filled > 1 or (filled and not record[0].strip()):
+            return position
+    return 0
+
+
+def read_records(path: Path, hints: ReadHints, layout: Layout, notes: list[str]) -> Iterator[list[str]]:
+    """The data records, each exactly as wide as the table."""
+    width, header = len(layout.columns), layout.header
+    to_skip = layout.preamble + (header is not None)
+    short: list[int] = []
+    repeated_headers = last_line = 0
+    with open_text(path, hints.encoding) as file:
+        reader = layout.dialect.reader(file)
+        try:
+            for record in reader:
+                line, last_line = last_line + 1, reader.line_num
+                if not any(record) or (len(record) == 1 and record[0].isspace()):
+                    continue
+                if to_skip:
+                    to_skip -= 1
+                elif record == header:
+                    repeated_headers += 1
+                elif len(record) == width:
+                    yield record
+                elif len(record) < width:
+                    short.append(line)
+                    yield record + [""] * (width - len(record))
+                elif not any(field.strip() for field in record[width:]):
+                    yield record[:width]
+                elif width == 1 and hints.sep is None:
+                    yield [layout.dialect.separator.join(record)]
+                else:
+                    raise InputError(
+                        f"{path}, line {line}: {len(record)} fields, but the table has {width}. Put text that "
+                        f"contains {layout.dialect.separator!r} in double quotes, or name the separator with --sep."
+                    )
+        except csv.Error as error:
+            raise InputError(
+                f"{path}, line {last_line + 1}: a quoted field is not closed properly ({error}). "
+                'Inside a quoted field, write a double quote twice: "".'
+            ) from None
+    if repeated_headers:
+        notes.append(f"{path.name}: skipped {counted(repeated_headers, 'repeated header row')}.")
+    if short:
+        notes.append(f"{path.name}: {counted(len(short), 'row')} had too few fields, the first on line {short[0]}.")
+
+
+def _named_separator(name: str | None) -> str | None:
+    separator = _SEPARATOR_NAMES.get(name or "", name)
+    if separator and len(separator) != 1:
+        raise InputError(f"--sep takes one character, or tab, comma, semicolon, pipe or space, not {name!r}.")
+    return separator
+
+
+def _guess_separator(path: Path, head: str) -> str:
+    expected = _SEPARATOR_OF_SUFFIX.get(suffix_of(path))
+
+    def merit(separator: str) -> tuple[bool, float, bool]:
+        fits = []
+        for quoted in (True, False):
+            records = _first_records(head, Dialect(separator, quoted))
+            width, regularity = _usual_width(records)
+            # Commas in a column of prose can be regular by chance, but its header has none.
+            fits.append((width > 1 and regularity > 0.5 and any(len(record) > 1 for record in records[:10]), regularity))
+        splits, regularity = max(fits)
+        return splits, round(regularity, 2) if splits else 0, separator == expected
+
+    return max(_SEPARATORS, key=merit)
+
+
+def _is_quoted(head: str, separator: str, whole: bool) -> bool:
+    if '"' not in head:
+        return True
+    plain = [line.count(separator) for line in io.StringIO(head, newline="") if line.strip()]
+    width, count = Counter(plain).most_common(1)[0]
+    if count < len(plain) - (0 if separator != "\t" else min(10, len(plain) // 20)):
+        return True
+    # Every line is a whole record as it stands, so quoting holds only if it parses and swallows no line.
+    parsed = 0
+    try:
+        for record in Dialect(separator, True).reader(io.StringIO(head, newline="")):
+            parsed += len(record) > 1 or any(field.strip() for field in record)
+    except csv.Error as error:
+        return not whole and "end of data" in str(error) and parsed >= len(plain) - 1
+    return parsed >= len(plain) or count < len(plain) or not width
+
+
+def _first_records(head: str, dialect: Dialect) -> list[list[str]]:
+    reader = dialect.reader(io.StringIO(head[: _HEAD_CHARACTERS // 4], newline=""), strict=False)
+    filled = (record for record in reader if any(record) and not (len(record) == 1 and record[0].isspace()))
+    return list(islice(filled, _SNIFFED_RECORDS)) or [[""]]
+
+
+def _usual_width(records: list[list[str]]) -> tuple[int, float]:
+    counts = Counter(len(record) for record in records)
+    width = max(counts, key=lambda candidate: (counts[candidate], candidate))
+    return width, counts[width] / len(records)

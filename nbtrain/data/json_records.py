@@ -1,0 +1,79 @@
+"""Records from JSON and JSON Lines files."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core.errors import InputError
+from nbtrain.data.encodings import open_text
+
+_STRING_OR_TRAILING_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+")|,(?=\s*[\]}])', re.DOTALL)
+_HALF_CHARACTER = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def read_records(path: Path, encoding: str | None) -> Iterator[dict[str, Any]]:
+    """The content decides between JSON and JSON Lines, since files of both kinds are called .json."""
+    with open_text(path, encoding, newline=None) as file:
+        filled = (line for line in file if line.strip())
+        first, second = next(filled, ""), next(filled, None)
+        file.seek(0)
+        if not first:
+            raise InputError(f"{path} is empty.")
+        if second is not None and _is_whole(first):
+            for number, line in enumerate(file, 1):
+                if line.strip():
+                    yield _as_record(_parse(line.rstrip().removesuffix(","), path, number))
+        else:
+            yield from map(_as_record, _items(_parse(file.read(), path, 1)))
+
+
+def _is_whole(line: str) -> bool:
+    try:
+        _parse(line.rstrip().removesuffix(","), Path(), 1)
+    except InputError:
+        return False
+    return True
+
+
+def _parse(text: str, path: Path, first_line: int) -> Any:
+    try:
+        try:
+            value = json.loads(text, strict=False)
+        except json.JSONDecodeError:
+            value = json.loads(_STRING_OR_TRAILING_COMMA.sub(lambda match: match[1] or " ", text), strict=False)
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise InputError(f"{path}, line {line}, column {error.colno}: not valid JSON ({error.msg}). Mend or remove it.") from None
+    except RecursionError:
+        raise InputError(f"{path}, line {first_line}: the JSON is nested too deeply. Flatten the records.") from None
+    if _HALF_CHARACTER.search(text):
+        # Text cut in the middle of an emoji leaves a lone surrogate, which Arrow and tokenizers refuse.
+        value = json.loads(json.dumps(value, ensure_ascii=False).encode("utf-8", "replace"))
+    return value
+
+
+def _items(document: Any) -> list[Any]:
+    """The rows of a document, in the layouts that pandas and web APIs write."""
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
+    if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
+        return [dict(zip(document["columns"], row, strict=False)) for row in document["data"]]
+    values = list(document.values())
+    tables = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
+    if len(tables) == 1:
+        return tables[0]
+    if values and all(isinstance(value, list) for value in values) and len({len(value) for value in values}) == 1:
+        return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
+    if values and all(isinstance(value, dict) for value in values):
+        if all(key.isdigit() for key in values[0]) or len(values[0]) > len(values):
+            return [{name: column.get(key) for name, column in document.items()} for key in values[0]]
+        return values
+    return [document]
+
+
+def _as_record(item: Any) -> dict[str, Any]:
+    if isinstance(item, dict):
+        return item
+    return {str(position): value for position, value in enumerate(item if isinstance(item, list) else [item])}

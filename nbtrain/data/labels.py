@@ -1,0 +1,69 @@
+"""Class labels of any type, with spelling variants merged."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.errors import InputError, did_you_mean, listing
+
+UNKNOWN = -1
+
+
+def label_key(label: Any) -> str:
+    """Equal for labels that differ only by case, spaces or a final dot, and for 1, 1.0 and "1"."""
+    text = " ".join(str(label).split()).casefold()
+    text = text.removesuffix(".").rstrip() or text
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
+
+
+class Labels:
+    """The classes of a task, each as the user most often wrote it."""
+
+    def __init__(self, values: Sequence[Any], merged: Sequence[str] = ()) -> None:
+        self.values = list(values)
+        self.names = [str(int(value)) if isinstance(value, float) and value.is_integer() else str(value) for value in values]
+        self.merged = list(merged)
+        self._ids = {label_key(value): number for number, value in enumerate(values)}
+
+    @classmethod
+    def of(cls, column: pd.Series) -> "Labels":
+        spellings: dict[str, list[Any]] = {}
+        for value, _ in Counter(column.tolist()).most_common():
+            spellings.setdefault(label_key(value), []).append(value)
+        values = [variants[0] for variants in spellings.values()]
+        merged = [
+            f"{listing(map(repr, variants[1:]))} into {variants[0]!r}" for variants in spellings.values() if variants[1:]
+        ]
+        try:
+            return cls(sorted(values), merged)
+        except TypeError:
+            return cls(sorted(values, key=str), merged)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def ids(self, column: pd.Series) -> np.ndarray:
+        """Each row's class number, or UNKNOWN."""
+        values = column.tolist()
+        known = {value: self._ids.get(label_key(value), UNKNOWN) for value in set(values)}
+        return np.array([known[value] for value in values], dtype=np.int64)
+
+    def take(self, ids: np.ndarray) -> list[Any]:
+        return [self.values[number] for number in ids]
+
+    def positive(self, given: str | None, counts: np.ndarray) -> int | None:
+        """The positive one of two classes: as given, else 1 or true, else the rarer."""
+        if given is not None:
+            if label_key(given) not in self._ids:
+                hint = did_you_mean(given, self.names)
+                raise InputError(f"--positive {given} is not a label.{hint} The labels: {listing(self.names)}.")
+            if len(self) != 2:
+                raise InputError(f"--positive needs two classes, and there are {len(self)}. Leave it out.")
+            return self._ids[label_key(given)]
+        if len(self) != 2:
+            return None
+        return next((self._ids[key] for key in ("1", "true") if key in self._ids), int(counts[1] <= counts[0]))

@@ -1,0 +1,75 @@
+"""Turn an in-memory object into a DataFrame, without importing the library that it came from."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.errors import InputError, listing
+
+
+def to_frame(value: Any, name: str, splits: tuple[str, ...] = ("train",)) -> pd.DataFrame:
+    if type(value).__name__ == "DatasetDict":
+        value = value[choose_split(list(value), splits, name)]
+    if type(value).__name__ == "LazyFrame":
+        value = value.collect()
+    frame = _convert(value, name)
+    return frame.set_axis(unique_names(frame.columns), axis=1)
+
+
+def choose_split(available: list[str], wanted: tuple[str, ...], name: str) -> str:
+    for split in wanted:
+        if split in available:
+            return split
+    raise InputError(f"{name} has no {wanted[0]} split, only {listing(available)}. Name one of those.")
+
+
+def unique_names(columns: Any) -> list[str]:
+    """Column names as trimmed text. A repeat gets a suffix, and an empty name becomes its position."""
+    names: dict[str, None] = {}
+    for position, column in enumerate(columns):
+        base = name = ("" if column is None else str(column).strip()) or str(position)
+        repeat = 0
+        while name in names:
+            repeat += 1
+            name = f"{base}.{repeat}"
+        names[name] = None
+    return list(names)
+
+
+def _convert(value: Any, name: str) -> pd.DataFrame:
+    if hasattr(value, "to_pandas") and not isinstance(value, pd.DataFrame | pd.Series):
+        converted = value.to_pandas()
+        if not isinstance(converted, pd.DataFrame | pd.Series):
+            raise InputError(f"{name} is a stream. Write it to Parquet or JSON Lines files and pass their path.")
+        value = _name_classes(converted, value.features) if hasattr(value, "features") else converted
+    if isinstance(value, pd.DataFrame):
+        return value
+    if isinstance(value, pd.Series):
+        return value.to_frame("0" if value.name is None else value.name)
+    try:
+        if isinstance(value, Mapping):
+            return pd.DataFrame(dict(value))
+        if hasattr(value, "__iter__") and not isinstance(value, bytes | set):
+            return _from_items(value.tolist() if isinstance(value, np.ndarray) else list(value))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{name} cannot be read as a table: {error}.") from None
+    raise InputError(f"{name} is a {type(value).__name__}. Pass a DataFrame, a list, a data set or a path.")
+
+
+def _from_items(items: list[Any]) -> pd.DataFrame:
+    nested = [isinstance(item, Mapping | list | tuple) for item in items]
+    if any(nested) and not all(nested):
+        raise ValueError(f"item {nested.index(not nested[0])} has another shape than item 0")
+    return pd.DataFrame(items) if items else pd.DataFrame({0: []})
+
+
+def _name_classes(frame: Any, features: Mapping[str, Any]) -> Any:
+    """`datasets` stores a ClassLabel as a number, with -1 for none. The names are the labels."""
+    for column, feature in features.items():
+        if names := getattr(feature, "names", None):
+            frame[column] = frame[column].map(dict(enumerate(names)))
+        elif names := getattr(getattr(feature, "feature", None), "names", None):
+            frame[column] = [[names[number] for number in row] for row in frame[column]]
+    return frame

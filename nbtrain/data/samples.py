@@ -1,0 +1,91 @@
+"""Built-in samples, generated from word lists by the seeded code below. No person wrote or labelled them."""
+
+from collections.abc import Callable
+from random import Random
+from typing import Any
+
+import pandas as pd
+
+from nbtrain.core.errors import InputError, did_you_mean, listing
+
+_THINGS = ("soup", "bread", "coffee", "curry", "salad", "pasta", "dessert", "service", "staff", "terrace", "menu", "music")
+_GOOD = ("lovely", "excellent", "superb", "wonderful", "delightful", "perfect", "great", "pleasant", "outstanding", "fine")
+_BAD = ("awful", "dreadful", "poor", "terrible", "disappointing", "dull", "horrible", "miserable", "mediocre", "grim")
+_ASIDES = ("We came on a Tuesday.", "It was raining.", "My sister chose the place.", "We sat by the window.", "", "", "")
+_NAMES = ("Mira", "Tobias", "Anouk", "Ravi", "Ingrid", "Mateo", "Yuki", "Farah", "Oskar", "Lena", "Idris", "Paloma")
+_SURNAMES = ("Holt", "Varga", "Okafor", "Lindqvist", "Moreau", "Tanaka", "Reyes", "Novak")
+_PLACES = ("Lisbon", "Oslo", "Nairobi", "Kyoto", "Buenos Aires", "Cape Town", "Quebec", "Hanoi", "New Delhi", "Porto")
+_ANIMALS = ("fox", "heron", "otter", "badger", "hare", "owl", "tortoise", "magpie")
+_HOMES = ("by the river", "under the old oak", "behind the mill", "on the windy hill", "at the edge of the marsh")
+_FINDS = ("a brass key", "a torn map", "a silver bell", "a red boot", "a jar of honey", "a paper boat")
+_MORALS = ("A thing shared is never lost", "Slow feet still reach home", "Ask before you borrow", "Small friends matter")
+
+
+def _remark(random: Random, thing: str, good: bool) -> str:
+    if random.random() < 0.25:
+        return f"the {thing} was {random.choice(('not', 'far from', 'hardly'))} {random.choice(_BAD if good else _GOOD)}"
+    return f"the {thing} was {random.choice(('', '', 'really ', 'quite '))}{random.choice(_GOOD if good else _BAD)}"
+
+
+def _review(random: Random) -> dict[str, Any]:
+    """Negation flips a remark and "mixed" needs two of them, so counting words is not enough."""
+    label = random.choice(("positive", "positive", "negative", "negative", "mixed"))
+    verdicts = random.sample((True, False), 2) if label == "mixed" else [label == "positive"] * random.choice((1, 2))
+    remarks = [_remark(random, thing, good) for thing, good in zip(random.sample(_THINGS, 2), verdicts, strict=False)]
+    opinion = random.choice((" and ", "; ", ", while ")).join(remarks).capitalize()
+    if random.random() < 0.02:  # Real labels are noisy too.
+        label = random.choice(("positive", "negative", "mixed"))
+    return {"text": f"{random.choice(_ASIDES)} {opinion}. {random.choice(_ASIDES)}".strip(), "label": label}
+
+
+def _rating(random: Random) -> dict[str, Any]:
+    verdicts = [random.random() < 0.5 for _ in range(3)]
+    remarks = [_remark(random, thing, good) for thing, good in zip(random.sample(_THINGS, 3), verdicts, strict=True)]
+    return {"text": ", ".join(remarks).capitalize() + ".", "score": round(1 + 1.3 * sum(verdicts) + random.gauss(0, 0.2), 2)}
+
+
+def _trip(random: Random) -> dict[str, Any]:
+    pattern = random.choice(
+        (
+            "PERSON flew from PLACE to PLACE on Monday .",
+            "The train to PLACE was late , so PERSON walked .",
+            "PERSON met PERSON at a market in PLACE .",
+            "Nobody told PERSON that the ferry had left .",
+            "It rained all week in PLACE .",
+        )
+    )
+    tokens, tags = [], []
+    for slot in pattern.split():
+        person = f"{random.choice(_NAMES)} {random.choice(('', *_SURNAMES))}"
+        words = {"PERSON": person, "PLACE": random.choice(_PLACES)}.get(slot, slot).split()
+        tokens += words
+        is_entity = slot in ("PERSON", "PLACE")
+        tags += [f"{'I' if position else 'B'}-{slot.lower()}" if is_entity else "O" for position in range(len(words))]
+    return {"tokens": tokens, "tags": tags}
+
+
+def _fable(random: Random) -> dict[str, Any]:
+    (hero, friend), find = random.sample(_ANIMALS, 2), random.choice(_FINDS)
+    thing = find.split()[-1]
+    ending = random.choice((f"carried the {thing} home together", f"traded the {thing} for supper", f"hid the {thing}"))
+    return {
+        "text": f"Once a {hero} lived {random.choice(_HOMES)}. One {random.choice(('morning', 'evening', 'winter'))} "
+        f'the {hero} found {find}. "Whose {thing} is this?" asked the {hero}. "Not mine," said the {friend}. '
+        f"So the {hero} and the {friend} {ending}. Moral: {random.choice(_MORALS)}.".replace(" a o", " an o")
+    }
+
+
+SAMPLES: dict[str, tuple[Callable[[Random], dict[str, Any]], int]] = {
+    "reviews": (_review, 4000),
+    "ratings": (_rating, 3000),
+    "trips": (_trip, 1500),
+    "fables": (_fable, 600),
+}
+
+
+def make(name: str) -> pd.DataFrame:
+    if name not in SAMPLES:
+        raise InputError(f"There is no sample:{name}.{did_you_mean(name, SAMPLES)} The samples: {listing(SAMPLES)}.")
+    make_row, rows = SAMPLES[name]
+    random = Random(0)
+    return pd.DataFrame([make_row(random) for _ in range(rows)])

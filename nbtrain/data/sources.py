@@ -1,0 +1,152 @@
+"""What DATA may be: files, an object in memory, a hub data set or a built-in sample."""
+
+import glob
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.errors import InputError, counted, did_you_mean, listing
+from nbtrain.core.kinds import Kind, Number
+from nbtrain.data import hub, samples
+from nbtrain.data.objects import to_frame
+
+DATA_SUFFIXES = {
+    *(".csv", ".tsv", ".tab", ".psv", ".json", ".jsonl", ".ndjson", ".parquet", ".pq", ".xlsx"),
+    *(".txt", ".md", ".raw", ".conll", ".iob", ".bio"),
+}
+
+
+@dataclass(frozen=True)
+class ReadHints:
+    """What the user has said about a file. None means that it is detected."""
+
+    encoding: str | None = None
+    sep: str | None = None
+    header: bool | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """What the user called it, for messages."""
+    paths: tuple[Path, ...] = ()
+    frame: pd.DataFrame | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def size(self) -> int:
+        """Bytes in its files."""
+        return sum(path.stat().st_size for path in self.paths)
+
+
+def suffix_of(path: Path) -> str:
+    """The suffix that tells the format, looking past .gz."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def to_source(value: Any, *, name: str | None = None, splits: tuple[str, ...] = ("train",)) -> Source:
+    """`splits` are the parts to look for, in order, where the data set comes in parts."""
+    if isinstance(value, Source):
+        return value
+    if isinstance(value, Named):
+        return to_source(value.value, name=value.name, splits=splits)
+    if isinstance(value, str) and value.startswith("sample:"):
+        return Source(value, frame=samples.make(value.removeprefix("sample:")))
+    if isinstance(value, str) and value.startswith("hf://"):
+        return Source(value, paths=(hub.download(value, splits),))
+    if isinstance(value, str | os.PathLike):
+        return Source(str(value), paths=find_files(str(value)))
+    if isinstance(value, list | tuple) and value and all(isinstance(item, os.PathLike) for item in value):
+        files = tuple(path for item in value for path in find_files(str(item)))
+        return Source(name or counted(len(files), "file"), paths=files)
+    name = name or f"the {type(value).__name__}"
+    return Source(name, frame=to_frame(value, name, splits))
+
+
+def find_files(pattern: str) -> tuple[Path, ...]:
+    path = Path(pattern).expanduser()
+    if pattern and os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a name that is too long
+        return (path.absolute(),)
+    if pattern and os.path.isdir(path):  # noqa: PTH112
+        return _files_in(path.absolute())
+    matches = [Path(match).absolute() for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
+    if files := tuple(match for match in matches if match.is_file()):
+        return files
+    if not os.path.isdir(path.parent):  # noqa: PTH112
+        raise InputError(f"There is no file {pattern}: the folder {path.parent.absolute()} does not exist.")
+    hint = did_you_mean(path.name, (entry.name for entry in path.parent.iterdir()))
+    raise InputError(f"There is no file {pattern} (looked in {path.parent.absolute()}).{hint}")
+
+
+def _files_in(folder: Path) -> tuple[Path, ...]:
+    files = tuple(
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+        and suffix_of(path) in DATA_SUFFIXES
+        and not any(part.startswith((".", "_", "~$")) or part == "nbtrain_runs" for part in path.relative_to(folder).parts)
+        and not path.name.upper().startswith(("README", "LICENSE"))
+    )
+    if not files:
+        raise InputError(f"The folder {folder} holds no data files ({listing(sorted(DATA_SUFFIXES), 20)}).")
+    # Reading a benchmark's whole folder would train on its test set without a word.
+    parts = {path.name.lower().split(".")[0]: path for path in files}
+    if "train" in parts and (held_out := parts.keys() & {"dev", "val", "valid", "validation", "eval", "test"}):
+        raise InputError(
+            f"The folder {folder} holds both training and held-out files. "
+            f"Name them apart: {parts['train']} --eval {parts[min(held_out)]}"
+        )
+    return files
+
+
+@dataclass(frozen=True)
+class Named:
+    """A notebook variable with its name, which messages then use."""
+
+    name: str
+    value: Any
+
+
+@dataclass
+class Data(Kind):
+    metavar: str = "DATA"
+    splits: tuple[str, ...] = ("train",)
+
+    def convert(self, value: Any) -> Any:
+        return to_source(value, splits=self.splits)
+
+    def takes_variable(self, value: object) -> bool:
+        if isinstance(value, type) or callable(value):
+            return False
+        plain = isinstance(value, str | os.PathLike | list | tuple | Mapping | pd.DataFrame | pd.Series | np.ndarray)
+        return plain or hasattr(value, "to_pandas") or hasattr(value, "collect")
+
+    def suggestions(self) -> tuple[str, ...]:
+        return tuple(f"sample:{name}" for name in samples.SAMPLES)
+
+
+@dataclass
+class DataOrFraction(Data):
+    metavar: str = "DATA|FRACTION"
+    splits: tuple[str, ...] = ("validation", "valid", "dev", "test")
+
+    def convert(self, value: Any) -> Any:
+        given = value.value if isinstance(value, Named) else value
+        try:
+            number = Number().convert(given) if isinstance(given, str | float | int) else None
+        except ValueError:
+            number = None
+        if number is None:
+            return super().convert(value)
+        if not 0 < number < 1:
+            raise ValueError(f"takes data or a fraction between 0 and 1, such as 0.1, not {given}.")
+        return number
+
+    def takes_variable(self, value: object) -> bool:
+        return isinstance(value, float) or super().takes_variable(value)
+
+
