@@ -28,8 +28,8 @@ def write_bytes(path: Path, content: bytes, *, durable: bool = True) -> None:
         scratch.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any, *, durable: bool = True) -> None:
-    write_bytes(path, json.dumps(value, indent=1).encode(), durable=durable)
+def write_json(path: Path, value: Any, *, durable: bool = True, indent: int | None = 1) -> None:
+    write_bytes(path, json.dumps(value, indent=indent).encode(), durable=durable)
 
 
 def read_json(path: Path, default: Any = None) -> Any:

@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from nbtrain.core.errors import InputError, did_you_mean, listing
+from nbtrain.core.errors import InputError, counted, did_you_mean, listing
 from nbtrain.data.tables import Table
 from nbtrain.data.values import as_texts, is_list, is_missing
 
@@ -72,3 +72,20 @@ def is_identifier(column: pd.Series) -> bool:
     if _ID_NAME.search(str(column.name)):
         return True
     return len(sample) > 20 and not pd.api.types.is_float_dtype(column) and len(set(as_texts(sample))) == len(sample)
+
+
+def align(
+    table: Table, wanted: list[str], trained_on: list[str], label: str | None, *, from_file: bool
+) -> pd.DataFrame:
+    """The table with the `wanted` columns under the names that they had in the training data, `trained_on`."""
+    frame, width = table.frame, table.frame.shape[1]
+    unnamed = all(column.isdigit() for column in frame.columns)
+    layouts = [trained_on, [column for column in trained_on if column != label], wanted]
+    if not from_file and not all(column.isdigit() for column in trained_on):
+        layouts.reverse()  # A list of tuples comes in the order of the flags.
+    if unnamed or (width == len(wanted) == 1 and frame.columns[0] not in trained_on):
+        for layout in layouts:
+            if len(layout) == width and set(wanted) <= set(layout):
+                return frame.set_axis(layout, axis=1)
+        raise InputError(f"{table.name} has {counted(width, 'unnamed column')}, and the model needs {listing(wanted)}.")
+    return frame.rename(columns={find_column(table, name, "the model"): name for name in wanted})

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from nbtrain.core.errors import InputError, counted
 from nbtrain.data.encodings import open_text
@@ -33,8 +34,8 @@ class Dialect:
     """False where a double quote is an ordinary character, as in most TSV corpora."""
     padded: bool = False
 
-    def reader(self, lines: Iterator[str], *, strict: bool = True) -> "csv.Reader":  # type: ignore[name-defined]
-        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+    def reader(self, lines: Iterator[str], *, strict: bool = True) -> Any:
+        quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
         return csv.reader(lines, delimiter=self.separator, quoting=quoting, skipinitialspace=self.padded, strict=strict)
 
 
@@ -139,7 +140,9 @@ def _guess_separator(path: Path, head: str) -> str:
             records = _first_records(head, Dialect(separator, quoted))
             width, regularity = _usual_width(records)
             # Commas in a column of prose can be regular by chance, but its header has none.
-            fits.append((width > 1 and regularity > 0.5 and any(len(record) > 1 for record in records[:10]), regularity))
+            fits.append(
+                (width > 1 and regularity > 0.5 and any(len(record) > 1 for record in records[:10]), regularity)
+            )
         splits, regularity = max(fits)
         return splits, round(regularity, 2) if splits else 0, separator == expected
 

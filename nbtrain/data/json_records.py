@@ -45,7 +45,9 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
             value = json.loads(_STRING_OR_TRAILING_COMMA.sub(lambda match: match[1] or " ", text), strict=False)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
-        raise InputError(f"{path}, line {line}, column {error.colno}: not valid JSON ({error.msg}). Mend or remove it.") from None
+        raise InputError(
+            f"{path}, line {line}, column {error.colno}: not valid JSON ({error.msg}). Mend or remove it."
+        ) from None
     except RecursionError:
         raise InputError(f"{path}, line {first_line}: the JSON is nested too deeply. Flatten the records.") from None
     if _HALF_CHARACTER.search(text):

@@ -25,7 +25,9 @@ class Labels:
 
     def __init__(self, values: Sequence[Any], merged: Sequence[str] = ()) -> None:
         self.values = list(values)
-        self.names = [str(int(value)) if isinstance(value, float) and value.is_integer() else str(value) for value in values]
+        self.names = [
+            str(int(value)) if isinstance(value, float) and value.is_integer() else str(value) for value in values
+        ]
         self.merged = list(merged)
         self._ids = {label_key(value): number for number, value in enumerate(values)}
 
@@ -36,7 +38,9 @@ class Labels:
             spellings.setdefault(label_key(value), []).append(value)
         values = [variants[0] for variants in spellings.values()]
         merged = [
-            f"{listing(map(repr, variants[1:]))} into {variants[0]!r}" for variants in spellings.values() if variants[1:]
+            f"{listing(map(repr, variants[1:]))} into {variants[0]!r}"
+            for variants in spellings.values()
+            if variants[1:]
         ]
         try:
             return cls(sorted(values), merged)

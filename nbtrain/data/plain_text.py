@@ -69,6 +69,8 @@ def read_conll(path: Path, encoding: str | None) -> Iterator[dict[str, Any]]:
                 tokens.append(fields[0])
                 tags.append(fields[-1].strip())
             elif not line[0].isspace():  # A token that is itself white space carries nothing.
-                raise InputError(f"{path}, line {number}: {fields[0]!r} has no tag. Each line holds a token and its tag.")
+                raise InputError(
+                    f"{path}, line {number}: {fields[0]!r} has no tag. Each line holds a token and its tag."
+                )
     if tokens:
         yield {"tokens": tokens, "tags": tags}

@@ -8,22 +8,59 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, did_you_mean, listing
 
-_THINGS = ("soup", "bread", "coffee", "curry", "salad", "pasta", "dessert", "service", "staff", "terrace", "menu", "music")
-_GOOD = ("lovely", "excellent", "superb", "wonderful", "delightful", "perfect", "great", "pleasant", "outstanding", "fine")
+_THINGS = (
+    "soup",
+    "bread",
+    "coffee",
+    "curry",
+    "salad",
+    "pasta",
+    "dessert",
+    "service",
+    "staff",
+    "terrace",
+    "menu",
+    "music",
+)
+_GOOD = (
+    "lovely",
+    "excellent",
+    "superb",
+    "wonderful",
+    "delightful",
+    "perfect",
+    "great",
+    "pleasant",
+    "outstanding",
+    "fine",
+)
 _BAD = ("awful", "dreadful", "poor", "terrible", "disappointing", "dull", "horrible", "miserable", "mediocre", "grim")
-_ASIDES = ("We came on a Tuesday.", "It was raining.", "My sister chose the place.", "We sat by the window.", "", "", "")
-_NAMES = ("Mira", "Tobias", "Anouk", "Ravi", "Ingrid", "Mateo", "Yuki", "Farah", "Oskar", "Lena", "Idris", "Paloma")
-_SURNAMES = ("Holt", "Varga", "Okafor", "Lindqvist", "Moreau", "Tanaka", "Reyes", "Novak")
-_PLACES = ("Lisbon", "Oslo", "Nairobi", "Kyoto", "Buenos Aires", "Cape Town", "Quebec", "Hanoi", "New Delhi", "Porto")
+_ASIDES = (
+    "We came on a Tuesday.",
+    "It was raining.",
+    "My sister chose the place.",
+    "We sat by the window.",
+    "",
+    "",
+    "",
+)
+_SYLLABLES = ("ba", "dor", "el", "fin", "ka", "lo", "mar", "ni", "os", "pel", "ra", "sun", "ta", "vi", "wen", "zo")
 _ANIMALS = ("fox", "heron", "otter", "badger", "hare", "owl", "tortoise", "magpie")
 _HOMES = ("by the river", "under the old oak", "behind the mill", "on the windy hill", "at the edge of the marsh")
 _FINDS = ("a brass key", "a torn map", "a silver bell", "a red boot", "a jar of honey", "a paper boat")
-_MORALS = ("A thing shared is never lost", "Slow feet still reach home", "Ask before you borrow", "Small friends matter")
+_MORALS = (
+    "A thing shared is never lost",
+    "Slow feet still reach home",
+    "Ask before you borrow",
+    "Small friends matter",
+)
 
 
 def _remark(random: Random, thing: str, good: bool) -> str:
     if random.random() < 0.25:
-        return f"the {thing} was {random.choice(('not', 'far from', 'hardly'))} {random.choice(_BAD if good else _GOOD)}"
+        return (
+            f"the {thing} was {random.choice(('not', 'far from', 'hardly'))} {random.choice(_BAD if good else _GOOD)}"
+        )
     return f"the {thing} was {random.choice(('', '', 'really ', 'quite '))}{random.choice(_GOOD if good else _BAD)}"
 
 
@@ -41,10 +78,18 @@ def _review(random: Random) -> dict[str, Any]:
 def _rating(random: Random) -> dict[str, Any]:
     verdicts = [random.random() < 0.5 for _ in range(3)]
     remarks = [_remark(random, thing, good) for thing, good in zip(random.sample(_THINGS, 3), verdicts, strict=True)]
-    return {"text": ", ".join(remarks).capitalize() + ".", "score": round(1 + 1.3 * sum(verdicts) + random.gauss(0, 0.2), 2)}
+    return {
+        "text": ", ".join(remarks).capitalize() + ".",
+        "score": round(1 + 1.3 * sum(verdicts) + random.gauss(0, 0.2), 2),
+    }
+
+
+def _made_up_name(random: Random) -> str:
+    return "".join(random.choices(_SYLLABLES, k=3)).capitalize()
 
 
 def _trip(random: Random) -> dict[str, Any]:
+    """People and places have made-up names of one style, so only the sentence tells them apart."""
     pattern = random.choice(
         (
             "PERSON flew from PLACE to PLACE on Monday .",
@@ -56,10 +101,9 @@ def _trip(random: Random) -> dict[str, Any]:
     )
     tokens, tags = [], []
     for slot in pattern.split():
-        person = f"{random.choice(_NAMES)} {random.choice(('', *_SURNAMES))}"
-        words = {"PERSON": person, "PLACE": random.choice(_PLACES)}.get(slot, slot).split()
-        tokens += words
         is_entity = slot in ("PERSON", "PLACE")
+        words = [_made_up_name(random) for _ in range(random.choice((1, 1, 2)))] if is_entity else [slot]
+        tokens += words
         tags += [f"{'I' if position else 'B'}-{slot.lower()}" if is_entity else "O" for position in range(len(words))]
     return {"tokens": tokens, "tags": tags}
 

@@ -28,6 +28,8 @@ class ReadHints:
     encoding: str | None = None
     sep: str | None = None
     header: bool | None = None
+    prose: bool = False
+    """A file whose suffix names no table format is running text, whatever it looks like."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,9 @@ def _files_in(folder: Path) -> tuple[Path, ...]:
         for path in sorted(folder.rglob("*"))
         if path.is_file()
         and suffix_of(path) in DATA_SUFFIXES
-        and not any(part.startswith((".", "_", "~$")) or part == "nbtrain_runs" for part in path.relative_to(folder).parts)
+        and not any(
+            part.startswith((".", "_", "~$")) or part == "nbtrain_runs" for part in path.relative_to(folder).parts
+        )
         and not path.name.upper().startswith(("README", "LICENSE"))
     )
     if not files:
@@ -148,5 +152,3 @@ class DataOrFraction(Data):
 
     def takes_variable(self, value: object) -> bool:
         return isinstance(value, float) or super().takes_variable(value)
-
-

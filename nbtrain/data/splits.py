@@ -63,7 +63,8 @@ def _whole_groups(groups: pd.Series, wanted: int, random: np.random.Generator) -
     sizes = np.bincount(codes)
     if len(sizes) < 2:
         raise InputError(f"--group {groups.name} has one value, so no group can be held out. Choose another column.")
-    chosen, total = [], 0
+    chosen: list[int] = []
+    total = 0
     for group in random.permutation(len(sizes)):
         if abs(total + sizes[group] - wanted) < abs(total - wanted) and len(chosen) < len(sizes) - 1:
             chosen.append(group)
@@ -87,7 +88,10 @@ def _as_moments(times: pd.Series) -> np.ndarray:
     elif pd.api.types.infer_dtype(times) != "string":
         readings = [pd.to_datetime(times, utc=True, errors="coerce")]
     else:
-        readings = [pd.to_numeric(times, errors="coerce"), pd.to_datetime(times, utc=True, errors="coerce", format="ISO8601")]
+        readings = [
+            pd.to_numeric(times, errors="coerce"),
+            pd.to_datetime(times, utc=True, errors="coerce", format="ISO8601"),
+        ]
         if all(reading.isna().any() for reading in readings):
             readings += _day_and_month_readings(times)
     complete = [reading.rank(method="dense").to_numpy() for reading in readings if not reading.isna().any()]

@@ -30,6 +30,7 @@ _FORMAT_OF_SUFFIX: dict[str, Format] = {
     ".md": "text",
 }
 CHUNK_ROWS = 50_000
+_QUICK_BYTES, _QUICK_ROWS = 6 << 20, 5000
 
 
 @dataclass
@@ -42,21 +43,24 @@ class Table:
 
 
 def read_table(
-    source: Source, hints: ReadHints = ReadHints(), *, known_columns: Iterable[str] = (), most_rows: int | None = None
+    source: Source, hints: ReadHints, *, known_columns: Iterable[str] = (), most_rows: int | None = None
 ) -> Table:
     """Read a source, or its first `most_rows`. `known_columns` help to tell a header from data."""
     if source.frame is not None:
         return Table(source.name, source.frame)
     reader = TableReader(source, hints, tuple(known_columns))
-    if most_rows is None:
-        chunks = list(reader.chunks())
-    else:
-        chunks = list(islice(reader.chunks(most_rows), 1))
+    chunks = list(reader.chunks() if most_rows is None else islice(reader.chunks(most_rows), 1))
     if not chunks:
         raise InputError(f"{source.name} has no rows.")
     frame = pd.concat(chunks) if len(chunks) > 1 else chunks[0]
     whole = most_rows is None or (len(source.paths) == 1 and len(frame) != most_rows)
     return Table(source.name, with_types(frame) if reader.untyped else frame, whole, reader.notes)
+
+
+def glance(source: Source, hints: ReadHints, *, known_columns: Iterable[str] = (), thorough: bool = False) -> Table:
+    """The whole table if that is quick or `thorough`, else its head."""
+    whole = thorough or source.size <= _QUICK_BYTES
+    return read_table(source, hints, known_columns=known_columns, most_rows=None if whole else _QUICK_ROWS)
 
 
 def format_of(path: Path, hints: ReadHints) -> Format:
@@ -67,6 +71,8 @@ def format_of(path: Path, hints: ReadHints) -> Format:
         raise InputError(f"{path} is in Excel's old format. Save it as xlsx or CSV.")
     if hints.sep is not None:
         return "delimited"
+    if hints.prose and suffix != ".tsv":
+        return "text"
     with open_bytes(path) as raw:
         if not path.name.endswith(".gz") and raw.read(4) == b"PAR1":
             return "parquet"
@@ -85,7 +91,7 @@ def format_of(path: Path, hints: ReadHints) -> Format:
 class TableReader:
     """Streams a source in chunks. Fields of delimited files stay text here, so every chunk has the same types."""
 
-    def __init__(self, source: Source, hints: ReadHints = ReadHints(), known_columns: tuple[str, ...] = ()) -> None:
+    def __init__(self, source: Source, hints: ReadHints, known_columns: tuple[str, ...] = ()) -> None:
         self.source, self.hints, self.known_columns = source, hints, known_columns
         self.notes: list[str] = []
         self.untyped = False

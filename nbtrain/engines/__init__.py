@@ -1,0 +1,1 @@
+"""Training engines. They know nothing of Jupyter and launch nothing."""

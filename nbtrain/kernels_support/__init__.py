@@ -1,0 +1,1 @@
+"""The run folder, and the processes around it: supervisor, workers and model host."""

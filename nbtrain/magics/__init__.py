@@ -1,0 +1,1 @@
+"""From a magic line to the API."""

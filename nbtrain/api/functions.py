@@ -1,0 +1,110 @@
+"""The public functions. Magics and the command line come through here too."""
+
+import os
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+import pandas as pd
+
+from nbtrain.api import notebook
+from nbtrain.api.controls import Controls, all_options
+from nbtrain.api.run import Run
+from nbtrain.core.errors import InputError
+from nbtrain.core.files import remove_folder
+from nbtrain.core.options import convert_given, declared
+from nbtrain.core.text import figure, say
+from nbtrain.engines.options import RUN_PREFIX, Model
+from nbtrain.engines.registry import get_engine
+from nbtrain.kernels_support import catalog
+from nbtrain.kernels_support.folder import ACTIVE
+from nbtrain.kernels_support.hosts import HostedModel, end_hosts
+from nbtrain.kernels_support.launch import launch
+
+
+def start(engine_name: str, given: Mapping[str, Any]) -> Any:
+    """A Run or, with `check`, a report on the data."""
+    engine = get_engine(engine_name)
+    values = convert_given(all_options(engine), given)
+    controls = Controls(**{name: values.pop(name) for name in declared(Controls) if name in values})
+    options, findings = engine.check(engine.options(**values), thorough=controls.check)
+    if controls.check:
+        return findings
+    engine.require_packages(options)
+    folder, messages = launch(engine, options, values, findings.choices, name=controls.name, fresh=controls.fresh)
+    for message in messages:
+        say(message)
+    run = Run(folder)
+    if controls.panel and notebook.is_present():
+        notebook.show(run.panel())
+    elif findings.choices:
+        say(f"Chose {' '.join(findings.choices)}")
+    return run.wait() if controls.wait else run
+
+
+def finetune(data: Any = None, **options: Any) -> Any:
+    """Fine-tune a Hugging Face model in the background, and return its `Run` at once.
+
+    The keywords are the flags of `%finetune --help`, with underscores. With `check=True`, nothing is
+    trained and the result is a report on the data.
+    """
+    return start("finetune", {"data": data, **options})
+
+
+def open_run(name: str | os.PathLike[str]) -> Run:
+    """The run with this name, or in this folder."""
+    folder = catalog.find_run(name)
+    catalog.remember_root(folder.path.parent)
+    return Run(folder)
+
+
+def runs() -> pd.DataFrame:
+    """The runs in this notebook's runs folder, newest first, indexed by name."""
+    rows = []
+    for folder, record in reversed(catalog.list_runs(catalog.runs_root())):
+        metrics, options = folder.metrics(), record["options"]
+        headline = options.get("best_by") if options.get("best_by") in metrics else next(iter(metrics), None)
+        rows.append(
+            {
+                "name": record["name"],
+                "engine": record["engine"],
+                "status": folder.state()["status"],
+                "result": f"{headline} {figure(metrics[headline])}" if headline else "",
+                "data": options["data"],
+                "model": options.get("model") or "",
+                "started": datetime.fromtimestamp(round(record["created"])),
+            }
+        )
+    return pd.DataFrame(rows, columns=["name", "engine", "status", "result", "data", "model", "started"]).set_index(
+        "name"
+    )
+
+
+def playground(model: Any, *, trust_remote_code: bool = False) -> Any:
+    """A panel for trying a run, a hub model or a model folder, with no training."""
+    from nbtrain.widgets.playground import Playground
+
+    if isinstance(model, Run):
+        return model.playground()
+    text = str(model)
+    name, _, variant = text.removeprefix(RUN_PREFIX).partition("/")
+    if text.startswith(RUN_PREFIX) or any(
+        record["name"] == name for _, record in catalog.list_runs(catalog.runs_root())
+    ):
+        return open_run(name).playground(variant=variant or None)
+    try:
+        location = Model().convert(model)
+    except ValueError as error:
+        raise InputError(f"The model {error}") from None
+    get_engine("finetune").require_packages(None)
+    hosted = HostedModel(location, "finetune", location, {"trust_remote_code": trust_remote_code})
+    return Playground(text, lambda variant, cancelled: hosted, call=None)
+
+
+def remove_run(name: str) -> None:
+    folder = catalog.find_run(name)
+    with catalog.changing(folder.path.parent):
+        if folder.state()["status"] in ACTIVE:
+            raise InputError(f"{name} is still going. Stop it first.")
+        end_hosts(f"{folder.path}/")
+        remove_folder(folder.path)

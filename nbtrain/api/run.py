@@ -1,0 +1,223 @@
+"""The Run: a handle on a run's folder. It holds no state, so any number of them agree."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.api.exports import export_target, replacing_export
+from nbtrain.api.waiting import wait_until_ended
+from nbtrain.core.errors import InputError, RunFailed
+from nbtrain.core.events import EventKind
+from nbtrain.core.files import read_json
+from nbtrain.core.kinds import Texts
+from nbtrain.core.text import figure, say
+from nbtrain.data import snapshots
+from nbtrain.data.sources import Source, to_source
+from nbtrain.engines.base import Engine
+from nbtrain.engines.checkpoints import Checkpoints
+from nbtrain.engines.context import RESOLVED_OPTIONS
+from nbtrain.engines.registry import get_engine
+from nbtrain.engines.results import EVAL_ROWS, PREDICTIONS, SIZES
+from nbtrain.kernels_support import launch
+from nbtrain.kernels_support.event_log import read_events
+from nbtrain.kernels_support.folder import ACTIVE, RunFolder
+from nbtrain.kernels_support.hosts import HostedModel
+from nbtrain.kernels_support.models import stage_of
+from nbtrain.kernels_support.serving import hosted_model
+
+
+class Run:
+    """A training run in the background.
+
+    Members that need the result wait for it. On a stopped run they use the best checkpoint. `live=True`
+    uses the weights as they are now, and `variant=` picks among a run's models.
+    """
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+
+    @property
+    def name(self) -> str:
+        return str(self._folder.record()["name"])
+
+    @property
+    def path(self) -> Path:
+        return self._folder.path
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Every option, with what was inferred or defaulted filled in."""
+        record = self._folder.record()
+        options: dict[str, Any] = record["options"]
+        for stage in record["stages"]:
+            options |= read_json(self._folder.stage(stage["name"]) / RESOLVED_OPTIONS, {})
+        return options
+
+    @property
+    def status(self) -> str:
+        """ "queued", "running", "done", "stopped" or "failed"."""
+        return str(self._folder.state()["status"])
+
+    def wait(self, timeout: float | None = None) -> "Run":
+        """Return once the run is done or stopped. Interrupting the wait leaves the run going."""
+        wait_until_ended(self._folder, timeout)
+        if (state := self._folder.state())["status"] == "failed":
+            raise RunFailed(f"{self.name} failed. {state['cause']}")
+        return self
+
+    def stop(self) -> "Run":
+        """Save a checkpoint and end every process of the run."""
+        if self.status in ACTIVE:
+            self._folder.request_stop()
+        wait_until_ended(self._folder, None)
+        return self
+
+    def resume(self, **changes: Any) -> "Run":
+        """Go on from the last checkpoint, perhaps on another device, with a smaller batch or for more epochs."""
+        if self._folder.stop_requested():
+            wait_until_ended(self._folder, None)
+        launch.resume(self._folder, changes)
+        return self
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """Everything logged so far, a row for each stage and step."""
+        rows: dict[tuple[str, int], dict[str, Any]] = {}
+        for event in read_events(self._folder.events):
+            if event["kind"] == EventKind.METRICS:
+                row = rows.setdefault((event["stage"], event["step"]), {"stage": event["stage"], "step": event["step"]})
+                row |= {"time": event["time"]} | {
+                    name: np.nan if value is None else value for name, value in event["values"].items()
+                }
+        frame = pd.DataFrame(list(rows.values()) or {"stage": [], "step": [], "time": []})
+        return frame.assign(time=pd.to_datetime(frame["time"], unit="s", utc=True))
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The final figures. Those on the evaluation data have no prefix."""
+        metrics = self.wait()._folder.metrics()
+        stage = stage_of(self._folder, None)[0]
+        if not self._folder.result(stage):
+            model = self._model(False, None)
+            best = Checkpoints(self._folder.stage(stage) / "checkpoints").best()
+            metrics |= (best and best.state.get("metrics")) or self._evaluate_held_out(model, stage).metrics
+            metrics |= read_json(self._folder.stage(stage) / SIZES, {})
+        return {name: np.nan if value is None else value for name, value in metrics.items()}
+
+    @property
+    def predictions(self) -> pd.DataFrame:
+        """Every evaluation row, under its own index, with the truth, the prediction and its score."""
+        model = self._model(False, None)
+        if (saved := Path(model.model).parent.parent / PREDICTIONS).exists():
+            return snapshots.load(saved)
+        predictions: pd.DataFrame = self._evaluate_held_out(model, stage_of(self._folder, None)[0]).predictions
+        return predictions
+
+    def predict(self, inputs: Any, *, live: bool = False, variant: str | None = None, **options: Any) -> pd.DataFrame:
+        """A row for each input, in order and with a frame's index. A table is read by the columns used in training."""
+        source = self._engine.inputs(inputs)
+        model = self._model(live, variant)
+        result: pd.DataFrame = model.call("predict", source, **options)
+        if model.step is not None:
+            result.attrs["step"] = model.step
+        return result
+
+    def evaluate(self, data: Any, *, live: bool = False, variant: str | None = None) -> dict[str, Any]:
+        """The metrics on any labelled data."""
+        source = to_source(data, splits=("test", "validation"))
+        metrics: dict[str, Any] = self._model(live, variant).call("evaluate", source)
+        return metrics
+
+    def embed(self, inputs: Any, *, live: bool = False, variant: str | None = None) -> np.ndarray:
+        """The model's vector for each input."""
+        source = self._engine.inputs(inputs)
+        vectors: np.ndarray = self._model(live, variant).call("embed", source)
+        return vectors
+
+    def generate(self, prompt: Any, *, live: bool = False, variant: str | None = None, **decoding: Any) -> Any:
+        """A language model's continuation of a text, or a list of them for a list.
+
+        The keywords are those of transformers' `generate`, plus `seed`. With `num_return_sequences` above 1,
+        each continuation becomes a list.
+        """
+        try:
+            prompts = Texts().convert(prompt)
+        except ValueError as error:
+            raise InputError(f"generate {error}") from None
+        results = self._model(live, variant).call("generate", prompts, **decoding)
+        texts = [several if len(several) > 1 else several[0] for several in results]
+        return texts[0] if isinstance(prompt, str) else texts
+
+    def panel(self) -> Any:
+        """The live panel, with the run's whole history."""
+        from nbtrain.widgets.panel import Panel
+
+        return Panel(self._folder)
+
+    def playground(self, *, variant: str | None = None) -> Any:
+        """A panel for trying the model. It works while the run is still training."""
+        from nbtrain.widgets.playground import Playground
+
+        stage_of(self._folder, variant)
+        return Playground(
+            self.name,
+            lambda chosen, cancelled: hosted_model(
+                self._folder, chosen or variant, live=self.status in ACTIVE, cancelled=cancelled
+            ),
+            call="run",
+        )
+
+    def logs(self) -> str:
+        """The workers' output."""
+        return _Output(self._folder.log_text())
+
+    def export(
+        self, path: str | os.PathLike[str], *, live: bool = False, variant: str | None = None, **options: Any
+    ) -> Path:
+        """Write the model to a folder in its ecosystem's own format. An earlier export there is replaced."""
+        target = export_target(path)
+        model = self._model(live, variant)
+        with replacing_export(target) as scratch:
+            model.call("export", scratch, **options)
+        return target
+
+    def load(self, *, live: bool = False, variant: str | None = None) -> Any:
+        """The native model, in this process and on the CPU. This imports the framework."""
+        model = self._model(live, variant)
+        return self._engine.predictor(model.model, "cpu", model.settings).native()
+
+    def __repr__(self) -> str:
+        if not self._folder.exists():
+            return f"<Run in {self.path}, which is gone>"
+        metrics, name = self._folder.metrics(), self._folder.record()["options"].get("best_by")
+        return f"<Run {self.name}: {self.status}{f', {name} {figure(metrics[name])}' if name in metrics else ''}>"
+
+    @property
+    def _engine(self) -> Engine:
+        return get_engine(self._folder.record()["engine"])
+
+    def _model(self, live: bool, variant: str | None) -> HostedModel:
+        stage_of(self._folder, variant)  # A misspelt variant should not cost a wait of hours.
+        if not live:
+            self.wait()
+        model = hosted_model(self._folder, variant, live=live)
+        if model.step is not None:
+            which = "the weights" if live else "its best checkpoint,"
+            say(f"{self.name} is {self.status}, so this uses {which} from step {model.step:,}.")
+        return model
+
+    def _evaluate_held_out(self, model: HostedModel, stage: str) -> Any:
+        """For a run that was stopped before its first evaluation."""
+        return model.call(
+            "evaluation", Source("the evaluation rows", frame=snapshots.load(self._folder.stage(stage) / EVAL_ROWS))
+        )
+
+
+class _Output(str):
+    """Text that a notebook shows as it is, without quotes and escapes."""
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))

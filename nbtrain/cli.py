@@ -1,0 +1,104 @@
+"""The magics from a shell."""
+
+import json
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from nbtrain.api import functions
+from nbtrain.api.controls import all_options
+from nbtrain.api.run import Run
+from nbtrain.core.errors import InputError, RunFailed, did_you_mean
+from nbtrain.core.flags import Word, help_text, parse_flags, wants_help
+from nbtrain.core.text import say, without_escapes
+from nbtrain.engines.registry import ENGINES, get_engine
+
+_RUN_COMMANDS = {
+    "wait": "Follow a run to its end, and print its metrics.",
+    "logs": "Print the workers' output.",
+    "stop": "Save a checkpoint and end the run.",
+    "resume": "Go on from the last checkpoint. Takes flags such as --batch-size and --wait.",
+    "rm": "Delete the run's folder.",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Exits with 2 for a mistake in the input, and 1 for a failed run."""
+    command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        _dispatch(
+            command.replace("-", "_") if command.replace("-", "_") in ENGINES else command,
+            [Word(word) for word in rest],
+        )
+    except (InputError, RunFailed) as error:
+        print(f"nbtrain: {without_escapes(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        say("\nNo longer waiting. A run that had started goes on: see nbtrain runs.")
+        return 130
+    return 0
+
+
+def _dispatch(command: str, words: list[Word]) -> None:
+    if command in ENGINES:
+        _train(command, words)
+    elif command in ("--help", "-h", "help") or wants_help(words):
+        print(_usage())
+    elif command == "--version":
+        print(version("nbtrain"))
+    elif command == "runs":
+        table = functions.runs()
+        print(
+            without_escapes(table.reset_index().to_string(index=False)) if len(table) else "There are no runs here yet."
+        )
+    elif command in _RUN_COMMANDS:
+        if not words or (len(words) > 1 and command != "resume"):
+            raise InputError(f"Give one run's name: nbtrain {command} NAME. nbtrain runs lists them.")
+        _manage(command, words[0].value, words[1:])
+    else:
+        raise InputError(f"There is no command {command}.{did_you_mean(command, [*ENGINES, 'runs', *_RUN_COMMANDS])}")
+
+
+def _train(name: str, words: list[Word]) -> None:
+    engine = get_engine(name)
+    if wants_help(words):
+        print(help_text(f"nbtrain {name}", engine.summary, all_options(engine)))
+        return
+    given = parse_flags(words, all_options(engine), positional="data")
+    wait = given.pop("wait", sys.stderr.isatty())
+    result = functions.start(name, given)
+    if isinstance(result, Run):
+        _follow(result, wait)
+    else:
+        print(result)
+
+
+def _manage(command: str, name: str, words: list[Word]) -> None:
+    run = functions.open_run(name)
+    if command == "wait":
+        _follow(run, wait=True)
+    elif command == "logs":
+        print(without_escapes(run.logs()))
+    elif command == "stop":
+        print(f"{run.name} is {run.stop().status}.")
+    elif command == "resume":
+        changes = parse_flags(words, all_options(run._engine), positional="")
+        wait = changes.pop("wait", sys.stderr.isatty())
+        _follow(run.resume(**changes), wait)
+    else:
+        functions.remove_run(name)
+        print(f"Removed {name}.")
+
+
+def _follow(run: Run, wait: bool) -> None:
+    if wait and run.wait().status == "done":
+        say(f"{run.name} is done.")
+        print(json.dumps(run._folder.metrics(), indent=2))
+    else:
+        print(f"{run.name} is {run.status}.")
+
+
+def _usage() -> str:
+    commands = {f"{name} DATA [flags]": get_engine(name).summary for name in ENGINES}
+    commands |= {"runs": "List the runs."} | {f"{name} NAME": summary for name, summary in _RUN_COMMANDS.items()}
+    return "\n".join(["Usage: nbtrain COMMAND", "", *(f"  {name:28}{summary}" for name, summary in commands.items())])

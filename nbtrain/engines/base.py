@@ -1,0 +1,95 @@
+"""What an engine declares. A module that defines an Engine must be quick to import: the kernel imports it."""
+
+import glob
+import importlib.util
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core.errors import InputError
+from nbtrain.data.sources import DATA_SUFFIXES, suffix_of, to_source
+from nbtrain.engines.context import Context
+from nbtrain.engines.findings import Findings
+
+Metrics = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    function: str
+    """"module:name" of `train(options, context)`, which returns the stage's final metrics."""
+    ignores: frozenset[str] = frozenset()
+    """Options that cannot change this stage's result."""
+    variants: tuple[str, ...] = ()
+    """The models that it leaves in models/. The first is its main one."""
+    parallel: bool = True
+    """False if one process does the work, whatever --procs says."""
+
+    def train(self, options: Any, context: Context) -> Metrics:
+        module, name = self.function.split(":")
+        metrics: Metrics = getattr(import_module(module), name)(options, context)
+        return metrics
+
+
+class Predictor(ABC):
+    """A trained model behind public methods, which the model host calls by name. A generator method streams."""
+
+    def __init__(self) -> None:
+        self.check_cancelled: Callable[[], None] = lambda: None
+        """Long methods call this between batches. It raises once nobody is waiting for the answer."""
+
+    @abstractmethod
+    def native(self) -> Any:
+        """The framework's own model."""
+
+
+class Engine(ABC):
+    name: str
+    summary: str
+    options: type
+    extra: str
+    requires: tuple[str, ...]
+    """Modules that the extra installs."""
+
+    @abstractmethod
+    def check(self, options: Any, *, thorough: bool) -> tuple[Any, Findings]:
+        """Fill in what was left to inference and look for mistakes, without importing a framework.
+
+        Unless `thorough`, only the head of a large file is read.
+        """
+
+    @abstractmethod
+    def stages(self, options: Any) -> list[Stage]: ...
+
+    @abstractmethod
+    def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
+        """Load a model folder that this engine wrote. `settings` are the run's options as JSON."""
+
+    def inputs(self, value: Any) -> Any:
+        """What was passed to `predict`, in a form that can travel to the model host."""
+        is_one_text = isinstance(value, str) and not _names_data(value)
+        return to_source([value] if is_one_text else value, name="the input" if is_one_text else None)
+
+    def require_packages(self, options: Any) -> None:
+        needed = dict.fromkeys(self.requires, self.extra)
+        if getattr(options, "deepspeed", None):
+            needed["deepspeed"] = "deepspeed"
+        for module, extra in needed.items():
+            if importlib.util.find_spec(module) is None:
+                raise InputError(
+                    f"{self.name} needs {module}, which is not installed. "
+                    f'In nbtrain\'s source folder, run: pip install ".[{extra}]"'
+                )
+
+
+def _names_data(text: str) -> bool:
+    if text.startswith(("sample:", "hf://")) or os.path.isfile(text):  # noqa: PTH113
+        return True
+    if any(character.isspace() for character in text) or "://" in text:
+        return False
+    return suffix_of(Path(text)) in DATA_SUFFIXES or ("/" in text and bool(glob.glob(text)))  # noqa: PTH207

@@ -1,0 +1,1 @@
+"""%finetune: classification, regression, entity tagging and language modelling with Hugging Face models."""

@@ -1,0 +1,35 @@
+"""The two stages. Data is read and described before the slow imports, so that the panel fills at once."""
+
+from nbtrain.data.tables import read_table
+from nbtrain.engines.base import Metrics
+from nbtrain.engines.context import Context
+from nbtrain.engines.findings import Findings
+from nbtrain.engines.finetune.options import CORPUS_TASKS, FinetuneOptions
+from nbtrain.engines.finetune.rows import prepare
+
+
+def train(options: FinetuneOptions, context: Context) -> Metrics:
+    """`options` must have been through the engine's `check`."""
+    context.report.progress("Reading the data")
+    split = None
+    if options.task not in CORPUS_TASKS:
+        findings = Findings()
+        table = read_table(options.data, options.read_hints, known_columns=[*(options.text or ()), options.label or ""])
+        split = prepare(options, table, findings)
+        context.report.findings(findings)
+    context.report.progress("Loading the model")
+    from nbtrain.engines.finetune.training import run
+
+    return run(options, split, context)
+
+
+def test(options: FinetuneOptions, context: Context) -> Metrics:
+    context.report.progress("Scoring the test data")
+    from nbtrain.engines.finetune.predictor import FinetunePredictor
+
+    assert options.test
+    model = context.stage_folder("train") / "models" / "model"
+    predictor = FinetunePredictor(
+        str(model), context.device, options.read_hints, trust_remote_code=options.trust_remote_code
+    )
+    return {f"test_{name}": value for name, value in predictor.evaluate(options.test).items()}

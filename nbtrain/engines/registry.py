@@ -1,0 +1,20 @@
+"""The engines by name. None is imported until it is asked for."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from nbtrain.core.errors import InputError, listing
+
+if TYPE_CHECKING:
+    from nbtrain.engines.base import Engine
+
+ENGINES = {
+    "finetune": "nbtrain.engines.finetune.engine",
+}
+
+
+def get_engine(name: str) -> "Engine":
+    if name not in ENGINES:
+        raise InputError(f"This version of nbtrain has no engine {name}, only {listing(ENGINES)}. Upgrade nbtrain.")
+    engine: Engine = import_module(ENGINES[name]).ENGINE
+    return engine

@@ -1,0 +1,1 @@
+"""What the PyTorch engines have in common. Only `options` may be imported by the kernel."""

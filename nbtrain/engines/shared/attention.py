@@ -1,0 +1,67 @@
+"""Attention weights in the form that the attention view takes."""
+
+import base64
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+_MOST_WEIGHTS = 150_000
+
+
+@contextmanager
+def eager_attention(model: Any) -> Iterator[None]:
+    """The fast attention kernels return no weights, and no error either."""
+    usual = model.config._attn_implementation
+    model.set_attn_implementation("eager")
+    try:
+        yield
+    finally:
+        model.set_attn_implementation(usual)
+
+
+def attention_example(
+    title: str, queries: Sequence[str], keys: Sequence[str] | None, weights: np.ndarray, **extra: Any
+) -> dict[str, Any]:
+    """`weights` is layers x heads x queries x keys. Without `keys`, the queries attend to themselves.
+
+    Over an image, pass `image` (a data URI) and `grid` ([rows, columns]) instead of keys.
+    """
+    # The square root keeps small weights apart within a byte.
+    coded = np.round(np.sqrt(np.nan_to_num(weights).clip(0, 1)) * 255).astype(np.uint8)
+    packed = base64.b64encode(coded.tobytes()).decode()
+    return {
+        "title": title,
+        "queries": list(queries),
+        "keys": keys,
+        "shape": list(weights.shape),
+        "weights": packed,
+        **extra,
+    }
+
+
+def token_texts(tokenizer: Any, ids: Sequence[int]) -> list[str]:
+    return [tokenizer.decode([token]).replace("\n", "↵") for token in ids]
+
+
+def most_tokens(config: Any, wanted: int) -> int:
+    """Fewer tokens for a model with many heads, so that an example stays small enough to send."""
+    heads = getattr(config, "num_hidden_layers", 12) * getattr(config, "num_attention_heads", 12)
+    return max(min(wanted, int((_MOST_WEIGHTS / heads) ** 0.5)), 8)
+
+
+@torch.no_grad()
+def self_attention(model: Any, tokenizer: Any, inputs: dict[str, Sequence[int]]) -> dict[str, Any] | None:
+    """One row's attention example, or None if this model gives no weights."""
+    ids = list(inputs["input_ids"])
+    batch = {name: torch.tensor([list(values)], device=model.device) for name, values in inputs.items()}
+    with eager_attention(model):
+        layers = getattr(model(**batch, output_attentions=True), "attentions", None)
+    if not layers or any(layer is None or layer.shape[-2:] != (len(ids), len(ids)) for layer in layers):
+        return None
+    weights = torch.cat(list(layers)).float().cpu().numpy()
+    return attention_example(
+        tokenizer.decode(ids, skip_special_tokens=True), token_texts(tokenizer, ids), None, weights
+    )

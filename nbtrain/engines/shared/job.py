@@ -1,0 +1,51 @@
+"""What an engine supplies in order to be trained by the shared loop."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbtrain.engines.progress import Evaluation
+
+Batch = dict[str, Any]
+
+
+class Job(ABC):
+    model: Any
+    lengths: np.ndarray
+    """Of the training rows, so that batches can hold rows of like length."""
+    eval_rows: int
+    best_by: str
+    memory: dict[str, Any]
+    """JSON that is saved in checkpoints and restored on resume."""
+    batch_tokens: int | None = None
+    """Set to size batches by tokens instead of by rows."""
+    evaluation_effort: float = 1 / 3
+    """The time to evaluate a row, over the time to train on one."""
+
+    @abstractmethod
+    def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
+        """These training rows as tensors, and their weight: the loss of a step is divided by its total weight."""
+
+    @abstractmethod
+    def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
+        """`model` is `self.model` inside any DDP or DeepSpeed wrapper."""
+
+    @abstractmethod
+    def evaluate(self, step: int) -> Evaluation:
+        """Called on every rank, without gradients and in evaluation mode. It may report views."""
+
+    @abstractmethod
+    def save(self, models: Path, weights: dict[str, Any] | None) -> None:
+        """Write each variant's folder under `models`. `weights` are given where the model holds only shards."""
+
+    def after_step(self, step: int, total: int) -> None:  # noqa: B027 - optional
+        """Called after each optimiser step."""
+
+
+def on_device(batch: Batch, device: torch.device) -> Batch:
+    return {
+        name: value.to(device, non_blocking=True) if torch.is_tensor(value) else value for name, value in batch.items()
+    }

@@ -1,0 +1,186 @@
+"""Language-model losses that never build the batch x length x vocabulary logits.
+
+The vocabulary layer is applied only where there is a label, a chunk at a time. That happens inside the
+layer's own forward call, where DDP and ZeRO-3 expect its weights to be used.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+IGNORED = -100
+_CHUNK_LOGITS = 1 << 24
+
+
+def next_token_labels(ids: torch.Tensor, trained: torch.Tensor) -> torch.Tensor:
+    """Labels aligned with the positions that predict them. `trained` marks the tokens to be predicted."""
+    labels = torch.full_like(ids, IGNORED)
+    labels[:, :-1] = ids[:, 1:].masked_fill(~trained[:, 1:].bool(), IGNORED)
+    return labels
+
+
+class TokenScorer:
+    """Scores labels under one model. The methods take that model or a DDP or DeepSpeed wrapper of it."""
+
+    def __init__(self, model: Any, probe: dict[str, torch.Tensor] | None = None) -> None:
+        self._head = model.get_output_embeddings()
+        self.chunked = type(self._head) is torch.nn.Linear and self._head_gives_logits(model, probe)
+
+    def summed_loss(
+        self, model: Any, inputs: dict[str, Any], labels: torch.Tensor, smoothing: float = 0.0
+    ) -> torch.Tensor:
+        chosen = labels != IGNORED
+        if not self.chunked:
+            logits = model(**inputs).logits[chosen].float()
+            return functional.cross_entropy(logits, labels[chosen], reduction="sum", label_smoothing=smoothing)
+        head = self._head
+        with self._head_as(
+            lambda hidden: _SummedLoss.apply(hidden[chosen], head.weight, head.bias, labels[chosen], smoothing)
+        ):
+            return model(**inputs).logits
+
+    def log_probabilities(
+        self, model: Any, inputs: dict[str, Any], labels: torch.Tensor, temperature: float = 1.0
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Shaped like `labels`, with 0 where there is none: log-probability, entropy, and whether it is the top token."""
+        chosen = labels != IGNORED
+        if self.chunked:
+            head = self._head
+            with self._head_as(
+                lambda hidden: _Scores.apply(hidden[chosen], head.weight, head.bias, labels[chosen], temperature)
+            ):
+                scores = model(**inputs).logits
+        else:
+            scores = _scores(model(**inputs).logits[chosen].float() / temperature, labels[chosen])
+        spread = scores.new_zeros(*labels.shape, 3)
+        spread[chosen] = scores
+        return spread[..., 0], spread[..., 1].detach(), spread[..., 2].detach()
+
+    @contextmanager
+    def _head_as(self, forward: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
+        self._head.forward = forward
+        try:
+            yield
+        finally:
+            del self._head.forward
+
+    def _head_gives_logits(self, model: Any, probe: dict[str, torch.Tensor] | None) -> bool:
+        """Some models scale or cap the layer's output, or add a bias of their own. They take the plain way."""
+        marker = torch.tensor(77.0, device=model.device)
+        ids = torch.ones((1, 4), dtype=torch.long, device=model.device)
+        try:
+            with torch.no_grad(), self._head_as(lambda hidden: marker.clone()):
+                logits = model(**(probe or {"input_ids": ids, "attention_mask": ids})).logits
+        except (RuntimeError, IndexError, ValueError):
+            return False
+        return bool(logits.shape == () and logits == marker)
+
+
+def _scores(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    log_p = logits.log_softmax(-1)
+    own = log_p.gather(1, labels[:, None])[:, 0]
+    with torch.no_grad():
+        entropy = -torch.einsum("nv,nv->n", log_p.exp(), log_p)
+        is_top = (own >= log_p.amax(-1)).float()
+    return torch.stack([own, entropy, is_top], dim=1)
+
+
+def _chunks(rows: int, vocabulary: int) -> Iterator[slice]:
+    size = max(_CHUNK_LOGITS // vocabulary, 16)
+    return (slice(start, start + size) for start in range(0, rows, size))
+
+
+class _Layer:
+    """The vocabulary layer in the dtype that autocast asks for, with its gradients summed in float32."""
+
+    def __init__(
+        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype
+    ) -> None:
+        if dtype != weight.dtype:
+            # GPT-2's logits share an offset near -100, where bf16 steps by 0.5. Softmax ignores the offset, so drop it.
+            weight = torch.sub(weight, weight.mean(0), out=torch.empty_like(weight, dtype=dtype))
+        self.hidden, self.weight = hidden.to(dtype), weight.to(dtype)
+        self.bias = None if bias is None else bias.to(dtype)
+        self.gradients: list[torch.Tensor | None] = [None, None, None]
+
+    def want_gradients(self, needed: tuple[bool, ...]) -> None:
+        parts = (self.hidden, self.weight, self.bias)
+        self.gradients = [
+            torch.zeros_like(part, dtype=torch.float32) if need and part is not None else None
+            for part, need in zip(parts, needed[:3], strict=True)
+        ]
+
+    def logits(self, rows: slice) -> torch.Tensor:
+        return functional.linear(self.hidden[rows], self.weight, self.bias).float()
+
+    def add_gradients(self, rows: slice, of_logits: torch.Tensor) -> None:
+        of_hidden, of_weight, of_bias = self.gradients
+        if of_bias is not None:
+            of_bias += of_logits.sum(0)
+        of_logits = of_logits.to(self.weight.dtype)
+        if of_hidden is not None:
+            of_hidden[rows] = of_logits @ self.weight
+        if of_weight is not None and of_logits.dtype == torch.float32:
+            of_weight.addmm_(of_logits.T, self.hidden[rows])
+        elif of_weight is not None:
+            of_weight += of_logits.T @ self.hidden[rows]
+
+
+def _compute_dtype(weight: torch.Tensor) -> torch.dtype:
+    kind = weight.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+
+
+class _SummedLoss(torch.autograd.Function):
+    """The gradient of a sum is known in the forward pass, so the logits are computed once and never kept."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Any, weight: Any, bias: Any, labels: Any, smoothing: float) -> torch.Tensor:
+        layer = _Layer(hidden, weight, bias, _compute_dtype(weight))
+        layer.want_gradients(ctx.needs_input_grad)
+        total = hidden.new_zeros((), dtype=torch.float32)
+        for rows in _chunks(len(labels), len(weight)):
+            log_p = layer.logits(rows).log_softmax(-1)
+            own = (torch.arange(len(log_p), device=labels.device), labels[rows])
+            total -= (1 - smoothing) * log_p[own].sum()
+            if smoothing:
+                total -= smoothing * log_p.mean(-1).sum()
+            of_logits = log_p.exp_().sub_(smoothing / len(weight)) if smoothing else log_p.exp_()
+            of_logits[own] -= 1 - smoothing
+            layer.add_gradients(rows, of_logits)
+        ctx.gradients = layer.gradients
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, of_total: torch.Tensor) -> tuple[Any, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return (*(None if part is None else part.mul_(of_total) for part in gradients), None, None)
+
+
+class _Scores(torch.autograd.Function):
+    """Each token has its own weight in the loss, so the backward pass computes the logits again."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Any, weight: Any, bias: Any, labels: Any, temperature: float) -> torch.Tensor:
+        ctx.save_for_backward(hidden, weight, bias, labels)
+        ctx.temperature, ctx.dtype = temperature, _compute_dtype(weight)
+        layer = _Layer(hidden, weight, bias, ctx.dtype)
+        scores = hidden.new_zeros((len(labels), 3), dtype=torch.float32)
+        with torch.autocast(weight.device.type, enabled=False):
+            for rows in _chunks(len(labels), len(weight)):
+                scores[rows] = _scores(layer.logits(rows).div_(temperature), labels[rows])
+        return scores
+
+    @staticmethod
+    def backward(ctx: Any, of_scores: torch.Tensor) -> tuple[Any, ...]:
+        hidden, weight, bias, labels = ctx.saved_tensors
+        layer = _Layer(hidden, weight, bias, ctx.dtype)
+        layer.want_gradients(ctx.needs_input_grad)
+        for rows in _chunks(len(labels), len(weight)):
+            of_logits = layer.logits(rows).div_(ctx.temperature).softmax(-1)
+            of_logits[torch.arange(len(of_logits), device=labels.device), labels[rows]] -= 1
+            layer.add_gradients(rows, of_logits.mul_(of_scores[rows, :1] / -ctx.temperature))
+        return (*layer.gradients, None, None)

@@ -1,0 +1,121 @@
+"""transformers' Trainer, fed by our batch plan and normalised over the whole step."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PrinterCallback, Trainer
+
+from nbtrain.engines.context import Context
+from nbtrain.engines.shared.job import Batch, Job, on_device
+from nbtrain.engines.shared.models import has_adapter
+from nbtrain.engines.shared.ranks import seed_step
+
+
+class JobTrainer(Trainer):
+    lr_scheduler: Any
+
+    def __init__(
+        self,
+        job: Job,
+        context: Context,
+        arguments: Any,
+        next_rows: Callable[[], np.ndarray],
+        lr_curve: Callable[[int], float],
+        cpu_bf16: bool,
+    ) -> None:
+        super().__init__(model=job.model, args=arguments)
+        self.remove_callback(PrinterCallback)
+        self.job, self.context = job, context
+        self._next_rows, self._lr_curve, self._cpu_bf16 = next_rows, lr_curve, cpu_bf16
+        self.loss_is_scaled_for_ga = True
+        self.loss_sum = torch.zeros((), device=arguments.device)
+        """This rank's share of the steps' mean losses, since it was last cleared."""
+        self.grad_norm: Any = None
+
+    def get_train_dataloader(self) -> Iterator[None]:
+        return iter(())
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> tuple[list[Batch], float]:
+        """This rank's forward passes for the next step, and the step's total weight over all ranks."""
+        context, step = self.context, self.state.global_step
+        rows = self._next_rows()
+        seed_step(device, self.args.seed, step, context.rank)
+        batches, weight = [], 0.0
+        for part in np.array_split(rows[context.rank :: context.world_size], self.args.gradient_accumulation_steps):
+            # Ranks must make equally many passes, so one with no rows runs a row that counts for nothing.
+            batch, its_weight = self.job.batch(part if len(part) else rows[:1], step)
+            batches.append({"batch": batch, "counts": float(len(part) > 0)})
+            weight += its_weight if len(part) else 0
+        return batches, max(sum(context.ranks.gather(weight)), 1e-9)
+
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return inputs | {"batch": on_device(inputs["batch"], self.args.device)}
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        with torch.autocast("cpu", torch.bfloat16, enabled=self._cpu_bf16):
+            loss = self.job.summed_loss(model, inputs["batch"]) * (inputs["counts"] / num_items_in_batch)
+        self.loss_sum += loss.detach()
+        # DDP and DeepSpeed average gradients over ranks, and these are already shares of a sum.
+        return loss.float() * self.context.world_size
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        if self.lr_scheduler is None:
+            self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer or self.optimizer, self._lr_curve)
+        return self.lr_scheduler
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        self.grad_norm = super()._get_grad_norm(model, grad_norm=grad_norm)
+        return self.grad_norm
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        return 0  # The inherited one counts the parameters again at every step.
+
+    def save_models(self, folder: Path) -> None:
+        """Every rank calls this, since under ZeRO-3 each holds a part of the weights."""
+        weights = None
+        if self.is_deepspeed_enabled and self.deepspeed.zero_optimization_stage() == 3:
+            weights = self.deepspeed._zero3_consolidated_16bit_state_dict(
+                exclude_frozen_parameters=has_adapter(self.model)
+            )
+        if self.context.is_main:
+            self.job.save(folder / "models", weights)
+
+    @property
+    def layout(self) -> str:
+        """How the optimiser's state is stored. It can be restored only into the same layout."""
+        if self.is_deepspeed_enabled:
+            return f"ZeRO-{int(self.deepspeed.zero_optimization_stage())} on {self.context.world_size} processes"
+        return "no DeepSpeed"
+
+    def save_optimizer(self, folder: Path) -> None:
+        if self.is_deepspeed_enabled:
+            self.deepspeed.save_checkpoint(
+                str(folder), tag="deepspeed", exclude_frozen_parameters=has_adapter(self.model)
+            )
+        elif self.context.is_main:
+            scaler = self.accelerator.scaler
+            saved = {"state": self.optimizer.state_dict()["state"], "scaler": scaler and scaler.state_dict()}
+            torch.save(saved, folder / "optimizer.pt")
+
+    def restore_optimizer(self, folder: Path) -> None:
+        """Restore its state but not its settings, which `resume` may have changed."""
+        rates = [group["lr"] for group in self.optimizer.param_groups]
+        if self.is_deepspeed_enabled:
+            self.deepspeed.load_checkpoint(
+                str(folder),
+                tag="deepspeed",
+                load_module_strict=not has_adapter(self.model),
+                load_lr_scheduler_states=False,
+            )
+        else:
+            saved = torch.load(folder / "optimizer.pt", map_location="cpu", weights_only=True)
+            self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": saved["state"]})
+            if self.accelerator.scaler and saved["scaler"]:
+                self.accelerator.scaler.load_state_dict(saved["scaler"])
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate

@@ -1,0 +1,60 @@
+"""Put a worker's death into words: the cause, and a next step."""
+
+import errno
+import signal
+import time
+from typing import Any
+
+from nbtrain.core.errors import InputError
+from nbtrain.core.text import without_escapes
+
+STOPPED_CODE = 75
+"""A worker's exit status after a stop request."""
+
+
+def record_of(error: BaseException) -> dict[str, Any]:
+    text = f"{type(error).__name__}: {error}"
+    if isinstance(error, InputError):
+        kind, text = "input", str(error)
+    elif isinstance(error, MemoryError) or any(
+        sign in text.lower() for sign in ("out of memory", "can't allocate memory")
+    ):
+        kind = "memory"
+    elif getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in text:
+        kind = "disk"
+    else:
+        kind = "crash"
+    return {"kind": kind, "text": text[:2000], "time": time.time()}
+
+
+def explain(codes: dict[int, int], records: dict[int, dict[str, Any]], options: dict[str, Any], log_tail: str) -> str:
+    """`codes` are the exit statuses of the ranks that ended by themselves, and `records` what any of them wrote."""
+
+    def who(rank: int) -> str:
+        return f"Worker {rank}" if options["procs"] > 1 else "The worker"
+
+    # When one rank is killed, the others only report that they lost it.
+    if killed := [(rank, -code) for rank, code in codes.items() if code < 0 and rank not in records]:
+        rank, number = killed[0]
+        if number == signal.SIGKILL:
+            return f"{who(rank)} was killed (SIGKILL), which most often means that the machine ran out of memory. {_use_less(options)}"
+        return f"{who(rank)} was ended by {signal.Signals(number).name}. run.logs() has its output, and run.resume() tries again."
+    if not records:
+        rank, code = next(iter(codes.items()))
+        return f"{who(rank)} exited with status {code}. run.resume() tries again. Its last output:\n{without_escapes(log_tail).strip()}"
+    rank, record = min(records.items(), key=lambda item: item[1]["time"])
+    if record["kind"] == "input":
+        return str(record["text"])
+    if record["kind"] == "memory":
+        return f"{who(rank)} ran out of memory. {_use_less(options)}\n{record['text']}"
+    if record["kind"] == "disk":
+        return "The disk is full. Free some space, then run.resume() goes on from the last checkpoint."
+    return f"{who(rank)} raised {record['text']}\nrun.logs() has the traceback, and run.resume() tries again from the last checkpoint."
+
+
+def _use_less(options: dict[str, Any]) -> str:
+    size = options.get("batch_size") or 0
+    if size < 2:
+        return "Close other programs or choose a smaller model; run.resume() tries again."
+    same_step = f", grad_accum={2 * options['grad_accum']}" if "grad_accum" in options else ""
+    return f"run.resume(batch_size={size // 2}{same_step}) goes on from the last checkpoint with less."

@@ -1,0 +1,144 @@
+"""A run's folder, which is the only truth about the run. docs/runs.md describes the format."""
+
+import fcntl
+import os
+import socket
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core.errors import InputError
+from nbtrain.core.files import digest, read_json, write_json
+
+FORMAT = 1
+ACTIVE = ("queued", "running")
+HEARTBEAT_SECONDS = 2.0
+_SILENT_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def id(self) -> str:
+        """What a browser calls this run. It says nothing of the path, and differs for a copy."""
+        return digest(str(self.path))
+
+    @property
+    def events(self) -> Path:
+        return self.path / "events.jsonl"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def cache(self) -> Path:
+        return self.path.parent / ".cache"
+
+    def stage(self, name: str) -> Path:
+        return self.path / "stages" / name
+
+    def exists(self) -> bool:
+        return (self.path / "run.json").exists()
+
+    def record(self) -> dict[str, Any]:
+        record: dict[str, Any] | None = read_json(self.path / "run.json")
+        if record is None:
+            raise InputError(
+                f"The run folder {self.path} is gone. If you moved it, use nbtrain.open_run(its new path)."
+            )
+        if record["format"] > FORMAT:
+            raise InputError(f"{self.path} was written by a newer nbtrain. Upgrade nbtrain to open it.")
+        return record
+
+    def update_record(self, **changes: Any) -> None:
+        write_json(self.path / "run.json", self.record() | changes)
+
+    def result(self, stage: str) -> dict[str, Any] | None:
+        """A finished stage's key and metrics."""
+        result: dict[str, Any] | None = read_json(self.stage(stage) / "done.json")
+        return result
+
+    def metrics(self) -> dict[str, Any]:
+        results = (self.result(stage["name"]) for stage in self.record()["stages"])
+        return {name: value for result in results if result for name, value in result["metrics"].items()}
+
+    def state(self) -> dict[str, Any]:
+        """The status, with `cause` if it is "failed". A run whose supervisor has vanished is failed."""
+        state = self._written_state()
+        if state["status"] in ACTIVE and not self.is_alive():
+            state = self._written_state()  # It may have ended properly between the two looks.
+            if state["status"] in ACTIVE and not self.is_alive():
+                cause = "The run's supervisor was killed, or its machine restarted. run.resume() goes on from the last checkpoint."
+                return state | {
+                    "status": "failed",
+                    "cause": cause if self.exists() else f"The folder {self.path} is gone.",
+                }
+        return state
+
+    def write_state(self, status: str, **details: Any) -> None:
+        state = {"status": status, "host": socket.gethostname(), "time": time.time(), **details}
+        write_json(self.path / "state.json", state, durable=status not in ACTIVE)
+
+    def is_alive(self) -> bool:
+        try:
+            with (self.path / "alive.lock").open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except OSError:
+            pass
+        # Locks do not cross every network file system, so another machine's run is judged by its heartbeat.
+        state = self._written_state()
+        elsewhere = state.get("host", socket.gethostname()) != socket.gethostname()
+        return elsewhere and state["status"] in ACTIVE and time.time() - state["time"] < _SILENT_SECONDS
+
+    def claim(self) -> int:
+        """Take the liveness lock, as a descriptor to hand to a supervisor. Readers hold it for moments only."""
+        descriptor = os.open(self.path / "alive.lock", os.O_RDWR | os.O_CREAT, 0o644)
+        deadline = time.monotonic() + 15
+        while True:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return descriptor
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    os.close(descriptor)
+                    raise InputError(f"The run in {self.path} is still going. Stop it first.") from None
+                time.sleep(0.01)
+
+    def request_stop(self) -> None:
+        (self.path / "stop").touch()
+
+    def stop_requested(self) -> bool:
+        return (self.path / "stop").exists()
+
+    def clear_stop(self) -> None:
+        (self.path / "stop").unlink(missing_ok=True)
+
+    def log_text(self, most_bytes: int | None = None) -> str:
+        """The workers' output in order of starting, or the end of each file."""
+        paths = sorted(self.logs.glob("*.log"))
+        parts = [(path.stem, text) for path in paths if (text := tail(path, most_bytes)).strip()]
+        return "\n".join(f"--- {name} ---\n{text}" for name, text in parts)
+
+    def _written_state(self) -> dict[str, Any]:
+        try:
+            state: dict[str, Any] = read_json(self.path / "state.json", {"status": "running"})
+        except ValueError:  # A heartbeat is not flushed, so a power cut can leave it empty.
+            state = {"status": "running"}
+        return state
+
+
+def tail(path: Path, most_bytes: int | None) -> str:
+    try:
+        with path.open("rb") as file:
+            start = 0 if most_bytes is None else max(path.stat().st_size - most_bytes, 0)
+            file.seek(start)
+            text = file.read().decode(errors="replace")
+    except FileNotFoundError:
+        return ""
+    return text.partition("\n")[2] or text if start else text

@@ -1,0 +1,194 @@
+"""Create a run or recognise an existing one, and set a supervisor going."""
+
+import os
+import re
+import secrets
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core.errors import InputError, listing
+from nbtrain.core.files import digest, new_folder, write_json
+from nbtrain.core.options import convert_given, declared
+from nbtrain.engines.base import Engine
+from nbtrain.engines.registry import get_engine
+from nbtrain.kernels_support import catalog
+from nbtrain.kernels_support.folder import ACTIVE, FORMAT, RunFolder
+from nbtrain.kernels_support.gpus import check_placement
+from nbtrain.kernels_support.stored_options import Stored, check_data_unchanged, restore, same_inputs, store
+
+_PACKAGES = ("nbtrain", "torch", "transformers", "accelerate", "peft", "deepspeed", "pandas", "numpy")
+_EXTENDS_A_RUN = {"epochs", "max_steps", "max_time", "patience"}
+
+
+def launch(
+    engine: Engine, options: Any, given: Mapping[str, Any], choices: list[str], *, name: str | None, fresh: bool
+) -> tuple[RunFolder, list[str]]:
+    """The run that these options identify, going or done, and what the user should be told about it.
+
+    `given` are the options that the user typed, and `options` those after inference.
+    """
+    check_placement(options.device, options.procs)
+    root, declarations = catalog.runs_root(), declared(engine.options)
+    stored = store(options, root)
+    typed = {key: value for key, value in given.items() if declarations[key].identifies and key not in stored.inputs}
+    identity = digest([engine.name, name, typed])
+    with catalog.changing(root):
+        catalog.remember_root(root)
+        runs = catalog.list_runs(root)
+        for folder, record in [] if fresh else reversed(runs):
+            if record["identity"] == identity and same_inputs(stored.inputs, record["inputs"], folder.cache):
+                renamed = _name(folder, name)
+                placement = {key: value for key, value in given.items() if not declarations[key].identifies}
+                return folder, [_pick_up(folder, placement, stored), *renamed]
+        default = catalog.free_name(_stem(stored.options["data"], engine.name), {record["name"] for _, record in runs})
+        record = {
+            "format": FORMAT,
+            "engine": engine.name,
+            "name": default,
+            "created": time.time(),
+            "identity": identity,
+            "fresh": fresh,
+            "choices": choices,
+            "options": stored.options,
+            "inputs": stored.inputs,
+            "stages": _plan(engine, options, stored.options, stored.inputs),
+            "versions": dict(_versions()),
+        }
+        folder = RunFolder(root / f"{_slug(name or default)}-{secrets.token_hex(3)}")
+        with new_folder(folder.path) as scratch:
+            stored.write_contents(scratch)
+            write_json(scratch / "run.json", record)
+            descriptor = RunFolder(scratch).claim()
+        _start(folder, descriptor)
+        return folder, _name(folder, name)
+
+
+def resume(folder: RunFolder, changes: Mapping[str, Any]) -> None:
+    with catalog.changing(folder.path.parent):
+        catalog.remember_root(folder.path.parent)
+        _resume(folder, changes)
+
+
+def _resume(folder: RunFolder, changes: Mapping[str, Any]) -> None:
+    record, status = folder.record(), folder.state()["status"]
+    engine = get_engine(record["engine"])
+    declarations = declared(engine.options)
+    changes = convert_given(declarations, changes)
+    if fixed := [name for name in changes if not declarations[name].changeable]:
+        allowed = [name for name, option in declarations.items() if option.changeable]
+        raise InputError(
+            f"resume cannot change {listing(fixed)}: start a new run for that. It can change {listing(allowed, 30)}."
+        )
+    if status in (*ACTIVE, "done") and not changes:
+        return
+    if status in ACTIVE:
+        raise InputError(f"{record['name']} is still {status}. Stop it first, then resume it with the changes.")
+    if status == "done" and not changes.keys() & _EXTENDS_A_RUN:
+        raise InputError(f"{record['name']} is done. To train it further, give more epochs, max_steps or max_time.")
+    check_data_unchanged(folder)
+    values = record["options"] | changes
+    options = type(restored := restore(engine, folder))(**vars(restored) | changes)
+    engine.require_packages(options)
+    check_placement(options.device, options.procs)
+    descriptor = folder.claim()
+    try:
+        stages = _plan(engine, options, values, record["inputs"])
+        reopened = [stage for stage in stages if stage["variants"]][-1] if status == "done" else None
+        for stage in stages[stages.index(reopened) :] if reopened else []:
+            (folder.stage(stage["name"]) / "done.json").unlink(missing_ok=True)
+        if any(declarations[name].identifies for name in changes):
+            # What was trained under two sets of options is no other run's stage.
+            for stage in stages:
+                stage["key"] = (folder.result(stage["name"]) or {"key": secrets.token_hex(10)})["key"]
+            folder.update_record(stages=stages)
+        folder.update_record(options=values)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    _start(folder, descriptor)
+
+
+def _pick_up(folder: RunFolder, placement: Mapping[str, Any], stored: Stored) -> str:
+    record, status = folder.record(), folder.state()["status"]
+    name = record["name"]
+    if status == "done":
+        return f"{name} has already trained this, so here it is. --fresh would train it again."
+    if status in ACTIVE:
+        return f"{name} is already {status} with these options and data, so this attaches to it."
+    # The same content may now lie at another path.
+    moved = {key: new | {"key": record["inputs"][key]["key"]} for key, new in stored.inputs.items() if "files" in new}
+    folder.update_record(inputs=record["inputs"] | moved)
+    _resume(folder, placement)
+    return f"Resuming {name}, which had {status}. --fresh would start over."
+
+
+def _name(folder: RunFolder, name: str | None) -> list[str]:
+    moved = name and catalog.give_name(folder, name)
+    return [f"The earlier run called {name} is now {moved}."] if moved else []
+
+
+def _plan(engine: Engine, options: Any, values: Mapping[str, Any], inputs: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Each stage is keyed by its own options and the keys before it."""
+    declarations = declared(engine.options)
+    keyed = {
+        name: inputs[name]["key"] if name in inputs else value
+        for name, value in values.items()
+        if declarations[name].identifies
+    }
+    stages, key = [], engine.name
+    for stage in engine.stages(options):
+        key = digest(
+            [
+                key,
+                stage.name,
+                {name: value for name, value in keyed.items() if name not in stage.ignores and value is not None},
+            ]
+        )
+        stages.append({"name": stage.name, "key": key, "variants": list(stage.variants), "parallel": stage.parallel})
+    return stages
+
+
+def _start(folder: RunFolder, descriptor: int) -> None:
+    """The supervisor inherits the held lock, so there is no moment at which the run looks dead."""
+    try:
+        folder.clear_stop()
+        folder.write_state("running")
+        folder.logs.mkdir(exist_ok=True)
+        with (folder.logs / "0-supervisor.log").open("ab") as log:
+            starter = subprocess.Popen(
+                [sys.executable, "-P", "-m", "nbtrain.kernels_support.supervisor", str(folder.path)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[descriptor],
+                start_new_session=True,
+            )
+    finally:
+        os.close(descriptor)
+    threading.Thread(target=starter.wait, daemon=True).start()
+
+
+def _stem(data: str, engine: str) -> str:
+    path = Path(data.removeprefix("sample:"))
+    stem = path.name.split(".")[0]
+    if stem.lower() in ("train", "data", "input", "valid", "") or "*" in stem:
+        stem = path.parent.name
+    return engine if data.startswith("the ") or not re.search(r"\w", stem) else _slug(stem)
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[^\w-]+", "-", text).strip("-")[:40] or "run"
+
+
+def _versions() -> Iterable[tuple[str, str]]:
+    yield "python", sys.version.split()[0]
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            yield package, metadata.version(package)

@@ -1,0 +1,55 @@
+"""Start children that cannot outlive their parent."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+
+def start_child(
+    module: str, arguments: Sequence[str], environment: Mapping[str, str], log: Path, pass_fds: Sequence[int] = ()
+) -> "subprocess.Popen[bytes]":
+    """A new interpreter in a process group of its own, so that interrupting a cell does not reach it.
+
+    Its standard input is a pipe that nothing writes to, and that closes when this process ends.
+    """
+    with log.open("ab") as output:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-u", "-m", module, *arguments],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=os.environ | dict(environment),
+            pass_fds=pass_fds,
+            start_new_session=True,
+        )
+
+
+def die_with_parent(clean_up: Callable[[], None] = lambda: None) -> None:
+    """Call first thing in a child from `start_child`."""
+    pipe = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def watch() -> None:
+        os.read(pipe, 1)
+        clean_up()
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def signal_group(child: "subprocess.Popen[bytes]", number: signal.Signals) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(child.pid, number)
+
+
+def end_child(child: "subprocess.Popen[bytes]") -> None:
+    """Kill it and whatever it started."""
+    signal_group(child, signal.SIGKILL)
+    child.wait()
+    if child.stdin:
+        child.stdin.close()

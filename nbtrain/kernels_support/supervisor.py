@@ -1,0 +1,218 @@
+"""The small detached process that takes a run through its stages and records how it ended."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from nbtrain.core.errors import InputError
+from nbtrain.core.files import link_folder, read_json, remove_folder
+from nbtrain.engines.checkpoints import Checkpoints
+from nbtrain.kernels_support import catalog, failures, gpus, lifeline
+from nbtrain.kernels_support.event_log import FROM_SCRATCH, EventWriter, read_events
+from nbtrain.kernels_support.folder import ACTIVE, HEARTBEAT_SECONDS, RunFolder, tail
+from nbtrain.kernels_support.models import find_model
+
+_POLL_SECONDS = 0.05
+_TERMINATE_SECONDS = 5.0
+
+
+class _Ended(Exception):
+    def __init__(self, status: str, cause: str | None = None) -> None:
+        self.status, self.cause = status, cause
+
+
+class Supervisor:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self.record = folder, folder.record()
+        self.options = self.record["options"]
+        self.lease: gpus.Lease | None = None
+        self.stage: str | None = None
+        self._beat: tuple[Any, float] = (None, 0.0)
+
+    def run(self) -> None:
+        try:
+            self._borrow_models()
+            for number, stage in enumerate(self.record["stages"], 1):
+                self.stage = stage["name"]
+                if not self.folder.result(stage["name"]) and not self._link_finished(stage):
+                    self._run_stage(number, stage)
+            ending = _Ended("done")
+        except _Ended as ended:
+            ending = ended
+        except InputError as error:
+            ending = _Ended("failed", str(error))
+        except Exception as error:
+            traceback.print_exc()
+            ending = _Ended("failed", f"The run's supervisor raised {error!r}. run.resume() tries again.")
+        if self.folder.exists():
+            self.folder.write_state(ending.status, cause=ending.cause, stage=self.stage)
+
+    def _borrow_models(self) -> None:
+        """For --model run:NAME, wait for that run and link its model in."""
+        for name, described in self.record["inputs"].items():
+            target = self.folder.path / "inputs" / name
+            if "run" not in described or target.exists():
+                continue
+            earlier = RunFolder(Path(described["run"]))
+            while earlier.state()["status"] in ACTIVE:
+                self._wait_in_queue(f"Waiting for {earlier.record()['name']} to finish")
+            if (found := find_model(earlier, described["variant"])) is None:
+                raise _Ended(
+                    "failed", f"{earlier.record()['name']} ended without a model. Resume that run, then this one."
+                )
+            link_folder(found.path, target)
+
+    def _link_finished(self, stage: dict[str, Any]) -> bool:
+        """Take over another run's finished stage with the same key, history included."""
+        name = stage["name"]
+        for other, record in [] if self.record["fresh"] else reversed(catalog.list_runs(self.folder.path.parent)):
+            if (other.result(name) or {}).get("key") == stage["key"]:
+                with EventWriter(self.folder.events) as log:
+                    log.rewind(name, FROM_SCRATCH)
+                    for event in read_events(other.events):
+                        if event["stage"] == name:
+                            log(event)
+                    text = f"The {name} stage is the one that {record['name']} finished, so it was not run again."
+                    log({"kind": "note", "stage": name, "step": None, "time": time.time(), "text": text})
+                link_folder(other.stage(name), self.folder.stage(name))
+                return True
+        return False
+
+    def _run_stage(self, number: int, stage: dict[str, Any]) -> None:
+        if self.folder.stop_requested():
+            raise _Ended("stopped")
+        device = self._place()
+        count = self.options["procs"] if stage["parallel"] else 1
+        logs = [self.folder.logs / f"{number}-{stage['name']}-rank{rank}.log" for rank in range(count)]
+        workers: list[subprocess.Popen[bytes]] = []
+        with tempfile.TemporaryDirectory(prefix="nbtrain-") as scratch:
+            try:
+                for rank, log in enumerate(logs):
+                    arguments = [str(self.folder.path), stage["name"], device, scratch]
+                    workers.append(
+                        lifeline.start_child(
+                            "nbtrain.kernels_support.worker", arguments, self._environment(rank, count), log
+                        )
+                    )
+                codes = self._watch(workers, Checkpoints(self.folder.stage(stage["name"]) / "checkpoints"))
+            finally:
+                for worker in workers:
+                    lifeline.end_child(worker)
+            records = {
+                rank: record for rank in range(count) if (record := read_json(Path(scratch) / f"failure-{rank}.json"))
+            }
+        if not self.folder.exists():
+            raise _Ended("failed")
+        remove_folder(self.folder.stage(stage["name"]) / "snapshots")
+        Checkpoints(self.folder.stage(stage["name"]) / "checkpoints").clear_leftovers()
+        if self.folder.result(stage["name"]):
+            return
+        if failures.STOPPED_CODE in codes.values() or not codes:
+            raise _Ended("stopped")
+        raise _Ended("failed", failures.explain(codes, records, self.options, tail(logs[min(codes)], 1000)))
+
+    def _place(self) -> str:
+        """Wait for as many free GPUs as the run has processes. They are kept through all stages."""
+        wanted = [] if self.lease else gpus.candidates(self.options["device"])
+        while wanted and not self.lease:
+            self.lease = gpus.Lease.take(wanted, self.options["procs"])
+            if not self.lease:
+                gpus.ask_for(wanted)
+                self._wait_in_queue("Waiting for a free GPU")
+        return "cuda" if self.lease else "mps" if self.options["device"] == "mps" else "cpu"
+
+    def _environment(self, rank: int, count: int) -> dict[str, str]:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        ours = {
+            "CUDA_VISIBLE_DEVICES": ",".join(self.lease.gpus) if self.lease else "",
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+            "GLOO_SOCKET_IFNAME": loopback,
+            "NCCL_SOCKET_IFNAME": loopback,
+            "NBTRAIN_RANK": f"{rank}/{count}",
+        }
+        if count > 1 or self.options.get("deepspeed"):
+            ours |= {
+                "RANK": str(rank),
+                "LOCAL_RANK": str(rank),
+                "WORLD_SIZE": str(count),
+                "LOCAL_WORLD_SIZE": str(count),
+            }
+            # Libraries insist on these, though the ranks meet through a file.
+            ours |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+        if count > 1:
+            ours["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS") or str(max(cores // count, 1))
+        return ours
+
+    def _watch(self, workers: "list[subprocess.Popen[bytes]]", checkpoints: Checkpoints) -> dict[int, int]:
+        """Until all end or one fails. Returns the exit statuses that tell why, or none if a stop had to be forced."""
+        grace = float(os.environ.get("NBTRAIN_STOP_SECONDS", "60"))
+        deadline = None
+        while self.folder.exists():
+            codes = {rank: code for rank, worker in enumerate(workers) if (code := worker.poll()) is not None}
+            if len(codes) == len(workers) or any(codes.values()):
+                return {rank: code for rank, code in codes.items() if code} or codes
+            if self.folder.stop_requested():
+                deadline = deadline or time.monotonic() + grace
+                # Saving a large model is what a stop is for, and gets more time.
+                if time.monotonic() > deadline + (10 * grace if checkpoints.being_written() else 0):
+                    self._terminate(workers)
+                    break
+            self._heartbeat("running", workers)
+            time.sleep(_POLL_SECONDS)
+        return {}
+
+    def _terminate(self, workers: "list[subprocess.Popen[bytes]]") -> None:
+        print(
+            "The workers did not answer the stop request in time, so work since the last checkpoint is lost.",
+            flush=True,
+        )
+        for worker in workers:
+            lifeline.signal_group(worker, signal.SIGTERM)
+        deadline = time.monotonic() + _TERMINATE_SECONDS
+        while time.monotonic() < deadline and any(worker.poll() is None for worker in workers):
+            time.sleep(_POLL_SECONDS)
+
+    def _wait_in_queue(self, reason: str) -> None:
+        if self.folder.stop_requested() or not self.folder.exists():
+            raise _Ended("stopped")
+        self._heartbeat("queued", [], reason)
+        time.sleep(0.25)
+
+    def _heartbeat(self, status: str, workers: "list[subprocess.Popen[bytes]]", waiting: str | None = None) -> None:
+        news = (status, self.stage, waiting)
+        if news == self._beat[0] and time.monotonic() - self._beat[1] < HEARTBEAT_SECONDS:
+            return
+        self._beat = (news, time.monotonic())
+        memory = 0
+        for worker in workers:
+            with suppress(psutil.Error):
+                memory += psutil.Process(worker.pid).memory_info().rss
+        with suppress(OSError):  # A full disk is for the worker to report.
+            pids = [worker.pid for worker in workers]
+            self.folder.write_state(
+                status, stage=self.stage, waiting=waiting, memory=memory, supervisor=os.getpid(), workers=pids
+            )
+
+
+def main() -> None:
+    # Forking again leaves the kernel's family, so that nothing which cleans up its children takes the run along.
+    if os.fork():
+        os._exit(0)
+    folder = RunFolder(Path(sys.argv[1]))
+    # A scheduler or a shutdown sends SIGTERM first, and that is time enough to save.
+    signal.signal(signal.SIGTERM, lambda *_: folder.request_stop())
+    Supervisor(folder).run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""One rank of one stage."""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+from nbtrain.core.errors import InputError
+from nbtrain.core.files import write_json
+from nbtrain.kernels_support import failures, fingerprints, lifeline
+from nbtrain.kernels_support.event_log import FROM_SCRATCH, EventWriter
+from nbtrain.kernels_support.folder import RunFolder
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _work(folder: RunFolder, stage_name: str, device: str, scratch: Path, rank: int, world_size: int) -> int:
+    from nbtrain.engines.context import Context, Stopped
+    from nbtrain.engines.registry import get_engine
+    from nbtrain.engines.reporter import plain
+    from nbtrain.kernels_support.stored_options import check_data_unchanged, restore
+
+    record = folder.record()
+    log = EventWriter(folder.events) if rank == 0 else None
+    context = Context(
+        folder.stage(stage_name),
+        sink=log,
+        stop_requested=folder.stop_requested,
+        cache=folder.cache,
+        device=device,
+        rank=rank,
+        world_size=world_size,
+        rendezvous=str(scratch / "rendezvous"),
+    )
+
+    def leave_if_nothing_to_save() -> None:
+        while context.has_work_to_save or not folder.stop_requested():
+            time.sleep(0.1)
+        os._exit(failures.STOPPED_CODE)
+
+    def hash_large_files() -> None:
+        for described in record["inputs"].values():
+            for stamp in described.get("files", ()):
+                fingerprints.remember_hash(stamp, folder.cache)
+
+    threading.Thread(target=leave_if_nothing_to_save, daemon=True).start()
+    if log:
+        last = context.checkpoints.last()
+        log.rewind(stage_name, last.step if last else FROM_SCRATCH)
+        check_data_unchanged(folder)
+        threading.Thread(target=hash_large_files, daemon=True).start()
+    if not record["options"].get("deepspeed"):
+        sys.modules["deepspeed"] = None  # type: ignore[assignment]  # accelerate would spend seconds importing it
+    engine = get_engine(record["engine"])
+    options = restore(engine, folder)
+    stage = next(stage for stage in engine.stages(options) if stage.name == stage_name)
+    try:
+        metrics = stage.train(options, context)
+    except Stopped:
+        return failures.STOPPED_CODE
+    if rank == 0:
+        key = next(planned["key"] for planned in record["stages"] if planned["name"] == stage_name)
+        write_json(context.folder / "done.json", {"key": key, "metrics": plain(metrics)})
+    return 0
+
+
+def main() -> None:
+    lifeline.die_with_parent()
+    if sys.platform == "linux":  # The lifeline is a thread, which native code that holds the GIL can keep waiting.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    faulthandler.enable()
+    os.nice(5)  # The notebook stays responsive on a busy machine.
+    path, stage, device, scratch = sys.argv[1:]
+    rank, world_size = map(int, os.environ["NBTRAIN_RANK"].split("/"))
+    try:
+        code = _work(RunFolder(Path(path)), stage, device, Path(scratch), rank, world_size)
+    except BaseException as error:
+        code = 1
+        with suppress(OSError):
+            write_json(Path(scratch) / f"failure-{rank}.json", failures.record_of(error))
+            print(error, file=sys.stderr) if isinstance(error, InputError) else traceback.print_exc()
+    # Libraries' exit handlers can hang on a rank that has gone, and everything of value is on disk.
+    os._exit(code)
+
+
+if __name__ == "__main__":
+    main()

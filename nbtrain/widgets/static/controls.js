@@ -1,0 +1,71 @@
+// The decoding controls. Their settings are the keywords of transformers' generate, plus seed.
+import { el } from "./dom.js";
+
+const STRATEGIES = ["sampling", "greedy", "beam"];
+// [keyword, label, least, most, step, start, the value that means "off", the strategies that use it]
+const SLIDERS = [
+  ["temperature", "Temperature", 0.05, 2, 0.05, 0.8, null, ["sampling"]],
+  ["top_k", "Top-k", 0, 200, 1, 50, null, ["sampling"]],
+  ["top_p", "Top-p", 0.05, 1, 0.01, 0.95, null, ["sampling"]],
+  ["min_p", "Min-p", 0, 0.5, 0.01, 0, 0, ["sampling"]],
+  ["num_beams", "Beams", 2, 20, 1, 4, null, ["beam"]],
+  ["length_penalty", "Length penalty", -2, 3, 0.1, 1, 1, ["beam"]],
+  ["num_return_sequences", "Sequences", 1, 5, 1, 1, 1, ["sampling", "beam"]],
+  ["repetition_penalty", "Repetition penalty", 1, 2, 0.05, 1, 1, STRATEGIES],
+  ["no_repeat_ngram_size", "No-repeat n-gram", 0, 6, 1, 0, 0, STRATEGIES],
+  ["min_new_tokens", "Min new tokens", 0, 200, 1, 0, 0, STRATEGIES],
+  ["max_new_tokens", "Max new tokens", 1, 400, 1, 40, null, STRATEGIES],
+];
+
+/** `onMove` fires all through a drag, and `onSettle` at its end. */
+export function createControls({ onMove, onSettle }, { start = {}, without = [] } = {}) {
+  let strategy = start.strategy ?? STRATEGIES[0];
+  const buttons = STRATEGIES.map((name) => el("button", { onclick: () => use(name) }, name[0].toUpperCase() + name.slice(1)));
+  const sliders = SLIDERS.filter(([keyword]) => !without.includes(keyword)).map(([keyword, label, min, max, step, usual, off, strategies]) => {
+    const input = el("input", { type: "range", min, max, step, value: start[keyword] ?? usual, "aria-label": label, oninput: moved, onchange: onSettle });
+    const output = el("output");
+    return { keyword, off, strategies, input, output, element: el("label.slider", {}, el("span", {}, label), output, input) };
+  });
+  const seed = el("input", { type: "number", min: 0, max: 2 ** 31, value: 0, "aria-label": "Seed", onchange: onSettle });
+  const seedField = el("label.field", {}, "Seed", seed);
+
+  function refresh() {
+    buttons.forEach((button, n) => button.setAttribute("aria-pressed", STRATEGIES[n] === strategy));
+    seedField.hidden = strategy !== "sampling";
+    for (const { keyword, strategies, input, output, element } of sliders) {
+      element.hidden = !strategies.includes(strategy);
+      output.textContent = keyword === "top_k" && input.value === "0" ? "off" : input.value;
+    }
+  }
+
+  function moved() {
+    refresh();
+    onMove();
+  }
+
+  function use(name) {
+    strategy = name;
+    moved();
+    onSettle();
+  }
+
+  function settings() {
+    const chosen = { do_sample: strategy === "sampling" };
+    for (const { keyword, off, strategies, input } of sliders) {
+      if (strategies.includes(strategy) && Number(input.value) !== off) chosen[keyword] = Number(input.value);
+    }
+    if (chosen.num_return_sequences > chosen.num_beams) chosen.num_return_sequences = chosen.num_beams;
+    if (chosen.min_new_tokens > chosen.max_new_tokens) chosen.min_new_tokens = chosen.max_new_tokens;
+    return chosen.do_sample ? { ...chosen, seed: Math.max(Math.trunc(Number(seed.value)), 0) } : chosen;
+  }
+
+  refresh();
+  const strategies = el("div.segments", { role: "group", "aria-label": "Strategy" }, buttons);
+  return { element: el("div.controls", {}, strategies, sliders.map((slider) => slider.element), seedField), settings };
+}
+
+export function asKeywords(settings) {
+  const python = (value) => (typeof value === "boolean" ? (value ? "True" : "False") : JSON.stringify(value));
+  const isFloat = (name) => /temperature|penalty|_p$/.test(name);
+  return Object.entries(settings).map(([name, value]) => `${name}=${isFloat(name) && Number.isInteger(value) ? value.toFixed(1) : python(value)}`).join(", ");
+}

@@ -1,0 +1,69 @@
+"""The static summary that a saved notebook keeps: plain HTML and one small picture, readable with no kernel."""
+
+import base64
+import io
+from html import escape
+from typing import Any
+
+from nbtrain.core.text import figure, without_escapes
+from nbtrain.widgets.view_model import RunView
+
+_CHARTS, _METRICS = 3, 14
+
+
+def summarise(view: RunView) -> tuple[str, str]:
+    """As HTML, and as text."""
+    header = view.header()
+    status = header["status"]
+    if status != "done" and header["total"]:
+        status += f" at {header['done']:,} of {header['total']:,} {header['unit'] or 'steps'}"
+    sentences = [*header["verdicts"], header["cause"], *header["warnings"]]
+    metrics = (view.folder.metrics() if view.folder.exists() else {}) or header["latest"]
+    figures = {name: figure(value) for name, value in list(metrics.items())[:_METRICS] if value is not None}
+    html = [f"<p><b>{escape(header['name'])}</b> · %{escape(header['engine'])} · {escape(status)}</p>"]
+    html += [f"<p>{escape(sentence)}</p>" for sentence in sentences if sentence]
+    if figures:
+        names, values = (
+            "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts)
+            for tag, texts in (("th", figures), ("td", figures.values()))
+        )
+        html.append(f"<table><tr>{names}</tr><tr>{values}</tr></table>")
+    if charts := view.curves.charts():
+        html.append(
+            f'<p><img alt="Training curves" width="{230 * min(len(charts), _CHARTS)}" src="data:image/png;base64,{_picture(charts)}"></p>'
+        )
+    html.append(f"<p>For the live panel: <code>%runs show {escape(_as_typed(header['name']))}</code></p>")
+    text = [
+        f"{header['name']}: {status}",
+        *filter(None, sentences),
+        ", ".join(f"{name} {value}" for name, value in figures.items()),
+    ]
+    return "".join(html), without_escapes("\n".join(text).strip())
+
+
+def _as_typed(name: str) -> str:
+    return name if name.replace("-", "_").isidentifier() else f'"{name}"'
+
+
+def _picture(charts: list[dict[str, Any]]) -> str:
+    # A bare Figure, because pyplot's state belongs to the user and is not safe from a thread.
+    from matplotlib.figure import Figure
+
+    shown = [chart for chart in charts if chart["stage"] == charts[-1]["stage"]][:_CHARTS]
+    picture = Figure(figsize=(2.6 * len(shown), 1.9), dpi=120, facecolor="white", layout="constrained")
+    for axes, chart in zip(picture.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
+        for series in chart["series"]:
+            style = (
+                {"color": "#9aa5b1", "linewidth": 0.9, "zorder": 1}
+                if series["training"]
+                else {"color": "#2f7ed8", "marker": "." if len(series["points"]) < 40 else ""}
+            )
+            axes.plot(*zip(*series["points"], strict=True), **style)
+        axes.set_title(chart["title"], fontsize=9, color="#222", parse_math=False)
+        axes.set_xlabel("step", fontsize=7, color="#555")
+        axes.set_facecolor("white")
+        axes.tick_params(labelsize=7, colors="#555")
+        axes.spines[["top", "right"]].set_visible(False)
+    buffer = io.BytesIO()
+    picture.savefig(buffer, format="png")
+    return base64.b64encode(buffer.getvalue()).decode()

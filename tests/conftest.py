@@ -1,0 +1,50 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny_models
+from helpers import need
+
+import nbtrain
+from nbtrain.kernels_support.hosts import end_hosts
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch):
+    """Every test has its own folder, runs and indexes, and leaves no process behind."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("NBTRAIN_DIR", raising=False)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / ".state"))
+    monkeypatch.setenv("NBTRAIN_GPU_LOCKS", str(tmp_path / ".gpus"))
+    yield tmp_path
+    for record in tmp_path.rglob("run.json"):
+        try:
+            nbtrain.open_run(record.parent).stop()
+        except nbtrain.InputError:
+            continue
+    end_hosts()
+    for runs in tmp_path.glob("**/stages"):
+        shutil.rmtree(runs, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    return tiny_models.bert(tmp_path_factory.mktemp("bert"))
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    return tiny_models.gpt2(tmp_path_factory.mktemp("gpt2"))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return tiny_models.llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = Path(os.environ.get("NBTRAIN_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
+    need(folder.is_dir(), f"the public data sets are not in {folder}; set NBTRAIN_TEST_DATA")
+    return folder
