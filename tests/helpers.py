@@ -28,8 +28,8 @@ def until(condition, seconds=120):
     return result
 
 
-def last_step(run):
-    assert run.status != "failed", run.logs()
+def last_step(run, may_have_failed=False):
+    assert may_have_failed or run.status != "failed", run.logs()
     history = run.history
     return history["step"].iloc[-1] if len(history) else -1
 
@@ -75,14 +75,22 @@ class InProcess:
 
     def train(self, stop_at=None, stop_in=None, **changes):
         engine = self.engine = get_engine(self.engine_name)
-        self.options, self.findings = engine.check(engine.options(**convert_given(declared(engine.options), self.given | changes)), thorough=False)
+        self.options, self.findings = engine.check(
+            engine.options(**convert_given(declared(engine.options), self.given | changes)), thorough=False
+        )
         for stage in engine.stages(self.options):
 
             def stop_requested(stage=stage):
-                steps = [event["step"] for event in self.events if event["kind"] == "metrics" and event["stage"] == stage.name]
+                steps = [
+                    event["step"]
+                    for event in self.events
+                    if event["kind"] == "metrics" and event["stage"] == stage.name
+                ]
                 return stop_at is not None and stop_in in (None, stage.name) and bool(steps) and steps[-1] >= stop_at
 
-            context = Context(Path(self.folder).absolute() / stage.name, sink=self.events.append, stop_requested=stop_requested)
+            context = Context(
+                Path(self.folder).absolute() / stage.name, sink=self.events.append, stop_requested=stop_requested
+            )
             self.metrics |= stage.train(self.options, context)
         return self
 
@@ -99,11 +107,17 @@ class InProcess:
         return " ".join(event["text"] for event in self.events if event["kind"] == kind)
 
     def curve(self, name, stage=None):
-        return {e["step"]: e["values"][name] for e in self.events if e["kind"] == "metrics" and name in e["values"] and stage in (None, e["stage"])}
+        return {
+            e["step"]: e["values"][name]
+            for e in self.events
+            if e["kind"] == "metrics" and name in e["values"] and stage in (None, e["stage"])
+        }
 
     def views(self, kind):
         events = [event for event in self.events if event["kind"] == kind]
-        return [json.loads((Path(self.folder) / event["stage"] / "views" / event["file"]).read_text()) for event in events]
+        return [
+            json.loads((Path(self.folder) / event["stage"] / "views" / event["file"]).read_text()) for event in events
+        ]
 
 
 def finetune(data, folder="work", **options):

@@ -29,7 +29,12 @@ def test_check_trains_nothing_and_reports():
 
 @pytest.mark.parametrize(
     ("labels", "task"),
-    [(np.arange(200) % 20, "classify"), (np.arange(200) % 21, "regress"), (np.arange(200) % 2 + 0.5, "regress"), (np.arange(200) % 2 == 0, "classify")],
+    [
+        (np.arange(200) % 20, "classify"),
+        (np.arange(200) % 21, "regress"),
+        (np.arange(200) % 2 + 0.5, "regress"),
+        (np.arange(200) % 2 == 0, "classify"),
+    ],
 )
 def test_the_task_follows_from_the_labels(labels, task):
     assert f"--task {task}" in check(REVIEWS.assign(label=labels)).choices
@@ -45,7 +50,10 @@ def test_columns_are_inferred_only_when_that_is_plain():
 
 
 def test_the_default_model_suits_the_language():
-    assert "--model google-bert/bert-base-chinese" in check(REVIEWS.assign(text=[f"第{n}次来很好吃" for n in range(200)])).choices
+    assert (
+        "--model google-bert/bert-base-chinese"
+        in check(REVIEWS.assign(text=[f"第{n}次来很好吃" for n in range(200)])).choices
+    )
 
 
 def test_label_spellings_are_merged_with_a_note():
@@ -103,7 +111,10 @@ def test_trouble_in_the_data_is_pointed_out():
         ({"name": "../outside"}, "no slashes"),
         ({"data": REVIEWS.assign(label="same")}, "needs two or more"),
         ({"data": "sample:review"}, "Did you mean reviews"),
-        ({"data": pd.DataFrame({"tokens": [["a", "b"]] * 3, "tags": [["O", "B-X"]] * 2 + [["O"]]})}, "row 2: 2 tokens but 1 tag"),
+        (
+            {"data": pd.DataFrame({"tokens": [["a", "b"]] * 3, "tags": [["O", "B-X"]] * 2 + [["O"]]})},
+            "row 2: 2 tokens but 1 tag",
+        ),
     ],
 )
 def test_mistakes_are_refused_before_launch(options, message):
@@ -120,7 +131,10 @@ def test_a_secret_is_refused_and_not_repeated():
 
 def test_a_missing_extra_names_the_command():
     script = "import sys, nbtrain; sys.modules['peft'] = None; nbtrain.finetune('sample:reviews')"
-    assert 'pip install ".[finetune]"' in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert (
+        'pip install ".[finetune]"'
+        in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    )
 
 
 def test_splits_are_seeded_stratified_and_honest():

@@ -23,7 +23,14 @@ def storyteller(gpt2, tmp_path_factory):
     folder = tmp_path_factory.mktemp("storyteller")
     (folder / "train.txt").write_text("\n\n".join(FABLES["text"][:500]))
     (folder / "held.txt").write_text("\n\n".join(FABLES["text"][500:]))
-    given = {"data": folder / "train.txt", "eval": folder / "held.txt", "model": gpt2, "block_size": 64, "lr": 1e-2, "epochs": 3}
+    given = {
+        "data": folder / "train.txt",
+        "eval": folder / "held.txt",
+        "model": gpt2,
+        "block_size": 64,
+        "lr": 1e-2,
+        "epochs": 3,
+    }
     return InProcess("finetune", given | {"prompts": ["Once, a"], "eval_every": 100}, folder).train()
 
 
@@ -31,7 +38,9 @@ def test_perplexity_falls_and_agrees_with_plain_transformers(storyteller):
     assert storyteller.options.task == "lm"
     assert storyteller.metrics["perplexity"] < 0.02 * storyteller.metrics["perplexity_before"]
     model = transformers.AutoModelForCausalLM.from_pretrained(storyteller.model())
-    ids = transformers.AutoTokenizer.from_pretrained(storyteller.model())((storyteller.folder / "held.txt").read_text())["input_ids"]
+    ids = transformers.AutoTokenizer.from_pretrained(storyteller.model())(
+        (storyteller.folder / "held.txt").read_text()
+    )["input_ids"]
     blocks = torch.tensor(ids[: len(ids) // 64 * 64]).view(-1, 64)
     with torch.no_grad():
         assert storyteller.metrics["perplexity"] == pytest.approx(math.exp(model(blocks, labels=blocks).loss), rel=0.01)
@@ -40,7 +49,13 @@ def test_perplexity_falls_and_agrees_with_plain_transformers(storyteller):
 
 @pytest.mark.parametrize(
     "decoding",
-    [{}, {"num_beams": 4}, {"num_beams": 3, "num_return_sequences": 2, "length_penalty": 2.0}, {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2}, {"do_sample": True, "top_p": 0.9, "seed": 3}],
+    [
+        {},
+        {"num_beams": 4},
+        {"num_beams": 3, "num_return_sequences": 2, "length_penalty": 2.0},
+        {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2},
+        {"do_sample": True, "top_p": 0.9, "seed": 3},
+    ],
 )
 def test_generate_equals_transformers_alone_in_a_batch_and_streamed(storyteller, decoding):
     model = transformers.AutoModelForCausalLM.from_pretrained(storyteller.model())
@@ -57,13 +72,19 @@ def test_generate_equals_transformers_alone_in_a_batch_and_streamed(storyteller,
     tokens = [update["token"] for update in predictor.play(PROMPTS[:1], decoding) if update.get("sequence") == 0]
     assert "".join(token["text"] for token in tokens) == expected[0][0]
     first = tokens[0]
-    mass = sum(math.exp(log_p) for _, log_p in first["top"]) + sum(count * math.exp(log_p) for count, log_p in first["tail"])
+    mass = sum(math.exp(log_p) for _, log_p in first["top"]) + sum(
+        count * math.exp(log_p) for count, log_p in first["tail"]
+    )
     assert mass == pytest.approx(1, abs=0.01)
 
 
 def test_bad_decoding_settings_are_explained(storyteller):
     predictor = storyteller.predictor()
-    for decoding, message in [({"temprature": 1}, "Did you mean temperature"), ({"max_new_tokens": 999}, "takes 256"), ({"num_return_sequences": 2}, "do not work")]:
+    for decoding, message in [
+        ({"temprature": 1}, "Did you mean temperature"),
+        ({"max_new_tokens": 999}, "takes 256"),
+        ({"num_return_sequences": 2}, "do not work"),
+    ]:
         with pytest.raises(InputError, match=message):
             predictor.generate(["Once"], **decoding)
 
@@ -76,13 +97,22 @@ def test_from_scratch_forgets_the_weights(storyteller):
 
 
 def test_line_by_line_learns_to_end(gpt2):
-    done = finetune(["the soup was lovely", "the bread was poor"] * 100, model=gpt2, line_by_line=True, lr=1e-2, epochs=4)
+    done = finetune(
+        ["the soup was lovely", "the bread was poor"] * 100, model=gpt2, line_by_line=True, lr=1e-2, epochs=4
+    )
     assert done.metrics["train_rows"] == 180
     assert done.predict(["the soup"], max_new_tokens=30)["prediction"][0] == " was lovely"
 
 
 def test_lora_adapts_conv1d_and_leaves_the_tied_embedding(storyteller):
-    done = finetune(samples.make("reviews")[["text"]][:600], model=str(storyteller.model()), lora=4, lr=1e-2, max_steps=40, block_size=64)
+    done = finetune(
+        samples.make("reviews")[["text"]][:600],
+        model=str(storyteller.model()),
+        lora=4,
+        lr=1e-2,
+        max_steps=40,
+        block_size=64,
+    )
     assert done.metrics["perplexity"] < 0.5 * done.metrics["perplexity_before"]
     before, after = (transformers.AutoModelForCausalLM.from_pretrained(run.model()) for run in (storyteller, done))
     assert torch.equal(before.lm_head.weight, after.lm_head.weight)
@@ -91,10 +121,25 @@ def test_lora_adapts_conv1d_and_leaves_the_tied_embedding(storyteller):
 
 @pytest.mark.parametrize(("model", "task"), [("gpt2", "lm"), ("bert", "mlm")])
 def test_accumulation_equals_the_large_batch(model, task, request):
-    given = {"model": without_dropout(request.getfixturevalue(model), "still"), "task": task, "line_by_line": True, "max_steps": 4, "trainer_arg": "optim=sgd", "lr": 0.5}
+    given = {
+        "model": without_dropout(request.getfixturevalue(model), "still"),
+        "task": task,
+        "line_by_line": True,
+        "max_steps": 4,
+        "trainer_arg": "optim=sgd",
+        "lr": 0.5,
+    }
     data = samples.make("reviews")[["text"]][:100]
-    whole, parts = finetune(data, "whole", batch_size=30, **given), finetune(data, "parts", batch_size=10, grad_accum=3, **given)
-    assert largest_difference(whole.model(), parts.model()) < 1e-5 < 1e-2 < largest_difference(whole.model(), given["model"])
+    whole, parts = (
+        finetune(data, "whole", batch_size=30, **given),
+        finetune(data, "parts", batch_size=10, grad_accum=3, **given),
+    )
+    assert (
+        largest_difference(whole.model(), parts.model())
+        < 1e-5
+        < 1e-2
+        < largest_difference(whole.model(), given["model"])
+    )
 
 
 def test_a_masked_model_learns_and_fills_masks(bert):
@@ -117,13 +162,24 @@ def test_the_wrong_kind_of_model_is_refused(bert, gpt2):
 
 
 def capped_model(_):
-    config = transformers.Gemma2Config(vocab_size=600, hidden_size=16, intermediate_size=16, num_hidden_layers=1, head_dim=8, final_logit_softcapping=0.1)
+    config = transformers.Gemma2Config(
+        vocab_size=600,
+        hidden_size=16,
+        intermediate_size=16,
+        num_hidden_layers=1,
+        head_dim=8,
+        final_logit_softcapping=0.1,
+    )
     return transformers.Gemma2ForCausalLM(config)
 
 
 @pytest.mark.parametrize(
     ("name", "load", "chunked"),
-    [("gpt2", transformers.AutoModelForCausalLM.from_pretrained, True), ("bert", transformers.AutoModelForMaskedLM.from_pretrained, True), ("gpt2", capped_model, False)],
+    [
+        ("gpt2", transformers.AutoModelForCausalLM.from_pretrained, True),
+        ("bert", transformers.AutoModelForMaskedLM.from_pretrained, True),
+        ("gpt2", capped_model, False),
+    ],
 )
 def test_the_chunked_losses_equal_the_plain_ones(name, load, chunked, request, monkeypatch):
     monkeypatch.setattr(token_loss, "_CHUNK_LOGITS", 1)
@@ -142,7 +198,10 @@ def test_the_chunked_losses_equal_the_plain_ones(name, load, chunked, request, m
 
     pairs = [
         (scorer.summed_loss(model, {"input_ids": ids}, labels, 0.1), plain(reduction="sum", label_smoothing=0.1)),
-        ((scorer.log_probabilities(model, {"input_ids": ids}, labels, 0.7)[0] * signs).sum(), -(plain(0.7, reduction="none") * signs).sum()),
+        (
+            (scorer.log_probabilities(model, {"input_ids": ids}, labels, 0.7)[0] * signs).sum(),
+            -(plain(0.7, reduction="none") * signs).sum(),
+        ),
     ]
     for ours, theirs in pairs:
         torch.testing.assert_close(value_and_gradient(ours), value_and_gradient(theirs), atol=2e-4, rtol=1e-3)
@@ -164,5 +223,7 @@ def test_blocks_cover_the_stream_and_the_cache_is_memory_mapped():
     assert isinstance(tokens.per_token["input_ids"].base, np.memmap)
     for source in (tokens, Tokens.of({"input_ids": rows})):
         blocks = Blocks(source, 7, [-1], [-2])
-        assert [blocks.row(n).tolist() for n in range(len(blocks.lengths))] == [[-1, *range(n, min(n + 5, 18)), -2] for n in (0, 5, 10, 15)]
+        assert [blocks.row(n).tolist() for n in range(len(blocks.lengths))] == [
+            [-1, *range(n, min(n + 5, 18)), -2] for n in (0, 5, 10, 15)
+        ]
         assert blocks.lengths.tolist() == [7, 7, 7, 5]

@@ -38,7 +38,7 @@ def flags(line):
         ("{{x}} $$5 $5", ["{x}", "$5", "$5"]),
         ('"#1 String" a#b # the rest "is a comment', ["#1 String", "a#b"]),
         ("a # comment\nb \\\n c", ["a", "b", "c"]),
-        ("O'Brien.csv \"\"", ["O'Brien.csv", ""]),
+        ('O\'Brien.csv ""', ["O'Brien.csv", ""]),
     ],
 )
 def test_words(line, expected):
@@ -74,8 +74,13 @@ def test_flags():
         "batch_size": 4, "lr": 1e-3, "header": False, "wait": True, "max_time": 5400,
     }  # fmt: skip
     assert flags("--text a,b") == flags("--text a --text b") == {"text": ["a", "b"]}
-    assert flags('--prompts "Well, then" --prompts {names} --prompts "--x"') == {"prompts": ["Well, then", "a b", "c", "--x"]}
-    assert flags("""--trainer-arg max_grad_norm=0.5 --trainer-arg '{"optim": "sgd"}'""")["trainer_arg"] == {"max_grad_norm": 0.5, "optim": "sgd"}
+    assert flags('--prompts "Well, then" --prompts {names} --prompts "--x"') == {
+        "prompts": ["Well, then", "a b", "c", "--x"]
+    }
+    assert flags("""--trainer-arg max_grad_norm=0.5 --trainer-arg '{"optim": "sgd"}'""")["trainer_arg"] == {
+        "max_grad_norm": 0.5,
+        "optim": "sgd",
+    }
     aliases = "--num_train_epochs 2 --per_device_train_batch_size 4 --model_name_or_path a/b --max_seq_length 9"
     assert flags(aliases) == {"epochs": 2, "batch_size": 4, "model": "a/b", "max_length": 9}
 
@@ -99,13 +104,18 @@ def test_a_variable_is_data_and_wins_over_a_file(shell, capsys):
 def test_the_cell_form_and_local_variables(shell):
     shell.run_cell("%%finetune reviews --as report\n--check  # no training\n--limit 50").raise_error()
     assert shell.user_ns["report"].train_rows == 45
-    shell.run_cell("def f():\n    few = reviews[:30]\n    report = %finetune few --check\n    return report\nlocal = f()").raise_error()
+    shell.run_cell(
+        "def f():\n    few = reviews[:30]\n    report = %finetune few --check\n    return report\nlocal = f()"
+    ).raise_error()
     assert shell.user_ns["local"].train_rows == 27
 
 
 def test_a_mistake_shows_without_a_traceback(shell, capsys):
     shell.run_cell("%finetune reveiws")
-    assert capsys.readouterr().out.strip() == "InputError: There is no variable or file called reveiws. Did you mean reviews?"
+    assert (
+        capsys.readouterr().out.strip()
+        == "InputError: There is no variable or file called reveiws. Did you mean reviews?"
+    )
 
 
 def test_help_lists_every_flag(shell, capsys):

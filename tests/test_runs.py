@@ -18,7 +18,7 @@ from test_finetune import easy
 
 import nbtrain
 from nbtrain import InputError, RunFailed
-from nbtrain.kernels_support import hosts
+from nbtrain.kernels_support import gpus, hosts
 
 ENDLESS = {"max_steps": 10**6, "patience": 0, "eval_every": 100}
 
@@ -59,7 +59,9 @@ def test_a_whole_run(bert, capsys, monkeypatch):
 
     run.export("out")
     Path("out/mine.txt").write_text("kept")
-    assert transformers.pipeline("text-classification", str(run.export("out")))("the soup was fine")[0]["label"] == "food"
+    assert (
+        transformers.pipeline("text-classification", str(run.export("out")))("the soup was fine")[0]["label"] == "food"
+    )
     assert Path("out/mine.txt").exists()
     with pytest.raises(InputError, match="not an export"):
         run.export(".")
@@ -105,8 +107,11 @@ def test_live_weights_stop_and_every_kind_of_death(bert, capsys):
     assert len(run.predictions) == run.metrics["eval_rows"] == 20
     assert "best checkpoint" in capsys.readouterr().err
 
-    for victim, cause in [("workers", r"SIGKILL.*memory.*resume\(batch_size=16, grad_accum=2\)"), ("supervisor", "supervisor was killed")]:
-        reached = last_step(run)
+    for victim, cause in [
+        ("workers", r"SIGKILL.*memory.*resume\(batch_size=16, grad_accum=2\)"),
+        ("supervisor", "supervisor was killed"),
+    ]:
+        reached = last_step(run, may_have_failed=True)
         assert nbtrain.finetune("data.csv", **given).path == run.path
         assert "Resuming" in capsys.readouterr().err
         until(lambda reached=reached: last_step(run) > reached + 200)
@@ -121,7 +126,7 @@ def test_live_weights_stop_and_every_kind_of_death(bert, capsys):
     with pytest.raises(InputError, match="has changed since"):
         run.resume()
     Path("data.csv").write_text(original)
-    end = last_step(run) + 100
+    end = last_step(run, may_have_failed=True) + 100
     steps = run.resume(max_steps=end).wait().history["step"]
     assert steps.is_unique and steps.is_monotonic_increasing
     assert set(range(0, end, 50)) <= set(steps)
@@ -173,17 +178,21 @@ def test_runs_queue_for_a_gpu_and_a_host_makes_way(bert, monkeypatch):
     assert second.stop().status == "stopped"
 
     assert first.stop().metrics["eval_rows"] == 20
+    until(lambda: not gpus.is_wanted("GPU-test"))
     first.predict(["text"])
     [host] = hosts._processes.values()
     until(lambda: state_of(second.resume()).get("workers"))
-    assert host.child.poll() == 0
+    assert host.child.wait(5) == 0
 
 
 def test_the_command_line(bert):
     easy().to_csv("data.csv", index=False)
     assert "180 rows to train on" in cli("finetune", "data.csv", "--check").stdout
     refused = cli("finetune", "data.csv", "--lable", "x")
-    assert (refused.returncode, refused.stderr) == (2, "nbtrain: There is no flag --lable. Did you mean --label? --help lists them all.\n")
+    assert (refused.returncode, refused.stderr) == (
+        2,
+        "nbtrain: There is no flag --lable. Did you mean --label? --help lists them all.\n",
+    )
 
     started = cli("finetune", "data.csv", "--model", bert, "--max-steps", "300", "--patience", "0", "--name", "shell")
     assert started.stdout == "shell is running.\n"
@@ -193,7 +202,9 @@ def test_the_command_line(bert):
     # On a terminal, the command waits and draws a bar.
     screen, terminal = pty.openpty()
     arguments = [sys.executable, "-m", "nbtrain", "resume", "shell", "--batch-size", "8"]
-    resumed = subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=terminal, env=os.environ | {"COLUMNS": "150", "LINES": "40"})
+    resumed = subprocess.Popen(
+        arguments, stdout=subprocess.PIPE, stderr=terminal, env=os.environ | {"COLUMNS": "150", "LINES": "40"}
+    )
     os.set_blocking(screen, False)
     drawn = b""
     while resumed.poll() is None:

@@ -73,7 +73,9 @@ def test_xlsx_with_a_title():
     assert read("a.xlsx").frame.to_dict("list") == ROWS.to_dict("list")
 
 
-@pytest.mark.parametrize(("encoding", "text"), [("gb18030", "这个很好吃，我们还要来"), ("big5", "這個很好吃，我們還要來")])
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("gb18030", "这个很好吃，我们还要来"), ("big5", "這個很好吃，我們還要來")]
+)
 def test_chinese_encodings_are_detected(encoding, text):
     assert read(write("a.csv", f"text,label\n{text},1\n".encode(encoding))).frame["text"][0] == text
 
@@ -91,7 +93,14 @@ def test_objects_in_memory():
     import pyarrow
 
     lists = ROWS.to_dict("list")
-    for value in (polars.DataFrame(lists), polars.LazyFrame(lists), pyarrow.table(lists), datasets.Dataset.from_dict(lists), lists, ROWS.to_dict("records")):
+    for value in (
+        polars.DataFrame(lists),
+        polars.LazyFrame(lists),
+        pyarrow.table(lists),
+        datasets.Dataset.from_dict(lists),
+        lists,
+        ROWS.to_dict("records"),
+    ):
         assert read(value).frame.to_dict("list") == lists
     assert read([("a", 1), ("b", 2)]).frame.to_dict("list") == {"0": ["a", "b"], "1": [1, 2]}
     named = datasets.Dataset.from_dict(lists).cast_column("label", datasets.ClassLabel(names=["bad", "good"]))
@@ -117,13 +126,18 @@ def test_a_missing_header_is_detected_and_can_be_overridden():
 
 def test_unbalanced_quotes_in_a_tsv_lose_no_row():
     texts = ['" He left', 'she said " , and then', '" whole "', 'plain"']
-    assert read(write("a.tsv", "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts))).frame["text"].tolist() == texts
+    assert (
+        read(write("a.tsv", "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts))).frame["text"].tolist()
+        == texts
+    )
     # These two would parse, as one row.
     assert len(read(write("b.tsv", 'text\tlabel\n"opens\t1\ncloses"\t0\n')).frame) == 2
 
 
 def test_types_are_decided_by_the_whole_column():
-    frame = read(write("a.csv", 'zip,big,n,x,region,flag\n007,99999999999999999999,1,"1,5",NA,True\n010,1,NA,2,EU,false\n')).frame
+    frame = read(
+        write("a.csv", 'zip,big,n,x,region,flag\n007,99999999999999999999,1,"1,5",NA,True\n010,1,NA,2,EU,false\n')
+    ).frame
     assert frame.iloc[0].tolist() == ["007", "99999999999999999999", 1, 1.5, "NA", True]
     assert frame["n"].isna().tolist() == [False, True]
 
@@ -175,8 +189,13 @@ def test_a_large_file_streams_in_chunks():
     assert chunks[2].loc[2499, "text"] == "row 2499"
 
 
-@settings(derandomize=True, max_examples=150, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.lists(st.text('ab ,;|"\'\n#é中', min_size=1).map(lambda text: f"w{text}w"), min_size=1, max_size=8), st.sampled_from(",;\t"))
+@settings(
+    derandomize=True, max_examples=150, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture]
+)
+@given(
+    st.lists(st.text("ab ,;|\"'\n#é中", min_size=1).map(lambda text: f"w{text}w"), min_size=1, max_size=8),
+    st.sampled_from(",;\t"),
+)
 def test_whatever_pandas_writes_is_read_back(texts, separator):
     frame = pd.DataFrame({"text": texts, "label": range(len(texts))})
     frame.to_csv("a.csv", index=False, sep=separator)

@@ -20,13 +20,29 @@ def _save(folder, model_class, config, tokenizer):
 
 
 def bert(folder):
-    words = {word for text in _texts()[:4600] for word in "".join(c if c.isalpha() else " " for c in text.lower()).split()}
+    words = {
+        word for text in _texts()[:4600] for word in "".join(c if c.isalpha() else " " for c in text.lower()).split()
+    }
     words |= {"flew", "from", "monday", "train", "late", "walked", "met", "market", "nobody", "told", "in", "ferry"}
     letters = "abcdefghijklmnopqrstuvwxyz"
-    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted({*words, *letters, *'.,;:?"'}), *(f"##{c}" for c in letters)]
+    pieces = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        *sorted({*words, *letters, *'.,;:?"'}),
+        *(f"##{c}" for c in letters),
+    ]
     tokenizer = transformers.BertTokenizer(vocab={piece: number for number, piece in enumerate(pieces)})
     config = transformers.BertConfig(
-        vocab_size=len(pieces), hidden_size=32, num_hidden_layers=2, num_attention_heads=2, intermediate_size=64, max_position_embeddings=64
+        vocab_size=len(pieces),
+        hidden_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        intermediate_size=64,
+        max_position_embeddings=64,
+        initializer_range=0.08,
     )
     return _save(folder, transformers.BertForMaskedLM, config, tokenizer)
 
@@ -34,11 +50,15 @@ def bert(folder):
 def _byte_tokenizer():
     trained = ByteLevelBPETokenizer()
     trained.train_from_iterator(_texts(), vocab_size=600, special_tokens=["<|endoftext|>"], show_progress=False)
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer, eos_token="<|endoftext|>", bos_token="<|endoftext|>")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=trained._tokenizer, eos_token="<|endoftext|>", bos_token="<|endoftext|>"
+    )
 
 
 def gpt2(folder):
-    config = transformers.GPT2Config(vocab_size=600, n_embd=32, n_layer=2, n_head=2, n_positions=256, bos_token_id=0, eos_token_id=0)
+    config = transformers.GPT2Config(
+        vocab_size=600, n_embd=32, n_layer=2, n_head=2, n_positions=256, bos_token_id=0, eos_token_id=0
+    )
     return _save(folder, transformers.GPT2LMHeadModel, config, _byte_tokenizer())
 
 

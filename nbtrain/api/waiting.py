@@ -1,5 +1,6 @@
 """Wait for a run. A terminal gets a progress bar; a notebook has its panel."""
 
+import shutil
 import sys
 import time
 
@@ -40,7 +41,8 @@ def wait_until_ended(folder: RunFolder, timeout: float | None) -> None:
 class _Bar:
     def __init__(self, folder: RunFolder) -> None:
         self._view = RunView(folder)
-        self._bar = tqdm(total=1, bar_format="{percentage:3.0f}%|{bar:20}| {desc}", dynamic_ncols=True)
+        columns, lines = shutil.get_terminal_size()
+        self._bar = tqdm(total=1, bar_format="{percentage:3.0f}%|{bar:12}| {desc}", ncols=columns - 1, nrows=lines)
         self._warned: set[str] = set()
 
     def update(self) -> None:

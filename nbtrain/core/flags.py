@@ -43,7 +43,8 @@ def parse_flags(
         if not word.is_flag:
             if positional in values or positional not in options:
                 raise InputError(
-                    f"{word.value!r} belongs to no flag. Put a value that has spaces in quotes, and write a list as a,b."
+                    f"{word.value!r} belongs to no flag. Put a value that has spaces in quotes, "
+                    "and write a list as a,b."
                 )
             values[positional] = resolve(options[positional], word)
             continue

@@ -46,8 +46,8 @@ class Layout:
     header: list[str] | None
     preamble: int
     """Records above the table, such as a title."""
-    regularity: float
-    """The share of the first records that have as many fields as the table."""
+    is_convincing: bool
+    """Whether this is a table even if the file's name does not say so."""
 
 
 def sniff(path: Path, hints: ReadHints, known_columns: tuple[str, ...] = ()) -> Layout:
@@ -69,7 +69,11 @@ def sniff(path: Path, hints: ReadHints, known_columns: tuple[str, ...] = ()) -> 
     first = records[start]
     headed = has_header(first, records[start + 1 :], known_columns) if hints.header is None else hints.header
     columns = unique_names(first if headed else range(max(width, len(first))))
-    return Layout(dialect, columns, first if headed else None, start + bool(excel_hint), regularity)
+    # Lines of prose can have equally many commas, but then no piece of them is always a single word.
+    pieces = zip(*(record for record in records if len(record) == width), strict=True)
+    has_plain_column = any(all(" " not in field.strip() and "，" not in field for field in column) for column in pieces)
+    is_convincing = width > 1 and regularity >= 0.97 and (separator == "\t" or has_plain_column)
+    return Layout(dialect, columns, first if headed else None, start + bool(excel_hint), is_convincing)
 
 
 def table_start(records: list[list[str]], width: int) -> int:
@@ -156,14 +160,14 @@ def _is_quoted(head: str, separator: str, whole: bool) -> bool:
     width, count = Counter(plain).most_common(1)[0]
     if count < len(plain) - (0 if separator != "\t" else min(10, len(plain) // 20)):
         return True
-    # Every line is a whole record as it stands, so quoting holds only if it parses and swallows no line.
+    # Every line is a whole record as it stands, so quoting holds only if it parses and, in a TSV, swallows no line.
     parsed = 0
     try:
         for record in Dialect(separator, True).reader(io.StringIO(head, newline="")):
             parsed += len(record) > 1 or any(field.strip() for field in record)
     except csv.Error as error:
         return not whole and "end of data" in str(error) and parsed >= len(plain) - 1
-    return parsed >= len(plain) or count < len(plain) or not width
+    return parsed >= len(plain) or count < len(plain) or not width or separator != "\t"
 
 
 def _first_records(head: str, dialect: Dialect) -> list[list[str]]:

@@ -72,7 +72,8 @@ def _review(random: Random) -> dict[str, Any]:
     opinion = random.choice((" and ", "; ", ", while ")).join(remarks).capitalize()
     if random.random() < 0.02:  # Real labels are noisy too.
         label = random.choice(("positive", "negative", "mixed"))
-    return {"text": f"{random.choice(_ASIDES)} {opinion}. {random.choice(_ASIDES)}".strip(), "label": label}
+    before, after = random.sample(_ASIDES, 2)
+    return {"text": f"{before} {opinion}. {after}".strip(), "label": label}
 
 
 def _rating(random: Random) -> dict[str, Any]:
@@ -132,4 +133,8 @@ def make(name: str) -> pd.DataFrame:
         raise InputError(f"There is no sample:{name}.{did_you_mean(name, SAMPLES)} The samples: {listing(SAMPLES)}.")
     make_row, rows = SAMPLES[name]
     random = Random(0)
-    return pd.DataFrame([make_row(random) for _ in range(rows)])
+    by_text: dict[str, dict[str, Any]] = {}
+    while len(by_text) < rows:
+        row = make_row(random)
+        by_text.setdefault(str(next(iter(row.values()))), row)
+    return pd.DataFrame(list(by_text.values()))

@@ -81,11 +81,7 @@ def format_of(path: Path, hints: ReadHints) -> Format:
     with open_text(path, hints.encoding) as file:
         if file.read(200).lstrip().startswith(('{"', '[{"')):
             return "json"
-    layout = delimited.sniff(path, hints)
-    is_table = len(layout.columns) > 1 and layout.regularity >= 0.97
-    # A line of prose may well have one comma, but hardly one tab.
-    convincing = layout.dialect.separator == "\t" or len(layout.columns) > 2 or not layout.dialect.padded
-    return "delimited" if suffix == ".tsv" or (is_table and convincing) else "text"
+    return "delimited" if suffix == ".tsv" or delimited.sniff(path, hints).is_convincing else "text"
 
 
 class TableReader:

@@ -18,7 +18,8 @@ class Diverged(InputError):
     def __init__(self, step: int, lr: float) -> None:
         super().__init__(
             f"The loss or the weights stopped being finite by step {step:,}. The last good checkpoint is kept. "
-            f"Go on with a lower learning rate, as in run.resume(lr={lr / 10:.2g}), or check the data for extreme values."
+            f"Go on with a lower learning rate, as in run.resume(lr={lr / 10:.2g}), "
+            "or check the data for extreme values."
         )
 
 
@@ -53,6 +54,17 @@ def _merit(metrics: dict[str, Any], best_by: str) -> tuple[float, float]:
         return float(-value if name in LOWER_IS_BETTER else value)
 
     return signed(best_by), signed("loss")
+
+
+def beats_baseline(metrics: dict[str, Any]) -> bool:
+    """Whether every X is better than its baseline_X or X_before."""
+    pairs = [
+        (name, metrics[other])
+        for name in metrics
+        for other in (f"baseline_{name}", f"{name}_before")
+        if other in metrics
+    ]
+    return all(_merit(metrics, name)[0] > _merit({name: rival}, name)[0] for name, rival in pairs)
 
 
 def choose_metric(given: str | None, available: tuple[str, ...]) -> str:

@@ -42,8 +42,9 @@ class Reporter:
         """A sentence that says what to do. It replaces an earlier one on the same topic."""
         self._emit(EventKind.WARNING, step, text=text, topic=topic or text)
 
-    def verdict(self, text: str, step: int | None = None) -> None:
-        self._emit(EventKind.VERDICT, step, text=text)
+    def verdict(self, text: str, *, good: bool) -> None:
+        """The result against a cheap baseline, and whether it beats that."""
+        self._emit(EventKind.VERDICT, None, text=text, good=good)
 
     def findings(self, findings: Findings) -> None:
         for note in findings.notes:

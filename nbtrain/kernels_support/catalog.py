@@ -29,7 +29,8 @@ def changing(root: Path) -> Iterator[None]:
             yield
     except OSError as error:
         raise InputError(
-            f"Runs cannot be written to {root}: {error.strerror}. Free some space, or set NBTRAIN_DIR to another folder."
+            f"Runs cannot be written to {root}: {error.strerror}. Free some space, "
+            "or set NBTRAIN_DIR to another folder."
         ) from error
 
 

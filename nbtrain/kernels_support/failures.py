@@ -37,11 +37,20 @@ def explain(codes: dict[int, int], records: dict[int, dict[str, Any]], options: 
     if killed := [(rank, -code) for rank, code in codes.items() if code < 0 and rank not in records]:
         rank, number = killed[0]
         if number == signal.SIGKILL:
-            return f"{who(rank)} was killed (SIGKILL), which most often means that the machine ran out of memory. {_use_less(options)}"
-        return f"{who(rank)} was ended by {signal.Signals(number).name}. run.logs() has its output, and run.resume() tries again."
+            return (
+                f"{who(rank)} was killed (SIGKILL), which most often means that the machine ran out of memory. "
+                f"{_use_less(options)}"
+            )
+        return (
+            f"{who(rank)} was ended by {signal.Signals(number).name}. run.logs() has its output, "
+            "and run.resume() tries again."
+        )
     if not records:
         rank, code = next(iter(codes.items()))
-        return f"{who(rank)} exited with status {code}. run.resume() tries again. Its last output:\n{without_escapes(log_tail).strip()}"
+        return (
+            f"{who(rank)} exited with status {code}. run.resume() tries again. "
+            f"Its last output:\n{without_escapes(log_tail).strip()}"
+        )
     rank, record = min(records.items(), key=lambda item: item[1]["time"])
     if record["kind"] == "input":
         return str(record["text"])
@@ -49,7 +58,10 @@ def explain(codes: dict[int, int], records: dict[int, dict[str, Any]], options: 
         return f"{who(rank)} ran out of memory. {_use_less(options)}\n{record['text']}"
     if record["kind"] == "disk":
         return "The disk is full. Free some space, then run.resume() goes on from the last checkpoint."
-    return f"{who(rank)} raised {record['text']}\nrun.logs() has the traceback, and run.resume() tries again from the last checkpoint."
+    return (
+        f"{who(rank)} raised {record['text']}\nrun.logs() has the traceback, "
+        "and run.resume() tries again from the last checkpoint."
+    )
 
 
 def _use_less(options: dict[str, Any]) -> str:

@@ -72,7 +72,10 @@ class RunFolder:
         if state["status"] in ACTIVE and not self.is_alive():
             state = self._written_state()  # It may have ended properly between the two looks.
             if state["status"] in ACTIVE and not self.is_alive():
-                cause = "The run's supervisor was killed, or its machine restarted. run.resume() goes on from the last checkpoint."
+                cause = (
+                    "The run's supervisor was killed, or its machine restarted. "
+                    "run.resume() goes on from the last checkpoint."
+                )
                 return state | {
                     "status": "failed",
                     "cause": cause if self.exists() else f"The folder {self.path} is gone.",

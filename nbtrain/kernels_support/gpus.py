@@ -53,7 +53,8 @@ def check_placement(device: str, procs: int) -> None:
         raise InputError("--device mps takes one process. Leave out --procs.")
     if (device != "auto" or procs > 1) and 0 < len(gpus := candidates(device)) < procs:
         raise InputError(
-            f"--procs {procs} needs a GPU each, and there is {counted(len(gpus), 'GPU')} to use. Lower it, or add --device cpu."
+            f"--procs {procs} needs a GPU each, and there is {counted(len(gpus), 'GPU')} to use. Lower it, "
+            "or add --device cpu."
         )
 
 

@@ -178,7 +178,7 @@ def _start(folder: RunFolder, descriptor: int) -> None:
 def _stem(data: str, engine: str) -> str:
     path = Path(data.removeprefix("sample:"))
     stem = path.name.split(".")[0]
-    if stem.lower() in ("train", "data", "input", "valid", "") or "*" in stem:
+    if path.parent.name and (stem.lower() in ("train", "data", "input", "valid", "") or "*" in stem):
         stem = path.parent.name
     return engine if data.startswith("the ") or not re.search(r"\w", stem) else _slug(stem)
 

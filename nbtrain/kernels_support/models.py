@@ -17,7 +17,9 @@ class FoundModel:
 
 
 def stage_of(folder: RunFolder, variant: str | None) -> tuple[str, str]:
-    """The stage that makes a variant, and the variant's name. By default, the main model of the furthest stage reached."""
+    """The stage that makes a variant, and the variant's name. By default, the main model of the furthest stage
+    reached.
+    """
     stages = [stage for stage in folder.record()["stages"] if stage["variants"]]
     if variant is None:
         reached = [stage for stage in stages if folder.result(stage["name"]) or _latest(folder, stage["name"])]

@@ -111,7 +111,8 @@ def _look_up(name: str, namespace: Mapping[str, Any]) -> Any:
     if name in os.environ:
         return os.environ[name]
     raise InputError(
-        f"${name}: there is no such variable.{did_you_mean(name, _public(namespace))} For a plain $, write $$ or use quotes."
+        f"${name}: there is no such variable.{did_you_mean(name, _public(namespace))} For a plain $, "
+        "write $$ or use quotes."
     )
 
 

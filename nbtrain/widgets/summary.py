@@ -17,7 +17,7 @@ def summarise(view: RunView) -> tuple[str, str]:
     status = header["status"]
     if status != "done" and header["total"]:
         status += f" at {header['done']:,} of {header['total']:,} {header['unit'] or 'steps'}"
-    sentences = [*header["verdicts"], header["cause"], *header["warnings"]]
+    sentences = [*(verdict["text"] for verdict in header["verdicts"]), header["cause"], *header["warnings"]]
     metrics = (view.folder.metrics() if view.folder.exists() else {}) or header["latest"]
     figures = {name: figure(value) for name, value in list(metrics.items())[:_METRICS] if value is not None}
     html = [f"<p><b>{escape(header['name'])}</b> · %{escape(header['engine'])} · {escape(status)}</p>"]
@@ -29,9 +29,8 @@ def summarise(view: RunView) -> tuple[str, str]:
         )
         html.append(f"<table><tr>{names}</tr><tr>{values}</tr></table>")
     if charts := view.curves.charts():
-        html.append(
-            f'<p><img alt="Training curves" width="{230 * min(len(charts), _CHARTS)}" src="data:image/png;base64,{_picture(charts)}"></p>'
-        )
+        width, source = 230 * min(len(charts), _CHARTS), f"data:image/png;base64,{_picture(charts)}"
+        html.append(f'<p><img alt="Training curves" width="{width}" src="{source}"></p>')
     html.append(f"<p>For the live panel: <code>%runs show {escape(_as_typed(header['name']))}</code></p>")
     text = [
         f"{header['name']}: {status}",

@@ -32,7 +32,7 @@ class RunView:
         self._tables: dict[tuple[str, str], Event] = {}
         self._notes: dict[str, None] = {}
         self._warnings: dict[str, str] = {}
-        self._verdicts: dict[str, str] = {}
+        self._verdicts: dict[str, dict[str, Any]] = {}
 
     def refresh(self) -> set[str]:
         """Read what is new, and return the sections that it touches."""
@@ -63,7 +63,7 @@ class RunView:
         if kind == EventKind.WARNING:
             self._warnings[event["topic"]] = event["text"]
         elif kind == EventKind.VERDICT:
-            self._verdicts[event["stage"]] = event["text"]
+            self._verdicts[event["stage"]] = {"text": event["text"], "good": event["good"]}
         return "header"
 
     def section(self, name: str) -> Any:
@@ -119,7 +119,7 @@ class RunView:
             "choices": " ".join(record["choices"]),
             "cause": without_escapes(state.get("cause") or ""),
             "warnings": list(self._warnings.values()),
-            "verdicts": list(self._verdicts.values()),
+            "verdicts": [verdict for stage, verdict in self._verdicts.items() if stage in finished],
         }
 
     def view_file(self, stage: str, name: str) -> Path:

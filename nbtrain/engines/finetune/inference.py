@@ -90,7 +90,8 @@ def _text_columns(table: Table, columns: list[str], task: str | None) -> list[st
         return named
     example = quoted((candidates or columns or ["COLUMN"])[0])
     raise InputError(
-        f"Which column of {table.name} is the text? Say so, as in --text {example}. Its columns: {listing(frame.columns, 20)}."
+        f"Which column of {table.name} is the text? Say so, as in --text {example}. Its columns: "
+        f"{listing(frame.columns, 20)}."
     )
 
 
@@ -105,7 +106,8 @@ def _label_column(table: Table, columns: list[str], *, required: bool) -> str | 
     if not candidates and not required:
         return None
     raise InputError(
-        f"Which column of {table.name} is the label? Say so, as in --label {quoted((named or candidates or ['COLUMN'])[0])}, "
+        f"Which column of {table.name} is the label? Say so, "
+        f"as in --label {quoted((named or candidates or ['COLUMN'])[0])}, "
         f"or train a language model with --task lm. Its columns: {listing(frame.columns, 20)}."
     )
 

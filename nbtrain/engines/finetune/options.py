@@ -75,10 +75,12 @@ class FinetuneOptions(PretrainedOptions):
         for name, tasks in _ONLY_FOR.items():
             if self.task and self.task not in tasks and getattr(self, name):
                 raise InputError(
-                    f"{flag_of(name)} is for --task {' or '.join(tasks)}, and this is {self.task}. Leave it out, or set --task."
+                    f"{flag_of(name)} is for --task {' or '.join(tasks)}, and this is {self.task}. "
+                    "Leave it out, or set --task."
                 )
         most = 2 if self.task in (None, "classify", "regress") else 1
         if self.text and len(self.text) > most and self.task:
             raise InputError(
-                f"--text takes {'one or two columns' if most == 2 else 'one column'} here. Join the others into it first."
+                f"--text takes {'one or two columns' if most == 2 else 'one column'} here. "
+                "Join the others into it first."
             )

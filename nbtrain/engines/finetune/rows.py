@@ -89,7 +89,8 @@ def _check_tags(tokens: pd.Series, tags: pd.Series, source: str) -> None:
         words, marks = len(as_words(row_tokens)), len(as_words(row_tags))
         if words != marks:
             raise InputError(
-                f"{source}, row {index}: {counted(words, 'token')} but {counted(marks, 'tag')}. Each token needs one tag."
+                f"{source}, row {index}: {counted(words, 'token')} but {counted(marks, 'tag')}. "
+                "Each token needs one tag."
             )
 
 
@@ -145,7 +146,8 @@ def _describe_classes(
         advice = f"the training labels are {listing(labels.names)}"
         if len(unseen) == len(held):
             raise InputError(
-                f"No evaluation label occurs in training: they are {listing(unseen.unique())}, and {advice}. Use one coding for both."
+                f"No evaluation label occurs in training: they are {listing(unseen.unique())}, and {advice}. "
+                "Use one coding for both."
             )
         findings.warnings.append(
             f"{counted(len(unseen), 'evaluation row')} will count as wrong, because training never shows their labels "
@@ -193,7 +195,8 @@ def _describe_tags(spec: Spec, train: pd.Series, held: pd.Series, options: Finet
     classes = sorted({tag for row in rows["train"] for tag in row}, key=lambda tag: (tag != OUTSIDE, tag[2:], tag))
     if all(tag.isdigit() for tag in classes):
         findings.warnings.append(
-            "The tags are numbers, so 0 is taken as no entity and every other as a kind. For true entity scores, map them to names such as B-PER."
+            "The tags are numbers, so 0 is taken as no entity and every other as a kind. "
+            "For true entity scores, map them to names such as B-PER."
         )
     if unseen := kinds["eval"].keys() - kinds["train"].keys():
         findings.warnings.append(

@@ -20,6 +20,7 @@ from nbtrain.engines.finetune.spec import Spec
 from nbtrain.engines.finetune.tasks import TASKS, Task
 from nbtrain.engines.finetune.tasks.language import Language
 from nbtrain.engines.finetune.tasks.regress import Regress
+from nbtrain.engines.progress import beats_baseline
 from nbtrain.engines.results import adopt, record_split
 from nbtrain.engines.shared import models
 from nbtrain.engines.shared.loop import fit
@@ -79,7 +80,7 @@ def run(options: FinetuneOptions, split: Split | None, context: Context) -> Metr
         with new_folder(context.folder / "models" / "model") as folder:
             save_task(finished, folder)
     baseline, verdict = task.verdict(train, held, outcome.metrics, outcome.before)
-    context.report.verdict(verdict)
+    context.report.verdict(verdict, good=beats_baseline(outcome.metrics | baseline))
     return outcome.metrics | baseline | sizes | {"best_step": outcome.best.step}
 
 

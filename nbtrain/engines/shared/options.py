@@ -29,10 +29,10 @@ _OWNED = {
     r"use_cpu|local_rank|ddp_backend|fsdp\w*|parallelism_config|deepspeed": "Use --device, --procs or --deepspeed.",
     r"eval_\w+|do_\w+|\w*_metrics|prediction_loss_only": "Use --eval and --eval-every.",
     r"metric_for_best_model|greater_is_better|load_best_model_at_end": "Use --best-by.",
-    r"output_dir|save_\w+|resume_from_checkpoint|\w+_checkpoint|ignore_data_skip": "Use --checkpoint-every, resume() and export().",
+    r"output_dir|save_\w+|resume_from_checkpoint|\w+_checkpoint|ignore_data_skip": "Use --checkpoint-every.",
     r"push_to_hub\w*|hub_\w+": "Use run.export(path), then upload that folder.",
     r"logging_\w+|disable_tqdm": "Everything is logged to run.history.",
-    r"dataloader_\w+|train_sampling_strategy|group_by_length|remove_unused_columns|average_tokens\w+": "Batches are made for you.",
+    r"dataloader_\w+|\w+_sampling_strategy|group_by_length|remove_unused\w+|average_tokens\w+": "Leave it out.",
 }
 
 

@@ -45,7 +45,9 @@ class TokenScorer:
     def log_probabilities(
         self, model: Any, inputs: dict[str, Any], labels: torch.Tensor, temperature: float = 1.0
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Shaped like `labels`, with 0 where there is none: log-probability, entropy, and whether it is the top token."""
+        """Shaped like `labels`, with 0 where there is none: log-probability, entropy, and whether it is the top
+        token.
+        """
         chosen = labels != IGNORED
         if self.chunked:
             head = self._head

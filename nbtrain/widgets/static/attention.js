@@ -24,8 +24,7 @@ export function createAttention() {
     "div.attention",
     {},
     el("div.row", {}, text.element, layer.element, head.element),
-    el("div.split", {}, el("div.grow", {}, queryRow, keyRow, reading), scene, matrix),
-    overview,
+    el("div.split", {}, el("div.grow", {}, queryRow, keyRow, reading, overview), scene, matrix),
   );
   const tip = tooltip(element);
   let examples = [], example, weights, shown, pointed = null;

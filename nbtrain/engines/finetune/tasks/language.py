@@ -103,7 +103,9 @@ class Language(Task):
         )
 
     def _openings(self, examples: Examples, words: int) -> list[str]:
-        """The starts of a few evaluation texts, from a sentence's beginning where a block starts in the middle of one."""
+        """The starts of a few evaluation texts, from a sentence's beginning where a block starts in the middle of
+        one.
+        """
         starts = []
         for row in np.unique(np.linspace(0, len(examples.frame) - 1, _SHOWN_PROMPTS).astype(int)):
             text = self.tokenizer.decode(examples.tokens.row(row).tolist(), skip_special_tokens=True)
@@ -122,7 +124,8 @@ class CausalLanguage(Language):
         # transformers would build BERT as a "causal" model that sees the token it is to predict.
         if type(config) in AutoModelForMaskedLM._model_mapping and not getattr(config, "is_decoder", False):
             raise InputError(
-                f"A {config.model_type} model reads in both directions, so it cannot do --task lm. Use --task mlm, or a model such as distilbert/distilgpt2."
+                f"A {config.model_type} model reads in both directions, so it cannot do --task lm. "
+                "Use --task mlm, or a model such as distilbert/distilgpt2."
             )
 
     def batch(self, examples: Examples, rows: np.ndarray, salt: Sequence[int]) -> tuple[Batch, float]:
@@ -164,7 +167,8 @@ class MaskedLanguage(Language):
     def configure(self, config: Any) -> None:
         if self.tokenizer.mask_token is None or type(config) not in AutoModelForMaskedLM._model_mapping:
             raise InputError(
-                f"A {config.model_type} model has no mask token, so it cannot do --task mlm. Use --task lm, or a model such as distilbert/distilbert-base-uncased."
+                f"A {config.model_type} model has no mask token, so it cannot do --task mlm. Use --task lm, "
+                "or a model such as distilbert/distilbert-base-uncased."
             )
 
     def batch(self, examples: Examples, rows: np.ndarray, salt: Sequence[int]) -> tuple[Batch, float]:

@@ -1,0 +1,39 @@
+"""What the benchmarks share. Each is a script whose arguments name the cases to run; none runs them all."""
+
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from nbtrain.core.text import figure
+
+DATA = Path(os.environ.get("NBTRAIN_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data").resolve()
+
+_misses: list[str] = []
+
+
+def report(name: str, value: float, *, least: float | None = None, most: float | None = None) -> None:
+    """Print a figure beside its target."""
+    met = (least is None or value >= least) and (most is None or value <= most)
+    target = f"at least {figure(least)}" if least is not None else f"at most {figure(most)}" if most is not None else ""
+    print(f"  {name}: {figure(value)}" + (f"  ({target}: {'met' if met else 'MISSED'})" if target else ""), flush=True)
+    if not met:
+        _misses.append(name)
+
+
+def main(*cases: Callable[[], None]) -> None:
+    by_name = {case.__name__: case for case in cases}
+    if unknown := set(sys.argv[1:]) - by_name.keys():
+        sys.exit(f"There is no case {', '.join(unknown)}. Choose from {', '.join(by_name)}.")
+    if not DATA.is_dir():
+        sys.exit(f"The data sets are not in {DATA}. docs/performance.md lists them; pass their folder as DATA=.")
+    for name in sys.argv[1:] or by_name:
+        print(name, flush=True)
+        began = time.monotonic()
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["NBTRAIN_DIR"] = scratch
+            by_name[name]()
+        report("seconds in all", round(time.monotonic() - began))
+    sys.exit(f"Missed: {', '.join(_misses)}" if _misses else 0)

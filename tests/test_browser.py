@@ -1,0 +1,164 @@
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+from helpers import until
+from lab import command, evaluate, kernel_is, notebook_page
+from playwright.sync_api import expect
+from test_finetune import easy
+
+import nbtrain
+
+pytestmark = pytest.mark.browser
+
+HOSTILE = "<img src=x onerror=window.hacked=1>"
+
+
+def test_the_panel_from_first_point_to_reopened_notebook(bert):
+    easy((HOSTILE, "weather")).assign(text=lambda frame: frame["text"] + " <script>window.hacked=1</script>").to_csv(
+        "data.csv", index=False
+    )
+    line = f'run = %finetune data.csv --model "{bert}" --max-steps 1000000 --eval-every 200 --patience 0 --lr 3e-3'
+    line += " --warmup 0 --name live --no-panel"
+    with notebook_page(line, "panel = run.panel(); panel", "run.wait()", "run.playground()") as page:
+        panel = page.locator(".nbt").first
+        curve = panel.locator('[data-series="train_loss"]')
+        expect(curve).to_have_attribute("d", re.compile("L"))
+        points = curve.get_attribute("d").count("L")
+        until(lambda: curve.get_attribute("d").count("L") > points + 4)
+        panel.locator("svg").first.hover()
+        expect(panel.get_by_role("tooltip").first).to_contain_text(re.compile(r"train_loss .* at step \d+"))
+        expect(page.locator(".nbtrain-summary")).to_be_hidden()
+
+        # All of this happens while a cell blocks the kernel.
+        assert page.evaluate(kernel_is("busy"))
+        panel.get_by_role("tab", name="Data").click()
+        expect(panel.get_by_role("cell", name=HOSTILE)).to_be_visible()
+        page.keyboard.press("ArrowLeft")
+        expect(panel.get_by_role("tab", name="Embeddings")).to_have_attribute("aria-selected", "true")
+        page.route("**/nbtrain/api/**", lambda route: route.abort())
+        panel.get_by_role("button", name="Stop").click()
+        expect(panel.get_by_role("alert")).to_contain_text("The kernel is busy")
+        page.unroute("**/nbtrain/api/**")
+        panel.get_by_role("button", name="Stop").click()
+        expect(panel.get_by_role("status")).to_have_text("stopped")
+        page.wait_for_function(kernel_is("idle"))
+
+        rows = nbtrain.open_run("live").predictions
+        panel.get_by_role("searchbox").fill("soup")
+        until(
+            lambda: (
+                evaluate(page, "list(panel.selection.index)")
+                == str(rows.index[rows["text"].str.contains("soup")].tolist())
+            )
+        )
+        box = panel.locator(".nbt-map").bounding_box()
+        page.mouse.move(box["x"] + 1, box["y"] + 1)
+        page.mouse.down()
+        page.mouse.move(box["x"] + box["width"], box["y"] + box["height"])
+        page.mouse.up()
+        until(lambda: evaluate(page, "len(panel.selection)") == "20")
+
+        panel.get_by_role("tab", name="Samples").click()
+        panel.get_by_title("labelled weather and predicted as weather").click()
+        until(
+            lambda: (
+                evaluate(page, "list(panel.selection.index)") == str(rows.index[rows["truth"] == "weather"].tolist())
+            )
+        )
+        trained = panel.locator(".nbt-style-matrix").inner_text()
+        panel.get_by_role("slider", name="Training step").fill("0")
+        expect(panel.locator(".nbt-style-matrix")).not_to_have_text(trained, use_inner_text=True)
+
+        panel.get_by_role("tab", name="Attention").click()
+        panel.get_by_title("Layer 2, head 1").click()
+        panel.locator(".nbt-token").nth(1).hover()
+        expect(panel.get_by_text(re.compile(r"^the attends to .*%"))).to_be_visible()
+
+        playground = page.locator(".nbt").last
+        playground.get_by_role("textbox").fill(f"the winter was fine {HOSTILE}")
+        expect(playground.locator(".nbt-headline")).to_be_visible()
+        playground.get_by_role("textbox").fill("the soup was fine <script>window.hacked=1</script>")
+        expect(playground.locator(".nbt-headline")).to_have_text(HOSTILE)
+
+        panel.get_by_role("button", name="Resume").click()
+        expect(panel.get_by_role("status")).to_have_text("running")
+        panel.get_by_role("button", name="Stop").click()
+        expect(panel.get_by_role("status")).to_have_text("stopped")
+        expect(page.locator(".nbtrain-summary").first).to_contain_text("stopped")
+
+        page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+        assert page.evaluate("window.hacked") is None
+        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        page.reload()
+        summary = page.locator(".nbtrain-summary").first
+        expect(summary.get_by_role("img")).to_be_visible()
+        expect(summary).to_contain_text("%runs show live")
+        expect(page.get_by_text("model not found").first).to_be_attached()
+        expect(page.get_by_text("model not found").first).to_be_hidden()
+        assert page.evaluate("window.hacked") is None
+    nbformat.validate(nbformat.read("test.ipynb", as_version=4))
+    assert Path("test.ipynb").stat().st_size < 100_000
+
+
+def test_the_decoding_playground(gpt2):
+    line = f'run = %finetune sample:fables --model "{gpt2}" --block-size 64 --lr 1e-2 --max-steps 150 --no-panel --wait'
+    with notebook_page(line, "run.playground()") as page:
+        playground = page.locator(".nbt")
+        output, choices = playground.locator(".nbt-outputs"), playground.locator(".nbt-distribution")
+
+        def slider(name):
+            return playground.get_by_role("slider", name=name, exact=True)
+
+        def finished_text():
+            expect(playground.get_by_role("button", name="Pin", exact=True)).to_be_enabled()
+            return output.locator("p").first.text_content()
+
+        playground.get_by_role("textbox").fill("Once a")
+        playground.get_by_role("button", name="Generate").click()
+        first = finished_text()
+        playground.get_by_role("button", name="Show code").click()
+        assert evaluate(page, f"'Once a' + {playground.locator('.nbt-code').inner_text()} == {first!r}") == "True"
+        playground.get_by_role("button", name="Pin", exact=True).click()
+        playground.locator(".nbt-generated").first.hover()
+        expect(playground.get_by_role("tooltip")).to_contain_text("%")
+
+        slider("Temperature").fill("2")
+        assert finished_text() != first
+        assert playground.locator(".nbt-pin p").text_content() == first
+
+        # The browser's cut agrees with transformers' own.
+        slider("Top-k").fill("12")
+        slider("Top-p").fill("0.6")
+        finished_text()
+        kept = evaluate(
+            page,
+            "(lambda model, ids: int(model.generate(**ids, do_sample=True, temperature=2.0, top_k=12, "
+            "top_p=0.6, max_new_tokens=1,"
+            " output_scores=True, return_dict_in_generate=True).scores[0].isfinite().sum()))(run.load(), "
+            "__import__('transformers')"
+            f".AutoTokenizer.from_pretrained({gpt2!r})('Once a', return_tensors='pt', return_token_type_ids=False))",
+        )
+        expect(choices).to_contain_text(f"{kept} kept")
+
+        playground.get_by_role("button", name="Beam").click()
+        slider("Sequences").fill("3")
+        finished_text()
+        expect(output.locator("p")).to_have_count(3)
+        playground.get_by_text("Attention", exact=True).click()
+        expect(playground.locator(".nbt-token")).to_have_text(["Once", "a"])
+
+        slider("Max new tokens").fill("400")
+        expect(playground.get_by_role("status")).to_contain_text("lower max_new_tokens")
+
+        # With the kernel blocked, the chart still follows its sliders.
+        page.evaluate(
+            "void jupyterapp.shell.currentWidget.sessionContext.session.kernel.requestExecute({code: "
+            "'__import__(\"time\").sleep(99)'})"
+        )
+        playground.get_by_role("button", name="Sampling").click()
+        slider("Top-k").fill("1")
+        expect(choices).to_contain_text("1 kept")
+        expect(playground.get_by_role("status")).to_contain_text("The kernel is busy")
+        command(page, "notebook:interrupt-kernel")
