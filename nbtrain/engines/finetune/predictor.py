@@ -15,7 +15,7 @@ from nbtrain.data.tables import read_table
 from nbtrain.data.values import is_missing
 from nbtrain.engines.base import Predictor
 from nbtrain.engines.findings import Findings
-from nbtrain.engines.finetune.corpus import corpus_hints, documents
+from nbtrain.engines.corpus import corpus_hints, documents
 from nbtrain.engines.finetune.loading import open_task, save_task
 from nbtrain.engines.finetune.rows import read_labelled
 from nbtrain.engines.finetune.tasks.language import CausalLanguage, Language
