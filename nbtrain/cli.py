@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from nbtrain.api import functions
+from nbtrain.api.chat import chat
 from nbtrain.api.controls import all_options
 from nbtrain.api.run import Run
 from nbtrain.core.errors import InputError, RunFailed, did_you_mean
@@ -18,6 +19,7 @@ _RUN_COMMANDS = {
     "logs": "Print the workers' output.",
     "stop": "Save a checkpoint and end the run.",
     "resume": "Go on from the last checkpoint. Takes flags such as --batch-size and --wait.",
+    "chat": "Chat with a run's model, NAME/variant or an exported folder.",
     "rm": "Delete the run's folder.",
 }
 
@@ -54,7 +56,7 @@ def _dispatch(command: str, words: list[Word]) -> None:
     elif command in _RUN_COMMANDS:
         if not words or (len(words) > 1 and command != "resume"):
             raise InputError(f"Give one run's name: nbtrain {command} NAME. nbtrain runs lists them.")
-        _manage(command, words[0].value, words[1:])
+        chat(words[0].value) if command == "chat" else _manage(command, words[0].value, words[1:])
     else:
         raise InputError(f"There is no command {command}.{did_you_mean(command, [*ENGINES, 'runs', *_RUN_COMMANDS])}")
 

@@ -42,7 +42,7 @@ def test_the_panel_from_first_point_to_reopened_notebook(bert):
         expect(panel.get_by_role("alert")).to_contain_text("The kernel is busy")
         page.unroute("**/nbtrain/api/**")
         panel.get_by_role("button", name="Stop").click()
-        expect(panel.get_by_role("status")).to_have_text("stopped")
+        expect(panel.locator(".nbt-status")).to_have_text("stopped")
         page.wait_for_function(kernel_is("idle"))
 
         rows = nbtrain.open_run("live").predictions
@@ -83,9 +83,9 @@ def test_the_panel_from_first_point_to_reopened_notebook(bert):
         expect(playground.locator(".nbt-headline")).to_have_text(HOSTILE)
 
         panel.get_by_role("button", name="Resume").click()
-        expect(panel.get_by_role("status")).to_have_text("running")
+        expect(panel.locator(".nbt-status")).to_have_text("running")
         panel.get_by_role("button", name="Stop").click()
-        expect(panel.get_by_role("status")).to_have_text("stopped")
+        expect(panel.locator(".nbt-status")).to_have_text("stopped")
         expect(page.locator(".nbtrain-summary").first).to_contain_text("stopped")
 
         page.evaluate("jupyterapp.shell.currentWidget.context.save()")
@@ -150,7 +150,7 @@ def test_the_decoding_playground(gpt2):
         expect(playground.locator(".nbt-token")).to_have_text(["Once", "a"])
 
         slider("Max new tokens").fill("400")
-        expect(playground.get_by_role("status")).to_contain_text("lower max_new_tokens")
+        expect(playground.locator(".nbt-request")).to_contain_text("lower max_new_tokens")
 
         # With the kernel blocked, the chart still follows its sliders.
         page.evaluate(
@@ -160,5 +160,40 @@ def test_the_decoding_playground(gpt2):
         playground.get_by_role("button", name="Sampling").click()
         slider("Top-k").fill("1")
         expect(choices).to_contain_text("1 kept")
-        expect(playground.get_by_role("status")).to_contain_text("The kernel is busy")
+        expect(playground.locator(".nbt-request")).to_contain_text("The kernel is busy")
         command(page, "notebook:interrupt-kernel")
+
+
+def test_the_chat_records_preferences_that_rlhf_accepts(gpt2):
+    reward = "words = {'e'}\ndef reward(prompts, replies): return [sum(c in words for c in reply) for reply in replies]"
+    line = (
+        f'run = %rlhf sample:preferences --limit 200 --model "{gpt2}" --reward reward --max-new-tokens 8 --sft-lr 1e-2'
+    )
+    with notebook_page(reward, line, "run.wait(); chat = run.playground(); chat") as page:
+        panel, chat = page.locator(".nbt").first, page.locator(".nbt").nth(1)
+        expect(panel.locator(".nbt-stage-done")).to_have_text(["sft", "ppo"])
+        panel.get_by_role("tab", name="Data").click()
+        expect(panel.locator("mark").last).to_contain_text("<|endoftext|>")
+
+        chat.get_by_role("combobox", name="Model").select_option("sft")
+        chat.get_by_label("Two replies").check()
+        for message in (HOSTILE, "And then?"):
+            chat.get_by_role("textbox").fill(message)
+            page.keyboard.press("Enter")
+            chat.get_by_role("button", name="Prefer this").last.click()
+        expect(chat.locator(".nbt-bubble")).to_have_count(4)
+        kept = chat.locator(".nbt-bubble").nth(1).text_content().strip()
+        until(lambda: evaluate(page, "len(chat.preferences)") == "2")
+        assert evaluate(page, "chat.preferences['prompt'][1][1]['content'] == chat.preferences['chosen'][0]") == "True"
+        assert evaluate(page, "chat.preferences['chosen'][0]") == repr(kept)
+        assert (
+            evaluate(
+                page,
+                "__import__('nbtrain').rlhf(chat.preferences, stages='dpo', eval='sample:preferences', "
+                "check=True).train_rows",
+            )
+            == "2"
+        )
+        chat.get_by_role("button", name="Clear").click()
+        expect(chat.locator(".nbt-bubble")).to_have_count(0)
+        assert page.evaluate("window.hacked") is None

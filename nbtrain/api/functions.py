@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -14,6 +15,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.files import remove_folder
 from nbtrain.core.options import convert_given, declared
 from nbtrain.core.text import figure, say
+from nbtrain.engines.model_notes import engine_of
 from nbtrain.engines.options import RUN_PREFIX, Model
 from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support import catalog
@@ -49,6 +51,14 @@ def finetune(data: Any = None, **options: Any) -> Any:
     trained and the result is a report on the data.
     """
     return start("finetune", {"data": data, **options})
+
+
+def rlhf(data: Any = None, **options: Any) -> Any:
+    """Tune a chat model on preferences in the background, and return its `Run` at once.
+
+    The keywords are the flags of `%rlhf --help`, with underscores.
+    """
+    return start("rlhf", {"data": data, **options})
 
 
 def open_run(name: str | os.PathLike[str]) -> Run:
@@ -96,8 +106,9 @@ def playground(model: Any, *, trust_remote_code: bool = False) -> Any:
         location = Model().convert(model)
     except ValueError as error:
         raise InputError(f"The model {error}") from None
-    get_engine("finetune").require_packages(None)
-    hosted = HostedModel(location, "finetune", location, {"trust_remote_code": trust_remote_code})
+    engine = engine_of(Path(location)) or "finetune"
+    get_engine(engine).require_packages(None)
+    hosted = HostedModel(location, engine, location, {"trust_remote_code": trust_remote_code})
     return Playground(text, lambda variant, cancelled: hosted, call=None)
 
 

@@ -1,6 +1,8 @@
 """The Run: a handle on a run's folder. It holds no state, so any number of them agree."""
 
 import os
+from dataclasses import replace
+from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +27,7 @@ from nbtrain.kernels_support import launch
 from nbtrain.kernels_support.event_log import read_events
 from nbtrain.kernels_support.folder import ACTIVE, RunFolder
 from nbtrain.kernels_support.hosts import HostedModel
-from nbtrain.kernels_support.models import stage_of
+from nbtrain.kernels_support.models import find_model, stage_of
 from nbtrain.kernels_support.serving import hosted_model
 
 
@@ -99,11 +101,13 @@ class Run:
     def metrics(self) -> dict[str, Any]:
         """The final figures. Those on the evaluation data have no prefix."""
         metrics = self.wait()._folder.metrics()
-        stage = stage_of(self._folder, None)[0]
-        if not self._folder.result(stage):
-            model = self._model(False, None)
-            best = Checkpoints(self._folder.stage(stage) / "checkpoints").best()
-            metrics |= (best and best.state.get("metrics")) or self._evaluate_held_out(model, stage).metrics
+        stage = next(
+            (stage["name"] for stage in self._folder.record()["stages"] if not self._folder.result(stage["name"])), None
+        )
+        best = Checkpoints(self._folder.stage(stage) / "checkpoints").best() if stage else None
+        if stage and best and (best.state["metrics"] or not metrics):
+            say(f"{self.name} is stopped, so this uses its best checkpoint, from step {best.step:,}.")
+            metrics |= best.state["metrics"] or self._evaluate_held_out(hosted_model(self._folder), stage).metrics
             metrics |= read_json(self._folder.stage(stage) / SIZES, {})
         return {name: np.nan if value is None else value for name, value in metrics.items()}
 
@@ -168,6 +172,9 @@ class Run:
                 self._folder, chosen or variant, live=self.status in ACTIVE, cancelled=cancelled
             ),
             call="run",
+            variants=[]
+            if variant
+            else [name for name in self._variants() if name not in self._engine.scoring_variants],
         )
 
     def logs(self) -> str:
@@ -180,14 +187,30 @@ class Run:
         """Write the model to a folder in its ecosystem's own format. An earlier export there is replaced."""
         target = export_target(path)
         model = self._model(live, variant)
+        subfolders = {} if variant else self._engine.exports(self._variants(saved_only=True))
         with replacing_export(target) as scratch:
-            model.call("export", scratch, **options)
+            if not subfolders:
+                model.call("export", scratch, **options)
+            for name, its_variant in subfolders.items():
+                # One host loads them in turn, which saves starting one for each.
+                its_model = replace(hosted_model(self._folder, its_variant, live=live), host=model.host)
+                its_model.call("export", scratch / name, **options)
         return target
 
     def load(self, *, live: bool = False, variant: str | None = None) -> Any:
         """The native model, in this process and on the CPU. This imports the framework."""
         model = self._model(live, variant)
         return self._engine.predictor(model.model, "cpu", model.settings).native()
+
+    def __getattr__(self, name: str) -> Any:
+        """Members that only some engines' runs have."""
+        if name.startswith("_") or name not in self._engine.members:
+            raise AttributeError(f"A run has no {name}.")
+        member = self._engine.members[name]
+        return update_wrapper(partial(member, self._call), member)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._engine.members]
 
     def __repr__(self) -> str:
         if not self._folder.exists():
@@ -198,6 +221,14 @@ class Run:
     @property
     def _engine(self) -> Engine:
         return get_engine(self._folder.record()["engine"])
+
+    def _variants(self, *, saved_only: bool = False) -> list[str]:
+        """The last stage's first."""
+        names = [name for stage in reversed(self._folder.record()["stages"]) for name in stage["variants"]]
+        return [name for name in names if not saved_only or find_model(self._folder, name)]
+
+    def _call(self, method: str, *arguments: Any, live: bool = False, variant: str | None = None) -> Any:
+        return self._model(live, variant).call(method, *arguments)
 
     def _model(self, live: bool, variant: str | None) -> HostedModel:
         stage_of(self._folder, variant)  # A misspelt variant should not cost a wait of hours.

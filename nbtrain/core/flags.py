@@ -9,7 +9,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.kinds import Repeated, Switch
 from nbtrain.core.options import Option, find_option
 
-GROUPS = ("Data", "Task", "Model", "Training", "Evaluation", "Reading files", "Placement", "Run")
+GROUPS = ("Data", "Task", "Model", "Training", "Stages", "PPO", "Evaluation", "Reading files", "Placement", "Run")
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,17 @@ _MORALS = (
     "Ask before you borrow",
     "Small friends matter",
 )
+_CHORES = ("clean", "mend", "store", "paint", "move", "sell", "pack", "dry")
+_BELONGINGS = ("kettle", "bicycle", "tent", "guitar", "lamp", "rug", "desk", "clock", "jacket", "kite", "vase", "chair")
+_FIRST_STEPS = (
+    "clear some space",
+    "look it over for damage",
+    "wipe off the dust",
+    "find a friend to help",
+    "take a photo",
+)
+_OPENERS = ("Gladly!", "Of course.", "Happy to help.", "Right.")
+_BRUSH_OFFS = ("No idea.", "Work it out yourself.", "Who cares about a {}?", "Just buy a new {}.", "Ask someone else.")
 
 
 def _remark(random: Random, thing: str, good: bool) -> str:
@@ -120,11 +131,25 @@ def _fable(random: Random) -> dict[str, Any]:
     }
 
 
+def _preference(random: Random) -> dict[str, Any]:
+    """The better reply is about the thing asked, and usually kind. The worse one brushes the question off."""
+    verb, thing, step = random.choice(_CHORES), random.choice(_BELONGINGS), random.choice(_FIRST_STEPS)
+    question = random.choice(
+        ("How do I {} my {}?", "What is the best way to {} a {}?", "Can you help me {} an old {}?")
+    )
+    return {
+        "prompt": f"{random.choice(('', 'Hello! ', 'Quick question. ', 'I am stuck. '))}{question.format(verb, thing)}",
+        "chosen": f"{random.choice(_OPENERS)} To {verb} the {thing}, first {step}.",
+        "rejected": f"{random.choice(_BRUSH_OFFS).format(thing)} {random.choice(_BRUSH_OFFS).format(thing)}",
+    }
+
+
 SAMPLES: dict[str, tuple[Callable[[Random], dict[str, Any]], int]] = {
     "reviews": (_review, 4000),
     "ratings": (_rating, 3000),
     "trips": (_trip, 1500),
     "fables": (_fable, 600),
+    "preferences": (_preference, 900),
 }
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from nbtrain.core.errors import InputError
 from nbtrain.data.sources import DATA_SUFFIXES, suffix_of, to_source
@@ -29,6 +29,8 @@ class Stage:
     """The models that it leaves in models/. The first is its main one."""
     parallel: bool = True
     """False if one process does the work, whatever --procs says."""
+    answers: bool = True
+    """False if its models serve later stages, and are used only when asked for by name."""
 
     def train(self, options: Any, context: Context) -> Metrics:
         module, name = self.function.split(":")
@@ -55,6 +57,10 @@ class Engine(ABC):
     extra: str
     requires: tuple[str, ...]
     """Modules that the extra installs."""
+    scoring_variants: tuple[str, ...] = ()
+    """Variants that only judge others, which a playground does not offer beside them."""
+    members: ClassVar[Mapping[str, Callable[..., Any]]] = {}
+    """Extra methods of its runs. Each gets `call(method, *arguments, live=, variant=)`, which asks the predictor."""
 
     @abstractmethod
     def check(self, options: Any, *, thorough: bool) -> tuple[Any, Findings]:
@@ -74,6 +80,10 @@ class Engine(ABC):
         """What was passed to `predict`, in a form that can travel to the model host."""
         is_one_text = isinstance(value, str) and not _names_data(value)
         return to_source([value] if is_one_text else value, name="the input" if is_one_text else None)
+
+    def exports(self, variants: list[str]) -> dict[str, str]:
+        """The subfolders of an export and the variant in each. With none, it holds the main model alone."""
+        return {}
 
     def require_packages(self, options: Any) -> None:
         needed = dict.fromkeys(self.requires, self.extra)

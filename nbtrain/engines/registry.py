@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 ENGINES = {
     "finetune": "nbtrain.engines.finetune.engine",
+    "rlhf": "nbtrain.engines.rlhf.engine",
 }
 
 

@@ -24,7 +24,7 @@ from nbtrain.kernels_support.gpus import check_placement
 from nbtrain.kernels_support.stored_options import Stored, check_data_unchanged, restore, same_inputs, store
 
 _PACKAGES = ("nbtrain", "torch", "transformers", "accelerate", "peft", "deepspeed", "pandas", "numpy")
-_EXTENDS_A_RUN = {"epochs", "max_steps", "max_time", "patience"}
+_EXTENDS_A_RUN = ("epochs", "episodes", "max_steps", "max_time", "patience")
 
 
 def launch(
@@ -90,11 +90,11 @@ def _resume(folder: RunFolder, changes: Mapping[str, Any]) -> None:
         return
     if status in ACTIVE:
         raise InputError(f"{record['name']} is still {status}. Stop it first, then resume it with the changes.")
-    if status == "done" and not changes.keys() & _EXTENDS_A_RUN:
+    if status == "done" and not any(name.endswith(_EXTENDS_A_RUN) for name in changes):
         raise InputError(f"{record['name']} is done. To train it further, give more epochs, max_steps or max_time.")
     check_data_unchanged(folder)
     values = record["options"] | changes
-    options = type(restored := restore(engine, folder))(**vars(restored) | changes)
+    options = type(restored := restore(engine, folder, with_functions=False))(**vars(restored) | changes)
     engine.require_packages(options)
     check_placement(options.device, options.procs)
     descriptor = folder.claim()
@@ -151,7 +151,15 @@ def _plan(engine: Engine, options: Any, values: Mapping[str, Any], inputs: Mappi
                 {name: value for name, value in keyed.items() if name not in stage.ignores and value is not None},
             ]
         )
-        stages.append({"name": stage.name, "key": key, "variants": list(stage.variants), "parallel": stage.parallel})
+        stages.append(
+            {
+                "name": stage.name,
+                "key": key,
+                "variants": list(stage.variants),
+                "parallel": stage.parallel,
+                "answers": stage.answers,
+            }
+        )
     return stages
 
 

@@ -22,6 +22,7 @@ def stage_of(folder: RunFolder, variant: str | None) -> tuple[str, str]:
     """
     stages = [stage for stage in folder.record()["stages"] if stage["variants"]]
     if variant is None:
+        stages = [stage for stage in stages if stage["answers"]]
         reached = [stage for stage in stages if folder.result(stage["name"]) or _latest(folder, stage["name"])]
         stage = (reached or stages[:1])[-1]
         return stage["name"], stage["variants"][0]

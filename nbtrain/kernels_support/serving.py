@@ -32,9 +32,10 @@ def _await_snapshot(folder: RunFolder, variant: str | None, cancelled: Callable[
     request = None
     while (state := folder.state())["status"] in ACTIVE and not cancelled():
         stage = stage_of(folder, variant)[0]
-        if variant is None and any(
-            planned["name"] == state.get("stage") and planned["variants"] for planned in folder.record()["stages"]
-        ):
+        answering = [
+            planned["name"] for planned in folder.record()["stages"] if planned["variants"] and planned["answers"]
+        ]
+        if variant is None and state.get("stage") in answering:
             stage = state["stage"]
         if folder.result(stage):
             return

@@ -13,7 +13,7 @@ from nbtrain.data import snapshots
 from nbtrain.data.sources import Source
 from nbtrain.engines.base import Engine
 from nbtrain.engines.options import RUN_PREFIX, Model
-from nbtrain.kernels_support import catalog, fingerprints
+from nbtrain.kernels_support import catalog, fingerprints, functions
 from nbtrain.kernels_support.folder import ACTIVE, RunFolder
 from nbtrain.kernels_support.models import find_model, stage_of
 
@@ -41,6 +41,10 @@ def store(options: Any, root: Path) -> Stored:
         if isinstance(value, Source):
             stored.options[name] = value.name
             stored.inputs[name] = _store_source(name, value, root, stored)
+        elif callable(value):
+            stored.options[name] = getattr(value, "__name__", type(value).__name__)
+            stored.contents[f"inputs/{name}.pickle"], key = functions.pack(value, option.flag)
+            stored.inputs[name] = {"function": f"inputs/{name}.pickle", "key": key}
         elif isinstance(option.kind, Model) and value and value.startswith(RUN_PREFIX):
             stored.inputs[name] = _earlier_run(value.removeprefix(RUN_PREFIX))
         elif isinstance(option.kind, Model) and value and Path(value).is_absolute():
@@ -84,7 +88,7 @@ def check_data_unchanged(folder: RunFolder) -> None:
                 )
 
 
-def restore(engine: Engine, folder: RunFolder) -> Any:
+def restore(engine: Engine, folder: RunFolder, *, with_functions: bool = True) -> Any:
     record = folder.record()
     values = dict(record["options"])
     for name, described in record["inputs"].items():
@@ -93,6 +97,8 @@ def restore(engine: Engine, folder: RunFolder) -> Any:
             values[name] = Source(values[name], paths=paths)
         elif "snapshot" in described:
             values[name] = Source(values[name], frame=snapshots.load(folder.path / described["snapshot"]))
+        elif "function" in described and with_functions:
+            values[name] = functions.unpack(folder.path / described["function"])
         elif "run" in described:
             values[name] = str(borrowed_model(folder, name))
     return engine.options(**values)

@@ -1,10 +1,11 @@
 """The panel for trying a model. Requests run in threads, and a newer one replaces an older one."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
 
+import pandas as pd
 import traitlets
 
 from nbtrain.core.errors import InputError, RunFailed
@@ -18,14 +19,27 @@ FindModel = Callable[[str | None, Callable[[], bool]], HostedModel]
 class Playground(Displayed):
     _esm = bundle("playground.js")
     _setup = traitlets.Any().tag(sync=True)
+    _preferences: Any = traitlets.List().tag(sync=True)
 
-    def __init__(self, title: str, find_model: FindModel, *, call: str | None) -> None:
+    def __init__(self, title: str, find_model: FindModel, *, call: str | None, variants: Sequence[str] = ()) -> None:
         """`call` is what the shown code calls the run. Without one, the code uses plain transformers."""
-        super().__init__(_setup={"title": title, "call": call})
+        super().__init__(_setup={"title": title, "call": call, "variants": list(variants)})
         self._find_model = find_model
         self._request: Any = None
         self.on_msg(self._on_message)
         threading.Thread(target=self._warm_up, daemon=True).start()
+
+    @property
+    def preferences(self) -> pd.DataFrame:
+        """The choices made between two replies in a chat, in a shape that %rlhf takes."""
+        rows = []
+        for made in self._preferences:
+            turns = [
+                {"role": "assistant" if number % 2 else "user", "content": text}
+                for number, text in enumerate(made["turns"])
+            ]
+            rows.append([turns if len(turns) > 1 else made["turns"][0], made["chosen"], made["rejected"]])
+        return pd.DataFrame(rows, columns=["prompt", "chosen", "rejected"])
 
     def __repr__(self) -> str:
         return f"<Playground of {self._setup['title']}>"

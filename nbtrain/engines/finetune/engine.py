@@ -6,8 +6,8 @@ from nbtrain.core.errors import InputError
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.tables import glance
 from nbtrain.engines.base import Engine, Predictor, Stage
-from nbtrain.engines.findings import Findings
 from nbtrain.engines.corpus import corpus_hints, documents
+from nbtrain.engines.findings import Findings
 from nbtrain.engines.finetune.inference import infer
 from nbtrain.engines.finetune.options import CORPUS_TASKS, METRICS, FinetuneOptions
 from nbtrain.engines.finetune.rows import Split, prepare

@@ -11,8 +11,8 @@ from nbtrain.core.errors import InputError
 from nbtrain.data.sources import Source
 from nbtrain.data.splits import default_fraction, hold_out, sample_positions
 from nbtrain.engines.context import Context
-from nbtrain.engines.findings import Findings
 from nbtrain.engines.corpus import documents
+from nbtrain.engines.findings import Findings
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.tasks.base import Examples, Task
 from nbtrain.engines.finetune.tasks.language import Language

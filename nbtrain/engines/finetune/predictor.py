@@ -14,8 +14,8 @@ from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.tables import read_table
 from nbtrain.data.values import is_missing
 from nbtrain.engines.base import Predictor
-from nbtrain.engines.findings import Findings
 from nbtrain.engines.corpus import corpus_hints, documents
+from nbtrain.engines.findings import Findings
 from nbtrain.engines.finetune.loading import open_task, save_task
 from nbtrain.engines.finetune.rows import read_labelled
 from nbtrain.engines.finetune.tasks.language import CausalLanguage, Language

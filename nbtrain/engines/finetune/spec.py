@@ -6,13 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core.errors import InputError
-from nbtrain.core.files import read_json, write_json
 from nbtrain.data.labels import Labels
 from nbtrain.data.snapshots import from_json, to_json
-
-FILE = "nbtrain.json"
-FORMAT = 1
+from nbtrain.engines.model_notes import read_notes, write_notes
 
 
 @dataclass(frozen=True)
@@ -39,13 +35,9 @@ class Spec:
 
     def save(self, folder: Path) -> None:
         fields = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
-        write_json(folder / FILE, {"format": FORMAT, "engine": "finetune", **fields, "classes": to_json(self.classes)})
+        write_notes(folder, "finetune", fields | {"classes": to_json(self.classes)})
 
     @classmethod
     def load(cls, folder: Path) -> "Spec | None":
-        saved = read_json(folder / FILE)
-        if saved is None or saved.pop("engine") != "finetune":
-            return None
-        if saved.pop("format") > FORMAT:
-            raise InputError(f"{folder} was written by a newer nbtrain. Upgrade nbtrain to use it.")
-        return cls(**saved | {"classes": from_json(saved["classes"])})
+        saved = read_notes(folder, "finetune")
+        return cls(**saved | {"classes": from_json(saved["classes"])}) if saved else None

@@ -40,8 +40,16 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
 
 
 class Generator:
-    def __init__(self, model: Any, tokenizer: Any, check_cancelled: Callable[[], None] = lambda: None) -> None:
-        self.model, self.tokenizer, self._check_cancelled = model, tokenizer, check_cancelled
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        check_cancelled: Callable[[], None] = lambda: None,
+        stop_text: str | None = None,
+    ) -> None:
+        """A sequence ends once it holds `stop_text`."""
+        self.stop_text = stop_text
+        self.model, self.tokenizer, self.check_cancelled = model, tokenizer, check_cancelled
 
     def encode(self, prompt: str) -> list[int]:
         ids = self.tokenizer(prompt, verbose=False)["input_ids"]
@@ -94,7 +102,7 @@ class Generator:
                 attention_mask=mask,
                 tokenizer=self.tokenizer,
                 logits_processor=LogitsProcessorList([watcher] if watcher else []),
-                stopping_criteria=StoppingCriteriaList([_EachToken(self._check_cancelled, watcher)]),
+                stopping_criteria=StoppingCriteriaList([_EachToken(self, ids.shape[1], watcher)]),
                 **fixed | dict(settings) | {"return_dict_in_generate": False},
             )
         except (ValueError, TypeError) as error:
@@ -201,11 +209,16 @@ class _Watcher(LogitsProcessor):
 
 
 class _EachToken(StoppingCriteria):
-    def __init__(self, check_cancelled: Callable[[], None], watcher: _Watcher | None) -> None:
-        self._check_cancelled, self._watcher = check_cancelled, watcher
+    def __init__(self, generator: Generator, prompt_length: int, watcher: _Watcher | None) -> None:
+        self._generator, self._prompt_length, self._watcher = generator, prompt_length, watcher
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
-        self._check_cancelled()
+        generator = self._generator
+        generator.check_cancelled()
         if self._watcher:
             self._watcher.chosen(input_ids)
-        return torch.full((len(input_ids),), bool(self._watcher and self._watcher.abandoned), device=input_ids.device)
+        ended = [bool(self._watcher and self._watcher.abandoned)] * len(input_ids)
+        if generator.stop_text and not ended[0]:
+            recent = input_ids[:, self._prompt_length :][:, -len(generator.stop_text.encode()) :]
+            ended = [generator.stop_text in text for text in generator.tokenizer.batch_decode(recent)]
+        return torch.tensor(ended, device=input_ids.device)

@@ -1,6 +1,8 @@
 """What an engine supplies in order to be trained by the shared loop."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,10 @@ class Job(ABC):
     """Set to size batches by tokens instead of by rows."""
     evaluation_effort: float = 1 / 3
     """The time to evaluate a row, over the time to train on one."""
+    passes = 1
+    """Optimiser steps on each step's rows."""
+    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Set by the loop: the precision of training, for work outside `summed_loss` that must match it."""
 
     @abstractmethod
     def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
@@ -41,8 +47,19 @@ class Job(ABC):
     def save(self, models: Path, weights: dict[str, Any] | None) -> None:
         """Write each variant's folder under `models`. `weights` are given where the model holds only shards."""
 
+    def begin_step(self, parts: list[np.ndarray]) -> None:  # noqa: B027 - optional
+        """Called before a step's first pass, with the rows of each of this rank's batches."""
+
     def after_step(self, step: int, total: int) -> None:  # noqa: B027 - optional
-        """Called after each optimiser step."""
+        """Called after a step's last pass."""
+
+    def figures(self) -> dict[str, float]:
+        """Training figures besides the loss, since they were last asked for. Called on every rank."""
+        return {}
+
+    def named(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        """An evaluation's metrics as `run.metrics` names them."""
+        return metrics
 
 
 def on_device(batch: Batch, device: torch.device) -> Batch:

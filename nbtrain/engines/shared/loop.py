@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -74,13 +75,16 @@ class _Loop(TrainerCallback):
         offset = unbroken_total - (self.total - self.step)
         precision = precision_of(options, device, job.model)
         context.record_choices({"precision": precision})
+        if precision != "fp32":
+            job.autocast = partial(
+                torch.autocast, device.type, torch.bfloat16 if precision == "bf16" else torch.float16
+            )
         self.trainer = JobTrainer(
             job,
             context,
-            training_arguments(options, device, precision, context, self.total),
+            training_arguments(options, device, precision, context, self.total * job.passes),
             self._next_rows,
-            lambda taken: lr_factor(taken + offset, unbroken_total, options.warmup, options.schedule),
-            cpu_bf16=device.type == "cpu" and precision == "bf16",
+            lambda taken: lr_factor(taken // job.passes + offset, unbroken_total, options.warmup, options.schedule),
         )
         self.trainer.add_callback(self)
         self.pace = Pace(self.step)
@@ -95,7 +99,7 @@ class _Loop(TrainerCallback):
         return self.rows
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        state.global_step = self.step
+        state.global_step = self.step * self.job.passes
         saved = self.resumed.state if self.resumed else {}
         if self.resumed and saved["layout"] == self.trainer.layout:
             self.trainer.restore_optimizer(self.resumed.path / "resume")
@@ -117,7 +121,9 @@ class _Loop(TrainerCallback):
         self._show_progress("Training")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.step = state.global_step
+        if state.global_step % self.job.passes:
+            return
+        self.step = state.global_step // self.job.passes
         self.job.after_step(self.step, self.total)
         self.pace.add(len(self.rows))
         self._show_progress("Training")
@@ -184,7 +190,7 @@ class _Loop(TrainerCallback):
         self.trainer.loss_sum.zero_()
         self.logged_step = self.step
         norm = {} if self.trainer.grad_norm is None else {"grad_norm": float(self.trainer.grad_norm)}
-        self._publish({"train_loss": loss, "lr": self.lr, **norm})
+        self._publish({"train_loss": loss, **self.job.figures(), "lr": self.lr, **norm})
 
     def _publish(self, values: dict[str, float], *, best: bool = False) -> None:
         self.context.report.metrics(self.step, {"epoch": round(self.epoch, 4), **values}, best=best)
@@ -207,7 +213,7 @@ class _Loop(TrainerCallback):
             "seconds": self.context.seconds,
             "layout": self.trainer.layout,
             "memory": self.job.memory,
-            "metrics": best and best.metrics,
+            "metrics": best and self.job.named(best.metrics),
         }
         with self.context.checkpoint(self.step, self.standing.step, state) as folder:
             self.trainer.save_models(folder)

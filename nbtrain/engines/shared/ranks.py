@@ -73,12 +73,19 @@ def seed_step(device: torch.device, *numbers: int) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
-def map_rows(batches: Sequence[np.ndarray], work: Callable[[np.ndarray], Sequence[Any]], context: Context) -> list[Any]:
+def map_rows(
+    batches: Sequence[np.ndarray],
+    work: Callable[[np.ndarray], Sequence[Any]],
+    context: Context,
+    phase: str | None = None,
+) -> list[Any]:
     """Each row's result, in row order, on every rank. Every row is computed for the result exactly once."""
     results: dict[int, Any] = {}
     for start in range(0, len(batches), context.world_size):
         if context.tick() & Due.STOP:
             raise EvaluationInterrupted
+        if phase:
+            context.report.progress(phase, done=start, total=len(batches), unit="batches")
         # Under ZeRO-3 a forward pass needs every rank, so one with nothing left repeats a batch and discards it.
         mine = start + context.rank
         rows = batches[min(mine, len(batches) - 1)]

@@ -24,12 +24,11 @@ class JobTrainer(Trainer):
         arguments: Any,
         next_rows: Callable[[], np.ndarray],
         lr_curve: Callable[[int], float],
-        cpu_bf16: bool,
     ) -> None:
         super().__init__(model=job.model, args=arguments)
         self.remove_callback(PrinterCallback)
         self.job, self.context = job, context
-        self._next_rows, self._lr_curve, self._cpu_bf16 = next_rows, lr_curve, cpu_bf16
+        self._next_rows, self._lr_curve = next_rows, lr_curve
         self.loss_is_scaled_for_ga = True
         self.loss_sum = torch.zeros((), device=arguments.device)
         """This rank's share of the steps' mean losses, since it was last cleared."""
@@ -41,14 +40,20 @@ class JobTrainer(Trainer):
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> tuple[list[Batch], float]:
         """This rank's forward passes for the next step, and the step's total weight over all ranks."""
         context, step = self.context, self.state.global_step
-        rows = self._next_rows()
+        is_first_pass = step % self.job.passes == 0
+        if is_first_pass:
+            self._rows = self._next_rows()
         seed_step(device, self.args.seed, step, context.rank)
+        shares = np.array_split(self._rows[context.rank :: context.world_size], self.args.gradient_accumulation_steps)
+        # Ranks must make equally many passes, so an empty batch repeats another and counts for nothing.
+        parts = [share if len(share) else shares[0] if len(shares[0]) else self._rows[:1] for share in shares]
+        if is_first_pass:
+            self.job.begin_step(parts[: max(sum(len(share) > 0 for share in shares), 1)])
         batches, weight = [], 0.0
-        for part in np.array_split(rows[context.rank :: context.world_size], self.args.gradient_accumulation_steps):
-            # Ranks must make equally many passes, so one with no rows runs a row that counts for nothing.
-            batch, its_weight = self.job.batch(part if len(part) else rows[:1], step)
-            batches.append({"batch": batch, "counts": float(len(part) > 0)})
-            weight += its_weight if len(part) else 0
+        for share, part in zip(shares, parts, strict=True):
+            batch, its_weight = self.job.batch(part, step)
+            batches.append({"batch": batch, "counts": float(len(share) > 0)})
+            weight += its_weight if len(share) else 0
         return batches, max(sum(context.ranks.gather(weight)), 1e-9)
 
     def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -57,9 +62,9 @@ class JobTrainer(Trainer):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        with torch.autocast("cpu", torch.bfloat16, enabled=self._cpu_bf16):
+        with self.job.autocast():
             loss = self.job.summed_loss(model, inputs["batch"]) * (inputs["counts"] / num_items_in_batch)
-        self.loss_sum += loss.detach()
+        self.loss_sum += loss.detach() / self.job.passes
         # DDP and DeepSpeed average gradients over ranks, and these are already shares of a sum.
         return loss.float() * self.context.world_size
 

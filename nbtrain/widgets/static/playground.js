@@ -4,8 +4,9 @@ import { createAttention } from "./attention.js";
 import { createRequests } from "./requests.js";
 import { createGeneration } from "./generation.js";
 import { createPrediction } from "./prediction.js";
+import { createChat } from "./chat.js";
 
-const FORMS = { generate: createGeneration, predict: createPrediction };
+const FORMS = { generate: createGeneration, chat: createChat, predict: createPrediction };
 
 function render({ model, el: host }) {
   const attention = createAttention();

@@ -1,0 +1,61 @@
+"""Chat with a tuned model in a terminal."""
+
+from pathlib import Path
+
+from nbtrain.api.functions import open_run
+from nbtrain.core.errors import InputError
+from nbtrain.core.text import say, without_escapes
+from nbtrain.engines.model_notes import engine_of
+from nbtrain.kernels_support.folder import ACTIVE
+from nbtrain.kernels_support.hosts import HostedModel
+from nbtrain.kernels_support.serving import hosted_model
+
+_DECODING = {"do_sample": True, "temperature": 0.8, "top_p": 0.95}
+# The end of a reply may turn out to be an invented human turn, so printing keeps this far behind.
+_HELD_BACK = 24
+
+
+def chat(target: str) -> None:
+    """`target` is NAME[/variant], or an exported folder."""
+    model = _find(target)
+    setup = model.call("playground")
+    if setup["mode"] == "predict":
+        raise InputError(f"{target} does not write text, so there is nothing to chat with.")
+    decoding = _DECODING | setup.get("controls", {}).get("start", {})
+    say("Type a message. clear starts again, and quit ends the chat.")
+    turns: list[str] = []
+    while True:
+        try:
+            message = input("You: ").strip()
+        except EOFError:
+            return
+        if message == "quit":
+            return
+        if message == "clear":
+            turns = []
+        elif message:
+            turns = [*turns, message] if setup["mode"] == "chat" else [message]
+            turns.append(_reply(model, turns, decoding))
+
+
+def _reply(model: HostedModel, turns: list[str], decoding: dict[str, object]) -> str:
+    text, printed = "", 0
+    print("Model: ", end="", flush=True)
+    for update in model.stream("play", (turns, decoding), {}):
+        text = (
+            update["replies"][0] if "replies" in update else (text + update.get("token", {}).get("text", "")).lstrip()
+        )
+        if len(text) - _HELD_BACK > printed:
+            print(without_escapes(text[printed:-_HELD_BACK]), end="", flush=True)
+            printed = len(text) - _HELD_BACK
+    print(without_escapes(text[printed:]))
+    return text
+
+
+def _find(target: str) -> HostedModel:
+    for folder in (Path(target).resolve(), Path(target).resolve() / "actor"):
+        if (folder / "config.json").exists():
+            return HostedModel(str(folder), engine_of(folder) or "rlhf", str(folder), {})
+    name, _, variant = (target, "", "") if Path(target, "run.json").exists() else target.partition("/")
+    run = open_run(name)
+    return hosted_model(run._folder, variant or None, live=run.status in ACTIVE)

@@ -1,0 +1,1 @@
+"""%rlhf: supervised tuning, then a reward model and PPO, or DPO."""

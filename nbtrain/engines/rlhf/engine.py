@@ -1,0 +1,105 @@
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+from nbtrain.core.errors import InputError
+from nbtrain.core.options import declared
+from nbtrain.data.sources import Source
+from nbtrain.engines.base import Engine, Predictor, Stage
+from nbtrain.engines.findings import Findings
+from nbtrain.engines.progress import choose_metric
+from nbtrain.engines.rlhf import splits
+from nbtrain.engines.rlhf.options import RlhfOptions, stage_of_option
+from nbtrain.engines.rlhf.records import Record
+
+METRICS = {
+    "sft": ("perplexity", "loss"),
+    "rm": ("accuracy", "loss"),
+    "dpo": ("accuracy", "loss", "margin"),
+    "ppo": ("objective", "reward"),
+}
+_VARIANTS = {"sft": ("sft",), "rm": ("reward",), "ppo": ("actor", "actor_ema", "critic"), "dpo": ("actor",)}
+_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def score(call: Callable[..., Any], prompts: Any, replies: Any, *, live: bool = False) -> list[float]:
+    """The reward model's score of each reply to its prompt."""
+    prompts, replies = ([value] if isinstance(value, str) else list(value) for value in (prompts, replies))
+    if len(prompts) != len(replies):
+        raise InputError(
+            f"score takes a reply for each prompt, and got {len(prompts)} prompts and {len(replies)} replies."
+        )
+    return list(call("score", prompts, replies, variant="reward", live=live))
+
+
+class Rlhf(Engine):
+    name = extra = "rlhf"
+    summary = "Tune a chat model on preferences: supervised tuning, then a reward model and PPO, or DPO."
+    options = RlhfOptions
+    requires = ("torch", "transformers", "accelerate", "peft")
+    scoring_variants = ("reward", "critic")
+    members: ClassVar[Mapping[str, Callable[..., Any]]] = {"score": score}
+
+    def check(self, options: RlhfOptions, *, thorough: bool) -> tuple[RlhfOptions, Findings]:
+        findings = Findings()
+        records = splits.read(options.data, options, findings, thorough=thorough)
+        chosen: dict[str, Any] = {
+            "stages": options.stages or _possible_stages(options, records),
+            "model": options.model or _DEFAULT_MODEL,
+        }
+        findings.choices += [
+            f"--{name} {value if name == 'model' else ','.join(value)}"
+            for name, value in chosen.items()
+            if not getattr(options, name)
+        ]
+        options = dataclasses.replace(options, **chosen)
+        splits.split(options, records, findings, thorough=thorough)
+        if isinstance(options.test, Source):
+            splits.read(options.test, options, findings, thorough=thorough)
+        if options.best_by:
+            options = dataclasses.replace(
+                options, best_by=choose_metric(options.best_by, METRICS[chosen["stages"][-1]])
+            )
+        if thorough:
+            findings.notes.append("Lengths are checked when the run starts, with the model's tokenizer.")
+        return options, findings
+
+    def stages(self, options: RlhfOptions) -> list[Stage]:
+        assert options.stages
+        stages = []
+        for name in options.stages:
+            ignores = {option for option in declared(RlhfOptions) if stage_of_option(option) not in (None, name)} | {
+                "test"
+            }
+            ignores |= set() if name == options.stages[-1] else {"best_by"}
+            answers = name != "rm" or options.stages == ["rm"]
+            stages.append(
+                Stage(name, f"nbtrain.engines.rlhf.{name}:train", frozenset(ignores), _VARIANTS[name], answers=answers)
+            )
+        return [*stages, Stage("test", "nbtrain.engines.rlhf.testing:test", parallel=False)] if options.test else stages
+
+    def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
+        from nbtrain.engines.rlhf.predictor import open_predictor
+
+        return open_predictor(model, device, settings)
+
+    def exports(self, variants: list[str]) -> dict[str, str]:
+        folders = {name: name for name in variants if name != "sft"}
+        return folders if "actor" in folders or "sft" not in variants else {"actor": "sft", **folders}
+
+
+def _possible_stages(options: RlhfOptions, records: list[Record]) -> list[str]:
+    has_replies = bool(options.sft_data or splits.usable(records, "sft"))
+    if options.reward:
+        return ["sft", "ppo"] if has_replies else ["ppo"]
+    if options.rm_data or splits.usable(records, "rm"):
+        return ["sft", "rm", "ppo"] if has_replies else ["rm", "ppo"]
+    if not has_replies:
+        raise InputError(
+            f"{options.data.name} holds only prompts, so PPO needs --reward: a classifier, "
+            "or a function f(prompts, replies)."
+        )
+    return ["sft"]
+
+
+ENGINE = Rlhf()

@@ -1,0 +1,139 @@
+"""What the reward model and DPO share: pairs of replies, and the loss -log sigmoid(better - worse)."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from nbtrain.data.splits import sample_positions
+from nbtrain.engines.base import Metrics
+from nbtrain.engines.progress import Evaluation
+from nbtrain.engines.rlhf.dialogue import Encoded
+from nbtrain.engines.rlhf.records import Record, Turn, transcript
+from nbtrain.engines.rlhf.scoring import pack
+from nbtrain.engines.rlhf.setup import Setup
+from nbtrain.engines.rlhf.sft import INFERENCE_TOKENS
+from nbtrain.engines.shared.batching import batches_by_tokens
+from nbtrain.engines.shared.job import Batch, Job, on_device
+from nbtrain.engines.shared.ranks import map_rows
+
+Encode = Callable[[list[tuple[list[Turn], str]]], list[Encoded]]
+
+_TRAINING_SAMPLE = 200
+
+
+class Pairs:
+    def __init__(self, records: Sequence[Record], encode: Encode, pad: int) -> None:
+        self.records = [record for record in records for _ in record.pairs]
+        self.texts = [pair for record in records for pair in record.pairs]
+        self._sides = [
+            [
+                row.last_reply_only()
+                for row in encode(
+                    [(record.prompt, pair[side]) for record, pair in zip(self.records, self.texts, strict=True)]
+                )
+            ]
+            for side in (0, 1)
+        ]
+        self.lengths = np.array(
+            [max(len(better.ids), len(worse.ids)) for better, worse in zip(*self._sides, strict=True)]
+        )
+        self._pad = pad
+
+    def batch(self, rows: np.ndarray) -> Batch:
+        """All the better replies, then all the worse ones."""
+        return pack([side[row] for side in self._sides for row in rows], self._pad) | {"rows": rows}
+
+    def batches(self, rows: np.ndarray | None = None) -> list[np.ndarray]:
+        rows = np.arange(len(self.lengths)) if rows is None else rows
+        return [rows[batch] for batch in batches_by_tokens(self.lengths[rows], INFERENCE_TOKENS // 2)]
+
+    def judge(self, margins: np.ndarray) -> Evaluation:
+        rows = {
+            "prompt": [transcript(record.prompt) for record in self.records],
+            "chosen": [better for better, _ in self.texts],
+            "rejected": [worse for _, worse in self.texts],
+            "truth": "chosen",
+            "prediction": np.where(margins > 0, "chosen", "rejected"),
+            "score": margins,
+        }
+        metrics = {
+            "accuracy": accuracy(margins),
+            "loss": float(np.logaddexp(0, -margins).mean()),
+            "margin": float(margins.mean()),
+        }
+        return Evaluation(metrics, pd.DataFrame(rows, index=[record.index for record in self.records]))
+
+    def length_gaps(self) -> np.ndarray:
+        return np.array([len(better) - len(worse) for better, worse in self.texts])
+
+
+def accuracy(margins: np.ndarray) -> float:
+    """A tie counts as half right."""
+    return float(np.mean((margins > 0) + 0.5 * (margins == 0)))
+
+
+class PairJob(Job):
+    def __init__(self, setup: Setup, encode: Encode, pad: int) -> None:
+        self.setup = setup
+        self.train, self.held = (Pairs(part, encode, pad) for part in (setup.train, setup.held))
+        self.lengths = self.train.lengths
+        self._sample = sample_positions(
+            len(self.lengths), min(_TRAINING_SAMPLE, max(len(self.held.lengths), 50)), setup.options.seed
+        )
+        self.eval_rows = len(self.held.lengths) + len(self._sample)
+
+    @abstractmethod
+    def scores(self, model: Any, pairs: Pairs, batch: Batch) -> torch.Tensor:
+        """A score for each row of the batch."""
+
+    def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
+        return self.train.batch(rows), len(rows)
+
+    def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
+        better, worse = self.scores(model, self.train, batch).chunk(2)
+        return self.pair_losses(better, worse).sum()
+
+    def pair_losses(self, better: torch.Tensor, worse: torch.Tensor) -> torch.Tensor:
+        return -torch.nn.functional.logsigmoid(better - worse)
+
+    def evaluate(self, step: int) -> Evaluation:
+        evaluation = self.held.judge(self._margins(self.held, None, step))
+        evaluation.metrics["train_accuracy"] = accuracy(self._margins(self.train, self._sample, step))
+        return evaluation
+
+    def untrained(self) -> bool:
+        """Whether every pair is known to be a tie before training."""
+        return True
+
+    def _margins(self, pairs: Pairs, rows: np.ndarray | None, step: int) -> np.ndarray:
+        if step == 0 and self.untrained():
+            return np.zeros(len(pairs.lengths if rows is None else rows))
+
+        def work(rows: np.ndarray) -> list[float]:
+            better, worse = self.scores(self.model, pairs, on_device(pairs.batch(rows), self.model.device)).chunk(2)
+            return list((better - worse).tolist())
+
+        return np.array(map_rows(pairs.batches(rows), work, self.setup.context))
+
+    def named(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        return {f"{self.setup.stage}_{name}": metrics[name] for name in ("accuracy", "train_accuracy")}
+
+    def run(self) -> Metrics:
+        setup = self.setup
+        outcome, sizes = setup.fit(self, self.model.config, len(self.lengths), self.held.records)
+        longer_wins = accuracy(self.train.length_gaps()) > 0.5
+        baseline = accuracy(self.held.length_gaps() * (1 if longer_wins else -1))
+        reached, report = outcome.metrics["accuracy"], setup.context.report
+        title = "Reward model" if setup.stage == "rm" else "DPO"
+        rule = f'"the {"longer" if longer_wins else "shorter"} reply wins"'
+        report.verdict(f"{title}: accuracy {reached:.3f}; {rule} gives {baseline:.3f}", good=reached > baseline)
+        if outcome.metrics["train_accuracy"] > reached + 0.2:
+            report.warning(
+                f"{title}: accuracy is {outcome.metrics['train_accuracy']:.2f} on its training pairs and "
+                f"{reached:.2f} on others. Give it more pairs, or fewer --{setup.stage}-epochs."
+            )
+        return self.named(outcome.metrics) | {f"{setup.stage}_baseline_accuracy": baseline} | sizes

@@ -1,0 +1,45 @@
+"""PPO's formulas. Tensors are episodes x reply tokens, and `mask` marks real tokens, the end-of-turn one included."""
+
+import torch
+
+SCORE_CLIP = 5.0
+RATIO_CLIP = VALUE_CLIP = 0.2
+GAMMA, LAMBDA = 1.0, 0.95
+
+
+def token_rewards(scores: torch.Tensor, log_ratio: torch.Tensor, mask: torch.Tensor, kl_coef: float) -> torch.Tensor:
+    """The KL penalty at every token, and the score at the last one, so that the choice to stop is rewarded too."""
+    rewards = -kl_coef * log_ratio * mask
+    rewards[torch.arange(len(mask)), mask.sum(1).long() - 1] += scores.clamp(-SCORE_CLIP, SCORE_CLIP)
+    return rewards
+
+
+def advantages_and_returns(
+    rewards: torch.Tensor, values: torch.Tensor, mask: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Generalised advantage estimation."""
+    values = values * mask
+    advantages = torch.zeros_like(rewards)
+    later_value = later_advantage = torch.zeros_like(rewards[:, 0])
+    for t in reversed(range(rewards.shape[1])):
+        surprise = rewards[:, t] + GAMMA * later_value - values[:, t]
+        later_value, later_advantage = values[:, t], surprise + GAMMA * LAMBDA * later_advantage
+        advantages[:, t] = later_advantage
+    return advantages, advantages + values
+
+
+def policy_loss(
+    log_p: torch.Tensor, old_log_p: torch.Tensor, advantages: torch.Tensor, mask: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Summed over tokens, with the number of tokens that were clipped."""
+    ratio = (log_p - old_log_p).exp()
+    free, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - RATIO_CLIP, 1 + RATIO_CLIP)
+    return (torch.maximum(free, clipped) * mask).sum(), ((clipped > free) * mask).sum()
+
+
+def value_loss(
+    values: torch.Tensor, old_values: torch.Tensor, returns: torch.Tensor, mask: torch.Tensor
+) -> torch.Tensor:
+    """Summed over tokens."""
+    clipped = values.clamp(old_values - VALUE_CLIP, old_values + VALUE_CLIP)
+    return 0.5 * (torch.maximum((values - returns) ** 2, (clipped - returns) ** 2) * mask).sum()

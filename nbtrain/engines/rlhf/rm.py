@@ -1,0 +1,62 @@
+"""The reward model: a scalar at a dialogue's last token, trained to be higher for the better reply."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nbtrain.engines.base import Metrics
+from nbtrain.engines.context import Context
+from nbtrain.engines.progress import Evaluation
+from nbtrain.engines.reporter import panel_table
+from nbtrain.engines.rlhf.dialogue import Dialogue
+from nbtrain.engines.rlhf.options import RlhfOptions
+from nbtrain.engines.rlhf.pairs import PairJob, Pairs
+from nbtrain.engines.rlhf.scoring import end_scores
+from nbtrain.engines.rlhf.setup import Setup, load_scorer, save
+from nbtrain.engines.shared import models
+from nbtrain.engines.shared.job import Batch
+
+# The loss sees only differences. This keeps the scores themselves near zero, where PPO clips them.
+_CENTRING = 0.01
+
+
+def train(options: RlhfOptions, context: Context) -> Metrics:
+    return RewardJob(Setup(options, context, "rm")).run()
+
+
+class RewardJob(PairJob):
+    def __init__(self, setup: Setup) -> None:
+        backbone = setup.options.rm_model
+        self.model = setup.trainable(load_scorer, "reward", backbone or setup.start)
+        self.dialogue = (
+            Dialogue(models.load_tokenizer(backbone, setup.trust), setup.dialogue.markers)
+            if backbone
+            else setup.dialogue
+        )
+        most = models.length_limit(self.model.config, self.dialogue.tokenizer) if backbone else setup.most
+        prompt_most = most * 3 // 4 if backbone else setup.prompt_most
+        super().__init__(
+            setup,
+            lambda dialogues: [row.fitted(prompt_most, most) for row in self.dialogue.encode(dialogues)],
+            self.dialogue.tokenizer.pad_token_id,
+        )
+
+    def scores(self, model: Any, pairs: Pairs, batch: Batch) -> torch.Tensor:
+        return end_scores(model, batch)
+
+    def pair_losses(self, better: torch.Tensor, worse: torch.Tensor) -> torch.Tensor:
+        return super().pair_losses(better, worse) + _CENTRING * (better + worse) ** 2
+
+    def untrained(self) -> bool:
+        return bool(getattr(self.model, "new_modules", None))
+
+    def evaluate(self, step: int) -> Evaluation:
+        evaluation = super().evaluate(step)
+        if step and evaluation.predictions is not None:
+            worst = evaluation.predictions.sort_values("score").head(8)[["prompt", "chosen", "rejected", "score"]]
+            self.setup.context.report.samples(step, [panel_table("Pairs that the reward model gets most wrong", worst)])
+        return evaluation
+
+    def save(self, models: Path, weights: dict[str, Any] | None) -> None:
+        save(self.model, self.dialogue, models / "reward", "scorer", weights)
