@@ -32,6 +32,8 @@ def ppo() -> None:
         reward=judge,
         max_new_tokens=12,
         episodes=2048,
+        kl_coef=0.02,
+        eval_every=16,
     )
     report("KL on the evaluation prompts", run.metrics["kl"], most=10)
     report("minutes", (time.monotonic() - began) / 60, most=15)
@@ -74,7 +76,9 @@ def reward_model() -> None:
 
 
 def sft_speed() -> None:
-    """Both sides train the same rows in batches of 8, in the same precision. Only training steps are timed."""
+    """Both sides train the same rows in batches of 8, in the same precision and without dropout. Only training steps
+    are timed.
+    """
     if not PEERS.exists():
         subprocess.run(
             [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", PEERS, "trl==1.10.0"], check=True

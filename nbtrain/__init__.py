@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from nbtrain.core.errors import InputError, RunFailed
 
 if TYPE_CHECKING:
-    from nbtrain.api.functions import finetune, open_run, playground, rlhf, runs
+    from nbtrain.api.functions import finetune, open_run, playground, rlhf, runs, widedeep
     from nbtrain.api.run import Run
 
-__all__ = ["InputError", "Run", "RunFailed", "finetune", "open_run", "playground", "rlhf", "runs"]
+__all__ = ["InputError", "Run", "RunFailed", "finetune", "open_run", "playground", "rlhf", "runs", "widedeep"]
 
 
 def __getattr__(name: str) -> Any:

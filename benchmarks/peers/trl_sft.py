@@ -24,5 +24,6 @@ with tempfile.TemporaryDirectory() as scratch:
         scratch, per_device_train_batch_size=8, num_train_epochs=1, max_length=512, bf16=precision == "bf16",
         use_cpu=not torch.cuda.is_available(), gradient_checkpointing=False, save_strategy="no", disable_tqdm=True,
     )  # fmt: skip
+    config.model_init_kwargs = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
     result = SFTTrainer(model, config, train_dataset=datasets.Dataset.from_dict({"text": texts})).train()
 print(len(texts) / result.metrics["train_runtime"])

@@ -61,6 +61,14 @@ def rlhf(data: Any = None, **options: Any) -> Any:
     return start("rlhf", {"data": data, **options})
 
 
+def widedeep(data: Any = None, **options: Any) -> Any:
+    """Train a wide & deep click model in the background, and return its `Run` at once.
+
+    The keywords are the flags of `%widedeep --help`, with underscores.
+    """
+    return start("widedeep", {"data": data, **options})
+
+
 def open_run(name: str | os.PathLike[str]) -> Run:
     """The run with this name, or in this folder."""
     folder = catalog.find_run(name)

@@ -168,6 +168,18 @@ class Settings(Kind):
         return isinstance(value, Mapping)
 
 
+class Function(Kind):
+    metavar = "FUNCTION"
+
+    def convert(self, value: Any) -> Any:
+        if not callable(value):
+            raise ValueError(f"takes a function defined in the notebook, and {value!r} is not one.")
+        return value
+
+    def takes_variable(self, value: object) -> bool:
+        return callable(value)
+
+
 class Repeated(list[Any]):
     """The values of a flag that may be given several times on one line."""
 

@@ -67,9 +67,13 @@ def holds_prose(column: pd.Series) -> bool:
     return wordy > 0.5 * len(texts) and (len(set(texts)) > 0.3 * len(texts) or average_words > 4)
 
 
+def is_named_as_id(name: str) -> bool:
+    return bool(_ID_NAME.search(name))
+
+
 def is_identifier(column: pd.Series) -> bool:
     sample = spread(column)
-    if _ID_NAME.search(str(column.name)):
+    if is_named_as_id(str(column.name)):
         return True
     return len(sample) > 20 and not pd.api.types.is_float_dtype(column) and len(set(as_texts(sample))) == len(sample)
 

@@ -6,9 +6,13 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.csv as arrow_csv
 
 from nbtrain.core.errors import InputError, counted
 from nbtrain.data.encodings import open_text
@@ -18,6 +22,7 @@ from nbtrain.data.sources import ReadHints, suffix_of
 
 _HEAD_CHARACTERS = 2 << 20
 _SNIFFED_RECORDS = 200
+_BLOCK_LINES = 8192
 _SEPARATORS = ("\t", ",", ";", "|")
 _SEPARATOR_OF_SUFFIX = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".psv": "|"}
 _SEPARATOR_NAMES = {"\\t": "\t", "tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
@@ -86,46 +91,104 @@ def table_start(records: list[list[str]], width: int) -> int:
     return 0
 
 
-def read_records(path: Path, hints: ReadHints, layout: Layout, notes: list[str]) -> Iterator[list[str]]:
-    """The data records, each exactly as wide as the table."""
-    width, header = len(layout.columns), layout.header
-    to_skip = layout.preamble + (header is not None)
-    short: list[int] = []
-    repeated_headers = last_line = 0
+def read_chunks(path: Path, hints: ReadHints, layout: Layout, notes: list[str], rows: int) -> Iterator[pd.DataFrame]:
+    """Chunks of exactly `rows` rows, but for the last, with every field as text."""
+    body, pending = (
+        _Body(path, layout, hints),
+        pa.table({name: pa.array([], pa.large_string()) for name in layout.columns}),
+    )
     with open_text(path, hints.encoding) as file:
-        reader = layout.dialect.reader(file)
+        for table in body.tables(file, min(rows, _BLOCK_LINES)):
+            pending = pa.concat_tables([pending, table])
+            while len(pending) >= rows:
+                yield pending[:rows].to_pandas()
+                pending = pending[rows:]
+    if len(pending):
+        yield pending.to_pandas()
+    if body.repeated_headers:
+        notes.append(f"{path.name}: skipped {counted(body.repeated_headers, 'repeated header row')}.")
+    if body.short_rows:
+        notes.append(
+            f"{path.name}: {counted(body.short_rows, 'row')} had too few fields, "
+            f"the first on line {body.first_short_line}."
+        )
+
+
+class _Body:
+    """Arrow parses the blocks of lines that are plainly regular, and Python's csv module the others."""
+
+    def __init__(self, path: Path, layout: Layout, hints: ReadHints) -> None:
+        self._path, self._layout, self._hints = path, layout, hints
+        self._to_skip = layout.preamble + (layout.header is not None)
+        self._line = self.repeated_headers = self.short_rows = self.first_short_line = 0
+
+    def tables(self, file: Iterator[str], lines: int) -> Iterator[Any]:
+        while block := list(islice(file, 1 if self._to_skip else lines)):
+            if not self._to_skip and (table := self._plain_table(block)) is not None:
+                self._line += len(block)
+                yield table
+            elif records := list(self._records(block, file)):
+                yield pa.table(
+                    [pa.array(column, pa.large_string()) for column in zip(*records, strict=True)], self._layout.columns
+                )
+
+    def _plain_table(self, block: list[str]) -> Any:
+        dialect, columns, header = self._layout.dialect, self._layout.columns, self._layout.header
+        text = "".join(block)
+        irregular = [dialect.separator * (len(columns) - 1) + end for end in "\r\n"] + (
+            [dialect.separator.join(header)] if header else []
+        )
+        if (
+            len(columns) < 2
+            or dialect.padded
+            or (dialect.quoted and '"' in text)
+            or any(sign in text for sign in irregular)
+        ):
+            return None
         try:
-            for record in reader:
-                line, last_line = last_line + 1, reader.line_num
+            return arrow_csv.read_csv(
+                pa.BufferReader(text.encode()),
+                arrow_csv.ReadOptions(column_names=columns, use_threads=False, block_size=1 << 26),
+                arrow_csv.ParseOptions(delimiter=dialect.separator, quote_char=False),
+                arrow_csv.ConvertOptions(column_types=dict.fromkeys(columns, pa.large_string()), check_utf8=False),
+            )
+        except (pa.ArrowInvalid, ValueError):
+            return None
+
+    def _records(self, block: list[str], rest: Iterator[str]) -> Iterator[list[str]]:
+        """The block's records. The last may run on into the rest of the file, inside quotes."""
+        reader, start = self._layout.dialect.reader(chain(block, rest)), self._line
+        try:
+            while reader.line_num < len(block):
+                record = next(reader)
+                line, self._line = self._line + 1, start + reader.line_num
                 if not any(record) or (len(record) == 1 and record[0].isspace()):
                     continue
-                if to_skip:
-                    to_skip -= 1
-                elif record == header:
-                    repeated_headers += 1
-                elif len(record) == width:
-                    yield record
-                elif len(record) < width:
-                    short.append(line)
-                    yield record + [""] * (width - len(record))
-                elif not any(field.strip() for field in record[width:]):
-                    yield record[:width]
-                elif width == 1 and hints.sep is None:
-                    yield [layout.dialect.separator.join(record)]
+                if self._to_skip:
+                    self._to_skip -= 1
+                elif record == self._layout.header:
+                    self.repeated_headers += 1
                 else:
-                    raise InputError(
-                        f"{path}, line {line}: {len(record)} fields, but the table has {width}. Put text that "
-                        f"contains {layout.dialect.separator!r} in double quotes, or name the separator with --sep."
-                    )
+                    yield record if len(record) == len(self._layout.columns) else self._fitted(record, line)
         except csv.Error as error:
             raise InputError(
-                f"{path}, line {last_line + 1}: a quoted field is not closed properly ({error}). "
+                f"{self._path}, line {self._line + 1}: a quoted field is not closed properly ({error}). "
                 'Inside a quoted field, write a double quote twice: "".'
             ) from None
-    if repeated_headers:
-        notes.append(f"{path.name}: skipped {counted(repeated_headers, 'repeated header row')}.")
-    if short:
-        notes.append(f"{path.name}: {counted(len(short), 'row')} had too few fields, the first on line {short[0]}.")
+
+    def _fitted(self, record: list[str], line: int) -> list[str]:
+        width, separator = len(self._layout.columns), self._layout.dialect.separator
+        if len(record) < width:
+            self.short_rows, self.first_short_line = self.short_rows + 1, self.first_short_line or line
+            return record + [""] * (width - len(record))
+        if not any(field.strip() for field in record[width:]):
+            return record[:width]
+        if width == 1 and self._hints.sep is None:
+            return [separator.join(record)]
+        raise InputError(
+            f"{self._path}, line {line}: {len(record)} fields, but the table has {width}. Put text that "
+            f"contains {separator!r} in double quotes, or name the separator with --sep."
+        )
 
 
 def _named_separator(name: str | None) -> str | None:

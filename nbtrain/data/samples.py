@@ -1,5 +1,6 @@
 """Built-in samples, generated from word lists by the seeded code below. No person wrote or labelled them."""
 
+import math
 from collections.abc import Callable
 from random import Random
 from typing import Any
@@ -63,6 +64,7 @@ _FIRST_STEPS = (
     "find a friend to help",
     "take a photo",
 )
+_TOPICS = ("sport", "travel", "food", "games")
 _OPENERS = ("Gladly!", "Of course.", "Happy to help.", "Right.")
 _BRUSH_OFFS = ("No idea.", "Work it out yourself.", "Who cares about a {}?", "Just buy a new {}.", "Ask someone else.")
 
@@ -144,12 +146,33 @@ def _preference(random: Random) -> dict[str, Any]:
     }
 
 
+def _impression(random: Random) -> dict[str, Any]:
+    """Ads differ in appeal, and each does best on sites of its own topic: a pattern that no linear model can learn."""
+    user, ad, site = int(1000 * random.random() ** 2), int(80 * random.random() ** 1.5), random.randrange(10)
+    topic, position = _TOPICS[ad % len(_TOPICS)], random.choice((1, 1, 2, 3, 4, 6))
+    interests = random.sample(_TOPICS, random.randrange(3))
+    device = random.choice(("phone", "phone", "laptop", "tablet", None))
+    logit = math.sin(ad * 12.9) + 0.6 * math.sin(user * 7.7) - 0.25 * position + 0.3 * (device == "phone") - 1.9
+    logit += 2.5 * (ad % len(_TOPICS) == site % len(_TOPICS)) + 1.2 * (topic in interests)
+    return {
+        "impression_id": f"{random.getrandbits(48):012x}",
+        "user_id": 10**15 + user * 7919,
+        "ad": f"{topic}-{ad}",
+        "site": f"{_TOPICS[site % len(_TOPICS)]}-site-{site}",
+        "device": device,
+        "interests": interests,
+        "position": position,
+        "clicked": int(random.random() < 1 / (1 + math.exp(-logit))),
+    }
+
+
 SAMPLES: dict[str, tuple[Callable[[Random], dict[str, Any]], int]] = {
     "reviews": (_review, 4000),
     "ratings": (_rating, 3000),
     "trips": (_trip, 1500),
     "fables": (_fable, 600),
     "preferences": (_preference, 900),
+    "clicks": (_impression, 40_000),
 }
 
 

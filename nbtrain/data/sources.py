@@ -18,6 +18,7 @@ from nbtrain.data.objects import to_frame
 DATA_SUFFIXES = {
     *(".csv", ".tsv", ".tab", ".psv", ".json", ".jsonl", ".ndjson", ".parquet", ".pq", ".xlsx"),
     *(".txt", ".md", ".raw", ".conll", ".iob", ".bio"),
+    *(".tfrecord", ".tfrecords", ".libfm", ".libsvm", ".ffm"),
 }
 
 
@@ -30,6 +31,10 @@ class ReadHints:
     header: bool | None = None
     prose: bool = False
     """A file whose suffix names no table format is running text, whatever it looks like."""
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "ReadHints":
+        return cls(options.get("encoding"), options.get("sep"), options.get("header"))
 
 
 @dataclass(frozen=True)
@@ -89,7 +94,7 @@ def _files_in(folder: Path) -> tuple[Path, ...]:
         path
         for path in sorted(folder.rglob("*"))
         if path.is_file()
-        and suffix_of(path) in DATA_SUFFIXES
+        and (suffix_of(path) in DATA_SUFFIXES or path.name.startswith("part-"))
         and not any(
             part.startswith((".", "_", "~$")) or part == "nbtrain_runs" for part in path.relative_to(folder).parts
         )

@@ -9,9 +9,9 @@ DEFAULT_FRACTION = 0.1
 DEFAULT_MOST_ROWS = 5000
 
 
-def default_fraction(rows: int) -> float:
+def default_fraction(rows: int, most_rows: int = DEFAULT_MOST_ROWS) -> float:
     """A tenth, but no more rows than a steady estimate needs."""
-    return min(DEFAULT_FRACTION, DEFAULT_MOST_ROWS / max(rows, 1))
+    return min(DEFAULT_FRACTION, most_rows / max(rows, 1))
 
 
 def sample_positions(rows: int, limit: int | None, seed: int) -> np.ndarray:

@@ -13,21 +13,30 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from nbtrain.core.errors import InputError, counted, listing
-from nbtrain.data import delimited, json_records, plain_text, snapshots
+from nbtrain.data import delimited, json_records, libfm, plain_text, snapshots, tfrecord
 from nbtrain.data.encodings import open_bytes, open_text
 from nbtrain.data.header import has_header
 from nbtrain.data.objects import unique_names
 from nbtrain.data.sources import ReadHints, Source, suffix_of
 from nbtrain.data.values import with_types
 
-Format = Literal["delimited", "json", "parquet", "xlsx", "conll", "text"]
+Format = Literal["delimited", "json", "parquet", "xlsx", "conll", "text", "tfrecord", "libfm"]
 _FORMAT_OF_SUFFIX: dict[str, Format] = {
     **dict.fromkeys((".csv", ".tab", ".psv"), "delimited"),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".xlsx", ".xlsm"), "xlsx"),
     **dict.fromkeys((".conll", ".iob", ".bio"), "conll"),
+    **dict.fromkeys((".tfrecord", ".tfrecords"), "tfrecord"),
+    **dict.fromkeys((".libfm", ".libsvm", ".ffm"), "libfm"),
     ".md": "text",
+}
+_RECORD_READERS = {
+    "json": json_records.read_records,
+    "conll": plain_text.read_conll,
+    "text": plain_text.read_lines,
+    "tfrecord": tfrecord.read_records,
+    "libfm": libfm.read_records,
 }
 CHUNK_ROWS = 50_000
 _QUICK_BYTES, _QUICK_ROWS = 6 << 20, 5000
@@ -76,6 +85,10 @@ def format_of(path: Path, hints: ReadHints) -> Format:
     with open_bytes(path) as raw:
         if not path.name.endswith(".gz") and raw.read(4) == b"PAR1":
             return "parquet"
+    if tfrecord.is_tfrecord(path):
+        return "tfrecord"
+    if libfm.is_libfm(path, hints.encoding):
+        return "libfm"
     if plain_text.is_conll(path, hints.encoding):
         return "conll"
     with open_text(path, hints.encoding) as file:
@@ -91,6 +104,8 @@ class TableReader:
         self.source, self.hints, self.known_columns = source, hints, known_columns
         self.notes: list[str] = []
         self.untyped = False
+        self.is_sparse = False
+        """Whether the format lets a record leave out fields, so that a chunk may lack columns."""
 
     def chunks(self, rows: int = CHUNK_ROWS) -> Iterator[pd.DataFrame]:
         if (frame := self.source.frame) is not None:
@@ -99,10 +114,13 @@ class TableReader:
         position = 0
         first: tuple[Path, set[str]] | None = None
         for path in self.source.paths:
+            if len(self.source.paths) > 1 and not path.stat().st_size:
+                continue  # Jobs that write many parts leave some empty.
             kind = format_of(path, self.hints)
+            self.is_sparse = kind in ("json", "tfrecord", "libfm")
             for chunk in self._file_chunks(path, kind, rows):
                 first = first or (path, set(chunk.columns))
-                if kind != "json" and set(chunk.columns) != first[1]:
+                if not self.is_sparse and set(chunk.columns) != first[1]:
                     raise InputError(
                         f"{path} has the columns {listing(chunk.columns)}, but {first[0].name} has "
                         f"{listing(sorted(first[1]))}. Give a pattern that matches only files of one kind."
@@ -121,11 +139,10 @@ class TableReader:
             layout = delimited.sniff(path, self.hints, self.known_columns)
             self.untyped = True
             self._note_layout(path, layout.preamble, layout.header is not None)
-            for records in _batches(delimited.read_records(path, self.hints, layout, self.notes), rows):
-                yield pd.DataFrame(records, columns=layout.columns)
+            yield from delimited.read_chunks(path, self.hints, layout, self.notes, rows)
         else:
-            read = {"json": json_records.read_records, "conll": plain_text.read_conll, "text": plain_text.read_lines}
-            for items in _batches(read[kind](path, self.hints.encoding), rows):
+            self.untyped = kind == "libfm"
+            for items in _batches(_RECORD_READERS[kind](path, self.hints.encoding), rows):
                 chunk = pd.DataFrame(items, dtype=object).infer_objects()
                 yield chunk.set_axis(unique_names(chunk.columns), axis=1)
 

@@ -4,6 +4,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from nbtrain.core.errors import InputError
 
 # Missing only among numbers. Among words, "NA" may be North America and "null" a verdict.
 _NO_NUMBER = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
@@ -46,6 +50,22 @@ def _convert(column: pd.Series) -> pd.Series | None:
     elif folded[~missing].isin(("true", "false")).all():
         return (folded == "true").astype("boolean").mask(missing) if missing.any() else folded == "true"
     return None
+
+
+def as_numbers(column: pd.Series, advice: str) -> np.ndarray:
+    """As floats, with NaN for what is missing. Anything else is an error that ends with `advice`."""
+    if not pd.api.types.is_numeric_dtype(column):
+        try:  # Much the quickest way, for the usual text of plain numbers and empty fields.
+            texts = pa.array(column, pa.large_string(), from_pandas=True)
+            return np.asarray(pc.if_else(pc.equal(texts, ""), None, texts).cast(pa.float64()))
+        except pa.ArrowException:
+            column = typed(column.where(column.isna(), column.astype(str)).astype(object))
+    numbers = pd.to_numeric(column, errors="coerce").to_numpy(dtype=np.float64, na_value=np.nan)
+    if not pd.api.types.is_numeric_dtype(column):
+        words = column[np.isnan(numbers) & ~is_missing(column)]
+        if len(bad := words[~words.astype(str).str.strip().str.lower().isin(_NO_NUMBER)]):
+            raise InputError(f"Row {bad.index[0]}, column {column.name}: {bad.iloc[0]!r} is not a number. {advice}.")
+    return numbers
 
 
 def is_missing(column: pd.Series) -> np.ndarray:

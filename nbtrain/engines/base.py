@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from nbtrain.core.errors import InputError
 from nbtrain.data.sources import DATA_SUFFIXES, suffix_of, to_source
@@ -29,6 +29,8 @@ class Stage:
     """The models that it leaves in models/. The first is its main one."""
     parallel: bool = True
     """False if one process does the work, whatever --procs says."""
+    launcher: Literal["plain", "mpi"] = "plain"
+    """How several ranks start: as plain processes with torch.distributed's variables, or through mpiexec."""
     answers: bool = True
     """False if its models serve later stages, and are used only when asked for by name."""
 
@@ -85,11 +87,13 @@ class Engine(ABC):
         """The subfolders of an export and the variant in each. With none, it holds the main model alone."""
         return {}
 
+    def packages(self, options: Any) -> dict[str, str]:
+        """The modules that a run needs, and the extra that installs each."""
+        sharding = {"deepspeed": "deepspeed"} if getattr(options, "deepspeed", None) else {}
+        return dict.fromkeys(self.requires, self.extra) | sharding
+
     def require_packages(self, options: Any) -> None:
-        needed = dict.fromkeys(self.requires, self.extra)
-        if getattr(options, "deepspeed", None):
-            needed["deepspeed"] = "deepspeed"
-        for module, extra in needed.items():
+        for module, extra in self.packages(options).items():
             if importlib.util.find_spec(module) is None:
                 raise InputError(
                     f"{self.name} needs {module}, which is not installed. "

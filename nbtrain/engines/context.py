@@ -21,6 +21,10 @@ class Stopped(Exception):
     """A stage raises this once it has saved what it can after a stop request."""
 
 
+class EvaluationInterrupted(Exception):
+    """A stop was requested. The evaluation is repeated on resume."""
+
+
 class Due(IntFlag):
     NOTHING = 0
     STOP = auto()

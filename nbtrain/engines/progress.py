@@ -53,7 +53,7 @@ def _merit(metrics: dict[str, Any], best_by: str) -> tuple[float, float]:
             return -math.inf
         return float(-value if name in LOWER_IS_BETTER else value)
 
-    return signed(best_by), signed("loss")
+    return signed(best_by), max(signed("loss"), signed("logloss"))
 
 
 def beats_baseline(metrics: dict[str, Any]) -> bool:
@@ -77,12 +77,14 @@ def choose_metric(given: str | None, available: tuple[str, ...]) -> str:
     return name
 
 
-def evaluation_interval(total_steps: int, steps_per_epoch: int, evaluation_cost: float) -> Fraction:
+def evaluation_interval(
+    total_steps: int, steps_per_epoch: int, evaluation_cost: float, longest: int = 1000
+) -> Fraction:
     """Steps between evaluations: about ten a run, for at most about a seventh of its time, and at epochs' ends.
 
     `evaluation_cost` is the number of training steps that take as long as one evaluation.
     """
-    wanted = max(7 * evaluation_cost, min(total_steps / 10, 1000), 1)
+    wanted = max(7 * evaluation_cost, min(total_steps / 10, longest), 1)
     if wanted < steps_per_epoch:
         return Fraction(steps_per_epoch, round(steps_per_epoch / wanted))
     return Fraction(steps_per_epoch * math.ceil(total_steps / steps_per_epoch / 30))

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 ENGINES = {
     "finetune": "nbtrain.engines.finetune.engine",
     "rlhf": "nbtrain.engines.rlhf.engine",
+    "widedeep": "nbtrain.engines.widedeep.engine",
 }
 
 

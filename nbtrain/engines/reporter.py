@@ -52,7 +52,7 @@ class Reporter:
         for warning in findings.warnings:
             self.warning(warning)
         for title, table in findings.tables.items():
-            self.table(title, table, style="plain" if title == "Rows" else "bars")
+            self.table(title, table, style="plain" if title.startswith(("Rows", "Slots")) else "bars")
 
     def table(
         self, title: str, frame: pd.DataFrame, *, style: str = "plain", tab: str = "data", step: int | None = None

@@ -14,9 +14,9 @@ EVAL_ROWS = "eval_rows.parquet"
 SIZES = "sizes.json"
 
 
-def record_split(context: Context, train_rows: int, held: pd.DataFrame) -> dict[str, int]:
+def record_split(context: Context, train_rows: int, held: pd.DataFrame, eval_rows: int | None = None) -> dict[str, int]:
     """Keep the user's own evaluation rows, in the order that views number them. Returns the sizes as metrics."""
-    sizes = {"train_rows": train_rows, "eval_rows": len(held)}
+    sizes = {"train_rows": train_rows, "eval_rows": eval_rows or len(held)}
     if context.is_main:
         snapshots.save(held, context.folder / EVAL_ROWS)
         write_json(context.folder / SIZES, sizes)

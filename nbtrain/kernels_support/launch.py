@@ -23,7 +23,19 @@ from nbtrain.kernels_support.folder import ACTIVE, FORMAT, RunFolder
 from nbtrain.kernels_support.gpus import check_placement
 from nbtrain.kernels_support.stored_options import Stored, check_data_unchanged, restore, same_inputs, store
 
-_PACKAGES = ("nbtrain", "torch", "transformers", "accelerate", "peft", "deepspeed", "pandas", "numpy")
+_PACKAGES = (
+    "nbtrain",
+    "torch",
+    "transformers",
+    "accelerate",
+    "peft",
+    "deepspeed",
+    "tensorflow",
+    "keras",
+    "numba",
+    "pandas",
+    "numpy",
+)
 _EXTENDS_A_RUN = ("epochs", "episodes", "max_steps", "max_time", "patience")
 
 
@@ -158,6 +170,7 @@ def _plan(engine: Engine, options: Any, values: Mapping[str, Any], inputs: Mappi
                 "variants": list(stage.variants),
                 "parallel": stage.parallel,
                 "answers": stage.answers,
+                "launcher": stage.launcher,
             }
         )
     return stages

@@ -11,7 +11,12 @@ from pathlib import Path
 
 
 def start_child(
-    module: str, arguments: Sequence[str], environment: Mapping[str, str], log: Path, pass_fds: Sequence[int] = ()
+    module: str,
+    arguments: Sequence[str],
+    environment: Mapping[str, str],
+    log: Path,
+    pass_fds: Sequence[int] = (),
+    launcher: Sequence[str] = (),
 ) -> "subprocess.Popen[bytes]":
     """A new interpreter in a process group of its own, so that interrupting a cell does not reach it.
 
@@ -19,7 +24,7 @@ def start_child(
     """
     with log.open("ab") as output:
         return subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", module, *arguments],
+            [*launcher, sys.executable, "-P", "-u", "-m", module, *arguments],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -42,14 +47,10 @@ def die_with_parent(clean_up: Callable[[], None] = lambda: None) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def signal_group(child: "subprocess.Popen[bytes]", number: signal.Signals) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(child.pid, number)
-
-
 def end_child(child: "subprocess.Popen[bytes]") -> None:
     """Kill it and whatever it started."""
-    signal_group(child, signal.SIGKILL)
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(child.pid, signal.SIGKILL)
     child.wait()
     if child.stdin:
         child.stdin.close()

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,14 @@ import psutil
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import link_folder, read_json, remove_folder
 from nbtrain.engines.checkpoints import Checkpoints
-from nbtrain.kernels_support import catalog, failures, gpus, lifeline
+from nbtrain.kernels_support import catalog, failures, gpus, lifeline, mpi
 from nbtrain.kernels_support.event_log import FROM_SCRATCH, EventWriter, read_events
 from nbtrain.kernels_support.folder import ACTIVE, HEARTBEAT_SECONDS, RunFolder, tail
 from nbtrain.kernels_support.models import find_model
 
+_WORKER = "nbtrain.kernels_support.worker"
+# By default glibc gives each large tensor back to the system, and a CPU then spends a third of a step on page faults.
+_KEEP_FREED_MEMORY = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=2147483648:glibc.malloc.hugetlb=1"
 _POLL_SECONDS = 0.05
 _TERMINATE_SECONDS = 5.0
 
@@ -93,20 +97,28 @@ class Supervisor:
         device = self._place()
         count = self.options["procs"] if stage["parallel"] else 1
         logs = [self.folder.logs / f"{number}-{stage['name']}-rank{rank}.log" for rank in range(count)]
-        workers: list[subprocess.Popen[bytes]] = []
+        children: list[subprocess.Popen[bytes]] = []
+        ranks: list[mpi.Rank] = []
         with tempfile.TemporaryDirectory(prefix="nbtrain-") as scratch:
+            arguments = [str(self.folder.path), stage["name"], device, scratch]
             try:
-                for rank, log in enumerate(logs):
-                    arguments = [str(self.folder.path), stage["name"], device, scratch]
-                    workers.append(
-                        lifeline.start_child(
-                            "nbtrain.kernels_support.worker", arguments, self._environment(rank, count), log
-                        )
+                if count > 1 and stage["launcher"] == "mpi":
+                    logs = logs[:1] * count
+                    children.append(
+                        mpi.start(_WORKER, arguments, self._environment(stage, None, count), logs[0], count)
                     )
-                codes = self._watch(workers, Checkpoints(self.folder.stage(stage["name"]) / "checkpoints"))
+                    ranks = [mpi.Rank(children[0], Path(scratch), rank) for rank in range(count)]
+                else:
+                    for rank, log in enumerate(logs):
+                        children.append(
+                            lifeline.start_child(_WORKER, arguments, self._environment(stage, rank, count), log)
+                        )
+                codes = self._watch(ranks or children, Checkpoints(self.folder.stage(stage["name"]) / "checkpoints"))
             finally:
-                for worker in workers:
-                    lifeline.end_child(worker)
+                for mpi_rank in ranks:
+                    mpi_rank.kill()
+                for child in children:
+                    lifeline.end_child(child)
             records = {
                 rank: record for rank in range(count) if (record := read_json(Path(scratch) / f"failure-{rank}.json"))
             }
@@ -130,7 +142,8 @@ class Supervisor:
                 self._wait_in_queue("Waiting for a free GPU")
         return "cuda" if self.lease else "mps" if self.options["device"] == "mps" else "cpu"
 
-    def _environment(self, rank: int, count: int) -> dict[str, str]:
+    def _environment(self, stage: dict[str, Any], rank: int | None, count: int) -> dict[str, str]:
+        """With no rank, mpiexec will number the processes."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         ours = {
@@ -138,9 +151,11 @@ class Supervisor:
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
             "GLOO_SOCKET_IFNAME": loopback,
             "NCCL_SOCKET_IFNAME": loopback,
-            "NBTRAIN_RANK": f"{rank}/{count}",
+            "NBTRAIN_RANK": f"{'mpi' if rank is None else rank}/{count}",
         }
-        if count > 1 or self.options.get("deepspeed"):
+        if stage["launcher"] == "plain":  # A sign table grows in place, which needs the usual allocator.
+            ours["GLIBC_TUNABLES"] = os.environ.get("GLIBC_TUNABLES", _KEEP_FREED_MEMORY)
+        if rank is not None and (count > 1 or self.options.get("deepspeed")):
             ours |= {
                 "RANK": str(rank),
                 "LOCAL_RANK": str(rank),
@@ -153,7 +168,7 @@ class Supervisor:
             ours["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS") or str(max(cores // count, 1))
         return ours
 
-    def _watch(self, workers: "list[subprocess.Popen[bytes]]", checkpoints: Checkpoints) -> dict[int, int]:
+    def _watch(self, workers: Sequence[Any], checkpoints: Checkpoints) -> dict[int, int]:
         """Until all end or one fails. Returns the exit statuses that tell why, or none if a stop had to be forced."""
         grace = float(os.environ.get("NBTRAIN_STOP_SECONDS", "60"))
         deadline = None
@@ -171,13 +186,14 @@ class Supervisor:
             time.sleep(_POLL_SECONDS)
         return {}
 
-    def _terminate(self, workers: "list[subprocess.Popen[bytes]]") -> None:
+    def _terminate(self, workers: Sequence[Any]) -> None:
         print(
             "The workers did not answer the stop request in time, so work since the last checkpoint is lost.",
             flush=True,
         )
         for worker in workers:
-            lifeline.signal_group(worker, signal.SIGTERM)
+            with suppress(ProcessLookupError):
+                os.kill(worker.pid, signal.SIGTERM)
         deadline = time.monotonic() + _TERMINATE_SECONDS
         while time.monotonic() < deadline and any(worker.poll() is None for worker in workers):
             time.sleep(_POLL_SECONDS)
@@ -188,7 +204,7 @@ class Supervisor:
         self._heartbeat("queued", [], reason)
         time.sleep(0.25)
 
-    def _heartbeat(self, status: str, workers: "list[subprocess.Popen[bytes]]", waiting: str | None = None) -> None:
+    def _heartbeat(self, status: str, workers: Sequence[Any], waiting: str | None = None) -> None:
         news = (status, self.stage, waiting)
         if news == self._beat[0] and time.monotonic() - self._beat[1] < HEARTBEAT_SECONDS:
             return

@@ -8,19 +8,28 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import write_json
-from nbtrain.kernels_support import failures, fingerprints, lifeline
+from nbtrain.kernels_support import failures, fingerprints, lifeline, mpi
 from nbtrain.kernels_support.event_log import FROM_SCRATCH, EventWriter
 from nbtrain.kernels_support.folder import RunFolder
 
 _PR_SET_PDEATHSIG = 1
 
 
-def _work(folder: RunFolder, stage_name: str, device: str, scratch: Path, rank: int, world_size: int) -> int:
+def _work(
+    folder: RunFolder,
+    stage_name: str,
+    device: str,
+    scratch: Path,
+    rank: int,
+    world_size: int,
+    leave: Callable[[int], None],
+) -> int:
     from nbtrain.engines.context import Context, Stopped
     from nbtrain.engines.registry import get_engine
     from nbtrain.engines.reporter import plain
@@ -42,7 +51,7 @@ def _work(folder: RunFolder, stage_name: str, device: str, scratch: Path, rank: 
     def leave_if_nothing_to_save() -> None:
         while context.has_work_to_save or not folder.stop_requested():
             time.sleep(0.1)
-        os._exit(failures.STOPPED_CODE)
+        leave(failures.STOPPED_CODE)
 
     def hash_large_files() -> None:
         for described in record["inputs"].values():
@@ -70,23 +79,46 @@ def _work(folder: RunFolder, stage_name: str, device: str, scratch: Path, rank: 
     return 0
 
 
+def _die_with_supervisor(folder: RunFolder) -> None:
+    """For a rank whose parent is mpiexec, which would outlive the supervisor."""
+    while folder.is_alive():
+        time.sleep(0.5)
+    os.killpg(0, signal.SIGKILL)
+
+
 def main() -> None:
-    lifeline.die_with_parent()
+    path, stage, device, scratch = sys.argv[1:]
+    number, count = os.environ["NBTRAIN_RANK"].split("/")
+    under_mpi = number == "mpi"
+    rank, world_size = mpi.own_rank() if under_mpi else int(number), int(count)
+
+    def leave(code: int) -> None:
+        if under_mpi:
+            mpi.sign_in(Path(scratch), rank, code)
+            # mpiexec would take an exit for a crash, and kill a rank that is still writing. The supervisor ends us all.
+            threading.Event().wait()
+        # Libraries' exit handlers can hang on a rank that has gone, and everything of value is on disk.
+        os._exit(code)
+
+    if under_mpi:
+        mpi.sign_in(Path(scratch), rank)
+        threading.Thread(target=_die_with_supervisor, args=(RunFolder(Path(path)),), daemon=True).start()
+        if gpus := os.environ["CUDA_VISIBLE_DEVICES"]:
+            os.environ["CUDA_VISIBLE_DEVICES"] = gpus.split(",")[rank]
+    else:
+        lifeline.die_with_parent()
     if sys.platform == "linux":  # The lifeline is a thread, which native code that holds the GIL can keep waiting.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     faulthandler.enable()
     os.nice(5)  # The notebook stays responsive on a busy machine.
-    path, stage, device, scratch = sys.argv[1:]
-    rank, world_size = map(int, os.environ["NBTRAIN_RANK"].split("/"))
     try:
-        code = _work(RunFolder(Path(path)), stage, device, Path(scratch), rank, world_size)
+        code = _work(RunFolder(Path(path)), stage, device, Path(scratch), rank, world_size, leave)
     except BaseException as error:
         code = 1
         with suppress(OSError):
             write_json(Path(scratch) / f"failure-{rank}.json", failures.record_of(error))
             print(error, file=sys.stderr) if isinstance(error, InputError) else traceback.print_exc()
-    # Libraries' exit handlers can hang on a rank that has gone, and everything of value is on disk.
-    os._exit(code)
+    leave(code)
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ class Finetune(Engine):
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
         from nbtrain.engines.finetune.predictor import FinetunePredictor
 
-        hints = ReadHints(settings.get("encoding"), settings.get("sep"), settings.get("header"))
+        hints = ReadHints.of(settings)
         return FinetunePredictor(model, device, hints, trust_remote_code=settings.get("trust_remote_code", False))
 
 

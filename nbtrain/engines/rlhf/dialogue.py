@@ -46,6 +46,8 @@ class Dialogue:
                 "%rlhf needs a tokenizer that tracks character offsets, and this one does not. Choose another --model."
             )
         self.tokenizer, self.plain = tokenizer, plain
+        self.limits: list[int] | None = None
+        """The most tokens of a prompt and of a whole dialogue that a reward model was trained on, and so reads."""
         self.markers = markers or (None if tokenizer.chat_template or plain else DEFAULT_MARKERS)
         self._eos = tokenizer.eos_token or tokenizer.sep_token
         if self._eos is None:
@@ -68,10 +70,12 @@ class Dialogue:
     @classmethod
     def saved_with(cls, tokenizer: Any, model: str) -> "Dialogue":
         notes = read_notes(Path(model), "rlhf") or {}
-        return cls(tokenizer, notes.get("markers") and tuple(notes["markers"]), plain=notes.get("plain", False))
+        dialogue = cls(tokenizer, notes.get("markers") and tuple(notes["markers"]), plain=notes.get("plain", False))
+        dialogue.limits = notes.get("limits")
+        return dialogue
 
     def save(self, folder: Path, role: str) -> None:
-        write_notes(folder, "rlhf", {"role": role, "markers": self.markers, "plain": self.plain})
+        write_notes(folder, "rlhf", {"role": role, "markers": self.markers, "plain": self.plain, "limits": self.limits})
 
     def prompt_ids(self, prompt: Sequence[Turn]) -> list[int]:
         if self.plain:

@@ -78,7 +78,7 @@ class _DialoguePredictor(Predictor):
     def _rows(self, source: Source) -> tuple[pd.Index, list[Record | None]]:
         """A record for each row, or None where the row is unusable."""
         settings = self._settings
-        table = read_table(source, ReadHints(settings.get("encoding"), settings.get("sep"), settings.get("header")))
+        table = read_table(source, ReadHints.of(settings))
         frame = table.frame.reset_index(drop=True)
         if list(frame.columns) in (["0", "1"], ["0", "1", "2"]):
             frame.columns = pd.Index(["prompt", "chosen", "rejected"][: frame.shape[1]])
@@ -110,7 +110,7 @@ class ActorPredictor(_DialoguePredictor):
 
     def __init__(self, model: str, device: str, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
-        self.model = load_actor(model, self._trust, dropout=True).to(torch_device(device)).eval()
+        self.model = load_actor(model, self._trust).to(torch_device(device)).eval()
         self.dialogue = Dialogue.saved_with(models.load_tokenizer(model, self._trust), model)
         self.model.generation_config.eos_token_id = self.dialogue.end_ids
         self._generator = Generator(

@@ -54,7 +54,7 @@ class RewardModel:
     def __call__(self, prompts: Sequence[Sequence[Turn]], replies: Sequence[str]) -> list[float]:
         most = models.length_limit(self.model.config, self.dialogue.tokenizer)
         rows = [
-            row.fitted(most * 3 // 4, most)
+            row.fitted(*self.dialogue.limits or (most * 3 // 4, most))
             for row in self.dialogue.encode(
                 [(prompt, reply.strip()) for prompt, reply in zip(prompts, replies, strict=True)]
             )

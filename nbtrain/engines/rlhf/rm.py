@@ -36,6 +36,7 @@ class RewardJob(PairJob):
         )
         most = models.length_limit(self.model.config, self.dialogue.tokenizer) if backbone else setup.most
         prompt_most = most * 3 // 4 if backbone else setup.prompt_most
+        self.dialogue.limits = [prompt_most, most]
         super().__init__(
             setup,
             lambda dialogues: [row.fitted(prompt_most, most) for row in self.dialogue.encode(dialogues)],

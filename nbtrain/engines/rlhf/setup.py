@@ -12,6 +12,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.files import new_folder, read_json
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.context import Context
+from nbtrain.engines.course import Outcome
 from nbtrain.engines.findings import Findings
 from nbtrain.engines.model_notes import read_notes
 from nbtrain.engines.results import SIZES, adopt, record_split
@@ -23,22 +24,20 @@ from nbtrain.engines.rlhf.records import Record, transcript
 from nbtrain.engines.rlhf.scoring import is_causal, without_dropout
 from nbtrain.engines.shared import models
 from nbtrain.engines.shared.job import Job
-from nbtrain.engines.shared.loop import Outcome, fit
+from nbtrain.engines.shared.loop import fit
 from nbtrain.engines.shared.ranks import join
 
-_LR_FACTORS = {"sft": 1.0, "rm": 0.5, "dpo": 0.1, "ppo": 0.2}
+_LR_FACTORS = {"sft": 1.0, "rm": 0.5, "dpo": 0.1, "ppo": 1.0}
 
 
-def load_actor(name: str, trust: bool, *, dropout: bool = False, keep_adapter: bool = False) -> Any:
+def load_actor(name: str, trust: bool, *, keep_adapter: bool = False) -> Any:
     config = models.load_config(name, trust)
     if not is_causal(config):
         raise InputError(
             f"A {config.model_type} model cannot write replies. "
             "Give --model a causal language model; this one could be --rm-model."
         )
-    return models.load_model(
-        AutoModelForCausalLM, name, config if dropout else without_dropout(config), trust, keep_adapter=keep_adapter
-    )
+    return models.load_model(AutoModelForCausalLM, name, without_dropout(config), trust, keep_adapter=keep_adapter)
 
 
 def load_scorer(name: str, trust: bool, *, keep_adapter: bool = False) -> Any:
@@ -134,12 +133,12 @@ class Setup:
     def encode(self, dialogues: list[tuple[Any, str]]) -> list[Encoded]:
         return [row.fitted(self.prompt_most, self.most) for row in self.dialogue.encode(dialogues)]
 
-    def trainable(self, load: Any, variant: str, start: str, **settings: Any) -> Any:
+    def trainable(self, load: Any, variant: str, start: str) -> Any:
         """The variant as the last checkpoint has it, or else the starting model with any adapters."""
         self.context.report.progress("Loading the model")
         if last := self.context.checkpoints.last():
-            return load(str(last.path / "models" / variant), self.trust, keep_adapter=True, **settings)
-        model = load(start, self.trust, **settings)
+            return load(str(last.path / "models" / variant), self.trust, keep_adapter=True)
+        model = load(start, self.trust)
         if load is load_actor:
             models.fit_vocabulary(model, self.dialogue.tokenizer)
         return models.add_lora(model, self.options.lora) if self.options.lora else model

@@ -75,7 +75,7 @@ class SftJob(Job):
         )
         self.lengths, self.eval_rows = lengths_of(self.train), len(self.held)
         self._show_trained_tokens()
-        self.model = setup.trainable(load_actor, "sft", setup.start, dropout=True)
+        self.model = setup.trainable(load_actor, "sft", setup.start)
         self.scorer = TokenScorer(without_wrapper(self.model))
 
     def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:

@@ -26,6 +26,9 @@ def checked_settings(decoding: Mapping[str, Any]) -> dict[str, Any]:
         if name not in known:
             raise InputError(f"{name} is not a decoding setting.{did_you_mean(name, known)}")
     settings = {name: value for name, value in decoding.items() if value is not None}
+    for name, value in settings.items():
+        if isinstance(value, int) and name.endswith(("temperature", "_penalty", "_p")):
+            settings[name] = float(value)  # transformers refuses temperature=2.
     if "max_length" not in settings:
         settings.setdefault("max_new_tokens", DEFAULT_NEW_TOKENS)
     return settings

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoConfig, AutoTokenizer
+from transformers.activations import NewGELUActivation
 
 from nbtrain.core.errors import InputError, listing
 
@@ -81,6 +82,7 @@ def load_model(auto_class: Any, name: str, config: Any, trust_remote_code: bool,
         )
     new_weights = [*loaded["missing_keys"], *(key for key, *_ in loaded["mismatched_keys"])]
     model.new_modules = sorted({key.rpartition(".")[0] for key in new_weights})
+    _fuse_gelu(model)
     if not adapter.is_dir():
         print(f"Loaded {name}. Newly initialised: {listing(model.new_modules) or 'nothing'}.", flush=True)
         return model
@@ -88,6 +90,13 @@ def load_model(auto_class: Any, name: str, config: Any, trust_remote_code: bool,
 
     model = PeftModel.from_pretrained(model, adapter, is_trainable=keep_adapter)
     return model if keep_adapter else model.merge_and_unload()
+
+
+def _fuse_gelu(model: Any) -> None:
+    """GPT-2 spells its activation out in eight operations. torch has the same formula in one."""
+    for name, module in list(model.named_modules()):
+        if isinstance(module, NewGELUActivation):
+            model.set_submodule(name, torch.nn.GELU(approximate="tanh"))
 
 
 def fit_vocabulary(model: Any, tokenizer: Any) -> None:

@@ -8,14 +8,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from nbtrain.engines.context import Context, Due, Ranks
+from nbtrain.engines.context import Context, Due, EvaluationInterrupted, Ranks
 
 # One rank may tokenise or write for hours while the others wait. The supervisor notices a dead rank.
 _PATIENCE = timedelta(days=1)
-
-
-class EvaluationInterrupted(Exception):
-    """A stop was requested. The evaluation is repeated on resume."""
 
 
 class TorchRanks(Ranks):

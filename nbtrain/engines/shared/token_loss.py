@@ -12,7 +12,8 @@ import torch
 from torch.nn import functional
 
 IGNORED = -100
-_CHUNK_LOGITS = 1 << 24
+_CHUNK_LOGITS = 1 << 25
+_MEAN_ROWS = 2000
 
 
 def next_token_labels(ids: torch.Tensor, trained: torch.Tensor) -> torch.Tensor:
@@ -85,7 +86,7 @@ def _scores(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     log_p = logits.log_softmax(-1)
     own = log_p.gather(1, labels[:, None])[:, 0]
     with torch.no_grad():
-        entropy = -torch.einsum("nv,nv->n", log_p.exp(), log_p)
+        entropy = -log_p.exp().mul_(log_p).sum(-1)
         is_top = (own >= log_p.amax(-1)).float()
     return torch.stack([own, entropy, is_top], dim=1)
 
@@ -96,23 +97,22 @@ def _chunks(rows: int, vocabulary: int) -> Iterator[slice]:
 
 
 class _Layer:
-    """The vocabulary layer in the dtype that autocast asks for, with its gradients summed in float32."""
+    """The vocabulary layer in the dtype that autocast asks for, and the sums of its gradients."""
 
     def __init__(
         self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype
     ) -> None:
-        if dtype != weight.dtype:
-            # GPT-2's logits share an offset near -100, where bf16 steps by 0.5. Softmax ignores the offset, so drop it.
-            weight = torch.sub(weight, weight.mean(0), out=torch.empty_like(weight, dtype=dtype))
         self.hidden, self.weight = hidden.to(dtype), weight.to(dtype)
         self.bias = None if bias is None else bias.to(dtype)
+        if dtype != weight.dtype:
+            # GPT-2's logits share an offset near -100, where bf16 steps by 0.5. Softmax ignores the offset, so drop it.
+            self.weight -= weight[:: len(weight) // _MEAN_ROWS + 1].mean(0).to(dtype)
         self.gradients: list[torch.Tensor | None] = [None, None, None]
 
     def want_gradients(self, needed: tuple[bool, ...]) -> None:
         parts = (self.hidden, self.weight, self.bias)
         self.gradients = [
-            torch.zeros_like(part, dtype=torch.float32) if need and part is not None else None
-            for part, need in zip(parts, needed[:3], strict=True)
+            torch.zeros_like(part) if need else None for part, need in zip(parts, needed[:3], strict=True)
         ]
 
     def logits(self, rows: slice) -> torch.Tensor:
@@ -125,10 +125,8 @@ class _Layer:
         of_logits = of_logits.to(self.weight.dtype)
         if of_hidden is not None:
             of_hidden[rows] = of_logits @ self.weight
-        if of_weight is not None and of_logits.dtype == torch.float32:
+        if of_weight is not None:
             of_weight.addmm_(of_logits.T, self.hidden[rows])
-        elif of_weight is not None:
-            of_weight += of_logits.T @ self.hidden[rows]
 
 
 def _compute_dtype(weight: torch.Tensor) -> torch.dtype:

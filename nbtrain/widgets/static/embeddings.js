@@ -50,7 +50,7 @@ export function createEmbeddings(actions) {
   function choose(test, reason) {
     chosen = test && [...colours.keys()].filter(test);
     const rows = (chosen ?? []).map((n) => points.rows?.[n]).filter((row) => row !== undefined);
-    actions.select({ stage, rows }, chosen && `${figure(chosen.length)} ${chosen.length === 1 ? "point" : "points"} ${reason}`);
+    actions.select({ stage, rows }, chosen && points.rows && `${figure(chosen.length)} ${chosen.length === 1 ? "point" : "points"} ${reason}`);
     draw();
   }
 
@@ -63,7 +63,7 @@ export function createEmbeddings(actions) {
     const { classes, values } = points;
     const swatch = (background) => el("i.swatch", { style: { background } });
     const entry = (name, value) => el("button.quiet", { onclick: () => choose((n) => values[n] === value, `labelled ${name}`) }, swatch(PALETTE[value % PALETTE.length]), name);
-    const range = () => el("span", {}, figure(Math.min(...values)), el("i.ramp"), figure(Math.max(...values)));
+    const range = () => el("span", {}, points.meaning && `${points.meaning}: `, figure(Math.min(...values)), el("i.ramp"), figure(Math.max(...values)));
     fill(legend, classes ? classes.slice(0, 30).map(entry) : range(), el("span.hint", {}, "Drag to select."));
   }
 

@@ -55,7 +55,7 @@ function cellsOf(table, actions) {
 
 function linesChart({ title, columns, rows }) {
   const chart = createChart();
-  const series = columns.slice(1).map((name, n) => ({ name, training: name === "ideal", points: rows.map((row) => [row[0], row[n + 1]]).filter(([, y]) => y !== null) }));
+  const series = columns.slice(1).map((name, n) => ({ name, training: n > 0, points: rows.map((row) => [row[0], row[n + 1]]).filter(([, y]) => y !== null) }));
   chart.update({ title, x: columns[0], series });
   return chart.element;
 }

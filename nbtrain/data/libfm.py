@@ -1,0 +1,43 @@
+"""libFM's and libSVM's "label index:value ..." lines, and libFFM's "label field:index:value ..."."""
+
+import math
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core.errors import InputError
+from nbtrain.data.encodings import open_text
+
+_LINE = re.compile(r"\s*[+-]?[\d.]+(\s+(\w+:){1,2}[\d.eE+-]+)+\s*(#.*)?", re.DOTALL)
+
+
+def is_libfm(path: Path, encoding: str | None) -> bool:
+    with open_text(path, encoding, newline=None) as file:
+        lines = [line for line in islice(file, 3) if line.strip() and not line.startswith("#")]
+    return bool(lines) and all(_LINE.fullmatch(line) for line in lines)
+
+
+def read_records(path: Path, encoding: str | None) -> Iterator[dict[str, Any]]:
+    """A `label`, and a list of `features` or a list for each field. A value other than 1 joins its index, coarsely."""
+    with open_text(path, encoding, newline=None) as file:
+        for number, line in enumerate(file, 1):
+            if not (words := line.partition("#")[0].split()):
+                continue
+            record: dict[str, Any] = {"label": words[0]}
+            for word in words[1:]:
+                *names, text = word.split(":")
+                try:
+                    if (value := float(text)) and names[-1]:
+                        feature = (
+                            names[-1]
+                            if value == 1
+                            else f"{names[-1]}:{math.copysign(2 ** (round(2 * math.log2(abs(value))) / 2), value):.3g}"
+                        )
+                        record.setdefault(f"field{names[0]}" if len(names) > 1 else "features", []).append(feature)
+                except (ValueError, IndexError, OverflowError):
+                    raise InputError(
+                        f"{path}, line {number}: {word!r} is not index:value. Mend or remove it."
+                    ) from None
+            yield record

@@ -1,0 +1,1 @@
+"""%widedeep: click models on unbounded ids, with a sparse table sharded over MPI ranks."""

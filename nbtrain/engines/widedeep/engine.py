@@ -1,0 +1,98 @@
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from nbtrain.data.columns import align, quoted
+from nbtrain.data.labels import Labels
+from nbtrain.data.sources import ReadHints, Source
+from nbtrain.data.splits import default_fraction
+from nbtrain.data.tables import Table, TableReader
+from nbtrain.engines.base import Engine, Predictor, Stage
+from nbtrain.engines.findings import Findings
+from nbtrain.engines.options import RUN_PREFIX
+from nbtrain.engines.progress import choose_metric
+from nbtrain.engines.widedeep import profile
+from nbtrain.engines.widedeep.options import METRICS, WideDeepOptions
+from nbtrain.engines.widedeep.schema import Schema
+
+MOST_HELD_OUT = 200_000
+_QUICK_ROWS = 2000
+_TRAIN = Stage("train", "nbtrain.engines.widedeep.training:train", frozenset({"test"}), ("model",), launcher="mpi")
+_TEST = Stage("test", "nbtrain.engines.widedeep.predictor:test", parallel=False)
+
+
+class WideDeep(Engine):
+    name = extra = "widedeep"
+    summary = "Train a wide & deep model of clicks, or of any yes-or-no outcome, on ids without limit."
+    options = WideDeepOptions
+    requires = ("tensorflow", "keras", "numba", "sklearn")
+
+    def check(self, options: WideDeepOptions, *, thorough: bool) -> tuple[WideDeepOptions, Findings]:
+        findings = Findings()
+        options = dataclasses.replace(options, best_by=choose_metric(options.best_by, METRICS))
+        table = profile.sample(options, profile.SAMPLE_ROWS if thorough else _QUICK_ROWS, findings)
+        if options.model:  # The earlier model's slots and label hold, and it may still be training.
+            if not options.model.startswith(RUN_PREFIX):
+                _check_columns(options.data, Schema.load(Path(options.model)), options.read_hints)
+            return options, findings
+        label = profile.find_label(table, options)
+        findings.choices += [] if options.label else [f"--label {quoted(label)}"]
+        classes = profile.find_classes(table, label, options, may_read_on=thorough)
+        if classes and not options.positive and (table.whole or Labels(classes).names[1].lower() in ("1", "true")):
+            findings.choices.append(f"--positive {quoted(Labels(classes).names[1])}")
+        # A few rows cannot show that a column is a row id, so a quick look drops none.
+        schema = profile.build_schema(
+            table,
+            label,
+            classes or [0, 1],
+            options if table.whole or thorough else _lenient(options, table, label),
+            findings,
+        )
+        for source in (options.eval, options.test):
+            if isinstance(source, Source) and (table.whole or thorough):
+                _check_columns(source, schema, options.read_hints)
+        if thorough:
+            _count(options, findings)
+        return dataclasses.replace(options, label=label), findings
+
+    def stages(self, options: WideDeepOptions) -> list[Stage]:
+        return [_TRAIN, _TEST] if options.test else [_TRAIN]
+
+    def packages(self, options: Any) -> dict[str, str]:
+        return super().packages(options) | ({"mpi4py": self.extra} if getattr(options, "procs", 1) > 1 else {})
+
+    def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
+        from nbtrain.engines.widedeep.predictor import WideDeepPredictor
+
+        return WideDeepPredictor(Path(model), ReadHints.of(settings))
+
+    def inputs(self, value: Any) -> Any:
+        is_one_row = isinstance(value, Mapping) and not all(isinstance(item, list) for item in value.values())
+        return super().inputs([value] if is_one_row else value)
+
+
+def _lenient(options: WideDeepOptions, table: Table, label: str) -> WideDeepOptions:
+    others = [name for name in table.frame.columns if name != label]
+    return options if options.wide is not None else dataclasses.replace(options, wide=others)
+
+
+def _check_columns(source: Source, schema: Schema, hints: ReadHints) -> None:
+    reader = TableReader(source, hints, (schema.label,))
+    if (head := next(reader.chunks(100), None)) is not None and not reader.is_sparse:
+        align(Table(source.name, head), [*schema.inputs, schema.label], schema.columns, schema.label, from_file=True)
+
+
+def _count(options: WideDeepOptions, findings: Findings) -> None:
+    def rows(source: Source) -> int:
+        return sum(map(len, TableReader(source, options.read_hints, (options.label or "",)).chunks()))
+
+    total = min(rows(options.data), options.limit or 2**63)
+    if isinstance(options.eval, Source):
+        findings.train_rows, findings.eval_rows = total, rows(options.eval)
+    else:
+        held = round(total * (options.eval or default_fraction(total, MOST_HELD_OUT)))
+        findings.train_rows, findings.eval_rows = total - held, held
+
+
+ENGINE = WideDeep()

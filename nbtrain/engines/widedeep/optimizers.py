@@ -1,0 +1,67 @@
+"""The sparse optimisers. A row is [show, click, age, wide weight, vector..., the optimiser's state...]."""
+
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+SHOW, CLICK, AGE, WEIGHTS = 0, 1, 2, 3
+DEFAULT_LR = {"adagrad": 0.05, "adam": 0.002, "ftrl": 0.05}
+EPSILON = 1e-8
+# Where the accumulators start. A vector's gradient has come through the dense layers, and is much the smaller.
+WIDE_START, VECTOR_START = 1.0, 0.1
+BETA1, BETA2 = 0.9, 0.999
+FTRL_BETA, FTRL_L1, FTRL_L2 = 1.0, 0.1, 1.0
+
+
+def state_size(optimizer: str, width: int) -> int:
+    return 2 if optimizer == "adagrad" else 2 * width
+
+
+@njit(cache=True, fastmath=True)
+def adagrad(table: Any, rows: Any, gradients: Any, lr: float) -> None:
+    """One accumulator for the wide weight and one for the whole vector."""
+    width = gradients.shape[1]
+    for number, index in enumerate(rows):
+        row, gradient = table[index], gradients[number]
+        for part in range(2 if width > 1 else 1):
+            first, end = (0, 1) if part == 0 else (1, width)
+            squares = 0.0
+            for at in range(first, end):
+                squares += gradient[at] ** 2
+            row[WEIGHTS + width + part] += squares / (end - first)
+            rate = lr / (EPSILON + np.sqrt((VECTOR_START if part else WIDE_START) + row[WEIGHTS + width + part]))
+            for at in range(first, end):
+                row[WEIGHTS + at] -= rate * gradient[at]
+
+
+@njit(cache=True, fastmath=True)
+def adam(table: Any, rows: Any, gradients: Any, lr: float) -> None:
+    """Without bias correction, since rows have no common step count."""
+    width = gradients.shape[1]
+    for number, index in enumerate(rows):
+        row = table[index]
+        for at in range(width):
+            gradient, mean, square = gradients[number, at], WEIGHTS + width + at, WEIGHTS + 2 * width + at
+            row[mean] = BETA1 * row[mean] + (1 - BETA1) * gradient
+            row[square] = BETA2 * row[square] + (1 - BETA2) * gradient**2
+            row[WEIGHTS + at] -= lr * row[mean] / (EPSILON + np.sqrt(row[square]))
+
+
+@njit(cache=True, fastmath=True)
+def ftrl(table: Any, rows: Any, gradients: Any, lr: float) -> None:
+    """FTRL-proximal with `lr` as its alpha. The vector has no L1 term: at zero it would get no gradient to leave by."""
+    width = gradients.shape[1]
+    for number, index in enumerate(rows):
+        row = table[index]
+        for at in range(width):
+            gradient, z, n = gradients[number, at], WEIGHTS + width + at, WEIGHTS + 2 * width + at
+            if row[n] == 0 and row[z] == 0:  # The z that gives the weight that the row was born with.
+                row[z] = -row[WEIGHTS + at] * (FTRL_BETA / lr + FTRL_L2)
+            row[z] += gradient - (np.sqrt(row[n] + gradient**2) - np.sqrt(row[n])) / lr * row[WEIGHTS + at]
+            row[n] += gradient**2
+            excess = max(abs(row[z]) - (FTRL_L1 if at == 0 else 0.0), 0.0)
+            row[WEIGHTS + at] = -np.sign(row[z]) * excess / ((FTRL_BETA + np.sqrt(row[n])) / lr + FTRL_L2)
+
+
+UPDATES = {"adagrad": adagrad, "adam": adam, "ftrl": ftrl}

@@ -1,0 +1,104 @@
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from nbtrain.core.errors import InputError
+from nbtrain.core.kinds import Choice, Function, Names, Number, Text, Whole
+from nbtrain.core.options import option
+from nbtrain.engines.options import Model, Options
+
+METRICS = ("auc", "logloss", "accuracy")
+
+
+class Columns(Names):
+    """An empty text is no columns."""
+
+    def convert(self, value: Any) -> list[str]:
+        return [name for name in super().convert(value) if name]
+
+
+class Sizes(Columns):
+    def convert(self, value: Any) -> list[Any]:
+        return [Whole().convert(size) for size in super().convert(value)]
+
+
+def _columns(help: str) -> Any:
+    return option(None, Columns("COLUMN,..."), help, group="Data")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WideDeepOptions(Options):
+    label: str | None = option(
+        None, Text("COLUMN"), "The column with two values to predict. Default: inferred.", group="Data"
+    )
+    positive: str | None = option(
+        None,
+        Text("LABEL"),
+        "The label whose probability is predicted. Default: 1 or true, else the rarer.",
+        group="Task",
+    )
+    class_weight: str | None = option(
+        None,
+        Choice("balanced"),
+        "Weigh each class by the inverse of its frequency. Probabilities are then not calibrated.",
+        group="Task",
+    )
+    wide: list[str] | None = _columns('The slots of the linear part. Default: all; "" is none.')
+    deep: list[str] | None = _columns('The slots of the deep part. Default: all; "" is none.')
+    cross: list[str] | None = option(
+        None, Columns("A:B,..."), "Combinations of columns, as more slots of the linear part.", group="Data"
+    )
+    ignore: list[str] | None = _columns("Columns to leave out.")
+    categorical: list[str] | None = _columns("Columns whose numbers are codes.")
+    numeric: list[str] | None = _columns("Columns that are quantities.")
+
+    model: str | None = option(
+        None, Model(), "An earlier run, as run:NAME, or its export, to go on from with new data.", group="Model"
+    )
+    arch: str = option("widedeep", Choice("widedeep", "deepfm", "dcn"), "The dense part.", group="Model")
+    tower: Callable[..., Any] | None = option(
+        None, Function(), "In place of --arch: f(embeddings, numbers), from Keras tensors to a logit.", group="Model"
+    )
+    embed_size: int = option(8, Whole(most=1024), "The length of each sign's vector.", group="Model")
+    hidden_size: list[int] | None = option(
+        None, Sizes("N,..."), "The dense layers. Default: 512,256,256.", group="Model"
+    )
+
+    optimizer: str = option(
+        "adagrad",
+        Choice("adagrad", "adam", "ftrl"),
+        "For the sparse table. The dense part uses Adam at --lr.",
+        group="Training",
+    )
+    sparse_lr: float | None = option(
+        None,
+        Number(above=0),
+        "The table's learning rate. Default: chosen for the optimiser.",
+        group="Training",
+        changeable=True,
+    )
+    show_decay: float = option(
+        0.98, Number(above=0, most=1), "Show and click counts are multiplied by this after each pass.", group="Training"
+    )
+    min_show: float = option(
+        0.0, Number(least=0), "After each pass, evict signs whose show count is below this.", group="Training"
+    )
+    max_age: int | None = option(
+        None, Whole(), "After each pass, evict signs that this many passes in a row have not seen.", group="Training"
+    )
+    show_slot: str | None = option(
+        None,
+        Text("COLUMN"),
+        "The slot for the Embeddings tab. Default: one with many values.",
+        group="Evaluation",
+        identifies=False,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tower and self.arch != "widedeep":
+            raise InputError("--tower takes the place of --arch. Keep one.")
+        if both := set(self.categorical or ()) & set(self.numeric or ()):
+            raise InputError(f"{min(both)} is in both --categorical and --numeric. Keep one.")
+        if self.wide == [] and self.deep == [] and not self.cross:
+            raise InputError("--wide and --deep are both empty, so the model would have no input. Leave one out.")
