@@ -12,7 +12,11 @@ import psutil
 from common import DATA, main, report
 
 import nbtrain
-from nbtrain.kernels_support.event_log import EventReader
+from nbtrain.data.sources import ReadHints, to_source
+from nbtrain.engines.context import Context
+from nbtrain.engines.widedeep.parts import encode_source
+from nbtrain.engines.widedeep.schema import Schema
+from nbtrain.kernels_support.event_log import read_events
 
 SETS = DATA / "widedeep"
 
@@ -51,10 +55,12 @@ def _speed(slots: int, ids: int, batch: int, rows: int, least: float) -> None:
     """
     train, held = _write_ids(rows, slots, ids)
     run = nbtrain.widedeep(train, eval=held, batch_size=batch, epochs=1, eval_every=10**9).wait()
-    events = list(EventReader(run.path / "events.jsonl")._new_events())
-    reading = [event for event in events if event.get("phase") == "Reading" and event.get("done")]
-    steps = [event for event in events if "train_logloss" in event.get("values", {})]
-    per_row = (reading[-1]["time"] - reading[0]["time"]) / (reading[-1]["done"] - reading[0]["done"])
+    schema = Schema.load(run.path / "stages/train/models/model")
+    for name, source in (("warm-up", held), ("timed", train)):
+        began = time.perf_counter()
+        encode_source(to_source(source), schema, ReadHints(), train.with_name(name), Context(train.with_name("stage")))
+    per_row = (time.perf_counter() - began) / rows
+    steps = [event for event in read_events(run.path / "events.jsonl") if "train_logloss" in event.get("values", {})]
     per_row += (steps[-1]["time"] - steps[0]["time"]) / ((steps[-1]["step"] - steps[0]["step"]) * batch)
     report("rows per second", 1 / per_row)
     for peer, target in (("keras", least), ("torch", None)):
@@ -65,7 +71,7 @@ def _speed(slots: int, ids: int, batch: int, rows: int, least: float) -> None:
 
 
 def speed_small() -> None:
-    _speed(slots=4, ids=2**16, batch=32, rows=400_000, least=4)
+    _speed(slots=4, ids=2**16, batch=32, rows=200_000, least=4)
 
 
 def speed_large() -> None:

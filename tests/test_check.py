@@ -154,3 +154,21 @@ def test_splits_are_seeded_stratified_and_honest():
     assert days[held].min() > days[~held].max()
     with pytest.raises(InputError, match="day or the month first"):
         hold_out(3, 0.3, 0, times=pd.Series(["01/02/2024", "02/01/2024", "03/01/2024"], name="when"))
+
+
+def test_a_rare_class_is_evaluated():
+    assert check(REVIEWS[:100].assign(label=[0] * 96 + [1] * 4)).tables["Labels"]["eval"].tolist() == [9, 1]
+
+
+def test_the_one_other_column_is_the_label():
+    prices = np.random.default_rng(0).permutation(200) * 7
+    assert "--task regress" in check(REVIEWS[["text"]].assign(price=prices)).choices
+    intents = ["I would like a refund please", "I want to book a table"] * 100
+    assert "--label intent" in check(pd.DataFrame({"utterance": REVIEWS["text"], "intent": intents})).choices
+
+
+def test_a_large_sorted_file_is_not_judged_by_its_head(monkeypatch):
+    monkeypatch.setattr("nbtrain.data.tables._QUICK_BYTES", 10)
+    monkeypatch.setattr("nbtrain.data.tables._QUICK_ROWS", 20)
+    REVIEWS.assign(label=np.arange(200) // 25 / 2).to_csv("sorted.csv", index=False)
+    assert "--task regress" in check("sorted.csv").choices

@@ -103,7 +103,9 @@ def test_the_split_is_reproducible_and_keeps_evaluation_prompts_out(stages, size
     assert [len(part) for part in parts.train.values()] == sizes
     trained = [record for part in parts.train.values() for record in part]
     assert len({record.index for record in trained}) == 198
-    assert not {record.question for record in trained} & {record.question for record in parts.held}
+    assert not {record.question for record in trained} & {
+        record.question for part in parts.held.values() for record in part
+    }
 
 
 def test_replaced_and_separate_data_are_kept_apart_too():
@@ -206,3 +208,32 @@ def test_ranked_outputs_give_all_their_pairs(public_data):
     path = public_data / "rlhf/oasst_zh/oaast_rm_zh.json"
     distinct = [len({reply.strip() for reply in row["output"]}) for row in json.loads(Path(path).read_text())]
     assert sum(len(record.pairs) for record in read(path)[0]) == sum(n * (n - 1) // 2 for n in distinct)
+
+
+@pytest.mark.parametrize(
+    ("row", "said"),
+    [
+        ({"input": "2+2?", "output": "4"}, ["2+2?", "4"]),
+        ({"Instruction": "Translate", "Input": "chat", "Output": "cat"}, ["Translate\nchat", "cat"]),
+        (
+            {
+                "system": "Be brief",
+                "messages": json.dumps([{"role": "user", "content": "😀", "name": None}, assistant("Hi")], indent=1),
+            },
+            ["Be brief", "😀", "Hi"],
+        ),
+        (
+            {"prompt": "Write a play", "chosen": "User: hi\nAssistant: hello"},
+            ["Write a play", "User: hi\nAssistant: hello"],
+        ),
+        ({"instruction": "Why?", "output": "So", "history": TURNS[:2]}, ["Hi", "Hello", "Why?", "So"]),
+    ],
+)
+def test_no_part_of_a_prompt_is_lost_or_doubled(row, said):
+    [record], _ = read([row])
+    assert [*(turn["content"] for turn in record.prompt), record.reply] == said
+
+
+def test_a_stage_with_data_of_another_kind_holds_out_its_own():
+    report = nbtrain.rlhf(PAIRS[["prompt", "chosen"]][:100], rm_data=PAIRS[100:], check=True)
+    assert report.tables["Stages"].iloc[1].tolist() == ["rm (pairs)", 108, 12]

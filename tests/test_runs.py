@@ -43,6 +43,9 @@ def test_a_whole_run(bert, capsys, monkeypatch):
     assert run.predict(["the soup was fine", "the winter was fine"])["prediction"].tolist() == ["food", "weather"]
     assert run.predict("the soup was fine").shape == (1, 4)
     assert len(run.predict([])) == 0
+    assert run.predict(frame[:2].assign(own=type("Own", (), {})())).index.tolist() == ["r0", "r1"]
+    with pytest.raises(InputError, match="no column 'text'"):
+        run.predict(frame.assign(id=1)[["id"]])
     assert (run.status, processes_of(run)) == ("done", [])
     assert (run.metrics["accuracy"], run.metrics["train_rows"], run.metrics["eval_rows"]) == (1, 180, 20)
     assert run.predictions["truth"].equals(frame.loc[run.predictions.index, "label"].rename("truth"))
@@ -89,7 +92,7 @@ def test_a_whole_run(bert, capsys, monkeypatch):
     assert moved.predictions.equals(tested.predictions)
     with pytest.raises(InputError, match="cannot change seed"):
         moved.resume(seed=3)
-    assert moved.resume(epochs=9).wait().history["epoch"].max() == 9
+    assert moved.resume(max_steps=108).wait().history["epoch"].max() == 9
     assert tested.history["epoch"].max() == 8
 
 
@@ -149,7 +152,9 @@ def test_an_exception_in_the_worker_is_the_cause(bert):
 
 def test_a_stuck_worker_is_ended_and_a_deleted_run_ends_itself(bert, monkeypatch):
     monkeypatch.setenv("NBTRAIN_STOP_SECONDS", "0.5")
-    run = nbtrain.finetune(easy(), model=bert, **ENDLESS)
+    run = nbtrain.finetune(easy(), model=bert, precision="fp16", **ENDLESS).stop()
+    # The line decides the placement, also when it resumes.
+    assert nbtrain.finetune(easy(), model=bert, **ENDLESS).options["precision"] == "auto"
     psutil.Process(until(lambda: state_of(run).get("workers"))[0]).suspend()
     assert (run.stop().status, processes_of(run)) == ("stopped", [])
     with pytest.raises(InputError, match="saved no model"):

@@ -27,6 +27,11 @@ def test_an_id_has_one_sign_however_it_arrives():
     assert len({*signs_of([None, np.nan, "", []]), *signs_of([np.nan]), *signs_of([None], dtype="Int64")}) == 1
 
 
+def test_a_file_gives_the_signs_of_its_dataframe():
+    assert signs_of(["true", "False", "NA"]) == signs_of([True, False, None], dtype=object)
+    assert len(signs_of([{1, 2}, {"a": 1}, [[1], [2]]])) == 5
+
+
 def test_huge_ids_stay_exact():
     for base in (2**53, 2**63, 2**70):
         signs = signs_of([base, base + 1])

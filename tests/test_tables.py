@@ -15,6 +15,7 @@ from nbtrain import InputError
 from nbtrain.data import plain_text, snapshots
 from nbtrain.data.sources import ReadHints, to_source
 from nbtrain.data.tables import TableReader, read_table
+from nbtrain.data.values import parse_list
 
 ROWS = pd.DataFrame(
     {
@@ -238,3 +239,52 @@ def test_a_snapshot_keeps_the_index_and_the_types():
 )
 def test_public_files_give_every_row(public_data, name, rows, columns):
     assert read(os.fspath(public_data / name)).frame.shape == (rows, columns)
+
+
+def test_large_integers_with_gaps_stay_exact():
+    import polars
+    import pyarrow
+
+    columns = {"id": [2**60 + 1, None, 2**60 + 2]}
+    rows = [{"id": value} for value in columns["id"]]
+    for value in (
+        columns,
+        rows,
+        pyarrow.table(columns),
+        polars.DataFrame(columns),
+        write("a.jsonl", "\n".join(map(json.dumps, rows))),
+    ):
+        assert read(value).frame["id"].dropna().tolist() == [2**60 + 1, 2**60 + 2]
+
+
+def test_a_stray_quote_far_into_a_tsv_loses_no_row(monkeypatch):
+    monkeypatch.setattr("nbtrain.data.delimited._HEAD_CHARACTERS", 2000)
+    texts = ["plain text"] * 500 + ['"he said so', "between", 'it was 12"', '"Jaws" is great']
+    assert (
+        read(write("a.tsv", "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts))).frame["text"].tolist()
+        == texts
+    )
+
+
+def test_odd_heads_and_codes():
+    assert read(write("a.csv", "# exported, by a tool\ntext,label\na b,1.1\nc d,1.10\n")).frame["label"].tolist() == [
+        "1.1",
+        "1.10",
+    ]
+    assert len(read(write("b.csv", "great food\nbad service\n")).frame) == 2
+
+
+@pytest.mark.parametrize("names", [("train-0-of-1.csv", "test-0-of-1.csv"), ("train/part-0.csv", "dev/part-0.csv")])
+def test_a_folder_of_splits_is_not_pooled(names):
+    for name in names:
+        (Path("set") / name).parent.mkdir(parents=True, exist_ok=True)
+        ROWS.to_csv(Path("set") / name)
+    with pytest.raises(InputError, match="both training and held-out"):
+        read("set")
+
+
+def test_lists_as_a_csv_file_holds_them():
+    words = ["John", "it's", 'a "b"']
+    for text in (str(words), json.dumps(words), str(np.array(words, dtype=object))):
+        assert parse_list(text) == words
+    assert parse_list("[MASK] is [MASK]") is None

@@ -15,9 +15,9 @@ from nbtrain import InputError
 from nbtrain.data import samples, snapshots
 from nbtrain.data.sources import ReadHints, to_source
 from nbtrain.data.tables import read_table
-from nbtrain.engines.context import Stopped
-from nbtrain.engines.widedeep import parts
-from nbtrain.engines.widedeep.schema import Schema
+from nbtrain.engines.context import Context, Stopped
+from nbtrain.engines.widedeep import feed, parts
+from nbtrain.engines.widedeep.schema import Schema, Slot
 
 CLICKS = samples.make("clicks")
 
@@ -72,9 +72,9 @@ def test_it_learns_what_logistic_regression_cannot_and_an_export_serves_without_
     served = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert list(map(float, served)) == pytest.approx(result["prediction"].tolist(), abs=1e-5)
 
-    next_day = widedeep(rows[:2000], "next", eval=rows, model="click-model", hidden_size="64,64", max_steps=1)
+    next_day = widedeep(rows[:2000], "next", eval=rows, model="click-model", hidden_size=None, max_steps=1)
     assert next_day.curve("auc")[0] == pytest.approx(done.metrics["auc"], abs=1e-5)
-    with pytest.raises(InputError, match="same --arch"):
+    with pytest.raises(InputError, match="has --hidden-size"):
         widedeep(rows, "other", model="click-model")
 
 
@@ -199,7 +199,7 @@ def test_criteo_and_avazu_as_they_are(public_data):
         done.predict(by_hand)["prediction"].tolist()
     )
     assert done.metrics["auc"] > 0.68
-    assert re.search("Left out id.*Left out hour", repr(nbtrain.widedeep(folder / "avazu/train.csv", check=True)))
+    assert re.search("(?s)Left out id.*Left out hour", repr(nbtrain.widedeep(folder / "avazu/train.csv", check=True)))
 
 
 def test_two_ranks_agree_with_one_and_die_together():
@@ -225,12 +225,31 @@ def test_two_ranks_agree_with_one_and_die_together():
     until(lambda: run.status == "failed" and not processes_of(run), 5)
 
     # The checkpoint of two ranks goes on with three, which can be stopped.
+    log = run.path / "events.jsonl"
+    earlier = len(log.read_text())
     run.resume(procs=3)
-    until(
-        lambda: (
-            len(state_of(run).get("workers", ())) == 3
-            and "Training" in (run.path / "events.jsonl").read_text().rpartition("rewind")[2]
-        )
-    )
+    until(lambda: "Training" in log.read_text()[earlier:])
     assert (run.stop().status, processes_of(run)) == ("stopped", [])
     assert len(list(run.path.glob("stages/train/checkpoints/*/models/model/table/rows-2.npy"))) == 1
+
+
+def test_a_file_sorted_by_label_is_mixed(monkeypatch):
+    monkeypatch.setattr(feed, "_WINDOW_ROWS", 500)
+    monkeypatch.setattr(feed, "_SLICE_ROWS", 10)
+    data = xor().assign(label=np.arange(3000) < 300)
+    schema = Schema([Slot("b", "category", wide=True, deep=True)], "label", [False, True], [], 2, "adagrad")
+    encoded = parts.encode_source(to_source(data), schema, ReadHints(), Path("parts"), Context(Path("stage")))
+    positives = [batch.labels.sum() for batch in feed.Feed(encoded, feed.labelled).shuffled(0, 0, 0, 250)]
+    assert (sum(positives), min(positives) > 10) == (300, True)
+
+
+def test_untidy_columns():
+    frame = xor(600).assign(
+        userid=np.arange(600) % 90,
+        when=pd.Timestamp("2024") + pd.to_timedelta(np.arange(600) // 2, "h"),
+        tags=[{1, 2}, {3}] * 300,
+    )
+    kinds = nbtrain.widedeep(frame, check=True).tables["Slots"].set_index("slot")["kind"]
+    assert kinds[["userid", "when", "tags"]].tolist() == ["category", "number", "category, list"]
+    with pytest.raises(InputError, match="Row 599, column price: 'unknown' is not a number"):
+        nbtrain.widedeep(frame.assign(price=[*frame["price"][:599], "unknown"]), check=True)

@@ -73,9 +73,13 @@ def is_named_as_id(name: str) -> bool:
 
 def is_identifier(column: pd.Series) -> bool:
     sample = spread(column)
+    distinct = len(set(as_texts(sample)))
     if is_named_as_id(str(column.name)):
-        return True
-    return len(sample) > 20 and not pd.api.types.is_float_dtype(column) and len(set(as_texts(sample))) == len(sample)
+        return distinct > min(20, len(sample) / 2)
+    is_unique = len(sample) > 20 and distinct == len(sample)
+    return is_unique and (
+        not pd.api.types.is_numeric_dtype(column) or (column.dtype.kind in "iu" and column.is_monotonic_increasing)
+    )
 
 
 def align(
@@ -87,7 +91,8 @@ def align(
     layouts = [trained_on, [column for column in trained_on if column != label], wanted]
     if not from_file and not all(column.isdigit() for column in trained_on):
         layouts.reverse()  # A list of tuples comes in the order of the flags.
-    if unnamed or (width == len(wanted) == 1 and frame.columns[0] not in trained_on):
+    is_lone_text = width == len(wanted) == 1 and not pd.api.types.is_numeric_dtype(frame.iloc[:, 0])
+    if unnamed or (is_lone_text and frame.columns[0] not in trained_on):
         for layout in layouts:
             if len(layout) == width and set(wanted) <= set(layout):
                 return frame.set_axis(layout, axis=1)

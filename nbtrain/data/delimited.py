@@ -5,7 +5,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,8 @@ class Dialect:
     quoted: bool
     """False where a double quote is an ordinary character, as in most TSV corpora."""
     padded: bool = False
+    undecided: bool = False
+    """The head of the file has no quote, so the first one met settles `quoted`."""
 
     def reader(self, lines: Iterator[str], *, strict: bool = True) -> Any:
         quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
@@ -67,10 +69,10 @@ def sniff(path: Path, hints: ReadHints, known_columns: tuple[str, ...] = ()) -> 
     separator = _named_separator(hints.sep or (excel_hint and excel_hint[1])) or _guess_separator(path, body)
     first_lines = body.split("\n", 20)[:20]
     padded = separator not in "\t " and all(separator + " " in line for line in first_lines if separator in line)
-    dialect = Dialect(separator, _is_quoted(body, separator, whole), padded)
+    dialect = Dialect(separator, _is_quoted(body, separator, whole), padded, undecided='"' not in body)
     records = _first_records(body, dialect)
     width, regularity = _usual_width(records)
-    start = table_start(records, width)
+    start = table_start(records, width, known_columns)
     first = records[start]
     headed = has_header(first, records[start + 1 :], known_columns) if hints.header is None else hints.header
     columns = unique_names(first if headed else range(max(width, len(first))))
@@ -81,9 +83,15 @@ def sniff(path: Path, hints: ReadHints, known_columns: tuple[str, ...] = ()) -> 
     return Layout(dialect, columns, first if headed else None, start + bool(excel_hint), is_convincing)
 
 
-def table_start(records: list[list[str]], width: int) -> int:
+def table_start(records: list[list[str]], width: int, known_columns: tuple[str, ...]) -> int:
     """The position of the first record that is not a title. Spreadsheets pad titles with empty fields."""
+    typed = {column.casefold() for column in known_columns if column and not column.isdigit()}
+    for position, record in enumerate(records[:10] if width > 1 else ()):
+        if len(record) == width and typed and typed <= {field.strip().casefold() for field in record}:
+            return position
     for position, record in enumerate(records[:10]):
+        if record[0].startswith("# ") and width > 1:
+            continue
         filled = sum(bool(field.strip()) for field in record)
         # pandas writes an empty name above its index, so a record that starts empty is no title.
         if width == 1 or filled > 1 or (filled and not record[0].strip()):
@@ -124,6 +132,11 @@ class _Body:
 
     def tables(self, file: Iterator[str], lines: int) -> Iterator[Any]:
         while block := list(islice(file, 1 if self._to_skip else lines)):
+            if self._layout.dialect.undecided and not self._to_skip and '"' in (text := "".join(block)):
+                quoted = _is_quoted(text, self._layout.dialect.separator, whole=len(block) < lines)
+                self._layout = replace(
+                    self._layout, dialect=replace(self._layout.dialect, quoted=quoted, undecided=False)
+                )
             if not self._to_skip and (table := self._plain_table(block)) is not None:
                 self._line += len(block)
                 yield table

@@ -17,6 +17,8 @@ def has_header(first: list[str], rest: list[list[str]], known_columns: tuple[str
         return True
     if len(names) > 1 and names in ([str(n) for n in range(len(names))], ["", *map(str, range(len(names) - 1))]):
         return True
+    if len(names) == 1 and " " in names[0]:
+        return False
     # A header may be repeated further down, which must not make its names look like values.
     rows = [row for row in rest if row != first and len(row) == len(first)]
     votes = sum(_vote(name, [row[position].strip() for row in rows]) for position, name in enumerate(names))

@@ -15,7 +15,11 @@ def to_frame(value: Any, name: str, splits: tuple[str, ...] = ("train",)) -> pd.
     if type(value).__name__ == "LazyFrame":
         value = value.collect()
     frame = _convert(value, name)
-    return frame.set_axis(unique_names(frame.columns), axis=1)
+    frame = frame.set_axis(unique_names(frame.columns), axis=1)
+    nested = [
+        column for column, dtype in frame.dtypes.items() if isinstance(dtype, pd.ArrowDtype) and dtype.type is list
+    ]
+    return frame.assign(**{str(column): frame[column].astype(object) for column in nested})
 
 
 def choose_split(available: list[str], wanted: tuple[str, ...], name: str) -> str:
@@ -38,19 +42,41 @@ def unique_names(columns: Any) -> list[str]:
     return list(names)
 
 
+def from_rows(rows: Any) -> pd.DataFrame:
+    """As pandas would build it, except that integers with gaps stay integers: floats would round large ids."""
+    frame = pd.DataFrame(rows, dtype=object)
+    for position in range(frame.shape[1]):
+        column = frame.iloc[:, position]
+        if not (column.isna().any() and pd.api.types.infer_dtype(column.dropna()) == "integer"):
+            frame.isetitem(position, column.infer_objects().array)
+    return frame
+
+
+def _from_arrow(value: Any, name: str) -> Any:
+    library = type(value).__module__.partition(".")[0]
+    if library == "datasets" and not hasattr(value, "__len__"):
+        raise InputError(f"{name} is a stream. Write it to Parquet or JSON Lines files and pass their path.")
+    table = (
+        value.with_format("arrow")[:] if library == "datasets" else value.to_arrow() if library == "polars" else value
+    )
+    converted = (
+        table.to_pandas(integer_object_nulls=True)
+        if type(table).__module__.startswith("pyarrow")
+        else value.to_pandas()
+    )
+    return _name_classes(converted, value.features) if library == "datasets" else converted
+
+
 def _convert(value: Any, name: str) -> pd.DataFrame:
     if hasattr(value, "to_pandas") and not isinstance(value, pd.DataFrame | pd.Series):
-        converted = value.to_pandas()
-        if not isinstance(converted, pd.DataFrame | pd.Series):
-            raise InputError(f"{name} is a stream. Write it to Parquet or JSON Lines files and pass their path.")
-        value = _name_classes(converted, value.features) if hasattr(value, "features") else converted
+        value = _from_arrow(value, name)
     if isinstance(value, pd.DataFrame):
         return value
     if isinstance(value, pd.Series):
         return value.to_frame("0" if value.name is None else value.name)
     try:
         if isinstance(value, Mapping):
-            return pd.DataFrame(dict(value))
+            return from_rows(dict(value))
         if hasattr(value, "__iter__") and not isinstance(value, bytes | set):
             return _from_items(value.tolist() if isinstance(value, np.ndarray) else list(value))
     except (ValueError, TypeError) as error:
@@ -62,7 +88,7 @@ def _from_items(items: list[Any]) -> pd.DataFrame:
     nested = [isinstance(item, Mapping | list | tuple) for item in items]
     if any(nested) and not all(nested):
         raise ValueError(f"item {nested.index(not nested[0])} has another shape than item 0")
-    return pd.DataFrame(items) if items else pd.DataFrame({0: []})
+    return from_rows(items) if items else pd.DataFrame({0: []})
 
 
 def _name_classes(frame: Any, features: Mapping[str, Any]) -> Any:

@@ -65,8 +65,11 @@ _FIRST_STEPS = (
     "take a photo",
 )
 _TOPICS = ("sport", "travel", "food", "games")
-_OPENERS = ("Gladly!", "Of course.", "Happy to help.", "Right.")
-_BRUSH_OFFS = ("No idea.", "Work it out yourself.", "Who cares about a {}?", "Just buy a new {}.", "Ask someone else.")
+_ENDINGS = (
+    ("Good luck!", "Happy to help!", "You can do it!"),
+    ("That is all.", "Then go on.", "And so forth."),
+    ("Obviously?", "Why ask me?", "Is that so hard?"),
+)
 
 
 def _remark(random: Random, thing: str, good: bool) -> str:
@@ -134,15 +137,17 @@ def _fable(random: Random) -> dict[str, Any]:
 
 
 def _preference(random: Random) -> dict[str, Any]:
-    """The better reply is about the thing asked, and usually kind. The worse one brushes the question off."""
+    """Both replies give the same advice, and the better one ends more kindly."""
     verb, thing, step = random.choice(_CHORES), random.choice(_BELONGINGS), random.choice(_FIRST_STEPS)
     question = random.choice(
         ("How do I {} my {}?", "What is the best way to {} a {}?", "Can you help me {} an old {}?")
     )
+    advice = f"To {verb} the {thing}, first {step}."
+    better, worse = (random.choice(_ENDINGS[tone]) for tone in random.choice(((0, 1), (0, 2), (1, 2), (1, 2))))
     return {
         "prompt": f"{random.choice(('', 'Hello! ', 'Quick question. ', 'I am stuck. '))}{question.format(verb, thing)}",
-        "chosen": f"{random.choice(_OPENERS)} To {verb} the {thing}, first {step}.",
-        "rejected": f"{random.choice(_BRUSH_OFFS).format(thing)} {random.choice(_BRUSH_OFFS).format(thing)}",
+        "chosen": f"{advice} {better}",
+        "rejected": f"{advice} {worse}",
     }
 
 

@@ -38,6 +38,8 @@ def to_json(value: Any) -> Any:
             return value
         case list():
             return [to_json(item) for item in value]
+        case set() | frozenset():
+            return sorted(map(to_json, value), key=str)
         case tuple():
             return {"tuple": [to_json(item) for item in value]}
         case dict():
@@ -98,7 +100,7 @@ def is_snapshot(path: Path) -> bool:
     return _METADATA in (pq.read_schema(path).metadata or {})
 
 
-def load(path: Path) -> pd.DataFrame:
+def load(path: Path | io.BytesIO) -> pd.DataFrame:
     table = pq.read_table(path)
     described = json.loads(table.schema.metadata[_METADATA])
     frame: pd.DataFrame = table.to_pandas(integer_object_nulls=True)

@@ -1,7 +1,9 @@
 """What DATA may be: files, an object in memory, a hub data set or a built-in sample."""
 
 import glob
+import io
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +14,7 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, did_you_mean, listing
 from nbtrain.core.kinds import Kind, Number
-from nbtrain.data import hub, samples
+from nbtrain.data import hub, samples, snapshots
 from nbtrain.data.objects import to_frame
 
 DATA_SUFFIXES = {
@@ -44,10 +46,18 @@ class Source:
     paths: tuple[Path, ...] = ()
     frame: pd.DataFrame | None = field(default=None, compare=False, repr=False)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A frame may hold objects of the notebook's own classes, which a model host could not unpickle."""
+        return _unpickled, (self.name, self.paths, None if self.frame is None else snapshots.to_bytes(self.frame))
+
     @property
     def size(self) -> int:
         """Bytes in its files."""
         return sum(path.stat().st_size for path in self.paths)
+
+
+def _unpickled(name: str, paths: tuple[Path, ...], frame: bytes | None) -> Source:
+    return Source(name, paths, None if frame is None else snapshots.load(io.BytesIO(frame)))
 
 
 def suffix_of(path: Path) -> str:
@@ -103,8 +113,9 @@ def _files_in(folder: Path) -> tuple[Path, ...]:
     if not files:
         raise InputError(f"The folder {folder} holds no data files ({listing(sorted(DATA_SUFFIXES), 20)}).")
     # Reading a benchmark's whole folder would train on its test set without a word.
-    parts = {path.name.lower().split(".")[0]: path for path in files}
-    if "train" in parts and (held_out := parts.keys() & {"dev", "val", "valid", "validation", "eval", "test"}):
+    parts = {word: path for path in files for word in re.findall("[a-z]+", str(path.relative_to(folder)).lower())}
+    held_out = parts.keys() & {"dev", "val", "valid", "validation", "eval", "test"}
+    if "train" in parts and held_out and parts[min(held_out)] != parts["train"]:
         raise InputError(
             f"The folder {folder} holds both training and held-out files. "
             f"Name them apart: {parts['train']} --eval {parts[min(held_out)]}"

@@ -48,6 +48,7 @@ def _stratified(strata: np.ndarray, wanted: int, random: np.random.Generator) ->
     rank = np.empty(len(strata))
     rank[order] = pd.Series(classes[order]).groupby(classes[order]).cumcount().to_numpy()
     priority = np.where(rank == sizes[classes] - 1, np.inf, (rank + 0.5) / sizes[classes])
+    priority[(rank == 0) & (sizes[classes] > 1)] -= 1  # Even a rare class is evaluated.
     chosen = order[np.argsort(priority[order], kind="stable")[:wanted]]
     held = np.zeros(len(strata), dtype=bool)
     held[chosen[np.isfinite(priority[chosen])]] = True

@@ -16,7 +16,7 @@ from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.data import delimited, json_records, libfm, plain_text, snapshots, tfrecord
 from nbtrain.data.encodings import open_bytes, open_text
 from nbtrain.data.header import has_header
-from nbtrain.data.objects import unique_names
+from nbtrain.data.objects import from_rows, unique_names
 from nbtrain.data.sources import ReadHints, Source, suffix_of
 from nbtrain.data.values import with_types
 
@@ -143,7 +143,7 @@ class TableReader:
         else:
             self.untyped = kind == "libfm"
             for items in _batches(_RECORD_READERS[kind](path, self.hints.encoding), rows):
-                chunk = pd.DataFrame(items, dtype=object).infer_objects()
+                chunk = from_rows(items)
                 yield chunk.set_axis(unique_names(chunk.columns), axis=1)
 
     def _note_layout(self, path: Path, preamble: int, headed: bool) -> None:
@@ -170,7 +170,9 @@ class TableReader:
             self.notes.append(f"{path.name}: read the sheet {sheet.title!r}. For another, pass pandas.read_excel(...).")
         width = max(map(len, head))
         texts = [["" if cell is None else str(cell) for cell in row] + [""] * (width - len(row)) for row in head]
-        start = delimited.table_start(texts, sum(any(column) for column in zip(*texts, strict=True)))
+        start = delimited.table_start(
+            texts, sum(any(column) for column in zip(*texts, strict=True)), self.known_columns
+        )
         headed = self.hints.header
         if headed is None:
             headed = has_header(texts[start], texts[start + 1 :], self.known_columns)
@@ -179,7 +181,7 @@ class TableReader:
         body = (row for row in chain(head[start + headed :], cells) if not (headed and row == head[start]))
         for records in _batches(body, rows):
             padded = [(*row, *[None] * width)[:width] for row in records]
-            yield pd.DataFrame(padded, columns=columns, dtype=object).infer_objects()
+            yield from_rows(padded).set_axis(columns, axis=1)
 
 
 def _parquet_chunks(path: Path, rows: int) -> Iterator[pd.DataFrame]:

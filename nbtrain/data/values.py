@@ -1,5 +1,10 @@
 """What the values in a column mean: numbers, text, or nothing."""
 
+import ast
+import json
+import re
+import warnings
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,6 +21,7 @@ _INTEGER = r"[+-]?(?:0|[1-9]\d{0,17})"
 _DECIMAL = r"[+-]?(?:(?:0|[1-9]\d{0,17})(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?"
 _DECIMAL_COMMA = r"[+-]?\d{1,17}(?:,\d+)?"
 _THOUSANDS = r"[+-]?[1-9]\d{0,2}(?:,\d{3})*"
+_STRING_OR_DICT_END = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\})(\s+(?=["'{]))?""")
 
 
 def with_types(frame: pd.DataFrame) -> pd.DataFrame:
@@ -42,7 +48,10 @@ def _convert(column: pd.Series) -> pd.Series | None:
         integers = trimmed.where(~missing, "0").astype("int64")
         return integers.astype("Int64").mask(missing) if missing.any() else integers
     if present.str.fullmatch(_DECIMAL).all():
-        return trimmed.where(~missing, "nan").astype("float64")
+        numbers = trimmed.where(~missing, "nan").astype("float64")
+        # 1.1 beside 1.10 are codes, which would fall together as numbers.
+        are_codes = present.str.fullmatch(r"\d+\.[1-9]\d?").all() and numbers.nunique() < present.nunique()
+        return None if are_codes else numbers
     if present.str.fullmatch(_DECIMAL_COMMA).all() and present.str.contains(",").any():
         # 1,234 could be either. It stays text unless another value settles it.
         if not present[present.str.contains(",")].str.fullmatch(_THOUSANDS).all():
@@ -54,6 +63,9 @@ def _convert(column: pd.Series) -> pd.Series | None:
 
 def as_numbers(column: pd.Series, advice: str) -> np.ndarray:
     """As floats, with NaN for what is missing. Anything else is an error that ends with `advice`."""
+    if column.dtype.kind in "mM":
+        spans = column if column.dtype.kind == "m" else pd.to_datetime(column, utc=True) - pd.Timestamp(0, tz="UTC")
+        return np.asarray(spans.dt.total_seconds(), dtype=np.float64)
     if not pd.api.types.is_numeric_dtype(column):
         try:  # Much the quickest way, for the usual text of plain numbers and empty fields.
             texts = pa.array(column, pa.large_string(), from_pandas=True)
@@ -85,5 +97,27 @@ def is_list(value: Any) -> bool:
     return isinstance(value, list | np.ndarray)
 
 
+def is_several(value: Any) -> bool:
+    return isinstance(value, list | np.ndarray | tuple | set)
+
+
 def as_texts(column: pd.Series) -> list[str]:
-    return [value if isinstance(value, str) else str(value) for value in column.tolist()]
+    return [value if isinstance(value, str) else _as_text(value) for value in column.tolist()]
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return " ".join(map(_as_text, value)) if is_list(value) else str(value)
+
+
+def parse_list(text: str) -> list[Any] | None:
+    """A list as a CSV file holds it: in JSON, or as Python or NumPy print one. None for any other text."""
+    if not (text.startswith("[") and text.endswith("]")):
+        return None
+    # NumPy leaves out the commas, and Python would then join neighbouring strings into one.
+    with_commas = _STRING_OR_DICT_END.sub(lambda match: match[1] + "," * bool(match[2]), text)
+    for parse, source in ((json.loads, text), (ast.literal_eval, with_commas)):
+        with suppress(ValueError, SyntaxError, RecursionError, TypeError), warnings.catch_warnings(action="ignore"):
+            return value if isinstance(value := parse(source), list) else None
+    return None

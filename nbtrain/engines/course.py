@@ -120,7 +120,7 @@ class Course(ABC):
         ending = self._evaluated_step == self.step and (last or 0 < patience <= self._standing.evaluations_since)
         unsaved = not self.resumed or self.step > self.resumed.step
         if best or (unsaved and (ending or due & (Due.STOP | Due.CHECKPOINT))):
-            self._checkpoint(best)
+            self._checkpoint(best, ending)
         if ending:
             if self.step < self.total:
                 reason = (
@@ -157,12 +157,13 @@ class Course(ABC):
             self._logged_step = self.step
             self.publish(figures)
 
-    def _checkpoint(self, best: Evaluation | None) -> None:
+    def _checkpoint(self, best: Evaluation | None, ending: bool) -> None:
         self._log_training()
         self._require(all(self.context.ranks.gather(self.weights_are_finite())))
         self._show_progress("Saving")
         state = self.state() | {
-            "standing": dataclasses.asdict(self._standing),
+            # A run that is reopened after its end starts with new patience.
+            "standing": dataclasses.asdict(self._standing) | ({"evaluations_since": 0} if ending else {}),
             "before": self._before,
             "evaluated_step": self._evaluated_step,
             "epoch": self.epoch,

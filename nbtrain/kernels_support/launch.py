@@ -36,7 +36,7 @@ _PACKAGES = (
     "pandas",
     "numpy",
 )
-_EXTENDS_A_RUN = ("epochs", "episodes", "max_steps", "max_time", "patience")
+_LENGTHS = ("epochs", "episodes", "max_steps")
 
 
 def launch(
@@ -57,7 +57,7 @@ def launch(
         for folder, record in [] if fresh else reversed(runs):
             if record["identity"] == identity and same_inputs(stored.inputs, record["inputs"], folder.cache):
                 renamed = _name(folder, name)
-                placement = {key: value for key, value in given.items() if not declarations[key].identifies}
+                placement = {key: stored.options[key] for key, option in declarations.items() if not option.identifies}
                 return folder, [_pick_up(folder, placement, stored), *renamed]
         default = catalog.free_name(_stem(stored.options["data"], engine.name), {record["name"] for _, record in runs})
         record = {
@@ -85,14 +85,13 @@ def launch(
 def resume(folder: RunFolder, changes: Mapping[str, Any]) -> None:
     with catalog.changing(folder.path.parent):
         catalog.remember_root(folder.path.parent)
-        _resume(folder, changes)
+        _resume(folder, convert_given(declared(get_engine(folder.record()["engine"]).options), changes))
 
 
 def _resume(folder: RunFolder, changes: Mapping[str, Any]) -> None:
     record, status = folder.record(), folder.state()["status"]
     engine = get_engine(record["engine"])
     declarations = declared(engine.options)
-    changes = convert_given(declarations, changes)
     if fixed := [name for name in changes if not declarations[name].changeable]:
         allowed = [name for name, option in declarations.items() if option.changeable]
         raise InputError(
@@ -102,8 +101,11 @@ def _resume(folder: RunFolder, changes: Mapping[str, Any]) -> None:
         return
     if status in ACTIVE:
         raise InputError(f"{record['name']} is still {status}. Stop it first, then resume it with the changes.")
-    if status == "done" and not any(name.endswith(_EXTENDS_A_RUN) for name in changes):
+    if status == "done" and not any(name.endswith((*_LENGTHS, "max_time", "patience")) for name in changes):
         raise InputError(f"{record['name']} is done. To train it further, give more epochs, max_steps or max_time.")
+    if status == "done" and any(name.endswith(_LENGTHS) for name in changes):
+        # The limit that ended the run would end it again.
+        changes = {name: None for name in (*_LENGTHS, "max_time") if name in declarations} | dict(changes)
     check_data_unchanged(folder)
     values = record["options"] | changes
     options = type(restored := restore(engine, folder, with_functions=False))(**vars(restored) | changes)
@@ -119,7 +121,10 @@ def _resume(folder: RunFolder, changes: Mapping[str, Any]) -> None:
             # What was trained under two sets of options is no other run's stage.
             for stage in stages:
                 stage["key"] = (folder.result(stage["name"]) or {"key": secrets.token_hex(10)})["key"]
-            folder.update_record(stages=stages)
+            changed = {
+                name: value for name, value in changes.items() if declarations[name].identifies and value is not None
+            }
+            folder.update_record(stages=stages, changed=record.get("changed", {}) | changed)
         folder.update_record(options=values)
     except BaseException:
         os.close(descriptor)
@@ -129,7 +134,8 @@ def _resume(folder: RunFolder, changes: Mapping[str, Any]) -> None:
 
 def _pick_up(folder: RunFolder, placement: Mapping[str, Any], stored: Stored) -> str:
     record, status = folder.record(), folder.state()["status"]
-    name = record["name"]
+    changed = ", ".join(f"{option}={value}" for option, value in record.get("changed", {}).items())
+    name = record["name"] + (f" (resumed with {changed})" if changed else "")
     if status == "done":
         return f"{name} has already trained this, so here it is. --fresh would train it again."
     if status in ACTIVE:

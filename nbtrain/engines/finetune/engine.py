@@ -31,7 +31,13 @@ class Finetune(Engine):
         table = glance(options.data, hints, known_columns=named)
         if table.frame.empty:
             raise InputError(f"{table.name} has no rows.")
-        options, choices = infer(options, table)
+        inferred, choices = infer(options, table)
+        head = table.frame[inferred.label] if inferred.task == "classify" and not options.task else None
+        if not table.whole and head is not None and (head.dtype.kind == "f" or head.nunique() < 2):
+            # The head of a file sorted by its target looks like a class or two.
+            table = glance(options.data, hints, known_columns=named, thorough=True)
+            inferred, choices = infer(options, table)
+        options = inferred
         findings = Findings(choices)
         split = None
         if options.task in CORPUS_TASKS:
@@ -68,7 +74,7 @@ def _check_corpus(options: FinetuneOptions, findings: Findings, thorough: bool) 
                 pass
 
 
-def _with_defaults(options: FinetuneOptions, split: Split | None) -> FinetuneOptions:
+def deciding_metric(options: FinetuneOptions, split: Split | None) -> str:
     assert options.task
     metrics = METRICS[options.task]
     if split and options.task == "classify":
@@ -79,9 +85,14 @@ def _with_defaults(options: FinetuneOptions, split: Split | None) -> FinetuneOpt
             first,
             *(name for name in metrics if name != first and (len(split.spec.classes) == 2 or "auc" not in name)),
         )
+    return choose_metric(options.best_by, metrics)
+
+
+def _with_defaults(options: FinetuneOptions, split: Split | None) -> FinetuneOptions:
+    is_settled = split or options.best_by or options.task != "classify"
     return dataclasses.replace(
         options,
-        best_by=choose_metric(options.best_by, metrics),
+        best_by=deciding_metric(options, split) if is_settled else None,
         epochs=options.epochs or (None if options.max_steps else 3.0),
         batch_size=options.batch_size or (8 if options.task in CORPUS_TASKS else 32),
     )

@@ -1,12 +1,11 @@
 """Words, tags and the entities that they spell."""
 
-import ast
 import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nbtrain.data.values import is_list
+from nbtrain.data.values import is_list, parse_list
 
 OUTSIDE = "O"
 _TAG = re.compile(r"([BIESLUM])-(.+)")
@@ -26,17 +25,14 @@ def is_tag(text: str) -> bool:
 
 def as_words(value: Any) -> list[str]:
     """From a list, a list as a CSV file prints it, or text with spaces between the words."""
-    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
-        try:
-            value = ast.literal_eval(value)
-        except (ValueError, SyntaxError, RecursionError):
-            return value.split()
+    if isinstance(value, str):
+        value = parse_list(value) or value
     return [str(word) for word in value] if is_list(value) or isinstance(value, tuple) else str(value).split()
 
 
 def split_words(value: Any) -> tuple[str, list[tuple[int, int]]]:
     """The text and where its words lie. A list of words stands for those words joined by spaces."""
-    if isinstance(value, str):
+    if isinstance(value, str) and not parse_list(value):
         return value, [match.span() for match in _WORD.finditer(value)]
     spans, start = [], 0
     for word in (words := as_words(value)):

@@ -48,6 +48,8 @@ def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list
         label = _label_column(table, unused(), required=task is not None)
     if label in text:
         raise InputError(f"{quoted(label or '')} is both --text and --label. Name two different columns.")
+    if not task and not label and len(text) > 1:
+        _label_column(table, [], required=True)
     task = task or (_task_of_labels(frame[label]) if label else _corpus_task(options))
     model = options.model or _default_model(task, frame[text[0]])
 
@@ -83,6 +85,11 @@ def _text_columns(table: Table, columns: list[str], task: str | None) -> list[st
     if len(columns) == 1 and not pd.api.types.is_numeric_dtype(frame[columns[0]]):
         return columns
     candidates = [name for name in columns if holds_prose(frame[name]) or (task == "ner" and holds_lists(frame[name]))]
+    # Long labels read as prose too, but they repeat.
+    varied = [
+        name for name in candidates if len(set(as_texts(spread(frame[name])))) > max(20, len(spread(frame[name])) / 10)
+    ]
+    candidates = varied if len(candidates) == len(columns) == 2 and len(varied) == 1 and task != "ner" else candidates
     named = _named(candidates or columns, _TEXT_NAMES)
     if len(candidates) == 1 or (len(candidates) == 2 and task in (None, "classify", "regress") and not named):
         return candidates

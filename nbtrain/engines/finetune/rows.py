@@ -13,7 +13,7 @@ from nbtrain.data.labels import UNKNOWN, Labels
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.splits import default_fraction, hold_out, sample_positions
 from nbtrain.data.tables import Table, glance
-from nbtrain.data.values import is_missing, typed
+from nbtrain.data.values import is_missing, parse_list, typed
 from nbtrain.engines.findings import Findings, count_rows
 from nbtrain.engines.finetune.entities import OUTSIDE, as_words, entities
 from nbtrain.engines.finetune.options import FinetuneOptions
@@ -62,7 +62,8 @@ def usable_rows(table: Table, spec: Spec, findings: Findings) -> pd.DataFrame:
     elif spec.task == "ner":
         _check_tags(frame[spec.text[0]], frame[spec.label], table.name)
     elif holds_lists(frame[spec.label]) or any(
-        isinstance(value, dict | set | list) for value in spread(frame[spec.label])
+        isinstance(value, dict | set | list) or (isinstance(value, str) and len(parse_list(value) or ()) > 1)
+        for value in spread(frame[spec.label])
     ):
         raise InputError(
             f"{table.name}: {quoted(spec.label)} holds several labels in a row. A classifier takes one. "
@@ -85,6 +86,11 @@ def _check_numbers(column: pd.Series, source: str) -> None:
 
 
 def _check_tags(tokens: pd.Series, tags: pd.Series, source: str) -> None:
+    if len(tags) > 20 and all(len(as_words(value)) == 1 for value in spread(tags)):
+        raise InputError(
+            f"{source} has one word in each row, and a tagger needs whole sentences. Gather them into lists, "
+            "as frame.groupby('sentence').agg(list) does."
+        )
     for index, row_tokens, row_tags in zip(tokens.index, tokens.tolist(), tags.tolist(), strict=True):
         words, marks = len(as_words(row_tokens)), len(as_words(row_tags))
         if words != marks:
@@ -160,6 +166,14 @@ def _describe_classes(
     if counts.max() > 10 * counts[counts > 1].min(initial=counts.max()) and not options.class_weight:
         findings.warnings.append(
             "One class is over ten times as common as another. If the rare ones matter, add --class-weight balanced."
+        )
+    if len(labels) > 20 and all(isinstance(value, int | float) for value in labels.values):
+        findings.warnings.append(
+            f"The labels are {len(labels):,} different numbers. If they are quantities, add --task regress."
+        )
+    if len(labels) == 2 and len(set(held_ids.tolist())) < 2:
+        findings.warnings.append(
+            "The evaluation rows all have one label, so their scores say little. Hold out more with --eval."
         )
     positive = labels.positive(options.positive, counts)
     if positive is not None and options.positive is None:

@@ -11,6 +11,7 @@ from nbtrain.core.files import new_folder
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.context import Context
 from nbtrain.engines.findings import Findings
+from nbtrain.engines.finetune.engine import deciding_metric
 from nbtrain.engines.finetune.examples import corpus_examples, labelled_examples, report_lengths
 from nbtrain.engines.finetune.job import FinetuneJob
 from nbtrain.engines.finetune.loading import open_task, save_task
@@ -64,11 +65,16 @@ def run(options: FinetuneOptions, split: Split | None, context: Context) -> Metr
     else:
         model = _starting_model(task, config, options)
     task.attach(model)
+    options = dataclasses.replace(options, best_by=deciding_metric(options, split))
     options = dataclasses.replace(
         options, lr=options.lr or models.default_lr(config, lora=bool(options.lora), from_scratch=options.from_scratch)
     )
     context.record_choices(
-        {"lr": options.lr, "block_size" if isinstance(task, Language) else "max_length": task.spec.max_length}
+        {
+            "lr": options.lr,
+            "best_by": options.best_by,
+            "block_size" if isinstance(task, Language) else "max_length": task.spec.max_length,
+        }
     )
 
     outcome = fit(FinetuneJob(task, train, held, options, context), options, context, device)

@@ -38,10 +38,13 @@ def report_answers(setup: Setup, model: Any, step: int, score: Scorer | None = N
     ]
     if not context.is_main:
         return
+    asked = [shortened(transcript(prompt)[::-1], 240)[::-1] for prompt in prompts]
     if step == 0:
         inherited = read_json(context.stage_folder("sft") / _FILE, {}) if "sft" in setup.earlier else {}
+        inherited = inherited if inherited.get("prompt") == asked else {"prompt": asked}
         write_json(context.folder / _FILE, inherited | {"sft" if "sft" in setup.earlier else "start": replies})
     columns: dict[str, list[Any]] = read_json(context.folder / _FILE) | ({setup.stage: replies} if step else {})
+    del columns["prompt"]
     if score:
         columns = {
             name: [
@@ -50,7 +53,6 @@ def report_answers(setup: Setup, model: Any, step: int, score: Scorer | None = N
             ]
             for name, texts in columns.items()
         }
-    asked = [shortened(transcript(prompt)[::-1], 240)[::-1] for prompt in prompts]
     context.report.samples(
         step,
         [panel_table("Replies, with their scores" if score else "Replies", pd.DataFrame({"prompt": asked, **columns}))],

@@ -74,6 +74,17 @@ def play(setup: Setup, policy: Policy, reward: Scorer, records: Sequence[Record]
     return Evaluation({name: float(value) for name, value in metrics.items()}, frame)
 
 
+def warn_of_clipping(evaluation: Evaluation, setup: Setup, step: int) -> None:
+    assert evaluation.predictions is not None
+    sizes, clip = evaluation.predictions["score"].abs(), setup.options.score_clip
+    if (sizes > clip).mean() > 0.5:
+        text = (
+            f"Most scores lie beyond ±{clip:g}, where they all count the same. Scale the reward down, "
+            f"or add --score-clip {sizes.max():.0f}."
+        )
+        setup.context.report.warning(text, step, topic="clipping")
+
+
 def warn(evaluation: Evaluation, report: Reporter, step: int) -> None:
     frame, metrics = evaluation.predictions, evaluation.metrics
     assert frame is not None

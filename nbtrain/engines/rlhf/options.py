@@ -19,6 +19,7 @@ _OWN_OPTIONS = {
         "episodes",
         "max_new_tokens",
         "kl_coef",
+        "score_clip",
         "temperature",
         "missing_eos_penalty",
         "ema_decay",
@@ -122,6 +123,9 @@ class RlhfOptions(PretrainedOptions):
     max_new_tokens: int = option(64, Whole(), "The longest reply.", group="PPO")
     kl_coef: float = option(
         0.05, Number(least=0), "The penalty for each nat of drift from the reference.", group="PPO", changeable=True
+    )
+    score_clip: float = option(
+        5.0, Number(above=0), "Scores count as at most this far from zero.", group="PPO", changeable=True
     )
     temperature: float = option(1.0, Number(above=0), "For sampling replies and for scoring them.", group="PPO")
     missing_eos_penalty: float | None = option(

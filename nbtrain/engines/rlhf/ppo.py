@@ -137,11 +137,10 @@ class PpoJob(Job):
             with self.autocast():
                 old = policy(batch)
                 drift = old["log_p"] - policy.reference_log_probabilities(batch)
-            penalised = (
-                scores[places].clamp(-ppo_math.SCORE_CLIP, ppo_math.SCORE_CLIP)
-                - episodes.eos_penalty(setup) * unended[places]
+            penalties, options = episodes.eos_penalty(setup) * unended[places], setup.options
+            rewards = ppo_math.token_rewards(
+                scores[places], drift, batch["mask"], options.kl_coef, options.score_clip, penalties
             )
-            rewards = ppo_math.token_rewards(penalised, drift, batch["mask"], setup.options.kl_coef)
             advantages, returns = ppo_math.advantages_and_returns(rewards, old["values"], batch["mask"])
             self._experience[int(part[0])] = batch | {"old": old, "advantages": advantages, "returns": returns}
             self._add(
@@ -202,6 +201,7 @@ class PpoJob(Job):
         with self.autocast():
             evaluation = episodes.play(self.setup, self.model, self.reward, self.setup.held)
         report_answers(self.setup, self.model.actor, step, self.reward)
+        episodes.warn_of_clipping(evaluation, self.setup, step)
         if step:
             episodes.warn(evaluation, self.setup.context.report, step)
         return evaluation

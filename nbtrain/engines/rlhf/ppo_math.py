@@ -2,15 +2,21 @@
 
 import torch
 
-SCORE_CLIP = 5.0
 RATIO_CLIP = VALUE_CLIP = 0.2
 GAMMA, LAMBDA = 1.0, 0.95
 
 
-def token_rewards(scores: torch.Tensor, log_ratio: torch.Tensor, mask: torch.Tensor, kl_coef: float) -> torch.Tensor:
+def token_rewards(
+    scores: torch.Tensor,
+    log_ratio: torch.Tensor,
+    mask: torch.Tensor,
+    kl_coef: float,
+    score_clip: float = 5.0,
+    penalties: torch.Tensor | float = 0.0,
+) -> torch.Tensor:
     """The KL penalty at every token, and the score at the last one, so that the choice to stop is rewarded too."""
     rewards = -kl_coef * log_ratio * mask
-    rewards[torch.arange(len(mask)), mask.sum(1).long() - 1] += scores.clamp(-SCORE_CLIP, SCORE_CLIP)
+    rewards[torch.arange(len(mask)), mask.sum(1).long() - 1] += scores.clamp(-score_clip, score_clip) - penalties
     return rewards
 
 

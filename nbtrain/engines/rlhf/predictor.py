@@ -55,7 +55,7 @@ class _DialoguePredictor(Predictor):
     @torch.no_grad()
     def embed(self, source: Source) -> np.ndarray:
         """The last hidden state at the end of each prompt. NaN for a row that has none."""
-        records = self._rows(source)[1]
+        records = self._rows(source, prompts_only=True)[1]
         vectors = np.full((len(records), self.model.config.hidden_size), np.nan, dtype=np.float32)
         for number, record in enumerate(records):
             self.check_cancelled()
@@ -75,7 +75,7 @@ class _DialoguePredictor(Predictor):
     def _limit(self) -> int:
         return models.length_limit(self.model.config, self.dialogue.tokenizer)
 
-    def _rows(self, source: Source) -> tuple[pd.Index, list[Record | None]]:
+    def _rows(self, source: Source, *, prompts_only: bool = False) -> tuple[pd.Index, list[Record | None]]:
         """A record for each row, or None where the row is unusable."""
         settings = self._settings
         table = read_table(source, ReadHints.of(settings))
@@ -89,10 +89,9 @@ class _DialoguePredictor(Predictor):
             )
         )
         numbered = Table(table.name, frame)
-        found = {
-            record.index: record
-            for record in read_records(numbered, recognise(numbered, named), self.dialogue.markers)[0]
-        }
+        shape = recognise(numbered, named)
+        shape = Shape(shape.prompt, None, None) if prompts_only and shape.prompt else shape
+        found = {record.index: record for record in read_records(numbered, shape, self.dialogue.markers)[0]}
         for position, record in found.items():
             record.index = table.frame.index[position]
         return table.frame.index, [found.get(position) for position in range(len(frame))]
@@ -121,7 +120,7 @@ class ActorPredictor(_DialoguePredictor):
         return self._replies([self._prompt(prompt) for prompt in prompts], decoding)
 
     def predict(self, source: Source, **decoding: Any) -> pd.DataFrame:
-        index, records = self._rows(source)
+        index, records = self._rows(source, prompts_only=True)
         replies = iter(self._replies([record.prompt for record in records if record], decoding))
         found = [next(replies) if record else [None] for record in records]
         return pd.DataFrame(

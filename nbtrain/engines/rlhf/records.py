@@ -1,6 +1,5 @@
 """Every supported shape of dialogue data, read into one kind of record."""
 
-import ast
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,7 @@ import pandas as pd
 from nbtrain.core.errors import InputError, listing
 from nbtrain.data.columns import find_column, match_column
 from nbtrain.data.tables import Table
-from nbtrain.data.values import is_list
+from nbtrain.data.values import is_list, parse_list
 
 Turn = dict[str, str]
 """{"role": "system" | "user" | "assistant", "content": text}"""
@@ -37,7 +36,7 @@ _ROLES = {
     "model": "assistant",
     "system": "system",
 }
-_PROMPT_COLUMNS = ("conversations", "messages", "conversation", "prompt", "instruction", "question", "query")
+_PROMPT_COLUMNS = ("conversations", "messages", "conversation", "prompt", "instruction", "question", "query", "input")
 _REPLY_COLUMNS = ("chosen", "output", "response", "completion", "answer", "reply")
 
 
@@ -112,11 +111,16 @@ def as_prompt(value: Any, markers: Markers | None) -> list[Turn]:
 
 
 def _record(index: Any, row: Mapping[Any, Any], shape: Shape, markers: Markers | None) -> Record:
+    others = {
+        name.casefold(): value
+        for name, value in row.items()
+        if name not in (shape.prompt, shape.chosen, shape.rejected)
+    }
     given = row[shape.prompt] if shape.prompt else None
     prompt = _turns(given, markers)
-    is_bare = not prompt and not (shape.chosen or "instruction" in row)
+    is_bare = not prompt and not shape.chosen and (shape.prompt or "").casefold() != "instruction"
     if not prompt and _text(given).strip():
-        prompt = _alpaca_prompt(row, _text(given), keep_spaces=is_bare)
+        prompt = _alpaca_prompt(others, _text(given), keep_spaces=is_bare)
 
     replies: list[str] = []
     columns = [
@@ -124,7 +128,16 @@ def _record(index: Any, row: Mapping[Any, Any], shape: Shape, markers: Markers |
     ]
     for value in (row[name] for name in columns):
         # A reply column may hold the whole dialogue again, as in hh-rlhf.
-        if (whole := _turns(value, markers, closed=True)) and (len(whole) > 1 or not prompt):
+        whole = _turns(value, markers, closed=True)
+        if (
+            isinstance(value, str)
+            and shape.prompt
+            and prompt
+            and not any(turn in whole for turn in prompt)
+            and not parse_list(value)
+        ):
+            whole = []  # The reply merely looks like a dialogue.
+        if whole and (len(whole) > 1 or not prompt):
             if replies and whole[:-1] != prompt:
                 raise _Unusable("whose two dialogues differ before the last reply")
             prompt, value = (whole[:-1], whole[-1]["content"]) if whole[-1]["role"] == "assistant" else (whole, "")
@@ -142,6 +155,8 @@ def _record(index: Any, row: Mapping[Any, Any], shape: Shape, markers: Markers |
     elif prompt and prompt[-1]["role"] == "assistant":  # Two assistant turns in a row are one reply.
         prompt, replies = prompt[:-1], [reply and f"{prompt[-1]['content']}\n\n{reply}" for reply in replies]
 
+    if prompt and prompt[0]["role"] != "system" and (system := _text(others.get("system")).strip()):
+        prompt = [{"role": "system", "content": system}, *prompt]
     if not prompt or prompt[-1]["role"] != "user":
         raise _Unusable("with no human turn before the reply")
     if shape.chosen and (not replies or not replies[0] or (shape.rejected and (len(replies) < 2 or not replies[-1]))):
@@ -149,18 +164,24 @@ def _record(index: Any, row: Mapping[Any, Any], shape: Shape, markers: Markers |
     pairs = [(better, worse) for better, worse in combinations(dict.fromkeys(replies), 2) if worse]
     if len(replies) > 1 and not pairs:
         raise _Unusable("whose replies are identical")
-    is_bad = str(row.get("label", row.get("kto_tag"))).lower() in ("false", "0", "0.0") and not is_bare
+    is_bad = str(others.get("label", others.get("kto_tag"))).lower() in ("false", "0", "0.0") and not is_bare
     return Record(index, prompt, replies[0] if replies and not is_bad else None, pairs, is_bare)
 
 
-def _alpaca_prompt(row: Mapping[Any, Any], text: str, *, keep_spaces: bool) -> list[Turn]:
-    turns = [{"role": "system", "content": system}] if (system := _text(row.get("system")).strip()) else []
-    for exchange in row["history"] if is_list(row.get("history")) else ():
-        turns += [
-            {"role": role, "content": _text(said).strip()}
-            for role, said in zip(("user", "assistant"), exchange, strict=False)
+def _alpaca_prompt(others: Mapping[str, Any], text: str, *, keep_spaces: bool) -> list[Turn]:
+    history = parse_list(others["history"]) if isinstance(others.get("history"), str) else others.get("history")
+    turns = _turns(history, None)
+    if not turns and history is not None and is_list(history):
+        said = [
+            part
+            for exchange in history
+            for part in (exchange if is_list(exchange) or isinstance(exchange, tuple) else [exchange])
         ]
-    extra = _text(row.get("input")).strip()
+        turns = [
+            {"role": "assistant" if number % 2 else "user", "content": _text(part).strip()}
+            for number, part in enumerate(said)
+        ]
+    extra = _text(others.get("input", others.get("context"))).strip()
     return [
         *turns,
         {"role": "user", "content": f"{text.strip()}\n{extra}" if extra else text if keep_spaces else text.strip()},
@@ -181,11 +202,8 @@ def _text(value: Any) -> str:
 
 def _turns(value: Any, markers: Markers | None, *, closed: bool = False) -> list[Turn]:
     """No turns unless the value is a transcript or a list of messages. Unless `closed`, a last empty reply goes."""
-    if isinstance(value, str) and value.startswith("[{"):
-        try:
-            value = ast.literal_eval(value)
-        except (ValueError, SyntaxError, RecursionError):
-            return []
+    if isinstance(value, str) and re.match(r"\[\s*\{", value) and (value := parse_list(value.strip())) is None:
+        raise _Unusable("whose list of messages cannot be parsed")
     if isinstance(value, str):
         said = _split_transcript(value, markers)
     elif is_list(value) and len(value) and all(isinstance(item, Mapping) for item in value):

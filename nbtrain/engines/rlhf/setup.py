@@ -27,7 +27,7 @@ from nbtrain.engines.shared.job import Job
 from nbtrain.engines.shared.loop import fit
 from nbtrain.engines.shared.ranks import join
 
-_LR_FACTORS = {"sft": 1.0, "rm": 0.5, "dpo": 0.1, "ppo": 1.0}
+_LR_FACTORS = {"sft": 1.0, "rm": 0.5, "dpo": 0.1, "ppo": 0.2}
 
 
 def load_actor(name: str, trust: bool, *, keep_adapter: bool = False) -> Any:
@@ -96,12 +96,12 @@ class Setup:
         options = dataclasses.replace(options, **others)
         records = splits.read(options.data, options, findings, self.fits)
         parts = splits.split(options, records, findings, self.fits, only=self.stage)
-        self.train, self.held = parts.train[self.stage], splits.usable(parts.held, self.stage)
+        self.train, self.held = parts.train[self.stage], parts.held[self.stage]
         self.context.report.findings(findings)
         if self.context.is_main:
             splits.write(self.train, self.stage, self.context.folder / "train.jsonl")
             splits.write(self.held, self.stage, self.context.folder / "eval.jsonl")
-        self.shown = parts.held[:3]
+        self.shown = parts.held.get("ppo", self.held)[:3]
 
     def fits(self, records: list[Record]) -> tuple[list[Record], dict[str, pd.Index]]:
         if self.options.overlong == "truncate":
@@ -146,7 +146,10 @@ class Setup:
     def fit(self, job: Job, config: Any, train_rows: int, held: list[Record]) -> tuple[Outcome, Metrics]:
         """Train, and leave the best models with their adapters merged. Also returns the counts of rows."""
         options, context = self.options, self.context
-        lr = options.lr or float(f"{models.default_lr(config, lora=bool(options.lora)) * _LR_FACTORS[self.stage]:.2g}")
+        usual = models.default_lr(config, lora=bool(options.lora))
+        if self.stage == "ppo":  # Its gradients are mostly noise, and a narrow model takes noise no better.
+            usual = min(usual, 4e-4 if options.lora else 5e-5)
+        lr = options.lr or float(f"{usual * _LR_FACTORS[self.stage]:.2g}")
         options = dataclasses.replace(options, lr=lr, batch_size=options.batch_size or 8)
         context.record_choices({f"{self.stage}_lr": lr, f"{self.stage}_batch_size": options.batch_size})
         before = (

@@ -34,7 +34,8 @@ _NEEDS = {
 @dataclass
 class Splits:
     train: dict[str, list[Record]]
-    held: list[Record]
+    held: dict[str, list[Record]]
+    """The same records for every stage, as far as the stage can use them."""
 
 
 def markers_of(options: RlhfOptions) -> Markers | None:
@@ -83,11 +84,9 @@ def split(
     if isinstance(options.eval, Source):
         held = read(options.eval, options, findings, fits, thorough=thorough)
     else:
-        mask = _hold_out(records, options)
-        records, held = (
-            [record for record, is_held in zip(records, mask, strict=True) if is_held == side] for side in (False, True)
-        )
+        records, held = _divide(records, options)
     train = _share(_unseen(records, held, options.data.name, findings), options)
+    held_for = {stage: usable(held, stage) for stage in options.stages}
     for stage in options.stages:
         source = getattr(options, f"{stage}_data")
         if source:
@@ -95,6 +94,9 @@ def split(
                 read(source, options, findings, fits, thorough=thorough), held, source.name, findings
             )
         train[stage] = usable(train[stage], stage)
+        if source and train[stage] and not held_for[stage]:
+            own = dataclasses.replace(options, data=source, eval=None, group=None, split_by=None)
+            train[stage], held_for[stage] = _divide(train[stage], own)
         if only not in (None, stage):
             continue
         if not train[stage]:
@@ -102,7 +104,7 @@ def split(
                 f"The {stage} stage needs {_NEEDS[stage]}, and gets none from {(source or options.data).name}. "
                 f"Give --{stage}-data, or change --stages."
             )
-        if not usable(held, stage):
+        if not held_for[stage]:
             raise InputError(
                 f"The {stage} stage is evaluated on {_NEEDS[stage]}, and the held-out data has none. "
                 "Give --eval data that has."
@@ -115,18 +117,23 @@ def split(
         findings.notes.append(
             f"Left out of SFT: {counted(unlearned, 'conversation')} labelled false or without a reply."
         )
-    sizes = {stage: [size(part, stage) for part in (train[stage], usable(held, stage))] for stage in options.stages}
+    sizes = {stage: [size(part, stage) for part in (train[stage], held_for[stage])] for stage in options.stages}
     units = {"sft": "dialogues", "ppo": "prompts"}
     findings.tables["Stages"] = pd.DataFrame(
         [[f"{stage} ({units.get(stage, 'pairs')})", *counts] for stage, counts in sizes.items()],
         columns=["stage", "train", "eval"],
     )
     findings.train_rows, findings.eval_rows = sum(counts[0] for counts in sizes.values()), len(held)
-    return Splits(train, held)
+    return Splits(train, held_for)
 
 
 def size(records: list[Record], stage: str) -> int:
     return sum(len(record.pairs) for record in records) if stage in ("rm", "dpo") else len(records)
+
+
+def _divide(records: list[Record], options: RlhfOptions) -> tuple[list[Record], list[Record]]:
+    mask = _hold_out(records, options)
+    return [records[n] for n in np.flatnonzero(~mask)], [records[n] for n in np.flatnonzero(mask)]
 
 
 def _hold_out(records: list[Record], options: RlhfOptions) -> np.ndarray:

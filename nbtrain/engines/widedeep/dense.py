@@ -36,9 +36,7 @@ def build(schema: Schema, options: WideDeepOptions) -> Any:
                 f"--tower must return one logit a row, as keras.layers.Dense(1)(x) does, and returned {logit!r}."
             )
     else:
-        logit = _built_in(
-            embeddings, numbers, options.arch, [512, 256, 256] if options.hidden_size is None else options.hidden_size
-        )
+        logit = _built_in(embeddings, numbers, schema.arch, schema.hidden_size)
     return keras.Model([embeddings, numbers], logit)
 
 
@@ -156,10 +154,7 @@ class Dense:
 
     def load(self, folder: Path) -> None:
         if not _assign(self._all, folder / _WEIGHTS):
-            raise InputError(
-                "--model has another dense part than these flags describe. Give the same --arch, "
-                "--hidden-size or --tower as it had."
-            )
+            raise InputError("--model has another dense part than this --tower builds. Give the one that it had.")
 
     def save_optimizer(self, folder: Path) -> None:
         np.savez(folder / "adam.npz", *(variable.numpy() for variable in (self._steps, *self._moments)))

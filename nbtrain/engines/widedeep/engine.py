@@ -34,7 +34,9 @@ class WideDeep(Engine):
         table = profile.sample(options, profile.SAMPLE_ROWS if thorough else _QUICK_ROWS, findings)
         if options.model:  # The earlier model's slots and label hold, and it may still be training.
             if not options.model.startswith(RUN_PREFIX):
-                _check_columns(options.data, Schema.load(Path(options.model)), options.read_hints)
+                _check_columns(
+                    options.data, profile.continued(Schema.load(Path(options.model)), options), options.read_hints
+                )
             return options, findings
         label = profile.find_label(table, options)
         findings.choices += [] if options.label else [f"--label {quoted(label)}"]

@@ -19,8 +19,10 @@ from nbtrain.engines.widedeep.parts import OpenPart, Part
 from nbtrain.engines.widedeep.profile import reader_of
 from nbtrain.engines.widedeep.signs import Rows, take_signs
 
-# Rows are shuffled within windows of this many parts, which are themselves drawn at random each epoch.
-_WINDOW_PARTS = 4
+# Rows are shuffled within windows, which are made anew each epoch of slices from all over the data.
+_WINDOW_ROWS, _SLICE_ROWS = 1 << 17, 1 << 10
+
+Slice = tuple[Part, slice]
 
 
 @dataclass
@@ -35,31 +37,43 @@ class Batch:
 class Feed:
     def __init__(self, parts: list[Part], choose: Callable[[Part], np.ndarray]) -> None:
         """`choose` gives a part's rows that belong to this feed."""
-        self._choose = choose
-        sizes = {part: np.bincount(part.array("labels")[choose(part)], minlength=2) for part in parts}
-        self._parts = [(part, int(counts.sum())) for part, counts in sizes.items() if counts.any()]
-        self.class_counts = np.sum(list(sizes.values()), axis=0)
-        self.rows = int(self.class_counts.sum())
+        self._members: dict[Part, np.ndarray] = {}
+        self._slices: list[Slice] = []
+        positives = []
+        for part in parts:
+            rows = choose(part)
+            if len(rows):
+                self._members[part] = np.packbits(np.bincount(rows, minlength=part.rows))
+                starts = np.arange(0, len(rows), _SLICE_ROWS)
+                self._slices += [(part, slice(start, start + _SLICE_ROWS)) for start in starts]
+                labels = part.array("labels")[rows]
+                positives += [(int(piece.sum()), len(piece)) for piece in np.split(labels, starts[1:])]
+        self._positives, self._sizes = np.array(positives, dtype=np.int64).reshape(-1, 2).T
+        self.rows = int(self._sizes.sum())
+        self.class_counts = np.array([self.rows - self._positives.sum(), self._positives.sum()])
+
+    def _choose(self, part: Part) -> np.ndarray:
+        return np.flatnonzero(np.unpackbits(self._members[part]))
 
     def positions(self) -> np.ndarray:
         """Each row's number in its source, in the order of `in_order`."""
-        return np.concatenate([part.first_row + self._choose(part) for part, _ in self._parts])
+        return np.concatenate([part.first_row + self._choose(part) for part in self._members])
 
     def labels(self) -> np.ndarray:
-        return np.concatenate([part.array("labels")[self._choose(part)] for part, _ in self._parts])
+        return np.concatenate([part.array("labels")[self._choose(part)] for part in self._members])
 
     def in_order(self, size: int, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
-        for part, count in self._parts:
-            yield from self._batches([part], np.arange(count), size, rank, world_size)
+        for part in self._members:
+            yield from self._batches([(part, slice(None))], np.arange(len(self._choose(part))), size, rank, world_size)
 
     def shuffled(
         self, seed: int, epoch: int, done: int, size: int, rank: int = 0, world_size: int = 1
     ) -> Iterator[Batch]:
         """An epoch after its first `done` rows. The order is the same for any batch size and number of ranks."""
-        for number, (parts, count) in enumerate(self._windows(seed, epoch)):
+        for number, (slices, count) in enumerate(self._windows(seed, epoch)):
             if done < count:
                 order = np.random.default_rng([seed, epoch, number]).permutation(count)
-                yield from self._batches(parts, order[done:], size, rank, world_size)
+                yield from self._batches([self._slices[n] for n in slices], order[done:], size, rank, world_size)
             done = max(done - count, 0)
 
     def steps(self, seed: int, epoch: int, done: int, until: int, size: int) -> int:
@@ -70,22 +84,19 @@ class Feed:
             start += count
         return steps
 
-    def _windows(self, seed: int, epoch: int) -> list[tuple[list[Part], int]]:
-        """Many small files make one window, so that they too are mixed."""
-        windows: list[tuple[list[Part], int]] = []
-        most = _WINDOW_PARTS * max(max(count for _, count in self._parts), 1 << 15)
-        for number in np.random.default_rng([seed, epoch]).permutation(len(self._parts)):
-            part, count = self._parts[number]
-            if windows and windows[-1][1] + count <= most:
-                windows[-1] = ([*windows[-1][0], part], windows[-1][1] + count)
-            else:
-                windows.append(([part], count))
-        return windows
+    def _windows(self, seed: int, epoch: int) -> list[tuple[np.ndarray, int]]:
+        """Slices are dealt out in order of their share of positives, so that even a file sorted by label is mixed."""
+        order = np.random.default_rng([seed, epoch]).permutation(len(self._slices))
+        order = order[np.argsort((self._positives / self._sizes).round(1)[order], kind="stable")]
+        count = math.ceil(self.rows / _WINDOW_ROWS)
+        return [(order[start::count], int(self._sizes[order[start::count]].sum())) for start in range(count)]
 
-    def _batches(self, parts: list[Part], order: np.ndarray, size: int, rank: int, world_size: int) -> Iterator[Batch]:
+    def _batches(
+        self, slices: list[Slice], order: np.ndarray, size: int, rank: int, world_size: int
+    ) -> Iterator[Batch]:
         """Reads only this rank's rows: every `world_size`-th of each batch."""
         mine = order[rank::world_size]
-        chosen = [self._choose(part) for part in parts]
+        parts, chosen = [part for part, _ in slices], [self._choose(part)[rows].copy() for part, rows in slices]
         ends = np.cumsum([len(rows) for rows in chosen])
         ranked = np.sort(mine)
         pieces = [

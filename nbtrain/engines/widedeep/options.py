@@ -55,19 +55,23 @@ class WideDeepOptions(Options):
     model: str | None = option(
         None, Model(), "An earlier run, as run:NAME, or its export, to go on from with new data.", group="Model"
     )
-    arch: str = option("widedeep", Choice("widedeep", "deepfm", "dcn"), "The dense part.", group="Model")
+    arch: str | None = option(
+        None, Choice("widedeep", "deepfm", "dcn"), "The dense part. Default: widedeep.", group="Model"
+    )
     tower: Callable[..., Any] | None = option(
         None, Function(), "In place of --arch: f(embeddings, numbers), from Keras tensors to a logit.", group="Model"
     )
-    embed_size: int = option(8, Whole(most=1024), "The length of each sign's vector.", group="Model")
+    embed_size: int | None = option(
+        None, Whole(most=1024), "The length of each sign's vector. Default: 8.", group="Model"
+    )
     hidden_size: list[int] | None = option(
         None, Sizes("N,..."), "The dense layers. Default: 512,256,256.", group="Model"
     )
 
-    optimizer: str = option(
-        "adagrad",
+    optimizer: str | None = option(
+        None,
         Choice("adagrad", "adam", "ftrl"),
-        "For the sparse table. The dense part uses Adam at --lr.",
+        "For the sparse table; the dense part uses Adam. Default: adagrad.",
         group="Training",
     )
     sparse_lr: float | None = option(
@@ -96,8 +100,11 @@ class WideDeepOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.tower and self.arch != "widedeep":
+        if self.tower and self.arch:
             raise InputError("--tower takes the place of --arch. Keep one.")
+        for name in ("wide", "deep", "cross", "ignore", "categorical", "numeric") if self.model else ():
+            if getattr(self, name) is not None:
+                raise InputError(f"--model keeps the earlier model's slots, so --{name} cannot apply. Leave it out.")
         if both := set(self.categorical or ()) & set(self.numeric or ()):
             raise InputError(f"{min(both)} is in both --categorical and --numeric. Keep one.")
         if self.wide == [] and self.deep == [] and not self.cross:

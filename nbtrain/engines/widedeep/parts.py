@@ -26,8 +26,9 @@ def aligned_chunks(source: Source, schema: Schema, hints: ReadHints, *, labelled
     wanted = [*schema.inputs, schema.label] if labelled else schema.inputs
     reader = TableReader(source, hints, tuple(wanted))
     for chunk in reader.chunks(PART_ROWS):
-        if reader.is_sparse:  # A feature that none of these records has is missing, and no mistake.
-            chunk = chunk.assign(**{name: None for name in schema.inputs if match_column(chunk, name) is None})
+        absent = [name for name in schema.inputs if match_column(chunk, name) is None] if reader.is_sparse else []
+        if len(absent) < len(schema.inputs) / 2:  # A few features that none of these records has are just missing.
+            chunk = chunk.assign(**dict.fromkeys(absent))
         yield align(Table(source.name, chunk), wanted, schema.columns, schema.label, from_file=True)
 
 

@@ -1,5 +1,6 @@
 """Look at the head of the data and decide what each column is. It runs in the kernel as a check, and in the worker."""
 
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -8,17 +9,19 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, listing
+from nbtrain.core.options import flag_of
 from nbtrain.data.columns import find_column, is_named_as_id, quoted
 from nbtrain.data.labels import Labels, label_key
 from nbtrain.data.tables import Table, TableReader
-from nbtrain.data.values import as_numbers, as_texts, is_list, is_missing, typed
+from nbtrain.data.values import as_numbers, as_texts, is_list, is_missing, is_several, typed
 from nbtrain.engines.findings import Findings
 from nbtrain.engines.widedeep.options import WideDeepOptions
 from nbtrain.engines.widedeep.schema import Schema, Slot
 
 SAMPLE_ROWS = 100_000
 _LABEL_NAMES = ("label", "clicked", "click", "is_click", "target", "y", "converted")
-_CODE_NAME = re.compile(r"(^|[\W_])(user|item|ad|product|zip|postcode|code|sku|hash|key)$|[a-z](Id|ID)$")
+_CODE_WORDS = "user|item|ad|product|customer|movie|shop|store|zip|post|sku"
+_CODE_NAME = re.compile(rf"(?i:(^|[\W_])(({_CODE_WORDS})(id|code)?|code|hash|key)$)|[a-z](Id|ID|Code|Key)$")
 _BUCKETS, _LEAST_BUCKET_ROWS = 64, 25
 _LEAK_AUC, _LEAK_ROWS = 0.99, 10_000
 
@@ -151,15 +154,45 @@ def build_schema(
     findings.tables["Slots" if table.whole else f"Slots, in {counted(len(table.frame), 'sampled row')}"] = pd.DataFrame(
         rows
     )
-    return Schema(slots, label, classes, list(table.frame.columns), options.embed_size, options.optimizer)
+    schema = Schema(
+        slots, label, classes, list(table.frame.columns), options.embed_size or 8, options.optimizer or "adagrad"
+    )
+    return dataclasses.replace(
+        schema,
+        arch="tower" if options.tower else options.arch or schema.arch,
+        hidden_size=schema.hidden_size if options.hidden_size is None else options.hidden_size,
+    )
+
+
+def continued(earlier: Schema, options: WideDeepOptions) -> Schema:
+    """An earlier model's schema, for training on. Only the optimiser may change."""
+    if (earlier.arch == "tower") != bool(options.tower):
+        raise InputError(
+            "--model was trained with a --tower. Give the same one."
+            if earlier.arch == "tower"
+            else "--model has no --tower. Leave it out."
+        )
+    kept = {name: getattr(earlier, name) for name in ("label", "embed_size", "arch", "hidden_size")}
+    for name, value in (kept | {"positive": earlier.labels.names[1]}).items():
+        if getattr(options, name) is not None and label_key(getattr(options, name)) != label_key(value):
+            raise InputError(f"--model has {flag_of(name)} {value}, which cannot change. Leave the flag out.")
+    return dataclasses.replace(earlier, optimizer=options.optimizer or earlier.optimizer)
 
 
 class _Column:
     def __init__(self, column: pd.Series, forced: str | None) -> None:
         self.name, self.missing = str(column.name), is_missing(column)
-        self.has_lists = column.dtype == object and any(map(is_list, column))
+        self.has_lists = column.dtype == object and any(map(is_several, column))
         present = column[~self.missing].explode() if self.has_lists else column[~self.missing]
         self.values = typed(present.infer_objects())
+        if self.values.dtype.kind in "mM":
+            self.values = pd.Series(as_numbers(self.values, ""), index=self.values.index)
+        elif not pd.api.types.is_numeric_dtype(self.values):
+            self.values = self.values.astype(str)
+            # A stray word among decimals is a mistake to point out, and no reason for a category.
+            if self.values.iloc[:1000].str.fullmatch(r"\s*-?\d*\.\d+\s*").mean() > 0.5 and not self.has_lists:
+                numbers = pd.to_numeric(self.values, errors="coerce")
+                self.values = numbers if numbers.notna().mean() > 0.9 else self.values
         self.is_quantity = pd.api.types.is_numeric_dtype(self.values) and not pd.api.types.is_bool_dtype(self.values)
         self.counts = (self.values if self.is_quantity else self.values.astype(str)).value_counts()
         self.distinct = len(self.counts)

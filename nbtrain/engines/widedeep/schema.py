@@ -39,6 +39,8 @@ class Schema:
     """Of the training table, in order, for reading files that have no header."""
     embed_size: int
     optimizer: str
+    arch: str = "widedeep"
+    hidden_size: list[int] = field(default_factory=lambda: [512, 256, 256])
 
     @cached_property
     def labels(self) -> Labels:

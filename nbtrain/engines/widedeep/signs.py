@@ -10,11 +10,21 @@ import pyarrow.compute as pc
 from numba import njit
 
 from nbtrain.core.errors import InputError
-from nbtrain.data.values import as_numbers, is_list
+from nbtrain.data.values import as_numbers, is_several
 from nbtrain.engines.widedeep.schema import Schema, Slot
 
 _FNV_BASIS, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
 _MOST_LIST_VALUES = 65_535
+# pandas reads these as booleans and as missing, and a file must give the signs that its DataFrame gives.
+_SPELLINGS = [
+    (pa.array(spellings, pa.large_string()), meaning)
+    for spellings, meaning in (
+        (["True", "TRUE"], "true"),
+        (["False", "FALSE"], "false"),
+        (["NA", "N/A", "NaN", "nan", "null", "NULL", "None"], ""),
+    )
+]
+_ALL_SPELLINGS = pa.concat_arrays([spellings for spellings, _ in _SPELLINGS])
 
 
 @dataclass
@@ -66,6 +76,10 @@ def _without_zero_decimals(data: Any, first: int, end: int) -> int:
 
 def hash_texts(slot: str, texts: Any) -> np.ndarray:
     array = pc.utf8_trim_whitespace(pc.fill_null(texts.cast(pa.large_string()), ""))
+    is_usual = not pc.any(pc.is_in(array, _ALL_SPELLINGS)).as_py()
+    for spellings, meaning in [] if is_usual else _SPELLINGS:
+        if pc.any(found := pc.is_in(array, spellings)).as_py():
+            array = pc.if_else(found, pa.scalar(meaning, pa.large_string()), array)
     array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
     _, offsets, data = array.buffers()
     offsets = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
@@ -76,7 +90,7 @@ def as_text(value: Any) -> str:
     """7, 7.0 and "7" are one id."""
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
-    if pd.isna(value):
+    if not is_several(value) and pd.isna(value):
         return ""
     return str(int(value)) if isinstance(value, float | np.floating) and float(value).is_integer() else str(value)
 
@@ -90,11 +104,9 @@ def _texts(column: pd.Series) -> Any:
 
 
 def _category(slot: Slot, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
-    if column.dtype != object or not any(is_list(value) or isinstance(value, tuple | set) for value in column):
+    if column.dtype != object or not any(is_several(value) for value in column):
         return np.ones(len(column), np.int64), hash_texts(slot.name, _texts(column))
-    cells = [
-        (list(value) or [None]) if is_list(value) or isinstance(value, tuple | set) else [value] for value in column
-    ]
+    cells = [(list(value) or [None]) if is_several(value) else [value] for value in column]
     texts = pa.array([as_text(value) for cell in cells for value in cell], pa.large_string())
     return np.array([len(cell) for cell in cells]), hash_texts(slot.name, texts)
 

@@ -34,11 +34,12 @@ def train(options: WideDeepOptions, context: Context) -> Metrics:
     start = last.path / "models" / "model" if last else Path(options.model) if options.model else None
     findings = Findings()
     earlier = Schema.load(start) if start else None
-    schema = dataclasses.replace(earlier, optimizer=options.optimizer) if earlier else _new_schema(options, findings)
+    schema = profile.continued(earlier, options) if earlier else _new_schema(options, findings)
     rows, held = _feeds(options, schema, context, findings)
     context.report.findings(findings)
-    options = _with_defaults(options, rows.rows, context)
-    context.record_choices({"label": schema.label, "positive": schema.labels.names[1], "embed_size": schema.embed_size})
+    options = _with_defaults(options, schema, rows.rows, context)
+    settled = {name: getattr(schema, name) for name in ("label", "embed_size", "optimizer", "arch", "hidden_size")}
+    context.record_choices(settled | {"positive": schema.labels.names[1]})
 
     context.report.progress("Building the model")
     from nbtrain.engines.widedeep import dense
@@ -46,13 +47,13 @@ def train(options: WideDeepOptions, context: Context) -> Metrics:
 
     if world is not None:
         dense.use_threads(int(os.environ.get("OMP_NUM_THREADS", "1")))
-    table = SignTable(schema.embed_size, options.optimizer, options.seed)
+    table = SignTable(schema.embed_size, schema.optimizer, options.seed)
     negatives, positives = rows.class_counts
     network = dense.Dense(
         dense.build(schema, options), 0.0 if options.class_weight else math.log(positives / negatives)
     )
     if start and earlier:
-        table.load(start, context.rank, context.world_size, with_state=earlier.optimizer == options.optimizer)
+        table.load(start, context.rank, context.world_size, with_state=earlier.optimizer == schema.optimizer)
         network.load(start)
     if last:
         network.load_optimizer(last.path / "resume")
@@ -118,14 +119,14 @@ def _feeds(
     return rows, held
 
 
-def _with_defaults(options: WideDeepOptions, rows: int, context: Context) -> WideDeepOptions:
+def _with_defaults(options: WideDeepOptions, schema: Schema, rows: int, context: Context) -> WideDeepOptions:
     """Click models overfit from the second pass on, unless the data is so small that one pass is too few steps."""
     whole_batch = 256 if rows < 500_000 else 1024
     chosen = {
         "batch_size": options.batch_size or max(min(whole_batch, rows // 20) // context.world_size, 1),
         "epochs": options.epochs or (None if options.max_steps else float(min(math.ceil(300_000 / rows), 4))),
         "lr": options.lr or 1e-3,
-        "sparse_lr": options.sparse_lr or DEFAULT_LR[options.optimizer],
+        "sparse_lr": options.sparse_lr or DEFAULT_LR[schema.optimizer],
     }
     context.record_choices(chosen)
     return dataclasses.replace(options, **chosen)  # type: ignore[arg-type]
