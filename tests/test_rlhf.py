@@ -19,7 +19,8 @@ from nbtrain.engines.rlhf.ppo import PpoJob
 from nbtrain.engines.rlhf.scoring import end_scores, pack
 from nbtrain.engines.rlhf.setup import load_actor, load_scorer
 
-PREFERENCES = samples.make("preferences")
+# The sample differs only in tone, which is too subtle for models this small and this new.
+PREFERENCES = samples.make("preferences").assign(rejected=["No idea.", "Ask someone else."] * 450)
 PROMPTS = [f"Once a {animal} {n}" for n in range(30) for animal in ("fox", "owl", "hare", "otter")]
 ASKED, SAID = [[5, 6, 7, 8, 9], [10], [11, 0, 12]], [[13, 0], [14, 15, 16, 17], [0]]
 

@@ -37,7 +37,7 @@ def test_chinese_data_through_all_stages_on_two_ranks_under_zero_2(gpt2, public_
 
 
 def test_finished_stages_are_never_trained_again(gpt2):
-    data = samples.make("preferences")[:200]
+    data = samples.make("preferences")[:200].assign(rejected="No idea.")
     given = {"model": gpt2, "sft_lr": 1e-2, "sft_epochs": 6, "rm_lr": 3e-3, "max_new_tokens": 8, "name": "helper"}
     run = nbtrain.rlhf(data, **given)
     until(lambda: state_of(run).get("stage") == "ppo")

@@ -23,16 +23,15 @@ def adagrad(table: Any, rows: Any, gradients: Any, lr: float) -> None:
     """One accumulator for the wide weight and one for the whole vector."""
     width = gradients.shape[1]
     for number, index in enumerate(rows):
-        row, gradient = table[index], gradients[number]
-        for part in range(2 if width > 1 else 1):
-            first, end = (0, 1) if part == 0 else (1, width)
-            squares = 0.0
-            for at in range(first, end):
-                squares += gradient[at] ** 2
-            row[WEIGHTS + width + part] += squares / (end - first)
-            rate = lr / (EPSILON + np.sqrt((VECTOR_START if part else WIDE_START) + row[WEIGHTS + width + part]))
-            for at in range(first, end):
-                row[WEIGHTS + at] -= rate * gradient[at]
+        squares = np.float32(0)
+        for at in range(1, width):
+            squares += gradients[number, at] ** 2
+        table[index, WEIGHTS + width] += gradients[number, 0] ** 2
+        table[index, WEIGHTS + width + 1] += squares / (width - 1)
+        table[index, WEIGHTS] -= lr * gradients[number, 0] / np.sqrt(WIDE_START + table[index, WEIGHTS + width])
+        rate = np.float32(lr / np.sqrt(VECTOR_START + table[index, WEIGHTS + width + 1]))
+        for at in range(1, width):
+            table[index, WEIGHTS + at] -= rate * gradients[number, at]
 
 
 @njit(cache=True, fastmath=True)
