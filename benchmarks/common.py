@@ -1,10 +1,11 @@
 """What the benchmarks share. Each is a script whose arguments name the cases to run; none runs them all."""
 
 import os
+import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from nbtrain.core.text import figure
@@ -23,17 +24,25 @@ def report(name: str, value: float, *, least: float | None = None, most: float |
         _misses.append(name)
 
 
+def report_ratio(name: str, above: Sequence[float], below: Sequence[float], **target: float) -> None:
+    """The median ratio of measurements that took turns, and their range."""
+    ratios = [first / second for first, second in zip(above, below, strict=True)]
+    report(
+        f"{name} ({min(ratios):.2f} to {max(ratios):.2f} in {len(ratios)} turns)", statistics.median(ratios), **target
+    )
+
+
 def main(*cases: Callable[[], None]) -> None:
     by_name = {case.__name__: case for case in cases}
     if unknown := set(sys.argv[1:]) - by_name.keys():
         sys.exit(f"There is no case {', '.join(unknown)}. Choose from {', '.join(by_name)}.")
     if not DATA.is_dir():
         sys.exit(f"The data sets are not in {DATA}. docs/performance.md lists them; pass their folder as DATA=.")
-    for name in sys.argv[1:] or by_name:
-        print(name, flush=True)
-        began = time.monotonic()
-        with tempfile.TemporaryDirectory() as scratch:
-            os.environ["NBTRAIN_DIR"] = scratch
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(os.environ.setdefault("NBTRAIN_DIR", scratch)).mkdir(exist_ok=True)  # Set it to keep the runs.
+        for name in sys.argv[1:] or by_name:
+            print(name, flush=True)
+            began = time.monotonic()
             by_name[name]()
-        report("seconds in all", round(time.monotonic() - began))
+            report("seconds in all", round(time.monotonic() - began))
     sys.exit(f"Missed: {', '.join(_misses)}" if _misses else 0)

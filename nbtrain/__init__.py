@@ -6,10 +6,33 @@ from typing import TYPE_CHECKING, Any
 from nbtrain.core.errors import InputError, RunFailed
 
 if TYPE_CHECKING:
-    from nbtrain.api.functions import finetune, open_run, playground, rlhf, runs, widedeep
+    from nbtrain.api.functions import (
+        caption,
+        finetune,
+        nmt_compress,
+        open_model,
+        open_run,
+        playground,
+        rlhf,
+        runs,
+        widedeep,
+    )
     from nbtrain.api.run import Run
 
-__all__ = ["InputError", "Run", "RunFailed", "finetune", "open_run", "playground", "rlhf", "runs", "widedeep"]
+__all__ = [
+    "InputError",
+    "Run",
+    "RunFailed",
+    "caption",
+    "finetune",
+    "nmt_compress",
+    "open_model",
+    "open_run",
+    "playground",
+    "rlhf",
+    "runs",
+    "widedeep",
+]
 
 
 def __getattr__(name: str) -> Any:

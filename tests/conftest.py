@@ -44,6 +44,11 @@ def llama(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def resnet(tmp_path_factory):
+    return tiny_models.timm_model(tmp_path_factory.mktemp("resnet"), "test_resnet")
+
+
+@pytest.fixture(scope="session")
 def public_data():
     folder = Path(os.environ.get("NBTRAIN_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
     need(folder.is_dir(), f"the public data sets are not in {folder}; set NBTRAIN_TEST_DATA")

@@ -46,13 +46,15 @@ def state_of(run):
 
 
 def weights(folder):
-    return load_file(Path(folder) / "model.safetensors")
+    return {
+        name: array for path in sorted(Path(folder).glob("*.safetensors")) for name, array in load_file(path).items()
+    }
 
 
 def largest_difference(first, second):
     first, second = weights(first), weights(second)
     assert first.keys() == second.keys()
-    return max(abs(first[name] - second[name]).max() for name in first)
+    return max(abs(first[name].astype(float) - second[name]).max() for name in first)
 
 
 def without_dropout(model, target):
@@ -72,6 +74,7 @@ class InProcess:
     folder: Path = Path("work")
     events: list = field(default_factory=list)
     metrics: dict = field(default_factory=dict)
+    finished: set = field(default_factory=set)
 
     def train(self, stop_at=None, stop_in=None, **changes):
         engine = self.engine = get_engine(self.engine_name)
@@ -79,6 +82,8 @@ class InProcess:
             engine.options(**convert_given(declared(engine.options), self.given | changes)), thorough=False
         )
         for stage in engine.stages(self.options):
+            if stage.after and stage.name in self.finished:
+                continue
 
             def stop_requested(stage=stage):
                 steps = [
@@ -92,6 +97,7 @@ class InProcess:
                 Path(self.folder).absolute() / stage.name, sink=self.events.append, stop_requested=stop_requested
             )
             self.metrics |= stage.train(self.options, context)
+            self.finished.add(stage.name)
         return self
 
     def model(self, stage="train", variant="model"):

@@ -84,7 +84,7 @@ def test_trouble_in_the_data_is_pointed_out():
     warnings = " ".join(check(train, eval=REVIEWS[:20].assign(label=["new", "mixed"] * 10)).warnings)
     assert "Only one training row has the label postive" in warnings
     assert "10 evaluation rows will count as wrong" in warnings
-    assert "20 of 20 evaluation texts also occur in training" in warnings
+    assert "20 of 20 evaluation rows also occur in training" in warnings
 
 
 @pytest.mark.parametrize(

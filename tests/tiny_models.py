@@ -1,5 +1,7 @@
 """Randomly initialised models with tokenizers trained on the built-in samples: quick, and no download."""
 
+import json
+
 import torch
 import transformers
 from tokenizers import ByteLevelBPETokenizer
@@ -68,3 +70,18 @@ def llama(folder):
         max_position_embeddings=256, bos_token_id=0, eos_token_id=0,
     )  # fmt: skip
     return _save(folder, transformers.LlamaForCausalLM, config, _byte_tokenizer())
+
+
+def timm_model(folder, architecture):
+    import timm
+    from safetensors.torch import save_model
+
+    torch.manual_seed(0)
+    model = timm.create_model(architecture)
+    with torch.no_grad():
+        model.train()(torch.randn(8, 3, 160, 160))  # Gives batch norm some statistics.
+    save_model(model, str(folder / "model.safetensors"))
+    (folder / "config.json").write_text(
+        json.dumps({"architecture": architecture, "pretrained_cfg": model.pretrained_cfg})
+    )
+    return str(folder)

@@ -19,8 +19,8 @@ def chat(target: str) -> None:
     """`target` is NAME[/variant], or an exported folder."""
     model = _find(target)
     setup = model.call("playground")
-    if setup["mode"] == "predict":
-        raise InputError(f"{target} does not write text, so there is nothing to chat with.")
+    if setup["mode"] not in ("chat", "generate"):
+        raise InputError(f"{target} is not a language model, so there is nothing to chat with.")
     decoding = _DECODING | setup.get("controls", {}).get("start", {})
     say("Type a message. clear starts again, and quit ends the chat.")
     turns: list[str] = []

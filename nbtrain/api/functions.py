@@ -11,6 +11,7 @@ import pandas as pd
 from nbtrain.api import notebook
 from nbtrain.api.controls import Controls, all_options
 from nbtrain.api.run import Run
+from nbtrain.api.saved_model import SavedModel
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import remove_folder
 from nbtrain.core.options import convert_given, declared
@@ -69,6 +70,22 @@ def widedeep(data: Any = None, **options: Any) -> Any:
     return start("widedeep", {"data": data, **options})
 
 
+def caption(data: Any = None, **options: Any) -> Any:
+    """Train an image captioner in the background, and return its `Run` at once.
+
+    The keywords are the flags of `%caption --help`, with underscores.
+    """
+    return start("caption", {"data": data, **options})
+
+
+def nmt_compress(data: Any = None, **options: Any) -> Any:
+    """Train or load a translator and compress it in the background, and return its `Run` at once.
+
+    The keywords are the flags of `%nmt_compress --help`, with underscores.
+    """
+    return start("nmt_compress", {"data": data, **options})
+
+
 def open_run(name: str | os.PathLike[str]) -> Run:
     """The run with this name, or in this folder."""
     folder = catalog.find_run(name)
@@ -100,8 +117,6 @@ def runs() -> pd.DataFrame:
 
 def playground(model: Any, *, trust_remote_code: bool = False) -> Any:
     """A panel for trying a run, a hub model or a model folder, with no training."""
-    from nbtrain.widgets.playground import Playground
-
     if isinstance(model, Run):
         return model.playground()
     text = str(model)
@@ -110,14 +125,18 @@ def playground(model: Any, *, trust_remote_code: bool = False) -> Any:
         record["name"] == name for _, record in catalog.list_runs(catalog.runs_root())
     ):
         return open_run(name).playground(variant=variant or None)
+    return open_model(model, trust_remote_code=trust_remote_code).playground()
+
+
+def open_model(path: str | os.PathLike[str], *, trust_remote_code: bool = False) -> SavedModel:
+    """An exported folder, to predict with where its run is not at hand."""
     try:
-        location = Model().convert(model)
+        location = Model().convert(path)
     except ValueError as error:
         raise InputError(f"The model {error}") from None
     engine = engine_of(Path(location)) or "finetune"
     get_engine(engine).require_packages(None)
-    hosted = HostedModel(location, engine, location, {"trust_remote_code": trust_remote_code})
-    return Playground(text, lambda variant, cancelled: hosted, call=None)
+    return SavedModel(str(path), HostedModel(location, engine, location, {"trust_remote_code": trust_remote_code}))
 
 
 def remove_run(name: str) -> None:

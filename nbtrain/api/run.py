@@ -17,7 +17,7 @@ from nbtrain.core.files import read_json
 from nbtrain.core.kinds import Texts
 from nbtrain.core.text import figure, say
 from nbtrain.data import snapshots
-from nbtrain.data.sources import Source, to_source
+from nbtrain.data.sources import Source
 from nbtrain.engines.base import Engine
 from nbtrain.engines.checkpoints import Checkpoints
 from nbtrain.engines.context import RESOLVED_OPTIONS
@@ -101,9 +101,8 @@ class Run:
     def metrics(self) -> dict[str, Any]:
         """The final figures. Those on the evaluation data have no prefix."""
         metrics = self.wait()._folder.metrics()
-        stage = next(
-            (stage["name"] for stage in self._folder.record()["stages"] if not self._folder.result(stage["name"])), None
-        )
+        stages = [stage["name"] for stage in self._folder.record()["stages"] if not stage.get("after")]
+        stage = next((name for name in stages if not self._folder.result(name)), None)
         best = Checkpoints(self._folder.stage(stage) / "checkpoints").best() if stage else None
         if stage and best and (best.state["metrics"] or not metrics):
             say(f"{self.name} is stopped, so this uses its best checkpoint, from step {best.step:,}.")
@@ -131,7 +130,7 @@ class Run:
 
     def evaluate(self, data: Any, *, live: bool = False, variant: str | None = None) -> dict[str, Any]:
         """The metrics on any labelled data."""
-        source = to_source(data, splits=("test", "validation"))
+        source = self._engine.labelled(data)
         metrics: dict[str, Any] = self._model(live, variant).call("evaluate", source)
         return metrics
 
@@ -204,13 +203,16 @@ class Run:
 
     def __getattr__(self, name: str) -> Any:
         """Members that only some engines' runs have."""
-        if name.startswith("_") or name not in self._engine.members:
+        if name.startswith("_") or name not in (*self._engine.members, *self._engine.attributes):
             raise AttributeError(f"A run has no {name}.")
+        if name in self._engine.attributes:
+            stages = self.wait()._folder.record()["stages"]
+            return self._engine.attributes[name]([self._folder.stage(stage["name"]) for stage in stages])
         member = self._engine.members[name]
         return update_wrapper(partial(member, self._call), member)
 
     def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *self._engine.members]
+        return [*super().__dir__(), *self._engine.members, *self._engine.attributes]
 
     def __repr__(self) -> str:
         if not self._folder.exists():

@@ -72,17 +72,17 @@ def new_folder(target: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def link_folder(source: Path, target: Path) -> None:
+def link_file(source: str | Path, target: str | Path) -> None:
     """Make `target` a copy of `source` that shares its disk space where the file system allows."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
 
-    def link_or_copy(old: str, new: str) -> None:
-        try:
-            os.link(old, new)
-        except OSError:
-            shutil.copy2(old, new)
 
+def link_folder(source: Path, target: Path) -> None:
     with new_folder(target) as scratch:
-        shutil.copytree(source, scratch, copy_function=link_or_copy, dirs_exist_ok=True)
+        shutil.copytree(source, scratch, copy_function=link_file, dirs_exist_ok=True)
 
 
 @contextmanager

@@ -50,13 +50,20 @@ def option(
     return dataclasses.field(default=default, metadata={"option": declaration})
 
 
+def redeclared(base: type, name: str, **changes: Any) -> Any:
+    """A base class's option with another kind, default or help."""
+    declaration = dataclasses.replace(declared(base)[name], **changes)
+    return dataclasses.field(default=declaration.default, metadata={"option": declaration})
+
+
 @cache
 def declared(*classes: type) -> dict[str, Option]:
-    """The options of the given dataclasses, by name."""
+    """The options of the given dataclasses, by name. A subclass withdraws one by making it a plain field."""
     return {
         field.name: dataclasses.replace(field.metadata["option"], name=field.name)
         for cls in classes
         for field in dataclasses.fields(cls)
+        if "option" in field.metadata
     }
 
 

@@ -20,6 +20,11 @@ def duration(seconds: float) -> str:
     return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
 
 
+def size_text(size: float) -> str:
+    power = next((power for power in (4, 3, 2) if size >= 1000**power), 1)
+    return f"{size / 1000**power:.1f} {' kMGT'[power]}B"
+
+
 def shortened(text: str, most: int = 300) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
 

@@ -29,6 +29,14 @@ def read_records(path: Path, encoding: str | None) -> Iterator[dict[str, Any]]:
             yield from map(_as_record, _items(_parse(file.read(), path, 1)))
 
 
+def read_document(path: Path, encoding: str | None) -> Any:
+    """A file's one JSON value, or None if it is JSON Lines."""
+    with open_text(path, encoding, newline=None) as file:
+        text = file.read()
+    first, _, rest = text.strip().partition("\n")
+    return None if not first or (rest and _is_whole(first)) else _parse(text, path, 1)
+
+
 def _is_whole(line: str) -> bool:
     try:
         _parse(line.rstrip().removesuffix(","), Path(), 1)

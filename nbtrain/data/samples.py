@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from nbtrain.core.errors import InputError, did_you_mean, listing
+from nbtrain.data.scenes import scene
 
 _THINGS = (
     "soup",
@@ -70,6 +71,18 @@ _ENDINGS = (
     ("That is all.", "Then go on.", "And so forth."),
     ("Obviously?", "Why ask me?", "Is that so hard?"),
 )
+# English, German, and the German noun's gender: masculine, feminine or neuter.
+_DOERS = (
+    *(("dog", "Hund", 0), ("bird", "Vogel", 0), ("fox", "Fuchs", 0), ("cat", "Katze", 1), ("goat", "Ziege", 1)),
+    *(("owl", "Eule", 1), ("child", "Kind", 2), ("horse", "Pferd", 2), ("sheep", "Schaf", 2)),
+)
+_OBJECTS = (
+    *(("ball", "Ball", 0), ("tree", "Baum", 0), ("apple", "Apfel", 0), ("flower", "Blume", 1)),
+    *(("bridge", "Brücke", 1), ("house", "Haus", 2), ("boat", "Boot", 2), ("book", "Buch", 2)),
+)
+_QUALITIES = (("small", "klein"), ("big", "groß"), ("old", "alt"), ("red", "rot"), ("black", "schwarz"), ("new", "neu"))
+_VERBS = (("sees", "sieht"), ("finds", "findet"), ("likes", "mag"), ("paints", "malt"), ("needs", "braucht"))
+_TIMES = (("", ""), ("", ""), ("today", "heute"), ("now", "jetzt"), ("sometimes", "manchmal"))
 
 
 def _remark(random: Random, thing: str, good: bool) -> str:
@@ -171,6 +184,23 @@ def _impression(random: Random) -> dict[str, Any]:
     }
 
 
+def _phrase(random: Random) -> dict[str, Any]:
+    """German needs gender and case, and puts the verb second even after an opening adverb."""
+
+    def noun_phrase(nouns: tuple[tuple[str, str, int], ...], case: int) -> tuple[str, str]:
+        (noun, german, gender), (quality, stem) = random.choice(nouns), random.choice(_QUALITIES)
+        article = (("der", "die", "das"), ("den", "die", "das"))[case][gender]
+        if random.random() < 0.4:
+            return f"the {noun}", f"{article} {german}"
+        return f"the {quality} {noun}", f"{article} {stem}{'en' if article == 'den' else 'e'} {german}"
+
+    who, what, verb = noun_phrase(_DOERS, 0), noun_phrase(_DOERS + _OBJECTS, 1), random.choice(_VERBS)
+    when = random.choice(_TIMES)
+    english = f"{when[0]} {who[0]} {verb[0]} {what[0]}.".strip()
+    german = f"{when[1]} {verb[1]} {who[1]} {what[1]}." if when[0] else f"{who[1]} {verb[1]} {what[1]}."
+    return {"en": english[0].upper() + english[1:], "de": german[0].upper() + german[1:]}
+
+
 SAMPLES: dict[str, tuple[Callable[[Random], dict[str, Any]], int]] = {
     "reviews": (_review, 4000),
     "ratings": (_rating, 3000),
@@ -178,6 +208,8 @@ SAMPLES: dict[str, tuple[Callable[[Random], dict[str, Any]], int]] = {
     "fables": (_fable, 600),
     "preferences": (_preference, 900),
     "clicks": (_impression, 40_000),
+    "scenes": (scene, 700),
+    "phrases": (_phrase, 3000),
 }
 
 

@@ -83,7 +83,13 @@ def to_bytes(frame: pd.DataFrame) -> bytes:
 def _as_arrow(values: Any) -> Any:
     if isinstance(values.dtype, pd.CategoricalDtype):
         values = values.astype(object)
-    if values.dtype == object and pd.api.types.infer_dtype(values) not in ("string", "integer", "floating", "boolean"):
+    if values.dtype == object and pd.api.types.infer_dtype(values) not in (
+        "string",
+        "integer",
+        "floating",
+        "boolean",
+        "bytes",
+    ):
         return None
     try:
         array = pa.array(values, from_pandas=True)

@@ -4,7 +4,7 @@ import glob
 import io
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -112,15 +112,25 @@ def _files_in(folder: Path) -> tuple[Path, ...]:
     )
     if not files:
         raise InputError(f"The folder {folder} holds no data files ({listing(sorted(DATA_SUFFIXES), 20)}).")
-    # Reading a benchmark's whole folder would train on its test set without a word.
-    parts = {word: path for path in files for word in re.findall("[a-z]+", str(path.relative_to(folder)).lower())}
-    held_out = parts.keys() & {"dev", "val", "valid", "validation", "eval", "test"}
-    if "train" in parts and held_out and parts[min(held_out)] != parts["train"]:
+    refuse_mixed_splits(folder, files)
+    return files
+
+
+def refuse_mixed_splits(folder: Path, files: Iterable[Path]) -> None:
+    """Reading a benchmark's whole folder would train on its test set without a word."""
+    parts = {
+        word: path for path in sorted(files) for word in re.findall("[a-z]+", str(path.relative_to(folder)).lower())
+    }
+    held_out = parts.keys() & {"dev", "val", "valid", "validation", "eval", "test", "tst"}
+    if (
+        "train" in parts
+        and held_out
+        and parts[(held := min(held_out, key=lambda word: (word[0] == "t", word)))] != parts["train"]
+    ):
         raise InputError(
             f"The folder {folder} holds both training and held-out files. "
-            f"Name them apart: {parts['train']} --eval {parts[min(held_out)]}"
+            f"Name them apart: {parts['train']} --eval {parts[held]}"
         )
-    return files
 
 
 @dataclass(frozen=True)
@@ -145,8 +155,29 @@ class Data(Kind):
         plain = isinstance(value, str | os.PathLike | list | tuple | Mapping | pd.DataFrame | pd.Series | np.ndarray)
         return plain or hasattr(value, "to_pandas") or hasattr(value, "collect")
 
+    def names_files(self, word: str) -> bool:
+        return os.path.exists(word)  # noqa: PTH110 - Path.exists raises on a very long word
+
     def suggestions(self) -> tuple[str, ...]:
         return tuple(f"sample:{name}" for name in samples.SAMPLES)
+
+
+class File(Kind):
+    """One file, which identifies a run by its content as data does."""
+
+    metavar = "FILE"
+
+    def convert(self, value: Any) -> Source:
+        if isinstance(value, Source):
+            return value
+        if not isinstance(value, str | os.PathLike) or os.path.isdir(value):  # noqa: PTH112
+            raise ValueError(f"takes the path of a file, not {value!r}.")
+        if len(paths := find_files(str(value))) > 1:
+            raise ValueError(f"takes one file, and {value} matches {len(paths)}.")
+        return Source(str(value), paths=paths)
+
+    def takes_variable(self, value: object) -> bool:
+        return isinstance(value, str | os.PathLike)
 
 
 @dataclass

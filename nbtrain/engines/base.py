@@ -18,6 +18,11 @@ from nbtrain.engines.findings import Findings
 Metrics = dict[str, Any]
 
 
+def variant_folder(variant: str) -> str:
+    """Not every file system takes a colon."""
+    return variant.replace(":", "-")
+
+
 @dataclass(frozen=True)
 class Stage:
     name: str
@@ -33,6 +38,8 @@ class Stage:
     """How several ranks start: as plain processes with torch.distributed's variables, or through mpiexec."""
     answers: bool = True
     """False if its models serve later stages, and are used only when asked for by name."""
+    after: tuple[str, ...] | None = None
+    """The stages that it builds on, if not simply the one before it."""
 
     def train(self, options: Any, context: Context) -> Metrics:
         module, name = self.function.split(":")
@@ -63,6 +70,8 @@ class Engine(ABC):
     """Variants that only judge others, which a playground does not offer beside them."""
     members: ClassVar[Mapping[str, Callable[..., Any]]] = {}
     """Extra methods of its runs. Each gets `call(method, *arguments, live=, variant=)`, which asks the predictor."""
+    attributes: ClassVar[Mapping[str, Callable[[list[Path]], Any]]] = {}
+    """Extra properties of its runs. Each reads the stages' folders once the run has ended."""
 
     @abstractmethod
     def check(self, options: Any, *, thorough: bool) -> tuple[Any, Findings]:
@@ -82,6 +91,10 @@ class Engine(ABC):
         """What was passed to `predict`, in a form that can travel to the model host."""
         is_one_text = isinstance(value, str) and not _names_data(value)
         return to_source([value] if is_one_text else value, name="the input" if is_one_text else None)
+
+    def labelled(self, value: Any) -> Any:
+        """What was passed to `evaluate`, likewise."""
+        return to_source(value, splits=("test", "validation"))
 
     def exports(self, variants: list[str]) -> dict[str, str]:
         """The subfolders of an export and the variant in each. With none, it holds the main model alone."""

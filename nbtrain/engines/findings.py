@@ -34,6 +34,18 @@ class Findings:
         return f'<div class="tex2jax_ignore mathjax_ignore"><ul>{sentences}</ul>{"".join(tables)}</div>'
 
 
+def warn_of_leak(
+    findings: Findings, seen: pd.Index, rows: int, side: str = "evaluation", advice: str = "Remove them from one side."
+) -> None:
+    """`seen` are those of a side's `rows` whose inputs training has too."""
+    if len(seen):
+        message = (
+            f"{len(seen):,} of {rows:,} {side} rows also occur in training (index {listing(seen)}), "
+            f"which flatters the scores. {advice}"
+        )
+        (findings.warnings if len(seen) > rows / 20 else findings.notes).append(message)
+
+
 def count_rows(findings: Findings, name: str, read: int, dropped: dict[str, pd.Index]) -> None:
     """Record how many rows of a source were read, and which were dropped for what reason."""
     lost = sum(map(len, dropped.values()))

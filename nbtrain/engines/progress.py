@@ -87,7 +87,10 @@ def evaluation_interval(
     wanted = max(7 * evaluation_cost, min(total_steps / 10, longest), 1)
     if wanted < steps_per_epoch:
         return Fraction(steps_per_epoch, round(steps_per_epoch / wanted))
-    return Fraction(steps_per_epoch * math.ceil(total_steps / steps_per_epoch / 30))
+    return Fraction(
+        steps_per_epoch
+        * max(math.ceil(total_steps / steps_per_epoch / 30), int(min(wanted, total_steps / 8) / steps_per_epoch))
+    )
 
 
 def logging_interval(total_steps: int) -> int:

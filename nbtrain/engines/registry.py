@@ -11,7 +11,9 @@ if TYPE_CHECKING:
 ENGINES = {
     "finetune": "nbtrain.engines.finetune.engine",
     "rlhf": "nbtrain.engines.rlhf.engine",
+    "caption": "nbtrain.engines.caption.engine",
     "widedeep": "nbtrain.engines.widedeep.engine",
+    "nmt_compress": "nbtrain.engines.nmt_compress.engine",
 }
 
 

@@ -68,10 +68,15 @@ class Reporter:
         """Examples from `attention_example`."""
         self._emit(EventKind.ATTENTION, step, file=self.document({"examples": examples}))
 
-    def embeddings(self, step: int, points: str | None, places: np.ndarray) -> None:
-        """`points` is a document that says what each point is. `places` are their x and y at this step."""
+    def embeddings(self, step: int, points: str | None, places: np.ndarray, values: np.ndarray | None = None) -> None:
+        """`points` is a document that says what each point is. `places` are their x and y at this step.
+
+        `values` colour them at this step, in place of the document's own.
+        """
         scaled = np.round(places / max(float(np.abs(places).max()), 1e-12) * 999).astype(int)
-        self._emit(EventKind.EMBEDDINGS, step, points=points, file=self.document({"xy": scaled.ravel().tolist()}))
+        self._emit(
+            EventKind.EMBEDDINGS, step, points=points, file=self.document({"xy": scaled.ravel(), "values": values})
+        )
 
     def document(self, value: Any) -> str | None:
         """Store bulky data beside the log, and return the name by which events refer to it."""
@@ -102,7 +107,8 @@ class Reporter:
 
 
 def panel_table(title: str, frame: pd.DataFrame, style: str = "plain", **extra: Any) -> dict[str, Any]:
-    """A table as views take it. Styles: plain, bars (counts drawn as bars), matrix (a heat map), lines (curves).
+    """A table as views take it. Styles: plain, bars (counts drawn as bars), matrix (a heat map), lines (curves),
+    gallery (a card for each row, whose first cell is {"image": data URI}) and tradeoff (name, bytes, score, low, high).
 
     A cell may be a list of [text, marked] pieces, which is shown as one text with parts highlighted.
     """

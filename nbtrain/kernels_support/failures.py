@@ -65,8 +65,9 @@ def explain(codes: dict[int, int], records: dict[int, dict[str, Any]], options: 
 
 
 def _use_less(options: dict[str, Any]) -> str:
-    size = options.get("batch_size") or 0
+    name = "batch_size" if options.get("batch_size") or "batch_tokens" not in options else "batch_tokens"
+    size = options.get(name) or (2048 if name == "batch_tokens" else 0)
     if size < 2:
         return "Close other programs or choose a smaller model; run.resume() tries again."
     same_step = f", grad_accum={2 * options['grad_accum']}" if "grad_accum" in options else ""
-    return f"run.resume(batch_size={size // 2}{same_step}) goes on from the last checkpoint with less."
+    return f"run.resume({name}={size // 2}{same_step}) goes on from the last checkpoint with less."

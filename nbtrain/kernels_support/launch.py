@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError, listing
-from nbtrain.core.files import digest, new_folder, write_json
+from nbtrain.core.files import digest, new_folder, remove_folder, write_json
 from nbtrain.core.options import convert_given, declared
 from nbtrain.engines.base import Engine
 from nbtrain.engines.registry import get_engine
@@ -30,6 +30,9 @@ _PACKAGES = (
     "accelerate",
     "peft",
     "deepspeed",
+    "timm",
+    "sentencepiece",
+    "sacrebleu",
     "tensorflow",
     "keras",
     "numba",
@@ -114,9 +117,11 @@ def _resume(folder: RunFolder, changes: Mapping[str, Any]) -> None:
     descriptor = folder.claim()
     try:
         stages = _plan(engine, options, values, record["inputs"])
-        reopened = [stage for stage in stages if stage["variants"]][-1] if status == "done" else None
-        for stage in stages[stages.index(reopened) :] if reopened else []:
-            (folder.stage(stage["name"]) / "done.json").unlink(missing_ok=True)
+        if status == "done":
+            reopened = [stage for stage in stages if stage["variants"] and not stage["after"]][-1]
+            for stage in reversed(stages[stages.index(reopened) + 1 :]):
+                remove_folder(folder.stage(stage["name"]))
+            (folder.stage(reopened["name"]) / "done.json").unlink(missing_ok=True)
         if any(declarations[name].identifies for name in changes):
             # What was trained under two sets of options is no other run's stage.
             for stage in stages:
@@ -160,11 +165,12 @@ def _plan(engine: Engine, options: Any, values: Mapping[str, Any], inputs: Mappi
         for name, value in values.items()
         if declarations[name].identifies
     }
-    stages, key = [], engine.name
+    stages: list[dict[str, Any]] = []
+    key = engine.name
     for stage in engine.stages(options):
         key = digest(
             [
-                key,
+                [earlier["key"] for earlier in stages if earlier["name"] in stage.after] if stage.after else key,
                 stage.name,
                 {name: value for name, value in keyed.items() if name not in stage.ignores and value is not None},
             ]
@@ -177,6 +183,7 @@ def _plan(engine: Engine, options: Any, values: Mapping[str, Any], inputs: Mappi
                 "parallel": stage.parallel,
                 "answers": stage.answers,
                 "launcher": stage.launcher,
+                "after": stage.after,
             }
         )
     return stages

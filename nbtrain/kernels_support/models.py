@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nbtrain.core.errors import InputError, did_you_mean, listing
+from nbtrain.engines.base import variant_folder
 from nbtrain.engines.checkpoints import Checkpoint, Checkpoints
 from nbtrain.kernels_support.folder import RunFolder
 
@@ -36,6 +37,7 @@ def stage_of(folder: RunFolder, variant: str | None) -> tuple[str, str]:
 
 def find_model(folder: RunFolder, variant: str | None = None, *, latest: bool = False) -> FoundModel | None:
     stage, variant = stage_of(folder, variant)
+    variant = variant_folder(variant)
     if folder.result(stage):
         return FoundModel(folder.stage(stage) / "models" / variant, stage, None)
     checkpoint = _latest(folder, stage) if latest else Checkpoints(folder.stage(stage) / "checkpoints").best()

@@ -54,7 +54,7 @@ def _value(option: Option, word: Word, namespace: Mapping[str, Any]) -> Any:
     """A bare word that names a suitable variable stands for that variable."""
     if not word.bare or not word.value.isidentifier():
         return word.value
-    name, is_file = word.value, os.path.exists(word.value)  # noqa: PTH110 - Path.exists raises on a very long word
+    name, is_file = word.value, isinstance(option.kind, Data) and option.kind.names_files(word.value)
     if name in namespace and option.kind.takes_variable(namespace[name]):
         if not isinstance(option.kind, Data):
             return namespace[name]

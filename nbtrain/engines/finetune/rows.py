@@ -14,7 +14,7 @@ from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.splits import default_fraction, hold_out, sample_positions
 from nbtrain.data.tables import Table, glance
 from nbtrain.data.values import is_missing, parse_list, typed
-from nbtrain.engines.findings import Findings, count_rows
+from nbtrain.engines.findings import Findings, count_rows, warn_of_leak
 from nbtrain.engines.finetune.entities import OUTSIDE, as_words, entities
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.spec import Spec
@@ -231,16 +231,13 @@ def _look_for_repeats(
     assert spec.label
     seen = texts(train)
     known = set(seen)
-    if repeats := sum(text in known for text in texts(held)):
-        advice = (
-            "Remove them from one side."
-            if isinstance(options.eval, Source)
-            else f"Add --group {quoted(spec.text[0])} to keep repeats together."
+    repeats = held.index[[text in known for text in texts(held)]]
+    if isinstance(options.eval, Source):
+        warn_of_leak(findings, repeats, len(held))
+    else:
+        warn_of_leak(
+            findings, repeats, len(held), advice=f"Add --group {quoted(spec.text[0])} to keep repeats together."
         )
-        message = (
-            f"{repeats:,} of {len(held):,} evaluation texts also occur in training, which flatters the scores. {advice}"
-        )
-        (findings.warnings if repeats > 0.05 * len(held) else findings.notes).append(message)
     if spec.task == "classify":
         labelled = Counter(text for text, _ in set(zip(seen, spec.labels.ids(train[spec.label]).tolist(), strict=True)))
         if conflicts := [text[0][:60] for text, count in labelled.items() if count > 1]:

@@ -1,4 +1,4 @@
-"""Direct preference optimisation. The reference's log-probabilities are computed once, so it is never held in memory."""
+"""Direct preference optimisation. The reference's log-probabilities are computed once, so it needs no memory."""
 
 import math
 from pathlib import Path

@@ -97,7 +97,7 @@ class Policy(torch.nn.Module):
     def sample(
         self, prompts: Sequence[list[int]], dialogue: Dialogue, most_tokens: int
     ) -> tuple[list[list[int]], list[str]]:
-        """The replies as tokens and as text. An empty reply is its end-of-turn token alone, which is still an action."""
+        """The replies as tokens and as text. An empty reply is its end-of-turn token alone, still an action."""
         generator = Generator(self.actor, dialogue.tokenizer)
         settings = {"temperature": self.temperature, "max_new_tokens": most_tokens, "eos_token_id": dialogue.end_ids}
         replies = generator.new_tokens(prompts, _PURE_SAMPLING | settings)

@@ -9,9 +9,10 @@ from transformers import TrainingArguments
 from nbtrain.core.errors import InputError
 from nbtrain.engines.context import Context
 from nbtrain.engines.shared.options import TrainerOptions
+from nbtrain.engines.shared.ranks import has_bf16
 
 # Below this, a CPU spends its time outside matrix products, and bf16 would cost accuracy for no speed.
-_CPU_BF16_PARAMETERS = 20_000_000
+_CPU_BF16_PARAMETERS = 1_000_000
 
 
 def precision_of(options: TrainerOptions, device: torch.device, model: Any) -> str:
@@ -19,10 +20,8 @@ def precision_of(options: TrainerOptions, device: torch.device, model: Any) -> s
         raise InputError("--precision fp16 needs a GPU. Use bf16 or fp32.")
     if options.precision != "auto":
         return options.precision
-    if device.type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
-    native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    return "bf16" if native and sum(weight.numel() for weight in model.parameters()) > _CPU_BF16_PARAMETERS else "fp32"
+    is_large = sum(weight.numel() for weight in model.parameters()) > _CPU_BF16_PARAMETERS
+    return "bf16" if has_bf16(device) and (is_large or device.type == "cuda") else "fp32"
 
 
 def deepspeed_config(given: int | dict[str, Any]) -> dict[str, Any]:
@@ -48,8 +47,9 @@ def training_arguments(
         "output_dir": str(context.folder),
         "max_steps": max(total_steps, 1),
         "learning_rate": options.lr,
+        "adam_beta2": options.adam_beta2,
         "weight_decay": options.weight_decay,
-        "per_device_train_batch_size": options.batch_size,
+        "per_device_train_batch_size": options.batch_size or 1,
         "gradient_accumulation_steps": options.grad_accum,
         "activation_checkpointing": options.gradient_checkpointing,
         "seed": options.seed,

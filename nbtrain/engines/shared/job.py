@@ -28,6 +28,8 @@ class Job(ABC):
     """The time to evaluate a row, over the time to train on one."""
     passes = 1
     """Optimiser steps on each step's rows."""
+    slower: tuple[list[Any], float] = ([], 1.0)
+    """Weights that learn at a share of the rate, and that share."""
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Set by the loop: the precision of training, for work outside `summed_loss` that must match it."""
 
@@ -46,6 +48,9 @@ class Job(ABC):
     @abstractmethod
     def save(self, models: Path, weights: dict[str, Any] | None) -> None:
         """Write each variant's folder under `models`. `weights` are given where the model holds only shards."""
+
+    def save_for_resume(self, folder: Path) -> None:  # noqa: B027 - optional
+        """Write whatever training needs that `save` does not keep. Called on the first rank."""
 
     def begin_step(self, parts: list[np.ndarray]) -> None:  # noqa: B027 - optional
         """Called before a step's first pass, with the rows of each of this rank's batches."""

@@ -115,6 +115,8 @@ class _TrainerCourse(Course, TrainerCallback):
 
     def save_for_resume(self, folder: Path) -> None:
         self.trainer.save_optimizer(folder)
+        if self.context.is_main:
+            self.job.save_for_resume(folder)
 
     def state(self) -> dict[str, Any]:
         return {"position": dataclasses.asdict(self.position), "layout": self.trainer.layout, "memory": self.job.memory}

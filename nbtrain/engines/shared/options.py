@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from nbtrain.core.errors import InputError, did_you_mean
 from nbtrain.core.kinds import Choice, Kind, Number, Settings, Switch, Whole
@@ -83,6 +83,8 @@ class DeepSpeed(Kind):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerOptions(Options):
+    adam_beta2: ClassVar[float] = 0.999
+
     warmup: float = option(
         0.06,
         Number(least=0),
@@ -112,7 +114,7 @@ class TrainerOptions(Options):
     precision: str = option(
         "auto",
         Choice("auto", "fp32", "bf16", "fp16"),
-        "Arithmetic in training. auto is bf16 where the hardware has it (on a CPU, for models of over 20M parameters).",
+        "Arithmetic in training. auto is bf16 where the hardware has it (on a CPU, for models of over 1M parameters).",
         group="Placement",
         identifies=False,
     )

@@ -41,6 +41,13 @@ def torch_device(wanted: str, rank: int = 0) -> torch.device:
     return torch.device("mps" if wanted == "mps" else "cpu")
 
 
+def has_bf16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return bool(device.type == "cpu" and torch.cpu._is_avx512_bf16_supported())
+
+
 def join(context: Context, *, even_alone: bool = False) -> torch.device:
     """Pick this rank's device and meet the others. A file is the meeting place, so that no port is opened for it."""
     device = torch_device(context.device, context.rank)

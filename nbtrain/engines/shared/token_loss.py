@@ -23,6 +23,13 @@ def next_token_labels(ids: torch.Tensor, trained: torch.Tensor) -> torch.Tensor:
     return labels
 
 
+def summed_cross_entropy(
+    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, labels: torch.Tensor, smoothing: float = 0.0
+) -> torch.Tensor:
+    """Of a vocabulary layer on rows of hidden states, each of which has a label."""
+    return _SummedLoss.apply(hidden, weight, bias, labels, smoothing)
+
+
 class TokenScorer:
     """Scores labels under one model. The methods take that model or a DDP or DeepSpeed wrapper of it."""
 
@@ -39,7 +46,7 @@ class TokenScorer:
             return functional.cross_entropy(logits, labels[chosen], reduction="sum", label_smoothing=smoothing)
         head = self._head
         with self._head_as(
-            lambda hidden: _SummedLoss.apply(hidden[chosen], head.weight, head.bias, labels[chosen], smoothing)
+            lambda hidden: summed_cross_entropy(hidden[chosen], head.weight, head.bias, labels[chosen], smoothing)
         ):
             return model(**inputs).logits
 

@@ -9,6 +9,7 @@ import torch
 from transformers import PrinterCallback, Trainer
 
 from nbtrain.engines.context import Context
+from nbtrain.engines.shared.cpu_kernels import quicker_on_cpu
 from nbtrain.engines.shared.job import Batch, Job, on_device
 from nbtrain.engines.shared.models import has_adapter
 from nbtrain.engines.shared.ranks import seed_step
@@ -59,6 +60,10 @@ class JobTrainer(Trainer):
     def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         return inputs | {"batch": on_device(inputs["batch"], self.args.device)}
 
+    def training_step(self, *arguments: Any, **keywords: Any) -> Any:
+        with quicker_on_cpu(self.args.device):
+            return super().training_step(*arguments, **keywords)
+
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
@@ -67,6 +72,16 @@ class JobTrainer(Trainer):
         self.loss_sum += loss.detach() / self.job.passes
         # DDP and DeepSpeed average gradients over ranks, and these are already shares of a sum.
         return loss.float() * self.context.world_size
+
+    def create_optimizer(self, *arguments: Any, **keywords: Any) -> Any:
+        is_new = self.optimizer is None
+        optimizer = super().create_optimizer(*arguments, **keywords)
+        slower, share = {id(weight) for weight in self.job.slower[0]}, self.job.slower[1]
+        for group in list(optimizer.param_groups) if is_new else ():
+            if moved := [weight for weight in group["params"] if id(weight) in slower]:
+                group["params"] = [weight for weight in group["params"] if id(weight) not in slower]
+                optimizer.add_param_group(group | {"params": moved, "lr": group["lr"] * share})
+        return optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         if self.lr_scheduler is None:

@@ -16,7 +16,7 @@ function paint(canvas, values, columns, rows, [red, green, blue], alpha) {
 
 export function createAttention() {
   const [text, layer, head] = [choice("Example", open), choice("Layer", draw), choice("Head", draw)];
-  const [queryRow, keyRow] = [el("div.tokens.queries"), el("div.tokens.keys")];
+  const [queryRow, keyRow] = [el("div.tokens.queries", { onpointerleave: () => example.image && point(null) }), el("div.tokens.keys")];
   const [matrix, veil, picture] = [el("canvas.heat", { role: "img", "aria-label": "Attention matrix" }), el("canvas.veil"), el("img", { alt: "" })];
   const scene = el("div.scene", {}, picture, veil);
   const [reading, overview] = [el("div.hint", { "aria-live": "polite" }), el("div.overview")];
@@ -24,7 +24,7 @@ export function createAttention() {
     "div.attention",
     {},
     el("div.row", {}, text.element, layer.element, head.element),
-    el("div.split", {}, el("div.grow", {}, queryRow, keyRow, reading, overview), scene, matrix),
+    el("div.split", {}, scene, el("div.grow", {}, queryRow, keyRow, reading, overview), matrix),
   );
   const tip = tooltip(element);
   let examples = [], example, weights, shown, pointed = null;
@@ -51,7 +51,7 @@ export function createAttention() {
     const most = row ? Math.max(...row) || 1 : 1;
     [...queryRow.children].forEach((chip, n) => chip.classList.toggle("nbt-pointed", n === query));
     veil.hidden = !row;
-    reading.textContent = "Point at a token to see where it attends.";
+    reading.textContent = example.image ? "Point at a word to see where the model looked." : "Point at a token to see where it attends.";
     if (example.image) return row && paint(veil, row, example.grid[1], example.grid[0], [0, 0, 0], (value) => 0.85 * (1 - value / most));
     [...(example.keys ? keyRow : queryRow).children].forEach((chip, n) => (chip.style.background = row ? shade((0.75 * row[n]) / most) : ""));
     if (!row) return;

@@ -3,7 +3,7 @@ import { PALETTE, el, figure, fill, tooltip } from "./dom.js";
 
 const FRAME = { width: 320, height: 160, left: 42, right: 12, top: 8, bottom: 20 };
 
-function ticks(low, high, count) {
+export function ticks(low, high, count) {
   const rough = (high - low) / count;
   const power = 10 ** Math.floor(Math.log10(rough));
   const gap = [1, 2, 5, 10].find((factor) => factor * power >= rough) * power;

@@ -32,6 +32,11 @@ export function figure(value) {
   return size < 10 ? value.toFixed(size < 0.01 ? 4 : 3) : value.toPrecision(4);
 }
 
+export function sizeText(bytes) {
+  const power = [4, 3, 2].find((n) => bytes >= 1000 ** n) ?? 1;
+  return `${(bytes / 1000 ** power).toFixed(1)} ${" kMGT"[power]}B`;
+}
+
 export function percent(share) {
   return share > 0 && share < 0.001 ? "<0.1%" : `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;
 }

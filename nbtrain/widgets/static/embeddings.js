@@ -1,4 +1,4 @@
-// A map of the evaluation rows. Points glide from step to step; dragging or searching selects them.
+// A map of rows or words. Points glide from step to step; dragging or searching selects them.
 import { PALETTE, el, figure, fill, tooltip } from "./dom.js";
 import { createStepper } from "./stepper.js";
 
@@ -15,12 +15,12 @@ function colouring({ classes, values }) {
 export function createEmbeddings(actions) {
   const canvas = el("canvas.map", { role: "img", "aria-label": "Map of the evaluation rows" });
   const search = el("input", { type: "search", placeholder: "Search", "aria-label": "Search the texts", oninput: find });
-  const [legend, box] = [el("div.legend"), el("div.lasso", { hidden: true })];
+  const [legend, relatives, box] = [el("div.legend"), el("div.relatives"), el("div.lasso", { hidden: true })];
   const stepper = createStepper(show);
   const plot = el("div.plot", {}, canvas, box);
-  const element = el("div", {}, el("div.row", {}, stepper.element, search), plot, legend);
+  const element = el("div", {}, el("div.row", {}, stepper.element, search), plot, legend, relatives);
   const tip = tooltip(plot);
-  let documents = {}, points, pointsName, stage, colours, places = [], chosen = null, hovered = null, dragFrom = null, glide;
+  let documents = {}, points, stage, colours, places = [], chosen = null, hovered = null, dragFrom = null, glide;
 
   let [width, height] = [0, 0];
   // Places run from -999 to 999, which leaves a small margin.
@@ -45,10 +45,23 @@ export function createEmbeddings(actions) {
     colours.forEach((_, n) => dot(n, radius, chosen ? 0.12 : 0.7));
     chosen?.forEach((n) => dot(n, chosen.length < 20 ? 5 : radius + 0.4, 0.95));
     if (hovered !== null) dot(hovered, 6, 1);
+    if (!points.related || subject() === null) return;
+    Object.assign(pen, { globalAlpha: 1, fillStyle: getComputedStyle(canvas).color, font: "12px sans-serif" });
+    for (const n of [subject(), ...Object.values(points.related).flatMap((lists) => lists[subject()])]) pen.fillText(points.texts[n], pixel(n)[0] + 5, pixel(n)[1] - 4);
+  }
+
+  /** The word whose relatives are shown: the one under the pointer, or else the first that was chosen. */
+  const subject = () => hovered ?? chosen?.[0] ?? null;
+
+  function relate() {
+    const line = ([name, lists]) => el("div", {}, el("span.hint", {}, `${name}: `), lists[subject()].map((n) => points.texts[n]).join(", "));
+    fill(relatives, points.related && (subject() === null ? el("span.hint", {}, "Point at a word, or search for one.") : [el("b", {}, points.texts[subject()]), Object.entries(points.related).map(line)]));
   }
 
   function choose(test, reason) {
-    chosen = test && [...colours.keys()].filter(test);
+    const isExact = (n) => points.texts[n] === search.value.trim();
+    chosen = test && [...colours.keys()].filter(test).sort((a, b) => isExact(b) - isExact(a));
+    relate();
     const rows = (chosen ?? []).map((n) => points.rows?.[n]).filter((row) => row !== undefined);
     actions.select({ stage, rows }, chosen && points.rows && `${figure(chosen.length)} ${chosen.length === 1 ? "point" : "points"} ${reason}`);
     draw();
@@ -70,12 +83,13 @@ export function createEmbeddings(actions) {
   function show(frame) {
     cancelAnimationFrame(glide);
     if (!documents[frame.points]?.texts || !frame.xy) return;
-    const from = pointsName === frame.points && !matchMedia("(prefers-reduced-motion)").matches ? places : frame.xy;
-    if (pointsName !== frame.points) {
-      [pointsName, points, stage, chosen, hovered] = [frame.points, documents[frame.points], frame.stage, null, null];
-      colours = colouring(points);
-      describe();
-    }
+    const areSame = JSON.stringify(points?.texts) === JSON.stringify(documents[frame.points].texts);
+    const from = areSame && !matchMedia("(prefers-reduced-motion)").matches ? places : frame.xy;
+    if (!areSame) [chosen, hovered] = [null, null];
+    [points, stage] = [{ ...documents[frame.points], ...(frame.values && { values: frame.values }) }, frame.stage];
+    colours = colouring(points);
+    describe();
+    relate();
     const began = performance.now();
     const move = () => {
       const done = Math.min((performance.now() - began) / GLIDE_MS, 1);
@@ -96,6 +110,7 @@ export function createEmbeddings(actions) {
     });
     if (best !== hovered) {
       hovered = best;
+      relate();
       draw();
     }
     if (best === null) return tip.hide();
@@ -126,6 +141,7 @@ export function createEmbeddings(actions) {
   canvas.addEventListener("pointerleave", () => {
     hovered = null;
     tip.hide();
+    if (points) relate();
     draw();
   });
   new ResizeObserver(draw).observe(canvas);

@@ -1,5 +1,5 @@
 // The top of a panel: status, progress, speed, Stop or Resume, and anything that must be read.
-import { el, figure, fill } from "./dom.js";
+import { el, figure, fill, sizeText } from "./dom.js";
 
 function duration(seconds) {
   const [hours, minutes] = [Math.floor(seconds / 3600), Math.floor(seconds / 60) % 60];
@@ -7,15 +7,14 @@ function duration(seconds) {
 }
 
 function facts(header) {
-  const gigabytes = (bytes) => `${(bytes / 2 ** 30).toFixed(1)} GB`;
   return [
     header.phase && el("b", {}, header.phase),
     header.total ? `${figure(header.done)} of ${figure(header.total)} ${header.unit ?? "steps"}` : header.done && `${figure(header.done)} ${header.unit}`,
     header.epoch && `epoch ${header.epoch.toFixed(2)}`,
     header.seconds_left && `${duration(header.seconds_left)} left`,
     header.rate && `${figure(header.rate < 10 ? Number(header.rate.toFixed(1)) : Math.round(header.rate)).replace(/(\.\d)0+$/, "$1")} ${header.rate_unit ?? "rows"}/s`,
-    header.memory && `${gigabytes(header.memory)} RAM`,
-    header.gpu_bytes && `${gigabytes(header.gpu_bytes)} GPU`,
+    header.memory && `${sizeText(header.memory)} RAM`,
+    header.gpu_bytes && `${sizeText(header.gpu_bytes)} GPU`,
   ].filter(Boolean);
 }
 

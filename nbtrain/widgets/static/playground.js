@@ -5,8 +5,10 @@ import { createRequests } from "./requests.js";
 import { createGeneration } from "./generation.js";
 import { createPrediction } from "./prediction.js";
 import { createChat } from "./chat.js";
+import { createCaptioning } from "./captioning.js";
+import { createTranslation } from "./translation.js";
 
-const FORMS = { generate: createGeneration, chat: createChat, predict: createPrediction };
+const FORMS = { generate: createGeneration, chat: createChat, predict: createPrediction, caption: createCaptioning, translate: createTranslation };
 
 function render({ model, el: host }) {
   const attention = createAttention();

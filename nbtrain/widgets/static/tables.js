@@ -1,6 +1,7 @@
-// Tables in the styles that engines may ask for: plain, bars, matrix and lines.
+// Tables in the styles that engines may ask for: plain, bars, matrix, lines, gallery and tradeoff.
 import { PALETTE, el, figure, shade } from "./dom.js";
 import { createChart } from "./chart.js";
+import { tradeoffChart } from "./tradeoff.js";
 
 const kindColours = new Map();
 
@@ -60,7 +61,15 @@ function linesChart({ title, columns, rows }) {
   return chart.element;
 }
 
+function gallery({ title, columns, rows }) {
+  const detail = (value, n) => el("p.hint", {}, typeof value === "number" && `${columns[n + 2]} `, content(value));
+  const card = ([image, caption, ...rest]) => el("figure", {}, content(image), el("figcaption", {}, el("p", {}, el("b", {}, caption)), rest.map(detail)));
+  return el("section.gallery", {}, el("h4", {}, title), el("div.cards", {}, rows.map(card)));
+}
+
 export function renderTable(table, actions) {
+  if (table.style === "gallery") return gallery(table);
+  if (table.style === "tradeoff") return tradeoffChart(table);
   if (table.style === "lines") return linesChart(table);
   const cell = cellsOf(table, actions);
   const numeric = (column) => table.style === "plain" && typeof table.rows[0]?.[column] === "number";

@@ -1,0 +1,90 @@
+"""%nmt_compress on Multi30k: what each variant costs, and speed beside transformers' own ways."""
+
+import os
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+from common import DATA, main, report, report_ratio
+
+import nbtrain
+from nbtrain.kernels_support.event_log import read_events
+
+MULTI30K = DATA / "nmt/multi30k"
+
+
+def _run(**options: Any) -> Any:
+    files = {"eval": MULTI30K / "val", "test": MULTI30K / "test_2016_flickr"}
+    return nbtrain.nmt_compress(MULTI30K / "train", src="en", tgt="de", **files, **options)
+
+
+def variants() -> None:
+    run = _run()
+    table = run.variants
+    print(table.round(2).to_string())
+    times = [event["time"] for event in read_events(run.path / "events.jsonl") if event["stage"] == "base"]
+    report("base: minutes", (times[-1] - times[0]) / 60, most=30)
+    report("base: BLEU", table.bleu["base"], least=34)
+    loss, pieces, width = table.bleu["base"] - table.bleu, run.options["vocab_size"], 128
+    for books in (32, 64):
+        name = f"codes:{books}x16"
+        report(f"{name}: BLEU lost", loss[name], most=1)
+        formula = pieces * books * 4 // 8 + 4 * books * 16 * width
+        report(f"{name}: bytes off the formula", abs(int(table.embedding_bytes[name]) - formula), most=0)
+    report("the largest ratio for a loss of 1.5 or less", table.ratio[loss <= 1.5].max(), least=8)
+
+
+def ctranslate2() -> None:
+    """Both sides take text to text in batches of 32 sorted by length, with four beams, and take turns."""
+    import ctranslate2
+    import sacrebleu
+    import torch
+    import transformers
+
+    run, scratch = _run(), Path(os.environ["NBTRAIN_DIR"])
+    sources, references = ((MULTI30K / f"test_2016_flickr.{side}").read_text().splitlines() for side in ("en", "de"))
+    order = sorted(range(len(sources)), key=lambda row: len(sources[row]))
+    batches = [[sources[row] for row in order[start : start + 32]] for start in range(0, len(order), 32)]
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(run.export(scratch / ".plain"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(scratch / ".plain")
+    folder = run.export(scratch / ".ct2", format="ctranslate2")
+    translator = ctranslate2.Translator(str(folder), intra_threads=torch.get_num_threads())
+
+    def generate(batch: list[str]) -> list[str]:
+        inputs = tokenizer(batch, return_tensors="pt", padding=True)
+        ids = model.generate(**inputs, max_length=2 * inputs["input_ids"].shape[1] + 10)
+        return list(tokenizer.batch_decode(ids, skip_special_tokens=True))
+
+    def translate(batch: list[str]) -> list[str]:
+        results = translator.translate_batch([[*tokenizer.tokenize(text), "</s>"] for text in batch], beam_size=4)
+        return [tokenizer.convert_tokens_to_string(result.hypotheses[0]) for result in results]
+
+    seconds: dict[Any, list[float]] = {generate: [], translate: []}
+    bleu = {}
+    for side in (generate, translate) * 3:
+        began = time.perf_counter()
+        texts = [text for batch in batches for text in side(batch)]
+        seconds[side].append(time.perf_counter() - began)
+        bleu[side] = sacrebleu.corpus_bleu(texts, [[references[row] for row in order]]).score
+    report("sentences per second", len(sources) / statistics.median(seconds[translate]))
+    report_ratio("ratio to generate", seconds[generate], seconds[translate], least=3)
+    report("BLEU from generate's", abs(bleu[translate] - bleu[generate]), most=0.5)
+
+
+def codes() -> None:
+    """The base model's embedding as 32x16 codes, by our method and by the paper's."""
+    import torch
+    from peers.gumbel_codes import gumbel_table
+
+    from nbtrain.engines.nmt_compress.codes import learn_codes, relative_error
+
+    table = _run().load().get_input_embeddings().weight.detach()
+    torch.manual_seed(0)
+    theirs = relative_error(table, gumbel_table(table, 32, 16))
+    report("reconstruction error with Gumbel-softmax", theirs)
+    report("ours", relative_error(table, learn_codes(table, (32, 16), 0).table()), most=theirs)
+
+
+if __name__ == "__main__":
+    main(variants, ctranslate2, codes)

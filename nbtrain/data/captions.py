@@ -1,0 +1,255 @@
+"""Captions with the names of their images, from COCO, Flickr, Karpathy, tables and folders."""
+
+import io
+import os
+import re
+from collections.abc import Iterable
+from contextlib import redirect_stdout
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from nbtrain.core.errors import InputError, listing
+from nbtrain.data.columns import find_column, holds_lists, holds_prose, match_column, quoted, spread
+from nbtrain.data.encodings import open_text
+from nbtrain.data.images import as_picture, files_under, is_image_name
+from nbtrain.data.json_records import read_document
+from nbtrain.data.limits import bounded_lines
+from nbtrain.data.sources import Data, DataOrFraction, Named, ReadHints, Source, refuse_mixed_splits, suffix_of
+from nbtrain.data.tables import Table, read_table
+from nbtrain.data.values import is_list
+
+_TOKEN_LINE = re.compile(r"(\S[^\t]*?)#\d+[\t ](.*)", re.DOTALL)
+_TEXT_NAMES = ("caption", "captions", "text", "comment", "description", "sentences", "sentence", "alt_text")
+_KARPATHY_SPLITS = {"train": ("train", "restval"), "eval": ("val",), "test": ("test",)}
+
+
+class CaptionData(Data):
+    """A folder stays a folder, since its images matter as much as its text files."""
+
+    def convert(self, value: Any) -> Any:
+        given = value.value if isinstance(value, Named) else value
+        if isinstance(given, str | os.PathLike) and str(given) and os.path.isdir(os.path.expanduser(given)):  # noqa: PTH111, PTH112
+            return Source(str(given), paths=(Path(given).expanduser().absolute(),))
+        return super().convert(value)
+
+
+class CaptionDataOrFraction(CaptionData, DataOrFraction):
+    pass
+
+
+@dataclass
+class Captions:
+    name: str
+    frame: pd.DataFrame
+    """A row for each caption: `image` (a name, a path or bytes), `caption`, and perhaps `image_id` and others."""
+    near: list[Path]
+    """Where to look for the images."""
+    notes: list[str] = field(default_factory=list)
+    columns: tuple[str, str] | None = None
+    """Of a table: those of the images and the captions."""
+    has_splits: bool = False
+
+
+def read_captions(
+    source: Source, hints: ReadHints, *, role: str = "train", image: str | None = None, text: str | None = None
+) -> Captions:
+    """`role` picks the split of a Karpathy file: train, eval or test."""
+    if source.frame is not None:
+        return _from_table(Table(source.name, source.frame), [Path.cwd()], image, text)
+    parts = [_from_path(path, hints, role, image, text) for path in source.paths]
+    whole = parts[0]
+    whole.name = source.name
+    if len(parts) > 1:
+        whole.frame = pd.concat([part.frame for part in parts], ignore_index=True)
+    if whole.frame.empty:
+        raise InputError(f"{source.name} has no captions" + (f" in its {role} split." if whole.has_splits else "."))
+    return whole
+
+
+def _from_path(path: Path, hints: ReadHints, role: str, image: str | None, text: str | None) -> Captions:
+    if path.is_dir():
+        return _from_folder(path, hints, image, text)
+    near = [path.parent, Path.cwd(), path.parent.parent]
+    if suffix_of(path) == ".json" and isinstance(document := read_document(path, hints.encoding), dict):
+        if isinstance(document.get("images"), list) and all(isinstance(item, dict) for item in document["images"]):
+            if "annotations" in document:
+                return Captions(path.name, _coco(document, path), near)
+            if document["images"] and "sentences" in document["images"][0]:
+                return Captions(path.name, _karpathy(document, path, role), near, has_splits=True)
+        if document and all(map(is_image_name, islice(document, 20))):
+            return Captions(path.name, _rows(document.items()), near)
+    if suffix_of(path) in (".txt", ".token", ".lst", ""):
+        head = list(islice(_lines(path, hints), 20))
+        if head and sum(bool(_TOKEN_LINE.fullmatch(line)) for line in head) > len(head) / 2:
+            return _flickr_tokens(path, hints, near)
+        if head and all(map(is_image_name, head)):
+            return _split_list(path, hints, near)
+    table = read_table(Source(path.name, paths=(path,)), hints, known_columns=filter(None, (image, text, "caption")))
+    return _from_table(table, near, image, text)
+
+
+def _lines(path: Path, hints: ReadHints) -> Iterable[str]:
+    with open_text(path, hints.encoding, newline=None) as file:
+        yield from filter(None, (line.strip() for line in bounded_lines(file, path)))
+
+
+def _rows(pairs: Iterable[tuple[Any, Any]]) -> pd.DataFrame:
+    """An image may come with one caption or with a list of them."""
+    return pd.DataFrame(list(pairs), columns=["image", "caption"], dtype=object).explode("caption", ignore_index=True)
+
+
+def _coco(document: dict[str, Any], path: Path) -> pd.DataFrame:
+    try:
+        from pycocotools.coco import COCO
+    except ImportError:
+        raise InputError(
+            'Reading COCO files needs pycocotools. In nbtrain\'s source folder: pip install ".[caption]"'
+        ) from None
+    coco = COCO()
+    coco.dataset = {"images": document["images"], "annotations": document["annotations"]}
+    try:
+        # Its index wants an id on each annotation, which files made by hand often lack.
+        coco.dataset["annotations"] = [note | {"id": number} for number, note in enumerate(document["annotations"])]
+        with redirect_stdout(io.StringIO()):
+            coco.createIndex()
+        by_text = {str(number): image for number, image in coco.imgs.items()}
+        rows = [
+            (
+                image["file_name"] if (image := by_text.get(str(number))) else None,
+                note["caption"],
+                image["id"] if image else number,
+            )
+            for number, notes in coco.imgToAnns.items()
+            for note in notes
+        ]
+    except (KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} is not a COCO captions file ({error} is missing or malformed). "
+            "Its images need id and file_name, and its annotations image_id and caption."
+        ) from None
+    return pd.DataFrame(rows, columns=["image", "caption", "image_id"], dtype=object)
+
+
+def _karpathy(document: dict[str, Any], path: Path, role: str) -> pd.DataFrame:
+    try:
+        rows = [
+            (
+                str(Path(image.get("filepath", ""), image["filename"])),
+                sentence.get("raw") or " ".join(sentence["tokens"]),
+                image.get("cocoid", image.get("imgid")),
+            )
+            for image in document["images"]
+            if image.get("split", "train") in _KARPATHY_SPLITS[role]
+            for sentence in image["sentences"]
+        ]
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is not a Karpathy file ({error}). Each image needs filename and sentences.") from None
+    return pd.DataFrame(rows, columns=["image", "caption", "image_id"], dtype=object)
+
+
+def _flickr_tokens(path: Path, hints: ReadHints, near: list[Path]) -> Captions:
+    matches = [(_TOKEN_LINE.fullmatch(line), line) for line in _lines(path, hints)]
+    odd = [repr(line[:40]) for match, line in matches if not match]
+    notes = [f"{path.name}: skipped the lines that are not name#number and a caption: {listing(odd, 3)}."]
+    return Captions(path.name, _rows((match[1], match[2]) for match, _ in matches if match), near, notes if odd else [])
+
+
+def _split_list(path: Path, hints: ReadHints, near: list[Path]) -> Captions:
+    names = list(dict.fromkeys(_lines(path, hints)))
+    beside = [
+        other for other in sorted(path.parent.iterdir()) if re.search("token|caption|results", other.name.lower())
+    ]
+    # The original captions, not Flickr8k's lemmatised copy of them.
+    for other in sorted(filter(Path.is_file, beside), key=lambda other: "lemma" in other.name):
+        try:
+            found = _from_path(other, hints, "train", None, None) if other != path else None
+        except InputError:
+            continue
+        if found and found.frame["image"].isin(names).any():
+            frame = pd.DataFrame({"image": names}, dtype=object).merge(found.frame, how="left")
+            return Captions(path.name, frame, near, [f"{path.name}: took the captions from {other.name}."])
+    raise InputError(
+        f"{path} lists images, and no file beside it has their captions. Put Flickr8k.token.txt or captions.txt there."
+    )
+
+
+def _from_folder(folder: Path, hints: ReadHints, image: str | None, text: str | None) -> Captions:
+    files = files_under(folder)
+    known, images = set(files), [path for path in files if is_image_name(path)]
+    if lists := [path for path in files if path.name.lower() in ("metadata.jsonl", "metadata.csv", "metadata.parquet")]:
+        refuse_mixed_splits(folder, lists)
+        parts = [_from_path(path, hints, "train", image, text) for path in lists]
+        for path, part in zip(lists, parts, strict=True):
+            inside = path.parent.relative_to(folder)
+            part.frame["image"] = [
+                str(inside / name) if isinstance(name, str) else name for name in part.frame["image"]
+            ]
+        return Captions(folder.name, pd.concat([part.frame for part in parts], ignore_index=True), [folder])
+
+    def sidecar(path: Path) -> Path | None:
+        options = (path.with_suffix(".txt"), path.with_suffix(".caption"), path.with_name(f"{path.name}.txt"))
+        return next((option for option in options if option in known), None)
+
+    if any(map(sidecar, images)):
+        refuse_mixed_splits(folder, {path.parent for path in images})
+        pairs = (
+            (str(path.relative_to(folder)), list(_lines(own, hints)) if (own := sidecar(path)) else None)
+            for path in images
+        )
+        return Captions(folder.name, _rows(pairs), [folder])
+    others = [path for path in files if suffix_of(path) in (".txt", ".csv", ".tsv", ".json", ".jsonl", ".xlsx")]
+    others = [path for path in others if not path.name.upper().startswith(("README", "LICENSE"))]
+    if len(others) == 1:
+        return _from_path(others[0], hints, "train", image, text)
+    advice = f"Name one of its files: {listing(path.relative_to(folder) for path in others)}."
+    raise InputError(
+        f"The folder {folder} has no metadata.jsonl, and no .txt file beside each image. "
+        + (advice if others else "Add those, or give a table of image paths and captions.")
+    )
+
+
+def image_column(table: Table, given: str | None) -> str:
+    if given:
+        return find_column(table, given, "--image")
+
+    def holds_images(column: pd.Series) -> bool:
+        values = [as_picture(value) for value in islice(column.dropna(), 10)]
+        return (
+            sum(isinstance(value, bytes) or bool(value and is_image_name(value)) for value in values) > len(values) / 2
+        )
+
+    found = [str(name) for name, column in table.frame.items() if holds_images(column)]
+    found = [name for name in found if "url" not in name.lower()] or found
+    if len(found) != 1:
+        raise InputError(
+            f"{table.name} has the columns {listing(table.frame.columns)}. "
+            f"Say which holds the image files, as in --image {quoted((found or list(table.frame.columns))[0])}."
+        )
+    return found[0]
+
+
+def _from_table(table: Table, near: list[Path], image: str | None, text: str | None) -> Captions:
+    frame = table.frame
+    if frame.empty:
+        raise InputError(f"{table.name} has no rows.")
+    image = image_column(table, image)
+    others = [name for name in frame.columns if name != image]
+    named = [name for wanted in _TEXT_NAMES if (name := match_column(frame[others], wanted))]
+    wordy = [
+        name for name in others if len(spread(frame[name])) and (holds_prose(frame[name]) or holds_lists(frame[name]))
+    ]
+    found = [find_column(table, text, "--text")] if text else named[:1] or wordy or others
+    if len(found) != 1:
+        raise InputError(
+            f"{table.name} has the columns {listing(frame.columns)}. Say which holds the captions"
+            + (f", as in --text {quoted(found[0])}." if found else " with --text.")
+        )
+    rest = frame.drop(columns=[image, found[0], "image", "caption"], errors="ignore")
+    captions = [list(cell) if is_list(cell) else cell for cell in frame[found[0]]]
+    columns = {"image": [as_picture(cell) for cell in frame[image]], "caption": captions}
+    tidy = rest.assign(**{name: pd.Series(values, dtype=object).to_numpy() for name, values in columns.items()})
+    return Captions(table.name, tidy.explode("caption"), near, table.notes, (image, found[0]))

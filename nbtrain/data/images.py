@@ -1,0 +1,127 @@
+"""The one image loader, for training, prediction and thumbnails."""
+
+import base64
+import io
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from nbtrain.data.limits import IMAGE_PIXELS
+
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".ppm", ".pgm"}
+# Not EPS, for which Pillow would run Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
+
+Picture = str | bytes
+"""A file's path, or its content."""
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+class BadImage(Exception):
+    """The message completes the sentence "The image ..."."""
+
+
+def load_image(picture: Picture, least_side: int | None = None) -> Image.Image:
+    """Upright and in RGB. A large JPEG is decoded smaller, but with no side below `least_side`."""
+    too_large = f"has over {IMAGE_PIXELS:,} pixels; scale it down"
+    Image.init()
+    try:
+        formats = [name for name in _FORMATS if name in Image.OPEN]
+        with Image.open(io.BytesIO(picture) if isinstance(picture, bytes) else picture, formats=formats) as image:
+            if image.width * image.height > IMAGE_PIXELS:
+                raise BadImage(too_large)
+            if least_side:
+                image.draft(None, (2 * least_side, 2 * least_side))
+            return _as_rgb(ImageOps.exif_transpose(image))
+    except FileNotFoundError:
+        raise BadImage("is missing") from None
+    except Image.DecompressionBombError:
+        raise BadImage(too_large) from None
+    except Image.UnidentifiedImageError:
+        raise BadImage("is not in a format that can be read; save it as JPEG or PNG") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise BadImage(f"cannot be read ({error})") from None
+
+
+def load_ahead(
+    pictures: Sequence[Picture],
+    batch: int,
+    least_side: int,
+    convert: Callable[[Image.Image], Any] = lambda image: image,
+) -> Iterator[list[Any]]:
+    """Batches of converted images, or of a BadImage in one's place. Threads load the next while this one is used."""
+
+    def load(picture: Picture) -> Any:
+        try:
+            return convert(load_image(picture, least_side))
+        except BadImage as problem:
+            return problem
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        upcoming = pool.map(load, pictures[:batch])
+        for start in range(batch, len(pictures) + batch, batch):
+            ready, upcoming = list(upcoming), pool.map(load, pictures[start : start + batch])
+            yield ready
+
+
+def unreadable(pictures: Sequence[Picture]) -> dict[int, str]:
+    """What is wrong with each picture that cannot be loaded, by position."""
+    results = (result for batch in load_ahead(pictures, 64, 32, lambda image: None) for result in batch)
+    return {row: str(result) for row, result in enumerate(results) if result}
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        # Pillow would clip these at 255. Cameras fill 10 to 16 bits, so the brightest pixel tells the range.
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32)).clip(0)
+        top = 2 ** max(int(np.ceil(np.log2(values.max() + 1))), 8) - 1
+        scale = 255 if image.mode == "F" and values.max() <= 1 else 255 / top
+        image = Image.fromarray((values * scale).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def as_picture(value: Any) -> Picture | None:
+    """From a path, bytes, a PIL image, an array of pixels or a `datasets` image. None for anything else."""
+    if isinstance(value, Mapping):
+        value = value.get("bytes") or value.get("path")
+    if isinstance(value, np.ndarray) and (value.ndim == 2 or (value.ndim == 3 and value.shape[2] in (3, 4))):
+        is_unit = value.dtype.kind == "f" and value.max() <= 1
+        value = Image.fromarray(
+            value if value.dtype == np.uint16 else (value * (255 if is_unit else 1)).astype(np.uint8)
+        )
+    if isinstance(value, Image.Image):
+        buffer = io.BytesIO()
+        _as_rgb(ImageOps.exif_transpose(value)).save(buffer, "PNG", compress_level=1)
+        return buffer.getvalue()
+    if isinstance(value, str | os.PathLike):
+        return str(value).strip() or None
+    return value if isinstance(value, bytes) else None
+
+
+def data_uri(image: Image.Image, most_side: int) -> str:
+    small, buffer = image.copy(), io.BytesIO()
+    small.thumbnail((most_side, most_side))
+    small.save(buffer, "JPEG", quality=75, optimize=True)
+    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def files_under(folder: Path) -> list[Path]:
+    """Without hidden files, or our own runs."""
+    found = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith((".", "__")) and name != "nbtrain_runs"]
+        found += [Path(parent, name) for name in names if not name.startswith(".")]
+    return sorted(found)
+
+
+def is_image_name(name: str | Path) -> bool:
+    return Path(name).suffix.lower() in IMAGE_SUFFIXES

@@ -1,0 +1,256 @@
+"""Sentence pairs from one file a language, from Tatoeba's lists, or from any table."""
+
+import glob
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.errors import InputError, counted, listing
+from nbtrain.core.text import shortened
+from nbtrain.data.columns import find_column, holds_prose, match_column, quoted
+from nbtrain.data.encodings import open_text
+from nbtrain.data.languages import is_chinese, language_code
+from nbtrain.data.limits import bounded_lines
+from nbtrain.data.sources import Data, DataOrFraction, Named, ReadHints, Source, refuse_mixed_splits
+from nbtrain.data.tables import Table, read_table
+
+_SIDE = re.compile(r"(?P<stem>.+)\.(?P<language>[^.]+?)(\.(xml|sgm|txt))?(\.gz)?", re.IGNORECASE)
+_NOT_LANGUAGES = {"csv", "tsv", "json", "jsonl", "parquet", "xlsx", "txt", "md", "xml", "gz", "zip", "ipynb", "py"}
+_TALK_METADATA = re.compile(
+    r"\s*</?(url|keywords|speaker|talkid|title|description|reviewer|translator|doc|transcript)\b"
+)
+_SEGMENT = re.compile(r"<seg\b[^<>]*?(?:/>|>(.*?)(?:</seg>|(?=<seg\b)|\Z))", re.DOTALL)
+_ENTITY = re.compile(r"&(amp|lt|gt|quot|apos|#\d{1,7}|#x[0-9a-fA-F]{1,6});")
+_ENTITIES = {"amp": "&", "lt": "<", "gt": ">", "quot": '"', "apos": "'"}
+_CREDIT = re.compile(r"\tCC[- ]?(BY|0)[^\t]*$")
+
+
+class ParallelData(Data):
+    """Also a prefix that the languages' files share, as multi30k/train does."""
+
+    def convert(self, value: Any) -> Any:
+        given = value.value if isinstance(value, Named) else value
+        if isinstance(given, str | os.PathLike) and (sides := _files_of_prefix(str(given))):
+            return Source(str(given), paths=sides)
+        return super().convert(value)
+
+    def names_files(self, word: str) -> bool:
+        return super().names_files(word) or bool(_files_of_prefix(word))
+
+
+class ParallelDataOrFraction(ParallelData, DataOrFraction):
+    pass
+
+
+def _files_of_prefix(prefix: str) -> tuple[Path, ...]:
+    path = Path(prefix).expanduser().absolute()
+    if not prefix or prefix.startswith(("sample:", "hf://")) or len(path.name) > 250:
+        return ()
+    if path.is_file():
+        path = path.with_name(side[0]) if (side := _side_of(path)) else path
+    patterns = [glob.escape(str(path)) + ".*", f"{path}.*", str(path)]
+    for pattern in [glob.escape(str(path)) + "/*"] if path.is_dir() else patterns:
+        files = [Path(name) for name in sorted(glob.glob(pattern))]  # noqa: PTH207
+        sides = {file: side for file in files if file.is_file() and (side := _side_of(file))}
+        # train.de-en.de belongs to the prefix train only if there is no plain train.de.
+        sides = {file: side for file, side in sides.items() if side[0] == path.name} or sides
+        if len({stem for stem, _ in sides.values()}) < len(sides):
+            refuse_mixed_splits(path.parent, {file.with_name(stem) for file, (stem, _) in sides.items()})
+            return tuple(sides)
+    return ()
+
+
+def _side_of(path: Path) -> tuple[str, str] | None:
+    """The prefix and the language of a file such as train.en or dev.en-de.de.xml."""
+    match = _SIDE.fullmatch(path.name)
+    return (match["stem"], match["language"]) if match and match["language"].lower() not in _NOT_LANGUAGES else None
+
+
+def _sides(source: Source) -> dict[tuple[Path, str], dict[str, Path]]:
+    """For each prefix, its files by language. Empty if the source is a table."""
+    prefixes: dict[tuple[Path, str], dict[str, Path]] = defaultdict(dict)
+    for path in source.paths:
+        if side := _side_of(path):
+            prefixes[path.parent, side[0]][side[1]] = path
+    return prefixes if any(len(files) > 1 for files in prefixes.values()) else {}
+
+
+@dataclass
+class Pairs:
+    frame: pd.DataFrame
+    """With the columns src and tgt, and whatever else a table had."""
+    src: str
+    tgt: str
+    notes: list[str]
+
+
+def read_pairs(
+    source: Source, src: str | None, tgt: str | None, hints: ReadHints, most_rows: int | None = None
+) -> Pairs:
+    """A side that is not named is inferred. With `most_rows`, line counts are not compared."""
+    if prefixes := _sides(source):
+        src, tgt = _direction(source, prefixes, src, tgt)
+        parts = [_read_sides(files, src, tgt, hints.encoding, most_rows) for files in prefixes.values()]
+        return Pairs(pd.concat(parts, ignore_index=True), src, tgt, [])
+    table = _tatoeba(source, hints, most_rows) or read_table(
+        source, hints, known_columns=filter(None, (src, tgt)), most_rows=most_rows
+    )
+    table.frame = _unnested(table.frame)
+    columns = _columns(table, src, tgt)
+    src, tgt = src or columns[0], tgt or columns[1]
+    others = table.frame.drop(columns=[*columns, src, tgt], errors="ignore")
+    frame = pd.DataFrame({src: table.frame[columns[0]].to_numpy(), tgt: table.frame[columns[1]].to_numpy()})
+    frame = pd.concat([frame, others.reset_index(drop=True)], axis=1).set_axis(table.frame.index)
+    return Pairs(frame, src, tgt, table.notes)
+
+
+def read_sentences(source: Source, src: str, hints: ReadHints) -> pd.Series:
+    """The source side alone, for translating. Blank lines keep their place."""
+    files = [sides[src] for sides in _sides(source).values() if src in sides]
+    if not files and source.paths and all(_is_running_text(path, hints) for path in source.paths):
+        files = list(source.paths)
+    if files:
+        return pd.Series([line for path in files for line in _sentences(path, hints.encoding)], dtype=object)
+    table = _tatoeba(source, hints, None) or read_table(source, hints, known_columns=[src])
+    table.frame = _unnested(table.frame)
+    return table.frame[table.frame.columns[0] if table.frame.shape[1] == 1 else _columns(table, src, None)[0]]
+
+
+def _is_running_text(path: Path, hints: ReadHints) -> bool:
+    if hints.sep or not (_side_of(path) or path.suffix.lower() in (".txt", ".xml", "")):
+        return False
+    lines = list(islice(_sentences(path, hints.encoding), 50))
+    return sum("\t" in line for line in lines) <= len(lines) / 2
+
+
+def _direction(
+    source: Source, prefixes: Mapping[tuple[Path, str], dict[str, Path]], src: str | None, tgt: str | None
+) -> tuple[str, str]:
+    (_, stem), files = max(prefixes.items(), key=lambda item: len(item[1]))
+    others = [language for language in files if language not in (src, tgt)]
+    if not src and not tgt:
+        named = [(first, second) for first in files for second in files if f"{first}-{second}" in stem]
+        if len(named) == 1:
+            return named[0]
+    elif len(others) == 1 or (src and tgt):
+        return src or others[0], tgt or others[0]
+    first, second = list(files)[:2]
+    raise InputError(
+        f"{source.name} comes in {listing(files)}. Say which way to translate, as in --src {first} --tgt {second}."
+    )
+
+
+def _read_sides(files: dict[str, Path], src: str, tgt: str, encoding: str | None, most: int | None) -> pd.DataFrame:
+    for flag, language in (("--src", src), ("--tgt", tgt)):
+        if language not in files:
+            raise InputError(
+                f"{flag} {language}: there is no such file beside {next(iter(files.values()))}. "
+                f"The languages there: {listing(files)}."
+            )
+    first, second = (list(islice(_sentences(files[language], encoding), most)) for language in (src, tgt))
+    shared = min(len(first), len(second))
+    if any(line.strip() for line in first[shared:] + second[shared:]):
+        at = _drift(first, second)
+        here = " and ".join(repr(shortened("".join(side[at : at + 1]), 70)) for side in (first, second))
+        raise InputError(
+            f"{files[src]} has {counted(len(first), 'sentence')} and {files[tgt]} has {len(second):,}, so they cannot "
+            f"be paired. They seem to drift apart near number {at + 1:,}, which reads {here}. "
+            "Mend the missing or extra line there."
+        )
+    return pd.DataFrame({src: first[:shared], tgt: second[:shared]}, dtype=object)
+
+
+def _drift(first: list[str], second: list[str]) -> int:
+    """Translations have like lengths. Before the drift they pair up from the top, and after it from the bottom."""
+    ours, theirs = (np.log1p([len(line.strip()) for line in side]) for side in (first, second))
+    shared = min(len(ours), len(theirs))
+    if not shared:
+        return 0
+    theirs = theirs + np.median(ours) - np.median(theirs)
+    from_top, from_bottom = abs(ours[:shared] - theirs[:shared]), abs(ours[-shared:] - theirs[-shared:])
+    return int(np.argmin(np.concatenate([[0], np.cumsum(from_top - from_bottom)])))
+
+
+def _sentences(path: Path, encoding: str | None) -> Iterator[str]:
+    with open_text(path, encoding, newline="\n") as file:
+        lines = (line.removesuffix("\n").removesuffix("\r") for line in bounded_lines(file, path))
+        if re.search(r"\.(xml|sgm)(\.gz)?$", path.name, re.IGNORECASE):
+            # No XML parser: these files are often malformed, and a parser would expand entities that they declare.
+            segments = _SEGMENT.findall("\n".join(lines))
+            yield from (_ENTITY.sub(_character, segment).strip() for segment in segments)
+        elif ".tags." in path.name:
+            yield from (line for line in lines if not _TALK_METADATA.match(line))
+        else:
+            yield from lines
+
+
+def _character(entity: re.Match[str]) -> str:
+    if entity[1] in _ENTITIES:
+        return _ENTITIES[entity[1]]
+    number = int(entity[1][2:], 16) if entity[1][1] == "x" else int(entity[1][1:])
+    return chr(number) if number < 0xD800 or 0xDFFF < number < 0x110000 else entity[0]
+
+
+def _tatoeba(source: Source, hints: ReadHints, most_rows: int | None) -> Table | None:
+    """English, its translation and a credit, between tabs. Quotation marks are part of the text."""
+    if not source.paths or not all(path.suffix.lower() in (".txt", ".tsv") for path in source.paths):
+        return None
+    lines = (line for path in source.paths for line in _sentences(path, hints.encoding) if line.strip())
+    head = list(islice(lines, 20))
+    if sum(bool(_CREDIT.search(line)) for line in head) <= len(head) / 2:
+        return None
+    rows = [_CREDIT.sub("", line).split("\t") for line in (*head, *islice(lines, most_rows))]
+    unclear = [number for number, row in enumerate(rows) if len(row) != 2]
+    notes = [f"{source.name}: skipped the rows that are not two texts and a credit (index {listing(unclear)})."]
+    frame = pd.DataFrame([row[:2] for row in rows], columns=["0", "1"], dtype=object).drop(index=unclear)
+    return Table(source.name, frame, notes=notes if unclear else [])
+
+
+def _unnested(frame: pd.DataFrame) -> pd.DataFrame:
+    """Hub data sets keep both languages in one column of dictionaries."""
+    name = match_column(frame, "translation")
+    if name is None or not len(frame) or not isinstance(frame[name].iloc[0], Mapping):
+        return frame
+    inner = pd.DataFrame([cell if isinstance(cell, Mapping) else {} for cell in frame[name]])
+    return frame.drop(columns=name).assign(**{str(key): inner[key].to_numpy() for key in inner})
+
+
+def _columns(table: Table, src: str | None, tgt: str | None) -> tuple[str, str]:
+    frame = table.frame
+    texts = [name for name in frame.columns if not pd.api.types.is_numeric_dtype(frame[name])]
+    texts = texts if len(texts) == 2 else [name for name in texts if holds_prose(frame[name])]
+    found = [name and match_column(frame, name) for name in (src, tgt)]
+    if all(name.isdigit() for name in frame.columns) and len(texts) == 2 and not any(found):
+        is_reversed = _is_reversed(frame[texts[0]], frame[texts[1]], src, tgt)
+        return (texts[1], texts[0]) if is_reversed else (texts[0], texts[1])
+    named = [name and find_column(table, name, flag) for name, flag in ((src, "--src"), (tgt, "--tgt"))]
+    free = [name for name in texts if name not in named]
+    if len(free) != named.count(None) and None in named and not (named[0] and len(frame.columns) == 1):
+        example = [quoted(name) for name in (texts if len(texts) > 1 else frame.columns)][:2]
+        hint = f", as in --src {example[0]} --tgt {example[1]}" if len(example) == 2 else ""
+        raise InputError(
+            f"{table.name} has the columns {listing(frame.columns)}. Name the sentences and their translations{hint}. "
+            "For one file a language, give the prefix that they share."
+        )
+    return named[0] or free[0], named[1] or free[-1]
+
+
+def _is_reversed(first: pd.Series, second: pd.Series, src: str | None, tgt: str | None) -> bool:
+    """For two unnamed columns and named languages. Chinese shows in the text, and so does English."""
+    codes = [language_code(name or "") for name in (src, tgt)]
+    if "zh" in codes and is_chinese(first) != is_chinese(second):
+        return is_chinese(second) == (codes[0] == "zh")
+    if "en" in codes:
+        english = [
+            side.head(2000).astype(str).str.count(r"(?i)\b(the|is|you|of|and)\b").sum() for side in (first, second)
+        ]
+        return bool(english[1] > english[0]) == (codes[0] == "en")
+    return False

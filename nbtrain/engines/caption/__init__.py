@@ -1,0 +1,1 @@
+"""Image captioning: a timm encoder, and a decoder that writes words."""

@@ -1,0 +1,115 @@
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core.errors import InputError
+from nbtrain.core.kinds import Choice, Kind, Number, Switch, Text, Whole
+from nbtrain.core.options import flag_of, option, redeclared
+from nbtrain.data.captions import CaptionData, CaptionDataOrFraction
+from nbtrain.data.sources import File, Source
+from nbtrain.engines.options import Model
+from nbtrain.engines.shared.options import TrainerOptions
+
+METRICS = ("cider", "bleu1", "bleu2", "bleu3", "bleu4", "rouge_l", "loss")
+VOCABULARY = "vocabulary.json"
+
+
+class Folder(Kind):
+    metavar = "FOLDER"
+
+    def convert(self, value: Any) -> str:
+        if not isinstance(value, str | os.PathLike) or not Path(value).expanduser().is_dir():
+            raise ValueError(f"takes a folder, and there is no folder {value} (looked from {Path.cwd()}).")
+        return str(Path(value).expanduser().absolute())
+
+    def takes_variable(self, value: object) -> bool:
+        return isinstance(value, str | os.PathLike)
+
+
+class Decoder(Choice):
+    def convert(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return super().convert(value)
+        if not isinstance(value, type) or not all(hasattr(value, name) for name in ("start", "step", "parameters")):
+            raise ValueError("takes a torch.nn.Module class (not an instance) with the methods start and step.")
+        return value
+
+    def takes_variable(self, value: object) -> bool:
+        return isinstance(value, type) or hasattr(value, "parameters")
+
+
+class VocabularyFile(File):
+    def convert(self, value: Any) -> Source:
+        is_folder = isinstance(value, str | os.PathLike) and Path(value).is_dir()
+        return super().convert(Path(value) / VOCABULARY if is_folder else value)
+
+
+def _folder(help: str) -> Any:
+    # The images' names and sizes identify a run, wherever they lie.
+    return option(None, Folder(), help, group="Data", identifies=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaptionOptions(TrainerOptions):
+    data: Source = redeclared(
+        TrainerOptions,
+        "data",
+        kind=CaptionData(),
+        help="COCO or Karpathy JSON, a Flickr token file or split list, a table, a folder, or sample:scenes.",
+    )
+    eval: Source | float | None = redeclared(TrainerOptions, "eval", kind=CaptionDataOrFraction())
+    test: Source | None = redeclared(TrainerOptions, "test", kind=CaptionData(splits=("test",)))
+    limit: int | None = redeclared(TrainerOptions, "limit", help="Use a random sample of this many images.")
+    images: str | None = _folder("Where the images are. Default: found near DATA.")
+    eval_images: str | None = _folder("Where the images of --eval are.")
+    test_images: str | None = _folder("Where the images of --test are.")
+    image: str | None = option(None, Text("COLUMN"), "A table's column of images. Default: inferred.", group="Data")
+    text: str | None = option(None, Text("COLUMN"), "A table's column of captions. Default: inferred.", group="Data")
+    max_length: int = option(50, Whole(least=2), "Cut training captions to this many words.", group="Data")
+
+    vocab_threshold: int | None = option(
+        None, Whole(), "Keep words that occur this often. Default: 5.", group="Vocabulary"
+    )
+    vocab: Source | None = option(
+        None, VocabularyFile(), "An export, its vocabulary.json, or a word on each line.", group="Vocabulary"
+    )
+
+    model: str | None = option(None, Model(), "An export or run:NAME to go on from.", group="Model")
+    trust_remote_code: bool = option(False, Switch(), "Allow --model's own decoder class to run.", group="Model")
+    encoder: str | None = option(
+        None, Model(), "A timm model's name, hub id or folder. Default: resnet50.", group="Model"
+    )
+    image_size: int | None = option(
+        None, Whole(least=32, most=2048), "Pixels a side. Default: the encoder's own.", group="Model"
+    )
+    decoder: Any = option(
+        None, Decoder("attention", "lstm"), "Or your own module class. Default: attention.", group="Model"
+    )
+    embed_size: int | None = option(None, Whole(), "The size of word vectors. Default: 256.", group="Model")
+    hidden_size: int | None = option(None, Whole(), "The LSTM's size. Default: 512.", group="Model")
+    dropout: float = option(0.5, Number(least=0, most=0.9), "In the built-in decoders.", group="Model")
+    augment: bool = option(
+        False, Switch(), "Crop and flip at random. The encoder then runs at every step.", group="Training"
+    )
+    tune_encoder: bool = option(False, Switch(), "Train the encoder too, at a tenth of the rate.", group="Training")
+    attention_penalty: float = option(
+        1.0, Number(least=0), "The weight of the doubly stochastic term.", group="Training"
+    )
+    label_smoothing: float = option(0.1, Number(least=0, most=0.9), "Label smoothing.", group="Training")
+    num_beams: int = option(
+        3, Whole(most=64), "Beams in evaluation and predict.", group="Evaluation", aliases=("beams",)
+    )
+
+    # The decoders are small, and are not transformers' models.
+    deepspeed: None = None
+    gradient_checkpointing: bool = False
+
+    def __post_init__(self) -> None:
+        if self.data is None:
+            raise InputError("Say what to train on: a captions file, a table, a folder, or sample:scenes.")
+        super().__post_init__()
+        settled = ("encoder", "image_size", "decoder", "embed_size", "hidden_size", "vocab", "vocab_threshold")
+        for given, unused in (("model", settled), ("vocab", ("vocab_threshold",))):
+            if getattr(self, given) and (clash := [name for name in unused if getattr(self, name)]):
+                raise InputError(f"{flag_of(given)} already settles {flag_of(clash[0])}. Keep one.")

@@ -1,0 +1,35 @@
+"""The two stages. Data is read and described before the slow imports, so that the panel fills at once."""
+
+from nbtrain.engines.base import Metrics
+from nbtrain.engines.caption.options import CaptionOptions
+from nbtrain.engines.caption.splits import album_of, prepare
+from nbtrain.engines.context import Context
+from nbtrain.engines.findings import Findings
+
+
+def train(options: CaptionOptions, context: Context) -> Metrics:
+    """`options` must have been through the engine's `check`."""
+    context.report.progress("Reading the captions")
+    findings = Findings()
+    split = prepare(options, findings)
+    context.report.findings(findings)
+    context.report.progress("Loading the model")
+    from nbtrain.engines.caption.training import run
+
+    return run(options, split, context)
+
+
+def test(options: CaptionOptions, context: Context) -> Metrics:
+    context.report.progress("Scoring the test images")
+    from nbtrain.engines.caption.predictor import CaptionPredictor
+
+    assert options.test
+    findings = Findings()
+    predictor = CaptionPredictor(context.stage_folder("train") / "models" / "model", context.device, True, [])
+    evaluation = predictor.judge(album_of(options.test, options.test_images, findings), options.test.name, findings)
+    findings.tables.clear()
+    context.report.findings(findings)
+    assert evaluation.predictions is not None
+    return {
+        f"test_{name}": value for name, value in (evaluation.metrics | {"rows": len(evaluation.predictions)}).items()
+    }

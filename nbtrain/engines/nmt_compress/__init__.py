@@ -1,0 +1,1 @@
+"""Train or load a translator, shrink it in several ways, and measure each as reloaded from disk."""

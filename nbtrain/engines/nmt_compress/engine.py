@@ -1,0 +1,106 @@
+import dataclasses
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pandas as pd
+
+from nbtrain.core.files import read_json
+from nbtrain.core.options import declared
+from nbtrain.data.columns import quoted
+from nbtrain.data.parallel import read_pairs
+from nbtrain.data.sources import ReadHints
+from nbtrain.data.vectors import read_vectors
+from nbtrain.engines.base import Engine, Predictor, Stage, variant_folder
+from nbtrain.engines.findings import Findings
+from nbtrain.engines.model_notes import read_notes
+from nbtrain.engines.nmt_compress.options import METRICS, NmtOptions
+from nbtrain.engines.nmt_compress.recipes import Recipe
+from nbtrain.engines.nmt_compress.splits import prepare
+from nbtrain.engines.progress import choose_metric
+
+ROW, TABLE = "variant.json", "variants.json"
+"""A stage's own figures, and the comparison of all."""
+
+_SPREAD = ["codes:32x16", "codes:64x16", "prune:0.8", "int8", "codes:32x16+prune:0.7+int8"]
+_SPREAD_FOR_VECTORS = ["codes:32x16", "codes:64x16", "int8"]
+_QUICK_BYTES, _QUICK_ROWS = 2 << 20, 2000
+_COMPARING = frozenset({"test", "compress", "max_bleu_drop"})
+
+
+def _variants(stages: list[Path]) -> pd.DataFrame:
+    """A row for each variant, as measured on its reloaded file. A stopped run has those that it finished."""
+    rows = read_json(stages[-1] / TABLE) or [row for stage in stages if (row := read_json(stage / ROW))]
+    table = pd.DataFrame(rows, columns=None if rows else ["variant", "bytes"]).set_index("variant").infer_objects()
+    table.insert(1, "ratio", table["bytes"].iloc[0] / table["bytes"] if rows else [])
+    return table
+
+
+class NmtCompress(Engine):
+    name, extra = "nmt_compress", "nmt"
+    summary = "Train or load a translator, shrink it, and see what each byte costs in BLEU."
+    options = NmtOptions
+    requires = ("torch", "transformers", "accelerate", "sentencepiece", "sacrebleu")
+    attributes: ClassVar[Mapping[str, Callable[[list[Path]], Any]]] = {"variants": _variants}
+
+    def check(self, options: NmtOptions, *, thorough: bool) -> tuple[NmtOptions, Findings]:
+        findings = Findings()
+        if options.compress is None:
+            options = dataclasses.replace(options, compress=_SPREAD_FOR_VECTORS if options.embeddings else _SPREAD)
+        if options.embeddings:
+            vectors = read_vectors(options.embeddings.paths[0], options.encoding, None if thorough else _QUICK_ROWS)
+            findings.notes.append(f"Read {len(vectors.words):,} vectors of {vectors.matrix.shape[1]} numbers.")
+            return options, findings
+        heads = [options.data, *(source for source in (options.eval, options.test) if hasattr(source, "paths"))]
+        for source in heads:
+            pairs = read_pairs(source, options.src, options.tgt, options.read_hints, _QUICK_ROWS)  # type: ignore[arg-type]
+            inferred = {side: getattr(pairs, side) for side in ("src", "tgt") if not getattr(options, side)}
+            findings.choices += [f"--{side} {quoted(name)}" for side, name in inferred.items()]
+            options = dataclasses.replace(options, **inferred)
+        if thorough or options.data.size <= _QUICK_BYTES:
+            prepare(options, findings)
+        elif options.data.size <= 50 * _QUICK_BYTES:
+            read_pairs(options.data, options.src, options.tgt, options.read_hints)
+        return dataclasses.replace(options, best_by=choose_metric(options.best_by, METRICS)), findings
+
+    def stages(self, options: NmtOptions) -> list[Stage]:
+        module = f"nbtrain.engines.nmt_compress.{'vector_stages' if options.embeddings else 'stages'}"
+        recovering = {name for name in declared(NmtOptions) if name.startswith("recovery")}
+        trains = not options.embeddings
+        stages = [Stage("base", f"{module}:base", _COMPARING | recovering, ("base",), parallel=trains)]
+        for name in options.compress or ():
+            recipe = Recipe.parse(name)
+            recovers = trains and bool(recipe.codes or recipe.prune)
+            ignores = _COMPARING if recovers else _COMPARING | recovering
+            stages.append(
+                Stage(
+                    variant_folder(name),
+                    f"{module}:variant",
+                    ignores,
+                    (name,),
+                    parallel=recovers,
+                    answers=False,
+                    after=("base",),
+                )
+            )
+        every = tuple(stage.name for stage in stages)
+        chosen = ("smallest",) if trains else ()
+        return [
+            *stages,
+            Stage("compare", f"{module}:compare", variants=chosen, parallel=False, answers=False, after=every),
+        ]
+
+    def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
+        if "words" in (read_notes(Path(model), self.name) or {}):
+            from nbtrain.engines.nmt_compress.vector_predictor import VectorPredictor
+
+            return VectorPredictor(Path(model))
+        from nbtrain.engines.nmt_compress.predictor import TranslationPredictor
+
+        return TranslationPredictor(model, device, ReadHints.of(settings))
+
+    def labelled(self, value: Any) -> Any:
+        return declared(NmtOptions)["test"].convert(value)
+
+
+ENGINE = NmtCompress()

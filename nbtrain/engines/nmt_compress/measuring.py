@@ -1,0 +1,61 @@
+"""Measure a variant as it is on disk."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from nbtrain.core.files import digest, read_json, write_json
+from nbtrain.data import snapshots
+from nbtrain.engines.base import variant_folder
+from nbtrain.engines.context import Context
+from nbtrain.engines.nmt_compress import compact
+from nbtrain.engines.nmt_compress.engine import ROW
+from nbtrain.engines.nmt_compress.scoring import Scorer
+from nbtrain.engines.nmt_compress.splits import sides
+from nbtrain.engines.nmt_compress.storage import weight_bytes
+from nbtrain.engines.nmt_compress.translator import Translator
+from nbtrain.engines.nmt_compress.views import Views
+from nbtrain.engines.results import PREDICTIONS
+
+
+def translated(folder: Path, sources: Sequence[str], device: torch.device, context: Context) -> list[str]:
+    """Cached by the files' content, so that adding a variant does not translate everything again."""
+    hashes = []
+    for path in sorted(folder.iterdir()):
+        with path.open("rb") as file:
+            hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
+    cached = context.cache / "translations" / digest([hashes, list(sources)])
+    if not cached.exists():
+        cached.parent.mkdir(exist_ok=True)
+        write_json(cached, Translator.load(str(folder), device).translate(sources), indent=None)
+    translations: list[str] = read_json(cached)
+    return translations
+
+
+def predictions_table(held: pd.DataFrame, translations: list[str], scorer: Scorer) -> pd.DataFrame:
+    columns = {"source": held.iloc[:, 0].to_numpy(), "truth": scorer.references, "prediction": translations}
+    return pd.DataFrame(columns | {"score": scorer.sentence_scores(translations)}, index=held.index)
+
+
+def finish_variant(
+    name: str, held: pd.DataFrame, device: torch.device, context: Context, views_at: int | None = None, **figures: Any
+) -> tuple[dict[str, Any], list[str]]:
+    """Write the stage's predictions and its row of `run.variants`. Returns that row, and the translations."""
+    context.report.progress("Scoring the saved file")
+    folder = context.folder / "models" / variant_folder(name)
+    sources, references = sides(held)
+    translations, scorer = translated(folder, sources, device, context), Scorer(references)
+    snapshots.save(predictions_table(held, translations, scorer), context.folder / PREDICTIONS)
+    translator = Translator.load(str(folder), device)
+    if views_at is not None:
+        ids = translator.encode(sources), translator.encode(translations, target=True)
+        Views(held, context).translations(views_at, translator, *ids, translations)
+    tables = tuple(f"{layer}." for layers in compact.vocabulary_tables(translator.model).values() for layer in layers)
+    row = {"variant": name, "bytes": weight_bytes(folder), **scorer.scores(translations)}
+    row |= {"embedding_bytes": weight_bytes(folder, tables), **figures}
+    write_json(context.folder / ROW, row)
+    return row, translations

@@ -1,0 +1,32 @@
+"""The stages of a translator's run. Data is read and described before the slow imports."""
+
+from nbtrain.engines.base import Metrics
+from nbtrain.engines.context import Context
+from nbtrain.engines.findings import Findings
+from nbtrain.engines.nmt_compress.options import NmtOptions
+from nbtrain.engines.nmt_compress.splits import prepare
+
+
+def base(options: NmtOptions, context: Context) -> Metrics:
+    context.report.progress("Reading the data")
+    findings = Findings()
+    split = prepare(options, findings)
+    context.report.findings(findings)
+    context.report.progress("Loading the model")
+    from nbtrain.engines.nmt_compress.training import train_base
+
+    return train_base(options, split, context)
+
+
+def variant(options: NmtOptions, context: Context) -> Metrics:
+    context.report.progress("Loading the model")
+    from nbtrain.engines.nmt_compress.shrinking import make_variant
+
+    return make_variant(options, context)
+
+
+def compare(options: NmtOptions, context: Context) -> Metrics:
+    context.report.progress("Comparing the variants")
+    from nbtrain.engines.nmt_compress.comparing import compare_variants
+
+    return compare_variants(options, context)

@@ -1,0 +1,88 @@
+"""What the panel shows of a translator."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from nbtrain.data.languages import HAN
+from nbtrain.data.splits import sample_positions
+from nbtrain.engines.context import Context
+from nbtrain.engines.nmt_compress.splits import sides
+from nbtrain.engines.nmt_compress.translator import Translator
+from nbtrain.engines.nmt_compress.word_map import MOST_WORDS, report_word_map
+from nbtrain.engines.reporter import panel_table
+from nbtrain.engines.shared.tokens import Rows
+
+_SAMPLES, _CHANGES, _ATTENTION_EXAMPLES, _COUNTED_ROWS = 8, 15, 2, 50_000
+_WORD = re.compile(rf"[{HAN}]|[^\W{HAN}]+|\s+|.")
+
+
+def piece_counts(rows: Rows, vocabulary: int) -> np.ndarray:
+    chosen = sample_positions(len(rows.lengths), _COUNTED_ROWS, 0)
+    return np.bincount(np.concatenate([rows.row(row) for row in chosen]), minlength=vocabulary)[:vocabulary]
+
+
+def differences(before: str, after: str) -> tuple[list[list[Any]], list[list[Any]]]:
+    """Both texts as pieces, with the words that the other lacks marked."""
+    old, new = _WORD.findall(before), _WORD.findall(after)
+    edits = difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
+    return (
+        [["".join(old[start:end]), kind != "equal"] for kind, start, end, _, _ in edits if end > start],
+        [["".join(new[start:end]), kind != "equal"] for kind, _, _, start, end in edits if end > start],
+    )
+
+
+class Views:
+    def __init__(self, held: pd.DataFrame, context: Context) -> None:
+        self._sources, self._references = sides(held)
+        self._report = context.report
+
+    def translations(
+        self, step: int, translator: Translator, sources: list[list[int]], outputs: list[list[int]], texts: list[str]
+    ) -> None:
+        rows = sample_positions(len(texts), _SAMPLES, 0)
+        table = pd.DataFrame({"source": self._sources, "translation": texts, "reference": self._references})
+        self._report.samples(step, [panel_table("Translations", table.iloc[rows])])
+        fitting = np.argsort([abs(len(source) - 14) for source in sources], kind="stable")[:_ATTENTION_EXAMPLES]
+        self._report.attention(step, [translator.attention(sources[row], outputs[row]) for row in fitting])
+
+    def changes(self, step: int, name: str, base: Sequence[str], ours: Sequence[str]) -> None:
+        changed = np.flatnonzero([old != new for old, new in zip(base, ours, strict=True)])
+        rows = [
+            [self._sources[row], *differences(base[row], ours[row]), self._references[row]]
+            for row in changed[sample_positions(len(changed), _CHANGES, 0)]
+        ]
+        title = f"{name} changes {len(changed):,} of {len(base):,} translations"
+        self._report.samples(
+            step, [panel_table(title, pd.DataFrame(rows, columns=["source", "base", name, "reference"]))]
+        )
+
+    @torch.no_grad()
+    def vocabulary(self, step: int, translator: Translator, train: tuple[Rows, Rows], previous: Any) -> Any:
+        """The commonest pieces, coloured by language. Returns their places, to turn the next map by."""
+        layer = translator.model.get_input_embeddings()
+        source, target = (piece_counts(side, layer.num_embeddings) for side in train)
+        ids = np.argsort(-(source + target), kind="stable")[: min(MOST_WORDS, np.count_nonzero(source + target))]
+        share = source[ids] / (source + target)[ids]
+        words = [
+            piece[1:] if len(piece) > 1 and piece[0] == "▁" else f"‑{piece}"
+            for piece in translator.tokenizer.convert_ids_to_tokens(ids.tolist())
+        ]
+        chosen = torch.from_numpy(ids).to(translator.model.device)
+        return report_word_map(
+            self._report,
+            step,
+            words,
+            layer(chosen).float().cpu(),
+            layer.codes(chosen).cpu() if hasattr(layer, "codes") else None,
+            previous,
+            {
+                "classes": [translator.spec.src, translator.spec.tgt, "both"],
+                "values": np.where(share > 0.9, 0, np.where(share < 0.1, 1, 2)),
+            },
+        )

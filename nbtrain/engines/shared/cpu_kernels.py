@@ -1,0 +1,58 @@
+"""Stand-ins for two of torch's functions that are slow in training on a CPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+_torch_dropout, _torch_attention = functional.dropout, functional.scaled_dot_product_attention
+# Beyond this, the scores that plain attention keeps would cost too much memory.
+_MOST_KEYS = 1024
+
+
+def dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:
+    """torch draws a random number for each element, on one thread. This draws one for every four."""
+    if not training or not 0 < p < 1 or input.device.type != "cpu":
+        return _torch_dropout(input, p, training, inplace)
+    draws = torch.empty((input.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+    kept = draws.view(torch.int16)[: input.numel()].view(input.shape) >= min(round(p * 2**16), 2**16 - 1) - 2**15
+    return input * torch.where(kept, input.new_full((), 1 / (1 - p)), 0)
+
+
+def attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    **others: Any,
+) -> torch.Tensor:
+    """The fused kernel's backward pass is several times slower in bf16 than two products and a softmax."""
+    is_slow = dropout_p > 0 or (torch.is_autocast_enabled("cpu") and query.requires_grad)
+    if not is_slow or others or key.shape[-2] > _MOST_KEYS:
+        return _torch_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, **others)
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-1, -2)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if attn_mask is not None:
+        # Finite, so that a row of padding which may attend to nothing gives no NaN.
+        lowest = torch.finfo(scores.dtype).min / 2
+        bias = torch.where(attn_mask, 0, lowest) if attn_mask.dtype == torch.bool else attn_mask.clamp(min=lowest)
+        scores = scores + bias.to(scores.dtype)
+    return dropout(scores.softmax(-1), dropout_p) @ value
+
+
+@contextmanager
+def quicker_on_cpu(device: torch.device) -> Iterator[None]:
+    """Models call these functions by name. Cover the backward pass too, which may compute activations again."""
+    if device.type == "cpu":
+        functional.dropout, functional.scaled_dot_product_attention = dropout, attention  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        functional.dropout, functional.scaled_dot_product_attention = _torch_dropout, _torch_attention
