@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint lab docs bench
+.PHONY: demo test lint lab docs bench extension check-extension
 
 demo: $(INSTALLED)
 	$(BIN)/python scripts/run_notebook.py demo_notebooks/quickstart.ipynb
@@ -20,6 +20,18 @@ lint: $(INSTALLED)
 lab: $(INSTALLED)
 	$(BIN)/jupyter lab demo_notebooks
 
+# These two need Node. The bundle that they build is committed, so that installing does not.
+extension: $(INSTALLED) labextension/node_modules
+	cd labextension && rm -rf lib bundle && PATH="$(CURDIR)/$(BIN):$$PATH" npm run --silent build
+
+check-extension: extension
+	cd labextension && npm run --silent lint
+	@test -z "$$(git status --porcelain labextension/bundle)" || { echo "The bundle was stale. Commit labextension/bundle."; exit 1; }
+
+labextension/node_modules: labextension/package-lock.json
+	cd labextension && npm ci --no-audit --no-fund --ignore-scripts
+	touch $@
+
 docs: $(INSTALLED)
 	$(BIN)/python scripts/write_flags.py
 
@@ -29,7 +41,7 @@ bench: $(patsubst benchmarks/%.py,bench-%,$(filter-out benchmarks/common.py,$(wi
 bench-%: $(INSTALLED)
 	$(if $(DATA),NBTRAIN_TEST_DATA=$(DATA)) $(BIN)/python benchmarks/$*.py $(ARGS)
 
-$(INSTALLED): pyproject.toml
+$(INSTALLED): pyproject.toml $(wildcard labextension/bundle/package.json)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@

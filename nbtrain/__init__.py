@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         runs,
         widedeep,
     )
+    from nbtrain.api.groups import compare, sweep
     from nbtrain.api.run import Run
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "Run",
     "RunFailed",
     "caption",
+    "compare",
     "finetune",
     "nmt_compress",
     "open_model",
@@ -31,6 +33,7 @@ __all__ = [
     "playground",
     "rlhf",
     "runs",
+    "sweep",
     "widedeep",
 ]
 
@@ -39,7 +42,8 @@ def __getattr__(name: str) -> Any:
     # Supervisors and the Jupyter server import this package too, and should not pay for pandas.
     if name not in __all__:
         raise AttributeError(f"module 'nbtrain' has no attribute {name!r}")
-    return getattr(import_module("nbtrain.api.run" if name == "Run" else "nbtrain.api.functions"), name)
+    module = {"Run": "run", "compare": "groups", "sweep": "groups"}.get(name, "functions")
+    return getattr(import_module(f"nbtrain.api.{module}"), name)
 
 
 def __dir__() -> list[str]:

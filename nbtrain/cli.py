@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from nbtrain.api import functions
+from nbtrain.api import functions, groups
 from nbtrain.api.chat import chat
 from nbtrain.api.controls import all_options
 from nbtrain.api.run import Run
@@ -48,8 +48,12 @@ def _dispatch(command: str, words: list[Word]) -> None:
         print(_usage())
     elif command == "--version":
         print(version("nbtrain"))
-    elif command == "runs":
-        table = functions.runs()
+    elif command == "clean":
+        print(functions.clear_cache())
+    elif command == "sweep":
+        _sweep(words)
+    elif command in ("runs", "compare"):
+        table = functions.runs() if command == "runs" else groups.compare(*(word.value for word in words)).table
         print(
             without_escapes(table.reset_index().to_string(index=False)) if len(table) else "There are no runs here yet."
         )
@@ -58,7 +62,8 @@ def _dispatch(command: str, words: list[Word]) -> None:
             raise InputError(f"Give one run's name: nbtrain {command} NAME. nbtrain runs lists them.")
         chat(words[0].value) if command == "chat" else _manage(command, words[0].value, words[1:])
     else:
-        raise InputError(f"There is no command {command}.{did_you_mean(command, [*ENGINES, 'runs', *_RUN_COMMANDS])}")
+        known = [*ENGINES, "runs", "sweep", "compare", "clean", *_RUN_COMMANDS]
+        raise InputError(f"There is no command {command}.{did_you_mean(command, known)}")
 
 
 def _train(name: str, words: list[Word]) -> None:
@@ -75,6 +80,14 @@ def _train(name: str, words: list[Word]) -> None:
         print(result)
 
 
+def _sweep(words: list[Word]) -> None:
+    engine = groups.sweepable(words[0].value.replace("-", "_") if words else "")
+    given = parse_flags(words[1:], all_options(get_engine(engine)) | {"over": groups.OVER}, positional="data")
+    given.setdefault("wait", sys.stderr.isatty())
+    group = groups.sweep(engine, over=groups.OVER.convert(given.pop("over", [])), **given)
+    print(without_escapes(group.table.reset_index().to_string(index=False)))
+
+
 def _manage(command: str, name: str, words: list[Word]) -> None:
     run = functions.open_run(name)
     if command == "wait":
@@ -88,7 +101,7 @@ def _manage(command: str, name: str, words: list[Word]) -> None:
         wait = changes.pop("wait", sys.stderr.isatty())
         _follow(run.resume(**changes), wait)
     else:
-        functions.remove_run(name)
+        functions.remove_runs(name)
         print(f"Removed {name}.")
 
 
@@ -102,5 +115,7 @@ def _follow(run: Run, wait: bool) -> None:
 
 def _usage() -> str:
     commands = {f"{name} DATA [flags]": get_engine(name).summary for name in ENGINES}
-    commands |= {"runs": "List the runs."} | {f"{name} NAME": summary for name, summary in _RUN_COMMANDS.items()}
+    commands["sweep ENGINE DATA [flags]"] = "Start a run for each setting of --over NAME=A,B."
+    commands |= {"runs": "List the runs.", "compare A B ...": "Show how runs differ.", "clean": "Delete the caches."}
+    commands |= {f"{name} NAME": summary for name, summary in _RUN_COMMANDS.items()}
     return "\n".join(["Usage: nbtrain COMMAND", "", *(f"  {name:28}{summary}" for name, summary in commands.items())])

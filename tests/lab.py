@@ -1,6 +1,7 @@
 """A real JupyterLab on a loopback port, driven through Chromium."""
 
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -34,14 +35,14 @@ class Server:
 
 
 @contextmanager
-def jupyterlab():
+def jupyterlab(application="jupyterlab", python=sys.executable, environment=os.environ):
     """Serves the current folder under a base URL, as JupyterHub would."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     token = secrets.token_hex(16)
     command = [
-        sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--expose-app-in-browser",
+        python, "-m", application, "--no-browser", "--allow-root", "--expose-app-in-browser",
         "--ip=127.0.0.1", f"--port={port}", f"--IdentityProvider.token={token}", f"--ServerApp.base_url={BASE_URL}",
         "--LabApp.news_url=None", "--LabApp.extension_manager=readonly",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
@@ -51,7 +52,7 @@ def jupyterlab():
         for name in ("JUPYTERLAB_SETTINGS_DIR", "JUPYTERLAB_WORKSPACES_DIR", "JUPYTER_DATA_DIR")
     }
     with Path("lab.log").open("w") as log:
-        server = subprocess.Popen(command, env=os.environ | private, stdout=log, stderr=log)
+        server = subprocess.Popen(command, env=environment | private, stdout=log, stderr=log)
 
     def listens():
         with socket.socket() as probe:
@@ -66,7 +67,7 @@ def jupyterlab():
 
 
 @contextmanager
-def notebook_page(*cells):
+def notebook_page(*cells, application="jupyterlab"):
     """Yields the page after Run All. Any error in our scripts fails the test."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     need(chromium, "chromium is not on PATH")
@@ -74,13 +75,18 @@ def notebook_page(*cells):
     notebook.cells = [nbformat.v4.new_code_cell(source) for source in ("%load_ext nbtrain", *cells)]
     nbformat.write(notebook, "test.ipynb")
     errors = []
-    with jupyterlab() as server, sync_playwright() as playwright:
+    with jupyterlab(application) as server, sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium, args=QUIET).new_page(
             viewport={"width": 1300, "height": 2200}
         )
         page.set_default_timeout(120_000)
-        page.on("pageerror", lambda error: errors.append(error.stack) if "blob:" in (error.stack or "") else None)
-        page.goto(f"{server.url}lab/tree/test.ipynb?token={server.token}")
+        page.on(
+            "pageerror",
+            lambda error: errors.append(error.stack) if re.search("blob:|/nbtrain/", error.stack or "") else None,
+        )
+        page.goto(
+            f"{server.url}{'lab/tree' if application == 'jupyterlab' else 'notebooks'}/test.ipynb?token={server.token}"
+        )
         page.wait_for_function(kernel_is("idle"))
         command(page, "notebook:run-all-cells")
         yield page

@@ -1,10 +1,13 @@
+import base64
 import re
 from pathlib import Path
 
 import nbformat
+import numpy as np
 import pytest
 from helpers import until
 from lab import command, evaluate, kernel_is, notebook_page
+from PIL import Image
 from playwright.sync_api import expect
 from test_finetune import easy
 
@@ -197,3 +200,35 @@ def test_the_chat_records_preferences_that_rlhf_accepts(gpt2):
         chat.get_by_role("button", name="Clear").click()
         expect(chat.locator(".nbt-bubble")).to_have_count(0)
         assert page.evaluate("window.hacked") is None
+
+
+def test_pointing_at_a_word_lights_up_the_image(resnet):
+    Image.new("RGBA", (300, 200), "red").save("upload.png")
+    Path("broken.png").write_text("not a picture")
+    line = f'run = %caption sample:scenes --encoder "{resnet}" --limit 100 --hidden-size 32'
+    line += " --max-steps 60 --lr 1e-2 --wait"
+    with notebook_page(line, "run.playground()") as page:
+        panel, playground = page.locator(".nbt").first, page.locator(".nbt").nth(1)
+        expect(panel.locator(".nbt-status")).to_have_text("done")
+        panel.get_by_role("tab", name="Samples").click()
+        expect(panel.locator(".nbt-cards img")).to_have_count(8)
+        panel.get_by_role("tab", name="Attention").click()
+        veil, words = panel.locator(".nbt-veil"), panel.locator(".nbt-queries .nbt-token")
+        expect(veil).to_be_hidden()
+        words.nth(2).hover()
+        expect(veil).to_be_visible()
+        darkness = veil.evaluate(
+            "c => [...c.getContext('2d').getImageData(0, 0, c.width, c.height).data].filter((_, n) => n % 4 === 3)"
+        )
+        example = nbtrain.open_run("scenes-1").panel()._attention["frames"][-1]["examples"][0]
+        weights = (
+            np.frombuffer(base64.b64decode(example["weights"]), np.uint8).reshape(example["shape"])[0, 0, 2] ** 2.0
+        )
+        assert darkness == pytest.approx(255 * 0.85 * (1 - weights / weights.max()), abs=1) and max(darkness) > 0
+
+        expect(playground.locator(".nbt-headline")).to_contain_text("a ")
+        before = playground.locator(".nbt-scene img").get_attribute("src")
+        playground.get_by_label("Upload an image").set_input_files("broken.png")
+        expect(playground.get_by_role("alert")).to_contain_text("cannot read broken.png")
+        playground.get_by_label("Upload an image").set_input_files("upload.png")
+        expect(playground.locator(".nbt-scene img")).not_to_have_attribute("src", before)

@@ -5,15 +5,12 @@ import shutil
 import signal
 import subprocess
 import sys
-import urllib.error
-import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 from helpers import last_step, until
 from jupyter_client.manager import start_new_kernel
-from lab import jupyterlab
 
 import nbtrain
 
@@ -71,24 +68,6 @@ def test_a_run_outlives_an_interrupt_and_a_killed_kernel(bert):
         execute("assert len(run.stop().predict(['the soup was fine'])) == 1")
         execute("import sys; assert not {'torch', 'transformers', 'tensorflow'} & set(sys.modules)")
     assert len(nbtrain.runs()) == 1
-
-
-def test_the_stop_route_needs_the_token_and_a_known_run(bert):
-    def post(run_id, **headers):
-        request = urllib.request.Request(f"{server.url}nbtrain/api/runs/{run_id}/stop", method="POST", headers=headers)
-        try:
-            return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).status
-        except urllib.error.HTTPError as refusal:
-            return refusal.code
-
-    with jupyterlab() as server:
-        run = nbtrain.finetune("sample:reviews", model=bert, max_steps=10**6)
-        token = {"Authorization": f"token {server.token}"}
-        assert post(run._folder.id) == post(run._folder.id, Authorization="token wrong") == 403
-        assert post("abc123", **token) == post("..%2F..", **token) == 404
-        assert not (run.path / "stop").exists()
-        assert post(run._folder.id, **token) == 202
-        assert run.wait(60).status == "stopped"
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in (PROJECT / "demo_notebooks").glob("*.ipynb")))

@@ -28,14 +28,20 @@ QUICK = {"data": PHRASES[:300], "eval": PHRASES[300:310], "max_steps": 12, "num_
 @pytest.fixture(scope="module", autouse=True)
 def smaller_than_tiny():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(starting.SIZES, "tiny", (1, 48, 4, 192, 250, 8e-3))
+        patch.setitem(starting.SIZES, "tiny", (1, 48, 4, 192, 250, 3e-2))
         yield
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     given = {"data": PHRASES[:2800], "eval": PHRASES[2800:2900], "test": PHRASES[2900:], "max_steps": 500, "dropout": 0}
-    given |= {"batch_tokens": 400, "eval_every": 125, "compress": f"codes:16x16,prune:0.6,int8,{ALL}", "num_beams": 2}
+    given |= {
+        "batch_tokens": 400,
+        "lr": 3e-3,
+        "eval_every": 125,
+        "compress": f"codes:16x16,prune:0.6,int8,{ALL}",
+        "num_beams": 2,
+    }
     return InProcess("nmt_compress", given, tmp_path_factory.mktemp("nmt")).train()
 
 
@@ -129,7 +135,7 @@ def test_views_and_vector_exports(trained):
 
 def test_bad_inputs_to_predict(trained):
     predictor = model_of(trained, "base")
-    with pytest.raises(nbtrain.InputError, match="row 1: .* Split it into sentences"):
+    with pytest.raises(nbtrain.InputError, match=r"row 1: .* Split it into sentences"):
         predictor.predict(trained.engine.inputs(["A dog.", "the dog " * 600]))
     with pytest.raises(nbtrain.InputError, match="mean num_beams"):
         predictor.predict(trained.engine.inputs(["A dog."]), num_beam=2)

@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 
 from nbtrain.engines.checkpoints import Checkpoints
 from nbtrain.engines.shared.batching import BatchPlan, Position
-from nbtrain.kernels_support import fingerprints
-from nbtrain.kernels_support.event_log import EventReader, EventWriter
+from nbtrain.kernels_support import event_log, fingerprints
+from nbtrain.kernels_support.event_log import EventWriter, read_events
+from nbtrain.kernels_support.folder import RunFolder
 from nbtrain.widgets.curves import Thinned
+from nbtrain.widgets.view_model import RunView
 
 LENGTHS = np.random.default_rng(0).integers(3, 100, 1003)
 
@@ -41,21 +43,34 @@ def test_batches_hold_rows_of_like_length():
 def test_the_log_survives_torn_lines_and_rewinds(actions):
     path = Path("events.jsonl")
     path.unlink(missing_ok=True)
-    reader, step = EventReader(path), 0
+    Path("run.json").write_text('{"format": 1}')
+    view, step = RunView(RunFolder(Path.cwd())), 0
     for action, lost in actions:
         if action == "read":
-            reader.refresh()
+            view.refresh()
             continue
         if action == "crash":
             with path.open("ab") as file:
                 file.write(b'{"kind":"metrics","stage":"a","step":99')
-            reader.refresh()
+            view.refresh()
         with EventWriter(path) as log:
             step = step + 1 if action == "step" else max(step - lost, 0)
-            log({"kind": "metrics", "stage": "a", "step": step}) if action == "step" else log.rewind("a", step)
-    for each in (reader, EventReader(path)):
-        each.refresh()
-        assert [event["step"] for event in each.events] == list(range(1, step + 1))
+            metrics = {"kind": "metrics", "stage": "a", "step": step, "values": {"loss": 1}}
+            log(metrics) if action == "step" else log.rewind("a", step)
+    view.refresh()
+    drawn = [point[0] for chart in view.curves.charts() for point in chart["series"][0]["points"]]
+    assert drawn == [event["step"] for event in read_events(path)] == list(range(1, step + 1))
+
+
+def test_skimming_a_long_log_keeps_rare_events_and_the_last(monkeypatch):
+    monkeypatch.setattr(event_log, "_SKIMMED_BYTES", 20_000)
+    with EventWriter(Path("events.jsonl")) as log:
+        for step in range(1, 10_004):
+            values = {"train_loss": 1, "lr": 1} if step % 1000 else {"loss": 2}
+            log({"kind": "metrics", "stage": "a", "step": step, "values": values})
+    events = list(event_log.EventReader(Path("events.jsonl")).new_events(skim=True))
+    assert len(events) < 600 and events[-1]["step"] == 10_003
+    assert sum("loss" in event["values"] for event in events) == 10
 
 
 def test_a_half_written_checkpoint_is_never_seen():

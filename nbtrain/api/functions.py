@@ -13,14 +13,12 @@ from nbtrain.api.controls import Controls, all_options
 from nbtrain.api.run import Run
 from nbtrain.api.saved_model import SavedModel
 from nbtrain.core.errors import InputError
-from nbtrain.core.files import remove_folder
 from nbtrain.core.options import convert_given, declared
-from nbtrain.core.text import figure, say
+from nbtrain.core.text import figure, say, size_text
 from nbtrain.engines.model_notes import engine_of
 from nbtrain.engines.options import RUN_PREFIX, Model
 from nbtrain.engines.registry import get_engine
-from nbtrain.kernels_support import catalog
-from nbtrain.kernels_support.folder import ACTIVE
+from nbtrain.kernels_support import catalog, housekeeping
 from nbtrain.kernels_support.hosts import HostedModel, end_hosts
 from nbtrain.kernels_support.launch import launch
 
@@ -34,7 +32,9 @@ def start(engine_name: str, given: Mapping[str, Any]) -> Any:
     if controls.check:
         return findings
     engine.require_packages(options)
-    folder, messages = launch(engine, options, values, findings.choices, name=controls.name, fresh=controls.fresh)
+    folder, messages = launch(
+        engine, options, values, findings.choices, name=controls.name, fresh=controls.fresh, origin=notebook.origin()
+    )
     for message in messages:
         say(message)
     run = Run(folder)
@@ -97,22 +97,22 @@ def runs() -> pd.DataFrame:
     """The runs in this notebook's runs folder, newest first, indexed by name."""
     rows = []
     for folder, record in reversed(catalog.list_runs(catalog.runs_root())):
-        metrics, options = folder.metrics(), record["options"]
-        headline = options.get("best_by") if options.get("best_by") in metrics else next(iter(metrics), None)
+        headline, options = folder.headline(), record["options"]
         rows.append(
             {
                 "name": record["name"],
                 "engine": record["engine"],
                 "status": folder.state()["status"],
-                "result": f"{headline} {figure(metrics[headline])}" if headline else "",
+                "result": f"{headline[0]} {figure(headline[1])}" if headline else "",
                 "data": options["data"],
                 "model": options.get("model") or "",
                 "started": datetime.fromtimestamp(round(record["created"])),
+                "disk_mb": round(housekeeping.disk_use(folder.path) / 1e6, 1),
             }
         )
-    return pd.DataFrame(rows, columns=["name", "engine", "status", "result", "data", "model", "started"]).set_index(
-        "name"
-    )
+    return pd.DataFrame(
+        rows, columns=["name", "engine", "status", "result", "data", "model", "started", "disk_mb"]
+    ).set_index("name")
 
 
 def playground(model: Any, *, trust_remote_code: bool = False) -> Any:
@@ -139,10 +139,15 @@ def open_model(path: str | os.PathLike[str], *, trust_remote_code: bool = False)
     return SavedModel(str(path), HostedModel(location, engine, location, {"trust_remote_code": trust_remote_code}))
 
 
-def remove_run(name: str) -> None:
-    folder = catalog.find_run(name)
-    with catalog.changing(folder.path.parent):
-        if folder.state()["status"] in ACTIVE:
-            raise InputError(f"{name} is still going. Stop it first.")
+def remove_runs(*names: str) -> None:
+    for folder in dict.fromkeys([catalog.find_run(name) for name in names]):
+        housekeeping.remove(folder)
         end_hosts(f"{folder.path}/")
-        remove_folder(folder.path)
+
+
+def cache_size() -> str:
+    return size_text(housekeeping.disk_use(catalog.runs_root() / ".cache"))
+
+
+def clear_cache() -> str:
+    return f"Removed {size_text(housekeeping.clear_cache(catalog.runs_root()))} of cached tokens and features."

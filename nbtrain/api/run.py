@@ -217,8 +217,8 @@ class Run:
     def __repr__(self) -> str:
         if not self._folder.exists():
             return f"<Run in {self.path}, which is gone>"
-        metrics, name = self._folder.metrics(), self._folder.record()["options"].get("best_by")
-        return f"<Run {self.name}: {self.status}{f', {name} {figure(metrics[name])}' if name in metrics else ''}>"
+        result = self._folder.headline()
+        return f"<Run {self.name}: {self.status}{f', {result[0]} {figure(result[1])}' if result else ''}>"
 
     @property
     def _engine(self) -> Engine:

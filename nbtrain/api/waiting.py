@@ -34,7 +34,7 @@ def wait_until_ended(folder: RunFolder, timeout: float | None) -> None:
     finally:
         if bar:
             bar.close()
-        if panels := sys.modules.get("nbtrain.widgets.panel"):
+        if panels := sys.modules.get("nbtrain.widgets.following"):
             panels.catch_up(folder)
 
 

@@ -9,7 +9,10 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.kinds import Repeated, Switch
 from nbtrain.core.options import Option, find_option
 
-GROUPS = ("Data", "Task", "Model", "Training", "Stages", "PPO", "Evaluation", "Reading files", "Placement", "Run")
+GROUPS = (
+    *("Data", "Task", "Vocabulary", "Model", "Training", "Stages", "PPO", "Compression", "Evaluation"),
+    *("Reading files", "Placement", "Run"),
+)
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,8 @@ def description(found: Option) -> str:
 def grouped(options: Mapping[str, Option]) -> dict[str, list[Option]]:
     """The flags under their headings, in reading order."""
     flags = [found for found in options.values() if found.name != "data"]
-    return {group: members for group in GROUPS if (members := [found for found in flags if found.group == group])}
+    groups = sorted({found.group for found in flags}, key=GROUPS.index)
+    return {group: [found for found in flags if found.group == group] for group in groups}
 
 
 def help_text(command: str, summary: str, options: Mapping[str, Option]) -> str:

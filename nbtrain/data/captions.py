@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -88,7 +88,11 @@ def _from_path(path: Path, hints: ReadHints, role: str, image: str | None, text:
             return _flickr_tokens(path, hints, near)
         if head and all(map(is_image_name, head)):
             return _split_list(path, hints, near)
-    table = read_table(Source(path.name, paths=(path,)), hints, known_columns=filter(None, (image, text, "caption")))
+    table = read_table(
+        Source(path.name, paths=(path,)),
+        replace(hints, tabular=True),
+        known_columns=filter(None, (image, text, "caption")),
+    )
     return _from_table(table, near, image, text)
 
 

@@ -5,7 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,8 @@ from nbtrain.data.limits import bounded_lines
 from nbtrain.data.sources import Data, DataOrFraction, Named, ReadHints, Source, refuse_mixed_splits
 from nbtrain.data.tables import Table, read_table
 
-_SIDE = re.compile(r"(?P<stem>.+)\.(?P<language>[^.]+?)(\.(xml|sgm|txt))?(\.gz)?", re.IGNORECASE)
+_WRAPPERS = re.compile(r"(\.(xml|sgm|txt))?(\.gz)?$", re.IGNORECASE)
+_LANGUAGE_CODE = re.compile(r"(?!dev|val|tst|old|new|all)[a-z]{2,3}([-_]\w{2,4})?|source|target")
 _NOT_LANGUAGES = {"csv", "tsv", "json", "jsonl", "parquet", "xlsx", "txt", "md", "xml", "gz", "zip", "ipynb", "py"}
 _TALK_METADATA = re.compile(
     r"\s*</?(url|keywords|speaker|talkid|title|description|reviewer|translator|doc|transcript)\b"
@@ -55,7 +56,9 @@ def _files_of_prefix(prefix: str) -> tuple[Path, ...]:
     if not prefix or prefix.startswith(("sample:", "hf://")) or len(path.name) > 250:
         return ()
     if path.is_file():
-        path = path.with_name(side[0]) if (side := _side_of(path)) else path
+        if not (side := _side_of(path)) or not _LANGUAGE_CODE.fullmatch(side[1]):
+            return ()
+        path = path.with_name(side[0])
     patterns = [glob.escape(str(path)) + ".*", f"{path}.*", str(path)]
     for pattern in [glob.escape(str(path)) + "/*"] if path.is_dir() else patterns:
         files = [Path(name) for name in sorted(glob.glob(pattern))]  # noqa: PTH207
@@ -70,8 +73,8 @@ def _files_of_prefix(prefix: str) -> tuple[Path, ...]:
 
 def _side_of(path: Path) -> tuple[str, str] | None:
     """The prefix and the language of a file such as train.en or dev.en-de.de.xml."""
-    match = _SIDE.fullmatch(path.name)
-    return (match["stem"], match["language"]) if match and match["language"].lower() not in _NOT_LANGUAGES else None
+    stem, _, language = _WRAPPERS.sub("", path.name).rpartition(".")
+    return (stem, language) if stem and language.lower() not in _NOT_LANGUAGES else None
 
 
 def _sides(source: Source) -> dict[tuple[Path, str], dict[str, Path]]:
@@ -101,7 +104,7 @@ def read_pairs(
         parts = [_read_sides(files, src, tgt, hints.encoding, most_rows) for files in prefixes.values()]
         return Pairs(pd.concat(parts, ignore_index=True), src, tgt, [])
     table = _tatoeba(source, hints, most_rows) or read_table(
-        source, hints, known_columns=filter(None, (src, tgt)), most_rows=most_rows
+        source, replace(hints, tabular=True), known_columns=filter(None, (src, tgt)), most_rows=most_rows
     )
     table.frame = _unnested(table.frame)
     columns = _columns(table, src, tgt)

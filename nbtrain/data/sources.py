@@ -33,6 +33,8 @@ class ReadHints:
     header: bool | None = None
     prose: bool = False
     """A file whose suffix names no table format is running text, whatever it looks like."""
+    tabular: bool = False
+    """The opposite: such a file is a table, even if its rows read like prose."""
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "ReadHints":

@@ -94,7 +94,7 @@ def format_of(path: Path, hints: ReadHints) -> Format:
     with open_text(path, hints.encoding) as file:
         if file.read(200).lstrip().startswith(('{"', '[{"')):
             return "json"
-    return "delimited" if suffix == ".tsv" or delimited.sniff(path, hints).is_convincing else "text"
+    return "delimited" if suffix == ".tsv" or hints.tabular or delimited.sniff(path, hints).is_convincing else "text"
 
 
 class TableReader:

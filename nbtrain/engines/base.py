@@ -18,11 +18,6 @@ from nbtrain.engines.findings import Findings
 Metrics = dict[str, Any]
 
 
-def variant_folder(variant: str) -> str:
-    """Not every file system takes a colon."""
-    return variant.replace(":", "-")
-
-
 @dataclass(frozen=True)
 class Stage:
     name: str
@@ -96,14 +91,23 @@ class Engine(ABC):
         """What was passed to `evaluate`, likewise."""
         return to_source(value, splits=("test", "validation"))
 
+    def headline(self, options: Any) -> str | None:
+        """The final metric by which runs are compared. None stands for the first."""
+        name: str | None = options.best_by
+        return name
+
     def exports(self, variants: list[str]) -> dict[str, str]:
         """The subfolders of an export and the variant in each. With none, it holds the main model alone."""
         return {}
 
     def packages(self, options: Any) -> dict[str, str]:
         """The modules that a run needs, and the extra that installs each."""
-        sharding = {"deepspeed": "deepspeed"} if getattr(options, "deepspeed", None) else {}
-        return dict.fromkeys(self.requires, self.extra) | sharding
+        optional = {
+            "deepspeed": getattr(options, "deepspeed", None) and "deepspeed",
+            "submitit": getattr(options, "slurm", None) and "slurm",
+            "tensorboard": "tensorboard" in (getattr(options, "report_to", None) or ()) and "tensorboard",
+        }
+        return dict.fromkeys(self.requires, self.extra) | {module: extra for module, extra in optional.items() if extra}
 
     def require_packages(self, options: Any) -> None:
         for module, extra in self.packages(options).items():

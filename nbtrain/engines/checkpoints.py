@@ -16,6 +16,11 @@ from nbtrain.core.files import PARTIAL, publish_folder, read_json, remove_folder
 _RECORD = "checkpoint.json"
 
 
+def variant_folder(variant: str) -> str:
+    """Not every file system takes a colon."""
+    return variant.replace(":", "-")
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path

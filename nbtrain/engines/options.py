@@ -10,6 +10,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.kinds import Duration, Kind, Number, Switch, Text, Whole
 from nbtrain.core.options import option
 from nbtrain.data.sources import Data, DataOrFraction, ReadHints, Source
+from nbtrain.engines.placement import Hosts, SlurmSettings
 
 RUN_PREFIX = "run:"
 
@@ -142,6 +143,12 @@ class Options:
     procs: int = option(
         1, Whole(most=1024), "Processes that train together, one per GPU.", group="Placement", identifies=False
     )
+    hosts: list[str] | None = option(
+        None, Hosts("A,B|FILE"), "Train on these machines, with --procs on each.", group="Placement", identifies=False
+    )
+    slurm: dict[str, Any] | None = option(
+        None, SlurmSettings(), 'Submit as a job, as in "partition=gpu gpus=4".', group="Placement", identifies=False
+    )
     checkpoint_every: float = option(
         300.0, Duration(), "Seconds, or a time, between checkpoints.", group="Placement", identifies=False
     )
@@ -153,6 +160,10 @@ class Options:
     def __post_init__(self) -> None:
         if self.data is None:
             raise InputError("Say what to train on: a variable, a file, or a built-in sample such as sample:reviews.")
+        if self.hosts and self.slurm:
+            raise InputError("--hosts and --slurm are two ways to choose machines. Keep one.")
+        if self.slurm and self.procs == 1:
+            object.__setattr__(self, "procs", max(self.slurm.get("gpus", 1), 1))
         if self.group and self.split_by:
             raise InputError("--group and --split-by are two different ways to split. Keep one.")
         if (self.group or self.split_by) and isinstance(self.eval, Source):

@@ -86,10 +86,13 @@ def remember_root(root: Path) -> None:
             write_bytes(entry, os.fsencode(root))
 
 
+def known_roots() -> list[Path]:
+    return [Path(os.fsdecode(entry.read_bytes())) for entry in _index().glob("[0-9a-f]*")]
+
+
 def find_by_id(run_id: str) -> RunFolder | None:
-    roots = [Path(os.fsdecode(entry.read_bytes())) for entry in _index().glob("[0-9a-f]*")]
     return next(
-        (folder for root in roots for folder in _folders(root) if folder.id == run_id and folder.exists()), None
+        (folder for root in known_roots() for folder in _folders(root) if folder.id == run_id and folder.exists()), None
     )
 
 

@@ -5,11 +5,17 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from nbtrain.core.events import Event, EventKind
 
 FROM_SCRATCH = -1
 """The step of a rewind that drops everything that a stage has reported."""
+
+_SKIMMED_BYTES, _ALWAYS_READ = 3_000_000, 200
+_ROUTINE = tuple(
+    f'{{"kind":{gap}"{kind}"'.encode() for kind in (EventKind.METRICS, EventKind.PROGRESS) for gap in ("", " ")
+)
 
 
 class EventWriter:
@@ -36,53 +42,70 @@ class EventWriter:
 
 
 class EventReader:
-    """Follows a log. `events` holds what stands after any rewinds, and `progress` each stage's latest progress."""
+    """Follows a log, and holds nothing but its place in it."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._offset = path, 0
-        self.events: list[Event] = []
-        self.progress: dict[str, Event] = {}
-        self.rewinds = 0
 
-    def refresh(self) -> bool:
-        """Read what is new, and say whether `events` changed."""
-        before = (len(self.events), self.rewinds)
-        for event in self._new_events():
-            if event["kind"] == EventKind.PROGRESS:
-                self.progress[event["stage"]] = event
-            elif event["kind"] == EventKind.REWIND:
-                self.events = [kept for kept in self.events if not _undone(kept, event)]
-                self.rewinds += 1
-            else:
-                self.events.append(event)
-        return (len(self.events), self.rewinds) != before
-
-    def _new_events(self) -> Iterator[Event]:
+    def new_events(self, *, skim: bool = False) -> Iterator[Event]:
+        """With `skim`, a long backlog of metrics is sampled, which is enough for curves."""
         try:
             file = self._path.open("rb")
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return
         with file:
+            stride = (os.fstat(file.fileno()).st_size - self._offset) // _SKIMMED_BYTES + 1 if skim else 1
             file.seek(self._offset)
-            for line in file:
-                if not line.endswith(b"\n"):
-                    return
-                self._offset += len(line)
+            for line in self._whole_lines(file) if stride < 2 else _sampled(self._whole_lines(file), stride):
                 try:
                     event = json.loads(line)
-                except ValueError:
+                except (ValueError, RecursionError):
                     continue
                 if isinstance(event, dict) and {"kind", "stage", "step"} <= event.keys():
                     yield event
 
+    def _whole_lines(self, file: IO[bytes]) -> Iterator[bytes]:
+        for line in file:
+            if line[-1] != ord("\n"):
+                return
+            self._offset += len(line)
+            yield line
 
-def _undone(event: Event, rewind: Event) -> bool:
+
+def _sampled(lines: Iterator[bytes], stride: int) -> Iterator[bytes]:
+    """Lines of one shape are counted together, so that rare evaluations are not lost among training steps."""
+    counts: dict[int, int] = {}
+    passed_over: dict[int, bytes] = {}
+    for line in lines:
+        if not line.startswith(_ROUTINE):
+            yield from passed_over.values()
+            passed_over.clear()
+            if b'"rewind"' in line:  # A stage begins.
+                counts.clear()
+            yield line
+            continue
+        shape = line.count(b",") * 256 + line[10]
+        count = counts[shape] = counts.get(shape, 0) + 1
+        if count < _ALWAYS_READ or count % stride == 0:
+            passed_over.pop(shape, None)
+            yield line
+        else:
+            passed_over[shape] = line
+    yield from passed_over.values()
+
+
+def is_undone(event: Event, rewind: Event) -> bool:
     if event["stage"] != rewind["stage"]:
         return False
     return bool(rewind["step"] == FROM_SCRATCH or (event["step"] is not None and event["step"] > rewind["step"]))
 
 
 def read_events(path: Path) -> list[Event]:
-    reader = EventReader(path)
-    reader.refresh()
-    return reader.events
+    """What stands after any rewinds, without progress."""
+    events: list[Event] = []
+    for event in EventReader(path).new_events():
+        if event["kind"] == EventKind.REWIND:
+            events = [kept for kept in events if not is_undone(kept, event)]
+        elif event["kind"] != EventKind.PROGRESS:
+            events.append(event)
+    return events

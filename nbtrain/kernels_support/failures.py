@@ -31,14 +31,15 @@ def explain(codes: dict[int, int], records: dict[int, dict[str, Any]], options: 
     """`codes` are the exit statuses of the ranks that ended by themselves, and `records` what any of them wrote."""
 
     def who(rank: int) -> str:
-        return f"Worker {rank}" if options["procs"] > 1 else "The worker"
+        return f"Worker {rank}" if options["procs"] > 1 or options.get("hosts") else "The worker"
 
     # When one rank is killed, the others only report that they lost it.
     if killed := [(rank, -code) for rank, code in codes.items() if code < 0 and rank not in records]:
         rank, number = killed[0]
         if number == signal.SIGKILL:
             return (
-                f"{who(rank)} was killed (SIGKILL), which most often means that the machine ran out of memory. "
+                f"{who(rank)} was killed (SIGKILL), which most often means that the machine ran out of memory"
+                f"{' or lost its connection' if options.get('hosts') else ''}. "
                 f"{_use_less(options)}"
             )
         return (

@@ -4,6 +4,7 @@ import fcntl
 import os
 import socket
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ FORMAT = 1
 ACTIVE = ("queued", "running")
 HEARTBEAT_SECONDS = 2.0
 _SILENT_SECONDS = 30.0
+_RESERVE_BYTES = 32_768
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,15 @@ class RunFolder:
         results = (self.result(stage["name"]) for stage in self.record()["stages"])
         return {name: value for result in results if result for name, value in result["metrics"].items()}
 
+    def headline(self) -> tuple[str, float] | None:
+        """The metric by which runs are compared, and its value."""
+        record, metrics = self.record(), self.metrics()
+        chosen = (
+            read_json(self.stage(stage["name"]) / "resolved.json", {}).get("best_by") for stage in record["stages"]
+        )
+        name = next((name for name in (record.get("headline"), *chosen, *metrics) if name in metrics), None)
+        return (name, metrics[name]) if name and isinstance(metrics[name], int | float) else None
+
     def state(self) -> dict[str, Any]:
         """The status, with `cause` if it is "failed". A run whose supervisor has vanished is failed."""
         state = self._written_state()
@@ -86,6 +97,15 @@ class RunFolder:
         state = {"status": status, "host": socket.gethostname(), "time": time.time(), **details}
         write_json(self.path / "state.json", state, durable=status not in ACTIVE)
 
+    def reserve_space(self) -> None:
+        with suppress(OSError):
+            (self.path / ".reserve").write_bytes(bytes(_RESERVE_BYTES))
+
+    def release_reserve(self) -> bool:
+        had_one = (self.path / ".reserve").exists()
+        (self.path / ".reserve").unlink(missing_ok=True)
+        return had_one
+
     def is_alive(self) -> bool:
         try:
             with (self.path / "alive.lock").open("rb") as file:
@@ -97,7 +117,11 @@ class RunFolder:
         # Locks do not cross every network file system, so another machine's run is judged by its heartbeat.
         state = self._written_state()
         elsewhere = state.get("host", socket.gethostname()) != socket.gethostname()
-        return elsewhere and state["status"] in ACTIVE and time.time() - state["time"] < _SILENT_SECONDS
+        return (
+            (elsewhere or state.get("in_job", False))
+            and state["status"] in ACTIVE
+            and time.time() - state["time"] < _SILENT_SECONDS
+        )
 
     def claim(self) -> int:
         """Take the liveness lock, as a descriptor to hand to a supervisor. Readers hold it for moments only."""
@@ -124,7 +148,10 @@ class RunFolder:
 
     def log_text(self, most_bytes: int | None = None) -> str:
         """The workers' output in order of starting, or the end of each file."""
-        paths = sorted(self.logs.glob("*.log"))
+        paths = sorted(
+            (path for path in self.logs.glob("*.log") if not path.is_symlink()),
+            key=lambda path: (len(path.name.partition("-")[0]), path.name),
+        )
         parts = [(path.stem, text) for path in paths if (text := tail(path, most_bytes)).strip()]
         return "\n".join(f"--- {name} ---\n{text}" for name, text in parts)
 

@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import shutil
 import subprocess
 import sys
 import threading
@@ -43,13 +44,23 @@ _LENGTHS = ("epochs", "episodes", "max_steps")
 
 
 def launch(
-    engine: Engine, options: Any, given: Mapping[str, Any], choices: list[str], *, name: str | None, fresh: bool
+    engine: Engine,
+    options: Any,
+    given: Mapping[str, Any],
+    choices: list[str],
+    *,
+    name: str | None,
+    fresh: bool,
+    origin: Mapping[str, str],
+    takes_turns: bool = False,
 ) -> tuple[RunFolder, list[str]]:
     """The run that these options identify, going or done, and what the user should be told about it.
 
-    `given` are the options that the user typed, and `options` those after inference.
+    `given` are the options that the user typed, and `options` those after inference. `origin` says which
+    notebook and cell asked, and `takes_turns` that the run must not share the CPU with others of its kind.
     """
-    check_placement(options.device, options.procs)
+    _check_placement(options)
+    started = {"origin": {**origin, "folder": str(Path.cwd()), "python": sys.executable}, "takes_turns": takes_turns}
     root, declarations = catalog.runs_root(), declared(engine.options)
     stored = store(options, root)
     typed = {key: value for key, value in given.items() if declarations[key].identifies and key not in stored.inputs}
@@ -60,6 +71,8 @@ def launch(
         for folder, record in [] if fresh else reversed(runs):
             if record["identity"] == identity and same_inputs(stored.inputs, record["inputs"], folder.cache):
                 renamed = _name(folder, name)
+                with suppress(OSError):
+                    folder.update_record(**started)
                 placement = {key: stored.options[key] for key, option in declarations.items() if not option.identifies}
                 return folder, [_pick_up(folder, placement, stored), *renamed]
         default = catalog.free_name(_stem(stored.options["data"], engine.name), {record["name"] for _, record in runs})
@@ -71,6 +84,8 @@ def launch(
             "identity": identity,
             "fresh": fresh,
             "choices": choices,
+            "headline": engine.headline(options),
+            **started,
             "options": stored.options,
             "inputs": stored.inputs,
             "stages": _plan(engine, options, stored.options, stored.inputs),
@@ -83,6 +98,13 @@ def launch(
             descriptor = RunFolder(scratch).claim()
         _start(folder, descriptor)
         return folder, _name(folder, name)
+
+
+def _check_placement(options: Any) -> None:
+    if not options.hosts and not options.slurm:
+        check_placement(options.device, options.procs)
+    if options.slurm and not shutil.which("srun") and "NBTRAIN_SLURM_CLUSTER" not in os.environ:
+        raise InputError("--slurm needs Slurm's sbatch and srun on PATH. Run the notebook on a machine that has them.")
 
 
 def resume(folder: RunFolder, changes: Mapping[str, Any]) -> None:
@@ -113,7 +135,7 @@ def _resume(folder: RunFolder, changes: Mapping[str, Any]) -> None:
     values = record["options"] | changes
     options = type(restored := restore(engine, folder, with_functions=False))(**vars(restored) | changes)
     engine.require_packages(options)
-    check_placement(options.device, options.procs)
+    _check_placement(options)
     descriptor = folder.claim()
     try:
         stages = _plan(engine, options, values, record["inputs"])

@@ -18,13 +18,19 @@ def start_child(
     pass_fds: Sequence[int] = (),
     launcher: Sequence[str] = (),
 ) -> "subprocess.Popen[bytes]":
-    """A new interpreter in a process group of its own, so that interrupting a cell does not reach it.
+    return start([*launcher, sys.executable, "-P", "-u", "-m", module, *arguments], environment, log, pass_fds)
 
-    Its standard input is a pipe that nothing writes to, and that closes when this process ends.
+
+def start(
+    command: Sequence[str], environment: Mapping[str, str], log: Path, pass_fds: Sequence[int] = ()
+) -> "subprocess.Popen[bytes]":
+    """In a process group of its own, so that interrupting a cell does not reach it.
+
+    Its standard input is a pipe that closes when this process ends.
     """
     with log.open("ab") as output:
         return subprocess.Popen(
-            [*launcher, sys.executable, "-P", "-u", "-m", module, *arguments],
+            command,
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -53,4 +59,5 @@ def end_child(child: "subprocess.Popen[bytes]") -> None:
         os.killpg(child.pid, signal.SIGKILL)
     child.wait()
     if child.stdin:
-        child.stdin.close()
+        with suppress(BrokenPipeError):
+            child.stdin.close()

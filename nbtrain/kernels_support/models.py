@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nbtrain.core.errors import InputError, did_you_mean, listing
-from nbtrain.engines.base import variant_folder
-from nbtrain.engines.checkpoints import Checkpoint, Checkpoints
+from nbtrain.engines.checkpoints import Checkpoint, Checkpoints, variant_folder
 from nbtrain.kernels_support.folder import RunFolder
 
 

@@ -17,14 +17,13 @@ import psutil
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import link_folder, read_json, remove_folder
 from nbtrain.engines.checkpoints import Checkpoints
-from nbtrain.kernels_support import catalog, failures, gpus, lifeline, mpi
+from nbtrain.kernels_support import catalog, cluster, environment, failures, gpus, lifeline, mpi, slurm
 from nbtrain.kernels_support.event_log import FROM_SCRATCH, EventWriter, read_events
 from nbtrain.kernels_support.folder import ACTIVE, HEARTBEAT_SECONDS, RunFolder, tail
+from nbtrain.kernels_support.glance import glance
 from nbtrain.kernels_support.models import find_model
 
 _WORKER = "nbtrain.kernels_support.worker"
-# By default glibc gives each large tensor back to the system, and a CPU then spends a third of a step on page faults.
-_KEEP_FREED_MEMORY = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=2147483648:glibc.malloc.hugetlb=1"
 _POLL_SECONDS = 0.05
 _TERMINATE_SECONDS = 5.0
 
@@ -35,8 +34,10 @@ class _Ended(Exception):
 
 
 class Supervisor:
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder, self.record = folder, folder.record()
+    def __init__(self, folder: RunFolder, *, in_job: bool = False) -> None:
+        """`in_job` says that a scheduler started it, so that it does not hold the run's lock."""
+        self.folder, self.record, self.in_job = folder, folder.record(), in_job
+        self.turn: gpus.Lease | None = None
         self.options = self.record["options"]
         self.lease: gpus.Lease | None = None
         self.stage: str | None = None
@@ -44,6 +45,7 @@ class Supervisor:
 
     def run(self) -> None:
         try:
+            self.folder.reserve_space()
             self._borrow_models()
             for number, stage in enumerate(self.record["stages"], 1):
                 self.stage = stage["name"]
@@ -57,8 +59,18 @@ class Supervisor:
         except Exception as error:
             traceback.print_exc()
             ending = _Ended("failed", f"The run's supervisor raised {error!r}. run.resume() tries again.")
-        if self.folder.exists():
-            self.folder.write_state(ending.status, cause=ending.cause, stage=self.stage)
+        while self.folder.exists():
+            try:
+                return self.folder.write_state(
+                    ending.status,
+                    cause=ending.cause,
+                    stage=self.stage,
+                    result=self.folder.headline(),
+                    **glance(self.folder.events, self.stage),
+                )
+            except OSError:  # On a full disk, this frees room for the last word.
+                if not self.folder.release_reserve():
+                    raise
 
     def _borrow_models(self) -> None:
         """For --model run:NAME, wait for that run and link its model in."""
@@ -94,28 +106,46 @@ class Supervisor:
     def _run_stage(self, number: int, stage: dict[str, Any]) -> None:
         if self.folder.stop_requested():
             raise _Ended("stopped")
-        device = self._place()
-        count = self.options["procs"] if stage["parallel"] else 1
+        hosts = (self.options.get("hosts") or [])[: None if stage["parallel"] else 1]
+        device, each = (
+            self.options["device"] if hosts else self._place(),
+            self.options["procs"] if stage["parallel"] else 1,
+        )
+        count = each * max(len(hosts), 1)
         logs = [self.folder.logs / f"{number}-{stage['name']}-rank{rank}.log" for rank in range(count)]
         children: list[subprocess.Popen[bytes]] = []
-        ranks: list[mpi.Rank] = []
-        with tempfile.TemporaryDirectory(prefix="nbtrain-") as scratch:
-            arguments = [str(self.folder.path), stage["name"], device, scratch]
+        ranks: list[Any] = []
+        # Other machines can reach only the shared file system.
+        with tempfile.TemporaryDirectory(
+            prefix=".nbtrain-", dir=self.folder.path if hosts else None, ignore_cleanup_errors=True
+        ) as scratch:
+            arguments, variables = [str(self.folder.path), stage["name"], device, scratch], environment.anywhere(stage)
+            gpus_held = self.lease.gpus if self.lease else []
             try:
-                if count > 1 and stage["launcher"] == "mpi":
+                if hosts:
+                    if stage["launcher"] == "mpi" and count > 1:
+                        logs = logs[:1] * count
+                        children = [cluster.start_with_mpiexec(_WORKER, arguments, variables, hosts, each, logs[0])]
+                    else:
+                        children = cluster.start_with_torchrun(_WORKER, arguments, variables, hosts, each, logs[::each])
+                        logs = [logs[rank - rank % each] for rank in range(count)]
+                    ranks = [
+                        cluster.RemoteRank(children[rank * len(children) // count], Path(scratch), rank)
+                        for rank in range(count)
+                    ]
+                elif count > 1 and stage["launcher"] == "mpi":
                     logs = logs[:1] * count
-                    children.append(
-                        mpi.start(_WORKER, arguments, self._environment(stage, None, count), logs[0], count)
-                    )
+                    variables |= environment.on_this_machine(None, count, gpus_held, distributed=False)
+                    children = [mpi.start(_WORKER, arguments, variables, logs[0], count)]
                     ranks = [mpi.Rank(children[0], Path(scratch), rank) for rank in range(count)]
                 else:
+                    distributed = count > 1 or bool(self.options.get("deepspeed"))
                     for rank, log in enumerate(logs):
-                        children.append(
-                            lifeline.start_child(_WORKER, arguments, self._environment(stage, rank, count), log)
-                        )
+                        own = environment.on_this_machine(rank, count, gpus_held, distributed=distributed)
+                        children.append(lifeline.start_child(_WORKER, arguments, variables | own, log))
                 codes = self._watch(ranks or children, Checkpoints(self.folder.stage(stage["name"]) / "checkpoints"))
             finally:
-                for mpi_rank in ranks:
+                for mpi_rank in () if hosts else ranks:
                     mpi_rank.kill()
                 for child in children:
                     lifeline.end_child(child)
@@ -140,33 +170,12 @@ class Supervisor:
             if not self.lease:
                 gpus.ask_for(wanted)
                 self._wait_in_queue("Waiting for a free GPU")
+        while self.record.get("takes_turns") and not (self.lease or self.turn or self.in_job):
+            # One run uses all the cores, so those of sweeps go one at a time.
+            self.turn = gpus.Lease.take(["cpu"], 1)
+            if not self.turn:
+                self._wait_in_queue("Waiting for its turn")
         return "cuda" if self.lease else "mps" if self.options["device"] == "mps" else "cpu"
-
-    def _environment(self, stage: dict[str, Any], rank: int | None, count: int) -> dict[str, str]:
-        """With no rank, mpiexec will number the processes."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        ours = {
-            "CUDA_VISIBLE_DEVICES": ",".join(self.lease.gpus) if self.lease else "",
-            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-            "GLOO_SOCKET_IFNAME": loopback,
-            "NCCL_SOCKET_IFNAME": loopback,
-            "NBTRAIN_RANK": f"{'mpi' if rank is None else rank}/{count}",
-        }
-        if stage["launcher"] == "plain":  # A sign table grows in place, which needs the usual allocator.
-            ours["GLIBC_TUNABLES"] = os.environ.get("GLIBC_TUNABLES", _KEEP_FREED_MEMORY)
-        if rank is not None and (count > 1 or self.options.get("deepspeed")):
-            ours |= {
-                "RANK": str(rank),
-                "LOCAL_RANK": str(rank),
-                "WORLD_SIZE": str(count),
-                "LOCAL_WORLD_SIZE": str(count),
-            }
-            # Libraries insist on these, though the ranks meet through a file.
-            ours |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
-        if count > 1:
-            ours["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS") or str(max(cores // count, 1))
-        return ours
 
     def _watch(self, workers: Sequence[Any], checkpoints: Checkpoints) -> dict[int, int]:
         """Until all end or one fails. Returns the exit statuses that tell why, or none if a stop had to be forced."""
@@ -191,6 +200,7 @@ class Supervisor:
             "The workers did not answer the stop request in time, so work since the last checkpoint is lost.",
             flush=True,
         )
+        workers = [worker for worker in workers if worker.pid]
         for worker in workers:
             with suppress(ProcessLookupError):
                 os.kill(worker.pid, signal.SIGTERM)
@@ -209,14 +219,20 @@ class Supervisor:
         if news == self._beat[0] and time.monotonic() - self._beat[1] < HEARTBEAT_SECONDS:
             return
         self._beat = (news, time.monotonic())
-        memory = 0
-        for worker in workers:
+        memory, pids = 0, [worker.pid for worker in workers if worker.pid]
+        for pid in pids:
             with suppress(psutil.Error):
-                memory += psutil.Process(worker.pid).memory_info().rss
+                memory += psutil.Process(pid).memory_info().rss
         with suppress(OSError):  # A full disk is for the worker to report.
-            pids = [worker.pid for worker in workers]
             self.folder.write_state(
-                status, stage=self.stage, waiting=waiting, memory=memory, supervisor=os.getpid(), workers=pids
+                status,
+                stage=self.stage,
+                waiting=waiting,
+                memory=memory,
+                supervisor=os.getpid(),
+                workers=pids,
+                in_job=self.in_job,
+                **glance(self.folder.events, self.stage),
             )
 
 
@@ -227,7 +243,7 @@ def main() -> None:
     folder = RunFolder(Path(sys.argv[1]))
     # A scheduler or a shutdown sends SIGTERM first, and that is time enough to save.
     signal.signal(signal.SIGTERM, lambda *_: folder.request_stop())
-    Supervisor(folder).run()
+    slurm.submit_and_watch(folder) if folder.record()["options"].get("slurm") else Supervisor(folder).run()
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import write_json
-from nbtrain.kernels_support import failures, fingerprints, lifeline, mpi
+from nbtrain.kernels_support import failures, fingerprints, gpus, lifeline, mpi
 from nbtrain.kernels_support.event_log import FROM_SCRATCH, EventWriter
 from nbtrain.kernels_support.folder import RunFolder
 
@@ -45,7 +45,7 @@ def _work(
         device=device,
         rank=rank,
         world_size=world_size,
-        rendezvous=str(scratch / "rendezvous"),
+        rendezvous="env://" if "TORCHELASTIC_RUN_ID" in os.environ else f"file://{scratch / 'rendezvous'}",
     )
 
     def leave_if_nothing_to_save() -> None:
@@ -89,22 +89,27 @@ def _die_with_supervisor(folder: RunFolder) -> None:
 def main() -> None:
     path, stage, device, scratch = sys.argv[1:]
     number, count = os.environ["NBTRAIN_RANK"].split("/")
-    under_mpi = number == "mpi"
-    rank, world_size = mpi.own_rank() if under_mpi else int(number), int(count)
+    under_mpi, under_torchrun = number == "mpi", number == "torchrun"
+    rank = mpi.own_rank() if under_mpi else int(os.environ.get("RANK", 0) if under_torchrun else number)
+    world_size = int(count)
+    if RunFolder(Path(path)).record()["options"].get("hosts"):  # Each machine has its own GPUs.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus.candidates(device))
+        device = "cuda" if os.environ["CUDA_VISIBLE_DEVICES"] else "cpu"
 
     def leave(code: int) -> None:
-        if under_mpi:
+        if under_mpi or under_torchrun:
             mpi.sign_in(Path(scratch), rank, code)
-            # mpiexec would take an exit for a crash, and kill a rank that is still writing. The supervisor ends us all.
+            # The launcher would take an exit for a crash, and kill a rank that is still writing.
             threading.Event().wait()
         # Libraries' exit handlers can hang on a rank that has gone, and everything of value is on disk.
         os._exit(code)
 
-    if under_mpi:
+    if under_mpi or under_torchrun:
         mpi.sign_in(Path(scratch), rank)
+    if under_mpi:
         threading.Thread(target=_die_with_supervisor, args=(RunFolder(Path(path)),), daemon=True).start()
-        if gpus := os.environ["CUDA_VISIBLE_DEVICES"]:
-            os.environ["CUDA_VISIBLE_DEVICES"] = gpus.split(",")[rank]
+        if visible := list(filter(None, os.environ["CUDA_VISIBLE_DEVICES"].split(","))):
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible[rank % RunFolder(Path(path)).record()["options"]["procs"]]
     else:
         lifeline.die_with_parent()
     if sys.platform == "linux":  # The lifeline is a thread, which native code that holds the GIL can keep waiting.

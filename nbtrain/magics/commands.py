@@ -2,10 +2,10 @@
 
 import keyword
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from nbtrain.api import functions, notebook
+from nbtrain.api import functions, groups, notebook
 from nbtrain.api.controls import all_options
 from nbtrain.core.errors import InputError, did_you_mean
 from nbtrain.core.flags import Word, help_text, parse_flags, wants_help
@@ -15,11 +15,18 @@ from nbtrain.core.text import say
 from nbtrain.data.sources import Data, Named
 from nbtrain.engines.registry import get_engine
 
-RUNS_ACTIONS = ("show", "stop", "resume", "logs", "rm")
+RUNS_ACTIONS = ("show", "compare", "stop", "resume", "logs", "rm", "clean")
 RUNS_HELP = """\
-%runs              List the runs, newest first.
-%runs show NAME    Show a run's panel with its whole history, and return the run.
-%runs stop NAME    Also resume, logs and rm."""
+%runs                   List the runs, newest first, with their disk use.
+%runs show NAME         Show a run's panel with its whole history, and return the run.
+%runs compare A B ...   Overlay their curves, and show the options that differ.
+%runs stop NAME         Also resume and logs.
+%runs rm NAME ...       Delete runs.
+%runs clean             Delete the caches that runs share."""
+SWEEP_HELP = """\
+%sweep ENGINE DATA [flags] --over NAME=A,B [--over ...]
+
+Start a run for each setting, as in %sweep finetune reviews.csv --over lr=1e-5,3e-5. The flags are the engine's."""
 PLAYGROUND_HELP = """\
 %playground MODEL [--trust-remote-code]
 
@@ -39,11 +46,34 @@ def train(engine: str, words: list[Word], namespace: Mapping[str, Any], user_nam
     if wants_help(words):
         print(help_text(f"%{engine}", get_engine(engine).summary, options))
         return None
+    return _bound(lambda given: functions.start(engine, given), words, options, namespace, user_namespace)
+
+
+def sweep(words: list[Word], namespace: Mapping[str, Any], user_namespace: dict[str, Any]) -> Any:
+    if wants_help(words):
+        print(SWEEP_HELP)
+        return None
+    engine = str(words[0].value).lstrip("%") if words else ""
+    options = magic_options(groups.sweepable(engine)) | {"over": groups.OVER}
+
+    def start(given: dict[str, Any]) -> Any:
+        return groups.sweep(engine, over=groups.OVER.convert(given.pop("over", [])), **given)
+
+    return _bound(start, words[1:], options, namespace, user_namespace)
+
+
+def _bound(
+    start: Callable[[dict[str, Any]], Any],
+    words: list[Word],
+    options: Mapping[str, Option],
+    namespace: Mapping[str, Any],
+    user_namespace: dict[str, Any],
+) -> Any:
     given = parse_flags(words, options, positional="data", resolve=lambda option, word: _value(option, word, namespace))
     target = given.pop("as", None)
     if target is not None and (not str(target).isidentifier() or keyword.iskeyword(target)):
         raise InputError(f"--as takes a variable's name, not {target!r}.")
-    result = functions.start(engine, given)
+    result = start(given)
     if target is None:
         return result
     user_namespace[target] = result
@@ -75,22 +105,31 @@ def _value(option: Option, word: Word, namespace: Mapping[str, Any]) -> Any:
     return name
 
 
-def runs(words: list[Word]) -> Any:
+def runs(words: list[Word], namespace: Mapping[str, Any]) -> Any:
     if wants_help(words):
         print(RUNS_HELP)
         return None
     if not words:
+        if (cached := functions.cache_size()) != "0.0 kB":
+            say(f"The shared caches take {cached}. %runs clean deletes them.")
         return functions.runs()
-    action = str(words[0].value)
-    if action not in RUNS_ACTIONS or len(words) != 2:
+    action, count = str(words[0].value), len(words) - 1
+    if action not in RUNS_ACTIONS or (count != (action != "clean") and not (count and action in ("rm", "compare"))):
         raise InputError(
             f"%runs takes an action and a name.{did_you_mean(action, set(RUNS_ACTIONS) - {action})}\n{RUNS_HELP}"
         )
-    name = str(getattr(words[1].value, "path", words[1].value))
+    given = [
+        namespace[word.value] if word.bare and isinstance(namespace.get(word.value), functions.Run) else word.value
+        for word in words[1:]
+    ]
+    names = [str(getattr(value, "path", value)) for value in given]
+    if action == "clean":
+        return say(functions.clear_cache())
     if action == "rm":
-        functions.remove_run(name)
-        return None
-    run = functions.open_run(name)
+        return functions.remove_runs(*names)
+    if action == "compare":
+        return groups.compare(*names)
+    run = functions.open_run(names[0])
     if action != "show":
         return getattr(run, action)()
     if notebook.is_present():

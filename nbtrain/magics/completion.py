@@ -29,6 +29,12 @@ def _choices(magic: str, before: list[str], word: str, namespace: Mapping[str, A
         return (
             [record["name"] for _, record in catalog.list_runs(catalog.runs_root())] if before else list(RUNS_ACTIONS)
         )
+    if magic == "sweep":
+        return (
+            [*_choices(before[0], before[1:], word, namespace), *["--over"] * word.startswith("-")]
+            if before
+            else list(ENGINES)
+        )
     if magic not in ENGINES:
         return []
     options = magic_options(magic)

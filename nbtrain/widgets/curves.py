@@ -28,6 +28,11 @@ class Thinned:
             self._width *= 2
         self._buckets.append([step, value, 1])
 
+    def rewind(self, step: int) -> bool:
+        """Drop what came after, and say whether anything is left."""
+        self._buckets = [bucket for bucket in self._buckets if bucket[0] <= step]
+        return bool(self._buckets)
+
     def points(self) -> list[list[float]]:
         return [[step, float(f"{total / count:.5g}")] for step, total, count in self._buckets]
 
@@ -35,17 +40,25 @@ class Thinned:
 class Curves:
     def __init__(self) -> None:
         self._series: dict[tuple[str, str], Thinned] = {}
-        self._best: dict[str, int] = {}
+        self._bests: dict[str, list[int]] = {}
         self.latest: dict[str, dict[str, float]] = {}
 
     def add(self, event: Event) -> None:
         stage = event["stage"]
         if event.get("best"):
-            self._best[stage] = event["step"]
+            self._bests[stage] = [*self._bests.get(stage, [])[-20:], event["step"]]
         for name, value in event["values"].items():
             if value is not None and name not in _NOT_CURVES:
                 self._series.setdefault((stage, name), Thinned()).add(event["step"], value)
                 self.latest.setdefault(stage, {})[name] = value
+
+    def rewind(self, stage: str, step: int) -> None:
+        self._series = {key: series for key, series in self._series.items() if key[0] != stage or series.rewind(step)}
+        self._bests[stage] = [best for best in self._bests.get(stage, []) if best <= step]
+        if left := {name: series.points()[-1][1] for (own, name), series in self._series.items() if own == stage}:
+            self.latest[stage] = left
+        else:
+            self.latest.pop(stage, None)
 
     def charts(self) -> list[dict[str, Any]]:
         """A chart for each stage and metric, in which train_X shares the axes with X."""
@@ -53,7 +66,8 @@ class Curves:
         for (stage, name), series in self._series.items():
             title = name.removeprefix("train_")
             chart = charts.setdefault(
-                (stage, title), {"stage": stage, "title": title, "best": self._best.get(stage), "series": []}
+                (stage, title),
+                {"stage": stage, "title": title, "best": max(self._bests.get(stage, []), default=None), "series": []},
             )
             chart["series"].append(
                 {"name": name, "training": name != title or name in _LAST, "points": series.points()}

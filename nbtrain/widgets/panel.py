@@ -1,8 +1,5 @@
-"""The live panel. One thread follows the runs' folders and pushes what changed."""
+"""The live panel of one run."""
 
-import logging
-import threading
-import time
 from typing import Any
 
 import numpy as np
@@ -14,21 +11,14 @@ from nbtrain.data import snapshots
 from nbtrain.engines.results import EVAL_ROWS
 from nbtrain.kernels_support import launch
 from nbtrain.kernels_support.folder import ACTIVE, RunFolder
-from nbtrain.widgets.base import Displayed, bundle
+from nbtrain.widgets.base import bundle
+from nbtrain.widgets.following import Following, lock
 from nbtrain.widgets.summary import summarise
-from nbtrain.widgets.view_model import SECTIONS, RunView
-
-_PUSH_SECONDS, _RESTING_SECONDS, _SUMMARY_SECONDS = 0.3, 1.0, 20.0
-_PANELS_PER_RUN = 3
-
-_panels: list["Panel"] = []
-_lock = threading.RLock()
+from nbtrain.widgets.view_model import RunView
 
 
-class Panel(Displayed):
-    # Traits and not messages: a view that opens while a cell blocks cannot ask for anything.
+class Panel(Following):
     _esm = bundle("panel.js")
-    _header = traitlets.Any().tag(sync=True)
     _curves = traitlets.Any().tag(sync=True)
     _samples = traitlets.Any().tag(sync=True)
     _attention = traitlets.Any().tag(sync=True)
@@ -39,11 +29,7 @@ class Panel(Displayed):
 
     def __init__(self, folder: RunFolder) -> None:
         self._view = RunView(folder)
-        self._view.refresh()
-        self._refreshed = self._summarised = time.monotonic()
-        super().__init__(**{f"_{name}": self._view.section(name) for name in SECTIONS})
-        self.on_msg(self._on_message)
-        _follow(self)
+        super().__init__([folder])
 
     @property
     def selection(self) -> pd.DataFrame:
@@ -64,64 +50,19 @@ class Panel(Displayed):
         return f"<Panel of {self._header['name']}>"
 
     def _summary(self) -> tuple[str, str]:
-        with _lock:
+        with lock:
             return summarise(self._view)
 
-    def _push(self) -> None:
-        with _lock:
-            before = self._header["status"], self._header["name"]
-            # The status is read last but may be newer than the log, so an ending is followed by one more look.
-            for _ in range(2):
-                touched = self._view.refresh()
-                with self.hold_sync():
-                    for name in touched:
-                        setattr(self, f"_{name}", self._view.section(name))
-                if self._header["status"] == before[0]:
-                    break
-            self._refreshed = time.monotonic()
-            is_stale = self._header["status"] in ACTIVE and self._refreshed - self._summarised > _SUMMARY_SECONDS
-            if is_stale or before != (self._header["status"], self._header["name"]):
-                self._summarised = self._refreshed
-                self._update_summary()
+    def _news(self) -> dict[str, Any]:
+        return {name: self._view.section(name) for name in self._view.refresh()}
 
-    def _on_message(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
-        folder, error = self._view.folder, None
+    def _act(self, action: str) -> str | None:
+        folder = self._view.folder
         try:
-            if message["action"] == "stop" and folder.state()["status"] in ACTIVE:
+            if action == "stop" and folder.state()["status"] in ACTIVE:
                 folder.request_stop()
-            elif message["action"] == "resume":
+            elif action == "resume":
                 launch.resume(folder, {})
         except InputError as refusal:
-            error = str(refusal)
-        self._push()
-        self.send({"answered": message["action"], "error": error})
-
-
-def catch_up(folder: RunFolder) -> None:
-    """Bring a run's panels up to date now, so that a notebook saved after a wait holds the final summary."""
-    for panel in list(_panels):
-        if panel._view.folder == folder and panel.comm is not None:
-            panel._push()
-
-
-def _follow(panel: Panel) -> None:
-    with _lock:
-        if not any(thread.name == __name__ for thread in threading.enumerate()):
-            threading.Thread(target=_watch, name=__name__, daemon=True).start()
-        _panels.append(panel)
-        # Running a cell again abandons its panel without telling us.
-        for old in [other for other in _panels if other._view.folder == panel._view.folder][:-_PANELS_PER_RUN]:
-            old.close()
-        _panels[:] = [other for other in _panels if other.comm is not None]
-
-
-def _watch() -> None:
-    while True:
-        time.sleep(_PUSH_SECONDS)
-        for panel in list(_panels):
-            is_due = panel._header["status"] in ACTIVE or time.monotonic() - panel._refreshed > _RESTING_SECONDS
-            try:
-                if is_due and panel.comm is not None:
-                    panel._push()
-            except Exception:  # One unreadable run must not freeze the other panels.
-                logging.getLogger(__name__).debug("A panel could not be refreshed.", exc_info=True)
+            return str(refusal)
+        return None

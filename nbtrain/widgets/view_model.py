@@ -1,6 +1,8 @@
 """A run's folder as the plain data that views take. It imports no widget library and executes nothing."""
 
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +10,22 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.events import Event, EventKind
 from nbtrain.core.files import read_json
 from nbtrain.core.text import without_escapes
-from nbtrain.kernels_support.event_log import EventReader
+from nbtrain.kernels_support.event_log import EventReader, is_undone
 from nbtrain.kernels_support.folder import ACTIVE, RunFolder
 from nbtrain.widgets.curves import Curves
 
 SECTIONS = ("header", "curves", "samples", "attention", "embeddings", "data", "logs")
 _FRAME_KINDS = (EventKind.SAMPLES, EventKind.ATTENTION, EventKind.EMBEDDINGS)
 _MOST_FRAMES, _FRAME_BYTES = 16, 1_500_000
-_LOG_BYTES = 12_000
+_KEPT_FRAMES, _LOG_BYTES = 2000, 12_000
+# A later event with the same values in these fields replaces an earlier one.
+_IDENTITY: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(_FRAME_KINDS, ("stage", "step")),
+    EventKind.TABLE: ("tab", "title"),
+    EventKind.NOTE: ("text",),
+    EventKind.WARNING: ("topic",),
+    EventKind.VERDICT: ("stage",),
+}
 
 
 class RunView:
@@ -23,48 +33,44 @@ class RunView:
         self.folder = folder
         self._record = folder.record()
         self._reader = EventReader(folder.events)
-        self._reset()
-
-    def _reset(self) -> None:
-        self._seen, self._rewinds = 0, self._reader.rewinds
+        self._is_new = True
         self.curves = Curves()
-        self._frames: dict[str, dict[tuple[str, int], Event]] = {kind: {} for kind in _FRAME_KINDS}
-        self._tables: dict[tuple[str, str], Event] = {}
-        self._notes: dict[str, None] = {}
-        self._warnings: dict[str, str] = {}
-        self._verdicts: dict[str, dict[str, Any]] = {}
+        self._progress: dict[str, Event] = {}
+        self._kept: dict[str, dict[Any, Event]] = {kind: {} for kind in _IDENTITY}
+
+    @property
+    def name(self) -> str:
+        return str(self._record["name"])
 
     def refresh(self) -> set[str]:
-        """Read what is new, and return the sections that it touches."""
-        self._reader.refresh()
-        touched = {"header", "logs"}
-        if self._reader.rewinds != self._rewinds:
-            self._reset()
-            touched = set(SECTIONS)
-        for event in self._reader.events[self._seen :]:
-            touched.add(self._take(event))
-        self._seen = len(self._reader.events)
+        """Read what is new, and return the sections that it touches: at first, all of them."""
+        touched = set(SECTIONS) if self._is_new else {"header", "logs"}
+        self._is_new = False
+        for event in self._reader.new_events(skim=True):
+            with suppress(KeyError, TypeError):  # One malformed event must not hide the rest.
+                touched.update(self._take(event))
         return touched
 
-    def _take(self, event: Event) -> str:
+    def _take(self, event: Event) -> Sequence[str]:
         kind = event["kind"]
         if kind == EventKind.METRICS:
             self.curves.add(event)
-            return "curves"
-        if kind in _FRAME_KINDS:
-            self._frames[kind][event["stage"], event["step"]] = event
-            return str(kind)
-        if kind == EventKind.TABLE:
-            self._tables[event["tab"], event["title"]] = event
-            return "data" if event["tab"] == "data" else "curves"
-        if kind == EventKind.NOTE:
-            self._notes[event["text"]] = None
-            return "data"
-        if kind == EventKind.WARNING:
-            self._warnings[event["topic"]] = event["text"]
-        elif kind == EventKind.VERDICT:
-            self._verdicts[event["stage"]] = {"text": event["text"], "good": event["good"]}
-        return "header"
+            return ["curves"]
+        if kind == EventKind.PROGRESS:
+            self._progress[event["stage"]] = event
+            return []
+        if kind == EventKind.REWIND:
+            self.curves.rewind(event["stage"], event["step"])
+            for its_kind, kept in self._kept.items():
+                self._kept[its_kind] = {key: old for key, old in kept.items() if not is_undone(old, event)}
+            return SECTIONS
+        kept = self._kept[kind]
+        kept[tuple(event[field] for field in _IDENTITY[kind])] = event
+        if kind not in _FRAME_KINDS:
+            return ["curves" if event.get("tab") == "metrics" else "data"]
+        if len(kept) > _KEPT_FRAMES:
+            self._kept[kind] = dict(list(kept.items())[::2])
+        return [str(kind)]
 
     def section(self, name: str) -> Any:
         if name in _FRAME_KINDS:
@@ -72,7 +78,10 @@ class RunView:
         if name == "curves":
             return {"charts": self.curves.charts(), "tables": self._tables_of("metrics")}
         if name == "data":
-            return {"notes": list(self._notes), "tables": self._tables_of("data")}
+            return {
+                "notes": [note["text"] for note in self._kept[EventKind.NOTE].values()],
+                "tables": self._tables_of("data"),
+            }
         return self.header() if name == "header" else without_escapes(self.folder.log_text(_LOG_BYTES))
 
     def header(self) -> dict[str, Any]:
@@ -86,7 +95,7 @@ class RunView:
         names = [stage["name"] for stage in record["stages"]]
         finished = [name for name in names if self.folder.result(name)]
         current = state.get("stage") or next((name for name in names if name not in finished), names[-1])
-        progress = self._reader.progress.get(current, {})
+        progress = self._progress.get(current, {})
         active = status in ACTIVE
         phase = (
             "Stopping" if self.folder.stop_requested() else state.get("waiting") or progress.get("phase") or "Starting"
@@ -118,24 +127,36 @@ class RunView:
             "latest": {name: latest[name] for name in headline} if active else {},
             "choices": " ".join(record["choices"]),
             "cause": without_escapes(state.get("cause") or ""),
-            "warnings": list(self._warnings.values()),
-            "verdicts": [verdict for stage, verdict in self._verdicts.items() if stage in finished],
+            "warnings": [warning["text"] for warning in self._kept[EventKind.WARNING].values()],
+            "verdicts": [
+                {"text": verdict["text"], "good": verdict["good"]}
+                for verdict in self._kept[EventKind.VERDICT].values()
+                if verdict["stage"] in finished
+            ],
         }
 
     def view_file(self, stage: str, name: str) -> Path:
         """Names come from the log or from a browser, and must not reach outside the stage's views."""
         if not re.fullmatch(r"[0-9a-f]+\.(json|npy)", name) or not re.fullmatch(r"[\w+.@-]+", stage) or stage == "..":
             raise InputError(f"{name} is not one of this run's files.")
-        return self.folder.stage(stage) / "views" / name
+        path = self.folder.stage(stage) / "views" / name
+        if not path.resolve().is_relative_to(self.folder.path.resolve()):
+            raise InputError(f"{name} is a link out of this run's folder.")
+        return path
+
+    def _is_readable(self, event: Event) -> bool:
+        try:
+            names = filter(None, (event["file"], event.get("points")))
+            return all(self.view_file(event["stage"], name).exists() for name in names)
+        except InputError:
+            return False
 
     def _tables_of(self, tab: str) -> list[Event]:
-        return [table for (its_tab, _), table in self._tables.items() if its_tab == tab]
+        return [table for (its_tab, _), table in self._kept[EventKind.TABLE].items() if its_tab == tab]
 
     def _thinned_frames(self, kind: str) -> dict[str, Any]:
         """Evenly spaced steps, always with the first and the last, within a budget of bytes."""
-        events = [
-            event for event in self._frames[kind].values() if self.view_file(event["stage"], event["file"]).exists()
-        ]
+        events = [event for event in self._kept[kind].values() if self._is_readable(event)]
         if events:
             size = self.view_file(events[-1]["stage"], events[-1]["file"]).stat().st_size
             count = min(len(events), _MOST_FRAMES, max(_FRAME_BYTES // max(size, 1), 2))

@@ -55,7 +55,7 @@ def named_weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
     saved = model.state_dict().keys()
     for name, weight in (*model.named_parameters(), *model.named_buffers()):
         if name in saved and "embed_positions" not in name:
-            yield name, weight
+            yield name.replace("lm_head.table.", "lm_head."), weight
 
 
 def compress(model: Any, recipe: Recipe) -> Tensors:

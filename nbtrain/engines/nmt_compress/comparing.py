@@ -12,7 +12,8 @@ from nbtrain.core.files import link_folder, read_json, write_json
 from nbtrain.core.text import figure
 from nbtrain.data import snapshots
 from nbtrain.data.splits import sample_positions
-from nbtrain.engines.base import Metrics, variant_folder
+from nbtrain.engines.base import Metrics
+from nbtrain.engines.checkpoints import variant_folder
 from nbtrain.engines.context import Context
 from nbtrain.engines.findings import Findings
 from nbtrain.engines.nmt_compress.engine import ROW, TABLE

@@ -11,7 +11,8 @@ from nbtrain.data.columns import quoted
 from nbtrain.data.parallel import read_pairs
 from nbtrain.data.sources import ReadHints
 from nbtrain.data.vectors import read_vectors
-from nbtrain.engines.base import Engine, Predictor, Stage, variant_folder
+from nbtrain.engines.base import Engine, Predictor, Stage
+from nbtrain.engines.checkpoints import variant_folder
 from nbtrain.engines.findings import Findings
 from nbtrain.engines.model_notes import read_notes
 from nbtrain.engines.nmt_compress.options import METRICS, NmtOptions

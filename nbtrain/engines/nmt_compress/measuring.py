@@ -10,7 +10,7 @@ import torch
 
 from nbtrain.core.files import digest, read_json, write_json
 from nbtrain.data import snapshots
-from nbtrain.engines.base import variant_folder
+from nbtrain.engines.checkpoints import variant_folder
 from nbtrain.engines.context import Context
 from nbtrain.engines.nmt_compress import compact
 from nbtrain.engines.nmt_compress.engine import ROW

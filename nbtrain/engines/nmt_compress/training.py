@@ -129,10 +129,13 @@ def _with_defaults(options: NmtOptions, train: tuple[Rows, Rows], device: torch.
     batch_tokens = options.batch_tokens or min(max(tokens // 50, 256), 2048 if device.type == "cpu" else 4096)
     per_step = (options.batch_size * lengths.mean() if options.batch_size else batch_tokens) * options.grad_accum
     epochs = min(max(round(_USUAL_STEPS * per_step / tokens), 10), _MOST_EPOCHS)
+    # A short run at the full rate ends up ignoring its source.
+    seen = per_step * options.max_steps if options.max_steps else tokens * (options.epochs or epochs)
+    lr = float(f"{starting.SIZES[options.size][5] * min(seen / 1e7, 1) ** (1 / 3):.2g}") if options.size else 2e-4
     chosen = {
         "batch_tokens": None if options.batch_size else batch_tokens,
         "epochs": options.epochs or (None if options.max_steps else epochs),
-        "lr": options.lr or (starting.SIZES[options.size][5] if options.size else 2e-4),
+        "lr": options.lr or lr,
         "size": options.size,
     }
     context.record_choices(chosen)

@@ -10,7 +10,8 @@ from nbtrain.core.files import new_folder, read_json, write_json
 from nbtrain.core.text import figure
 from nbtrain.data.splits import sample_positions
 from nbtrain.data.vectors import read_vectors
-from nbtrain.engines.base import Metrics, variant_folder
+from nbtrain.engines.base import Metrics
+from nbtrain.engines.checkpoints import variant_folder
 from nbtrain.engines.context import Context
 from nbtrain.engines.nmt_compress.codes import learn_codes, relative_error
 from nbtrain.engines.nmt_compress.engine import ROW, TABLE

@@ -78,6 +78,12 @@ class Rlhf(Engine):
             )
         return [*stages, Stage("test", "nbtrain.engines.rlhf.testing:test", parallel=False)] if options.test else stages
 
+    def headline(self, options: RlhfOptions) -> str:
+        assert options.stages
+        return {"sft": "sft_perplexity", "ppo": "reward_after"}.get(
+            options.stages[-1], f"{options.stages[-1]}_accuracy"
+        )
+
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
         from nbtrain.engines.rlhf.predictor import open_predictor
 

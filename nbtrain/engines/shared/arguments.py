@@ -62,7 +62,8 @@ def training_arguments(
         "logging_strategy": "no",
         "logging_nan_inf_filter": False,
         "disable_tqdm": True,
-        "report_to": "none",
+        "report_to": options.report_to or "none",
+        "run_name": f"{context.folder.parent.parent.name}-{context.folder.name}",
         "ddp_find_unused_parameters": True,
         "ddp_broadcast_buffers": False,
     }

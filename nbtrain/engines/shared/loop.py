@@ -27,7 +27,8 @@ def fit(job: Job, options: TrainerOptions, context: Context, device: torch.devic
     try:
         course.trainer.train()
     except Finished:  # An exception, because Trainer would take a step before it looked at a flag.
-        pass
+        trainer = course.trainer
+        trainer.callback_handler.on_train_end(trainer.args, trainer.state, trainer.control)
     finally:
         unset_hf_deepspeed_config()
     return course.outcome()
@@ -104,7 +105,9 @@ class _TrainerCourse(Course, TrainerCallback):
     def publish(self, values: dict[str, float], *, best: bool = False) -> None:
         super().publish(values, best=best)
         if self.trainer.args.report_to:
-            self.trainer.log(dict(values))
+            # Trackers file a name under evaluation if it starts with eval_, and otherwise under training.
+            prefix = "" if "train_loss" in values else "eval_"
+            self.trainer.log({prefix + name.removeprefix("train_"): value for name, value in values.items()})
 
     def weights_are_finite(self) -> bool:
         trained = (weight for weight in self.job.model.parameters() if weight.requires_grad)

@@ -84,7 +84,8 @@ def load_model(auto_class: Any, name: str, config: Any, trust_remote_code: bool,
     model.new_modules = sorted({key.rpartition(".")[0] for key in new_weights})
     _fuse_gelu(model)
     if not adapter.is_dir():
-        print(f"Loaded {name}. Newly initialised: {listing(model.new_modules) or 'nothing'}.", flush=True)
+        if model.new_modules:
+            print(f"Loaded {name}. Newly initialised: {listing(model.new_modules)}.", flush=True)
         return model
     from peft import PeftModel
 

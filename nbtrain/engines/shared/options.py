@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from nbtrain.core.errors import InputError, did_you_mean
-from nbtrain.core.kinds import Choice, Kind, Number, Settings, Switch, Whole
+from nbtrain.core.kinds import Choice, Kind, Names, Number, Settings, Switch, Whole
 from nbtrain.core.options import option
 from nbtrain.engines.options import Model, Options
 
@@ -31,6 +31,7 @@ _OWNED = {
     r"metric_for_best_model|greater_is_better|load_best_model_at_end": "Use --best-by.",
     r"output_dir|save_\w+|resume_from_checkpoint|\w+_checkpoint|ignore_data_skip": "Use --checkpoint-every.",
     r"push_to_hub\w*|hub_\w+": "Use run.export(path), then upload that folder.",
+    r"report_to": "Use --report-to.",
     r"logging_\w+|disable_tqdm": "Everything is logged to run.history.",
     r"dataloader_\w+|\w+_sampling_strategy|group_by_length|remove_unused\w+|average_tokens\w+": "Leave it out.",
 }
@@ -110,6 +111,13 @@ class TrainerOptions(Options):
     )
     trainer_arg: dict[str, Any] | None = option(
         None, TrainerSettings(), "Another field of TrainingArguments, such as max_grad_norm=0.5.", group="Training"
+    )
+    report_to: list[str] | None = option(
+        None,
+        Names("TRACKER"),
+        "Also log to tensorboard, wandb, mlflow or another tracker that Trainer knows.",
+        group="Run",
+        identifies=False,
     )
     precision: str = option(
         "auto",

@@ -1,5 +1,6 @@
 """Join the ranks of a stage through torch.distributed, and share evaluation among them."""
 
+import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -49,8 +50,8 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def join(context: Context, *, even_alone: bool = False) -> torch.device:
-    """Pick this rank's device and meet the others. A file is the meeting place, so that no port is opened for it."""
-    device = torch_device(context.device, context.rank)
+    """Pick this rank's device and meet the others. On one machine they meet in a file, which opens no port."""
+    device = torch_device(context.device, int(os.environ.get("LOCAL_RANK", context.rank)))
     if context.device == "cuda" and device.type != "cuda":
         context.report.warning(
             "This machine has a GPU that torch cannot use, so the CPU trains. Install a CUDA build of torch."
@@ -58,7 +59,7 @@ def join(context: Context, *, even_alone: bool = False) -> torch.device:
     if (context.world_size > 1 or even_alone) and not dist.is_initialized():
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
-            init_method=f"file://{context.rendezvous or context.folder / 'rendezvous'}",
+            init_method=context.rendezvous or f"file://{context.folder / 'rendezvous'}",
             rank=context.rank,
             world_size=context.world_size,
             timeout=_PATIENCE,

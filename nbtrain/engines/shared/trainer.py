@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from transformers import PrinterCallback, Trainer
 
+from nbtrain.core.errors import InputError
 from nbtrain.engines.context import Context
 from nbtrain.engines.shared.cpu_kernels import quicker_on_cpu
 from nbtrain.engines.shared.job import Batch, Job, on_device
@@ -26,7 +27,12 @@ class JobTrainer(Trainer):
         next_rows: Callable[[], np.ndarray],
         lr_curve: Callable[[int], float],
     ) -> None:
-        super().__init__(model=job.model, args=arguments)
+        try:
+            super().__init__(model=job.model, args=arguments)
+        except (ValueError, RuntimeError, ImportError) as error:
+            if not arguments.report_to:
+                raise
+            raise InputError(f"--report-to {','.join(arguments.report_to)} does not work here: {error}") from error
         self.remove_callback(PrinterCallback)
         self.job, self.context = job, context
         self._next_rows, self._lr_curve = next_rows, lr_curve

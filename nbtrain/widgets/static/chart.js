@@ -47,7 +47,7 @@ export function createChart() {
   const tip = tooltip(element);
   let chart, scale, pointed = null;
 
-  const colour = (line) => (line.training && chart.series.length > 1 ? "var(--nbt-faint)" : PALETTE[chart.series.filter((other) => !other.training).indexOf(line)] ?? PALETTE[0]);
+  const colour = (line) => (chart.overlaid ? PALETTE[line.colour % PALETTE.length] : line.training && chart.series.length > 1 ? "var(--nbt-faint)" : PALETTE[chart.series.filter((other) => !other.training).indexOf(line)] ?? PALETTE[0]);
   const allX = () => [...new Set(chart.series.flatMap((line) => line.points.map(([x]) => x)))].sort((a, b) => a - b);
 
   function point(x) {
@@ -100,7 +100,7 @@ export function createChart() {
     scale = scales(chart.series, chart.title);
     const latest = (line) => (chart.x ? "" : figure(line.points.at(-1)[1]));
     const key = (line) => (chart.series.length < 2 ? "" : line.name === chart.title ? "eval" : line.name.replace(`_${chart.title}`, ""));
-    fill(caption, el("b", {}, chart.title), chart.series.map((line) => el("span", {}, el("i.swatch", { style: { background: colour(line) } }), `${key(line)} ${latest(line)}`)));
+    fill(caption, el("b", {}, chart.title), !chart.overlaid && chart.series.map((line) => el("span", {}, el("i.swatch", { style: { background: colour(line) } }), `${key(line)} ${latest(line)}`)));
     svg.setAttribute("aria-label", caption.textContent);
     fill(
       drawing,

@@ -2,7 +2,10 @@
 import { el } from "./dom.js";
 
 const STRATEGIES = ["sampling", "greedy", "beam"];
-// [keyword, label, least, most, step, start, the value that means "off", the strategies that use it]
+/**
+ * [keyword, label, least, most, step, start, the value that means "off", the strategies that use it]
+ * @type {[string, string, number, number, number, number, number | null, string[]][]}
+ */
 const SLIDERS = [
   ["temperature", "Temperature", 0.05, 2, 0.05, 0.8, null, ["sampling"]],
   ["top_k", "Top-k", 0, 200, 1, 50, null, ["sampling"]],
@@ -18,7 +21,7 @@ const SLIDERS = [
 ];
 
 /** `onMove` fires all through a drag, and `onSettle` at its end. */
-export function createControls({ onMove, onSettle }, { start = {}, without = [] } = {}) {
+export function createControls({ onMove, onSettle }, { start = /** @type {any} */ ({}), without = [] } = {}) {
   let strategy = start.strategy ?? STRATEGIES[0];
   const buttons = STRATEGIES.map((name) => el("button", { onclick: () => use(name) }, name[0].toUpperCase() + name.slice(1)));
   const sliders = SLIDERS.filter(([keyword]) => !without.includes(keyword)).map(([keyword, label, min, max, step, usual, off, strategies]) => {

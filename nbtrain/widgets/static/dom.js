@@ -6,7 +6,10 @@ export const PALETTE = [
   "#2f7ed8", "#e8833a", "#2ca58d", "#d1495b", "#8e6bd1", "#b5a120", "#d667b4", "#3fb6dc", "#8c6d4f", "#7cb342",
 ];
 
-/** el("div.a.b", {title: "x", onclick() {}}, "text", child) */
+/**
+ * el("div.a.b", {title: "x", onclick() {}}, "text", child)
+ * @returns {any} The tag decides the type.
+ */
 export function el(selector, attributes = {}, ...children) {
   const [tag, ...classes] = selector.split(".");
   const node = SVG_TAGS.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);

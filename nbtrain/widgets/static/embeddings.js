@@ -59,7 +59,7 @@ export function createEmbeddings(actions) {
   }
 
   function choose(test, reason) {
-    const isExact = (n) => points.texts[n] === search.value.trim();
+    const isExact = (n) => Number(points.texts[n] === search.value.trim());
     chosen = test && [...colours.keys()].filter(test).sort((a, b) => isExact(b) - isExact(a));
     relate();
     const rows = (chosen ?? []).map((n) => points.rows?.[n]).filter((row) => row !== undefined);
@@ -134,7 +134,7 @@ export function createEmbeddings(actions) {
     if (!dragFrom || !points) return;
     const [[left, right], [top, bottom]] = span(event);
     [dragFrom, box.hidden] = [null, true];
-    const inside = ([x, y]) => x >= left && x <= right && y >= top && y <= bottom;
+    const inside = (/** @type {number[]} */ [x, y]) => x >= left && x <= right && y >= top && y <= bottom;
     if (right - left + bottom - top > 6) choose((n) => inside(pixel(n)), "selected");
     else choose(hovered === null ? null : (n) => n === hovered, "selected");
   });

@@ -1,7 +1,7 @@
 // The top of a panel: status, progress, speed, Stop or Resume, and anything that must be read.
 import { el, figure, fill, sizeText } from "./dom.js";
 
-function duration(seconds) {
+export function duration(seconds) {
   const [hours, minutes] = [Math.floor(seconds / 3600), Math.floor(seconds / 60) % 60];
   return hours ? `${hours}h ${minutes}m` : minutes ? `${minutes}m ${Math.round(seconds % 60)}s` : `${Math.round(seconds)}s`;
 }

@@ -1,7 +1,7 @@
 // The live panel as a widget: wires the views to the kernel's traits.
 import { el, fill, root } from "./dom.js";
-import { createHeader } from "./header.js";
-import { TABS, createTabs } from "./tabs.js";
+import { followModel } from "./following.js";
+import { SECTIONS, createRunView } from "./run-view.js";
 import { stopThroughServer } from "./server.js";
 
 const ANSWER_MS = 1500;
@@ -15,7 +15,7 @@ function render({ model, el: host }) {
     clearTimeout(unanswered);
     const command = `nbtrain ${action} ${model.get("_header").name}`;
     const advice = `The kernel is busy, and will ${action} the run when it is free. Interrupting the cell is safe; or, in a terminal: ${command}`;
-    unanswered = setTimeout(() => header.say(advice), ANSWER_MS);
+    unanswered = setTimeout(() => view.say(advice), ANSWER_MS);
   }
 
   const actions = {
@@ -29,19 +29,14 @@ function render({ model, el: host }) {
       fill(selected, caption && [`${caption}: `, el("code", {}, "panel.selection"), " has your rows, where ", el("code", {}, "panel = run.panel()")]);
     },
   };
-  const [header, tabs] = [createHeader(actions), createTabs(actions)];
-  host.append(root(model.get("_summary_id"), header.element, tabs.element, selected));
-
-  const follow = (section, update) => {
-    model.on(`change:_${section}`, () => update(model.get(`_${section}`)));
-    update(model.get(`_${section}`));
-  };
-  follow("header", header.update);
-  for (const { section } of TABS) follow(section, (data) => tabs.update(section, data));
-  model.on("msg:custom", ({ error }) => {
+  const view = createRunView(actions);
+  host.append(root(model.get("_summary_id"), view.elements, selected));
+  model.on("msg:custom", ({ answered, error }) => {
+    if (answered === "poll") return;
     clearTimeout(unanswered);
-    header.say(error);
+    view.say(error);
   });
+  return followModel(model, SECTIONS, view.update);
 }
 
 export default { render };

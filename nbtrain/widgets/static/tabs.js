@@ -6,7 +6,7 @@ import { createStepper } from "./stepper.js";
 import { createAttention } from "./attention.js";
 import { createEmbeddings } from "./embeddings.js";
 
-function createMetrics(actions) {
+export function createMetrics(actions) {
   const [curves, tables] = [el("div.charts"), el("div.tables")];
   const charts = new Map();
   let layout = "", shownTables = "";
@@ -114,5 +114,5 @@ export function createTabs(actions) {
     draw();
   }
 
-  return { element: el("div", {}, bar, tabs.map((tab) => tab.page)), update };
+  return { element: el("div", {}, bar, tabs.map((tab) => tab.page)), update, pick };
 }

@@ -1,0 +1,189 @@
+"""Several runs at once: comparing them, and sweeping over settings."""
+
+import itertools
+import math
+import os
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pandas as pd
+
+from nbtrain.api import functions, notebook
+from nbtrain.api.controls import Controls, all_options
+from nbtrain.api.run import Run
+from nbtrain.api.waiting import wait_until_ended
+from nbtrain.core.errors import InputError, RunFailed, did_you_mean, listing
+from nbtrain.core.kinds import Kind
+from nbtrain.core.options import Option, convert_given, declared, find_option
+from nbtrain.core.text import say
+from nbtrain.engines.progress import LOWER_IS_BETTER
+from nbtrain.engines.registry import ENGINES, get_engine
+from nbtrain.kernels_support.folder import ACTIVE
+from nbtrain.kernels_support.launch import launch
+
+_MOST_RUNS = 200
+
+
+class Group:
+    def __init__(self, runs: Iterable[Run]) -> None:
+        self.runs = list(runs)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each run, as things stand: its status, the options that differ, and its final metrics."""
+        runs = [run for run in self.runs if run._folder.exists()]
+        options = [run.options for run in runs]
+        # What a run settles for itself differs only from a run that has not started.
+        differing = [
+            name
+            for name in {name: 0 for own in options for name in own}
+            if len({repr(own[name]) for own in options if own.get(name) is not None}) > 1 or _given_to_some(runs, name)
+        ]
+        rows = [
+            {"name": run.name, "status": run.status}
+            | {name: _cell(own.get(name)) for name in differing}
+            | run._folder.metrics()
+            for run, own in zip(runs, options, strict=True)
+        ]
+        return pd.DataFrame(rows, columns=None if rows else ["name"]).set_index("name")
+
+    @property
+    def best(self) -> Run:
+        """Once all have ended, the finished run with the best value of the metric that chose its checkpoint."""
+        results = [
+            (run, *found) for run in self.wait().runs if run.status == "done" and (found := run._folder.headline())
+        ]
+        if not results:
+            causes = [cause for run in self.runs if (cause := run._folder.state().get("cause"))]
+            raise RunFailed(f"None of these runs finished with a result. {''.join(causes[:1])}".strip())
+        if len(names := {name for _, name, _ in results}) > 1:
+            raise InputError(f"These runs go by different metrics ({listing(sorted(names))}). Choose from .table.")
+        sign = -1 if results[0][1].rpartition("_")[2] in LOWER_IS_BETTER else 1
+        return max(results, key=lambda result: sign * result[2])[0]
+
+    def wait(self, timeout: float | None = None) -> "Group":
+        """Until every run has ended. A failed one shows in the table, and raises nothing."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        for run in self.runs:
+            wait_until_ended(run._folder, deadline and max(deadline - time.monotonic(), 0))
+        return self
+
+    def stop(self) -> "Group":
+        for run in self.runs:
+            if run.status in ACTIVE:
+                run._folder.request_stop()
+        return self.wait()
+
+    def panel(self) -> Any:
+        from nbtrain.widgets.comparison import ComparisonPanel
+
+        return ComparisonPanel([run._folder for run in self.runs], lambda: self.table)
+
+    def __repr__(self) -> str:
+        counts = pd.Series([run.status for run in self.runs]).value_counts()
+        return f"<Group of {len(self.runs)} runs: {', '.join(f'{count} {status}' for status, count in counts.items())}>"
+
+
+def _given_to_some(runs: list[Run], name: str) -> bool:
+    return len({run._folder.record()["options"].get(name) is None for run in runs}) > 1
+
+
+def _cell(value: Any) -> Any:
+    return str(value) if isinstance(value, list | dict) else value
+
+
+def compare(*runs: Run | str | os.PathLike[str]) -> Group:
+    """Runs side by side, by name or as they are. In a notebook, this shows their panel."""
+    given: list[Any] = list(runs[0]) if len(runs) == 1 and isinstance(runs[0], list | tuple | pd.Index) else list(runs)
+    if not given:
+        raise InputError("Name the runs to compare. nbtrain.runs() lists them.")
+    group = Group(run if isinstance(run, Run) else functions.open_run(run) for run in given)
+    if notebook.is_present():
+        notebook.show(group.panel())
+    return group
+
+
+class _Axes(Kind):
+    metavar, repeats = "NAME=A,B", True
+
+    def convert(self, value: Any) -> dict[str, Any]:
+        axes: dict[str, Any] = {}
+        for part in value:
+            name, equals, values = str(part).partition("=")
+            if not isinstance(part, Mapping) and (not equals or name in axes):
+                raise ValueError("takes each flag once, with its values, as in --over lr=1e-5,3e-5.")
+            axes |= part if isinstance(part, Mapping) else {name.lstrip("-"): values.strip("[]").replace(", ", ",")}
+        return axes
+
+    def takes_variable(self, value: object) -> bool:
+        return isinstance(value, Mapping)
+
+
+OVER = Option("over", None, _Axes(), "A flag and the values to try. Repeat it for a grid.", "Run", (), False, False)
+
+
+def sweepable(engine: str) -> str:
+    if engine not in ENGINES:
+        raise InputError(f"Say what to sweep first: {listing(ENGINES)}.{did_you_mean(engine, ENGINES)}")
+    return engine
+
+
+def sweep(engine: Any, data: Any = None, *, over: Mapping[str, Iterable[Any]], **options: Any) -> Group:
+    """Start a run for each combination of the values in `over`, as in over={"lr": [1e-5, 3e-5]}.
+
+    `engine` is a name such as "finetune", or that function. The runs take turns, with or without a kernel.
+    """
+    chosen = get_engine(sweepable(str(getattr(engine, "__name__", engine))))
+    shared = convert_given(all_options(chosen), {"data": data, **options})
+    controls = Controls(**{name: shared.pop(name) for name in declared(Controls) if name in shared})
+    if controls.check:
+        raise InputError(f"--check looks at the data once. Use it with %{chosen.name} itself.")
+    # Every setting is checked before any starts.
+    settings = [shared | setting for setting in _grid(declared(chosen.options), over, shared)]
+    checked = [chosen.check(chosen.options(**setting), thorough=False) for setting in settings]
+    chosen.require_packages(checked[0][0])
+    runs, known = [], 0
+    for number, (setting, (resolved, findings)) in enumerate(zip(settings, checked, strict=True), 1):
+        own_name = controls.name and f"{controls.name}-{number}"
+        folder, messages = launch(
+            chosen,
+            resolved,
+            setting,
+            findings.choices,
+            name=own_name,
+            fresh=controls.fresh,
+            origin=notebook.origin(),
+            takes_turns=True,
+        )
+        runs.append(Run(folder))
+        known += bool(messages)
+    if known:
+        say(f"{known} of these {len(runs)} runs already existed, and are not trained again. --fresh would start over.")
+    group = Group(runs)
+    if controls.panel and notebook.is_present():
+        notebook.show(group.panel())
+    return group.wait() if controls.wait else group
+
+
+def _grid(
+    declarations: Mapping[str, Any], over: Mapping[str, Iterable[Any]], shared: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    if not isinstance(over, Mapping) or not over:
+        raise InputError('Say what to vary, as in --over lr=1e-5,3e-5, or in Python over={"lr": [1e-5, 3e-5]}.')
+    axes: dict[str, list[Any]] = {}
+    for word, given in over.items():
+        option = find_option(declarations, word, as_flag=False)
+        if option.name in shared or option.name in axes:
+            raise InputError(f"{option.flag} is given twice, once in --over. Keep one.")
+        if not option.identifies:
+            raise InputError(f"{option.flag} says where a run goes and not what it trains, so it cannot be swept.")
+        values = given.split(",") if isinstance(given, str) else list(given) if isinstance(given, Iterable) else [given]
+        if not values:
+            raise InputError(f"--over {word} has no values.")
+        converted = [None if value is None else option.convert(value) for value in values]
+        axes[option.name] = [value for place, value in enumerate(converted) if value not in converted[:place]]
+    if (count := math.prod(map(len, axes.values()))) > _MOST_RUNS:
+        raise InputError(f"This grid has {count:,} settings, and a sweep takes up to {_MOST_RUNS}. Vary less at once.")
+    combinations = (zip(axes, values, strict=True) for values in itertools.product(*axes.values()))
+    return [{name: value for name, value in pairs if value is not None} for pairs in combinations]

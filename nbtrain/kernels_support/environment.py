@@ -1,0 +1,47 @@
+"""The variables that a stage's workers start with."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+# By default glibc gives each large tensor back to the system, and a CPU then spends a third of a step on page faults.
+_KEEP_FREED_MEMORY = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=2147483648:glibc.malloc.hugetlb=1"
+# With the default, threads that wait for each other spin for so long that two runs at once both crawl.
+_SPIN_BRIEFLY = "20000"
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def anywhere(stage: Mapping[str, Any]) -> dict[str, str]:
+    ours = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "GOMP_SPINCOUNT": _SPIN_BRIEFLY}
+    if stage["launcher"] == "plain":  # A sign table grows in place, which needs the usual allocator.
+        ours["GLIBC_TUNABLES"] = _KEEP_FREED_MEMORY
+    return {name: os.environ.get(name, value) for name, value in ours.items()}
+
+
+def on_this_machine(rank: int | None, count: int, gpus: list[str], *, distributed: bool) -> dict[str, str]:
+    """With no rank, mpiexec will number the processes."""
+    loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
+    ours = {
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "NBTRAIN_RANK": f"{'mpi' if rank is None else rank}/{count}",
+    }
+    if rank is not None and distributed:
+        ours |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+        ours |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count))
+        # Libraries insist on these, though the ranks meet through a file.
+        ours |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+    return ours | threads(count)
+
+
+def threads(processes: int) -> dict[str, str]:
+    """Each of several processes gets its share of the cores."""
+    return (
+        {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(cores() // processes, 1))}
+        if processes > 1
+        else {}
+    )

@@ -1,0 +1,84 @@
+"""The runs that belong under a server's root, as the sidebar shows them."""
+
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core.text import figure, without_escapes
+from nbtrain.kernels_support import catalog
+from nbtrain.kernels_support.folder import ACTIVE, RunFolder
+
+
+class Listing:
+    """A run that has ended is read again only when its folder changes."""
+
+    def __init__(self, root: Path) -> None:
+        self._root, self._lock = root.expanduser().resolve(), threading.Lock()
+        self._known: dict[str, tuple[int, RunFolder, dict[str, Any] | None]] = {}
+
+    def rows(self) -> list[dict[str, Any]]:
+        return sorted((row for _, row in self._scan()), key=lambda row: (row["status"] not in ACTIVE, -row["created"]))
+
+    def find(self, run_id: str) -> RunFolder | None:
+        known = (
+            folder for _, folder, row in list(self._known.values()) if row and row["id"] == run_id and folder.exists()
+        )
+        return next(known, None) or next((folder for folder, row in self._scan() if row["id"] == run_id), None)
+
+    def _scan(self) -> list[tuple[RunFolder, dict[str, Any]]]:
+        with self._lock:
+            before, known = self._known, {}
+            for runs in {*catalog.known_roots(), self._root / "nbtrain_runs"}:
+                with suppress(OSError), os.scandir(runs) as entries:
+                    is_inside = runs.resolve().is_relative_to(self._root)
+                    for entry in entries:
+                        # Writing state.json or run.json replaces it, which touches the folder.
+                        with suppress(OSError, ValueError, KeyError, TypeError):
+                            if entry.name.startswith(".") or not entry.is_dir(follow_symlinks=False):
+                                continue
+                            changed, old = entry.stat().st_mtime_ns, before.get(entry.path)
+                            if old and old[0] == changed and not (old[2] and old[2]["status"] in ACTIVE):
+                                known[entry.path] = old
+                            else:
+                                folder = RunFolder(runs / entry.name)
+                                known[entry.path] = (changed, folder, self._row(folder, is_inside))
+            self._known = known
+            return [(folder, row) for _, folder, row in known.values() if row]
+
+    def _row(self, folder: RunFolder, is_inside: bool) -> dict[str, Any] | None:
+        record = folder.record()
+        origin = record.get("origin") or {}
+        if not is_inside and self._within(origin.get("folder")) is None:
+            return None
+        state = folder.state()
+        status, progress = state["status"], state.get("progress") or {}
+        active, result = status in ACTIVE, state.get("result")
+        phase = "Stopping" if active and folder.stop_requested() else state.get("waiting") or progress.get("phase")
+        return {
+            "id": folder.id,
+            "name": str(record["name"]),
+            "engine": record["engine"],
+            "created": float(record["created"]),
+            "status": status,
+            "phase": phase if active else None,
+            "fraction": 1
+            if status == "done"
+            else (progress.get("done") or 0) / (progress.get("total") or float("inf")),
+            "secondsLeft": progress.get("seconds_left") if active else None,
+            "memory": state.get("memory") if active else None,
+            "gpuMemory": progress.get("gpu_bytes") if active else None,
+            "spark": state.get("spark", []),
+            "result": f"{result[0]} {figure(result[1])}" if result else None,
+            "cause": without_escapes(state.get("cause") or "")[:300] or None,
+            "notebook": self._within(origin.get("notebook")),
+            "cell": origin.get("cell"),
+        }
+
+    def _within(self, path: str | None) -> str | None:
+        """As the server names it, or None if it lies outside the root."""
+        prefix = f"{self._root}/".replace("//", "/")
+        return (
+            os.path.normpath(path)[len(prefix) :] if path and f"{os.path.normpath(path)}/".startswith(prefix) else None
+        )
