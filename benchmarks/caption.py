@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from common import DATA, main, report
+from side_by_side import report_share_of_peak
 
 import nbtrain
 from nbtrain.kernels_support.event_log import read_events
@@ -54,9 +55,12 @@ def cache() -> None:
     encoder = timm.create_model("resnet50", pretrained=True, num_classes=0).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(encoder))
     words, paths = len(run.load().vocabulary), sorted((FLICKR / "images").iterdir())
+    # ResNet-50 takes 8.2 GFLOP an image, and a caption has about 12 words.
+    decoding = 3 * run.metrics["train_rows"] * 12 * 6 * (4 * 512 * (256 + 512) + 512 * words)
+    report_share_of_peak((8.2e9 * (run.metrics["train_images"] + 300) + decoding) / ours, run.options["precision"])
     decoder = ShowAndTell(2048, words, 256, 512)
     optimizer = torch.optim.Adam(decoder.parameters())
-    for precision, least in (("float32", 8), ("bfloat16", None)):
+    for precision, least in (("float32", 10), ("bfloat16", None)):
         seconds = []
         for start in range(0, 128, 32):
             began = time.perf_counter()

@@ -12,6 +12,8 @@ from nbtrain.core.text import figure
 
 DATA = Path(os.environ.get("NBTRAIN_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data").resolve()
 
+TURNS = int(os.environ.get("TURNS", "3"))
+
 _misses: list[str] = []
 
 

@@ -1,17 +1,15 @@
-"""%finetune on public data: quality, and the waits that users feel."""
+"""%finetune on public data: quality, and speed beside plain Trainer."""
 
 import math
 import os
 import statistics
-import time
 from pathlib import Path
-from typing import Any
 
+import pandas as pd
 from common import DATA, main, report
-from jupyter_client.manager import start_new_kernel
+from side_by_side import our_turn, peer_turn, race, report_share_of_peak
 
 import nbtrain
-from nbtrain.kernels_support.hosts import HostedModel
 
 SETS = DATA / "finetune"
 TINY_BERT = "google/bert_uncased_L-2_H-128_A-2"
@@ -81,35 +79,27 @@ def _plain_perplexity(folder: Path, text: str, block: int) -> float:
     return math.exp(sum(loss * count for loss, count in losses) / sum(count for _, count in losses))
 
 
-def waits() -> None:
-    line = f"run = %finetune {SETS}/sst2/train.tsv --eval {SETS}/sst2/dev.tsv --text sentence --label label"
-    timings: dict[str, list[float]] = {"%load_ext": [], "%finetune on SST-2": []}
-    for _ in range(3):
-        manager, client = start_new_kernel()
+def speed() -> None:
+    import transformers
 
-        def timed(code: str, client: Any = client) -> float:
-            began = time.perf_counter()
-            assert client.execute_interactive(code, output_hook=lambda _: None)["content"]["status"] == "ok"
-            return time.perf_counter() - began
-
-        timings["%load_ext"].append(timed("%load_ext nbtrain"))
-        timings["%finetune on SST-2"].append(timed(f"{line} --model {TINY_BERT} --fresh"))
-        timed("run.stop(); import sys; assert 'torch' not in sys.modules")
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
-    for name, seconds in timings.items():
-        report(f"{name}, seconds in a new kernel", statistics.median(seconds), most=1)
-
-    model = HostedModel("benchmark", "finetune", "distilbert/distilgpt2", {})
-    first_token = []
-    for _ in range(6):
-        began = time.perf_counter()
-        updates = model.stream("play", (["Once upon a time"], {"do_sample": True, "max_new_tokens": 5}), {})
-        next(updates)
-        first_token.append(time.perf_counter() - began)
-        list(updates)
-    report("warm distilgpt2, seconds to the first token", statistics.median(first_token[1:]), most=0.5)
+    files = [Path(os.environ["NBTRAIN_DIR"], f".{name}.parquet") for name in ("train", "dev")]
+    train, held = (pd.read_csv(SETS / f"sst2/{name}.tsv", sep="\t", quoting=3) for name in ("train", "dev"))
+    train = train.sample(6400, random_state=0)
+    for frame, path in zip((train, held), files, strict=True):
+        frame[["sentence", "label"]].to_parquet(path, index=False)
+    given = {"eval": files[1], "model": TINY_BERT, "epochs": 1, "lr": 3e-4, "eval_every": 999, "fresh": True}
+    peers = {
+        "Trainer with per-batch padding": (lambda: peer_turn("plain_trainer.py", "pad", TINY_BERT, *files), 2.0),
+        "Trainer padding to 128": (lambda: peer_turn("plain_trainer.py", "pad128", TINY_BERT, *files), 6.0),
+    }
+    rate = race(lambda: our_turn(nbtrain.finetune(files[0], **given), "accuracy"), peers, "accuracy")
+    tokens = statistics.mean(
+        map(len, transformers.AutoTokenizer.from_pretrained(TINY_BERT)(train["sentence"].tolist())["input_ids"])
+    )
+    report_share_of_peak(
+        rate * tokens * 6 * 2 * 12 * 128**2, nbtrain.open_run(nbtrain.runs().index[0]).options["precision"]
+    )
 
 
 if __name__ == "__main__":
-    main(sst2, mrpc, stsb, wnut17, waimai, wikitext2, waits)
+    main(sst2, mrpc, stsb, wnut17, waimai, wikitext2, speed)

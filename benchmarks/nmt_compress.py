@@ -6,7 +6,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from common import DATA, main, report, report_ratio
+from side_by_side import Turn, our_turn, peer_turn, race, report_share_of_peak
 
 import nbtrain
 from nbtrain.kernels_support.event_log import read_events
@@ -86,5 +88,35 @@ def codes() -> None:
     report("ours", relative_error(table, learn_codes(table, (32, 16), 0).table()), most=theirs)
 
 
+def speed() -> None:
+    """One pass over 4,000 pairs from the same first weights. Pairs a second are in proportion to real tokens."""
+    import transformers
+
+    files = [Path(os.environ["NBTRAIN_DIR"], f".{name}.parquet") for name in ("train", "val")]
+    for name, rows, path in zip(("train", "val"), (4000, 100), files, strict=True):
+        sides = {side: (MULTI30K / f"{name}.{side}").read_text().splitlines()[:rows] for side in ("en", "de")}
+        pd.DataFrame(sides).to_parquet(path)
+    runs = []
+
+    def ours() -> Turn:
+        runs.append(
+            nbtrain.nmt_compress(files[0], eval=files[1], epochs=1, eval_every=999, compress="none", fresh=True)
+        )
+        return our_turn(runs[-1], "loss")
+
+    def theirs() -> Turn:
+        return peer_turn("plain_trainer.py", "translate", runs[-1].path / "stages/base/start", *files)
+
+    rate = race(ours, {"Seq2SeqTrainer": (theirs, 1.5)}, "loss")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(runs[-1].path / "stages/base/start")
+    source, target = (
+        statistics.mean(map(len, tokenizer(side.tolist())["input_ids"]))
+        for _, side in pd.read_parquet(files[0]).items()
+    )
+    weights = source * 3 * 14 * 128**2 + target * (3 * 14 * 128**2 + 128 * len(tokenizer))
+    report("source and target tokens a second", rate * (source + target))
+    report_share_of_peak(rate * 6 * weights, runs[-1].options["precision"])
+
+
 if __name__ == "__main__":
-    main(variants, ctranslate2, codes)
+    main(variants, ctranslate2, codes, speed)

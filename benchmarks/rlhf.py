@@ -1,21 +1,19 @@
-"""%rlhf on public data: whether PPO and the reward model learn, and SFT's speed beside TRL's."""
+"""%rlhf on public data: whether PPO and the reward model learn, and each stage's speed beside TRL's."""
 
-import json
 import os
 import statistics
-import subprocess
-import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from common import DATA, main, report
+from side_by_side import Turn, our_turn, peer_turn, race, report_share_of_peak
 
 import nbtrain
 
 HH = DATA / "rlhf/hh_harmless_base/test.jsonl"
 GPT2 = "distilbert/distilgpt2"
-PEERS = Path(__file__).parents[1] / ".venv-peers"
 
 
 def ppo() -> None:
@@ -76,36 +74,65 @@ def reward_model() -> None:
     report(f"accuracy on the other {run.metrics['test_rows']} pairs", run.metrics["test_rm_accuracy"], least=0.6)
 
 
-def sft_speed() -> None:
-    """Both sides train the same rows in batches of 8, in the same precision and without dropout. Only training steps
-    are timed.
-    """
-    if not PEERS.exists():
-        subprocess.run(
-            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", PEERS, "trl==1.10.0"], check=True
+def _race(stage: str, data: Any, least: float, quality: str, reward: Any = "", **given: Any) -> tuple[float, Any]:
+    """Both sides train the same rows in equal batches, in the same precision and without dropout."""
+    runs = []
+
+    def ours() -> Turn:
+        runs.append(
+            nbtrain.rlhf(data, stages=stage, model=GPT2, eval_every=999, fresh=True, reward=reward or None, **given)
         )
-    data = pd.read_json(HH, lines=True).sample(110, random_state=0)
-    run = nbtrain.rlhf(data, eval=0.05, stages="sft", model=GPT2, epochs=1, eval_every=999, batch_size=8)
-    rows, times = run.metrics["train_rows"], run.history.set_index("step")["time"]
-    events = [json.loads(line) for line in (run.path / "events.jsonl").read_text().splitlines()]
-    ends = [event["time"] for event in events if "train_loss" in event.get("values", {})]
-    ours = rows / (ends[-1] - times[0].timestamp())
-    peer = [
-        sys.executable,
-        Path(__file__).parent / "peers/trl_sft.py",
-        run.path / "stages/sft/train.jsonl",
-        GPT2,
-        run.options["precision"],
-    ]
-    theirs = float(
-        subprocess.run(
-            peer, env=os.environ | {"PYTHONPATH": str(PEERS)}, check=True, stdout=subprocess.PIPE
-        ).stdout.split()[-1]
+        return our_turn(runs[-1], quality, given.get("episodes"))
+
+    def theirs() -> Turn:
+        run = runs[-1]
+        return peer_turn(
+            "trl_trainers.py", stage, run.path / "stages" / stage, GPT2, run.options["precision"], given["lr"], reward
+        )
+
+    return race(ours, {"TRL": (theirs, least)}, quality), runs[-1]
+
+
+def _dialogues(rows: int) -> pd.DataFrame:
+    """Those short enough that neither side cuts or drops any."""
+    pairs = pd.read_json(HH, lines=True)
+    return pairs[pairs.map(len).max(axis=1) < 1500].sample(rows, random_state=0)
+
+
+def sft_speed() -> None:
+    import transformers
+
+    data = _dialogues(80)
+    rate, run = _race("sft", data, 4, "loss", eval=0.2, epochs=1, batch_size=8, lr=5e-5)
+    tokens = statistics.mean(
+        map(len, transformers.AutoTokenizer.from_pretrained(GPT2)(data["chosen"].tolist())["input_ids"])
     )
-    report(f"rows per second in {run.options['precision']}", ours)
-    report("TRL's", theirs)
-    report("ratio", ours / theirs, least=3)
+    report_share_of_peak(rate * tokens * 6 * 6 * 12 * 768**2, run.options["precision"])
+
+
+def rm_speed() -> None:
+    _race("rm", _dialogues(40), 1.5, "loss", eval=0.2, epochs=1, batch_size=8, lr=2e-5)
+
+
+def dpo_speed() -> None:
+    _race("dpo", _dialogues(40), 1.5, "loss", eval=0.2, epochs=1, batch_size=8, lr=1e-5)
+
+
+def ppo_speed() -> None:
+    """The reward model is DistilGPT-2 with a random head, since TRL needs one that shares the policy's tokenizer."""
+    import transformers
+
+    transformers.set_seed(0)
+    folder = Path(os.environ["NBTRAIN_DIR"], ".reward")
+    transformers.AutoModelForSequenceClassification.from_pretrained(
+        GPT2, num_labels=1, pad_token_id=50256
+    ).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(GPT2, pad_token="<|endoftext|>").save_pretrained(folder)
+    prompts = (
+        pd.read_csv(DATA / "finetune/sst2/dev.tsv", sep="\t", quoting=3)["sentence"].str.split().str[:6].str.join(" ")
+    )
+    _race("ppo", prompts[:112], 2, "reward", folder, eval=1 / 7, episodes=96, batch_size=16, max_new_tokens=16, lr=1e-5)
 
 
 if __name__ == "__main__":
-    main(ppo, reward_model, sft_speed)
+    main(ppo, reward_model, sft_speed, rm_speed, dpo_speed, ppo_speed)

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import psutil
 from common import DATA, main, report
+from side_by_side import report_share_of_peak
 
 import nbtrain
 from nbtrain.data.sources import ReadHints, to_source
@@ -63,7 +64,8 @@ def _speed(slots: int, ids: int, batch: int, rows: int, least: float) -> None:
     steps = [event for event in read_events(run.path / "events.jsonl") if "train_logloss" in event.get("values", {})]
     per_row += (steps[-1]["time"] - steps[0]["time"]) / ((steps[-1]["step"] - steps[0]["step"]) * batch)
     report("rows per second", 1 / per_row)
-    for peer, target in (("keras", least), ("torch", None)):
+    report_share_of_peak(6 * (8 * slots * 512 + 512 * 256 + 256 * 256) / per_row, "fp32")
+    for peer, target in (("keras", least), ("torch", 1.2 if slots > 4 else None)):
         command = [sys.executable, Path(__file__).parent / "peers/embeddings.py", peer, train, str(ids), str(batch)]
         theirs = float(subprocess.run(command, check=True, capture_output=True).stdout.split()[-1])
         report(f"{peer}'s", theirs)

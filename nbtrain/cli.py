@@ -1,5 +1,6 @@
 """The magics from a shell."""
 
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -27,6 +28,8 @@ _RUN_COMMANDS = {
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exits with 2 for a mistake in the input, and 1 for a failed run."""
     command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal that lacks a character must not end the command.
     try:
         _dispatch(
             command.replace("-", "_") if command.replace("-", "_") in ENGINES else command,

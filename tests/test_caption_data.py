@@ -69,6 +69,11 @@ def test_flickr_tokens_and_split_lists():
     Path("f/text/Flickr8k.lemma.token.txt").write_text(f"{NAMES[0]}#0\twrong")
     Path("f/text/train.txt").write_text("\n".join(NAMES[:15]))
     Path("f/text/dev.txt").write_text("\n".join(NAMES[15:]))
+    pd.DataFrame([(f"{name[4:]}#0", text) for name, text in ROWS]).to_csv(
+        "resaved.txt", sep=";", header=False, index=False
+    )
+    draw("short", [name[4:] for name in NAMES])
+    assert read("resaved.txt") == {name[4:]: texts for name, texts in CAPTIONS.items()}
     assert read("f/text/Flickr8k.token.txt") == read("f/text/train.txt", eval="f/text/dev.txt") == CAPTIONS
     assert len(split_of("f/text/Flickr8k.token.txt", eval="f/text/dev.txt").train) == 15
 

@@ -172,3 +172,27 @@ def test_a_large_sorted_file_is_not_judged_by_its_head(monkeypatch):
     monkeypatch.setattr("nbtrain.data.tables._QUICK_ROWS", 20)
     REVIEWS.assign(label=np.arange(200) // 25 / 2).to_csv("sorted.csv", index=False)
     assert "--task regress" in check("sorted.csv").choices
+
+
+def test_every_engine_points_out_leaks_and_conflicts():
+    clicks = samples.make("clicks")[:400].drop(columns="interests")
+    flipped = pd.concat([clicks, clicks[:2].assign(clicked=lambda rows: 1 - rows["clicked"])])
+    report = repr(nbtrain.widedeep(flipped, eval=clicks[:50], ignore="impression_id", check=True))
+    assert "50 of 50 evaluation rows also occur" in report and "2 sets of equal rows have conflicting" in report
+    with pytest.raises(nbtrain.InputError, match="row 0: the label 'maybe' is neither"):
+        nbtrain.widedeep(clicks, eval=clicks.assign(clicked="maybe"), check=True)
+
+    pairs = samples.make("preferences")[:100]
+    swapped = pd.concat([pairs, pairs[:1].rename(columns={"chosen": "rejected", "rejected": "chosen"})])
+    report = repr(nbtrain.rlhf(swapped, eval=pairs[50:], check=True))
+    assert "conflicting preferences for 1 prompt" in report and "left 50 rows out of training" in report
+
+    phrases = samples.make("phrases")[:100]
+    report = repr(
+        nbtrain.nmt_compress(pd.concat([phrases, phrases[:3].assign(de="Nein.")]), eval=phrases[:9], check=True)
+    )
+    assert "9 of 9 evaluation rows also occur" in report and "differing translations of 3 sentences" in report
+
+    scenes = samples.make("scenes")[:60]
+    report = repr(nbtrain.caption(scenes, eval=scenes[:20], max_length=5, check=True))
+    assert "Left 20 images out of training" in report and "--max-length 7 keeps all" in report

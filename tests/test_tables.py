@@ -15,7 +15,7 @@ from nbtrain import InputError
 from nbtrain.data import plain_text, snapshots
 from nbtrain.data.sources import ReadHints, to_source
 from nbtrain.data.tables import TableReader, read_table
-from nbtrain.data.values import parse_list
+from nbtrain.data.values import parse_list, typed
 
 ROWS = pd.DataFrame(
     {
@@ -149,7 +149,7 @@ def test_types_are_decided_by_the_whole_column():
         ("a.csv", "text,label\nfine,1\nfine too,0\none, two,1\n", "line 4: 3 fields"),
         ("a.csv", 'text,label\n"a, b",1\n"never closed,0\nlost,1\n', "line 3: a quoted field"),
         ("a.jsonl", '{"a": 1}\n{"a": 2}\n{"a": \n', "line 3"),
-        ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.json", "[" * 100_000, "nested over 100 deep"),
         ("a.csv", "", "is empty"),
         ("a.csv", "text,label\n", "no rows"),
         ("a.csv.gz", gzip.compress(b"a,b\n" * 9999)[:-20], "damaged gzip"),
@@ -288,3 +288,28 @@ def test_lists_as_a_csv_file_holds_them():
     for text in (str(words), json.dumps(words), str(np.array(words, dtype=object))):
         assert parse_list(text) == words
     assert parse_list("[MASK] is [MASK]") is None
+
+
+@pytest.mark.parametrize(
+    ("texts", "numbers"),
+    [
+        (["1,234.50", "7", "n/a"], [1234.5, 7, None]),
+        (["1.234,50", "-0,25"], [1234.5, -0.25]),
+        (["1\u00a0234,5 €", "12 €"], [1234.5, 12]),
+        (["$1,200.00", "$3.10"], [1200, 3.1]),
+        (["1,234", "5,678"], None),
+        (["$1.50", "€1.50"], None),
+        (["10.0.0.1", "192.168.100.200"], None),
+        (["01.50", "02.25"], None),
+    ],
+)
+def test_thousands_and_currencies_only_where_they_are_plain(texts, numbers):
+    column = typed(pd.Series(texts))
+    assert [None if pd.isna(value) else value for value in column] == (numbers or texts)
+
+
+@pytest.mark.parametrize("depth", [101, 900, 100_000])
+def test_deep_json_is_refused(depth):
+    Path("deep.jsonl").write_text('{"a": 1}\n{"a": ' + "[" * depth + "]" * depth + "}\n")
+    with pytest.raises(InputError, match="line 2: the JSON is nested over 100 deep"):
+        read_table(to_source("deep.jsonl"), ReadHints())

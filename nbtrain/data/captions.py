@@ -17,7 +17,6 @@ from nbtrain.data.columns import find_column, holds_lists, holds_prose, match_co
 from nbtrain.data.encodings import open_text
 from nbtrain.data.images import as_picture, files_under, is_image_name
 from nbtrain.data.json_records import read_document
-from nbtrain.data.limits import bounded_lines
 from nbtrain.data.sources import Data, DataOrFraction, Named, ReadHints, Source, refuse_mixed_splits, suffix_of
 from nbtrain.data.tables import Table, read_table
 from nbtrain.data.values import is_list
@@ -98,7 +97,7 @@ def _from_path(path: Path, hints: ReadHints, role: str, image: str | None, text:
 
 def _lines(path: Path, hints: ReadHints) -> Iterable[str]:
     with open_text(path, hints.encoding, newline=None) as file:
-        yield from filter(None, (line.strip() for line in bounded_lines(file, path)))
+        yield from filter(None, (line.strip() for line in file))
 
 
 def _rows(pairs: Iterable[tuple[Any, Any]]) -> pd.DataFrame:
@@ -237,7 +236,8 @@ def image_column(table: Table, given: str | None) -> str:
 
 
 def _from_table(table: Table, near: list[Path], image: str | None, text: str | None) -> Captions:
-    frame = table.frame
+    # Flickr's name.jpg#0, once a spreadsheet has saved the token file.
+    frame = table.frame = table.frame.replace(r"(?i)^(\S+\.(?:jpe?g|png))#\d+$", r"\1", regex=True)
     if frame.empty:
         raise InputError(f"{table.name} has no rows.")
     image = image_column(table, image)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from nbtrain.core.errors import InputError
+from nbtrain.data.limits import LINE_BYTES, BoundedLines
 
 _PROBE_BYTES = 4 << 20
 _BOMS = ((codecs.BOM_UTF8, "utf-8-sig"), (codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"))
@@ -27,7 +28,9 @@ def open_bytes(path: Path) -> IO[bytes]:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None, *, newline: str | None = "") -> Iterator[io.TextIOWrapper]:
+def open_text(
+    path: Path, encoding: str | None, *, newline: str | None = "", longest_line: int = LINE_BYTES
+) -> Iterator[io.TextIOWrapper]:
     try:
         encoding = encoding or detect_encoding(path)
         if codecs.lookup(encoding).name == "utf-8":
@@ -37,7 +40,8 @@ def open_text(path: Path, encoding: str | None, *, newline: str | None = "") -> 
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise _damaged(path, error) from None
     try:
-        with io.TextIOWrapper(open_bytes(path), encoding=encoding, newline=newline) as file:
+        bounded = io.BufferedReader(BoundedLines(open_bytes(path), path, longest_line), 1 << 16)
+        with io.TextIOWrapper(bounded, encoding=encoding, newline=newline) as file:
             yield file
     except UnicodeError:
         raise InputError(

@@ -3,38 +3,63 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError
+from nbtrain.core.text import size_text
 from nbtrain.data.encodings import open_text
+from nbtrain.data.limits import JSON_BYTES, JSON_DEPTH
+from nbtrain.data.sources import suffix_of
 
 _STRING_OR_TRAILING_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+")|,(?=\s*[\]}])', re.DOTALL)
+_HEAD_CHARACTERS = 16_000_000
 _HALF_CHARACTER = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def read_records(path: Path, encoding: str | None) -> Iterator[dict[str, Any]]:
     """The content decides between JSON and JSON Lines, since files of both kinds are called .json."""
+    if not _is_lines(path, encoding):
+        yield from map(_as_record, _items(_whole(path, encoding)))
+        return
     with open_text(path, encoding, newline=None) as file:
-        filled = (line for line in file if line.strip())
-        first, second = next(filled, ""), next(filled, None)
-        file.seek(0)
-        if not first:
-            raise InputError(f"{path} is empty.")
-        if second is not None and _is_whole(first):
-            for number, line in enumerate(file, 1):
-                if line.strip():
-                    yield _as_record(_parse(line.rstrip().removesuffix(","), path, number))
-        else:
-            yield from map(_as_record, _items(_parse(file.read(), path, 1)))
+        for number, line in enumerate(file, 1):
+            if line.strip():
+                yield _as_record(_parse(line.rstrip().removesuffix(","), path, number))
 
 
 def read_document(path: Path, encoding: str | None) -> Any:
     """A file's one JSON value, or None if it is JSON Lines."""
+    return None if _is_lines(path, encoding) else _whole(path, encoding)
+
+
+def _is_lines(path: Path, encoding: str | None) -> bool:
     with open_text(path, encoding, newline=None) as file:
-        text = file.read()
-    first, _, rest = text.strip().partition("\n")
-    return None if not first or (rest and _is_whole(first)) else _parse(text, path, 1)
+        head = file.read(_HEAD_CHARACTERS).lstrip()
+    if not head:
+        raise InputError(f"{path} is empty.")
+    first, _, rest = head.partition("\n")
+    return _is_whole(first) if rest.strip() else len(first) > _HEAD_CHARACTERS // 2 and suffix_of(path) != ".json"
+
+
+def _whole(path: Path, encoding: str | None) -> Any:
+    with open_text(path, encoding, newline=None, longest_line=JSON_BYTES * 2) as file:
+        # Counted first, so that a file past the limit is never held.
+        sizes = accumulate(map(len, iter(lambda: file.read(_HEAD_CHARACTERS), "")))
+        if any(size > JSON_BYTES for size in sizes):
+            raise InputError(f"{path} is one JSON document of over {size_text(JSON_BYTES)}. Save it as JSON Lines.")
+    with open_text(path, encoding, newline=None, longest_line=JSON_BYTES * 2) as file:
+        return _parse(file.read(), path, 1)
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(JSON_DEPTH):
+        inner = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        if not (level := [item for items in inner for item in items if isinstance(item, dict | list)]):
+            return False
+    return True
 
 
 def _is_whole(line: str) -> bool:
@@ -51,13 +76,17 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
             value = json.loads(text, strict=False)
         except json.JSONDecodeError:
             value = json.loads(_STRING_OR_TRAILING_COMMA.sub(lambda match: match[1] or " ", text), strict=False)
+        if text.count("[") + text.count("{") > JSON_DEPTH and _is_too_deep(value):
+            raise RecursionError
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise InputError(
             f"{path}, line {line}, column {error.colno}: not valid JSON ({error.msg}). Mend or remove it."
         ) from None
     except RecursionError:
-        raise InputError(f"{path}, line {first_line}: the JSON is nested too deeply. Flatten the records.") from None
+        raise InputError(
+            f"{path}, line {first_line}: the JSON is nested over {JSON_DEPTH} deep. Flatten the records."
+        ) from None
     if _HALF_CHARACTER.search(text):
         # Text cut in the middle of an emoji leaves a lone surrogate, which Arrow and tokenizers refuse.
         value = json.loads(json.dumps(value, ensure_ascii=False).encode("utf-8", "replace"))

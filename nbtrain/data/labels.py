@@ -1,6 +1,7 @@
 """Class labels of any type, with spelling variants merged."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -14,8 +15,8 @@ UNKNOWN = -1
 
 
 def label_key(label: Any) -> str:
-    """Equal for labels that differ only by case, spaces or a final dot, and for 1, 1.0 and "1"."""
-    text = " ".join(str(label).split()).casefold()
+    """Equal for labels that differ only by case, width, spaces or a final dot, and for 1, 1.0 and "1"."""
+    text = " ".join(unicodedata.normalize("NFKC", str(label)).split()).casefold()
     text = text.removesuffix(".").rstrip() or text
     return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
 

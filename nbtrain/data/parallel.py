@@ -18,7 +18,6 @@ from nbtrain.core.text import shortened
 from nbtrain.data.columns import find_column, holds_prose, match_column, quoted
 from nbtrain.data.encodings import open_text
 from nbtrain.data.languages import is_chinese, language_code
-from nbtrain.data.limits import bounded_lines
 from nbtrain.data.sources import Data, DataOrFraction, Named, ReadHints, Source, refuse_mixed_splits
 from nbtrain.data.tables import Table, read_table
 
@@ -161,6 +160,9 @@ def _read_sides(files: dict[str, Path], src: str, tgt: str, encoding: str | None
     first, second = (list(islice(_sentences(files[language], encoding), most)) for language in (src, tgt))
     shared = min(len(first), len(second))
     if any(line.strip() for line in first[shared:] + second[shared:]):
+        for language, side in ((src, first), (tgt, second)):
+            if len(side) == 1 and "\r" in side[0]:
+                raise InputError(f"{files[language]} ends its lines with CR alone. Save it with LF or CRLF.")
         at = _drift(first, second)
         here = " and ".join(repr(shortened("".join(side[at : at + 1]), 70)) for side in (first, second))
         raise InputError(
@@ -184,7 +186,7 @@ def _drift(first: list[str], second: list[str]) -> int:
 
 def _sentences(path: Path, encoding: str | None) -> Iterator[str]:
     with open_text(path, encoding, newline="\n") as file:
-        lines = (line.removesuffix("\n").removesuffix("\r") for line in bounded_lines(file, path))
+        lines = (line.removesuffix("\n").removesuffix("\r") for line in file)
         if re.search(r"\.(xml|sgm)(\.gz)?$", path.name, re.IGNORECASE):
             # No XML parser: these files are often malformed, and a parser would expand entities that they declare.
             segments = _SEGMENT.findall("\n".join(lines))

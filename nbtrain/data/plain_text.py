@@ -1,6 +1,7 @@
 """Text files that are not tables: running prose, and CoNLL's one token a line."""
 
 import re
+import sys
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -23,7 +24,7 @@ def read_passages(path: Path, encoding: str | None, size: int) -> Iterator[str]:
 
     A piece ends just before the white space at a line's end, where tokenizers break anyway.
     """
-    with open_text(path, encoding, newline=None) as file:
+    with open_text(path, encoding, newline=None, longest_line=sys.maxsize) as file:
         pending = ""
         while block := file.read(1 << 20):
             pending += block

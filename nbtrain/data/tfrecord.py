@@ -10,8 +10,7 @@ from typing import Any
 
 from nbtrain.core.errors import InputError
 from nbtrain.data.encodings import open_bytes
-
-_MOST_RECORD_BYTES = 1 << 30
+from nbtrain.data.limits import LINE_BYTES
 
 
 def is_tfrecord(path: Path) -> bool:
@@ -33,7 +32,7 @@ def read_records(path: Path, _encoding: str | None = None) -> Iterator[dict[str,
             while head := file.read(12):
                 number += 1
                 size = struct.unpack("<QI", head)[0]
-                if size > _MOST_RECORD_BYTES or len(body := file.read(size + 4)) < size + 4:
+                if size > LINE_BYTES or len(body := file.read(size + 4)) < size + 4:
                     raise EOFError
                 yield _as_record(example.FromString(body[:size]))
         except (EOFError, struct.error, zlib.error):

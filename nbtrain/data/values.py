@@ -58,6 +58,18 @@ def _convert(column: pd.Series) -> pd.Series | None:
             return trimmed.where(~missing, "nan").str.replace(",", ".").astype("float64")
     elif folded[~missing].isin(("true", "false")).all():
         return (folded == "true").astype("boolean").mask(missing) if missing.any() else folded == "true"
+    return _grouped_numbers(present, trimmed.where(~missing, "nan"))
+
+
+def _grouped_numbers(present: pd.Series, whole: pd.Series) -> pd.Series | None:
+    """1,234.5 or 1.234,5 or 1 234,5, perhaps with a currency sign. Some value must show the decimal mark."""
+    for groups, mark in ((", \u00a0\u202f'", "."), (". \u00a0\u202f'", ",")):
+        number = rf"[+-]?[$€£¥]?(?:[1-9]\d{{0,2}}(?:[{groups}]\d{{3}})+|\d{{1,17}})(?:[{mark}]\d+)?(?: ?[$€£¥])?"
+        settles = rf"[{mark}](?:\d{{1,2}}|\d{{4,}})(?:\D|$)|[{groups}]\d{{3}}[{mark}]"
+        if not (present.str.fullmatch(number).all() and present.str.contains(settles).any()):
+            continue
+        if present.str.contains(rf"[{groups}$€£¥]").any() and present.str.extract("([$€£¥])")[0].nunique() < 2:
+            return whole.str.replace(rf"[{groups}$€£¥]", "", regex=True).str.replace(mark, ".").astype("float64")
     return None
 
 

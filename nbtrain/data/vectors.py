@@ -9,7 +9,6 @@ import numpy as np
 
 from nbtrain.core.errors import InputError
 from nbtrain.data.encodings import open_bytes, open_text
-from nbtrain.data.limits import bounded_lines
 from nbtrain.data.sources import suffix_of
 
 
@@ -46,8 +45,8 @@ def _read_array(path: Path, most_rows: int | None) -> Vectors:
 
 def _read_text(path: Path, encoding: str | None, most_rows: int | None) -> Vectors:
     words, rows = [], []
-    with open_text(path, encoding, newline="\n") as file:
-        lines = ((number, line.rstrip(" \t\r\n")) for number, line in enumerate(bounded_lines(file, path), 1))
+    with open_text(path, encoding, newline=None) as file:
+        lines = ((number, line.rstrip(" \t\r\n")) for number, line in enumerate(file, 1))
         lines = (item for item in lines if item[1])
         head = list(islice(lines, 2))
         fields = [line.replace("\t", " ").split(" ") for _, line in head]

@@ -78,6 +78,7 @@ def main() -> None:
     listener = socket.socket(fileno=int(descriptor))
     scratch = Path(listener.getsockname()).parent
     lifeline.die_with_parent(lambda: shutil.rmtree(scratch, ignore_errors=True))
+    lifeline.collect_rarely()
     # A GPU only if one is free: training has first call on them.
     free = [gpu for gpu in gpus.visible_gpus() if not gpus.is_wanted(gpu)] if wanted not in ("cpu", "mps") else []
     lease = gpus.Lease.take(free, 1, shared=True)

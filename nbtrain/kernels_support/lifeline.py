@@ -1,5 +1,6 @@
 """Start children that cannot outlive their parent."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -51,6 +52,11 @@ def die_with_parent(clean_up: Callable[[], None] = lambda: None) -> None:
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def collect_rarely() -> None:
+    """Importing a framework makes millions of objects, and the usual garbage collection takes a third of that time."""
+    gc.set_threshold(200_000, 10, 10)
 
 
 def end_child(child: "subprocess.Popen[bytes]") -> None:

@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import write_json
@@ -64,9 +65,9 @@ def _work(
         log.rewind(stage_name, last.step if last else FROM_SCRATCH)
         check_data_unchanged(folder)
         threading.Thread(target=hash_large_files, daemon=True).start()
-    if not record["options"].get("deepspeed"):
-        sys.modules["deepspeed"] = None  # type: ignore[assignment]  # accelerate would spend seconds importing it
     engine = get_engine(record["engine"])
+    for module in _unneeded(record, engine.requires):
+        sys.modules[module] = None  # type: ignore[assignment]
     options = restore(engine, folder)
     stage = next(stage for stage in engine.stages(options) if stage.name == stage_name)
     try:
@@ -77,6 +78,24 @@ def _work(
         key = next(planned["key"] for planned in record["stages"] if planned["name"] == stage_name)
         write_json(context.folder / "done.json", {"key": key, "metrics": plain(metrics)})
     return 0
+
+
+def _unneeded(record: dict[str, Any], required: tuple[str, ...]) -> list[str]:
+    """transformers and accelerate spend seconds importing these if they are installed. A user's code may need them."""
+    options, inputs = record["options"], record["inputs"].values()
+    is_plain = not (
+        options.get("trust_remote_code") or options.get("report_to") or any("function" in given for given in inputs)
+    )
+    may_adapt = any(value for name, value in options.items() if name.endswith("lora")) or any(
+        "run" in given for given in inputs
+    )
+    unneeded = {
+        "deepspeed": not options.get("deepspeed"),
+        "datasets": is_plain,
+        "peft": is_plain and not may_adapt,
+        "torchvision": is_plain and "torchvision" not in required,
+    }
+    return [module for module, is_unneeded in unneeded.items() if is_unneeded]
 
 
 def _die_with_supervisor(folder: RunFolder) -> None:
@@ -115,6 +134,7 @@ def main() -> None:
     if sys.platform == "linux":  # The lifeline is a thread, which native code that holds the GIL can keep waiting.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     faulthandler.enable()
+    lifeline.collect_rarely()
     os.nice(5)  # The notebook stays responsive on a busy machine.
     try:
         code = _work(RunFolder(Path(path)), stage, device, Path(scratch), rank, world_size, leave)

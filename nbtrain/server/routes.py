@@ -32,7 +32,9 @@ class Views:
 
     def news(self, folder: RunFolder, have: list[str]) -> dict[str, Any]:
         with self._lock:
-            view, serial, changes = self._open.pop(folder, None) or (RunView(folder), secrets.token_hex(4), Counter())
+            view, serial, changes = (
+                self._open.pop(folder) if folder in self._open else (RunView(folder), secrets.token_hex(4), Counter())
+            )
             self._open[folder] = view, serial, changes
             if len(self._open) > _MOST_VIEWS:
                 del self._open[next(iter(self._open))]

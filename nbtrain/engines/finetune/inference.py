@@ -1,6 +1,7 @@
 """Work out the columns, the task and the model from the data, where the data makes them plain."""
 
 import dataclasses
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -137,7 +138,10 @@ def _corpus_task(options: FinetuneOptions) -> str:
 
 def _default_model(task: str, texts: pd.Series) -> str:
     letters = [
-        character for text in as_texts(spread(texts).iloc[:300]) for character in text[:200] if character.isalpha()
+        character
+        for text in as_texts(spread(texts).iloc[:300])
+        for character in unicodedata.normalize("NFC", text[:200])
+        if character.isalpha()
     ]
     foreign = sum(not character.isascii() for character in letters) / max(len(letters), 1)
     chinese = sum("\u4e00" <= character <= "\u9fff" for character in letters) / max(len(letters), 1)

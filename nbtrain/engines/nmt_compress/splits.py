@@ -113,6 +113,11 @@ def _look_for_misalignment(frame: pd.DataFrame, name: str, findings: Findings) -
             f"{name}: the two sides' lengths do not go together in {counted(len(loose) * window, 'row')}, from index "
             f"{listing(frame.index[loose[:1] * window])}. Check that they are translations of each other there."
         )
+    distinct = frame.iloc[:, :2].drop_duplicates().iloc[:, 0]
+    if len(several := distinct[distinct.duplicated()].unique()):
+        findings.notes.append(
+            f"{name} has differing translations of {counted(len(several), 'sentence')}, such as {several[0][:60]!r}."
+        )
     if (copied := int((frame.iloc[:, 0] == frame.iloc[:, 1]).sum())) > len(frame) / 5:
         findings.warnings.append(
             f"{name}: {counted(copied, 'pair')} are the same on both sides. Check --src and --tgt."

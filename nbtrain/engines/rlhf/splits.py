@@ -117,6 +117,11 @@ def split(
         findings.notes.append(
             f"Left out of SFT: {counted(unlearned, 'conversation')} labelled false or without a reply."
         )
+    judged = {(_openings(record)[-1], *pair) for record in records for pair in record.pairs}
+    if conflicts := sorted({prompt[:60] for prompt, better, worse in judged if (prompt, worse, better) in judged}):
+        findings.notes.append(
+            f"Training has conflicting preferences for {counted(len(conflicts), 'prompt')}, such as {conflicts[0]!r}."
+        )
     sizes = {stage: [size(part, stage) for part in (train[stage], held_for[stage])] for stage in options.stages}
     units = {"sft": "dialogues", "ppo": "prompts"}
     findings.tables["Stages"] = pd.DataFrame(

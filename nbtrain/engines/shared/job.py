@@ -68,6 +68,11 @@ class Job(ABC):
 
 
 def on_device(batch: Batch, device: torch.device) -> Batch:
-    return {
-        name: value.to(device, non_blocking=True) if torch.is_tensor(value) else value for name, value in batch.items()
-    }
+    """From pinned memory, a copy to a GPU does not make the host wait."""
+
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        return (tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor).to(
+            device, non_blocking=True
+        )
+
+    return {name: moved(value) if torch.is_tensor(value) else value for name, value in batch.items()}

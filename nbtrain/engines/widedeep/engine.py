@@ -55,6 +55,9 @@ class WideDeep(Engine):
             if isinstance(source, Source) and (table.whole or thorough):
                 _check_columns(source, schema, options.read_hints)
         if thorough:
+            from nbtrain.engines.widedeep.repeats import look_for_repeats  # It brings Numba, which is slow to import.
+
+            look_for_repeats(table, schema, options, findings)
             _count(options, findings)
         return dataclasses.replace(options, label=label), findings
 

@@ -143,6 +143,11 @@ def build_schema(
                 "missing": f"{described.missing.mean():.1%}",
             }
         )
+        if name not in asked and described.has_units():
+            findings.warnings.append(
+                f"{name} looks like numbers with a unit or separators, as in {described.counts.index[0]!r}, and is "
+                f"read as categories. Make them plain numbers, or add --categorical {quoted(str(name))}."
+            )
         if described.leaks(truth):
             findings.warnings.append(
                 f"{name} alone all but gives the label. If it is not known at prediction time, "
@@ -209,10 +214,15 @@ class _Column:
             whole and (is_named_as_id(self.name) or _CODE_NAME.search(self.name) or self.values.abs().max() > 10**14)
         )
 
+    def has_units(self) -> bool:
+        if self.is_quantity or self.distinct < 30:
+            return False
+        return bool(self.values.iloc[:1000].str.fullmatch(r"\D{0,4}\d+[.,][\d.,]+\s?\D{0,5}").mean() > 0.5)
+
     def reason_to_drop(self, whole: bool) -> str | None:
         if whole and self.distinct + self.missing.any() < 2:
             return "is constant"
-        if self.has_lists or self.distinct < len(self.missing) or self.distinct < 50:
+        if self.has_lists or self.distinct < len(self.missing) or self.distinct < 50 or self.has_units():
             return None
         counts_up = self.is_quantity and self.values.max() - self.values.min() == self.distinct - 1
         return "has a new value in every row, as a row id does" if self.kind == "category" or counts_up else None

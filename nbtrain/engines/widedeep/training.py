@@ -20,6 +20,7 @@ from nbtrain.engines.widedeep.exchange import Exchange, ShardedExchange, join
 from nbtrain.engines.widedeep.optimizers import DEFAULT_LR
 from nbtrain.engines.widedeep.options import WideDeepOptions
 from nbtrain.engines.widedeep.parts import Part, aligned_chunks, encode_source, label_ids
+from nbtrain.engines.widedeep.repeats import look_for_repeats
 from nbtrain.engines.widedeep.schema import Schema
 from nbtrain.engines.widedeep.slot_map import slot_map
 from nbtrain.engines.widedeep.table import SignTable
@@ -90,7 +91,9 @@ def _new_schema(options: WideDeepOptions, findings: Findings) -> Schema:
     classes = profile.find_classes(table, options.label, options, may_read_on=True)
     assert classes
     findings.notes.append(f"The prediction is the probability that {options.label} is {classes[1]}.")
-    return profile.build_schema(table, options.label, classes, options, findings)
+    schema = profile.build_schema(table, options.label, classes, options, findings)
+    look_for_repeats(table, schema, options, findings)
+    return schema
 
 
 def _feeds(

@@ -1,0 +1,40 @@
+"""A hundred kills, over every engine and stage. tests/torment.py checks the promises after each."""
+
+import itertools
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+
+from common import main, report
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+
+def kills() -> None:
+    import tiny_models
+    from torment import cases, torment
+
+    folders = [Path(os.environ["NBTRAIN_DIR"], f".{name}") for name in ("bert", "gpt2", "resnet")]
+    for folder in folders:
+        folder.mkdir(exist_ok=True)
+    engines = cases(
+        tiny_models.bert(folders[0]), tiny_models.gpt2(folders[1]), tiny_models.timm_model(folders[2], "test_resnet")
+    )
+    total: Counter[tuple[str, ...]] = Counter()
+    for seed, engine in enumerate(itertools.cycle(engines)):
+        options, example = engines[engine]
+        _, done = torment(engine, options | ({"procs": 2} if seed % 2 else {}), example, seed, kills_a_stage=4)
+        total += Counter({(*kill, engine): count for kill, count in done.items()})
+        print(f"  {engine}: {done.total()} kills", flush=True)
+        if total.total() >= 100 and seed >= len(engines) - 1:
+            break
+    for place, heading in ((0, "of the"), (2, "while"), (3, "in")):
+        for name in sorted({kill[place] for kill in total}):
+            report(f"{heading} {name}", sum(count for kill, count in total.items() if kill[place] == name))
+    report("stages hit", len({(kill[1], kill[3]) for kill in total if kill[1]}), least=12)
+    report("kills survived", total.total(), least=100)
+
+
+if __name__ == "__main__":
+    main(kills)
