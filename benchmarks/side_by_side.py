@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 from common import TURNS, report, report_ratio
 
-from nbtrain.kernels_support.event_log import read_events
+from nbtrain.kernels_support.event_log import EventReader
 
 PEER_PACKAGES = Path(os.environ.get("NBTRAIN_PEERS") or Path(__file__).parents[1] / ".venv-peers")
 
@@ -43,7 +43,12 @@ def our_turn(run: Any, quality: str, amount: float | None = None) -> Turn:
         for pid in run._folder.state().get("workers", ()):
             peak = max(peak, _memory(pid))
         time.sleep(0.2)
-    rate = (amount or run.metrics["train_rows"]) / training_seconds(read_events(run.path / "events.jsonl"))
+    events = list(EventReader(run.path / "events.jsonl").new_events())
+    seconds = training_seconds(events)
+    # DPO scores every pair with the reference before step 0, which a peer does during its steps.
+    if scoring := [event["time"] for event in events if event.get("phase") == "Scoring with the reference"]:
+        seconds += next(event["time"] for event in events if event["kind"] == "metrics") - scoring[0]
+    rate = (amount or run.metrics["train_rows"]) / seconds
     return Turn(rate, run.history[quality].dropna().iloc[-1], peak)
 
 

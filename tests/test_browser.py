@@ -25,7 +25,7 @@ def test_the_panel_from_first_point_to_reopened_notebook(bert):
     line = f'run = %finetune data.csv --model "{bert}" --max-steps 1000000 --eval-every 200 --patience 0 --lr 3e-3'
     line += " --warmup 0 --name live --no-panel"
     with notebook_page(line, "panel = run.panel(); panel", "run.wait()", "run.playground()") as page:
-        panel = page.locator(".nbt").first
+        panel = page.locator(".jp-Notebook .nbt").first
         curve = panel.locator('[data-series="train_loss"]')
         expect(curve).to_have_attribute("d", re.compile("L"))
         points = curve.get_attribute("d").count("L")
@@ -79,7 +79,7 @@ def test_the_panel_from_first_point_to_reopened_notebook(bert):
         panel.locator(".nbt-token").nth(1).hover()
         expect(panel.get_by_text(re.compile(r"^the attends to .*%"))).to_be_visible()
 
-        playground = page.locator(".nbt").last
+        playground = page.locator(".jp-Notebook .nbt").last
         playground.get_by_role("textbox").fill(f"the winter was fine {HOSTILE}")
         expect(playground.locator(".nbt-headline")).to_be_visible()
         playground.get_by_role("textbox").fill("the soup was fine <script>window.hacked=1</script>")
@@ -108,7 +108,7 @@ def test_the_panel_from_first_point_to_reopened_notebook(bert):
 def test_the_decoding_playground(gpt2):
     line = f'run = %finetune sample:fables --model "{gpt2}" --block-size 64 --lr 1e-2 --max-steps 150 --no-panel --wait'
     with notebook_page(line, "run.playground()") as page:
-        playground = page.locator(".nbt")
+        playground = page.locator(".jp-Notebook .nbt")
         output, choices = playground.locator(".nbt-outputs"), playground.locator(".nbt-distribution")
 
         def slider(name):
@@ -173,7 +173,7 @@ def test_the_chat_records_preferences_that_rlhf_accepts(gpt2):
         f'run = %rlhf sample:preferences --limit 200 --model "{gpt2}" --reward reward --max-new-tokens 8 --sft-lr 1e-2'
     )
     with notebook_page(reward, line, "run.wait(); chat = run.playground(); chat") as page:
-        panel, chat = page.locator(".nbt").first, page.locator(".nbt").nth(1)
+        panel, chat = page.locator(".jp-Notebook .nbt").first, page.locator(".jp-Notebook .nbt").nth(1)
         expect(panel.locator(".nbt-stage-done")).to_have_text(["sft", "ppo"])
         panel.get_by_role("tab", name="Data").click()
         expect(panel.locator("mark").last).to_contain_text("<|endoftext|>")
@@ -208,7 +208,7 @@ def test_pointing_at_a_word_lights_up_the_image(resnet):
     line = f'run = %caption sample:scenes --encoder "{resnet}" --limit 100 --hidden-size 32'
     line += " --max-steps 60 --lr 1e-2 --wait"
     with notebook_page(line, "run.playground()") as page:
-        panel, playground = page.locator(".nbt").first, page.locator(".nbt").nth(1)
+        panel, playground = page.locator(".jp-Notebook .nbt").first, page.locator(".jp-Notebook .nbt").nth(1)
         expect(panel.locator(".nbt-status")).to_have_text("done")
         panel.get_by_role("tab", name="Samples").click()
         expect(panel.locator(".nbt-cards img")).to_have_count(8)

@@ -167,13 +167,17 @@ def test_the_cache_is_shared_survives_a_torn_write_and_skips_broken_images(resne
     data.loc[3, "image"] = b"not an image"
     first = InProcess("caption", quick(resnet, data=data)).train()
     assert "skipped 1 broken image: row 3" in first.said("warning") and first.metrics["train_images"] == 39
-    assert "collapsed" in first.said("warning")
     [rows] = Path("work/cache/features").glob("*/rows")
     rows.write_bytes(rows.read_bytes()[:-5])
     shutil.rmtree("work/train")
     second = InProcess("caption", quick(resnet, data=data)).train()
     assert "Encoding 1 of 12 images" in second.said("note")
     assert second.metrics["loss"] == pytest.approx(first.metrics["loss"], rel=1e-3)
+
+
+def test_one_caption_for_every_image_is_called_a_collapse(resnet):
+    blank = SCENES[:52].assign(image=[Image.new("RGB", (40 + row, 40)) for row in range(52)])
+    assert "collapsed: 12 of 12" in InProcess("caption", quick(resnet, data=blank[:40], eval=blank[40:])).train().said("warning")
 
 
 def test_a_vision_transformer_at_another_size(tmp_path):

@@ -27,7 +27,7 @@ def test_a_run_from_the_sidebar_with_a_busy_kernel_and_with_none(bert):
         expect(entry.get_by_role("img", name="Training loss")).to_be_visible()
 
         entry.get_by_role("button", name="Stop").click()
-        expect(page.locator(".jp-toast-message")).to_have_text(f"{HOSTILE} has stopped.")
+        expect(page.locator(".jp-toast-message", has_text="stopped")).to_have_text(f"{HOSTILE} has stopped.")
         expect(page.locator(".nbtrain-status")).to_be_hidden()
         entry.get_by_role("button", name="Resume").click()
         expect(panel.locator(".nbt-status")).to_have_text("running")

@@ -71,10 +71,12 @@ export class Sidebar extends Widget {
   }
 
   protected onAfterShow(): void {
+    this.update();
     this.watcher.refresh();
   }
 
   protected onUpdateRequest(): void {
+    if (!this.isVisible) return;
     const { runs, problem } = this.watcher;
     this.note.textContent = problem ?? "No runs yet. Start one from a notebook, or open a demo from the launcher.";
     this.note.hidden = !problem && runs.length > 0;
