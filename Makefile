@@ -22,7 +22,7 @@ lab: $(INSTALLED)
 
 # These two need Node. The bundle that they build is committed, so that installing does not.
 extension: $(INSTALLED) labextension/node_modules
-	cd labextension && rm -rf lib bundle && PATH="$(CURDIR)/$(BIN):$$PATH" npm run --silent build
+	cd labextension && rm -rf lib && PATH="$(CURDIR)/$(BIN):$$PATH" npm run --silent build
 
 check-extension: extension
 	cd labextension && npm run --silent lint

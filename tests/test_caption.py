@@ -177,7 +177,17 @@ def test_the_cache_is_shared_survives_a_torn_write_and_skips_broken_images(resne
 
 def test_one_caption_for_every_image_is_called_a_collapse(resnet):
     blank = SCENES[:52].assign(image=[Image.new("RGB", (40 + row, 40)) for row in range(52)])
-    assert "collapsed: 12 of 12" in InProcess("caption", quick(resnet, data=blank[:40], eval=blank[40:])).train().said("warning")
+    assert "collapsed: 12 of 12" in InProcess("caption", quick(resnet, data=blank[:40], eval=blank[40:])).train().said(
+        "warning"
+    )
+
+
+def test_evaluating_and_predicting_use_the_runs_columns(resnet):
+    table = SCENES[:40].assign(other=b"no image", caption="wrong", wanted=SCENES["caption"][:40])
+    run = InProcess("caption", quick(resnet, data=table, eval=0.3, image="image", text="wanted")).train()
+    predictor = run.engine.predictor(str(run.model()), "cpu", vars(run.options))
+    assert predictor.evaluation(run.engine.labelled(table)).predictions["truth"].tolist() == table["wanted"].tolist()
+    assert predictor.predict(run.engine.inputs(table[5:8]))["prediction"].dropna().index.tolist() == [5, 6, 7]
 
 
 def test_a_vision_transformer_at_another_size(tmp_path):
@@ -202,12 +212,18 @@ def test_a_run_on_two_ranks_and_its_export(resnet):
 
     results = COCO("c.json").loadRes(str(run.write_coco_results("results.json")))
     assert sorted(results.getImgIds()) == sorted(run.predictions["image_id"])
+    Path("unlabelled.json").write_text(json.dumps({"info": {}, "licenses": [{"id": 1}], "images": images[:3]}))
+    assert [row["image_id"] for row in json.loads(run.write_coco_results("r.json", "unlabelled.json").read_text())] == [
+        500,
+        501,
+        502,
+    ]
     ours = run.predict(["images/00.png", "nowhere.png", Path("images/01.png")])
     assert ours["prediction"].notna().tolist() == [True, False, True] and ours["error"][1] == "The image is missing."
     shutil.move(run.export("out"), "elsewhere")
     shutil.rmtree("nbtrain_runs")
     assert (
-        nbtrain.open_model("elsewhere").predict("images")["prediction"][:2].tolist()
+        nbtrain.open_model("elsewhere").predict(["images"])["prediction"][:2].tolist()
         == ours["prediction"].dropna().tolist()
     )
     further = InProcess(

@@ -194,3 +194,30 @@ def test_scorers_match_coco(public_data):
         if name != "source"
     }
     assert scores == pytest.approx(theirs, abs=1e-6)
+
+
+def test_splits_that_number_their_images_alike():
+    for number, split in enumerate(("test", "train", "val")):
+        Path("set", split).mkdir(parents=True)
+        for row in range(12):
+            Image.new("RGB", (20 + 30 * number, 20)).save(f"set/{split}/{row}.jpg")
+        pd.DataFrame({"id": range(12), "caption": "a dog"}).to_csv(f"set/{split}.csv", index=False)
+    split = split_of("set/train.csv", eval="set/val.csv", image="id")
+    assert [{Path(path).parent.name for path in side["image"]} for side in (split.train, split.eval)] == [
+        {"train"},
+        {"val"},
+    ]
+    Path("set/train").rename("set/a")
+    Path("set/val").rename("set/b")
+    with pytest.raises(nbtrain.InputError, match=r"both .*/a and .*/b have images"):
+        split_of("set/train.csv", image="id")
+
+
+def test_several_captions_in_a_cell_or_in_numbered_columns():
+    draw(".")
+    pd.DataFrame({"image": NAMES, "caption": CAPTIONS.values()}).to_csv("lists.csv", index=False)
+    wide = pd.DataFrame(
+        [(name, *texts) for name, texts in CAPTIONS.items()], columns=["image", "caption_1", "caption_2"]
+    )
+    assert read("lists.csv") == read(wide) == CAPTIONS
+    assert read(wide, text="caption_2") == {name: texts[1:] for name, texts in CAPTIONS.items()}

@@ -73,3 +73,11 @@ def test_a_mistake_in_any_setting_starts_nothing(magic, line, hint):
     with pytest.raises(nbtrain.InputError, match=hint):
         magic("sweep", line)
     assert nbtrain.runs().empty
+
+
+def test_runs_that_waited_share_a_stage_that_finished_meanwhile(bert):
+    group = nbtrain.sweep(
+        "finetune", easy(), model=bert, max_steps=3, over={"test": [easy(rows=10), easy(rows=12)]}
+    ).wait()
+    assert group.table["test_rows"].tolist() == [10, 12]
+    assert len([log for run in group.runs for log in run.path.glob("logs/1-train-*")]) == 1

@@ -46,7 +46,9 @@ def test_an_install_has_both_extensions_and_trains(way, bert):
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     shutil.rmtree("source")
 
-    assert "nbtrain v0.1.0 enabled OK" in without_escapes(run(python, "-m", "jupyterlab.labextensions", "list", env=bare))
+    assert "nbtrain v0.1.0 enabled OK" in without_escapes(
+        run(python, "-m", "jupyterlab.labextensions", "list", env=bare)
+    )
     listed = without_escapes(run(python, "-m", "jupyter_server", "extension", "list", env=bare))
     assert "nbtrain enabled" in listed
     easy().to_csv("data.csv", index=False)

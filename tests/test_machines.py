@@ -1,5 +1,6 @@
 """--hosts on two network namespaces that the test makes, and --slurm through submitit."""
 
+import json
 import os
 import secrets
 import shutil
@@ -14,6 +15,7 @@ from test_finetune import easy
 
 import nbtrain
 from nbtrain.engines.placement import Hosts, SlurmSettings
+from nbtrain.kernels_support import slurm
 
 
 def script(name, text):
@@ -136,6 +138,13 @@ def test_the_batch_script_and_stopping_in_the_queue(bert, monkeypatch):
     }
     assert wanted <= set(Path("submitted.sh").read_text().splitlines())
     assert run.stop().status == "stopped" and Path("cancelled").read_text().strip() == "41"
+
+    # Should the first job start after all, the run is no longer its own.
+    old = json.loads((run.path / "slurm/claim.json").read_text())["ticket"]
+    run.resume(slurm="gpus=2")
+    until(lambda: run.status == "queued")
+    slurm._supervise(str(run.path), old)
+    assert (run.options["procs"], run.status) == (2, "queued") and run.history.empty
 
 
 def test_a_job_saves_at_its_time_limit_and_a_killed_one_fails(bert, monkeypatch):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import nbtrain
 from nbtrain.data import samples
-from nbtrain.data.parallel import ParallelData, read_pairs
+from nbtrain.data.parallel import ParallelData, read_pairs, read_sentences
 from nbtrain.data.sources import ReadHints
 from nbtrain.data.vectors import read_vectors, write_rows
 from nbtrain.engines.findings import Findings
@@ -106,7 +106,13 @@ def test_tatoeba_in_both_directions():
         [f'"Is it you?\t是你吗？{credit}', "", f"The cat.\t这只猫。{credit}", f"a\tb\tc{credit}"],
         encoding="utf-8-sig",
     )
-    assert pairs("cmn.txt") == pairs("cmn.txt", "en", "zh") == [['"Is it you?', "是你吗？"], ["The cat.", "这只猫。"]]
+    assert (
+        pairs("cmn.txt")
+        == pairs("cmn.txt", tgt="zh")
+        == pairs("cmn.txt", "0", "zh")
+        == pairs("cmn.txt", "en", "zh")
+        == [['"Is it you?', "是你吗？"], ["The cat.", "这只猫。"]]
+    )
     assert (
         pairs("cmn.txt", "zh", "en")
         == pairs("cmn.txt", "1", "0")
@@ -120,6 +126,10 @@ def test_tables():
     frame.assign(id=range(30)).rename(columns={"en": " EN "}).to_csv("t.csv", sep=";", index=False, encoding="cp1252")
     assert pairs("t.csv", "en", "de") == pairs("t.csv") == expected
     assert pairs([{"translation": {"de": de, "en": en}} for en, de in expected], "en", "de") == expected
+    assert pairs(pd.DataFrame({"target": frame["de"], "source": frame["en"]})) == expected
+    assert read_sentences(ParallelData().convert(frame.assign(id=1, fr=frame["de"])), "en", ReadHints()).equals(
+        frame["en"]
+    )
     assert pairs([tuple(pair) for pair in expected]) == expected
     with pytest.raises(nbtrain.InputError, match="--src en --tgt de"):
         pairs(frame.assign(fr=frame["en"]))

@@ -128,5 +128,5 @@ def _check_history(run):
     )
     assert max(logged.values()) == 1, logged.most_common(3)
     for stage in {stage for stage, _, _ in logged}:
-        steps = sorted(step for own, step, name in logged if own == stage and name == "lr")
+        steps = sorted(step for own, step, name in logged if own == stage and name in ("train_loss", "train_logloss"))
         assert logging_interval(steps[-1]) == 1 and steps == list(range(1, steps[-1] + 1)), (stage, steps)

@@ -17,6 +17,7 @@ from nbtrain.core.errors import InputError, RunFailed, did_you_mean, listing
 from nbtrain.core.kinds import Kind
 from nbtrain.core.options import Option, convert_given, declared, find_option
 from nbtrain.core.text import say
+from nbtrain.data.sources import Source
 from nbtrain.engines.progress import LOWER_IS_BETTER
 from nbtrain.engines.registry import ENGINES, get_engine
 from nbtrain.kernels_support.folder import ACTIVE
@@ -59,6 +60,8 @@ class Group:
             raise RunFailed(f"None of these runs finished with a result. {''.join(causes[:1])}".strip())
         if len(names := {name for _, name, _ in results}) > 1:
             raise InputError(f"These runs go by different metrics ({listing(sorted(names))}). Choose from .table.")
+        if len({value for _, _, value in results}) == 1 < len(results):
+            say(f"All have the same {results[0][1]}, so this is simply the first. .table has their other figures.")
         sign = -1 if results[0][1].rpartition("_")[2] in LOWER_IS_BETTER else 1
         return max(results, key=lambda result: sign * result[2])[0]
 
@@ -143,10 +146,10 @@ def sweep(engine: Any, data: Any = None, *, over: Mapping[str, Iterable[Any]], *
     settings = [shared | setting for setting in _grid(declared(chosen.options), over, shared)]
     checked = [chosen.check(chosen.options(**setting), thorough=False) for setting in settings]
     chosen.require_packages(checked[0][0])
-    runs, known = [], 0
+    runs, known, began = [], 0, time.time()
     for number, (setting, (resolved, findings)) in enumerate(zip(settings, checked, strict=True), 1):
         own_name = controls.name and f"{controls.name}-{number}"
-        folder, messages = launch(
+        folder, _ = launch(
             chosen,
             resolved,
             setting,
@@ -157,9 +160,11 @@ def sweep(engine: Any, data: Any = None, *, over: Mapping[str, Iterable[Any]], *
             takes_turns=True,
         )
         runs.append(Run(folder))
-        known += bool(messages)
+        known += folder.record()["created"] < began
     if known:
-        say(f"{known} of these {len(runs)} runs already existed, and are not trained again. --fresh would start over.")
+        say(
+            f"{known} of these {len(runs)} runs already existed, and go on from where they were. --fresh would start over."
+        )
     group = Group(runs)
     if controls.panel and notebook.is_present():
         notebook.show(group.panel())
@@ -182,7 +187,12 @@ def _grid(
         if not values:
             raise InputError(f"--over {word} has no values.")
         converted = [None if value is None else option.convert(value) for value in values]
-        axes[option.name] = [value for place, value in enumerate(converted) if value not in converted[:place]]
+        # Two frames have one name, and differ all the same.
+        axes[option.name] = [
+            value
+            for place, value in enumerate(converted)
+            if isinstance(value, Source) or value not in converted[:place]
+        ]
     if (count := math.prod(map(len, axes.values()))) > _MOST_RUNS:
         raise InputError(f"This grid has {count:,} settings, and a sweep takes up to {_MOST_RUNS}. Vary less at once.")
     combinations = (zip(axes, values, strict=True) for values in itertools.product(*axes.values()))

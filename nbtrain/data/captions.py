@@ -19,7 +19,7 @@ from nbtrain.data.images import as_picture, files_under, is_image_name
 from nbtrain.data.json_records import read_document
 from nbtrain.data.sources import Data, DataOrFraction, Named, ReadHints, Source, refuse_mixed_splits, suffix_of
 from nbtrain.data.tables import Table, read_table
-from nbtrain.data.values import is_list
+from nbtrain.data.values import is_list, parse_list
 
 _TOKEN_LINE = re.compile(r"(\S[^\t]*?)#\d+[\t ](.*)", re.DOTALL)
 _TEXT_NAMES = ("caption", "captions", "text", "comment", "description", "sentences", "sentence", "alt_text")
@@ -77,6 +77,13 @@ def _from_path(path: Path, hints: ReadHints, role: str, image: str | None, text:
         if isinstance(document.get("images"), list) and all(isinstance(item, dict) for item in document["images"]):
             if "annotations" in document:
                 return Captions(path.name, _coco(document, path), near)
+            if (
+                document["images"] and {"id", "file_name"} <= document["images"][0].keys()
+            ):  # A test set, with no captions.
+                rows = [(item.get("file_name"), None, item.get("id")) for item in document["images"]]
+                return Captions(
+                    path.name, pd.DataFrame(rows, columns=["image", "caption", "image_id"], dtype=object), near
+                )
             if document["images"] and "sentences" in document["images"][0]:
                 return Captions(path.name, _karpathy(document, path, role), near, has_splits=True)
         if document and all(map(is_image_name, islice(document, 20))):
@@ -215,16 +222,14 @@ def _from_folder(folder: Path, hints: ReadHints, image: str | None, text: str | 
     )
 
 
+def holds_images(column: pd.Series) -> bool:
+    values = [as_picture(value) for value in islice(column.dropna(), 10)]
+    return sum(isinstance(value, bytes) or bool(value and is_image_name(value)) for value in values) > len(values) / 2
+
+
 def image_column(table: Table, given: str | None) -> str:
     if given:
         return find_column(table, given, "--image")
-
-    def holds_images(column: pd.Series) -> bool:
-        values = [as_picture(value) for value in islice(column.dropna(), 10)]
-        return (
-            sum(isinstance(value, bytes) or bool(value and is_image_name(value)) for value in values) > len(values) / 2
-        )
-
     found = [str(name) for name, column in table.frame.items() if holds_images(column)]
     found = [name for name in found if "url" not in name.lower()] or found
     if len(found) != 1:
@@ -233,6 +238,12 @@ def image_column(table: Table, given: str | None) -> str:
             f"Say which holds the image files, as in --image {quoted((found or list(table.frame.columns))[0])}."
         )
     return found[0]
+
+
+def _several(cell: Any) -> list[Any]:
+    if is_list(cell) or isinstance(cell, tuple):
+        return list(cell)
+    return (parse_list(cell) if isinstance(cell, str) and cell[:2] in ("['", '["') else None) or [cell]
 
 
 def _from_table(table: Table, near: list[Path], image: str | None, text: str | None) -> Captions:
@@ -246,14 +257,23 @@ def _from_table(table: Table, near: list[Path], image: str | None, text: str | N
     wordy = [
         name for name in others if len(spread(frame[name])) and (holds_prose(frame[name]) or holds_lists(frame[name]))
     ]
-    found = [find_column(table, text, "--text")] if text else named[:1] or wordy or others
+    is_series = len({re.sub(r"\d+$", "", name) for name in wordy}) == 1
+    found = [find_column(table, text, "--text")] if text else named[:1] or wordy[: 1 if is_series else None] or others
     if len(found) != 1:
         raise InputError(
             f"{table.name} has the columns {listing(frame.columns)}. Say which holds the captions"
             + (f", as in --text {quoted(found[0])}." if found else " with --text.")
         )
     rest = frame.drop(columns=[image, found[0], "image", "caption"], errors="ignore")
-    captions = [list(cell) if is_list(cell) else cell for cell in frame[found[0]]]
+    # caption_1, caption_2 and so on are all captions, unless one is asked for.
+    stem = re.sub(r"[\W_]*\d+$", "", found[0])
+    numbered = [name for name in others if not text and re.fullmatch(rf"{re.escape(stem)}([\W_]*\d+)?", name)]
+    captions = [
+        [caption for cell in cells for caption in _several(cell)]
+        for cells in zip(*(frame[name] for name in numbered or found), strict=True)
+    ]
     columns = {"image": [as_picture(cell) for cell in frame[image]], "caption": captions}
     tidy = rest.assign(**{name: pd.Series(values, dtype=object).to_numpy() for name, values in columns.items()})
-    return Captions(table.name, tidy.explode("caption"), near, table.notes, (image, found[0]))
+    return Captions(
+        table.name, tidy.explode("caption"), near, table.notes, (image, found[0] if len(numbered) < 2 else "")
+    )

@@ -102,7 +102,7 @@ def as_picture(value: Any) -> Picture | None:
         buffer = io.BytesIO()
         _as_rgb(ImageOps.exif_transpose(value)).save(buffer, "PNG", compress_level=1)
         return buffer.getvalue()
-    if isinstance(value, str | os.PathLike):
+    if isinstance(value, str | os.PathLike | int | np.integer):  # An id may be the file's name, less its suffix.
         return str(value).strip() or None
     return value if isinstance(value, bytes) else None
 

@@ -123,7 +123,8 @@ def read_sentences(source: Source, src: str, hints: ReadHints) -> pd.Series:
         return pd.Series([line for path in files for line in _sentences(path, hints.encoding)], dtype=object)
     table = _tatoeba(source, hints, None) or read_table(source, hints, known_columns=[src])
     table.frame = _unnested(table.frame)
-    return table.frame[table.frame.columns[0] if table.frame.shape[1] == 1 else _columns(table, src, None)[0]]
+    alone = table.frame.columns[0] if table.frame.shape[1] == 1 else None
+    return table.frame[match_column(table.frame, src) or alone or _columns(table, src, None)[0]]
 
 
 def _is_running_text(path: Path, hints: ReadHints) -> bool:
@@ -233,9 +234,17 @@ def _columns(table: Table, src: str | None, tgt: str | None) -> tuple[str, str]:
     texts = [name for name in frame.columns if not pd.api.types.is_numeric_dtype(frame[name])]
     texts = texts if len(texts) == 2 else [name for name in texts if holds_prose(frame[name])]
     found = [name and match_column(frame, name) for name in (src, tgt)]
-    if all(name.isdigit() for name in frame.columns) and len(texts) == 2 and not any(found):
-        is_reversed = _is_reversed(frame[texts[0]], frame[texts[1]], src, tgt)
+    if all(name.isdigit() for name in frame.columns) and len(texts) == 2 and not all(found):
+        is_reversed = (
+            found[0] == texts[1] or found[1] == texts[0]
+            if any(found)
+            else _is_reversed(frame[texts[0]], frame[texts[1]], src, tgt)
+        )
         return (texts[1], texts[0]) if is_reversed else (texts[0], texts[1])
+    src, tgt = (
+        given or next(filter(None, (match_column(frame, name) for name in usual)), None)
+        for given, usual in ((src, ("source", "src")), (tgt, ("target", "tgt")))
+    )
     named = [name and find_column(table, name, flag) for name, flag in ((src, "--src"), (tgt, "--tgt"))]
     free = [name for name in texts if name not in named]
     if len(free) != named.count(None) and None in named and not (named[0] and len(frame.columns) == 1):

@@ -33,6 +33,7 @@ _CARRIED = (
     "XDG_",
     "WANDB_",
 )
+_THIS_MACHINE = ("localhost", "127.0.0.1")
 
 
 class RemoteRank:
@@ -64,10 +65,16 @@ def start_with_torchrun(
 ) -> list["subprocess.Popen[bytes]"]:
     """One launcher for each host. Its job travels as JSON, since ssh would hand arguments to a shell."""
     port, launchers = 20000 + secrets.randbelow(10000), []
-    carried = {name: value for name, value in os.environ.items() if name.startswith(_CARRIED)}
+    addresses = [_address(host) for host in hosts]
+    if others := [address for address in addresses if address not in _THIS_MACHINE]:
+        addresses = [
+            _own_address(others[0]) or address if address in _THIS_MACHINE else address for address in addresses
+        ]
+    # torchrun starts the ranks without -P, and a random.py beside the notebook must not shadow Python's.
+    carried = {"PYTHONSAFEPATH": "1"} | {name: value for name, value in os.environ.items() if name.startswith(_CARRIED)}
     for number, (host, log) in enumerate(zip(hosts, logs, strict=True)):
         torchrun = ["-m", "torch.distributed.run", f"--nnodes={len(hosts)}", f"--node-rank={number}"]
-        torchrun += [f"--nproc-per-node={each}", f"--master-addr={_address(hosts[0])}", f"--master-port={port}"]
+        torchrun += [f"--nproc-per-node={each}", f"--master-addr={addresses[0]}", f"--master-port={port}"]
         job = {
             "command": [
                 sys.executable,
@@ -78,7 +85,7 @@ def start_with_torchrun(
                 *arguments,
             ],
             "variables": carried | dict(variables) | {"NBTRAIN_RANK": f"torchrun/{len(hosts) * each}"},
-            "peer": _address(hosts[number - 1]),
+            "peer": addresses[number - 1],
             "each": each,
             "folder": str(Path.cwd()),
         }
@@ -104,9 +111,14 @@ def start_with_mpiexec(
             raise InputError("--hosts needs MPI for this engine. Run pip install mpich, or set NBTRAIN_MPIEXEC.")
         command = [str(hydra), "-launcher", "ssh", "-launcher-exec", _ssh()[0]]
         # The other machines call back, and may not know this one's name.
-        command += ["-localhost", own] if (own := _own_address(_address(hosts[0]))) and own not in hosts else []
+        other = next((host for host in hosts if host not in _THIS_MACHINE), hosts[0])
+        command += ["-localhost", own] if (own := _own_address(_address(other))) and own not in hosts else []
     command += ["-host", ",".join(f"{host}:{each}" for host in hosts), "-n", str(len(hosts) * each)]
-    ours = {"NBTRAIN_RANK": f"mpi/{len(hosts) * each}", **environment.threads(each)}
+    ours = {
+        "NBTRAIN_RANK": f"mpi/{len(hosts) * each}",
+        "HYDRA_LAUNCHER_EXTRA_ARGS": " ".join(_ssh()[1:]),
+        **environment.threads(each),
+    }
     return lifeline.start_child(module, arguments, dict(variables) | ours, log, launcher=command)
 
 

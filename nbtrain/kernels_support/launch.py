@@ -40,6 +40,11 @@ _PACKAGES = (
     "pandas",
     "numpy",
 )
+# For resuming from the sidebar, whose server has another environment. None of these holds a secret.
+_KEPT_VARIABLES = (
+    *("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "PYTHONPATH", "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE"),
+    *("NBTRAIN_SLURM_CLUSTER", "NBTRAIN_GPU_LOCKS"),
+)
 _LENGTHS = ("epochs", "episodes", "max_steps")
 
 
@@ -60,7 +65,11 @@ def launch(
     notebook and cell asked, and `takes_turns` that the run must not share the CPU with others of its kind.
     """
     _check_placement(options)
-    started = {"origin": {**origin, "folder": str(Path.cwd()), "python": sys.executable}, "takes_turns": takes_turns}
+    kept = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
+    started = {
+        "origin": {**origin, "folder": str(Path.cwd()), "python": sys.executable, "variables": kept},
+        "takes_turns": takes_turns,
+    }
     root, declarations = catalog.runs_root(), declared(engine.options)
     stored = store(options, root)
     typed = {key: value for key, value in given.items() if declarations[key].identifies and key not in stored.inputs}
@@ -101,6 +110,10 @@ def launch(
 
 
 def _check_placement(options: Any) -> None:
+    if options.slurm and 0 < options.slurm.get("gpus", 0) < options.procs:
+        raise InputError(
+            f"--procs {options.procs} needs a GPU each. Ask --slurm for gpus={options.procs}, or lower it."
+        )
     if not options.hosts and not options.slurm:
         check_placement(options.device, options.procs)
     if options.slurm and not shutil.which("srun") and "NBTRAIN_SLURM_CLUSTER" not in os.environ:
@@ -131,6 +144,8 @@ def _resume(folder: RunFolder, changes: Mapping[str, Any]) -> None:
     if status == "done" and any(name.endswith(_LENGTHS) for name in changes):
         # The limit that ended the run would end it again.
         changes = {name: None for name in (*_LENGTHS, "max_time") if name in declarations} | dict(changes)
+    if changes.get("slurm") and "procs" not in changes:
+        changes = {"procs": max(changes["slurm"].get("gpus", 1), 1), **changes}
     check_data_unchanged(folder)
     values = record["options"] | changes
     options = type(restored := restore(engine, folder, with_functions=False))(**vars(restored) | changes)
@@ -215,6 +230,7 @@ def _start(folder: RunFolder, descriptor: int) -> None:
     """The supervisor inherits the held lock, so there is no moment at which the run looks dead."""
     try:
         folder.clear_stop()
+        (folder.path / "slurm" / "claim.json").unlink(missing_ok=True)  # A job that is still queued loses the run.
         folder.write_state("running")
         folder.logs.mkdir(exist_ok=True)
         with (folder.logs / "0-supervisor.log").open("ab") as log:

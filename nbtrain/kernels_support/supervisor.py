@@ -107,10 +107,9 @@ class Supervisor:
         if self.folder.stop_requested():
             raise _Ended("stopped")
         hosts = (self.options.get("hosts") or [])[: None if stage["parallel"] else 1]
-        device, each = (
-            self.options["device"] if hosts else self._place(),
-            self.options["procs"] if stage["parallel"] else 1,
-        )
+        device, each = self._place(), self.options["procs"] if stage["parallel"] else 1
+        if self._link_finished(stage):  # Another run may have finished it while this one waited.
+            return
         count = each * max(len(hosts), 1)
         logs = [self.folder.logs / f"{number}-{stage['name']}-rank{rank}.log" for rank in range(count)]
         children: list[subprocess.Popen[bytes]] = []
@@ -164,17 +163,25 @@ class Supervisor:
 
     def _place(self) -> str:
         """Wait for as many free GPUs as the run has processes. They are kept through all stages."""
-        wanted = [] if self.lease else gpus.candidates(self.options["device"])
+        hosts, procs = self.options.get("hosts"), self.options["procs"]
+        wanted = [] if self.lease or hosts else gpus.candidates(self.options["device"])
+        if 0 < len(wanted) < procs:
+            raise InputError(
+                f"--procs {procs} needs a GPU each, and this machine shows {len(wanted)}. Resume with fewer."
+            )
         while wanted and not self.lease:
-            self.lease = gpus.Lease.take(wanted, self.options["procs"])
+            self.lease = gpus.Lease.take(wanted, procs)
             if not self.lease:
                 gpus.ask_for(wanted)
                 self._wait_in_queue("Waiting for a free GPU")
+        # One run uses all of a machine's cores, so those of sweeps go one at a time.
+        machines = [f"host-{host}" for host in hosts or ()] or ["cpu"]
         while self.record.get("takes_turns") and not (self.lease or self.turn or self.in_job):
-            # One run uses all the cores, so those of sweeps go one at a time.
-            self.turn = gpus.Lease.take(["cpu"], 1)
+            self.turn = gpus.Lease.take(machines, len(machines))
             if not self.turn:
                 self._wait_in_queue("Waiting for its turn")
+        if hosts:
+            return str(self.options["device"])
         return "cuda" if self.lease else "mps" if self.options["device"] == "mps" else "cpu"
 
     def _watch(self, workers: Sequence[Any], checkpoints: Checkpoints) -> dict[int, int]:

@@ -16,6 +16,7 @@ class Listing:
 
     def __init__(self, root: Path) -> None:
         self._root, self._lock = root.expanduser().resolve(), threading.Lock()
+        self._prefixes = [f"{path}/".replace("//", "/") for path in (root.expanduser().absolute(), self._root)]
         self._known: dict[str, tuple[int, RunFolder, dict[str, Any] | None]] = {}
 
     def rows(self) -> list[dict[str, Any]]:
@@ -50,7 +51,7 @@ class Listing:
     def _row(self, folder: RunFolder, is_inside: bool) -> dict[str, Any] | None:
         record = folder.record()
         origin = record.get("origin") or {}
-        if not is_inside and self._within(origin.get("folder")) is None:
+        if not is_inside and all(self._within(origin.get(place)) is None for place in ("folder", "notebook")):
             return None
         state = folder.state()
         status, progress = state["status"], state.get("progress") or {}
@@ -78,7 +79,5 @@ class Listing:
 
     def _within(self, path: str | None) -> str | None:
         """As the server names it, or None if it lies outside the root."""
-        prefix = f"{self._root}/".replace("//", "/")
-        return (
-            os.path.normpath(path)[len(prefix) :] if path and f"{os.path.normpath(path)}/".startswith(prefix) else None
-        )
+        whole = os.path.normpath(path or ".")
+        return next((whole[len(prefix) :] for prefix in self._prefixes if f"{whole}/".startswith(prefix)), None)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import secrets
 import sys
 import threading
@@ -112,7 +113,12 @@ class ResumeHandler(_Handler):
         command = [python or sys.executable, "-P", "-m", "nbtrain", "resume", str(folder.path), "--no-wait"]
         quiet = asyncio.subprocess.DEVNULL
         process = await asyncio.create_subprocess_exec(
-            *command, cwd=start, stdin=quiet, stdout=quiet, stderr=asyncio.subprocess.PIPE
+            *command,
+            cwd=start,
+            env=os.environ | origin.get("variables", {}),
+            stdin=quiet,
+            stdout=quiet,
+            stderr=asyncio.subprocess.PIPE,
         )
         _, complaint = await process.communicate()
         if process.returncode:

@@ -11,13 +11,15 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.options import declared
-from nbtrain.data.captions import Captions, image_column, read_captions
+from nbtrain.data.captions import Captions, holds_images, read_captions
 from nbtrain.data.columns import quoted
 from nbtrain.data.images import as_picture, files_under, is_image_name, unreadable
+from nbtrain.data.objects import to_frame
 from nbtrain.data.sources import DATA_SUFFIXES, ReadHints, Source, suffix_of, to_source
 from nbtrain.data.tables import read_table
 from nbtrain.engines.base import Engine, Predictor, Stage
-from nbtrain.engines.caption.albums import locate, without_broken
+from nbtrain.engines.caption.albums import without_broken
+from nbtrain.engines.caption.locating import locate
 from nbtrain.engines.caption.options import METRICS, CaptionOptions
 from nbtrain.engines.caption.splits import album_of, choose_vocabulary, prepare
 from nbtrain.engines.findings import Findings, warn_of_leak
@@ -71,7 +73,7 @@ class Caption(Engine):
             near = [
                 place for known in filter(None, [changes.get("images")]) for place in (known, str(Path(known).parent))
             ]
-            frame, found = locate(captions, getattr(options, folder), f"--{folder.replace('_', '-')}", near)
+            frame, found = locate(captions, getattr(options, folder), f"--{folder.replace('_', '-')}", role, near)
             kept = ["image", "caption", "bytes", "image_id", options.group, options.split_by]
             wanted = {column.casefold() for column in filter(None, kept)}
             changes |= {
@@ -94,39 +96,51 @@ class Caption(Engine):
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
         from nbtrain.engines.caption.predictor import CaptionPredictor
 
-        # A run's own decoder class is the user's own code.
-        trusted = bool(settings.get("trust_remote_code") or settings.get("decoder"))
-        folders = [settings[name] for name in ("test_images", "eval_images", "images") if settings.get(name)]
-        return CaptionPredictor(Path(model), device, trusted, folders)
+        return CaptionPredictor(Path(model), device, settings)
 
     def inputs(self, value: Any) -> Source:
-        """A table with the one column `image`, of whole paths or bytes."""
+        """A table in which images are whole paths or bytes."""
         is_path, start = isinstance(value, str | os.PathLike), Path.cwd()
-        if is_path and not str(value).startswith(("sample:", "hf://")) and suffix_of(Path(value)) not in DATA_SUFFIXES:
-            column = pd.Series(_image_files(str(value)), dtype=object)
-        elif not is_path and not isinstance(value, Mapping) and as_picture(value) is not None:
-            column = pd.Series([as_picture(value)], dtype=object)
+        if is_path and (str(value).startswith(("sample:", "hf://")) or suffix_of(Path(value)) in DATA_SUFFIXES):
+            source = to_source(value)
+            frame, start = read_table(source, ReadHints()).frame, source.paths[0].parent if source.paths else start
+        elif is_path or (not isinstance(value, Mapping) and as_picture(value) is not None):
+            frame = _column([value])
         elif isinstance(value, list | tuple | np.ndarray) and not any(
             isinstance(item, Mapping | list | tuple) for item in value
         ):
-            column = pd.Series([as_picture(item) for item in value], dtype=object)
+            frame = _column(value)
         else:
-            source = to_source(value)
-            table, start = read_table(source, ReadHints()), source.paths[0].parent if source.paths else start
-            column = table.frame.iloc[:, 0] if table.frame.shape[1] == 1 else table.frame[image_column(table, None)]
-        pictures = [as_picture(cell) for cell in column]
-        whole = [
-            str(start / Path(name).expanduser())
-            if isinstance(name, str) and (start / Path(name).expanduser()).exists()
-            else name
-            for name in pictures
-        ]
-        return Source(
-            "the input", frame=pd.DataFrame({"image": pd.Series(whole, dtype=object).to_numpy()}, index=column.index)
-        )
+            frame = to_frame(value, "the input")
+        return Source("the input", frame=_portable(frame, start))
 
-    def labelled(self, value: Any) -> Captions:
-        return read_captions(declared(CaptionOptions)["test"].convert(value), ReadHints(), role="test")
+    def labelled(self, value: Any) -> tuple[Source, Path]:
+        """With the folder that relative paths start from. The predictor reads it, by the run's own columns."""
+        source = declared(CaptionOptions)["test"].convert(value)
+        return source if source.frame is None else Source(
+            source.name, frame=_portable(source.frame, Path.cwd())
+        ), Path.cwd()
+
+
+def _column(items: Any) -> pd.DataFrame:
+    """A folder or a glob stands for its images."""
+    each = [
+        _image_files(str(item)) if isinstance(item, str | os.PathLike) and str(item) else [as_picture(item)]
+        for item in items
+    ]
+    return pd.DataFrame({"image": pd.Series([picture for several in each for picture in several], dtype=object)})
+
+
+def _portable(frame: pd.DataFrame, start: Path) -> pd.DataFrame:
+    """The model's process has its own working directory, and cannot be sent a PIL image."""
+
+    def whole(cell: Any) -> Any:
+        picture = as_picture(cell)
+        is_found = isinstance(picture, str) and (path := start / Path(picture).expanduser()).exists()
+        return str(path) if is_found else picture
+
+    names = [name for name in frame.columns if frame.shape[1] == 1 or holds_images(frame[name])]
+    return frame.assign(**{name: pd.Series(list(map(whole, frame[name])), dtype=object).to_numpy() for name in names})
 
 
 def _image_files(text: str) -> list[str]:
@@ -153,7 +167,7 @@ def _choices(captions: Captions, options: CaptionOptions, folder: str | None) ->
     chosen = dict(zip(("image", "text"), captions.columns or (), strict=False))
     if folder and Path(folder) != Path.cwd():
         chosen["images"] = os.path.relpath(folder) if Path(folder).is_relative_to(Path.cwd()) else folder
-    return [f"--{name} {quoted(value)}" for name, value in chosen.items() if not getattr(options, name)]
+    return [f"--{name} {quoted(value)}" for name, value in chosen.items() if value and not getattr(options, name)]
 
 
 def _look_closer(options: CaptionOptions, findings: Findings, thorough: bool) -> None:

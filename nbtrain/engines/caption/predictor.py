@@ -4,7 +4,7 @@ import base64
 import binascii
 import math
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +14,21 @@ import torch
 
 from nbtrain.core.errors import InputError
 from nbtrain.data import snapshots
-from nbtrain.data.captions import Captions
+from nbtrain.data.captions import image_column, read_captions
+from nbtrain.data.columns import match_column
 from nbtrain.data.images import BadImage, Picture, data_uri, load_ahead, load_image
-from nbtrain.data.sources import Source
+from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.splits import sample_positions
+from nbtrain.data.tables import Table
 from nbtrain.engines.base import Predictor
-from nbtrain.engines.caption.albums import gather, label_of, locate, without_broken
+from nbtrain.engines.caption.albums import gather, label_of, without_broken
 from nbtrain.engines.caption.captioner import Captioner
 from nbtrain.engines.caption.features import encoded
 from nbtrain.engines.caption.judging import judge, scorer_of
+from nbtrain.engines.caption.locating import locate
 from nbtrain.engines.caption.words import join_words
 from nbtrain.engines.findings import Findings
+from nbtrain.engines.options import RUN_PREFIX
 from nbtrain.engines.progress import Evaluation
 from nbtrain.engines.reporter import plain
 from nbtrain.engines.results import EVAL_ROWS
@@ -35,9 +39,16 @@ _EXAMPLES = 8
 
 
 class CaptionPredictor(Predictor):
-    def __init__(self, folder: Path, device: str, trusted: bool, image_folders: Sequence[str]) -> None:
+    def __init__(self, folder: Path, device: str, settings: Mapping[str, Any]) -> None:
         super().__init__()
-        self._folder, self._image_folders = folder, image_folders
+        self._folder, self._settings = folder, settings
+        self._image_folders = [
+            settings[name] for name in ("test_images", "eval_images", "images") if settings.get(name)
+        ]
+        # A decoder class of this run or of the one that it went on from is the user's own code.
+        trusted = any(map(settings.get, ("trust_remote_code", "decoder"))) or str(settings.get("model")).startswith(
+            RUN_PREFIX
+        )
         self._model = Captioner.load(folder, trusted).to(torch_device(device))
 
     def predict(self, source: Source, **decoding: Any) -> pd.DataFrame:
@@ -64,18 +75,23 @@ class CaptionPredictor(Predictor):
             vectors[row] = np.nan if isinstance(features, BadImage) else features[0].float().numpy()
         return vectors
 
-    def evaluate(self, captions: Captions) -> dict[str, Any]:
-        evaluation = self.evaluation(captions)
+    def evaluate(self, given: tuple[Source, Path]) -> dict[str, Any]:
+        evaluation = self.evaluation(given)
         assert evaluation.predictions is not None
         return evaluation.metrics | {"rows": len(evaluation.predictions)}
 
-    def evaluation(self, given: Captions | Source) -> Evaluation:
+    def evaluation(self, given: tuple[Source, Path] | Source) -> Evaluation:
         """A source is a run's own evaluation rows."""
         if isinstance(given, Source):
             assert given.frame is not None
             return self.judge(given.frame, given.name, Findings())
-        frame, folder = locate(given, None, "whole paths, or in a run with --test-images", self._image_folders)
-        return self.judge(gather(frame, folder, given.name, Findings()), given.name, Findings())
+        return self.judge(gather(*self._located(*given), given[0].name, Findings()), given[0].name, Findings())
+
+    def _located(self, source: Source, start: Path) -> tuple[pd.DataFrame, str | None]:
+        hints, columns = ReadHints.of(self._settings), {name: self._settings.get(name) for name in ("image", "text")}
+        captions = read_captions(source, hints, role="test", **columns)
+        captions.near = [start if place == Path.cwd() else place for place in captions.near]
+        return locate(captions, None, "whole paths, or in a run with --test-images", "test", self._image_folders)
 
     def judge(self, album: pd.DataFrame, name: str, findings: Findings) -> Evaluation:
         results = self._write(album["image"].tolist(), {})
@@ -83,18 +99,20 @@ class CaptionPredictor(Predictor):
         album = without_broken(album, problems, name, findings)
         return judge(album, scorer_of(album), [result[0] for result in results if not isinstance(result, BadImage)])
 
-    def coco_results(self, captions: Captions | None) -> Any:
-        """An image with no id of its own goes by its file's name."""
-        rows = self.evaluation(captions or Source("the evaluation images", frame=self._held())).predictions
-        assert rows is not None
+    def coco_results(self, given: tuple[Source, Path] | None) -> Any:
+        """No references are needed. An image with no id of its own goes by its file's name."""
+        rows, folder = self._located(*given) if given else (self._held(), None)
+        rows = rows[rows["image"].notna() & ~rows["image"].duplicated()]
+        pictures = [str(Path(folder or "", cell)) if isinstance(cell, str) else cell for cell in rows["image"]]
         names = [
-            Path(name).name if isinstance(name, str) else label
-            for name, label in zip(rows["image"], rows.index, strict=True)
+            Path(cell).name if isinstance(cell, str) else row for cell, row in zip(pictures, rows.index, strict=True)
         ]
+        results = zip(rows.get("image_id", names), self._write(pictures, {}), strict=True)
         return plain(
             [
-                {"image_id": number, "caption": text}
-                for number, text in zip(rows.get("image_id", names), rows["prediction"], strict=True)
+                {"image_id": number, "caption": join_words(result[0])}
+                for number, result in results
+                if not isinstance(result, BadImage)
             ]
         )
 
@@ -143,7 +161,9 @@ class CaptionPredictor(Predictor):
         def found(name: str) -> str:
             return next((str(path) for folder in self._image_folders if (path := Path(folder, name)).is_file()), name)
 
-        cells = source.frame["image"]
+        frame, named = source.frame, self._settings.get("image")
+        known = named if named and match_column(frame, named) else None
+        cells = frame.iloc[:, 0] if frame.shape[1] == 1 else frame[image_column(Table(source.name, frame), known)]
         return [
             found(cell) if isinstance(cell, str) else cell if isinstance(cell, bytes) else "" for cell in cells
         ], cells.index

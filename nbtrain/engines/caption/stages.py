@@ -25,7 +25,9 @@ def test(options: CaptionOptions, context: Context) -> Metrics:
 
     assert options.test
     findings = Findings()
-    predictor = CaptionPredictor(context.stage_folder("train") / "models" / "model", context.device, True, [])
+    predictor = CaptionPredictor(
+        context.stage_folder("train") / "models" / "model", context.device, {"trust_remote_code": True}
+    )
     evaluation = predictor.judge(album_of(options.test, options.test_images, findings), options.test.name, findings)
     findings.tables.clear()
     context.report.findings(findings)

@@ -68,7 +68,11 @@ def compare_variants(options: NmtOptions, context: Context) -> Metrics:
     if len(names) > 1:
         _report(rows, smallest, options, context)
     tested = {f"test_{name}": rows["base"][name] for name in ("bleu", "chrf")} | {"test_rows": len(sources)}
-    return {"smallest": smallest} | (tested if options.test else {})
+    return {
+        "smallest": smallest,
+        "smallest_bytes": rows[smallest]["bytes"],
+        "smallest_bleu": rows[smallest]["eval_bleu"],
+    } | (tested if options.test else {})
 
 
 def _speeds(

@@ -67,6 +67,9 @@ class NmtOptions(TrainerOptions):
         group="Training",
         changeable=True,
     )
+    max_time: float | None = redeclared(
+        TrainerOptions, "max_time", help="End the base model's training after this time. Recovery is sized to match."
+    )
     warmup: float = redeclared(TrainerOptions, "warmup", default=0.12)
     label_smoothing: float = option(0.1, Number(least=0, most=0.9), "Label smoothing.", group="Training")
     average: int = option(

@@ -116,6 +116,7 @@ def _recovery_options(options: NmtOptions, recipe: Recipe, base: dict[str, Any])
         options,
         max_steps=steps if recipe.codes or recipe.prune else 0,
         epochs=None,
+        max_time=None,  # Recovery is sized by the steps that the base took, and pruning must finish its schedule.
         patience=0,
         eval_every=options.eval_every or max(-(-steps // (4 if recipe.prune else 2)), 1),
         lr=options.recovery_lr or base["lr"] * (0.6 if recipe.prune else 0.3),

@@ -110,16 +110,18 @@ def _tokenizer(serialised: bytes) -> MarianTokenizer:
 
 def pretrained_translator(options: NmtOptions) -> Translator:
     assert options.model and options.src and options.tgt
-    translator = Translator.load(options.model)
+    translator = Translator.load(options.model, dropout=options.dropout)
     if translator.spec.recipe != "base":
         translator = translator.plain()
-    prefix = options.prefix or translator.spec.prefix or _task_prefix(translator, options)
+    earlier, wanted = (
+        [language_code(side.src or ""), language_code(side.tgt or "")] for side in (translator.spec, options)
+    )
+    prefix = options.prefix or (earlier == wanted and translator.spec.prefix) or _task_prefix(translator, options)
+    if earlier == wanted[::-1] and not prefix and not (options.epochs or options.max_steps or options.max_time):
+        raise InputError(
+            f"--model translates {earlier[0]} to {earlier[1]}. Swap --src and --tgt, or give --epochs to retrain it."
+        )
     translator.spec = dataclasses.replace(translator.spec, src=options.src, tgt=options.tgt, prefix=prefix)
-    if options.dropout is not None:
-        for module in translator.model.modules():
-            for name in ("dropout", "p"):
-                if isinstance(vars(module).get(name), float):
-                    setattr(module, name, options.dropout)
     return translator
 
 

@@ -46,13 +46,15 @@ class Translator:
     spec: Spec
 
     @classmethod
-    def load(cls, folder: str, device: torch.device | str = "cpu") -> "Translator":
+    def load(cls, folder: str, device: torch.device | str = "cpu", dropout: float | None = None) -> "Translator":
         """A folder that `save` wrote, or any Marian or T5 model."""
         config = models.load_config(folder, False)
         if config.model_type not in ("marian", "t5", "mt5"):
             raise InputError(
                 f"{folder} is a {config.model_type} model. Give a Marian or T5 one, such as google-t5/t5-small."
             )
+        if dropout is not None:
+            setattr(config, "dropout" if config.model_type == "marian" else "dropout_rate", dropout)
         spec = Spec(**read_notes(Path(folder), ENGINE) or {"src": "source", "tgt": "target"})
         if (Path(folder) / storage.COMPACT).exists():
             model = AutoModelForSeq2SeqLM.from_config(config, dtype="float32")
