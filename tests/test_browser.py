@@ -19,13 +19,14 @@ HOSTILE = "<img src=x onerror=window.hacked=1>"
 
 
 def test_the_panel_from_first_point_to_reopened_notebook(bert):
-    easy((HOSTILE, "weather")).assign(text=lambda frame: frame["text"] + " <script>window.hacked=1</script>").to_csv(
-        "data.csv", index=False
-    )
+    easy((HOSTILE, "weather")).assign(text=lambda frame: frame["text"] + " <script>window.hacked=1</script>").rename(
+        columns={"label": f"{HOSTILE} $x$"}
+    ).to_csv("data.csv", index=False)
     line = f'run = %finetune data.csv --model "{bert}" --max-steps 1000000 --eval-every 200 --patience 0 --lr 3e-3'
     line += " --warmup 0 --name live --no-panel"
     with notebook_page(line, "panel = run.panel(); panel", "run.wait()", "run.playground()") as page:
         panel = page.locator(".jp-Notebook .nbt").first
+        expect(panel.locator("code").first).to_contain_text(f'--label "{HOSTILE} $x$"')
         curve = panel.locator('[data-series="train_loss"]')
         expect(curve).to_have_attribute("d", re.compile("L"))
         points = curve.get_attribute("d").count("L")

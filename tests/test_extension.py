@@ -44,6 +44,9 @@ def test_a_run_from_the_sidebar_with_a_busy_kernel_and_with_none(bert):
         expect(tab.locator('[data-series="train_loss"]')).to_have_attribute("d", re.compile("L"))
         tab.get_by_role("tab", name="Samples").click()
         expect(tab.locator(".nbt-style-matrix")).to_be_visible()
+        (nbtrain.open_run(HOSTILE).path / "logs/9-hostile.log").write_text(f"\x1b[31m{HOSTILE} $x^2$ =1+1\x1b[0m")
+        entry.get_by_role("button", name="Logs").click()
+        expect(tab.locator(".nbt-logs")).to_contain_text(f"--- {HOSTILE} $x^2$ =1+1")
         entry.get_by_role("button", name="Cell").click()
         expect(page.locator(".jp-Cell.jp-mod-active")).to_contain_text("%finetune")
 

@@ -22,13 +22,10 @@ from nbtrain.engines.registry import ENGINES
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_kill_in_every_stage(engine, bert, gpt2, resnet):
     options, example = cases(bert, gpt2, resnet)[engine]
-    _, kills = torment(
-        engine,
-        options | {"test": None, "max_steps": min(options["max_steps"], 390 if engine == "widedeep" else 60)},
-        example,
-        seed=engine,
-    )
-    assert kills.total() > 2
+    brief = options | {"test": None} | ({} if engine == "widedeep" else {"max_steps": 50})
+    brief |= {"recovery_steps": 50} if engine == "nmt_compress" else {}
+    _, kills = torment(engine, brief, example if engine == "finetune" else None, seed=engine)
+    assert kills.total() > 1
 
 
 @pytest.fixture

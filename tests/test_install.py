@@ -50,7 +50,7 @@ def test_an_install_has_both_extensions_and_trains(way, bert):
         run(python, "-m", "jupyterlab.labextensions", "list", env=bare)
     )
     listed = without_escapes(run(python, "-m", "jupyter_server", "extension", "list", env=bare))
-    assert "nbtrain enabled" in listed
+    assert "nbtrain.server enabled" in listed
     easy().to_csv("data.csv", index=False)
     cell = f'%load_ext nbtrain\nrun = %finetune data.csv --model "{bert}" --lr 3e-3 --max-steps 40\n'
     cell += "import nbtrain; print(nbtrain.__file__, run.metrics['accuracy'] > 0.9)"

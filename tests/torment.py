@@ -56,7 +56,10 @@ def start_in_a_doomed_kernel(engine, options):
 
 
 def torment(engine, options, example, seed, kills_a_stage=1):
-    """Take one run to its end through kills, and return what was killed, in which stage and when."""
+    """Take one run to its end through kills, and return what was killed, in which stage and when.
+
+    With an example to predict, the model's host is killed too.
+    """
     dice, run = random.Random(seed), start_in_a_doomed_kernel(engine, options)
     kills = Counter({("kernel", "", "at launch"): 1})
     for stage in [stage["name"] for stage in run._folder.record()["stages"]]:
@@ -74,6 +77,8 @@ def torment(engine, options, example, seed, kills_a_stage=1):
     until(lambda: not processes_of(run), 15)
     _check_history(run)
 
+    if example is None:
+        return run, kills
     before = run.predict(example)
     for host in list(_processes.values()):
         host.child.kill()

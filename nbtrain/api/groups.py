@@ -162,9 +162,7 @@ def sweep(engine: Any, data: Any = None, *, over: Mapping[str, Iterable[Any]], *
         runs.append(Run(folder))
         known += folder.record()["created"] < began
     if known:
-        say(
-            f"{known} of these {len(runs)} runs already existed, and go on from where they were. --fresh would start over."
-        )
+        say(f"{known} of these {len(runs)} runs already existed, and were picked up. --fresh would start over.")
     group = Group(runs)
     if controls.panel and notebook.is_present():
         notebook.show(group.panel())

@@ -1,18 +1,21 @@
 """Put a worker's death into words: the cause, and a next step."""
 
 import errno
+import shutil
 import signal
 import time
+from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.text import without_escapes
 
+_FULL_BYTES = 1 << 20
 STOPPED_CODE = 75
 """A worker's exit status after a stop request."""
 
 
-def record_of(error: BaseException) -> dict[str, Any]:
+def record_of(error: BaseException, folder: Path) -> dict[str, Any]:
     text = f"{type(error).__name__}: {error}"
     if isinstance(error, InputError):
         kind, text = "input", str(error)
@@ -20,11 +23,19 @@ def record_of(error: BaseException) -> dict[str, Any]:
         sign in text.lower() for sign in ("out of memory", "can't allocate memory")
     ):
         kind = "memory"
-    elif getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in text:
+    elif getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in text or _is_full(folder):
         kind = "disk"
     else:
         kind = "crash"
     return {"kind": kind, "text": text[:2000], "time": time.time()}
+
+
+def _is_full(folder: Path) -> bool:
+    """Some writers, torch.save among them, hide the system's error behind their own."""
+    try:
+        return shutil.disk_usage(folder).free < _FULL_BYTES
+    except OSError:
+        return False
 
 
 def explain(codes: dict[int, int], records: dict[int, dict[str, Any]], options: dict[str, Any], log_tail: str) -> str:

@@ -141,7 +141,7 @@ def main() -> None:
     except BaseException as error:
         code = 1
         with suppress(OSError):
-            write_json(Path(scratch) / f"failure-{rank}.json", failures.record_of(error))
+            write_json(Path(scratch) / f"failure-{rank}.json", failures.record_of(error, Path(path)))
             print(error, file=sys.stderr) if isinstance(error, InputError) else traceback.print_exc()
     leave(code)
 

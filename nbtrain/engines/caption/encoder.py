@@ -16,6 +16,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 from nbtrain.core.errors import InputError, did_you_mean
 from nbtrain.core.files import digest
+from nbtrain.engines.shared.network import use_the_cache_if_offline
 from nbtrain.engines.shared.ranks import has_bf16
 
 _MOST_GRID = 14
@@ -50,6 +51,8 @@ class Encoder(torch.nn.Module):
         address = f"local-dir:{name}" if Path(name).is_absolute() else f"hf-hub:{name}" if "/" in name else name
         if address == name and not timm.is_model(name):
             raise InputError(f"--encoder {name} is not a timm model.{did_you_mean(name, timm.list_models())}")
+        if not Path(name).is_absolute():
+            use_the_cache_if_offline()
         try:
             body = timm.create_model(address, pretrained=True, num_classes=0)
             arguments = {"img_size": size} if size and body.pretrained_cfg.get("fixed_input_size") else {}

@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.activations import NewGELUActivation
 
 from nbtrain.core.errors import InputError, listing
+from nbtrain.engines.shared.network import use_the_cache_if_offline
 
 ADAPTER = "adapter"
 
@@ -20,6 +21,8 @@ transformers.utils.logging.disable_progress_bar()
 
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
+    if not Path(name).is_dir():
+        use_the_cache_if_offline()
     # A new head on a pretrained body is what fine-tuning is, and needs no page of warnings.
     verbosity = transformers.utils.logging.get_verbosity()
     transformers.utils.logging.set_verbosity_error()

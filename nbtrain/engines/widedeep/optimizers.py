@@ -18,7 +18,7 @@ def state_size(optimizer: str, width: int) -> int:
     return 2 if optimizer == "adagrad" else 2 * width
 
 
-@njit(cache=True, fastmath=True)
+@njit(cache=True, fastmath=True, error_model="numpy")
 def adagrad(table: Any, rows: Any, gradients: Any, lr: float) -> None:
     """One accumulator for the wide weight and one for the whole vector."""
     width = gradients.shape[1]
@@ -34,7 +34,7 @@ def adagrad(table: Any, rows: Any, gradients: Any, lr: float) -> None:
             table[index, WEIGHTS + at] -= rate * gradients[number, at]
 
 
-@njit(cache=True, fastmath=True)
+@njit(cache=True, fastmath=True, error_model="numpy")
 def adam(table: Any, rows: Any, gradients: Any, lr: float) -> None:
     """Without bias correction, since rows have no common step count."""
     width = gradients.shape[1]
@@ -47,7 +47,7 @@ def adam(table: Any, rows: Any, gradients: Any, lr: float) -> None:
             row[WEIGHTS + at] -= lr * row[mean] / (EPSILON + np.sqrt(row[square]))
 
 
-@njit(cache=True, fastmath=True)
+@njit(cache=True, fastmath=True, error_model="numpy")
 def ftrl(table: Any, rows: Any, gradients: Any, lr: float) -> None:
     """FTRL-proximal with `lr` as its alpha. The vector has no L1 term: at zero it would get no gradient to leave by."""
     width = gradients.shape[1]
