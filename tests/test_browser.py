@@ -212,7 +212,7 @@ def test_pointing_at_a_word_lights_up_the_image(resnet):
         panel, playground = page.locator(".jp-Notebook .nbt").first, page.locator(".jp-Notebook .nbt").nth(1)
         expect(panel.locator(".nbt-status")).to_have_text("done")
         panel.get_by_role("tab", name="Samples").click()
-        expect(panel.locator(".nbt-cards img")).to_have_count(8)
+        expect(panel.locator(".nbt-cards img:visible")).to_have_count(8)
         panel.get_by_role("tab", name="Attention").click()
         veil, words = panel.locator(".nbt-veil"), panel.locator(".nbt-queries .nbt-token")
         expect(veil).to_be_hidden()

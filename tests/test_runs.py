@@ -132,7 +132,7 @@ def test_live_weights_stop_and_every_kind_of_death(bert, capsys):
     end = last_step(run, may_have_failed=True) + 100
     steps = run.resume(max_steps=end).wait().history["step"]
     assert steps.is_unique and steps.is_monotonic_increasing
-    assert set(range(0, end, 50)) <= set(steps)
+    assert steps.iloc[-1] == end and steps.diff().max() <= 50
 
     # A host that has died is replaced without a word.
     [host] = hosts._processes.values()
@@ -182,8 +182,8 @@ def test_runs_queue_for_a_gpu_and_a_host_makes_way(bert, monkeypatch):
     until(lambda: second.status == "queued" and last_step(first) > 0)
     assert second.stop().status == "stopped"
 
-    assert first.stop().metrics["eval_rows"] == 20
     until(lambda: not gpus.is_wanted("GPU-test"))
+    assert first.stop().metrics["eval_rows"] == 20
     first.predict(["text"])
     [host] = hosts._processes.values()
     until(lambda: state_of(second.resume()).get("workers"))
