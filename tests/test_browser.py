@@ -228,8 +228,8 @@ def test_pointing_at_a_word_lights_up_the_image(resnet):
         assert darkness == pytest.approx(255 * 0.85 * (1 - weights / weights.max()), abs=1) and max(darkness) > 0
 
         expect(playground.locator(".nbt-headline")).to_contain_text("a ")
-        before = playground.locator(".nbt-scene img").get_attribute("src")
+        before = playground.locator(".nbt-scene img:visible").get_attribute("src")
         playground.get_by_label("Upload an image").set_input_files("broken.png")
         expect(playground.get_by_role("alert")).to_contain_text("cannot read broken.png")
         playground.get_by_label("Upload an image").set_input_files("upload.png")
-        expect(playground.locator(".nbt-scene img")).not_to_have_attribute("src", before)
+        expect(playground.locator(".nbt-scene img:visible")).not_to_have_attribute("src", before)
