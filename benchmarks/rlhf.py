@@ -29,7 +29,7 @@ def ppo() -> None:
         model=GPT2,
         reward=judge,
         max_new_tokens=12,
-        episodes=2560,
+        episodes=2048,
         kl_coef=0.02,
         ppo_lr=5e-5,
         eval_every=40,
