@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from common import DATA, main, report, report_ratio
+from common import DATA, TURNS, main, report, report_ratio
 from side_by_side import Turn, our_turn, peer_turn, race, report_share_of_peak
 
 import nbtrain
@@ -46,29 +46,34 @@ def ctranslate2() -> None:
 
     run, scratch = _run(), Path(os.environ["NBTRAIN_DIR"])
     sources, references = ((MULTI30K / f"test_2016_flickr.{side}").read_text().splitlines() for side in ("en", "de"))
-    order = sorted(range(len(sources)), key=lambda row: len(sources[row]))
-    batches = [[sources[row] for row in order[start : start + 32]] for start in range(0, len(order), 32)]
+    references = [text for _, text in sorted(zip(sources, references, strict=True), key=lambda pair: len(pair[0]))]
+    sources.sort(key=len)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(run.export(scratch / ".plain"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(scratch / ".plain")
     folder = run.export(scratch / ".ct2", format="ctranslate2")
-    translator = ctranslate2.Translator(str(folder), intra_threads=torch.get_num_threads())
+    # Matrices this small gain nothing from threads, so each core takes batches of its own.
+    translator = ctranslate2.Translator(str(folder), inter_threads=torch.get_num_threads(), intra_threads=1)
 
-    def generate(batch: list[str]) -> list[str]:
-        inputs = tokenizer(batch, return_tensors="pt", padding=True)
-        ids = model.generate(**inputs, max_length=2 * inputs["input_ids"].shape[1] + 10)
-        return list(tokenizer.batch_decode(ids, skip_special_tokens=True))
+    def generate() -> list[str]:
+        texts = []
+        for start in range(0, len(sources), 32):
+            inputs = tokenizer(sources[start : start + 32], return_tensors="pt", padding=True)
+            ids = model.generate(**inputs, max_length=2 * inputs["input_ids"].shape[1] + 10)
+            texts += tokenizer.batch_decode(ids, skip_special_tokens=True)
+        return texts
 
-    def translate(batch: list[str]) -> list[str]:
-        results = translator.translate_batch([[*tokenizer.tokenize(text), "</s>"] for text in batch], beam_size=4)
+    def translate() -> list[str]:
+        pieces = [[*tokenizer.tokenize(text), "</s>"] for text in sources]
+        results = translator.translate_batch(pieces, beam_size=4, max_batch_size=32)
         return [tokenizer.convert_tokens_to_string(result.hypotheses[0]) for result in results]
 
     seconds: dict[Any, list[float]] = {generate: [], translate: []}
     bleu = {}
-    for side in (generate, translate) * 3:
+    for side in (generate, translate) * TURNS:
         began = time.perf_counter()
-        texts = [text for batch in batches for text in side(batch)]
+        texts = side()
         seconds[side].append(time.perf_counter() - began)
-        bleu[side] = sacrebleu.corpus_bleu(texts, [[references[row] for row in order]]).score
+        bleu[side] = sacrebleu.corpus_bleu(texts, [references]).score
     report("sentences per second", len(sources) / statistics.median(seconds[translate]))
     report_ratio("ratio to generate", seconds[generate], seconds[translate], least=3)
     report("BLEU from generate's", abs(bleu[translate] - bleu[generate]), most=0.5)

@@ -96,6 +96,8 @@ class RunView:
         finished = [name for name in names if self.folder.result(name)]
         current = state.get("stage") or next((name for name in names if name not in finished), names[-1])
         progress = self._progress.get(current, {})
+        if status == "done" and progress.get("unit"):  # The count of a last chore, and not of training steps.
+            progress = {}
         active = status in ACTIVE
         phase = (
             "Stopping" if self.folder.stop_requested() else state.get("waiting") or progress.get("phase") or "Starting"

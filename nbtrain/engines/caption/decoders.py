@@ -10,22 +10,32 @@ State = tuple[torch.Tensor, ...]
 class ShowAndTell(nn.Module):
     """The image enters once, as the LSTM's first input (arXiv 1411.4555)."""
 
+    usual: torch.Tensor
+
     def __init__(
         self, feature_size: int, vocab_size: int, embed_size: int, hidden_size: int, dropout: float = 0.5
     ) -> None:
         super().__init__()
+        self.register_buffer("usual", torch.zeros(feature_size))
         self.image = nn.Sequential(
             nn.LayerNorm(feature_size, elementwise_affine=False),
-            nn.Dropout(dropout),
+            nn.Dropout(dropout / 2),
             nn.Linear(feature_size, embed_size),
+            nn.LayerNorm(embed_size),
         )
         self.words = nn.Sequential(nn.Embedding(vocab_size, embed_size), nn.Dropout(dropout / 2))
         self.lstm = nn.LSTM(embed_size, hidden_size, batch_first=True)
         self.output = nn.Sequential(nn.Dropout(dropout), nn.Linear(hidden_size, vocab_size))
         nn.init.normal_(self.words[0].weight, std=0.3)
+        # The forget gate starts open, so that the image lasts through the caption.
+        nn.init.constant_(self.lstm.bias_hh_l0[hidden_size : 2 * hidden_size], 2.0)
+
+    def centre(self, features: torch.Tensor) -> None:
+        """On some training images. What all images share would otherwise drown what tells them apart."""
+        self.usual.copy_(features.float().mean((0, 1)))
 
     def start(self, features: torch.Tensor) -> State:
-        _, (hidden, cell) = self.lstm(self.image(features.mean(1, keepdim=True)))
+        _, (hidden, cell) = self.lstm(self.image(features.mean(1, keepdim=True) - self.usual))
         return hidden[0], cell[0]
 
     def step(self, words: torch.Tensor, state: State) -> tuple[torch.Tensor, State]:
@@ -33,7 +43,7 @@ class ShowAndTell(nn.Module):
         return self.output(outputs[:, 0]), (hidden[0], cell[0])
 
     def forward(self, features: torch.Tensor, words: torch.Tensor) -> torch.Tensor:
-        inputs = torch.cat([self.image(features.mean(1, keepdim=True)), self.words(words)], dim=1)
+        inputs = torch.cat([self.image(features.mean(1, keepdim=True) - self.usual), self.words(words)], dim=1)
         return self.output(self.lstm(inputs)[0][:, 1:])
 
 

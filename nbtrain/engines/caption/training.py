@@ -12,6 +12,7 @@ from nbtrain.core.files import new_folder
 from nbtrain.core.text import figure
 from nbtrain.data import snapshots
 from nbtrain.data.images import unreadable
+from nbtrain.data.splits import sample_positions
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.caption.albums import without_broken
 from nbtrain.engines.caption.captioner import ENCODER, Captioner, Spec
@@ -41,6 +42,9 @@ def run(options: CaptionOptions, split: Split, context: Context) -> Metrics:
         with new_folder(frozen.parent) as scratch:
             captioner.encoder.save(scratch / ENCODER)
     train, held = _images(split, captioner, options, context)
+    if captioner.pooled and not options.model and not context.checkpoints.last():
+        chosen_rows = sample_positions(len(train.album), 2000 if train.cached else 64, options.seed)
+        captioner.decoder.centre(train.features(chosen_rows, captioner))
     captions = int(train.album["captions"].map(len).sum())
     sizes = record_split(context, captions, held.album) | {"train_images": len(train.album)}
 
