@@ -18,7 +18,7 @@ const SHOW_RUNS = "nbtrain:show-runs";
 const icon = new LabIcon({
   name: "nbtrain:curve",
   svgstr:
-    '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 24 24" width="16"><path class="jp-icon3" fill="none" stroke="#616161" stroke-width="2" ' +
+    '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 24 24" width="16"><path class="jp-icon3" style="fill:none" stroke="#616161" stroke-width="2" ' +
     'stroke-linecap="round" stroke-linejoin="round" d="M3 3v18h18M7.5 5c1 8 4 11 13 11.5"/></svg>',
 });
 
