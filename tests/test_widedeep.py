@@ -228,7 +228,7 @@ def test_two_ranks_agree_with_one_and_die_together():
     log = run.path / "events.jsonl"
     earlier = len(log.read_text())
     run.resume(procs=3)
-    until(lambda: "Training" in log.read_text()[earlier:])
+    until(lambda: "train_logloss" in log.read_text()[earlier:])  # A stop before the first step has nothing to save.
     assert (run.stop().status, processes_of(run)) == ("stopped", [])
     assert len(list(run.path.glob("stages/train/checkpoints/*/models/model/table/rows-2.npy"))) == 1
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbtrain.core.files import locked, new_folder, read_json
+from nbtrain.core.files import new_folder, read_json
 from nbtrain.data import snapshots
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.context import Context
@@ -73,17 +73,11 @@ def _swap_in_codes(
 ) -> None:
     """They go through a folder, so that every rank and every resumption has the same ones."""
     folder, tables = context.folder / "codes", compact.vocabulary_tables(translator.model)
-    with locked(context.folder / "codes.lock"):
-        if not folder.exists():
-            with new_folder(folder) as scratch:
-                _learn(
-                    scratch,
-                    {name: translator.model.get_submodule(name).weight for name in tables},
-                    shape,
-                    train,
-                    seed,
-                    context,
-                )
+    if context.is_main and not folder.exists():
+        with new_folder(folder) as scratch:
+            weights = {name: translator.model.get_submodule(name).weight for name in tables}
+            _learn(scratch, weights, shape, train, seed, context)
+    context.ranks.barrier()
     stored, device = storage.read(folder)[0], translator.model.device
     compact.install_codes(
         translator.model, {name: (stored[f"{name}.packed"], stored[f"{name}.books"]) for name in tables}

@@ -10,7 +10,7 @@ import torch
 from transformers import set_seed
 
 from nbtrain.core.errors import InputError, counted
-from nbtrain.core.files import locked, new_folder, write_json
+from nbtrain.core.files import new_folder, write_json
 from nbtrain.core.text import figure
 from nbtrain.data import snapshots
 from nbtrain.engines.base import Metrics
@@ -113,12 +113,12 @@ def _starting_point(options: NmtOptions, split: Split, context: Context) -> Tran
     if options.model:
         return starting.pretrained_translator(options)
     folder = context.folder / "start"
-    with locked(context.folder / "start.lock"):
-        if not folder.exists():
-            context.report.progress("Learning the vocabulary")
-            set_seed(options.seed)
-            with new_folder(folder) as scratch:
-                starting.new_translator(split.train, options).save(scratch)
+    if context.is_main and not folder.exists():  # On any other rank, save_pretrained writes nothing.
+        context.report.progress("Learning the vocabulary")
+        set_seed(options.seed)
+        with new_folder(folder) as scratch:
+            starting.new_translator(split.train, options).save(scratch)
+    context.ranks.barrier()
     return Translator.load(str(folder))
 
 
