@@ -14,10 +14,12 @@ from nbtrain.data.sources import to_source
 from nbtrain.engines.context import Stopped
 from nbtrain.engines.rlhf import ppo_math
 from nbtrain.engines.rlhf.dialogue import Encoded
+from nbtrain.engines.rlhf.pair_layout import lay_out_pairs, longest_joined, sum_by_reply
 from nbtrain.engines.rlhf.policy import Policy, lay_out
 from nbtrain.engines.rlhf.ppo import PpoJob
-from nbtrain.engines.rlhf.scoring import end_scores, pack
+from nbtrain.engines.rlhf.scoring import end_scores, model_inputs, pack
 from nbtrain.engines.rlhf.setup import load_actor, load_scorer
+from nbtrain.engines.shared.token_loss import TokenScorer
 
 # The sample differs only in tone, which is too subtle for models this small and this new.
 PREFERENCES = samples.make("preferences").assign(rejected=["No idea.", "Ask someone else."] * 450)
@@ -78,6 +80,49 @@ def test_nothing_depends_on_padding_or_batch_size(name, request):
         ]:
             torch.testing.assert_close(ours[n, : len(said)], plain, atol=1e-4, rtol=0)
         assert [float(side[n].detach()) for side in scores] == pytest.approx([float(values[-1].detach())] * 2, abs=1e-4)
+
+
+def rows_after_checking(model, longest):
+    """Against each reply scored alone by plain transformers. The last pair's prompts were cut differently."""
+    pairs = [
+        tuple(Encoded(asked + said, [0] * len(asked) + [1] * len(said), len(asked)) for asked, said in sides)
+        for sides in [
+            [(ASKED[0], SAID[0]), (ASKED[0], SAID[1])],
+            [(ASKED[1], SAID[1]), (ASKED[1], SAID[2])],
+            [([3, 4, 5], SAID[2]), ([3, 5, 6], SAID[0])],
+        ]
+    ]
+    batch = lay_out_pairs(pairs, 0, longest)
+    log_p = TokenScorer(model).log_probabilities(model, model_inputs(batch), batch["labels"])[0]
+    ends = model(**model_inputs(batch)).logits[..., 0].where(batch["is_last"], 0)
+    for number, row in enumerate(pair[side] for side in (0, 1) for pair in pairs):
+        logits, said = model(torch.tensor([row.ids])).logits[0], row.ids[row.prompt_length :]
+        plain = logits[row.prompt_length - 1 : -1].log_softmax(-1)[range(len(said)), said].sum()
+        torch.testing.assert_close(sum_by_reply(log_p, batch)[number], plain, atol=1e-4, rtol=0)
+        torch.testing.assert_close(sum_by_reply(ends, batch)[number], logits[-1, 0], atol=1e-4, rtol=0)
+    return len(batch["input_ids"])
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "rows"),
+    [
+        ("gpt2", {}, 3),
+        ("llama", {}, 3),
+        ("gpt_neox", {}, 3),
+        ("mistral", {"num_key_value_heads": 1, "sliding_window": 7}, 6),
+        ("bloom", {}, 6),
+        ("mamba", {}, 6),
+    ],
+)
+def test_two_replies_share_their_prompt_only_where_that_changes_nothing(family, settings, rows):
+    sizes = {"vocab_size": 20, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(family, **sizes, **settings, intermediate_size=16, initializer_range=0.3)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    assert rows_after_checking(model, longest_joined(model)) == rows
+
+
+def test_a_reward_model_that_reads_both_ways_gets_each_reply_apart(bert, gpt2):
+    assert [longest_joined(load_scorer(name, False)) for name in (bert, gpt2)] == [0, 256]
 
 
 def test_the_choice_to_stop_gets_gradient(gpt2):

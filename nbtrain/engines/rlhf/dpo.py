@@ -13,6 +13,7 @@ from nbtrain.engines.context import Context
 from nbtrain.engines.progress import Evaluation
 from nbtrain.engines.rlhf.answers import report_answers
 from nbtrain.engines.rlhf.options import RlhfOptions
+from nbtrain.engines.rlhf.pair_layout import sum_by_reply
 from nbtrain.engines.rlhf.pairs import PairJob, Pairs
 from nbtrain.engines.rlhf.scoring import model_inputs
 from nbtrain.engines.rlhf.setup import Setup, load_actor, save
@@ -28,8 +29,8 @@ def train(options: RlhfOptions, context: Context) -> Metrics:
 
 class DpoJob(PairJob):
     def __init__(self, setup: Setup) -> None:
-        super().__init__(setup, setup.encode, setup.dialogue.tokenizer.pad_token_id)
-        self.model = setup.trainable(load_actor, "actor", setup.start)
+        model = setup.trainable(load_actor, "actor", setup.start)
+        super().__init__(setup, model, setup.encode, setup.dialogue.tokenizer.pad_token_id)
         self.scorer = TokenScorer(without_wrapper(self.model))
         self._path = setup.context.folder / "reference.json"
         self._reference: dict[str, np.ndarray] = {
@@ -54,7 +55,7 @@ class DpoJob(PairJob):
         save(self.model, self.setup.dialogue, models / "actor", "actor", weights)
 
     def _log_probabilities(self, model: Any, batch: Batch) -> torch.Tensor:
-        return self.scorer.log_probabilities(model, model_inputs(batch), batch["labels"])[0].sum(1)
+        return sum_by_reply(self.scorer.log_probabilities(model, model_inputs(batch), batch["labels"])[0], batch)
 
     def _remember_reference(self) -> None:
         context = self.setup.context

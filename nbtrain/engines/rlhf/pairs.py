@@ -12,8 +12,8 @@ from nbtrain.data.splits import sample_positions
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.progress import Evaluation
 from nbtrain.engines.rlhf.dialogue import Encoded
+from nbtrain.engines.rlhf.pair_layout import Pair, joined_length, lay_out_pairs, longest_joined
 from nbtrain.engines.rlhf.records import Record, Turn, transcript
-from nbtrain.engines.rlhf.scoring import pack
 from nbtrain.engines.rlhf.setup import Setup
 from nbtrain.engines.rlhf.sft import INFERENCE_TOKENS
 from nbtrain.engines.shared.batching import batches_by_tokens
@@ -26,30 +26,29 @@ _TRAINING_SAMPLE = 200
 
 
 class Pairs:
-    def __init__(self, records: Sequence[Record], encode: Encode, pad: int) -> None:
+    def __init__(self, records: Sequence[Record], encode: Encode, pad: int, longest_joined: int = 0) -> None:
         self.records = [record for record in records for _ in record.pairs]
         self.texts = [pair for record in records for pair in record.pairs]
-        self._sides = [
-            [
-                row.last_reply_only()
-                for row in encode(
-                    [(record.prompt, pair[side]) for record, pair in zip(self.records, self.texts, strict=True)]
-                )
-            ]
+        better, worse = (
+            encode([(record.prompt, pair[side]) for record, pair in zip(self.records, self.texts, strict=True)])
             for side in (0, 1)
-        ]
-        self.lengths = np.array(
-            [max(len(better.ids), len(worse.ids)) for better, worse in zip(*self._sides, strict=True)]
         )
-        self._pad = pad
+        self._pairs = [
+            (first.last_reply_only(), second.last_reply_only()) for first, second in zip(better, worse, strict=True)
+        ]
+        self._pad, self._longest_joined = pad, longest_joined
+        self.lengths = np.array([self._tokens(pair) for pair in self._pairs])
+
+    def _tokens(self, pair: Pair) -> int:
+        joined = joined_length(pair)
+        return joined if joined <= self._longest_joined else 2 * max(len(side.ids) for side in pair)
 
     def batch(self, rows: np.ndarray) -> Batch:
-        """All the better replies, then all the worse ones."""
-        return pack([side[row] for side in self._sides for row in rows], self._pad) | {"rows": rows}
+        return lay_out_pairs([self._pairs[row] for row in rows], self._pad, self._longest_joined) | {"rows": rows}
 
     def batches(self, rows: np.ndarray | None = None) -> list[np.ndarray]:
         rows = np.arange(len(self.lengths)) if rows is None else rows
-        return [rows[batch] for batch in batches_by_tokens(self.lengths[rows], INFERENCE_TOKENS // 2)]
+        return [rows[batch] for batch in batches_by_tokens(self.lengths[rows], INFERENCE_TOKENS)]
 
     def judge(self, margins: np.ndarray) -> Evaluation:
         rows = {
@@ -77,9 +76,9 @@ def accuracy(margins: np.ndarray) -> float:
 
 
 class PairJob(Job):
-    def __init__(self, setup: Setup, encode: Encode, pad: int) -> None:
-        self.setup = setup
-        self.train, self.held = (Pairs(part, encode, pad) for part in (setup.train, setup.held))
+    def __init__(self, setup: Setup, model: Any, encode: Encode, pad: int) -> None:
+        self.setup, self.model, longest = setup, model, longest_joined(model)
+        self.train, self.held = (Pairs(part, encode, pad, longest) for part in (setup.train, setup.held))
         self.lengths = self.train.lengths
         self._sample = sample_positions(
             len(self.lengths), min(_TRAINING_SAMPLE, max(len(self.held.lengths), 50)), setup.options.seed
@@ -88,7 +87,7 @@ class PairJob(Job):
 
     @abstractmethod
     def scores(self, model: Any, pairs: Pairs, batch: Batch) -> torch.Tensor:
-        """A score for each row of the batch."""
+        """The better replies' scores, then the worse ones'."""
 
     def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
         return self.train.batch(rows), len(rows)

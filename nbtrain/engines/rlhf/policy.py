@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from nbtrain.engines.rlhf.dialogue import Dialogue
-from nbtrain.engines.rlhf.scoring import model_inputs, token_values
+from nbtrain.engines.rlhf.scoring import batch_of, model_inputs, token_values
 from nbtrain.engines.shared.decoding import Generator
 from nbtrain.engines.shared.job import Batch
 from nbtrain.engines.shared.models import without_wrapper
@@ -41,12 +41,7 @@ def lay_out(prompts: Sequence[list[int]], replies: Sequence[list[int]], pad: int
     )
     width = max(map(len, prompts))
     in_reply = mask * (torch.arange(mask.shape[1]) >= width)
-    return {
-        "input_ids": ids,
-        "attention_mask": mask,
-        "labels": next_token_labels(ids, in_reply),
-        "mask": mask[:, width:].float(),
-    }
+    return batch_of(ids, mask, in_reply) | {"mask": mask[:, width:].float()}
 
 
 def at_actions(values: torch.Tensor, batch: Batch) -> torch.Tensor:

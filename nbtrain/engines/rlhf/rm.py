@@ -11,8 +11,9 @@ from nbtrain.engines.progress import Evaluation
 from nbtrain.engines.reporter import panel_table
 from nbtrain.engines.rlhf.dialogue import Dialogue
 from nbtrain.engines.rlhf.options import RlhfOptions
+from nbtrain.engines.rlhf.pair_layout import sum_by_reply
 from nbtrain.engines.rlhf.pairs import PairJob, Pairs
-from nbtrain.engines.rlhf.scoring import end_scores
+from nbtrain.engines.rlhf.scoring import token_values
 from nbtrain.engines.rlhf.setup import Setup, load_scorer, save
 from nbtrain.engines.shared import models
 from nbtrain.engines.shared.job import Batch
@@ -28,23 +29,24 @@ def train(options: RlhfOptions, context: Context) -> Metrics:
 class RewardJob(PairJob):
     def __init__(self, setup: Setup) -> None:
         backbone = setup.options.rm_model
-        self.model = setup.trainable(load_scorer, "reward", backbone or setup.start)
+        model = setup.trainable(load_scorer, "reward", backbone or setup.start)
         self.dialogue = (
             Dialogue(models.load_tokenizer(backbone, setup.trust), setup.dialogue.markers)
             if backbone
             else setup.dialogue
         )
-        most = models.length_limit(self.model.config, self.dialogue.tokenizer) if backbone else setup.most
+        most = models.length_limit(model.config, self.dialogue.tokenizer) if backbone else setup.most
         prompt_most = most * 3 // 4 if backbone else setup.prompt_most
         self.dialogue.limits = [prompt_most, most]
         super().__init__(
             setup,
+            model,
             lambda dialogues: [row.fitted(prompt_most, most) for row in self.dialogue.encode(dialogues)],
             self.dialogue.tokenizer.pad_token_id,
         )
 
     def scores(self, model: Any, pairs: Pairs, batch: Batch) -> torch.Tensor:
-        return end_scores(model, batch)
+        return sum_by_reply(token_values(model, batch).where(batch["is_last"], 0), batch)
 
     def pair_losses(self, better: torch.Tensor, worse: torch.Tensor) -> torch.Tensor:
         return super().pair_losses(better, worse) + _CENTRING * (better + worse) ** 2

@@ -23,14 +23,17 @@ def pack(rows: Sequence[Encoded], pad: int, *, left: bool = False) -> Batch:
         )
     )
     trained[:, 1:] *= mask[:, :-1]  # A first token has nothing to be predicted from.
-    return {"input_ids": ids, "attention_mask": mask, "labels": next_token_labels(ids, trained)}
+    return batch_of(ids, mask, trained)
+
+
+def batch_of(ids: torch.Tensor, mask: torch.Tensor, trained: torch.Tensor) -> Batch:
+    """Positions count from each row's first real token, wherever the padding is."""
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": next_token_labels(ids, trained)}
+    return batch if mask[:, 0].all() else batch | {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
 
 
 def model_inputs(batch: Batch) -> Batch:
-    """Positions count from each row's first real token, wherever the padding is."""
-    mask = batch["attention_mask"]
-    inputs = {"input_ids": batch["input_ids"], "attention_mask": mask}
-    return inputs if bool(mask[:, 0].all()) else inputs | {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+    return {name: batch[name] for name in ("input_ids", "attention_mask", "position_ids") if name in batch}
 
 
 def token_values(model: Any, batch: Batch) -> torch.Tensor:

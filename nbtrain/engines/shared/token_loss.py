@@ -40,13 +40,13 @@ class TokenScorer:
     def summed_loss(
         self, model: Any, inputs: dict[str, Any], labels: torch.Tensor, smoothing: float = 0.0
     ) -> torch.Tensor:
-        chosen = labels != IGNORED
+        _, chosen = _labelled(labels)
         if not self.chunked:
-            logits = model(**inputs).logits[chosen].float()
-            return functional.cross_entropy(logits, labels[chosen], reduction="sum", label_smoothing=smoothing)
+            logits = chosen(model(**inputs).logits).float()
+            return functional.cross_entropy(logits, chosen(labels), reduction="sum", label_smoothing=smoothing)
         head = self._head
         with self._head_as(
-            lambda hidden: summed_cross_entropy(hidden[chosen], head.weight, head.bias, labels[chosen], smoothing)
+            lambda hidden: summed_cross_entropy(chosen(hidden), head.weight, head.bias, chosen(labels), smoothing)
         ):
             return model(**inputs).logits
 
@@ -56,17 +56,16 @@ class TokenScorer:
         """Shaped like `labels`, with 0 where there is none: log-probability, entropy, and whether it is the top
         token.
         """
-        chosen = labels != IGNORED
+        places, chosen = _labelled(labels)
         if self.chunked:
             head = self._head
             with self._head_as(
-                lambda hidden: _Scores.apply(hidden[chosen], head.weight, head.bias, labels[chosen], temperature)
+                lambda hidden: _Scores.apply(chosen(hidden), head.weight, head.bias, chosen(labels), temperature)
             ):
                 scores = model(**inputs).logits
         else:
-            scores = _scores(model(**inputs).logits[chosen].float() / temperature, labels[chosen])
-        spread = scores.new_zeros(*labels.shape, 3)
-        spread[chosen] = scores
+            scores = _scores(chosen(model(**inputs).logits).float() / temperature, chosen(labels))
+        spread = scores.new_zeros(labels.numel(), 3).index_copy(0, places, scores).view(*labels.shape, 3)
         return spread[..., 0], spread[..., 1].detach(), spread[..., 2].detach()
 
     @contextmanager
@@ -87,6 +86,14 @@ class TokenScorer:
         except (RuntimeError, IndexError, ValueError):
             return False
         return bool(logits.shape == () and logits == marker)
+
+
+def _labelled(labels: torch.Tensor) -> tuple[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]]:
+    """Where the labels are, and a function that takes those places. Counting them makes the host wait for a GPU, so
+    it is done once, before the model has queued any work.
+    """
+    places = (labels != IGNORED).flatten().nonzero()[:, 0]
+    return places, lambda values: values.flatten(0, 1).index_select(0, places)
 
 
 def _scores(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
