@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from numba import njit
 
+from nbtrain.engines.widedeep.prefetch import AHEAD, prefetch
+
 SHOW, CLICK, AGE, WEIGHTS = 0, 1, 2, 3
 DEFAULT_LR = {"adagrad": 0.05, "adam": 0.002, "ftrl": 0.05}
 EPSILON = 1e-8
@@ -23,6 +25,7 @@ def adagrad(table: Any, rows: Any, gradients: Any, lr: float) -> None:
     """One accumulator for the wide weight and one for the whole vector."""
     width = gradients.shape[1]
     for number, index in enumerate(rows):
+        prefetch(table, rows[min(number + AHEAD, len(rows) - 1)])
         squares = np.float32(0)
         for at in range(1, width):
             squares += gradients[number, at] ** 2
@@ -39,6 +42,7 @@ def adam(table: Any, rows: Any, gradients: Any, lr: float) -> None:
     """Without bias correction, since rows have no common step count."""
     width = gradients.shape[1]
     for number, index in enumerate(rows):
+        prefetch(table, rows[min(number + AHEAD, len(rows) - 1)])
         row = table[index]
         for at in range(width):
             gradient, mean, square = gradients[number, at], WEIGHTS + width + at, WEIGHTS + 2 * width + at
@@ -52,6 +56,7 @@ def ftrl(table: Any, rows: Any, gradients: Any, lr: float) -> None:
     """FTRL-proximal with `lr` as its alpha. The vector has no L1 term: at zero it would get no gradient to leave by."""
     width = gradients.shape[1]
     for number, index in enumerate(rows):
+        prefetch(table, rows[min(number + AHEAD, len(rows) - 1)])
         row = table[index]
         for at in range(width):
             gradient, z, n = gradients[number, at], WEIGHTS + width + at, WEIGHTS + 2 * width + at

@@ -1,6 +1,7 @@
 """Data is encoded once into parts on disk, and streamed from there. Memory does not grow with its rows."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -96,19 +97,31 @@ def encode_source(source: Source, schema: Schema, hints: ReadHints, folder: Path
 
 
 def _encode_share(source: Source, schema: Schema, hints: ReadHints, folder: Path, context: Context) -> dict[str, int]:
+    """Each chunk is encoded on a second thread while the next is read."""
+    sizes: dict[str, int] = {}
+    with ThreadPoolExecutor(1) as encoder:
+        encoding = encoder.submit(lambda: None)
+        for name, chunk, file_name in _own_chunks(source, schema, hints, context):
+            encoding.result()
+            encoding = encoder.submit(_write_part, folder / name, chunk, schema, file_name)
+            sizes[name] = len(chunk)
+            context.report.progress("Reading", done=sum(sizes.values()) * context.world_size, unit="rows")
+        encoding.result()
+    return sizes
+
+
+def _own_chunks(
+    source: Source, schema: Schema, hints: ReadHints, context: Context
+) -> Iterator[tuple[str, pd.DataFrame, str]]:
+    """Each with the names of its part and its file."""
     files = [Source(str(path), paths=(path,)) for path in source.paths] or [source]
     by_file = len(files) >= context.world_size
-    sizes: dict[str, int] = {}
     for file_number, file in enumerate(files):
         if (by_file and file_number % context.world_size != context.rank) or (len(files) > 1 and not file.size):
             continue
         for number, chunk in enumerate(aligned_chunks(file, schema, hints, labelled=True)):
             if by_file or (file_number + number) % context.world_size == context.rank:
-                name = f"{file_number:06}-{number:06}"
-                _write_part(folder / name, chunk, schema, file.name)
-                sizes[name] = len(chunk)
-                context.report.progress("Reading", done=sum(sizes.values()) * context.world_size, unit="rows")
-    return sizes
+                yield f"{file_number:06}-{number:06}", chunk, file.name
 
 
 def _write_part(path: Path, chunk: pd.DataFrame, schema: Schema, source: str) -> None:

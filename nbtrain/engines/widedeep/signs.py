@@ -44,7 +44,7 @@ def mix(value: Any) -> Any:
     return value ^ (value >> np.uint64(31))
 
 
-@njit(cache=True)
+@njit(cache=True, nogil=True)
 def _hash_texts(prefix: Any, offsets: Any, data: Any) -> Any:
     start = _FNV_BASIS
     for byte in prefix:
@@ -161,14 +161,16 @@ def encode(frame: pd.DataFrame, schema: Schema) -> Rows:
                 f"{slot.name}. Shorten the list."
             )
     used = [cells[slot.name] for slot in schema.used]
+    dense = np.array(numbers, np.float32).reshape(len(numbers), len(frame)).T.copy()
+    if all(len(signs) == len(frame) for _, signs in used):  # No lists, as is usual.
+        flat = np.array([signs for _, signs in used]).T.ravel()
+        return Rows(np.ones((len(frame), len(used)), np.uint16), flat, dense)
     all_counts = np.stack([counts for counts, _ in used], axis=1)
     starts = (np.cumsum(all_counts) - all_counts.ravel()).reshape(all_counts.shape)
     flat = np.empty(all_counts.sum(), np.uint64)
     for number, (counts, signs) in enumerate(used):
         _place(signs, starts[:, number], counts, flat)
-    return Rows(
-        all_counts.astype(np.uint16), flat, np.array(numbers, np.float32).reshape(len(numbers), len(frame)).T.copy()
-    )
+    return Rows(all_counts.astype(np.uint16), flat, dense)
 
 
 @njit(cache=True)

@@ -10,20 +10,28 @@ import pyarrow.parquet as pq
 from numba import njit
 
 from nbtrain.engines.widedeep.optimizers import AGE, CLICK, SHOW, UPDATES, WEIGHTS, state_size
+from nbtrain.engines.widedeep.prefetch import AHEAD, prefetch
 from nbtrain.engines.widedeep.signs import mix
 
 INITIAL_SCALE = 0.01
 _EMPTY = -1
 _MOST_LOAD, _GROWTH = 0.7, 1.2
 _BLOCK_ROWS = 1 << 16
+_CACHED_ROWS = 2048
+"""So few that they are still in the processor's cache for a second pass."""
 _EXPORT = "table.parquet"
+
+
+@njit(cache=True, inline="always")
+def _home(index: Any, sign: Any) -> Any:
+    # Mixed again, because the signs of one rank share their remainder.
+    return np.int64(mix(sign) >> np.uint64(1)) & (len(index) - 1)
 
 
 @njit(cache=True, inline="always")
 def _find(index: Any, keys: Any, sign: Any) -> Any:
     """The place in the index that holds the sign, or the empty one where it would go."""
-    # Mixed again, because the signs of one rank share their remainder.
-    place = np.int64(mix(sign) >> np.uint64(1)) & (len(index) - 1)
+    place = _home(index, sign)
     while index[place] != _EMPTY and keys[index[place]] != sign:
         place = (place + 1) & (len(index) - 1)
     return place
@@ -33,6 +41,11 @@ def _find(index: Any, keys: Any, sign: Any) -> Any:
 def _look_up(index: Any, keys: Any, size: int, signs: Any, add: bool) -> Any:
     rows = np.empty(len(signs), np.int64)
     for number, sign in enumerate(signs):
+        if number + 2 * AHEAD < len(signs):
+            prefetch(index, _home(index, signs[number + 2 * AHEAD]))
+            soon = _home(index, signs[number + AHEAD])
+            prefetch(keys, index[soon])
+            prefetch(keys, index[(soon + 1) & (len(index) - 1)])
         place = _find(index, keys, sign)
         if add and index[place] == _EMPTY:
             index[place], keys[size] = size, sign
@@ -44,16 +57,21 @@ def _look_up(index: Any, keys: Any, size: int, signs: Any, add: bool) -> Any:
 @njit(cache=True)
 def _fill_index(index: Any, keys: Any, size: int) -> None:
     for row in range(size):
-        index[_find(index, keys, keys[row])] = row
+        prefetch(index, _home(index, keys[min(row + AHEAD, size - 1)]))
+        place = _home(index, keys[row])
+        while index[place] != _EMPTY:  # The keys differ, so there is no need to compare them.
+            place = (place + 1) & (len(index) - 1)
+        index[place] = row
 
 
 @njit(cache=True)
 def _initialise(table: Any, keys: Any, first: int, end: int, width: int, seed: Any) -> None:
     """A vector depends on its sign and the seed alone, and so not on which rank owns it."""
+    salts = np.array([mix(seed + np.uint64(at)) for at in range(width)], np.uint64)
+    table[first:end] = 0
     for row in range(first, end):
-        table[row] = 0
         for at in range(1, width):
-            uniform = (mix(keys[row] + mix(seed + np.uint64(at))) >> np.uint64(11)) / 2.0**53
+            uniform = np.int64(mix(keys[row] + salts[at]) >> np.uint64(11)) * 2.0**-53
             table[row, WEIGHTS + at] = (2 * uniform - 1) * INITIAL_SCALE
 
 
@@ -61,6 +79,7 @@ def _initialise(table: Any, keys: Any, first: int, end: int, width: int, seed: A
 def _weights(table: Any, rows: Any, width: int) -> Any:
     weights = np.zeros((len(rows), width), np.float32)
     for number, row in enumerate(rows):
+        prefetch(table, rows[min(number + AHEAD, len(rows) - 1)])
         for at in range(width if row != _EMPTY else 0):
             weights[number, at] = table[row, WEIGHTS + at]
     return weights
@@ -131,8 +150,10 @@ class SignTable:
 
     def push(self, rows: np.ndarray, updates: np.ndarray, lr: float) -> None:
         """`updates` has each distinct row's gradient, then its shows and clicks."""
-        UPDATES[self.optimizer](self._rows, rows, updates[:, : self.width], lr)
-        _count(self._rows, rows, updates[:, self.width :])
+        for start in range(0, len(rows), _CACHED_ROWS):
+            block = slice(start, start + _CACHED_ROWS)
+            UPDATES[self.optimizer](self._rows, rows[block], updates[block, : self.width], lr)
+            _count(self._rows, rows[block], updates[block, self.width :])
 
     def age(self, decay: float, min_show: float, max_age: int | None) -> int:
         """End a pass over the data: evict the rare and the stale, and decay the rest. Returns how many went."""
