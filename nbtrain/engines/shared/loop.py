@@ -31,6 +31,8 @@ def fit(job: Job, options: TrainerOptions, context: Context, device: torch.devic
         trainer.callback_handler.on_train_end(trainer.args, trainer.state, trainer.control)
     finally:
         unset_hf_deepspeed_config()
+        if course.trainer.clipper:
+            course.trainer.clipper.close()
     return course.outcome()
 
 

@@ -10,6 +10,7 @@ from transformers import PrinterCallback, Trainer
 
 from nbtrain.core.errors import InputError
 from nbtrain.engines.context import Context
+from nbtrain.engines.shared.clipping import CpuClipper
 from nbtrain.engines.shared.cpu_kernels import quicker_on_cpu
 from nbtrain.engines.shared.job import Batch, Job, on_device
 from nbtrain.engines.shared.models import has_adapter
@@ -40,6 +41,9 @@ class JobTrainer(Trainer):
         self.loss_sum = torch.zeros((), device=arguments.device)
         """This rank's share of the steps' mean losses, since it was last cleared."""
         self.grad_norm: Any = None
+        is_plain = context.world_size == 1 and not (arguments.deepspeed or arguments.torch_compile)
+        may_clip = is_plain and arguments.device.type == "cpu" and arguments.max_grad_norm > 0
+        self.clipper = CpuClipper(job.model) if may_clip else None
 
     def get_train_dataloader(self) -> Iterator[None]:
         return iter(())
@@ -93,6 +97,9 @@ class JobTrainer(Trainer):
         if self.lr_scheduler is None:
             self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer or self.optimizer, self._lr_curve)
         return self.lr_scheduler
+
+    def _clip_grad_norm(self, model: Any) -> Any:
+        return self.clipper.clip(self.args.max_grad_norm) if self.clipper else super()._clip_grad_norm(model)
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
         self.grad_norm = super()._get_grad_norm(model, grad_norm=grad_norm)
