@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+_IMPORT_SECONDS = 10.0
+
 
 def start_child(
     module: str,
@@ -57,6 +59,10 @@ def die_with_parent(clean_up: Callable[[], None] = lambda: None) -> None:
 def collect_rarely() -> None:
     """Importing a framework makes millions of objects, and the usual garbage collection takes a third of that time."""
     gc.set_threshold(200_000, 10, 10)
+    gc.disable()
+    imported = threading.Timer(_IMPORT_SECONDS, gc.enable)
+    imported.daemon = True
+    imported.start()
 
 
 def end_child(child: "subprocess.Popen[bytes]") -> None:
