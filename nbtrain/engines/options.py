@@ -6,10 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from nbtrain.core.errors import InputError
 from nbtrain.core.kinds import Duration, Kind, Number, Switch, Text, Whole
 from nbtrain.core.options import option
 from nbtrain.data.sources import Data, DataOrFraction, ReadHints, Source
+from nbtrain.data.splits import hold_out
 from nbtrain.engines.placement import Hosts, SlurmSettings
 
 RUN_PREFIX = "run:"
@@ -157,6 +161,17 @@ class Options:
     def read_hints(self) -> ReadHints:
         return ReadHints(self.encoding, self.sep, self.header)
 
+    @property
+    def split_column(self) -> str | None:
+        return self.group or self.split_by
+
+    def held_out(
+        self, rows: int, fraction: float, split_values: pd.Series | None, strata: np.ndarray | None = None
+    ) -> np.ndarray:
+        """A mask of the evaluation rows. `split_values` are those of `split_column`, if there is one."""
+        groups, times = (split_values, None) if self.group else (None, split_values)
+        return hold_out(rows, fraction, self.seed, strata=strata, groups=groups, times=times)
+
     def __post_init__(self) -> None:
         if self.data is None:
             raise InputError("Say what to train on: a variable, a file, or a built-in sample such as sample:reviews.")
@@ -166,5 +181,5 @@ class Options:
             object.__setattr__(self, "procs", max(self.slurm.get("gpus", 1), 1))
         if self.group and self.split_by:
             raise InputError("--group and --split-by are two different ways to split. Keep one.")
-        if (self.group or self.split_by) and isinstance(self.eval, Source):
+        if self.split_column and isinstance(self.eval, Source):
             raise InputError("--group and --split-by shape a split of DATA, but --eval names separate data. Keep one.")

@@ -28,6 +28,11 @@ class Evaluation:
     metrics: dict[str, float]
     predictions: pd.DataFrame | None = None
 
+    def with_rows(self) -> dict[str, Any]:
+        """As `run.evaluate` gives it."""
+        assert self.predictions is not None
+        return self.metrics | {"rows": len(self.predictions)}
+
 
 @dataclass
 class Standing:

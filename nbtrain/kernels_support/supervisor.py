@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,13 +16,13 @@ import psutil
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import link_folder, read_json, remove_folder
 from nbtrain.engines.checkpoints import Checkpoints
-from nbtrain.kernels_support import catalog, cluster, environment, failures, gpus, lifeline, mpi, slurm
+from nbtrain.kernels_support import catalog, failures, gpus, slurm
+from nbtrain.kernels_support.crew import Crew
 from nbtrain.kernels_support.event_log import FROM_SCRATCH, EventWriter, read_events
 from nbtrain.kernels_support.folder import ACTIVE, HEARTBEAT_SECONDS, RunFolder, tail
 from nbtrain.kernels_support.glance import glance
 from nbtrain.kernels_support.models import find_model
 
-_WORKER = "nbtrain.kernels_support.worker"
 _POLL_SECONDS = 0.05
 _TERMINATE_SECONDS = 5.0
 
@@ -112,42 +111,20 @@ class Supervisor:
             return
         count = each * max(len(hosts), 1)
         logs = [self.folder.logs / f"{number}-{stage['name']}-rank{rank}.log" for rank in range(count)]
-        children: list[subprocess.Popen[bytes]] = []
-        ranks: list[Any] = []
         # Other machines can reach only the shared file system.
         with tempfile.TemporaryDirectory(
             prefix=".nbtrain-", dir=self.folder.path if hosts else None, ignore_cleanup_errors=True
         ) as scratch:
-            arguments, variables = [str(self.folder.path), stage["name"], device, scratch], environment.anywhere(stage)
-            gpus_held = self.lease.gpus if self.lease else []
+            crew = Crew(stage, [str(self.folder.path), stage["name"], device, scratch], Path(scratch), logs)
             try:
                 if hosts:
-                    if stage["launcher"] == "mpi" and count > 1:
-                        logs = logs[:1] * count
-                        children = [cluster.start_with_mpiexec(_WORKER, arguments, variables, hosts, each, logs[0])]
-                    else:
-                        children = cluster.start_with_torchrun(_WORKER, arguments, variables, hosts, each, logs[::each])
-                        logs = [logs[rank - rank % each] for rank in range(count)]
-                    ranks = [
-                        cluster.RemoteRank(children[rank * len(children) // count], Path(scratch), rank)
-                        for rank in range(count)
-                    ]
-                elif count > 1 and stage["launcher"] == "mpi":
-                    logs = logs[:1] * count
-                    variables |= environment.on_this_machine(None, count, gpus_held, distributed=False)
-                    children = [mpi.start(_WORKER, arguments, variables, logs[0], count)]
-                    ranks = [mpi.Rank(children[0], Path(scratch), rank) for rank in range(count)]
+                    crew.start_on(hosts)
                 else:
-                    distributed = count > 1 or bool(self.options.get("deepspeed"))
-                    for rank, log in enumerate(logs):
-                        own = environment.on_this_machine(rank, count, gpus_held, distributed=distributed)
-                        children.append(lifeline.start_child(_WORKER, arguments, variables | own, log))
-                codes = self._watch(ranks or children, Checkpoints(self.folder.stage(stage["name"]) / "checkpoints"))
+                    held = self.lease.gpus if self.lease else []
+                    crew.start_here(held, deepspeed=bool(self.options.get("deepspeed")))
+                codes = self._watch(crew.ranks, Checkpoints(self.folder.stage(stage["name"]) / "checkpoints"))
             finally:
-                for mpi_rank in () if hosts else ranks:
-                    mpi_rank.kill()
-                for child in children:
-                    lifeline.end_child(child)
+                crew.end()
             records = {
                 rank: record for rank in range(count) if (record := read_json(Path(scratch) / f"failure-{rank}.json"))
             }
@@ -159,7 +136,7 @@ class Supervisor:
             return
         if failures.STOPPED_CODE in codes.values() or not codes:
             raise _Ended("stopped")
-        raise _Ended("failed", failures.explain(codes, records, self.options, tail(logs[min(codes)], 1000)))
+        raise _Ended("failed", failures.explain(codes, records, self.options, tail(crew.logs[min(codes)], 1000)))
 
     def _place(self) -> str:
         """Wait for as many free GPUs as the run has processes. They are kept through all stages."""

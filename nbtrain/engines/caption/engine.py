@@ -63,12 +63,7 @@ class Caption(Engine):
             if not isinstance(source := sources[name], Source):
                 continue
             captions = read_captions(source, options.read_hints, role=role, image=options.image, text=options.text)
-            if (
-                name == "data"
-                and captions.has_splits
-                and options.eval is None
-                and not (options.group or options.split_by)
-            ):
+            if name == "data" and captions.has_splits and options.eval is None and not options.split_column:
                 sources["eval"] = _own_evaluation(source, options.read_hints)
             near = [
                 place for known in filter(None, [changes.get("images")]) for place in (known, str(Path(known).parent))

@@ -77,6 +77,7 @@ class FeatureCache:
             context.report.note(
                 f"Encoding {new:,} of {wanted:,} images once, into {size_text(size)} of cache that later runs share."
             )
+            context.report.progress("Encoding the images", done=0, total=new, unit="images")
         else:
             context.report.note(f"All {wanted:,} images were already encoded in the cache.")
 

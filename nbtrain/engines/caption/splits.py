@@ -9,7 +9,7 @@ import pandas as pd
 from nbtrain.core.errors import InputError, counted
 from nbtrain.data.columns import find_column
 from nbtrain.data.sources import Source
-from nbtrain.data.splits import default_fraction, hold_out, sample_positions
+from nbtrain.data.splits import default_fraction, sample_positions
 from nbtrain.data.tables import Table
 from nbtrain.engines.caption.albums import gather
 from nbtrain.engines.caption.options import CaptionOptions
@@ -47,14 +47,9 @@ def prepare(options: CaptionOptions, findings: Findings) -> Split:
             album = album[~shared]
         split = Split(album, held)
     else:
-        table = Table(options.data.name, album)
-        mask = hold_out(
-            len(album),
-            options.eval or default_fraction(len(album)),
-            options.seed,
-            groups=album[find_column(table, options.group, "--group")] if options.group else None,
-            times=album[find_column(table, options.split_by, "--split-by")] if options.split_by else None,
-        )
+        table, name = Table(options.data.name, album), options.split_column
+        values = album[find_column(table, name, "--group" if options.group else "--split-by")] if name else None
+        mask = options.held_out(len(album), options.eval or default_fraction(len(album)), values)
         split = Split(album[~mask], album[mask])
     if len(split.eval) < 10:
         findings.warnings.append(f"CIDEr means little on {counted(len(split.eval), 'image')}. Give more to --eval.")

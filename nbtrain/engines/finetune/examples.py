@@ -9,7 +9,7 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError
 from nbtrain.data.sources import Source
-from nbtrain.data.splits import default_fraction, hold_out, sample_positions
+from nbtrain.data.splits import default_fraction, sample_positions
 from nbtrain.engines.context import Context
 from nbtrain.engines.corpus import documents
 from nbtrain.engines.findings import Findings
@@ -49,7 +49,7 @@ def _as_lists(chunk: pd.DataFrame) -> pd.DataFrame:
 def corpus_examples(
     task: Language, options: FinetuneOptions, context: Context, findings: Findings
 ) -> tuple[Examples, Examples]:
-    split_column = options.group or options.split_by
+    split_column = options.split_column
     tokens, split_values = _corpus_tokens(task, options.data, options, context, findings, split_column)
     report_lengths(tokens, task, options, findings)
     chosen = sample_positions(len(tokens.lengths), options.limit if options.line_by_line else None, options.seed)
@@ -64,13 +64,7 @@ def corpus_examples(
         fraction = options.eval or min(
             default_fraction(len(chosen)) * trained / max(total, 1), _DEFAULT_EVAL_TOKENS / max(total, 1)
         )
-        mask = hold_out(
-            len(chosen),
-            fraction,
-            options.seed,
-            groups=values if options.group else None,
-            times=values if options.split_by else None,
-        )
+        mask = options.held_out(len(chosen), fraction, values)
         held, chosen = task.corpus_examples(Subset(tokens, chosen[mask]), "The held-out part"), chosen[~mask]
     train = task.corpus_examples(Subset(tokens, chosen), options.data.name)
     if not options.line_by_line:

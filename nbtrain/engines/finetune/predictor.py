@@ -67,9 +67,7 @@ class FinetunePredictor(Predictor):
         return vectors
 
     def evaluate(self, source: Source) -> dict[str, Any]:
-        evaluation = self.evaluation(source)
-        assert evaluation.predictions is not None
-        return evaluation.metrics | {"rows": len(evaluation.predictions)}
+        return self.evaluation(source).with_rows()
 
     def evaluation(self, source: Source) -> Evaluation:
         task = self._task

@@ -11,7 +11,7 @@ from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.data.columns import align, holds_lists, quoted, spread
 from nbtrain.data.labels import UNKNOWN, Labels
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.splits import default_fraction, hold_out, sample_positions
+from nbtrain.data.splits import default_fraction, sample_positions
 from nbtrain.data.tables import Table, glance
 from nbtrain.data.values import is_missing, parse_list, typed
 from nbtrain.engines.findings import Findings, count_rows, warn_of_leak
@@ -114,13 +114,11 @@ def prepare(options: FinetuneOptions, table: Table, findings: Findings, *, thoro
         return None
     rows = rows.iloc[sample_positions(len(rows), options.limit, options.seed)]
     if held is None:
-        mask = hold_out(
+        mask = options.held_out(
             len(rows),
             options.eval if isinstance(options.eval, float) else default_fraction(len(rows)),
-            options.seed,
+            rows[options.split_column] if options.split_column else None,
             strata=Labels.of(rows[spec.label]).ids(rows[spec.label]) if spec.task == "classify" else None,
-            groups=rows[options.group] if options.group else None,
-            times=rows[options.split_by] if options.split_by else None,
         )
         rows, held = rows[~mask], rows[mask]
     findings.train_rows, findings.eval_rows = len(rows), len(held)

@@ -16,7 +16,7 @@ from nbtrain.engines.base import Metrics
 from nbtrain.engines.checkpoints import variant_folder
 from nbtrain.engines.context import Context
 from nbtrain.engines.findings import Findings
-from nbtrain.engines.nmt_compress.engine import ROW, TABLE
+from nbtrain.engines.nmt_compress.engine import ROW, SWAPPED, TABLE
 from nbtrain.engines.nmt_compress.measuring import translated
 from nbtrain.engines.nmt_compress.options import NmtOptions
 from nbtrain.engines.nmt_compress.scoring import Scorer
@@ -53,7 +53,7 @@ def compare_variants(options: NmtOptions, context: Context) -> Metrics:
             "sentences_per_second": speeds[name],
         }
         row["bleu_low"], row["bleu_high"] = scorer.interval(translations)
-        swapped = stages[name] / "swapped"
+        swapped = stages[name] / SWAPPED
         row["bleu_before_recovery"] = (
             scorer.bleu(translated(swapped, sources, device, context)) if swapped.exists() else row["bleu"]
         )

@@ -20,7 +20,7 @@ from nbtrain.engines.nmt_compress.recipes import Recipe
 from nbtrain.engines.nmt_compress.splits import prepare
 from nbtrain.engines.progress import choose_metric
 
-ROW, TABLE = "variant.json", "variants.json"
+ROW, TABLE, SWAPPED = "variant.json", "variants.json", "swapped"
 """A stage's own figures, and the comparison of all."""
 
 _SPREAD = ["codes:32x16", "codes:64x16", "prune:0.8", "int8", "codes:32x16+prune:0.7+int8"]

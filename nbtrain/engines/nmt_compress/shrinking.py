@@ -13,6 +13,7 @@ from nbtrain.engines.base import Metrics
 from nbtrain.engines.context import Context
 from nbtrain.engines.nmt_compress import compact, storage
 from nbtrain.engines.nmt_compress.codes import learn_codes, pack_codes, relative_error
+from nbtrain.engines.nmt_compress.engine import SWAPPED
 from nbtrain.engines.nmt_compress.job import RecoveryJob, sparsity_of
 from nbtrain.engines.nmt_compress.measuring import finish_variant
 from nbtrain.engines.nmt_compress.options import NmtOptions
@@ -25,7 +26,6 @@ from nbtrain.engines.shared.loop import fit
 from nbtrain.engines.shared.ranks import join
 from nbtrain.engines.shared.tokens import Rows
 
-SWAPPED = "swapped"
 """The folder of the variant before any recovery."""
 
 _STEPS_OF_PRETRAINED = 2000

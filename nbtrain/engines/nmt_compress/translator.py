@@ -14,13 +14,13 @@ from transformers import AutoModelForSeq2SeqLM, GenerationConfig
 from nbtrain.core.errors import InputError
 from nbtrain.engines.model_notes import read_notes, write_notes
 from nbtrain.engines.nmt_compress import compact, storage
+from nbtrain.engines.nmt_compress.engine import ENGINE
 from nbtrain.engines.nmt_compress.recipes import Recipe
 from nbtrain.engines.shared import models
 from nbtrain.engines.shared.attention import attention_example, eager_attention
 from nbtrain.engines.shared.batching import batches_by_tokens
 from nbtrain.engines.shared.tokens import padded
 
-ENGINE = "nmt_compress"
 _BATCH_TOKENS, _BATCH_ROWS, _ATTENTION_PIECES = 8000, 512, 40
 
 # The tokenizer never uses what it asks for.
@@ -55,7 +55,7 @@ class Translator:
             )
         if dropout is not None:
             setattr(config, "dropout" if config.model_type == "marian" else "dropout_rate", dropout)
-        spec = Spec(**read_notes(Path(folder), ENGINE) or {"src": "source", "tgt": "target"})
+        spec = Spec(**read_notes(Path(folder), ENGINE.name) or {"src": "source", "tgt": "target"})
         if (Path(folder) / storage.COMPACT).exists():
             model = AutoModelForSeq2SeqLM.from_config(config, dtype="float32")
             model.generation_config = GenerationConfig.from_pretrained(folder)
@@ -76,7 +76,7 @@ class Translator:
             self.model.config.save_pretrained(folder)
             self.model.generation_config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
-        write_notes(folder, ENGINE, dataclasses.asdict(self.spec))
+        write_notes(folder, ENGINE.name, dataclasses.asdict(self.spec))
 
     def copy(self) -> "Translator":
         return Translator(copy.deepcopy(self.model).eval(), self.tokenizer, self.spec)

@@ -18,11 +18,10 @@ from nbtrain.engines.base import Predictor
 from nbtrain.engines.model_notes import read_notes, write_notes
 from nbtrain.engines.nmt_compress import storage
 from nbtrain.engines.nmt_compress.codes import Coded, CodedEmbedding, pack_codes, unpack_codes
+from nbtrain.engines.nmt_compress.engine import ENGINE
 from nbtrain.engines.nmt_compress.recipes import Recipe
 from nbtrain.engines.nmt_compress.vector_files import VECTOR_FORMATS, checked_format, write_vectors
 from nbtrain.engines.nmt_compress.word_map import neighbours
-
-_ENGINE = "nmt_compress"
 
 
 def save_vectors(folder: Path, words: list[str], content: torch.Tensor | Coded, recipe: Recipe) -> None:
@@ -31,13 +30,13 @@ def save_vectors(folder: Path, words: list[str], content: torch.Tensor | Coded, 
     if isinstance(content, Coded):
         stored["packed"] = pack_codes(content.codes, floats.shape[1])
     storage.write(folder, stored, {})
-    write_notes(folder, _ENGINE, {"recipe": recipe.name, "shape": list(floats.shape), "words": words})
+    write_notes(folder, ENGINE.name, {"recipe": recipe.name, "shape": list(floats.shape), "words": words})
 
 
 class VectorPredictor(Predictor):
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        notes, stored = read_notes(folder, _ENGINE), storage.read(folder)[0]
+        notes, stored = read_notes(folder, ENGINE.name), storage.read(folder)[0]
         assert notes
         floats = storage.unpack("vectors", stored, torch.Size(notes["shape"]))
         self._folder, self._packed, self.words = folder, stored.get("packed"), notes["words"]

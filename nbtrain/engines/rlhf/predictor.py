@@ -48,9 +48,7 @@ class _DialoguePredictor(Predictor):
         raise NotImplementedError
 
     def evaluate(self, source: Source) -> dict[str, Any]:
-        evaluation = self.judge([record for record in self._rows(source)[1] if record])
-        assert evaluation.predictions is not None
-        return evaluation.metrics | {"rows": len(evaluation.predictions)}
+        return self.judge([record for record in self._rows(source)[1] if record]).with_rows()
 
     @torch.no_grad()
     def embed(self, source: Source) -> np.ndarray:

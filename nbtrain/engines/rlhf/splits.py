@@ -52,7 +52,7 @@ def read(
     is_main = source is options.data
     if not is_main:  # Other data may have its own shape, as the saved splits do.
         named = Shape(*(name and match_column(table.frame, name) for name in dataclasses.astuple(named)))
-    keep = [find_column(table, name, "the split") for name in (options.group, options.split_by) if name and is_main]
+    keep = [find_column(table, options.split_column, "the split")] if options.split_column and is_main else []
     records, dropped = read_records(table, recognise(table, named), markers_of(options), keep)
     records, unfit = fits(records) if fits else (records, {})
     findings.notes += table.notes
@@ -143,17 +143,9 @@ def _divide(records: list[Record], options: RlhfOptions) -> tuple[list[Record], 
 
 def _hold_out(records: list[Record], options: RlhfOptions) -> np.ndarray:
     fraction = options.eval if isinstance(options.eval, float) else min(0.1, _MOST_HELD_OUT / len(records))
-    if options.group or options.split_by:
-        values = pd.Series(
-            [next(iter(record.columns.values())) for record in records], name=options.group or options.split_by
-        )
-        return hold_out(
-            len(records),
-            fraction,
-            options.seed,
-            groups=values if options.group else None,
-            times=values if options.split_by else None,
-        )
+    if options.split_column:
+        values = pd.Series([next(iter(record.columns.values())) for record in records], name=options.split_column)
+        return options.held_out(len(records), fraction, values)
     # Dialogues that open alike are mostly parts of one conversation, and stay on one side.
     openings = [_openings(record) for record in records]
     groups = pd.Series([keys[0] for keys in openings], name="prompt")

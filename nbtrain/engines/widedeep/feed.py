@@ -157,16 +157,10 @@ def split(parts: list[Part], held_parts: list[Part] | None, options: WideDeepOpt
 
 def _split_by_column(options: WideDeepOptions, fraction: float) -> np.ndarray | None:
     """Groups and times need the whole of their column, and that column alone."""
-    if not (name := options.group or options.split_by):
+    if not (name := options.split_column):
         return None
     chunks = (
         chunk[find_column(Table(options.data.name, chunk), name, "the split")] for chunk in reader_of(options).chunks()
     )
     values = pd.concat(chunks)
-    return hold_out(
-        len(values),
-        fraction,
-        options.seed,
-        groups=values if options.group else None,
-        times=values if options.split_by else None,
-    )
+    return options.held_out(len(values), fraction, values)

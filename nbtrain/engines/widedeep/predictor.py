@@ -52,9 +52,7 @@ class WideDeepPredictor(Predictor):
         return np.concatenate([np.zeros((0, width), np.float32), *vectors])
 
     def evaluate(self, source: Source) -> dict[str, Any]:
-        evaluation = self.evaluation(source)
-        assert evaluation.predictions is not None
-        return evaluation.metrics | {"rows": len(evaluation.predictions)}
+        return self.evaluation(source).with_rows()
 
     def evaluation(self, source: Source) -> Evaluation:
         scored = [
