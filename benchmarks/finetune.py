@@ -84,15 +84,18 @@ def speed() -> None:
 
     files = [Path(os.environ["NBTRAIN_DIR"], f".{name}.parquet") for name in ("train", "dev")]
     train, held = (pd.read_csv(SETS / f"sst2/{name}.tsv", sep="\t", quoting=3) for name in ("train", "dev"))
-    train = train.sample(6400, random_state=0)
+    train = train.sample(12_800, random_state=0)
     for frame, path in zip((train, held), files, strict=True):
         frame[["sentence", "label"]].to_parquet(path, index=False)
     given = {"eval": files[1], "model": TINY_BERT, "epochs": 1, "lr": 3e-4, "eval_every": 999, "fresh": True}
     peers = {
-        "Trainer with per-batch padding": (lambda: peer_turn("plain_trainer.py", "pad", TINY_BERT, *files), 2.0),
-        "Trainer padding to 128": (lambda: peer_turn("plain_trainer.py", "pad128", TINY_BERT, *files), 6.0),
+        "Trainer with per-batch padding": (
+            lambda seed: peer_turn("plain_trainer.py", seed, "pad", TINY_BERT, *files),
+            2.0,
+        ),
+        "Trainer padding to 128": (lambda seed: peer_turn("plain_trainer.py", seed, "pad128", TINY_BERT, *files), 6.0),
     }
-    rate = race(lambda: our_turn(nbtrain.finetune(files[0], **given), "accuracy"), peers, "accuracy")
+    rate = race(lambda seed: our_turn(nbtrain.finetune(files[0], seed=seed, **given), "accuracy"), peers, "accuracy")
     tokens = statistics.mean(
         map(len, transformers.AutoTokenizer.from_pretrained(TINY_BERT)(train["sentence"].tolist())["input_ids"])
     )

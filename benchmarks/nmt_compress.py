@@ -103,14 +103,16 @@ def speed() -> None:
         pd.DataFrame(sides).to_parquet(path)
     runs = []
 
-    def ours() -> Turn:
+    def ours(seed: int) -> Turn:
         runs.append(
-            nbtrain.nmt_compress(files[0], eval=files[1], epochs=1, eval_every=999, compress="none", fresh=True)
+            nbtrain.nmt_compress(
+                files[0], eval=files[1], epochs=1, eval_every=999, compress="none", seed=seed, fresh=True
+            )
         )
         return our_turn(runs[-1], "loss")
 
-    def theirs() -> Turn:
-        return peer_turn("plain_trainer.py", "translate", runs[-1].path / "stages/base/start", *files)
+    def theirs(seed: int) -> Turn:
+        return peer_turn("plain_trainer.py", seed, "translate", runs[-1].path / "stages/base/start", *files)
 
     rate = race(ours, {"Seq2SeqTrainer": (theirs, 1.5)}, "loss")
     tokenizer = transformers.AutoTokenizer.from_pretrained(runs[-1].path / "stages/base/start")

@@ -78,16 +78,25 @@ def _race(stage: str, data: Any, least: float, quality: str, reward: Any = "", *
     """Both sides train the same rows in equal batches, in the same precision and without dropout."""
     runs = []
 
-    def ours() -> Turn:
+    def ours(seed: int) -> Turn:
         runs.append(
-            nbtrain.rlhf(data, stages=stage, model=GPT2, eval_every=999, fresh=True, reward=reward or None, **given)
+            nbtrain.rlhf(
+                data, stages=stage, model=GPT2, eval_every=999, seed=seed, fresh=True, reward=reward or None, **given
+            )
         )
         return our_turn(runs[-1], quality, given.get("episodes"))
 
-    def theirs() -> Turn:
+    def theirs(seed: int) -> Turn:
         run = runs[-1]
         return peer_turn(
-            "trl_trainers.py", stage, run.path / "stages" / stage, GPT2, run.options["precision"], given["lr"], reward
+            "trl_trainers.py",
+            seed,
+            stage,
+            run.path / "stages" / stage,
+            GPT2,
+            run.options["precision"],
+            given["lr"],
+            reward,
         )
 
     return race(ours, {"TRL": (theirs, least)}, quality), runs[-1]
@@ -102,8 +111,8 @@ def _dialogues(rows: int) -> pd.DataFrame:
 def sft_speed() -> None:
     import transformers
 
-    data = _dialogues(80)
-    rate, run = _race("sft", data, 4, "loss", eval=0.2, epochs=1, batch_size=8, lr=5e-5)
+    data = _dialogues(160)
+    rate, run = _race("sft", data, 4, "loss", eval=0.1, epochs=1, batch_size=8, lr=5e-5)
     tokens = statistics.mean(
         map(len, transformers.AutoTokenizer.from_pretrained(GPT2)(data["chosen"].tolist())["input_ids"])
     )
@@ -111,11 +120,11 @@ def sft_speed() -> None:
 
 
 def rm_speed() -> None:
-    _race("rm", _dialogues(40), 1.5, "loss", eval=0.2, epochs=1, batch_size=8, lr=2e-5)
+    _race("rm", _dialogues(80), 1.5, "loss", eval=0.2, epochs=1, batch_size=8, lr=2e-5)
 
 
 def dpo_speed() -> None:
-    _race("dpo", _dialogues(40), 1.5, "loss", eval=0.2, epochs=1, batch_size=8, lr=1e-5)
+    _race("dpo", _dialogues(60), 1.5, "loss", eval=0.2, epochs=1, batch_size=8, lr=1e-5)
 
 
 def ppo_speed() -> None:
@@ -131,7 +140,9 @@ def ppo_speed() -> None:
     prompts = (
         pd.read_csv(DATA / "finetune/sst2/dev.tsv", sep="\t", quoting=3)["sentence"].str.split().str[:6].str.join(" ")
     )
-    _race("ppo", prompts[:112], 2, "reward", folder, eval=1 / 7, episodes=96, batch_size=16, max_new_tokens=16, lr=1e-5)
+    _race(
+        "ppo", prompts[:80], 2, "train_reward", folder, eval=0.2, episodes=64, batch_size=16, max_new_tokens=16, lr=1e-5
+    )
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,10 @@ from typing import Any
 import psutil
 from common import TURNS, report, report_ratio
 
-from nbtrain.kernels_support.event_log import EventReader
+from nbtrain.kernels_support.event_log import read_events
 
 PEER_PACKAGES = Path(os.environ.get("NBTRAIN_PEERS") or Path(__file__).parents[1] / ".venv-peers")
+_PREPARING = ("Scoring with the reference", "Encoding the images")
 
 
 @dataclass
@@ -37,22 +38,28 @@ def training_seconds(events: list[dict[str, Any]]) -> float:
     return float(times[-1] - times[0])
 
 
-def our_turn(run: Any, quality: str, amount: float | None = None) -> Turn:
+def follow(run: Any) -> tuple[list[dict[str, Any]], int]:
+    """Wait for a run. Returns its events and its worker's peak memory."""
     peak = 0
     while run.status in ("queued", "running"):
         for pid in run._folder.state().get("workers", ()):
             peak = max(peak, _memory(pid))
-        time.sleep(0.2)
-    events = list(EventReader(run.path / "events.jsonl").new_events())
+        time.sleep(0.1)
+    return read_events(run.wait().path / "events.jsonl"), peak
+
+
+def our_turn(run: Any, quality: str, amount: float | None = None) -> Turn:
+    events, peak = follow(run)
     seconds = training_seconds(events)
-    # DPO scores every pair with the reference before step 0, which a peer does during its steps.
-    if scoring := [event["time"] for event in events if event.get("phase") == "Scoring with the reference"]:
-        seconds += next(event["time"] for event in events if event["kind"] == "metrics") - scoring[0]
+    # We do this before step 0, and a peer does it during its steps.
+    if early := [event["time"] for event in events if event.get("phase") in _PREPARING]:
+        seconds += next(event["time"] for event in events if event.get("phase") == "Evaluating") - early[0]
     rate = (amount or run.metrics["train_rows"]) / seconds
     return Turn(rate, run.history[quality].dropna().iloc[-1], peak)
 
 
-def peer_turn(script: str, *arguments: Any) -> Turn:
+def peer_turn(script: str, seed: int, *arguments: Any) -> Turn:
+    """The script's last line of JSON has its `rate` and its `quality`."""
     if script.startswith("trl") and not PEER_PACKAGES.exists():
         subprocess.run(
             [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", PEER_PACKAGES, "trl==1.10.0"],
@@ -60,13 +67,11 @@ def peer_turn(script: str, *arguments: Any) -> Turn:
         )
     output, peak = Path(os.environ["NBTRAIN_DIR"], ".peer.log"), 0
     command = [sys.executable, Path(__file__).parent / "peers" / script, *map(str, arguments)]
-    with (
-        output.open("w") as log,
-        subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(PEER_PACKAGES)}, stdout=log, stderr=log) as peer,
-    ):
+    variables = os.environ | {"PYTHONPATH": str(PEER_PACKAGES), "SEED": str(seed)}
+    with output.open("w") as log, subprocess.Popen(command, env=variables, stdout=log, stderr=log) as peer:
         while peer.poll() is None:
             peak = max(peak, _memory(peer.pid))
-            time.sleep(0.2)
+            time.sleep(0.1)
     if peer.returncode:
         sys.exit(f"{script} failed:\n{output.read_text()[-2000:]}")
     return Turn(
@@ -75,17 +80,17 @@ def peer_turn(script: str, *arguments: Any) -> Turn:
     )
 
 
-def race(ours: Callable[[], Turn], peers: Mapping[str, tuple[Callable[[], Turn], float]], quality: str) -> float:
-    """`peers` have their target ratios. Returns our median rate."""
+def race(
+    ours: Callable[[int], Turn], peers: Mapping[str, tuple[Callable[[int], Turn], float | None]], quality: str
+) -> float:
+    """Each turn has its own seed, which every side is given. `peers` have their target ratios. Returns our rate."""
     sides = {"ours": ours} | {name: turn for name, (turn, _) in peers.items()}
-    rounds = [{name: turn() for name, turn in sides.items()} for _ in range(TURNS)]
+    rounds = [{name: turn(seed) for name, turn in sides.items()} for seed in range(TURNS)]
     for name in sides:
-        medians = [
-            statistics.median(getattr(turns[name], field) for turns in rounds)
-            for field in ("rate", "quality", "peak_bytes")
-        ]
+        rates, qualities, peaks = zip(*(astuple(turns[name]) for turns in rounds), strict=True)
         print(
-            f"  {name}: {medians[0]:,.2f} a second, {quality} {medians[1]:.3f}, peak memory {medians[2] / 1e9:.2f} GB"
+            f"  {name}: {statistics.median(rates):,.2f} a second, peak memory {max(peaks) / 1e9:.2f} GB, "
+            f"{quality} {statistics.mean(qualities):.3f} ({min(qualities):.3f} to {max(qualities):.3f})"
         )
     for name, (_, least) in peers.items():
         report_ratio(

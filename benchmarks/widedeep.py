@@ -1,23 +1,22 @@
 """%widedeep: quality on public data, speed from files beside Keras and PyTorch, and memory per sign."""
 
 import os
-import subprocess
-import sys
+import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
-import psutil
 from common import DATA, main, report
-from side_by_side import report_share_of_peak
+from side_by_side import Turn, follow, peer_turn, race, report_share_of_peak
 
 import nbtrain
 from nbtrain.data.sources import ReadHints, to_source
 from nbtrain.engines.context import Context
 from nbtrain.engines.widedeep.parts import encode_source
 from nbtrain.engines.widedeep.schema import Schema
-from nbtrain.kernels_support.event_log import read_events
 
 SETS = DATA / "widedeep"
 
@@ -42,7 +41,7 @@ def criteo() -> None:
 
 def _write_ids(rows: int, slots: int, ids: int) -> tuple[Path, Path]:
     random, folder = np.random.default_rng(0), Path(os.environ["NBTRAIN_DIR"])
-    for name, count in (("train.csv", rows), ("eval.csv", 1000)):
+    for name, count in (("train.csv", rows), ("eval.csv", 5000)):
         for start in range(0, count, 100_000):
             frame = pd.DataFrame(random.integers(ids, size=(min(count - start, 100_000), slots))).add_suffix("_id")
             frame["label"] = (frame["0_id"] % 2 == 0) ^ (random.random(len(frame)) < 0.2)
@@ -51,29 +50,35 @@ def _write_ids(rows: int, slots: int, ids: int) -> tuple[Path, Path]:
 
 
 def _speed(slots: int, ids: int, batch: int, rows: int, least: float) -> None:
-    """Seconds a row for reading plus seconds a row for training. Imports, compiling and evaluation are left out on
-    all sides.
-    """
+    """Reading and one epoch. Imports, compiling and evaluation are left out on all sides."""
     train, held = _write_ids(rows, slots, ids)
-    run = nbtrain.widedeep(train, eval=held, batch_size=batch, epochs=1, eval_every=10**9).wait()
+
+    def ours(seed: int) -> Turn:
+        run = nbtrain.widedeep(train, eval=held, batch_size=batch, epochs=1, eval_every=10**9, seed=seed, fresh=True)
+        events, peak = follow(run)
+        steps = [event for event in events if "train_logloss" in event.get("values", {})]
+        per_step = (steps[-1]["time"] - steps[0]["time"]) / (steps[-1]["step"] - steps[0]["step"])
+        return Turn(1 / (_reading_seconds(run, train, held) / rows + per_step / batch), run.metrics["auc"], peak)
+
+    def peer(name: str) -> Callable[[int], Turn]:
+        return lambda seed: peer_turn("embeddings.py", seed, name, train, held, ids, batch)
+
+    rate = race(ours, {"Keras": (peer("keras"), least), "PyTorch": (peer("torch"), 1.2 if slots > 4 else None)}, "AUC")
+    report_share_of_peak(rate * 6 * (8 * slots * 512 + 512 * 256 + 256 * 256), "fp32")
+
+
+def _reading_seconds(run: Any, train: Path, warm_up: Path) -> float:
     schema = Schema.load(run.path / "stages/train/models/model")
-    for name, source in (("warm-up", held), ("timed", train)):
-        began = time.perf_counter()
-        encode_source(to_source(source), schema, ReadHints(), train.with_name(name), Context(train.with_name("stage")))
-    per_row = (time.perf_counter() - began) / rows
-    steps = [event for event in read_events(run.path / "events.jsonl") if "train_logloss" in event.get("values", {})]
-    per_row += (steps[-1]["time"] - steps[0]["time"]) / ((steps[-1]["step"] - steps[0]["step"]) * batch)
-    report("rows per second", 1 / per_row)
-    report_share_of_peak(6 * (8 * slots * 512 + 512 * 256 + 256 * 256) / per_row, "fp32")
-    for peer, target in (("keras", least), ("torch", 1.2 if slots > 4 else None)):
-        command = [sys.executable, Path(__file__).parent / "peers/embeddings.py", peer, train, str(ids), str(batch)]
-        theirs = float(subprocess.run(command, check=True, capture_output=True).stdout.split()[-1])
-        report(f"{peer}'s", theirs)
-        report(f"ratio to {peer}", 1 / per_row / theirs, least=target)
+    for source in (warm_up, train):
+        with tempfile.TemporaryDirectory(dir=train.parent) as scratch:
+            began = time.perf_counter()
+            encode_source(to_source(source), schema, ReadHints(), Path(scratch, "parts"), Context(Path(scratch)))
+            seconds = time.perf_counter() - began
+    return seconds
 
 
 def speed_small() -> None:
-    _speed(slots=4, ids=2**16, batch=32, rows=200_000, least=4)
+    _speed(slots=4, ids=2**16, batch=32, rows=100_000, least=4)
 
 
 def speed_large() -> None:
@@ -89,15 +94,7 @@ def memory() -> None:
         run = nbtrain.widedeep(
             train, eval=held, categorical=slots, hidden_size=[16], batch_size=1024, epochs=1, eval_every=10**9
         )
-        peak = 0
-        while run.status == "running":
-            for pid in run._folder.state().get("workers", ()):
-                try:
-                    peak = max(peak, psutil.Process(pid).memory_info().rss)
-                except psutil.NoSuchProcess:
-                    continue
-            time.sleep(0.05)
-        peaks.append(peak)
+        peaks.append(follow(run)[1])
     report("signs", run.metrics["signs"], least=20_000_000)
     report("bytes a sign, at the peak of training and saving", (peaks[1] - peaks[0]) / run.metrics["signs"], most=120)
     report(

@@ -1,6 +1,7 @@
-"""transformers' trainers as tutorials use them. The last line of output is JSON with `rate` and `quality`."""
+"""transformers' trainers as tutorials use them."""
 
 import json
+import os
 import sys
 import tempfile
 
@@ -8,13 +9,14 @@ import pandas as pd
 import transformers
 
 kind, model, train_file, eval_file = sys.argv[1:]
+transformers.set_seed(seed := int(os.environ["SEED"]))
 tokenizer, (train, held) = (
     transformers.AutoTokenizer.from_pretrained(model),
     map(pd.read_parquet, (train_file, eval_file)),
 )
 
 with tempfile.TemporaryDirectory() as scratch:
-    quiet = {"output_dir": scratch, "num_train_epochs": 1, "save_strategy": "no", "disable_tqdm": True}
+    quiet = {"output_dir": scratch, "num_train_epochs": 1, "save_strategy": "no", "disable_tqdm": True, "seed": seed}
     if kind == "translate":
         rows = [
             [tokenizer(source, text_target=target) for source, target in frame.to_numpy()] for frame in (train, held)

@@ -1,6 +1,7 @@
-"""TRL's trainers on a split that nbtrain saved. The last line of output is JSON with `rate` and `quality`."""
+"""TRL's trainers on a split that nbtrain saved."""
 
 import json
+import os
 import sys
 import tempfile
 import time
@@ -14,6 +15,7 @@ import trl
 
 NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 stage, folder, model, precision, lr = sys.argv[1:6]
+transformers.set_seed(seed := int(os.environ["SEED"]))
 
 
 def texts(name: str) -> list[dict[str, str]]:
@@ -33,12 +35,12 @@ def ppo(settings: dict[str, Any]) -> tuple[float, float]:
     data = datasets.Dataset.from_dict({"input_ids": tokenizer(prompts)["input_ids"]})
     policy, reference = (transformers.AutoModelForCausalLM.from_pretrained(model) for _ in range(2))
     reward, value = (transformers.AutoModelForSequenceClassification.from_pretrained(sys.argv[6]) for _ in range(2))
-    settings |= {"per_device_train_batch_size": 16, "total_episodes": 96, "num_sample_generations": 0}
+    settings |= {"per_device_train_batch_size": 16, "total_episodes": len(prompts), "num_sample_generations": 0}
     config = PPOConfig(**settings, num_ppo_epochs=2, response_length=16, temperature=1.0)
     trainer = PPOTrainer(config, tokenizer, policy, reference, reward, data, value, eval_dataset=data)
     began = time.perf_counter()
     trainer.train()
-    return 96 / (time.perf_counter() - began), trainer.state.log_history[-1]["objective/scores"]
+    return len(prompts) / (time.perf_counter() - began), trainer.state.log_history[-1]["objective/scores"]
 
 
 def supervised(settings: dict[str, Any]) -> tuple[float, float]:
@@ -64,7 +66,7 @@ with tempfile.TemporaryDirectory() as scratch:
     shared = {
         "output_dir": scratch, "per_device_train_batch_size": 8, "num_train_epochs": 1, "learning_rate": float(lr),
         "bf16": precision == "bf16", "use_cpu": not torch.cuda.is_available(), "gradient_checkpointing": False,
-        "save_strategy": "no", "disable_tqdm": True,
+        "save_strategy": "no", "disable_tqdm": True, "seed": seed,
     }  # fmt: skip
     rate, quality = (ppo if stage == "ppo" else supervised)(shared)
 print(json.dumps({"rate": rate, "quality": quality}))
