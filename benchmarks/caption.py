@@ -49,7 +49,7 @@ def cache() -> None:
     def ours(seed: int) -> Turn:
         shutil.rmtree(Path(os.environ["NBTRAIN_DIR"], ".cache/features"), ignore_errors=True)
         runs.append(nbtrain.caption(train, eval=held, decoder="lstm", epochs=3, eval_every=999, seed=seed, fresh=True))
-        return our_turn(runs[-1], "loss", 3 * 5 * 128)
+        return our_turn(runs[-1], "loss", 3 * 5 * 128, "Encoding the images")
 
     def theirs(seed: int) -> Turn:
         words = runs[-1].path / "stages/train/models/model/vocabulary.json"

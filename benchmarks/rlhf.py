@@ -84,7 +84,9 @@ def _race(stage: str, data: Any, least: float, quality: str, reward: Any = "", *
                 data, stages=stage, model=GPT2, eval_every=999, seed=seed, fresh=True, reward=reward or None, **given
             )
         )
-        return our_turn(runs[-1], quality, given.get("episodes"))
+        return our_turn(
+            runs[-1], quality, given.get("episodes"), "Scoring with the reference" if stage == "dpo" else None
+        )
 
     def theirs(seed: int) -> Turn:
         run = runs[-1]

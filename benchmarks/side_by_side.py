@@ -15,10 +15,9 @@ from typing import Any
 import psutil
 from common import TURNS, report, report_ratio
 
-from nbtrain.kernels_support.event_log import read_events
+from nbtrain.kernels_support.event_log import EventReader
 
 PEER_PACKAGES = Path(os.environ.get("NBTRAIN_PEERS") or Path(__file__).parents[1] / ".venv-peers")
-_PREPARING = ("Scoring with the reference", "Encoding the images")
 
 
 @dataclass
@@ -45,15 +44,17 @@ def follow(run: Any) -> tuple[list[dict[str, Any]], int]:
         for pid in run._folder.state().get("workers", ()):
             peak = max(peak, _memory(pid))
         time.sleep(0.1)
-    return read_events(run.wait().path / "events.jsonl"), peak
+    return list(EventReader(run.wait().path / "events.jsonl").new_events()), peak
 
 
-def our_turn(run: Any, quality: str, amount: float | None = None) -> Turn:
+def our_turn(run: Any, quality: str, amount: float | None = None, preparing: str | None = None) -> Turn:
+    """`preparing` is a phase whose work we do before step 0, and a peer does during its steps."""
     events, peak = follow(run)
     seconds = training_seconds(events)
-    # We do this before step 0, and a peer does it during its steps.
-    if early := [event["time"] for event in events if event.get("phase") in _PREPARING]:
-        seconds += next(event["time"] for event in events if event.get("phase") == "Evaluating") - early[0]
+    if preparing:
+        phases = [event.get("phase") for event in events]
+        began = phases.index(preparing)
+        seconds += events[phases.index("Evaluating", began)]["time"] - events[began]["time"]
     rate = (amount or run.metrics["train_rows"]) / seconds
     return Turn(rate, run.history[quality].dropna().iloc[-1], peak)
 

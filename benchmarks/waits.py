@@ -117,23 +117,39 @@ def warm_model() -> None:
 
 def panel_cost() -> None:
     """A run with its panel following it, against its stage called from a script with nothing reported."""
-    given = SST2 | {"max_steps": 300, "eval_every": 999}
+    given = SST2 | {"max_steps": 600, "eval_every": 999}
     script = f"""
 import json, sys; sys.path.append({sys.path[-1]!r})
 from helpers import finetune
 import tempfile
 with tempfile.TemporaryDirectory() as scratch:
     print(json.dumps(finetune(folder=scratch + "/work", **{given!r}).events))"""
-    watched, bare = [], []
+    watched, bare, shares = [], [], []
     for _ in range(TURNS):
         run = nbtrain.finetune(**given, fresh=True)
         panel = run.panel()
+        shares.append(_share_of_watching(run))
         watched.append(training_seconds(read_events(run.wait().path / "events.jsonl")))
         panel.close()
         bare.append(
             training_seconds(json.loads(subprocess.check_output([sys.executable, "-c", script]).splitlines()[-1]))
         )
     report_ratio("time with a panel over time bare", watched, bare, most=1.03)
+    report("CPU time of the kernel and the supervisor, as % of the worker's", 100 * statistics.median(shares), most=3)
+
+
+def _share_of_watching(run: Any) -> float:
+    """Steadier than time by the clock, which varies by more than a panel costs."""
+    while "lr" not in run.history and run.status in ("queued", "running"):
+        time.sleep(0.5)
+    state = run._folder.state()
+    processes = [psutil.Process(pid) for pid in (os.getpid(), state["supervisor"], state["workers"][0])]
+    before = [sum(process.cpu_times()[:2]) for process in processes]
+    time.sleep(4)
+    kernel, supervisor, worker = (
+        sum(process.cpu_times()[:2]) - earlier for process, earlier in zip(processes, before, strict=True)
+    )
+    return float((kernel + supervisor) / worker)
 
 
 def sidebar() -> None:

@@ -45,6 +45,7 @@ class DpoJob(PairJob):
     def evaluate(self, step: int) -> Evaluation:
         if step == 0:  # The model is still the reference.
             self._remember_reference()
+            self.setup.context.report.progress("Evaluating")
         with self.autocast():
             evaluation = super().evaluate(step)
         if math.isfinite(evaluation.metrics["loss"]):
