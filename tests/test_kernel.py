@@ -70,7 +70,10 @@ def test_a_run_outlives_an_interrupt_and_a_killed_kernel(bert):
     assert len(nbtrain.runs()) == 1
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in (PROJECT / "demo_notebooks").glob("*.ipynb")))
+# test_browser.py runs the translator's.
+@pytest.mark.parametrize(
+    "name", sorted({path.name for path in (PROJECT / "demo_notebooks").glob("*.ipynb")} - {"nmt_compress.ipynb"})
+)
 def test_a_demo_notebook_runs_to_its_end(name):
     shutil.copy(PROJECT / "demo_notebooks" / name, name)
     result = subprocess.run(
