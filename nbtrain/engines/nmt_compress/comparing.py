@@ -26,7 +26,7 @@ from nbtrain.engines.results import EVAL_ROWS
 from nbtrain.engines.shared.ranks import torch_device
 
 _TIMED_SENTENCES, _TIMED_ROUNDS, _TIMED_BATCH = 128, 3, 32
-_FASTER = 1.15
+_FASTER = 1.4
 """A smaller gain is within the noise of timing."""
 
 
