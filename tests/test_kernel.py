@@ -1,14 +1,15 @@
 """Real kernels, the server route, the demo notebooks and the generated docs."""
 
 import runpy
-import shutil
 import signal
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import nbformat
 import pytest
+from demos import demo
 from helpers import last_step, until
 from jupyter_client.manager import start_new_kernel
 
@@ -75,7 +76,7 @@ def test_a_run_outlives_an_interrupt_and_a_killed_kernel(bert):
     "name", sorted({path.name for path in (PROJECT / "demo_notebooks").glob("*.ipynb")} - {"nmt_compress.ipynb"})
 )
 def test_a_demo_notebook_runs_to_its_end(name):
-    shutil.copy(PROJECT / "demo_notebooks" / name, name)
+    nbformat.write(demo(name), name)
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "--nbmake", "--nbmake-timeout=550", name], capture_output=True, text=True
     )
