@@ -10,7 +10,7 @@ from common import DATA, main, report
 from side_by_side import Turn, our_turn, peer_turn, race, report_share_of_peak
 
 import nbtrain
-from nbtrain.kernels_support.event_log import read_events
+from nbtrain.kernels_support.store.event_log import read_events
 
 FLICKR = DATA / "caption/flickr8k"
 

@@ -1,4 +1,4 @@
-"""A hundred kills, over every engine and stage. tests/torment.py checks the promises after each."""
+"""A hundred kills, over every engine and stage. tests/support/kills.py checks the promises after each."""
 
 import itertools
 import os
@@ -8,12 +8,12 @@ from pathlib import Path
 
 from common import main, report
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 
 
 def kills() -> None:
     import tiny_models
-    from torment import cases, torment
+    from kills import cases, kill_in_every_stage
 
     folders = [Path(os.environ["NBTRAIN_DIR"], f".{name}") for name in ("bert", "gpt2", "resnet")]
     for folder in folders:
@@ -24,7 +24,9 @@ def kills() -> None:
     total: Counter[tuple[str, ...]] = Counter()
     for seed, engine in enumerate(itertools.cycle(engines)):
         options, example = engines[engine]
-        _, done = torment(engine, options | ({"procs": 2} if seed % 2 else {}), example, seed, kills_a_stage=4)
+        _, done = kill_in_every_stage(
+            engine, options | ({"procs": 2} if seed % 2 else {}), example, seed, kills_a_stage=4
+        )
         total += Counter({(*kill, engine): count for kill, count in done.items()})
         print(f"  {engine}: {done.total()} kills", flush=True)
         if total.total() >= 100 and seed >= len(engines) - 1:

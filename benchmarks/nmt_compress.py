@@ -11,7 +11,7 @@ from common import DATA, TURNS, main, report, report_ratio
 from side_by_side import Turn, our_turn, peer_turn, race, report_share_of_peak
 
 import nbtrain
-from nbtrain.kernels_support.event_log import read_events
+from nbtrain.kernels_support.store.event_log import read_events
 
 MULTI30K = DATA / "nmt/multi30k"
 
@@ -84,7 +84,7 @@ def codes() -> None:
     import torch
     from peers.gumbel_codes import gumbel_table
 
-    from nbtrain.engines.nmt_compress.codes import learn_codes, relative_error
+    from nbtrain.engines.nmt_compress.model.codes import learn_codes, relative_error
 
     table = _run().load().get_input_embeddings().weight.detach()
     torch.manual_seed(0)

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 from common import TURNS, report, report_ratio
 
-from nbtrain.kernels_support.event_log import EventReader
+from nbtrain.kernels_support.store.event_log import EventReader
 
 PEER_PACKAGES = Path(os.environ.get("NBTRAIN_PEERS") or Path(__file__).parents[1] / ".venv-peers")
 

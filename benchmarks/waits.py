@@ -19,11 +19,11 @@ from side_by_side import training_seconds
 
 import nbtrain
 from nbtrain.data import samples
-from nbtrain.kernels_support.event_log import EventWriter, read_events
-from nbtrain.kernels_support.folder import RunFolder
-from nbtrain.kernels_support.hosts import HostedModel
+from nbtrain.kernels_support.serving.model_client import ServedModel
+from nbtrain.kernels_support.store.event_log import EventWriter, read_events
+from nbtrain.kernels_support.store.folder import RunFolder
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 
 TINY_BERT = "google/bert_uncased_L-2_H-128_A-2"
 SST2 = {"data": str(DATA / "finetune/sst2/train.tsv"), "eval": str(DATA / "finetune/sst2/dev.tsv"), "model": TINY_BERT}
@@ -107,7 +107,7 @@ def warm_model() -> None:
         for work in (lambda: run.predict(texts), lambda: predictor.predict(engine.inputs(texts)))
     )  # type: ignore[attr-defined]
     report("ms that a warm predict adds to the model's own time", 1000 * (ours - own), most=50)
-    model = HostedModel("benchmark", "finetune", "distilbert/distilgpt2", {})
+    model = ServedModel("benchmark", "finetune", "distilbert/distilgpt2", {})
     first = [
         _seconds(lambda: next(model.stream("play", (["Once upon a time"], {"max_new_tokens": 1}), {})))
         for _ in range(6)

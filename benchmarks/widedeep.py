@@ -14,9 +14,9 @@ from side_by_side import Turn, follow, peer_turn, race, report_share_of_peak
 
 import nbtrain
 from nbtrain.data.sources import ReadHints, to_source
-from nbtrain.engines.context import Context
-from nbtrain.engines.widedeep.parts import encode_source
-from nbtrain.engines.widedeep.schema import Schema
+from nbtrain.engines.widedeep.data.parts import encode_source
+from nbtrain.engines.widedeep.data.schema import Schema
+from nbtrain.training.context import Context
 
 SETS = DATA / "widedeep"
 

@@ -7,7 +7,7 @@ import tiny_models
 from helpers import need
 
 import nbtrain
-from nbtrain.kernels_support.hosts import end_hosts
+from nbtrain.kernels_support.serving.model_client import end_servers
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +23,7 @@ def workspace(tmp_path, monkeypatch):
             nbtrain.open_run(record.parent).stop()
         except nbtrain.InputError:
             continue
-    end_hosts()
+    end_servers()
     for runs in tmp_path.glob("**/stages"):
         shutil.rmtree(runs, ignore_errors=True)
 

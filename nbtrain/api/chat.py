@@ -5,10 +5,10 @@ from pathlib import Path
 from nbtrain.api.functions import open_run
 from nbtrain.core.errors import InputError
 from nbtrain.core.text import say, without_escapes
-from nbtrain.engines.model_notes import engine_of
-from nbtrain.kernels_support.folder import ACTIVE
-from nbtrain.kernels_support.hosts import HostedModel
-from nbtrain.kernels_support.serving import hosted_model
+from nbtrain.kernels_support.serving.model_client import ServedModel
+from nbtrain.kernels_support.serving.run_models import served_model
+from nbtrain.kernels_support.store.folder import ACTIVE
+from nbtrain.models.notes import engine_of
 
 _DECODING = {"do_sample": True, "temperature": 0.8, "top_p": 0.95}
 # The end of a reply may turn out to be an invented human turn, so printing keeps this far behind.
@@ -38,7 +38,7 @@ def chat(target: str) -> None:
             turns.append(_reply(model, turns, decoding))
 
 
-def _reply(model: HostedModel, turns: list[str], decoding: dict[str, object]) -> str:
+def _reply(model: ServedModel, turns: list[str], decoding: dict[str, object]) -> str:
     text, printed = "", 0
     print("Model: ", end="", flush=True)
     for update in model.stream("play", (turns, decoding), {}):
@@ -52,10 +52,10 @@ def _reply(model: HostedModel, turns: list[str], decoding: dict[str, object]) ->
     return text
 
 
-def _find(target: str) -> HostedModel:
+def _find(target: str) -> ServedModel:
     for folder in (Path(target).resolve(), Path(target).resolve() / "actor"):
         if (folder / "config.json").exists():
-            return HostedModel(str(folder), engine_of(folder) or "rlhf", str(folder), {})
+            return ServedModel(str(folder), engine_of(folder) or "rlhf", str(folder), {})
     name, _, variant = (target, "", "") if Path(target, "run.json").exists() else target.partition("/")
     run = open_run(name)
-    return hosted_model(run._folder, variant or None, live=run.status in ACTIVE)
+    return served_model(run._folder, variant or None, live=run.status in ACTIVE)

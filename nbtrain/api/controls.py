@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from nbtrain.core.kinds import Switch, Text
+from nbtrain.core.option_types import Switch, Text
 from nbtrain.core.options import Option, declared, option
 from nbtrain.engines.base import Engine
 

@@ -15,12 +15,12 @@ from nbtrain.api.saved_model import SavedModel
 from nbtrain.core.errors import InputError
 from nbtrain.core.options import convert_given, declared
 from nbtrain.core.text import figure, say, size_text
-from nbtrain.engines.model_notes import engine_of
-from nbtrain.engines.options import RUN_PREFIX, Model
 from nbtrain.engines.registry import get_engine
-from nbtrain.kernels_support import catalog, housekeeping
-from nbtrain.kernels_support.hosts import HostedModel, end_hosts
-from nbtrain.kernels_support.launch import launch
+from nbtrain.kernels_support.execution.launch import launch
+from nbtrain.kernels_support.serving.model_client import ServedModel, end_servers
+from nbtrain.kernels_support.store import catalog, housekeeping
+from nbtrain.models.notes import engine_of
+from nbtrain.training.options import RUN_PREFIX, Model
 
 
 def start(engine_name: str, given: Mapping[str, Any]) -> Any:
@@ -136,13 +136,13 @@ def open_model(path: str | os.PathLike[str], *, trust_remote_code: bool = False)
         raise InputError(f"The model {error}") from None
     engine = engine_of(Path(location)) or "finetune"
     get_engine(engine).require_packages(None)
-    return SavedModel(str(path), HostedModel(location, engine, location, {"trust_remote_code": trust_remote_code}))
+    return SavedModel(str(path), ServedModel(location, engine, location, {"trust_remote_code": trust_remote_code}))
 
 
 def remove_runs(*names: str) -> None:
     for folder in dict.fromkeys([catalog.find_run(name) for name in names]):
         housekeeping.remove(folder)
-        end_hosts(f"{folder.path}/")
+        end_servers(f"{folder.path}/")
 
 
 def cache_size() -> str:

@@ -14,14 +14,14 @@ from nbtrain.api.controls import Controls, all_options
 from nbtrain.api.run import Run
 from nbtrain.api.waiting import wait_until_ended
 from nbtrain.core.errors import InputError, RunFailed, did_you_mean, listing
-from nbtrain.core.kinds import Kind
+from nbtrain.core.option_types import OptionType
 from nbtrain.core.options import Option, convert_given, declared, find_option
 from nbtrain.core.text import say
 from nbtrain.data.sources import Source
-from nbtrain.engines.progress import LOWER_IS_BETTER
 from nbtrain.engines.registry import ENGINES, get_engine
-from nbtrain.kernels_support.folder import ACTIVE
-from nbtrain.kernels_support.launch import launch
+from nbtrain.kernels_support.execution.launch import launch
+from nbtrain.kernels_support.store.folder import ACTIVE
+from nbtrain.training.progress import LOWER_IS_BETTER
 
 _MOST_RUNS = 200
 
@@ -107,7 +107,7 @@ def compare(*runs: Run | str | os.PathLike[str]) -> Group:
     return group
 
 
-class _Axes(Kind):
+class _Axes(OptionType):
     metavar, repeats = "NAME=A,B", True
 
     def convert(self, value: Any) -> dict[str, Any]:

@@ -14,21 +14,21 @@ from nbtrain.api.waiting import wait_until_ended
 from nbtrain.core.errors import InputError, RunFailed
 from nbtrain.core.events import EventKind
 from nbtrain.core.files import read_json
-from nbtrain.core.kinds import Texts
+from nbtrain.core.option_types import Texts
 from nbtrain.core.text import figure, say
 from nbtrain.data import snapshots
 from nbtrain.data.sources import Source
 from nbtrain.engines.base import Engine
-from nbtrain.engines.checkpoints import Checkpoints
-from nbtrain.engines.context import RESOLVED_OPTIONS
 from nbtrain.engines.registry import get_engine
-from nbtrain.engines.results import EVAL_ROWS, PREDICTIONS, SIZES
-from nbtrain.kernels_support import launch
-from nbtrain.kernels_support.event_log import read_events
-from nbtrain.kernels_support.folder import ACTIVE, RunFolder
-from nbtrain.kernels_support.hosts import HostedModel
-from nbtrain.kernels_support.models import find_model, stage_of
-from nbtrain.kernels_support.serving import hosted_model
+from nbtrain.kernels_support.execution import launch
+from nbtrain.kernels_support.serving.model_client import ServedModel
+from nbtrain.kernels_support.serving.run_models import served_model
+from nbtrain.kernels_support.store.event_log import read_events
+from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
+from nbtrain.kernels_support.store.models import find_model, stage_of
+from nbtrain.training.checkpoints import Checkpoints
+from nbtrain.training.context import RESOLVED_OPTIONS
+from nbtrain.training.results import EVAL_ROWS, PREDICTIONS, SIZES
 
 
 class Run:
@@ -106,7 +106,7 @@ class Run:
         best = Checkpoints(self._folder.stage(stage) / "checkpoints").best() if stage else None
         if stage and best and (best.state["metrics"] or not metrics):
             say(f"{self.name} is stopped, so this uses its best checkpoint, from step {best.step:,}.")
-            metrics |= best.state["metrics"] or self._evaluate_held_out(hosted_model(self._folder), stage).metrics
+            metrics |= best.state["metrics"] or self._evaluate_held_out(served_model(self._folder), stage).metrics
             metrics |= read_json(self._folder.stage(stage) / SIZES, {})
         return {name: np.nan if value is None else value for name, value in metrics.items()}
 
@@ -167,7 +167,7 @@ class Run:
         stage_of(self._folder, variant)
         return Playground(
             self.name,
-            lambda chosen, cancelled: hosted_model(
+            lambda chosen, cancelled: served_model(
                 self._folder, chosen or variant, live=self.status in ACTIVE, cancelled=cancelled
             ),
             call="run",
@@ -192,7 +192,7 @@ class Run:
                 model.call("export", scratch, **options)
             for name, its_variant in subfolders.items():
                 # One host loads them in turn, which saves starting one for each.
-                its_model = replace(hosted_model(self._folder, its_variant, live=live), host=model.host)
+                its_model = replace(served_model(self._folder, its_variant, live=live), host=model.host)
                 its_model.call("export", scratch / name, **options)
         return target
 
@@ -232,17 +232,17 @@ class Run:
     def _call(self, method: str, *arguments: Any, live: bool = False, variant: str | None = None) -> Any:
         return self._model(live, variant).call(method, *arguments)
 
-    def _model(self, live: bool, variant: str | None) -> HostedModel:
+    def _model(self, live: bool, variant: str | None) -> ServedModel:
         stage_of(self._folder, variant)  # A misspelt variant should not cost a wait of hours.
         if not live:
             self.wait()
-        model = hosted_model(self._folder, variant, live=live)
+        model = served_model(self._folder, variant, live=live)
         if model.step is not None:
             which = "the weights" if live else "its best checkpoint,"
             say(f"{self.name} is {self.status}, so this uses {which} from step {model.step:,}.")
         return model
 
-    def _evaluate_held_out(self, model: HostedModel, stage: str) -> Any:
+    def _evaluate_held_out(self, model: ServedModel, stage: str) -> Any:
         """For a run that was stopped before its first evaluation."""
         return model.call(
             "evaluation", Source("the evaluation rows", frame=snapshots.load(self._folder.stage(stage) / EVAL_ROWS))

@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.engines.registry import get_engine
-from nbtrain.kernels_support.hosts import HostedModel
+from nbtrain.kernels_support.serving.model_client import ServedModel
 
 
 class SavedModel:
     """Its members mean what a run's do."""
 
-    def __init__(self, name: str, hosted: HostedModel) -> None:
+    def __init__(self, name: str, hosted: ServedModel) -> None:
         self._name, self._hosted, self._engine = name, hosted, get_engine(hosted.engine)
 
     def predict(self, inputs: Any, **options: Any) -> pd.DataFrame:

@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from nbtrain.api import notebook
 from nbtrain.core.text import duration, figure, without_escapes
-from nbtrain.kernels_support.folder import ACTIVE, RunFolder
+from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.widgets.view_model import RunView
 
 _POLL_SECONDS = 0.1

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.kinds import Repeated, Switch
+from nbtrain.core.option_types import Repeated, Switch
 from nbtrain.core.options import Option, find_option
 
 GROUPS = (
@@ -53,13 +53,13 @@ def parse_flags(
             continue
         name, equals, attached = word.value[2:].partition("=")
         found, negated = _find(options, name)
-        if isinstance(found.kind, Switch):
+        if isinstance(found.type, Switch):
             values[found.name] = (found.convert(attached) if equals else True) != negated
             continue
         if not equals and (not queue or queue[0].is_flag):
-            raise InputError(f"--{name} needs a value: {found.flag} {found.kind.metavar}")
+            raise InputError(f"--{name} needs a value: {found.flag} {found.type.metavar}")
         value = resolve(found, Word(attached) if equals else queue.pop(0))
-        if found.kind.repeats:
+        if found.type.repeats:
             values.setdefault(found.name, Repeated()).append(value)
         else:
             values[found.name] = value
@@ -69,15 +69,15 @@ def parse_flags(
 def _find(options: Mapping[str, Option], name: str) -> tuple[Option, bool]:
     if name[:3] in ("no-", "no_"):
         switch = options.get(name[3:].replace("-", "_"))
-        if switch and isinstance(switch.kind, Switch):
+        if switch and isinstance(switch.type, Switch):
             return switch, True
     return find_option(options, name, as_flag=True), False
 
 
 def signature(found: Option) -> str:
-    if isinstance(found.kind, Switch) and found.default is not False:
+    if isinstance(found.type, Switch) and found.default is not False:
         return f"{found.flag}, --no-{found.flag[2:]}"
-    return f"{found.flag} {found.kind.metavar}".strip()
+    return f"{found.flag} {found.type.metavar}".strip()
 
 
 def description(found: Option) -> str:

@@ -6,14 +6,14 @@ from functools import cache
 from typing import Any
 
 from nbtrain.core.errors import InputError, did_you_mean
-from nbtrain.core.kinds import Kind
+from nbtrain.core.option_types import OptionType
 
 
 @dataclasses.dataclass(frozen=True)
 class Option:
     name: str
     default: Any
-    kind: Kind
+    type: OptionType
     help: str
     group: str
     aliases: tuple[str, ...]
@@ -28,7 +28,7 @@ class Option:
 
     def convert(self, value: Any) -> Any:
         try:
-            return self.kind.convert(value)
+            return self.type.convert(value)
         except InputError:
             raise
         except ValueError as error:
@@ -37,7 +37,7 @@ class Option:
 
 def option(
     default: Any,
-    kind: Kind,
+    type: OptionType,
     help: str,
     *,
     group: str,
@@ -46,12 +46,12 @@ def option(
     changeable: bool = False,
 ) -> Any:
     """Declare a dataclass field as an option."""
-    declaration = Option("", default, kind, help, group, aliases, identifies, changeable or not identifies)
+    declaration = Option("", default, type, help, group, aliases, identifies, changeable or not identifies)
     return dataclasses.field(default=default, metadata={"option": declaration})
 
 
 def redeclared(base: type, name: str, **changes: Any) -> Any:
-    """A base class's option with another kind, default or help."""
+    """A base class's option with another type, default or help."""
     declaration = dataclasses.replace(declared(base)[name], **changes)
     return dataclasses.field(default=declaration.default, metadata={"option": declaration})
 

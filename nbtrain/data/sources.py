@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, did_you_mean, listing
-from nbtrain.core.kinds import Kind, Number
+from nbtrain.core.option_types import Number, OptionType
 from nbtrain.data import hub, samples, snapshots
 from nbtrain.data.objects import to_frame
 
@@ -144,7 +144,7 @@ class Named:
 
 
 @dataclass
-class Data(Kind):
+class Data(OptionType):
     metavar: str = "DATA"
     splits: tuple[str, ...] = ("train",)
 
@@ -164,7 +164,7 @@ class Data(Kind):
         return tuple(f"sample:{name}" for name in samples.SAMPLES)
 
 
-class File(Kind):
+class File(OptionType):
     """One file, which identifies a run by its content as data does."""
 
     metavar = "FILE"

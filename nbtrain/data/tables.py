@@ -66,7 +66,7 @@ def read_table(
     return Table(source.name, with_types(frame) if reader.untyped else frame, whole, reader.notes)
 
 
-def glance(source: Source, hints: ReadHints, *, known_columns: Iterable[str] = (), thorough: bool = False) -> Table:
+def read_head(source: Source, hints: ReadHints, *, known_columns: Iterable[str] = (), thorough: bool = False) -> Table:
     """The whole table if that is quick or `thorough`, else its head."""
     whole = thorough or source.size <= _QUICK_BYTES
     return read_table(source, hints, known_columns=known_columns, most_rows=None if whole else _QUICK_ROWS)

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from nbtrain.core.errors import InputError
+from nbtrain.data.findings import Findings
 from nbtrain.data.sources import DATA_SUFFIXES, suffix_of, to_source
-from nbtrain.engines.context import Context
-from nbtrain.engines.findings import Findings
+from nbtrain.training.context import Context
 
 Metrics = dict[str, Any]
 

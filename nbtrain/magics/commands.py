@@ -9,7 +9,7 @@ from nbtrain.api import functions, groups, notebook
 from nbtrain.api.controls import all_options
 from nbtrain.core.errors import InputError, did_you_mean
 from nbtrain.core.flags import Word, help_text, parse_flags, wants_help
-from nbtrain.core.kinds import Text
+from nbtrain.core.option_types import Text
 from nbtrain.core.options import Option
 from nbtrain.core.text import say
 from nbtrain.data.sources import Data, Named
@@ -84,14 +84,14 @@ def _value(option: Option, word: Word, namespace: Mapping[str, Any]) -> Any:
     """A bare word that names a suitable variable stands for that variable."""
     if not word.bare or not word.value.isidentifier():
         return word.value
-    name, is_file = word.value, isinstance(option.kind, Data) and option.kind.names_files(word.value)
-    if name in namespace and option.kind.takes_variable(namespace[name]):
-        if not isinstance(option.kind, Data):
+    name, is_file = word.value, isinstance(option.type, Data) and option.type.names_files(word.value)
+    if name in namespace and option.type.takes_variable(namespace[name]):
+        if not isinstance(option.type, Data):
             return namespace[name]
         if is_file:
             say(f"{name} is both a variable and a file. This uses the variable; ./{name} would be the file.")
         return Named(name, namespace[name])
-    if isinstance(option.kind, Data) and not is_file:
+    if isinstance(option.type, Data) and not is_file:
         if name in namespace:
             raise InputError(
                 f"{name} is a {type(namespace[name]).__name__}, not data. Give a DataFrame, a list or a path."
@@ -99,7 +99,7 @@ def _value(option: Option, word: Word, namespace: Mapping[str, Any]) -> Any:
         usable = [
             other
             for other, value in namespace.items()
-            if not other.startswith("_") and option.kind.takes_variable(value)
+            if not other.startswith("_") and option.type.takes_variable(value)
         ]
         raise InputError(f"There is no variable or file called {name}.{did_you_mean(name, [*usable, *os.listdir()])}")  # noqa: PTH208
     return name

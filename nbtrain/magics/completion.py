@@ -6,10 +6,10 @@ from typing import Any
 
 import pandas as pd
 
-from nbtrain.core.kinds import Switch
+from nbtrain.core.option_types import Switch
 from nbtrain.data.columns import quoted
 from nbtrain.engines.registry import ENGINES
-from nbtrain.kernels_support import catalog
+from nbtrain.kernels_support.store import catalog
 from nbtrain.magics.commands import RUNS_ACTIONS, magic_options
 
 _MAGIC = re.compile(r"\s*(?:[\w.]+\s*=\s*)?%%?(\w+)\s(.*)", re.DOTALL)
@@ -40,7 +40,7 @@ def _choices(magic: str, before: list[str], word: str, namespace: Mapping[str, A
     options = magic_options(magic)
     if word.startswith("-"):
         switches = [
-            option for option in options.values() if isinstance(option.kind, Switch) and option.default is not False
+            option for option in options.values() if isinstance(option.type, Switch) and option.default is not False
         ]
         return [
             *(option.flag for name, option in options.items() if name != "data"),
@@ -50,10 +50,10 @@ def _choices(magic: str, before: list[str], word: str, namespace: Mapping[str, A
     option = options.get(before[-1].lstrip("-").replace("-", "_")) if before else options["data"]
     if option is None or (option.name == "data" and not word.startswith("sample")):
         return []
-    if option.kind.metavar.startswith("COLUMN") and isinstance(frame := namespace.get(before[0]), pd.DataFrame):
+    if option.type.metavar.startswith("COLUMN") and isinstance(frame := namespace.get(before[0]), pd.DataFrame):
         return [quoted(str(column)) for column in frame.columns]
     return (
         []
-        if option.kind.metavar.startswith("DATA") and not word.startswith("sample")
-        else list(option.kind.suggestions())
+        if option.type.metavar.startswith("DATA") and not word.startswith("sample")
+        else list(option.type.suggestions())
     )

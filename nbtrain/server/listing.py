@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.text import figure, without_escapes
-from nbtrain.kernels_support import catalog
-from nbtrain.kernels_support.folder import ACTIVE, RunFolder
+from nbtrain.kernels_support.store import catalog
+from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 
 
 class Listing:

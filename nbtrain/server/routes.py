@@ -16,8 +16,8 @@ from jupyter_server.utils import url_path_join
 from tornado import web
 
 from nbtrain.core.errors import InputError
-from nbtrain.kernels_support import catalog, housekeeping
-from nbtrain.kernels_support.folder import ACTIVE, RunFolder
+from nbtrain.kernels_support.store import catalog, housekeeping
+from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.server.listing import Listing
 from nbtrain.widgets.view_model import RunView
 

@@ -6,8 +6,8 @@ from typing import Any
 import pandas as pd
 import traitlets
 
-from nbtrain.engines.reporter import panel_table, plain
-from nbtrain.kernels_support.folder import ACTIVE, RunFolder
+from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
+from nbtrain.training.reporter import panel_table, plain
 from nbtrain.widgets.base import bundle
 from nbtrain.widgets.following import Following
 from nbtrain.widgets.view_model import RunView

@@ -9,7 +9,7 @@ from typing import Any
 
 import traitlets
 
-from nbtrain.kernels_support.folder import ACTIVE, RunFolder
+from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.widgets.base import Displayed
 
 _PUSH_SECONDS, _RESTING_SECONDS, _SUMMARY_SECONDS = 0.25, 1.0, 20.0

@@ -8,9 +8,9 @@ import traitlets
 
 from nbtrain.core.errors import InputError
 from nbtrain.data import snapshots
-from nbtrain.engines.results import EVAL_ROWS
-from nbtrain.kernels_support import launch
-from nbtrain.kernels_support.folder import ACTIVE, RunFolder
+from nbtrain.kernels_support.execution import launch
+from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
+from nbtrain.training.results import EVAL_ROWS
 from nbtrain.widgets.base import bundle
 from nbtrain.widgets.following import Following, lock
 from nbtrain.widgets.summary import summarise

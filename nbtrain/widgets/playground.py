@@ -9,10 +9,10 @@ import pandas as pd
 import traitlets
 
 from nbtrain.core.errors import InputError, RunFailed
-from nbtrain.kernels_support.hosts import HostedModel
+from nbtrain.kernels_support.serving.model_client import ServedModel
 from nbtrain.widgets.base import Displayed, bundle
 
-FindModel = Callable[[str | None, Callable[[], bool]], HostedModel]
+FindModel = Callable[[str | None, Callable[[], bool]], ServedModel]
 """From a variant's name, and a function that says whether the answer is still wanted."""
 
 

@@ -10,8 +10,8 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.events import Event, EventKind
 from nbtrain.core.files import read_json
 from nbtrain.core.text import without_escapes
-from nbtrain.kernels_support.event_log import EventReader, is_undone
-from nbtrain.kernels_support.folder import ACTIVE, RunFolder
+from nbtrain.kernels_support.store.event_log import EventReader, is_undone
+from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.widgets.curves import Curves
 
 SECTIONS = ("header", "curves", "samples", "attention", "embeddings", "data", "logs")

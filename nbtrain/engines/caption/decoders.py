@@ -1,4 +1,7 @@
-"""The built-in decoders. docs/caption.md gives the interface, which a user's own class follows too."""
+"""The built-in decoders. docs/caption.md gives the interface, which a user's own class follows too.
+
+Stored runs name this module when a user's class builds on one of these, so it keeps its place.
+"""
 
 import torch
 from torch import nn

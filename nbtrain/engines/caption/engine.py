@@ -13,17 +13,17 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.options import declared
 from nbtrain.data.captions import Captions, holds_images, read_captions
 from nbtrain.data.columns import quoted
+from nbtrain.data.findings import Findings, warn_of_leak
 from nbtrain.data.images import as_picture, files_under, is_image_name, unreadable
 from nbtrain.data.objects import to_frame
 from nbtrain.data.sources import DATA_SUFFIXES, ReadHints, Source, suffix_of, to_source
 from nbtrain.data.tables import read_table
 from nbtrain.engines.base import Engine, Predictor, Stage
-from nbtrain.engines.caption.albums import without_broken
-from nbtrain.engines.caption.locating import locate
+from nbtrain.engines.caption.data.grouping import without_broken
+from nbtrain.engines.caption.data.locating import locate
+from nbtrain.engines.caption.data.splits import captions_by_image, choose_vocabulary, prepare
 from nbtrain.engines.caption.options import METRICS, CaptionOptions
-from nbtrain.engines.caption.splits import album_of, choose_vocabulary, prepare
-from nbtrain.engines.findings import Findings, warn_of_leak
-from nbtrain.engines.progress import choose_metric
+from nbtrain.training.progress import choose_metric
 
 _TRAIN = Stage("train", "nbtrain.engines.caption.stages:train", ignores=frozenset({"test"}), variants=("model",))
 _TEST = Stage("test", "nbtrain.engines.caption.stages:test", parallel=False)
@@ -89,7 +89,7 @@ class Caption(Engine):
         return [_TRAIN, _TEST] if options.test else [_TRAIN]
 
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
-        from nbtrain.engines.caption.predictor import CaptionPredictor
+        from nbtrain.engines.caption.predict import CaptionPredictor
 
         return CaptionPredictor(Path(model), device, settings)
 
@@ -168,10 +168,10 @@ def _choices(captions: Captions, options: CaptionOptions, folder: str | None) ->
 def _look_closer(options: CaptionOptions, findings: Findings, thorough: bool) -> None:
     split = prepare(options, findings)
     if options.test:
-        test = album_of(options.test, options.test_images, findings)
+        test = captions_by_image(options.test, options.test_images, findings)
         warn_of_leak(findings, test.index[test["image"].isin(split.train["image"]).to_numpy()], len(test), "test")
-    for name, album in (("Training", split.train), ("Evaluation", split.eval)) if thorough else ():
-        without_broken(album, unreadable(album["image"].tolist()), name, findings)
+    for name, captioned in (("Training", split.train), ("Evaluation", split.eval)) if thorough else ():
+        without_broken(captioned, unreadable(captioned["image"].tolist()), name, findings)
     if not options.model:
         choose_vocabulary(split.train, options, findings)
 

@@ -4,18 +4,18 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.kinds import Choice, Kind, Number, Switch, Text, Whole
+from nbtrain.core.option_types import Choice, Integer, Number, OptionType, Switch, Text
 from nbtrain.core.options import flag_of, option, redeclared
 from nbtrain.data.captions import CaptionData, CaptionDataOrFraction
 from nbtrain.data.sources import File, Source
-from nbtrain.engines.options import Model
-from nbtrain.engines.shared.options import TrainerOptions
+from nbtrain.training.options import Model
+from nbtrain.training.torch_options import TorchOptions
 
 METRICS = ("cider", "bleu1", "bleu2", "bleu3", "bleu4", "rouge_l", "loss")
 VOCABULARY = "vocabulary.json"
 
 
-class Folder(Kind):
+class Folder(OptionType):
     metavar = "FOLDER"
 
     def convert(self, value: Any) -> str:
@@ -51,25 +51,25 @@ def _folder(help: str) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CaptionOptions(TrainerOptions):
+class CaptionOptions(TorchOptions):
     data: Source = redeclared(
-        TrainerOptions,
+        TorchOptions,
         "data",
-        kind=CaptionData(),
+        type=CaptionData(),
         help="COCO or Karpathy JSON, a Flickr token file or split list, a table, a folder, or sample:scenes.",
     )
-    eval: Source | float | None = redeclared(TrainerOptions, "eval", kind=CaptionDataOrFraction())
-    test: Source | None = redeclared(TrainerOptions, "test", kind=CaptionData(splits=("test",)))
-    limit: int | None = redeclared(TrainerOptions, "limit", help="Use a random sample of this many images.")
+    eval: Source | float | None = redeclared(TorchOptions, "eval", type=CaptionDataOrFraction())
+    test: Source | None = redeclared(TorchOptions, "test", type=CaptionData(splits=("test",)))
+    limit: int | None = redeclared(TorchOptions, "limit", help="Use a random sample of this many images.")
     images: str | None = _folder("Where the images are. Default: found near DATA.")
     eval_images: str | None = _folder("Where the images of --eval are.")
     test_images: str | None = _folder("Where the images of --test are.")
     image: str | None = option(None, Text("COLUMN"), "A table's column of images. Default: inferred.", group="Data")
     text: str | None = option(None, Text("COLUMN"), "A table's column of captions. Default: inferred.", group="Data")
-    max_length: int = option(50, Whole(least=2), "Cut training captions to this many words.", group="Data")
+    max_length: int = option(50, Integer(min=2), "Cut training captions to this many words.", group="Data")
 
     vocab_threshold: int | None = option(
-        None, Whole(), "Keep words that occur this often. Default: 5.", group="Vocabulary"
+        None, Integer(), "Keep words that occur this often. Default: 5.", group="Vocabulary"
     )
     vocab: Source | None = option(
         None, VocabularyFile(), "An export, its vocabulary.json, or a word on each line.", group="Vocabulary"
@@ -81,24 +81,22 @@ class CaptionOptions(TrainerOptions):
         None, Model(), "A timm model's name, hub id or folder. Default: resnet50.", group="Model"
     )
     image_size: int | None = option(
-        None, Whole(least=32, most=2048), "Pixels a side. Default: the encoder's own.", group="Model"
+        None, Integer(min=32, max=2048), "Pixels a side. Default: the encoder's own.", group="Model"
     )
     decoder: Any = option(
         None, Decoder("attention", "lstm"), "Or your own module class. Default: attention.", group="Model"
     )
-    embed_size: int | None = option(None, Whole(), "The size of word vectors. Default: 256.", group="Model")
-    hidden_size: int | None = option(None, Whole(), "The LSTM's size. Default: 512.", group="Model")
-    dropout: float = option(0.5, Number(least=0, most=0.9), "In the built-in decoders.", group="Model")
+    embed_size: int | None = option(None, Integer(), "The size of word vectors. Default: 256.", group="Model")
+    hidden_size: int | None = option(None, Integer(), "The LSTM's size. Default: 512.", group="Model")
+    dropout: float = option(0.5, Number(min=0, max=0.9), "In the built-in decoders.", group="Model")
     augment: bool = option(
         False, Switch(), "Crop and flip at random. The encoder then runs at every step.", group="Training"
     )
     tune_encoder: bool = option(False, Switch(), "Train the encoder too, at a tenth of the rate.", group="Training")
-    attention_penalty: float = option(
-        1.0, Number(least=0), "The weight of the doubly stochastic term.", group="Training"
-    )
-    label_smoothing: float = option(0.1, Number(least=0, most=0.9), "Label smoothing.", group="Training")
+    attention_penalty: float = option(1.0, Number(min=0), "The weight of the doubly stochastic term.", group="Training")
+    label_smoothing: float = option(0.1, Number(min=0, max=0.9), "Label smoothing.", group="Training")
     num_beams: int = option(
-        3, Whole(most=64), "Beams in evaluation and predict.", group="Evaluation", aliases=("beams",)
+        3, Integer(max=64), "Beams in evaluation and predict.", group="Evaluation", aliases=("beams",)
     )
 
     # The decoders are small, and are not transformers' models.

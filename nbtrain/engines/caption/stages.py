@@ -1,10 +1,10 @@
 """The two stages. Data is read and described before the slow imports, so that the panel fills at once."""
 
+from nbtrain.data.findings import Findings
 from nbtrain.engines.base import Metrics
+from nbtrain.engines.caption.data.splits import captions_by_image, prepare
 from nbtrain.engines.caption.options import CaptionOptions
-from nbtrain.engines.caption.splits import album_of, prepare
-from nbtrain.engines.context import Context
-from nbtrain.engines.findings import Findings
+from nbtrain.training.context import Context
 
 
 def train(options: CaptionOptions, context: Context) -> Metrics:
@@ -14,21 +14,23 @@ def train(options: CaptionOptions, context: Context) -> Metrics:
     split = prepare(options, findings)
     context.report.findings(findings)
     context.report.progress("Loading the model")
-    from nbtrain.engines.caption.training import run
+    from nbtrain.engines.caption.train.stage import run
 
     return run(options, split, context)
 
 
 def test(options: CaptionOptions, context: Context) -> Metrics:
     context.report.progress("Scoring the test images")
-    from nbtrain.engines.caption.predictor import CaptionPredictor
+    from nbtrain.engines.caption.predict import CaptionPredictor
 
     assert options.test
     findings = Findings()
     predictor = CaptionPredictor(
         context.stage_folder("train") / "models" / "model", context.device, {"trust_remote_code": True}
     )
-    evaluation = predictor.judge(album_of(options.test, options.test_images, findings), options.test.name, findings)
+    evaluation = predictor.evaluate_rows(
+        captions_by_image(options.test, options.test_images, findings), options.test.name, findings
+    )
     findings.tables.clear()
     context.report.findings(findings)
     assert evaluation.predictions is not None

@@ -3,15 +3,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbtrain.core.errors import InputError
+from nbtrain.data.corpus import corpus_hints, documents
+from nbtrain.data.findings import Findings
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.tables import glance
+from nbtrain.data.tables import read_head
 from nbtrain.engines.base import Engine, Predictor, Stage
-from nbtrain.engines.corpus import corpus_hints, documents
-from nbtrain.engines.findings import Findings
-from nbtrain.engines.finetune.inference import infer
-from nbtrain.engines.finetune.options import CORPUS_TASKS, METRICS, FinetuneOptions
-from nbtrain.engines.finetune.rows import Split, prepare
-from nbtrain.engines.progress import choose_metric
+from nbtrain.engines.finetune.data.inference import infer
+from nbtrain.engines.finetune.data.rows import Split, deciding_metric, prepare
+from nbtrain.engines.finetune.options import CORPUS_TASKS, FinetuneOptions
 
 _TRAIN = Stage("train", "nbtrain.engines.finetune.stages:train", ignores=frozenset({"test"}), variants=("model",))
 _TEST = Stage("test", "nbtrain.engines.finetune.stages:test", parallel=False)
@@ -28,14 +27,14 @@ class Finetune(Engine):
         if options.task in CORPUS_TASKS:
             hints = corpus_hints(hints, ",".join(options.text or ["text"]))
         named = [*(options.text or ()), *filter(None, [options.label])]
-        table = glance(options.data, hints, known_columns=named)
+        table = read_head(options.data, hints, known_columns=named)
         if table.frame.empty:
             raise InputError(f"{table.name} has no rows.")
         inferred, choices = infer(options, table)
         head = table.frame[inferred.label] if inferred.task == "classify" and not options.task else None
         if not table.whole and head is not None and (head.dtype.kind == "f" or head.nunique() < 2):
             # The head of a file sorted by its target looks like a class or two.
-            table = glance(options.data, hints, known_columns=named, thorough=True)
+            table = read_head(options.data, hints, known_columns=named, thorough=True)
             inferred, choices = infer(options, table)
         options = inferred
         findings = Findings(choices)
@@ -44,7 +43,7 @@ class Finetune(Engine):
             _check_corpus(options, findings, thorough)
         else:
             table = (
-                glance(options.data, hints, known_columns=named, thorough=True)
+                read_head(options.data, hints, known_columns=named, thorough=True)
                 if thorough and not table.whole
                 else table
             )
@@ -55,7 +54,7 @@ class Finetune(Engine):
         return [_TRAIN, _TEST] if options.test else [_TRAIN]
 
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
-        from nbtrain.engines.finetune.predictor import FinetunePredictor
+        from nbtrain.engines.finetune.predict import FinetunePredictor
 
         hints = ReadHints.of(settings)
         return FinetunePredictor(model, device, hints, trust_remote_code=settings.get("trust_remote_code", False))
@@ -72,20 +71,6 @@ def _check_corpus(options: FinetuneOptions, findings: Findings, thorough: bool) 
                 raise InputError(f"{source.name} is empty.")
             for _ in chunks if thorough else ():
                 pass
-
-
-def deciding_metric(options: FinetuneOptions, split: Split | None) -> str:
-    assert options.task
-    metrics = METRICS[options.task]
-    if split and options.task == "classify":
-        share = split.train[split.spec.label].value_counts(normalize=True).iloc[0]
-        # Where one class dominates, accuracy is best served by never predicting the others.
-        first = "f1" if options.class_weight or share > 0.8 else "accuracy"
-        metrics = (
-            first,
-            *(name for name in metrics if name != first and (len(split.spec.classes) == 2 or "auc" not in name)),
-        )
-    return choose_metric(options.best_by, metrics)
 
 
 def _with_defaults(options: FinetuneOptions, split: Split | None) -> FinetuneOptions:

@@ -1,9 +1,9 @@
 from dataclasses import dataclass
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.kinds import Choice, Names, Number, Switch, Text, Texts, Whole
+from nbtrain.core.option_types import Choice, Integer, Names, Number, Switch, Text, Texts
 from nbtrain.core.options import flag_of, option
-from nbtrain.engines.shared.options import PretrainedOptions
+from nbtrain.training.torch_options import PretrainedOptions
 
 CORPUS_TASKS = ("lm", "mlm")
 METRICS = {
@@ -38,7 +38,7 @@ class FinetuneOptions(PretrainedOptions):
     )
     max_length: int | None = option(
         None,
-        Whole(least=4),
+        Integer(min=4),
         "Cut texts to this many tokens. Default: the model's limit, up to 512.",
         group="Task",
         aliases=("max_seq_length",),
@@ -50,7 +50,7 @@ class FinetuneOptions(PretrainedOptions):
         None, Choice("balanced"), "Weigh each class by the inverse of its frequency.", group="Task"
     )
     block_size: int | None = option(
-        None, Whole(least=4), "Language models: tokens per block. Default: 256.", group="Task"
+        None, Integer(min=4), "Language models: tokens per block. Default: 256.", group="Task"
     )
     line_by_line: bool = option(
         False, Switch(), "Language models: train on each line or row alone instead of packing.", group="Task"
@@ -62,7 +62,7 @@ class FinetuneOptions(PretrainedOptions):
         group="Task",
     )
     mlm_probability: float | None = option(
-        None, Number(above=0, most=1), "The share of tokens to mask. Default: 0.15.", group="Task"
+        None, Number(above=0, max=1), "The share of tokens to mask. Default: 0.15.", group="Task"
     )
     from_scratch: bool = option(
         False, Switch(), "Take only the architecture and the tokenizer from --model.", group="Model"

@@ -1,11 +1,11 @@
 """The two stages. Data is read and described before the slow imports, so that the panel fills at once."""
 
+from nbtrain.data.findings import Findings
 from nbtrain.data.tables import read_table
 from nbtrain.engines.base import Metrics
-from nbtrain.engines.context import Context
-from nbtrain.engines.findings import Findings
+from nbtrain.engines.finetune.data.rows import prepare
 from nbtrain.engines.finetune.options import CORPUS_TASKS, FinetuneOptions
-from nbtrain.engines.finetune.rows import prepare
+from nbtrain.training.context import Context
 
 
 def train(options: FinetuneOptions, context: Context) -> Metrics:
@@ -18,14 +18,14 @@ def train(options: FinetuneOptions, context: Context) -> Metrics:
         split = prepare(options, table, findings)
         context.report.findings(findings)
     context.report.progress("Loading the model")
-    from nbtrain.engines.finetune.training import run
+    from nbtrain.engines.finetune.train.stage import run
 
     return run(options, split, context)
 
 
 def test(options: FinetuneOptions, context: Context) -> Metrics:
     context.report.progress("Scoring the test data")
-    from nbtrain.engines.finetune.predictor import FinetunePredictor
+    from nbtrain.engines.finetune.predict import FinetunePredictor
 
     assert options.test
     model = context.stage_folder("train") / "models" / "model"

@@ -8,20 +8,18 @@ import pandas as pd
 from nbtrain.core.files import read_json
 from nbtrain.core.options import declared
 from nbtrain.data.columns import quoted
+from nbtrain.data.findings import Findings
 from nbtrain.data.parallel import read_pairs
 from nbtrain.data.sources import ReadHints
 from nbtrain.data.vectors import read_vectors
 from nbtrain.engines.base import Engine, Predictor, Stage
-from nbtrain.engines.checkpoints import variant_folder
-from nbtrain.engines.findings import Findings
-from nbtrain.engines.model_notes import read_notes
+from nbtrain.engines.nmt_compress.data import prepare
+from nbtrain.engines.nmt_compress.files import ENGINE_NAME, ROW, TABLE
 from nbtrain.engines.nmt_compress.options import METRICS, NmtOptions
 from nbtrain.engines.nmt_compress.recipes import Recipe
-from nbtrain.engines.nmt_compress.splits import prepare
-from nbtrain.engines.progress import choose_metric
-
-ROW, TABLE, SWAPPED = "variant.json", "variants.json", "swapped"
-"""A stage's own figures, and the comparison of all."""
+from nbtrain.models.notes import read_notes
+from nbtrain.training.checkpoints import variant_folder
+from nbtrain.training.progress import choose_metric
 
 _SPREAD = ["codes:32x16", "codes:64x16", "prune:0.8", "int8", "codes:32x16+prune:0.7+int8"]
 _SPREAD_FOR_VECTORS = ["codes:32x16", "codes:64x16", "int8"]
@@ -38,7 +36,7 @@ def _variants(stages: list[Path]) -> pd.DataFrame:
 
 
 class NmtCompress(Engine):
-    name, extra = "nmt_compress", "nmt"
+    name, extra = ENGINE_NAME, "nmt"
     summary = "Train or load a translator, shrink it, and see what each byte costs in BLEU."
     options = NmtOptions
     requires = ("torch", "transformers", "accelerate", "sentencepiece", "sacrebleu")
@@ -65,7 +63,7 @@ class NmtCompress(Engine):
         return dataclasses.replace(options, best_by=choose_metric(options.best_by, METRICS)), findings
 
     def stages(self, options: NmtOptions) -> list[Stage]:
-        module = f"nbtrain.engines.nmt_compress.{'vector_stages' if options.embeddings else 'stages'}"
+        module = f"nbtrain.engines.nmt_compress.{'vectors.stages' if options.embeddings else 'stages'}"
         recovering = {name for name in declared(NmtOptions) if name.startswith("recovery")}
         trains = not options.embeddings
         stages = [Stage("base", f"{module}:base", _COMPARING | recovering, ("base",), parallel=trains)]
@@ -93,10 +91,10 @@ class NmtCompress(Engine):
 
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
         if "words" in (read_notes(Path(model), self.name) or {}):
-            from nbtrain.engines.nmt_compress.vector_predictor import VectorPredictor
+            from nbtrain.engines.nmt_compress.vectors.predict import VectorPredictor
 
             return VectorPredictor(Path(model))
-        from nbtrain.engines.nmt_compress.predictor import TranslationPredictor
+        from nbtrain.engines.nmt_compress.predict import TranslationPredictor
 
         return TranslationPredictor(model, device, ReadHints.of(settings))
 

@@ -10,16 +10,16 @@ import torch
 
 from nbtrain.core.files import digest, read_json, write_json
 from nbtrain.data import snapshots
-from nbtrain.engines.checkpoints import variant_folder
-from nbtrain.engines.context import Context
-from nbtrain.engines.nmt_compress import compact
-from nbtrain.engines.nmt_compress.engine import ROW
-from nbtrain.engines.nmt_compress.scoring import Scorer
-from nbtrain.engines.nmt_compress.splits import sides
-from nbtrain.engines.nmt_compress.storage import weight_bytes
-from nbtrain.engines.nmt_compress.translator import Translator
+from nbtrain.engines.nmt_compress.data import sides
+from nbtrain.engines.nmt_compress.files import ROW
+from nbtrain.engines.nmt_compress.metrics import Scorer
+from nbtrain.engines.nmt_compress.model import compact
+from nbtrain.engines.nmt_compress.model.storage import weight_bytes
+from nbtrain.engines.nmt_compress.model.translator import Translator
 from nbtrain.engines.nmt_compress.views import Views
-from nbtrain.engines.results import PREDICTIONS
+from nbtrain.training.checkpoints import variant_folder
+from nbtrain.training.context import Context
+from nbtrain.training.results import PREDICTIONS
 
 
 def translated(folder: Path, sources: Sequence[str], device: torch.device, context: Context) -> list[str]:
@@ -42,7 +42,7 @@ def predictions_table(held: pd.DataFrame, translations: list[str], scorer: Score
 
 
 def finish_variant(
-    name: str, held: pd.DataFrame, device: torch.device, context: Context, views_at: int | None = None, **figures: Any
+    name: str, held: pd.DataFrame, device: torch.device, context: Context, views_at: int | None = None, **extra: Any
 ) -> tuple[dict[str, Any], list[str]]:
     """Write the stage's predictions and its row of `run.variants`. Returns that row, and the translations."""
     context.report.progress("Scoring the saved file")
@@ -56,6 +56,6 @@ def finish_variant(
         Views(held, context).translations(views_at, translator, *ids, translations)
     tables = tuple(f"{layer}." for layers in compact.vocabulary_tables(translator.model).values() for layer in layers)
     row = {"variant": name, "bytes": weight_bytes(folder), **scorer.scores(translations)}
-    row |= {"embedding_bytes": weight_bytes(folder, tables), **figures}
+    row |= {"embedding_bytes": weight_bytes(folder, tables), **extra}
     write_json(context.folder / ROW, row)
     return row, translations

@@ -2,32 +2,32 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.kinds import Choice, Number, Text, Whole
+from nbtrain.core.option_types import Choice, Integer, Number, Text
 from nbtrain.core.options import flag_of, option, redeclared
 from nbtrain.data.parallel import ParallelData, ParallelDataOrFraction
 from nbtrain.data.sources import File, Source
 from nbtrain.engines.nmt_compress.recipes import Recipes
-from nbtrain.engines.options import Model
-from nbtrain.engines.shared.options import TrainerOptions
+from nbtrain.training.options import Model
+from nbtrain.training.torch_options import TorchOptions
 
 METRICS = ("bleu", "chrf", "loss")
 _FROM_SCRATCH = ("size", "spm", "spm_type", "vocab_size", "character_coverage", "spm_sentences")
 
 
 @dataclass(frozen=True, kw_only=True)
-class NmtOptions(TrainerOptions):
+class NmtOptions(TorchOptions):
     data: Source = redeclared(
-        TrainerOptions,
+        TorchOptions,
         "data",
-        kind=ParallelData(),
+        type=ParallelData(),
         help="A prefix such as corpus/train for train.en and train.de, or a table of pairs, or sample:phrases.",
     )
-    eval: Source | float | None = redeclared(TrainerOptions, "eval", kind=ParallelDataOrFraction())
-    test: Source | None = redeclared(TrainerOptions, "test", kind=ParallelData(splits=("test",)))
+    eval: Source | float | None = redeclared(TorchOptions, "eval", type=ParallelDataOrFraction())
+    test: Source | None = redeclared(TorchOptions, "test", type=ParallelData(splits=("test",)))
     src: str | None = option(None, Text("COLUMN"), "The source's file suffix or column.", group="Data")
     tgt: str | None = option(None, Text("COLUMN"), "The target's file suffix or column.", group="Data")
     max_length: int = option(
-        128, Whole(least=4, most=512), "Leave out training pairs with more pieces on a side.", group="Data"
+        128, Integer(min=4, max=512), "Leave out training pairs with more pieces on a side.", group="Data"
     )
     embeddings: Source | None = option(
         None, File(), "Compress this GloVe, word2vec or .npy matrix by itself, with no DATA.", group="Data"
@@ -38,16 +38,16 @@ class NmtOptions(TrainerOptions):
         None, Choice("bpe", "unigram", "char", "word"), "The kind of pieces. Default: bpe.", group="Vocabulary"
     )
     vocab_size: int | None = option(
-        None, Whole(least=16), "The most pieces, for both languages. Default: by the data's size.", group="Vocabulary"
+        None, Integer(min=16), "The most pieces, for both languages. Default: by the data's size.", group="Vocabulary"
     )
     character_coverage: float | None = option(
         None,
-        Number(least=0.98, most=1),
+        Number(min=0.98, max=1),
         "The share of characters that get a piece. Default: 1, or 0.9995 for Chinese and Japanese.",
         group="Vocabulary",
     )
     spm_sentences: int | None = option(
-        None, Whole(least=101), "Learn pieces from this many sentences. Default: 2,000,000.", group="Vocabulary"
+        None, Integer(min=101), "Learn pieces from this many sentences. Default: 2,000,000.", group="Vocabulary"
     )
 
     model: str | None = option(
@@ -59,24 +59,24 @@ class NmtOptions(TrainerOptions):
     size: str | None = option(
         None, Choice("tiny", "small", "base"), "The new model. Default: by the data and the device.", group="Model"
     )
-    dropout: float | None = option(None, Number(least=0, most=0.9), "Default: by the model.", group="Model")
+    dropout: float | None = option(None, Number(min=0, max=0.9), "Default: by the model.", group="Model")
     batch_tokens: int | None = option(
         None,
-        Whole(least=16),
+        Integer(min=16),
         "Tokens per process in each forward pass, unless --batch-size is given. Default: by the data and the device.",
         group="Training",
         changeable=True,
     )
     max_time: float | None = redeclared(
-        TrainerOptions, "max_time", help="End the base model's training after this time. Recovery is sized to match."
+        TorchOptions, "max_time", help="End the base model's training after this time. Recovery is sized to match."
     )
-    warmup: float = redeclared(TrainerOptions, "warmup", default=0.12)
-    label_smoothing: float = option(0.1, Number(least=0, most=0.9), "Label smoothing.", group="Training")
+    warmup: float = redeclared(TorchOptions, "warmup", default=0.12)
+    label_smoothing: float = option(0.1, Number(min=0, max=0.9), "Label smoothing.", group="Training")
     average: int = option(
-        5, Whole(), "Average the weights of this many evaluations, where that lowers the loss.", group="Training"
+        5, Integer(), "Average the weights of this many evaluations, where that lowers the loss.", group="Training"
     )
     num_beams: int = option(
-        4, Whole(most=64), "Beams for the final scores and for predict.", group="Evaluation", aliases=("beams",)
+        4, Integer(max=64), "Beams for the final scores and for predict.", group="Evaluation", aliases=("beams",)
     )
 
     compress: list[str] | None = option(
@@ -87,7 +87,7 @@ class NmtOptions(TrainerOptions):
     )
     recovery_steps: int | None = option(
         None,
-        Whole(least=0),
+        Integer(min=0),
         "Training after codes or during pruning. Default: a tenth of the base's steps for codes, 0.3 for pruning.",
         group="Compression",
     )
@@ -95,7 +95,7 @@ class NmtOptions(TrainerOptions):
         None, Number(above=0), "Its peak learning rate. Default: from --lr.", group="Compression", changeable=True
     )
     max_bleu_drop: float = option(
-        1.0, Number(least=0), 'The most BLEU that the variant "smallest" may lose.', group="Compression"
+        1.0, Number(min=0), 'The most BLEU that the variant "smallest" may lose.', group="Compression"
     )
 
     adam_beta2: ClassVar[float] = 0.98

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbtrain.core.errors import did_you_mean
-from nbtrain.core.kinds import Names
+from nbtrain.core.option_types import Names
 
 
 @dataclass(frozen=True)

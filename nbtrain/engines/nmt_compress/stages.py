@@ -1,10 +1,10 @@
 """The stages of a translator's run. Data is read and described before the slow imports."""
 
+from nbtrain.data.findings import Findings
 from nbtrain.engines.base import Metrics
-from nbtrain.engines.context import Context
-from nbtrain.engines.findings import Findings
+from nbtrain.engines.nmt_compress.data import prepare
 from nbtrain.engines.nmt_compress.options import NmtOptions
-from nbtrain.engines.nmt_compress.splits import prepare
+from nbtrain.training.context import Context
 
 
 def base(options: NmtOptions, context: Context) -> Metrics:
@@ -13,20 +13,20 @@ def base(options: NmtOptions, context: Context) -> Metrics:
     split = prepare(options, findings)
     context.report.findings(findings)
     context.report.progress("Loading the model")
-    from nbtrain.engines.nmt_compress.training import train_base
+    from nbtrain.engines.nmt_compress.train.base import train_base
 
     return train_base(options, split, context)
 
 
 def variant(options: NmtOptions, context: Context) -> Metrics:
     context.report.progress("Loading the model")
-    from nbtrain.engines.nmt_compress.shrinking import make_variant
+    from nbtrain.engines.nmt_compress.train.variant import make_variant
 
     return make_variant(options, context)
 
 
 def compare(options: NmtOptions, context: Context) -> Metrics:
     context.report.progress("Comparing the variants")
-    from nbtrain.engines.nmt_compress.comparing import compare_variants
+    from nbtrain.engines.nmt_compress.train.compare import compare_variants
 
     return compare_variants(options, context)

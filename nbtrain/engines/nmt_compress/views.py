@@ -11,12 +11,12 @@ import torch
 
 from nbtrain.data.languages import HAN
 from nbtrain.data.splits import sample_positions
-from nbtrain.engines.context import Context
-from nbtrain.engines.nmt_compress.splits import sides
-from nbtrain.engines.nmt_compress.translator import Translator
+from nbtrain.engines.nmt_compress.data import sides
+from nbtrain.engines.nmt_compress.model.translator import Translator
 from nbtrain.engines.nmt_compress.word_map import MOST_WORDS, report_word_map
-from nbtrain.engines.reporter import panel_table
-from nbtrain.engines.shared.tokens import Rows
+from nbtrain.training.context import Context
+from nbtrain.training.reporter import panel_table
+from nbtrain.training.tokens import Rows
 
 _SAMPLES, _CHANGES, _ATTENTION_EXAMPLES, _COUNTED_ROWS = 8, 15, 2, 50_000
 _WORD = re.compile(rf"[{HAN}]|[^\W{HAN}]+|\s+|.")

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from nbtrain.engines.projection import project
-from nbtrain.engines.reporter import Reporter
+from nbtrain.training.projection import project
+from nbtrain.training.reporter import Reporter
 
 MOST_WORDS, _RELATED = 1000, 5
 

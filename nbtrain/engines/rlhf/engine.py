@@ -4,20 +4,14 @@ from typing import Any, ClassVar
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.options import declared
+from nbtrain.data.findings import Findings
 from nbtrain.data.sources import Source
 from nbtrain.engines.base import Engine, Predictor, Stage
-from nbtrain.engines.findings import Findings
-from nbtrain.engines.progress import choose_metric
-from nbtrain.engines.rlhf import splits
-from nbtrain.engines.rlhf.options import RlhfOptions, stage_of_option
-from nbtrain.engines.rlhf.records import Record
+from nbtrain.engines.rlhf.data import splits
+from nbtrain.engines.rlhf.data.records import Record
+from nbtrain.engines.rlhf.options import METRICS, RlhfOptions, stage_of_option
+from nbtrain.training.progress import choose_metric
 
-METRICS = {
-    "sft": ("perplexity", "loss"),
-    "rm": ("accuracy", "loss"),
-    "dpo": ("accuracy", "loss", "margin"),
-    "ppo": ("objective", "reward"),
-}
 _VARIANTS = {"sft": ("sft",), "rm": ("reward",), "ppo": ("actor", "actor_ema", "critic"), "dpo": ("actor",)}
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -74,7 +68,13 @@ class Rlhf(Engine):
             ignores |= set() if name == options.stages[-1] else {"best_by"}
             answers = name != "rm" or options.stages == ["rm"]
             stages.append(
-                Stage(name, f"nbtrain.engines.rlhf.{name}:train", frozenset(ignores), _VARIANTS[name], answers=answers)
+                Stage(
+                    name,
+                    f"nbtrain.engines.rlhf.train.{name}:train",
+                    frozenset(ignores),
+                    _VARIANTS[name],
+                    answers=answers,
+                )
             )
         return [*stages, Stage("test", "nbtrain.engines.rlhf.testing:test", parallel=False)] if options.test else stages
 
@@ -85,7 +85,7 @@ class Rlhf(Engine):
         )
 
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
-        from nbtrain.engines.rlhf.predictor import open_predictor
+        from nbtrain.engines.rlhf.predict import open_predictor
 
         return open_predictor(model, device, settings)
 

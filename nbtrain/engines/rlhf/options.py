@@ -4,13 +4,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbtrain.core.errors import InputError, did_you_mean
-from nbtrain.core.kinds import Choice, Names, Number, Text, Whole
+from nbtrain.core.option_types import Choice, Integer, Names, Number, Text
 from nbtrain.core.options import flag_of, option
 from nbtrain.data.sources import Data, Source
-from nbtrain.engines.options import Model
-from nbtrain.engines.shared.options import PretrainedOptions
+from nbtrain.training.options import Model
+from nbtrain.training.torch_options import PretrainedOptions
 
 STAGES = ("sft", "rm", "ppo", "dpo")
+METRICS = {
+    "sft": ("perplexity", "loss"),
+    "rm": ("accuracy", "loss"),
+    "dpo": ("accuracy", "loss", "margin"),
+    "ppo": ("objective", "reward"),
+}
 _PER_STAGE = ("lr", "epochs", "max_steps", "batch_size")
 _OWN_OPTIONS = {
     "ppo": (
@@ -42,7 +48,7 @@ class Stages(Names):
 
 class Weights(Names):
     def convert(self, value: Any) -> list[Any]:
-        return [Number(least=0).convert(part) for part in super().convert(value)]
+        return [Number(min=0).convert(part) for part in super().convert(value)]
 
 
 class Marker(Text):
@@ -64,7 +70,7 @@ class Reward(Model):
 
 
 def _override(name: str, stage: str) -> Any:
-    kind = Number(above=0) if name in ("lr", "epochs") else Whole()
+    kind = Number(above=0) if name in ("lr", "epochs") else Integer()
     return option(None, kind, f"{flag_of(name)} for {stage} alone.", group="Stages", changeable=True)
 
 
@@ -85,10 +91,10 @@ class RlhfOptions(PretrainedOptions):
         None, Weights("SFT,RM,PPO"), "The chosen stages' shares of DATA. Default: 2,4,4.", group="Data"
     )
     max_length: int = option(
-        512, Whole(least=8), "The most tokens in a prompt with its reply.", group="Data", aliases=("max_seq_length",)
+        512, Integer(min=8), "The most tokens in a prompt with its reply.", group="Data", aliases=("max_seq_length",)
     )
     prompt_max_length: int | None = option(
-        None, Whole(least=2), "The most tokens in a prompt. Default: 3/4 of --max-length.", group="Data"
+        None, Integer(min=2), "The most tokens in a prompt. Default: 3/4 of --max-length.", group="Data"
     )
     overlong: str = option(
         "drop",
@@ -118,23 +124,23 @@ class RlhfOptions(PretrainedOptions):
         None, Text("LABEL"), "The classifier's good label. Default: its last.", group="PPO"
     )
     episodes: int | None = option(
-        None, Whole(), "Replies to sample and learn from. Default: one for each prompt.", group="PPO", changeable=True
+        None, Integer(), "Replies to sample and learn from. Default: one for each prompt.", group="PPO", changeable=True
     )
-    max_new_tokens: int = option(64, Whole(), "The longest reply.", group="PPO")
+    max_new_tokens: int = option(64, Integer(), "The longest reply.", group="PPO")
     kl_coef: float = option(
-        0.05, Number(least=0), "The penalty for each nat of drift from the reference.", group="PPO", changeable=True
+        0.05, Number(min=0), "The penalty for each nat of drift from the reference.", group="PPO", changeable=True
     )
     score_clip: float = option(
         5.0, Number(above=0), "Scores count as at most this far from zero.", group="PPO", changeable=True
     )
     temperature: float = option(1.0, Number(above=0), "For sampling replies and for scoring them.", group="PPO")
     missing_eos_penalty: float | None = option(
-        None, Number(least=0), "Taken off a reply that never ends. Default: 1, or 0 for plain prompts.", group="PPO"
+        None, Number(min=0), "Taken off a reply that never ends. Default: 1, or 0 for plain prompts.", group="PPO"
     )
-    ppo_passes: int = option(2, Whole(), "Optimiser steps on each batch of replies.", group="PPO")
-    ema_decay: float = option(0.992, Number(least=0, most=1), "How slowly actor_ema follows the actor.", group="PPO")
+    ppo_passes: int = option(2, Integer(), "Optimiser steps on each batch of replies.", group="PPO")
+    ema_decay: float = option(0.992, Number(min=0, max=1), "How slowly actor_ema follows the actor.", group="PPO")
     ptx_data: Source | None = option(None, Data(), "Plain text for an added language-model loss.", group="PPO")
-    ptx_coef: float = option(1.0, Number(least=0), "The weight of that loss.", group="PPO")
+    ptx_coef: float = option(1.0, Number(min=0), "The weight of that loss.", group="PPO")
     dpo_beta: float = option(0.1, Number(above=0), "How closely DPO keeps to the reference.", group="Stages")
 
     sft_data: Source | None = _replacement("sft")

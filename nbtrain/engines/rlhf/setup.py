@@ -10,42 +10,41 @@ from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, 
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import new_folder, read_json
+from nbtrain.data.findings import Findings
 from nbtrain.engines.base import Metrics
-from nbtrain.engines.context import Context
-from nbtrain.engines.course import Outcome
-from nbtrain.engines.findings import Findings
-from nbtrain.engines.model_notes import read_notes
-from nbtrain.engines.results import SIZES, adopt, record_split
-from nbtrain.engines.rlhf import splits
-from nbtrain.engines.rlhf.dialogue import Dialogue, Encoded
-from nbtrain.engines.rlhf.engine import METRICS
-from nbtrain.engines.rlhf.options import RlhfOptions, stage_of_option
-from nbtrain.engines.rlhf.records import Record, transcript
-from nbtrain.engines.rlhf.scoring import is_causal, without_dropout
-from nbtrain.engines.shared import models
-from nbtrain.engines.shared.job import Job
-from nbtrain.engines.shared.loop import fit
-from nbtrain.engines.shared.ranks import join
+from nbtrain.engines.rlhf.data import splits
+from nbtrain.engines.rlhf.data.dialogue import Dialogue, Encoded
+from nbtrain.engines.rlhf.data.records import Record, transcript
+from nbtrain.engines.rlhf.model.scoring import is_causal, without_dropout
+from nbtrain.engines.rlhf.options import METRICS, RlhfOptions, stage_of_option
+from nbtrain.models import loading
+from nbtrain.models.notes import read_notes
+from nbtrain.training.context import Context
+from nbtrain.training.fit import fit
+from nbtrain.training.loop import Outcome
+from nbtrain.training.objective import Objective
+from nbtrain.training.ranks import join
+from nbtrain.training.results import SIZES, adopt, record_split
 
 _LR_FACTORS = {"sft": 1.0, "rm": 0.5, "dpo": 0.1, "ppo": 0.2}
 
 
 def load_actor(name: str, trust: bool, *, keep_adapter: bool = False) -> Any:
-    config = models.load_config(name, trust)
+    config = loading.load_config(name, trust)
     if not is_causal(config):
         raise InputError(
             f"A {config.model_type} model cannot write replies. "
             "Give --model a causal language model; this one could be --rm-model."
         )
-    return models.load_model(AutoModelForCausalLM, name, without_dropout(config), trust, keep_adapter=keep_adapter)
+    return loading.load_model(AutoModelForCausalLM, name, without_dropout(config), trust, keep_adapter=keep_adapter)
 
 
 def load_scorer(name: str, trust: bool, *, keep_adapter: bool = False) -> Any:
     """A reward model or a critic: the backbone with one output at every token."""
-    config = without_dropout(models.load_config(name, trust))
+    config = without_dropout(loading.load_config(name, trust))
     config.num_labels = 1
-    model = models.load_model(AutoModelForTokenClassification, name, config, trust, keep_adapter=keep_adapter)
-    if not (Path(name) / models.ADAPTER).exists():
+    model = loading.load_model(AutoModelForTokenClassification, name, config, trust, keep_adapter=keep_adapter)
+    if not (Path(name) / loading.ADAPTER).exists():
         for module in (model.get_submodule(part) for part in model.new_modules):
             if getattr(module, "out_features", None) == 1:  # Every reply starts out as good as any other.
                 torch.nn.init.zeros_(module.weight)
@@ -55,7 +54,7 @@ def load_scorer(name: str, trust: bool, *, keep_adapter: bool = False) -> Any:
 def save(model: Any, dialogue: Dialogue, folder: Path, role: str, weights: dict[str, Any] | None = None) -> None:
     if role == "actor":
         model.generation_config.eos_token_id = dialogue.end_ids
-    models.save_model(model, dialogue.tokenizer, folder, weights)
+    loading.save_model(model, dialogue.tokenizer, folder, weights)
     dialogue.save(folder, role)
 
 
@@ -68,8 +67,8 @@ class Setup:
         self.device = join(context, even_alone=bool(options.deepspeed) and stage in options.stages)
         self.start = str(context.stage_folder("sft") / "models" / "sft") if "sft" in self.earlier else options.model
         context.report.progress("Preparing the data")
-        tokenizer = models.load_tokenizer(options.tokenizer or options.model, self.trust)
-        self.limit = models.length_limit(models.load_config(options.model, self.trust), tokenizer)
+        tokenizer = loading.load_tokenizer(options.tokenizer or options.model, self.trust)
+        self.limit = loading.length_limit(loading.load_config(options.model, self.trust), tokenizer)
         self.most = min(options.max_length, self.limit)
         self.prompt_most = min(options.prompt_max_length or self.most * 3 // 4, self.most - 2)
 
@@ -140,13 +139,13 @@ class Setup:
             return load(str(last.path / "models" / variant), self.trust, keep_adapter=True)
         model = load(start, self.trust)
         if load is load_actor:
-            models.fit_vocabulary(model, self.dialogue.tokenizer)
-        return models.add_lora(model, self.options.lora) if self.options.lora else model
+            loading.fit_vocabulary(model, self.dialogue.tokenizer)
+        return loading.add_lora(model, self.options.lora) if self.options.lora else model
 
-    def fit(self, job: Job, config: Any, train_rows: int, held: list[Record]) -> tuple[Outcome, Metrics]:
+    def fit(self, objective: Objective, config: Any, train_rows: int, held: list[Record]) -> tuple[Outcome, Metrics]:
         """Train, and leave the best models with their adapters merged. Also returns the counts of rows."""
         options, context = self.options, self.context
-        usual = models.default_lr(config, lora=bool(options.lora))
+        usual = loading.default_lr(config, lora=bool(options.lora))
         if self.stage == "ppo":  # Its gradients are mostly noise, and a narrow model takes noise no better.
             usual = min(usual, 4e-4 if options.lora else 5e-5)
         lr = options.lr or float(f"{usual * _LR_FACTORS[self.stage]:.2g}")
@@ -159,8 +158,8 @@ class Setup:
             {"prompt": [transcript(record.prompt) for record in held]}, index=[record.index for record in held]
         )
         sizes = record_split(context, before + train_rows, frame) | {f"{self.stage}_rows": train_rows}
-        job.best_by = options.best_by or METRICS[self.stage][0]
-        outcome = fit(job, options, context, self.device)
+        objective.best_by = options.best_by or METRICS[self.stage][0]
+        outcome = fit(objective, options, context, self.device)
         if context.is_main:
             adopt(outcome.best, context.folder)
             for folder in (outcome.best.path / "models").iterdir() if options.lora else ():
@@ -169,7 +168,7 @@ class Setup:
                 with new_folder(context.folder / "models" / folder.name) as target:
                     save(
                         merged,
-                        Dialogue.saved_with(models.load_tokenizer(str(folder), self.trust), str(folder)),
+                        Dialogue.saved_with(loading.load_tokenizer(str(folder), self.trust), str(folder)),
                         target,
                         role,
                     )

@@ -3,14 +3,14 @@
 import numpy as np
 import torch
 
+from nbtrain.data.findings import Findings
 from nbtrain.engines.base import Metrics
-from nbtrain.engines.context import Context
-from nbtrain.engines.findings import Findings
-from nbtrain.engines.rlhf import splits
+from nbtrain.engines.rlhf.data import splits
 from nbtrain.engines.rlhf.options import RlhfOptions
-from nbtrain.engines.rlhf.predictor import ActorPredictor, RewardPredictor
-from nbtrain.engines.rlhf.rewards import open_reward
+from nbtrain.engines.rlhf.predict import ActorPredictor, RewardPredictor
 from nbtrain.engines.rlhf.setup import Setup
+from nbtrain.engines.rlhf.train.rewards import open_reward
+from nbtrain.training.context import Context
 
 
 @torch.no_grad()
@@ -27,11 +27,11 @@ def test(options: RlhfOptions, context: Context) -> Metrics:
 
     if "sft" in options.stages and splits.usable(records, "sft"):
         metrics["test_sft_perplexity"] = (
-            ActorPredictor(folder("sft", "sft"), context.device, settings).judge(records).metrics["perplexity"]
+            ActorPredictor(folder("sft", "sft"), context.device, settings).evaluate_rows(records).metrics["perplexity"]
         )
     if "rm" in options.stages and splits.usable(records, "rm"):
         metrics["test_rm_accuracy"] = (
-            RewardPredictor(folder("rm", "reward"), context.device, settings).judge(records).metrics["accuracy"]
+            RewardPredictor(folder("rm", "reward"), context.device, settings).evaluate_rows(records).metrics["accuracy"]
         )
     if "dpo" in options.stages and splits.usable(records, "dpo"):
         start = folder("sft", "sft") if "sft" in options.stages else str(options.model)

@@ -4,22 +4,21 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.data.columns import align, quoted
+from nbtrain.data.findings import Findings
 from nbtrain.data.labels import Labels
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.splits import default_fraction
 from nbtrain.data.tables import Table, TableReader
 from nbtrain.engines.base import Engine, Predictor, Stage
-from nbtrain.engines.findings import Findings
-from nbtrain.engines.options import RUN_PREFIX
-from nbtrain.engines.progress import choose_metric
-from nbtrain.engines.widedeep import profile
-from nbtrain.engines.widedeep.options import METRICS, WideDeepOptions
-from nbtrain.engines.widedeep.schema import Schema
+from nbtrain.engines.widedeep.data import profile
+from nbtrain.engines.widedeep.data.schema import Schema
+from nbtrain.engines.widedeep.options import METRICS, MOST_HELD_OUT, WideDeepOptions
+from nbtrain.training.options import RUN_PREFIX
+from nbtrain.training.progress import choose_metric
 
-MOST_HELD_OUT = 200_000
 _QUICK_ROWS = 2000
-_TRAIN = Stage("train", "nbtrain.engines.widedeep.training:train", frozenset({"test"}), ("model",), launcher="mpi")
-_TEST = Stage("test", "nbtrain.engines.widedeep.predictor:test", parallel=False)
+_TRAIN = Stage("train", "nbtrain.engines.widedeep.train.stage:train", frozenset({"test"}), ("model",), launcher="mpi")
+_TEST = Stage("test", "nbtrain.engines.widedeep.predict:test", parallel=False)
 
 
 class WideDeep(Engine):
@@ -55,7 +54,9 @@ class WideDeep(Engine):
             if isinstance(source, Source) and (table.whole or thorough):
                 _check_columns(source, schema, options.read_hints)
         if thorough:
-            from nbtrain.engines.widedeep.repeats import look_for_repeats  # It brings Numba, which is slow to import.
+            from nbtrain.engines.widedeep.data.repeats import (
+                look_for_repeats,  # It brings Numba, which is slow to import.
+            )
 
             look_for_repeats(table, schema, options, findings)
             _count(options, findings)
@@ -68,7 +69,7 @@ class WideDeep(Engine):
         return super().packages(options) | ({"mpi4py": self.extra} if getattr(options, "procs", 1) > 1 else {})
 
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
-        from nbtrain.engines.widedeep.predictor import WideDeepPredictor
+        from nbtrain.engines.widedeep.predict import WideDeepPredictor
 
         return WideDeepPredictor(Path(model), ReadHints.of(settings))
 

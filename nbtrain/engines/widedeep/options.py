@@ -3,11 +3,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.kinds import Choice, Function, Names, Number, Text, Whole
+from nbtrain.core.option_types import Choice, Function, Integer, Names, Number, Text
 from nbtrain.core.options import option
-from nbtrain.engines.options import Model, Options
+from nbtrain.training.options import Model, Options
 
 METRICS = ("auc", "logloss", "accuracy")
+
+MOST_HELD_OUT = 200_000
 
 
 class Columns(Names):
@@ -19,7 +21,7 @@ class Columns(Names):
 
 class Sizes(Columns):
     def convert(self, value: Any) -> list[Any]:
-        return [Whole().convert(size) for size in super().convert(value)]
+        return [Integer().convert(size) for size in super().convert(value)]
 
 
 def _columns(help: str) -> Any:
@@ -62,7 +64,7 @@ class WideDeepOptions(Options):
         None, Function(), "In place of --arch: f(embeddings, numbers), from Keras tensors to a logit.", group="Model"
     )
     embed_size: int | None = option(
-        None, Whole(most=1024), "The length of each sign's vector. Default: 8.", group="Model"
+        None, Integer(max=1024), "The length of each sign's vector. Default: 8.", group="Model"
     )
     hidden_size: list[int] | None = option(
         None, Sizes("N,..."), "The dense layers. Default: 512,256,256.", group="Model"
@@ -82,13 +84,13 @@ class WideDeepOptions(Options):
         changeable=True,
     )
     show_decay: float = option(
-        0.98, Number(above=0, most=1), "Show and click counts are multiplied by this after each pass.", group="Training"
+        0.98, Number(above=0, max=1), "Show and click counts are multiplied by this after each pass.", group="Training"
     )
     min_show: float = option(
-        0.0, Number(least=0), "After each pass, evict signs whose show count is below this.", group="Training"
+        0.0, Number(min=0), "After each pass, evict signs whose show count is below this.", group="Training"
     )
     max_age: int | None = option(
-        None, Whole(), "After each pass, evict signs that this many passes in a row have not seen.", group="Training"
+        None, Integer(), "After each pass, evict signs that this many passes in a row have not seen.", group="Training"
     )
     show_slot: str | None = option(
         None,

@@ -1,0 +1,95 @@
+"""Split by image, and describe the words."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.errors import InputError, counted
+from nbtrain.data.columns import find_column
+from nbtrain.data.findings import Findings
+from nbtrain.data.sources import Source
+from nbtrain.data.splits import default_fraction, sample_positions
+from nbtrain.data.tables import Table
+from nbtrain.engines.caption.data.grouping import gather
+from nbtrain.engines.caption.data.words import UNKNOWN, Vocabulary, split_words
+from nbtrain.engines.caption.options import CaptionOptions
+from nbtrain.training.metrics import histogram
+
+_THRESHOLD = 5
+
+
+@dataclass
+class Split:
+    """Albums: a row for each image."""
+
+    train: pd.DataFrame
+    eval: pd.DataFrame
+
+
+def captions_by_image(source: Source, folder: str | None, findings: Findings) -> pd.DataFrame:
+    """`source` must have been through the engine's `check`."""
+    assert source.frame is not None
+    return gather(source.frame, folder, source.name, findings)
+
+
+def prepare(options: CaptionOptions, findings: Findings) -> Split:
+    captioned = captions_by_image(options.data, options.images, findings)
+    captioned = captioned.iloc[sample_positions(len(captioned), options.limit, options.seed)]
+    if isinstance(options.eval, Source):
+        held = captions_by_image(options.eval, options.eval_images, findings)
+        shared = captioned["image"].isin(held["image"]).to_numpy()
+        if shared.all():
+            findings.warnings.append("Every training image is in --eval too, so the scores say nothing of new images.")
+        elif shared.any():
+            findings.notes.append(f"Left {counted(int(shared.sum()), 'image')} out of training, since --eval has them.")
+            captioned = captioned[~shared]
+        split = Split(captioned, held)
+    else:
+        table, name = Table(options.data.name, captioned), options.split_column
+        values = captioned[find_column(table, name, "--group" if options.group else "--split-by")] if name else None
+        mask = options.held_out(len(captioned), options.eval or default_fraction(len(captioned)), values)
+        split = Split(captioned[~mask], captioned[mask])
+    if len(split.eval) < 10:
+        findings.warnings.append(f"CIDEr means little on {counted(len(split.eval), 'image')}. Give more to --eval.")
+    findings.train_rows, findings.eval_rows = int(split.train["captions"].map(len).sum()), len(split.eval)
+    return split
+
+
+def choose_vocabulary(
+    train: pd.DataFrame, options: CaptionOptions, findings: Findings, given: Vocabulary | None = None
+) -> Vocabulary:
+    captions = [split_words(text) for several in train["captions"] for text in several]
+    counts, threshold = Counter(word for words in captions for word in words), options.vocab_threshold or _THRESHOLD
+    vocabulary = given or (
+        Vocabulary.load(options.vocab.paths[0]) if options.vocab else Vocabulary.of(counts, threshold)
+    )
+    lower = f"--vocab-threshold {1 if threshold <= 2 else 2}"
+    if len(vocabulary) <= UNKNOWN + 1:
+        raise InputError(f"No word occurs {threshold} times in the training captions. Give {lower}.")
+    unknown = (
+        sum(
+            count
+            for count, number in zip(counts.values(), vocabulary.ids(list(counts)), strict=True)
+            if number == UNKNOWN
+        )
+        / counts.total()
+    )
+    message = f"The vocabulary has {len(vocabulary):,} words, and misses {unknown:.1%} of the training text."
+    if unknown > 0.15:
+        findings.warnings.append(message + ("" if given or options.vocab else f" {lower} would keep more."))
+    else:
+        findings.notes.append(message)
+    lengths, sizes = np.array([len(words) for words in captions]), np.array(list(counts.values()))
+    if cut := int((lengths > options.max_length).sum()):
+        message = (
+            f"Cut {counted(cut, 'caption')} to {options.max_length} words. --max-length {lengths.max()} keeps all."
+        )
+        (findings.warnings if cut > len(lengths) / 5 else findings.notes).append(message)
+    findings.tables["Words in a caption"] = histogram(lengths, "words", "captions")
+    thresholds = sorted({1, 2, 3, 5, 10, 20, threshold})
+    findings.tables["Vocabulary by threshold"] = pd.DataFrame(
+        {"threshold": thresholds, "words": [UNKNOWN + 1 + int((sizes >= least).sum()) for least in thresholds]}
+    )
+    return vocabulary

@@ -1,0 +1,44 @@
+"""Score captions against their images' references."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import pandas as pd
+
+from nbtrain.data.splits import sample_positions
+from nbtrain.engines.caption.data.words import join_words, split_words
+from nbtrain.engines.caption.metrics import Scorer
+from nbtrain.training.progress import Evaluation
+
+_CANDIDATES, _TRIAL_IMAGES = 60, 200
+
+
+def scorer_of(captioned: pd.DataFrame) -> Scorer:
+    return Scorer([[split_words(text) for text in several] for several in captioned["captions"]])
+
+
+def evaluate_outputs(captioned: pd.DataFrame, scorer: Scorer, captions: Sequence[list[str]]) -> Evaluation:
+    texts = [join_words(words) for words in captions]
+    columns = {"image": [name if isinstance(name, str) else None for name in captioned["image"]]}
+    columns |= {"image_id": captioned["image_id"].tolist()} if "image_id" in captioned else {}
+    predictions = pd.DataFrame(
+        columns | {"truth": captioned["captions"].tolist(), "prediction": texts}, index=captioned.index
+    )
+    metrics = scorer.scores(captions) | {"variety": len(set(texts)) / len(texts)}
+    return Evaluation(metrics, predictions.assign(score=scorer.ciders(captions)))
+
+
+def constant_caption(train: pd.DataFrame) -> list[str]:
+    """Of the training captions with the commonest words, the one that suits other training images best."""
+    captions = sorted(
+        {
+            tuple(split_words(text))
+            for several in train["captions"].iloc[sample_positions(len(train), 5000, 0)]
+            for text in several
+        }
+    )
+    counts = Counter(word for words in captions for word in set(words))
+    captions.sort(key=lambda words: -sum(math.log(counts[word]) for word in set(words)) / (len(words) + 3))
+    scorer = scorer_of(train.iloc[sample_positions(len(train), _TRIAL_IMAGES, 1)])
+    return list(max(captions[:_CANDIDATES], key=lambda words: sum(scorer.ciders([words] * len(scorer.references)))))

@@ -1,0 +1,177 @@
+"""Captioning as a job for the shared loop, with the views that it reports."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from nbtrain.core.errors import InputError
+from nbtrain.core.text import shortened
+from nbtrain.data.images import BadImage, data_uri, load_ahead
+from nbtrain.data.splits import sample_positions
+from nbtrain.engines.caption.data.words import END, split_words
+from nbtrain.engines.caption.evaluation import evaluate_outputs, scorer_of
+from nbtrain.engines.caption.model.captioner import Captioner
+from nbtrain.engines.caption.options import CaptionOptions
+from nbtrain.training.context import Context
+from nbtrain.training.losses import IGNORED
+from nbtrain.training.objective import Batch, Objective
+from nbtrain.training.progress import Evaluation
+from nbtrain.training.projection import project
+from nbtrain.training.ranks import map_rows
+from nbtrain.training.reporter import panel_table
+from nbtrain.training.tokens import Tokens, padded
+
+_EVALUATION_IMAGES, _GALLERY, _LOOKS, _MAP_POINTS = 32, 8, 6, 400
+_ENCODER_RATE = 0.1
+
+
+@dataclass
+class Images:
+    captioned: pd.DataFrame
+    cached: tuple[np.ndarray, np.ndarray] | None = None
+    """The cache's array, and each image's row in it."""
+
+    def load(self, rows: np.ndarray, least_side: int) -> list[Any]:
+        pictures = self.captioned["image"].iloc[rows].tolist()
+        [images] = load_ahead(pictures, len(rows), least_side)
+        for picture, image in zip(pictures, images, strict=True):
+            if isinstance(image, BadImage):
+                raise InputError(f"{picture} {image}, though it was fine at first. Put it back, then run.resume().")
+        return images
+
+    def features(self, rows: np.ndarray, captioner: Captioner) -> torch.Tensor:
+        if self.cached:
+            return torch.from_numpy(self.cached[0][self.cached[1][rows]])
+        encoder = captioner.encoder
+        return encoder.features(encoder.pixels(self.load(rows, encoder.spec.size)))
+
+
+class CaptionObjective(Objective):
+    evaluation_effort = 4.0
+
+    def __init__(
+        self,
+        captioner: Captioner,
+        train: Images,
+        held: Images,
+        frozen: Path | None,
+        options: CaptionOptions,
+        context: Context,
+    ) -> None:
+        assert options.best_by
+        self.model, self.train, self.held, self.options, self.context = captioner, train, held, options, context
+        self._frozen, self.best_by, self.eval_rows = frozen, options.best_by, len(held.captioned)
+        texts = (text for several in train.captioned["captions"] for text in several)
+        self._captions = Tokens.of(
+            {"input_ids": [[*captioner.vocabulary.ids(split_words(text)[: options.max_length]), END] for text in texts]}
+        )
+        self._image_of = np.repeat(np.arange(len(train.captioned)), train.captioned["captions"].map(len))
+        self.lengths, self._scorer = self._captions.lengths, scorer_of(held.captioned)
+        self.slower = (list(captioner.encoder.parameters()), _ENCODER_RATE)
+        self._shown = sample_positions(self.eval_rows, _GALLERY, options.seed)
+        self._shown_images = held.load(self._shown, captioner.encoder.spec.size)
+
+    def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
+        images, encoder = self._image_of[rows], self.model.encoder
+        if self.train.cached:
+            seen = {"features": self.train.features(images, self.model)}
+        else:
+            seen = {"pixels": encoder.pixels(self.train.load(images, encoder.spec.size), augment=self.options.augment)}
+        labels = torch.from_numpy(padded([self._captions.row(row) for row in rows], IGNORED))
+        return seen | {"labels": labels}, float(self.lengths[rows].sum())
+
+    def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
+        return model(batch, self.options.label_smoothing, self.options.attention_penalty).sum()
+
+    def evaluate(self, step: int) -> Evaluation:
+        batches = np.array_split(np.arange(self.eval_rows), -(-self.eval_rows // _EVALUATION_IMAGES))
+        captions, losses, vectors = zip(*map_rows(batches, self._evaluate_images, self.context), strict=True)
+        evaluation = evaluate_outputs(self.held.captioned, self._scorer, captions)
+        words = sum(len(reference) + 1 for several in self._scorer.references for reference in several)
+        evaluation.metrics["loss"] = sum(losses) / words
+        if self.context.is_main and np.isfinite(evaluation.metrics["loss"]):
+            assert evaluation.predictions is not None
+            self._report_gallery(step, captions, evaluation.predictions)
+            self._report_map(step, vectors, evaluation.predictions["score"].to_numpy())
+        return evaluation
+
+    def save(self, models: Path, weights: dict[str, Any] | None) -> None:
+        self.model.save(models / "model", self._frozen)
+
+    def report_batch(self) -> None:
+        """Captions of one length as the model gets them, with its marks and unknown words."""
+        alike = np.flatnonzero(self.lengths == np.bincount(self.lengths).argmax())
+        rows, words = alike[sample_positions(len(alike), 4, 0)], self.model.vocabulary.words
+        encoder = self.model.encoder
+        crop = encoder.random_crop if self.options.augment else encoder.crop
+        table = {
+            "image": [
+                {"image": data_uri(crop(image), 160)}
+                for image in self.train.load(self._image_of[rows], encoder.spec.size)
+            ],
+            "words": [" ".join([words[0], *(words[number] for number in self._captions.row(row))]) for row in rows],
+        }
+        self.context.report.table("Part of a batch", pd.DataFrame(table), style="gallery")
+
+    def _evaluate_images(self, rows: np.ndarray) -> list[tuple[list[str], float, np.ndarray]]:
+        model, references = self.model, [self._scorer.references[row] for row in rows]
+        features = self.held.features(rows, model).to(model.device).float()
+        owners = torch.from_numpy(np.repeat(np.arange(len(rows)), list(map(len, references)))).to(model.device)
+        labels = model.labels([words for several in references for words in several]).to(model.device)
+        with self.autocast():
+            each = model({"features": features[owners], "labels": labels})
+        losses = each.new_zeros(len(rows)).index_add_(0, owners, each)
+        first = next((part for part in model.decoder.start(features) if part.ndim == 2), features.mean(1))
+        captions = [words for words, _ in model.write(features, model.decoding())]
+        return list(zip(captions, losses.tolist(), first.float().cpu().numpy(), strict=True))
+
+    def _report_gallery(self, step: int, captions: tuple[list[str], ...], predictions: pd.DataFrame) -> None:
+        shown, report = predictions.iloc[self._shown], self.context.report
+        table = {
+            "image": [{"image": data_uri(image, 200)} for image in self._shown_images],
+            "caption": shown["prediction"].tolist(),
+            "references": ["\n".join(several[:3]) for several in shown["truth"]],
+            "CIDEr": shown["score"].tolist(),
+        }
+        report.samples(step, [panel_table("Evaluation images", pd.DataFrame(table), "gallery")])
+        features = self.held.features(self._shown[:_LOOKS], self.model)
+        parts = zip(features, self._shown, self._shown_images, shown["truth"], strict=False)
+        looks = [self.model.looks(own, captions[row], image, truth[0]) for own, row, image, truth in parts]
+        if any(looks):
+            report.attention(step, list(filter(None, looks)))
+
+    def _report_map(self, step: int, vectors: tuple[np.ndarray, ...], ciders: np.ndarray) -> None:
+        rows, report = sample_positions(self.eval_rows, _MAP_POINTS, self.options.seed), self.context.report
+        if "points" not in self.memory:
+            points = {
+                "rows": rows,
+                "texts": [shortened(several[0], 160) for several in self.held.captioned["captions"].iloc[rows]],
+                "images": [
+                    data_uri(image, 72)
+                    for part in np.array_split(rows, -(-len(rows) // 32))
+                    for image in self.held.load(part, 72)
+                ],
+                "meaning": "CIDEr",
+            }
+            self.memory["points"] = report.document(points)
+        previous = self.memory.get("places")
+        places = project(np.stack([vectors[row] for row in rows]), previous and np.array(previous))
+        self.memory["places"] = places.round(2).tolist()
+        report.embeddings(step, self.memory["points"], places, ciders[rows].round(2))
+
+
+def collapse_warning(predictions: pd.DataFrame) -> str | None:
+    """Unless the references are as uniform as the captions."""
+    (text, count), variety = Counter(predictions["prediction"]).most_common(1)[0], predictions["prediction"].nunique()
+    true_variety = len({several[0] for several in predictions["truth"]})
+    if len(predictions) < 10 or variety > max(true_variety / 8, 1) or true_variety < 3:
+        return None
+    return (
+        f'The captions have collapsed: {count:,} of {len(predictions):,} images get "{text}". '
+        "Train for more --epochs, or check that the captions belong to their images."
+    )

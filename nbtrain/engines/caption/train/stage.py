@@ -1,0 +1,136 @@
+"""The train stage once the captions are read: build the model, encode the images, fit, and leave the result."""
+
+import dataclasses
+import math
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from transformers import set_seed
+
+from nbtrain.core.files import new_folder
+from nbtrain.core.text import figure
+from nbtrain.data import snapshots
+from nbtrain.data.findings import Findings
+from nbtrain.data.images import unreadable
+from nbtrain.data.splits import sample_positions
+from nbtrain.engines.base import Metrics
+from nbtrain.engines.caption.data.grouping import without_broken
+from nbtrain.engines.caption.data.splits import Split, choose_vocabulary
+from nbtrain.engines.caption.data.words import join_words, split_words
+from nbtrain.engines.caption.evaluation import constant_caption, scorer_of
+from nbtrain.engines.caption.model.captioner import ENCODER, Captioner, Spec
+from nbtrain.engines.caption.model.encoder import Encoder
+from nbtrain.engines.caption.model.features import FeatureCache
+from nbtrain.engines.caption.options import CaptionOptions
+from nbtrain.engines.caption.train.objective import CaptionObjective, Images, collapse_warning
+from nbtrain.training.context import Context
+from nbtrain.training.fit import fit
+from nbtrain.training.ranks import join
+from nbtrain.training.results import PREDICTIONS, adopt, record_split
+
+_EPOCHS, _LEAST_STEPS = 10, 400
+
+
+def run(options: CaptionOptions, split: Split, context: Context) -> Metrics:
+    device, findings = join(context), Findings()
+    captioner = _captioner(options, split.train, context, findings).to(device)
+    context.report.findings(findings)
+    captioner.encoder.requires_grad_(options.tune_encoder)
+    frozen = None if options.tune_encoder else context.folder / "frozen" / ENCODER
+    if frozen and context.is_main and not frozen.exists():
+        with new_folder(frozen.parent) as scratch:
+            captioner.encoder.save(scratch / ENCODER)
+    train, held = _images(split, captioner, options, context)
+    if captioner.pooled and not options.model and not context.checkpoints.last():
+        chosen_rows = sample_positions(len(train.captioned), 2000 if train.cached else 64, options.seed)
+        captioner.decoder.centre(train.features(chosen_rows, captioner))
+    captions = int(train.captioned["captions"].map(len).sum())
+    sizes = record_split(context, captions, held.captioned) | {"train_images": len(train.captioned)}
+
+    batch_size = options.batch_size or (64 if train.cached and captions > 5000 else 32)
+    epochs = min(max(_EPOCHS, math.ceil(_LEAST_STEPS * batch_size / captions)), 60)
+    chosen = {
+        "batch_size": batch_size,
+        "lr": options.lr or 1e-3,
+        "epochs": options.epochs or (None if options.max_steps else epochs),
+    }
+    spec = captioner.spec
+    context.record_choices(
+        chosen
+        | {
+            "embed_size": spec.embed_size,
+            "hidden_size": spec.hidden_size,
+            "encoder": options.encoder or captioner.encoder.spec.architecture,
+        }
+    )
+    context.record_choices(
+        {"image_size": captioner.encoder.spec.size} | ({} if options.decoder else {"decoder": spec.decoder})
+    )
+    options = dataclasses.replace(options, **chosen)  # type: ignore[arg-type]
+    objective = CaptionObjective(captioner, train, held, frozen, options, context)
+    objective.report_batch()
+    outcome = fit(objective, options, context, device)
+    if not context.is_main:
+        return {}
+
+    adopt(outcome.best, context.folder)
+    if warning := collapse_warning(snapshots.load(context.folder / PREDICTIONS)):
+        context.report.warning(warning)
+    constant = constant_caption(train.captioned)
+    baseline, cider = (
+        float(np.mean(scorer_of(held.captioned).ciders([constant] * len(held.captioned)))),
+        outcome.metrics["cider"],
+    )
+    context.report.verdict(
+        f'CIDEr {figure(cider)}; always saying "{join_words(constant)}" gives {figure(baseline)}.',
+        good=cider > baseline,
+    )
+    return outcome.metrics | {"baseline_cider": baseline} | sizes | {"best_step": outcome.best.step}
+
+
+def _captioner(options: CaptionOptions, train: pd.DataFrame, context: Context, findings: Findings) -> Captioner:
+    set_seed(options.seed)
+    lengths = [len(split_words(text)) for several in train["captions"].iloc[:20_000] for text in several]
+    max_words = min(int(np.percentile(lengths, 99)) + 2, options.max_length)
+    last = context.checkpoints.last()
+    if folder := last.path / "models" / "model" if last else options.model and Path(options.model):
+        # An earlier run's model is linked in beside the stages, and its class is the user's own.
+        is_own = bool(last) or context.folder.parent.parent in folder.parents
+        captioner = Captioner.load(folder, is_own or options.trust_remote_code, options.dropout)
+        choose_vocabulary(train, options, findings, captioner.vocabulary if options.model else None)
+        captioner.spec = dataclasses.replace(captioner.spec, num_beams=options.num_beams, max_words=max_words)
+        return captioner
+    own_class = options.decoder if isinstance(options.decoder, type) else None
+    kind = "own" if own_class else options.decoder or "attention"
+    spec = Spec(kind, options.embed_size or 256, options.hidden_size or 512, options.num_beams, max_words)
+    vocabulary = choose_vocabulary(train, options, findings)
+    return Captioner(
+        Encoder.pretrained(options.encoder or "resnet50", options.image_size),
+        vocabulary,
+        spec,
+        own_class,
+        options.dropout,
+    )
+
+
+def _images(split: Split, captioner: Captioner, options: CaptionOptions, context: Context) -> tuple[Images, Images]:
+    findings, cache = (
+        Findings(),
+        None if options.tune_encoder else FeatureCache(context.cache, captioner.encoder, captioner.pooled),
+    )
+
+    def images_of(captioned: pd.DataFrame, name: str, cache: FeatureCache | None) -> Images:
+        if cache is None:
+            context.report.progress("Checking the images")
+            return Images(without_broken(captioned, unreadable(captioned["image"].tolist()), name, findings))
+        rows, problems = cache.fill(captioned["image"].tolist(), context)
+        kept = without_broken(captioned, problems, name, findings)
+        return Images(kept, (cache.array(), np.delete(rows, list(problems))))
+
+    images = (
+        images_of(split.train, "Training", None if options.augment else cache),
+        images_of(split.eval, "Evaluation", cache),
+    )
+    context.report.findings(findings)
+    return images

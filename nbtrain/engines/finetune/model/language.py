@@ -1,0 +1,237 @@
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
+
+from nbtrain.core.errors import InputError
+from nbtrain.core.text import figure
+from nbtrain.data.values import as_texts
+from nbtrain.engines.finetune.model.task import Examples, Task
+from nbtrain.models.generation import Generator
+from nbtrain.models.loading import length_limit, without_wrapper
+from nbtrain.training.losses import IGNORED, TokenScorer, next_token_labels
+from nbtrain.training.objective import Batch, on_device
+from nbtrain.training.progress import Evaluation
+from nbtrain.training.reporter import Reporter, panel_table
+from nbtrain.training.tokens import Blocks, Encoded, Rows, padded
+
+_ANY_MASK = re.compile(r"\[MASK\]|<mask>", re.IGNORECASE)
+_SHOWN_PROMPTS = 3
+
+
+class Language(Task):
+    """What causal and masked language models share. Their rows are blocks of a corpus, or its lines."""
+
+    prompts: Sequence[str] = ()
+
+    def attach(self, model: Any) -> None:
+        super().attach(model)
+        self.scorer = TokenScorer(without_wrapper(model))
+
+    def wrapping(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before and after a text."""
+        encoded = self.tokenizer("a", return_special_tokens_mask=True)
+        plain = [position for position, special in enumerate(encoded["special_tokens_mask"]) if not special]
+        return encoded["input_ids"][: plain[0]], encoded["input_ids"][plain[-1] + 1 :]
+
+    def encode_documents(self, chunk: pd.DataFrame) -> Encoded:
+        rows = self.tokenizer(
+            chunk["text"].tolist(), add_special_tokens=False, return_attention_mask=False, verbose=False
+        )["input_ids"]
+        end = next(
+            ([token] for token in (self.tokenizer.eos_token_id, self.tokenizer.sep_token_id) if token is not None), []
+        )
+        if not self.spec.line_by_line:
+            return {"input_ids": [ids + end if ends else ids for ids, ends in zip(rows, chunk["ends"], strict=True)]}
+        before, after = self.wrapping()
+        # A line that was cut did not end there, so it gets no end-of-text token.
+        rows, room = [before + ids + ([] if after else end) for ids in rows], self.spec.max_length - len(after)
+        return {
+            "input_ids": [ids[:room] + after for ids in rows],
+            "cut": np.array([len(ids) > room for ids in rows], np.int32),
+        }
+
+    def corpus_examples(self, documents: Rows, source: str) -> Examples:
+        rows = documents if self.spec.line_by_line else Blocks(documents, self.spec.max_length, *self.wrapping())
+        if not len(rows.lengths):
+            raise InputError(f"{source} holds too little text to make one block. Give more text.")
+        return Examples(rows, pd.DataFrame())
+
+    def with_texts(self, examples: Examples) -> Examples:
+        texts = [
+            self.tokenizer.decode(examples.tokens.row(row).tolist()) for row in range(len(examples.tokens.lengths))
+        ]
+        return Examples(examples.tokens, pd.DataFrame({"text": texts}))
+
+    def summed_loss(self, model: Any, inputs: Batch, labels: torch.Tensor) -> torch.Tensor:
+        return self.scorer.summed_loss(model, inputs, labels, self.label_smoothing)
+
+    def infer(self, examples: Examples, rows: np.ndarray) -> Sequence[Any]:
+        """Per row: summed loss, tokens scored, and how many of them were the model's first choice."""
+        inputs = on_device(self.batch(examples, rows, ())[0], self.model.device)
+        labels = inputs.pop("labels")
+        log_p, _, is_top = self.scorer.log_probabilities(self.model, inputs, labels)
+        return torch.stack([-log_p.sum(1), (labels != IGNORED).sum(1), is_top.sum(1)], 1).tolist()
+
+    def evaluate_outputs(self, examples: Examples, outputs: list[Any]) -> Evaluation:
+        losses, counts, right = np.array(outputs).T
+        loss = float(losses.sum() / max(counts.sum(), 1))
+        metrics = {
+            "perplexity": math.exp(min(loss, 700)),
+            "accuracy": float(right.sum() / max(counts.sum(), 1)),
+            "loss": loss,
+        }
+        return Evaluation(
+            metrics, examples.frame.assign(tokens=counts.astype(int), score=np.exp(losses / counts.clip(1)))
+        )
+
+    def verdict(
+        self, train: Examples, held: Examples, metrics: dict[str, Any], before: dict[str, Any]
+    ) -> tuple[dict[str, float], str]:
+        values = {
+            "perplexity_before": before["perplexity"],
+            "train_tokens": int(train.tokens.lengths.sum(dtype=np.int64)),
+        }
+        return (
+            values,
+            f"perplexity {figure(metrics['perplexity'])}; before training it was {figure(before['perplexity'])}",
+        )
+
+    def _openings(self, examples: Examples, words: int) -> list[str]:
+        """The starts of a few evaluation texts, from a sentence's beginning where a block starts in the middle of
+        one.
+        """
+        starts = []
+        for row in np.unique(np.linspace(0, len(examples.frame) - 1, _SHOWN_PROMPTS).astype(int)):
+            text = self.tokenizer.decode(examples.tokens.row(row).tolist(), skip_special_tokens=True)
+            begin = None if self.spec.line_by_line else re.search(r"(?<=[.!?。\n])\s*(?=[A-Z\u4e00-\u9fff])", text)
+            ids = self.tokenizer(text[begin.end() if begin else 0 :].strip(), add_special_tokens=False, verbose=False)[
+                "input_ids"
+            ]
+            starts.append(self.tokenizer.decode(ids[: min(words, self.spec.max_length // 2)]).rstrip("\ufffd"))
+        return starts
+
+
+class CausalLanguage(Language):
+    auto_class = AutoModelForCausalLM
+
+    def configure(self, config: Any) -> None:
+        # transformers would build BERT as a "causal" model that sees the token it is to predict.
+        if type(config) in AutoModelForMaskedLM._model_mapping and not getattr(config, "is_decoder", False):
+            raise InputError(
+                f"A {config.model_type} model reads in both directions, so it cannot do --task lm. "
+                "Use --task mlm, or a model such as distilbert/distilgpt2."
+            )
+
+    def batch(self, examples: Examples, rows: np.ndarray, salt: Sequence[int]) -> tuple[Batch, float]:
+        inputs = self.inputs(examples, rows)
+        labels = next_token_labels(inputs["input_ids"], inputs["attention_mask"])
+        return inputs | {"labels": labels}, float((labels != IGNORED).sum())
+
+    @property
+    def generator(self) -> Generator:
+        return Generator(self.model, self.tokenizer, self.check_cancelled)
+
+    def sample_tables(
+        self, examples: Examples, outputs: list[Any], evaluation: Evaluation, report: Reporter
+    ) -> list[dict[str, Any]]:
+        prompts = list(self.prompts) or self._openings(examples, 4)
+        limit = length_limit(self.model.config, self.tokenizer)
+        new = min(48, limit // 2)
+        encoded = [self.generator.encode(prompt)[-(limit - new) :] for prompt in prompts]
+        texts = self.generator.continuations(
+            encoded, {"do_sample": True, "top_p": 0.9, "max_new_tokens": new, "seed": 0}
+        )
+        rows = [[[[prompt, True], [text[0], None]]] for prompt, text in zip(prompts, texts, strict=True)]
+        return [
+            panel_table(
+                "Sampled with the same seed at each step", pd.DataFrame(rows, columns=["prompt and continuation"])
+            )
+        ]
+
+    def predict(self, frame: pd.DataFrame, **decoding: Any) -> pd.DataFrame:
+        texts = self.generator.continuations(
+            [self.generator.encode(text) for text in as_texts(frame[self.spec.text[0]])], decoding
+        )
+        return pd.DataFrame({"prediction": [several if len(several) > 1 else several[0] for several in texts]})
+
+
+class MaskedLanguage(Language):
+    auto_class = AutoModelForMaskedLM
+
+    def configure(self, config: Any) -> None:
+        if self.tokenizer.mask_token is None or type(config) not in AutoModelForMaskedLM._model_mapping:
+            raise InputError(
+                f"A {config.model_type} model has no mask token, so it cannot do --task mlm. Use --task lm, "
+                "or a model such as distilbert/distilbert-base-uncased."
+            )
+
+    def batch(self, examples: Examples, rows: np.ndarray, salt: Sequence[int]) -> tuple[Batch, float]:
+        """A row's masks depend on the row and the salt alone, so evaluation hides the same tokens every time."""
+        masked = [self._mask(examples.tokens.row(row), np.random.default_rng([*salt, row])) for row in rows]
+        inputs = self.inputs(examples, rows)
+        inputs["input_ids"] = torch.from_numpy(padded([ids for ids, _ in masked], self.tokenizer.pad_token_id))
+        labels = torch.from_numpy(padded([labels for _, labels in masked], IGNORED))
+        return inputs | {"labels": labels}, float((labels != IGNORED).sum())
+
+    def _mask(self, ids: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """BERT's recipe: of the chosen tokens, 80% become the mask, 10% a random token, and 10% stay."""
+        ordinary = np.flatnonzero(~np.isin(ids, self.tokenizer.all_special_ids))
+        count = max(int(len(ordinary) * self.spec.mlm_probability + random.random()), 1)
+        chosen = random.permutation(ordinary)[:count]
+        labels, ids = np.full(len(ids), IGNORED), ids.copy()
+        labels[chosen] = ids[chosen]
+        fate = random.random(len(chosen))
+        ids[chosen[fate < 0.8]] = self.tokenizer.mask_token_id
+        ids[chosen[fate > 0.9]] = random.integers(len(self.tokenizer), size=(fate > 0.9).sum())
+        return ids, labels
+
+    def sample_tables(
+        self, examples: Examples, outputs: list[Any], evaluation: Evaluation, report: Reporter
+    ) -> list[dict[str, Any]]:
+        prompts = [prompt if self._has_mask(prompt) else f"{prompt} [MASK]." for prompt in self.prompts]
+        for opening in [] if prompts else self._openings(examples, 16):
+            words = opening.split() or [""]
+            words[len(words) // 2] = "[MASK]"
+            prompts.append(" ".join(words))
+        results = self.predict(pd.DataFrame({self.spec.text[0]: prompts}))
+        guesses = [
+            "; ".join(", ".join(f"{fill['token']} {fill['score']:.2f}" for fill in mask) for mask in row)
+            for row in results["fills"]
+        ]
+        return [panel_table("Filled masks", pd.DataFrame({"text": prompts, "first choices": guesses}))]
+
+    def _has_mask(self, text: str) -> bool:
+        return bool(_ANY_MASK.search(text)) or self.tokenizer.mask_token in text
+
+    @torch.no_grad()
+    def predict(self, frame: pd.DataFrame, top_k: int = 5) -> pd.DataFrame:
+        results = []
+        mask, limit = self.tokenizer.mask_token, length_limit(self.model.config, self.tokenizer)
+        for index, given in zip(frame.index, as_texts(frame[self.spec.text[0]]), strict=True):
+            self.check_cancelled()
+            text = _ANY_MASK.sub(mask, given)
+            inputs = self.tokenizer(text, return_tensors="pt", truncation=True, max_length=limit).to(self.model.device)
+            places = inputs["input_ids"][0] == self.tokenizer.mask_token_id
+            if not places.any() or places.sum() != text.count(mask):
+                raise InputError(
+                    f"Input {index} needs [MASK] where the word to fill is, within its first {limit} tokens."
+                )
+            scores, ids = self.model(**inputs).logits[0, places].float().softmax(-1).topk(top_k)
+            fills = [
+                [
+                    {"token": self.tokenizer.decode([token]).strip(), "score": score}
+                    for token, score in zip(*choices, strict=True)
+                ]
+                for choices in zip(ids.tolist(), scores.tolist(), strict=True)
+            ]
+            filled = "".join(part + choices[0]["token"] for part, choices in zip(text.split(mask), fills, strict=False))
+            results.append(
+                {"prediction": filled + text.rpartition(mask)[2], "score": float(scores[:, 0].prod()), "fills": fills}
+            )
+        return pd.DataFrame(results)

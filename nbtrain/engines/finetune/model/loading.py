@@ -1,0 +1,58 @@
+"""Open a model folder or a hub model as a ready task, and save one."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core.errors import InputError
+from nbtrain.engines.finetune.data.spec import Spec
+from nbtrain.engines.finetune.model.registry import TASKS
+from nbtrain.engines.finetune.model.regress import Regress
+from nbtrain.engines.finetune.model.task import Task
+from nbtrain.models.loading import length_limit, load_config, load_model, load_tokenizer, save_model
+
+_TASK_OF_HEAD = {
+    "ForSequenceClassification": "classify",
+    "ForTokenClassification": "ner",
+    "ForMaskedLM": "mlm",
+    "ForCausalLM": "lm",
+    "LMHeadModel": "lm",
+}
+
+
+def open_task(name: str, device: Any, trust_remote_code: bool) -> Task:
+    """The model stands alone: adapters are merged and a regressor speaks the user's units."""
+    config = load_config(name, trust_remote_code)
+    saved = Spec.load(Path(name))
+    spec = saved or _spec_of_foreign(name, config)
+    kind = TASKS[spec.task]
+    tokenizer = load_tokenizer(name, trust_remote_code, **kind.tokenizer_settings)
+    task = kind(saved or dataclasses.replace(spec, max_length=min(length_limit(config, tokenizer), 1024)), tokenizer)
+    model = load_model(kind.auto_class, name, config, trust_remote_code)
+    if isinstance(task, Regress):
+        task.fold_scale(model)
+    task.attach(model.to(device).eval())
+    return task
+
+
+def save_task(task: Task, folder: Path, weights: dict[str, Any] | None = None) -> None:
+    save_model(task.model, task.tokenizer, folder, weights)
+    task.spec.save(folder)
+
+
+def _spec_of_foreign(name: str, config: Any) -> Spec:
+    from transformers import AutoModelForMaskedLM
+
+    heads = [
+        task
+        for architecture in config.architectures or []
+        for head, task in _TASK_OF_HEAD.items()
+        if architecture.endswith(head)
+    ]
+    if not heads and (config.is_encoder_decoder or type(config) not in AutoModelForMaskedLM._model_mapping):
+        raise InputError(f"{name} is not a language model, a classifier or a tagger, so there is nothing to try it on.")
+    task = heads[0] if heads else "mlm"
+    if task == "classify" and config.num_labels == 1:
+        return Spec("regress", ["text"], "label")
+    classes = [config.id2label[number] for number in range(config.num_labels)] if task in ("classify", "ner") else []
+    return Spec(task, ["text"], "label", classes=classes)

@@ -1,0 +1,194 @@
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import torch
+from transformers import AutoModelForTokenClassification
+
+from nbtrain.core.errors import InputError
+from nbtrain.engines.finetune.data.entities import (
+    OUTSIDE,
+    as_words,
+    entities,
+    entity_counts,
+    entity_scores,
+    split_words,
+)
+from nbtrain.engines.finetune.model.task import SHOWN_ROWS, Examples, Task, with_row_names
+from nbtrain.training.losses import IGNORED
+from nbtrain.training.objective import Batch, on_device
+from nbtrain.training.progress import Evaluation
+from nbtrain.training.reporter import Reporter, panel_table
+from nbtrain.training.tokens import Encoded, padded
+
+
+class Ner(Task):
+    """A word's tag is learned and read at its first token."""
+
+    auto_class = AutoModelForTokenClassification
+    tokenizer_settings: ClassVar[dict[str, Any]] = {"add_prefix_space": True}
+
+    def encode(self, frame: pd.DataFrame) -> Encoded:
+        if not self.tokenizer.is_fast:
+            raise InputError(
+                "--task ner needs a tokenizer that tracks words, and this one does not. Choose another --model."
+            )
+        rows = [as_words(value) for value in frame[self.spec.text[0]]]
+        encoded = self.tokenizer(
+            rows,
+            is_split_into_words=True,
+            truncation=True,
+            max_length=self.spec.max_length,
+            return_attention_mask=False,
+        )
+        begins = []
+        for number in range(len(rows)):
+            words = encoded.word_ids(number)
+            begins.append(
+                [
+                    -1 if word is None or word == before else word
+                    for before, word in zip([None, *words], words, strict=False)
+                ]
+            )
+        cut = [
+            len(ids) >= self.spec.max_length and max(ids) + 1 < len(row) for ids, row in zip(begins, rows, strict=True)
+        ]
+        return {**encoded, "begins_word": begins, "cut": np.array(cut, dtype=np.int32)}
+
+    def targets(self, column: pd.Series) -> list[list[str]]:
+        return [as_words(value) for value in column]
+
+    def batch(self, examples: Examples, rows: np.ndarray, salt: Sequence[int]) -> tuple[Batch, float]:
+        labels = padded(
+            [self._tag_ids(examples.targets[row])[examples.tokens.row(row, "begins_word")] for row in rows], IGNORED
+        )
+        return self.inputs(examples, rows) | {"labels": torch.from_numpy(labels)}, float((labels != IGNORED).sum())
+
+    def _tag_ids(self, tags: list[str]) -> np.ndarray:
+        """With one more at the end, which is where the tokens that begin no word (-1) look."""
+        return np.array([*(self.model.config.label2id.get(tag, IGNORED) for tag in tags), IGNORED])
+
+    def summed_loss(self, model: Any, inputs: Batch, labels: torch.Tensor) -> torch.Tensor:
+        logits = model(**inputs).logits.float().flatten(0, 1)
+        return torch.nn.functional.cross_entropy(
+            logits, labels.flatten(), reduction="sum", label_smoothing=self.label_smoothing
+        )
+
+    def infer(self, examples: Examples, rows: np.ndarray) -> Sequence[Any]:
+        """Per row: the positions of the words that the model saw, and their tags' probabilities."""
+        inputs = on_device(self.inputs(examples, rows), self.model.device)
+        probabilities = self.model(**inputs).logits.float().softmax(-1).cpu().numpy()
+        begins = [examples.tokens.row(row, "begins_word") for row in rows]
+        return [
+            (words[words >= 0], row[: len(words)][words >= 0]) for words, row in zip(begins, probabilities, strict=True)
+        ]
+
+    def _tags(self, length: int, output: Any) -> tuple[list[str], np.ndarray]:
+        tags, scores = [OUTSIDE] * length, np.ones(length)
+        for word, probabilities in zip(*output, strict=True):
+            tags[word], scores[word] = self.spec.classes[probabilities.argmax()], probabilities.max()
+        return tags, scores
+
+    def evaluate_outputs(self, examples: Examples, outputs: list[Any]) -> Evaluation:
+        tagged = [self._tags(len(truth), output) for truth, output in zip(examples.targets, outputs, strict=True)]
+        losses: list[float] = []
+        for truth, (words, probabilities) in zip(examples.targets, outputs, strict=True):
+            ids = self._tag_ids(truth)[words]
+            losses.extend(-np.log(probabilities[ids != IGNORED, ids[ids != IGNORED]].clip(1e-30)))
+        metrics = entity_scores(entity_counts(examples.targets, [tags for tags, _ in tagged])) | {
+            "loss": float(np.mean(losses))
+        }
+        sentences = [split_words(as_words(value)) for value in examples.frame[self.spec.text[0]]]
+        results = {
+            "prediction": [_spans(*sentence, *found) for sentence, found in zip(sentences, tagged, strict=True)],
+            "score": [float(scores.min()) for _, scores in tagged],
+        }
+        predictions = self.beside_texts(examples, pd.DataFrame(results))
+        truths: list[Any] = [
+            _spans(*sentence, truth) for sentence, truth in zip(sentences, examples.targets, strict=True)
+        ]
+        predictions["truth"] = truths
+        return Evaluation(metrics, predictions)
+
+    def sample_tables(
+        self, examples: Examples, outputs: list[Any], evaluation: Evaluation, report: Reporter
+    ) -> list[dict[str, Any]]:
+        truth = examples.targets
+        predicted = [self._tags(len(tags), output)[0] for tags, output in zip(truth, outputs, strict=True)]
+        counts = entity_counts(truth, predicted)
+        by_kind = [
+            {"kind": kind, "entities": count, **entity_scores(counts, kind)}
+            for kind, count in counts["true"].most_common(30)
+        ]
+        errors = np.array([len(set(entities(a)) ^ set(entities(b))) for a, b in zip(truth, predicted, strict=True)])
+        worst = np.argsort(-errors, kind="stable")[: min(SHOWN_ROWS, int((errors > 0).sum()))]
+        words = examples.frame[self.spec.text[0]].iloc[worst]
+        shown = {
+            name: [_marked(as_words(row), tags[number]) for row, number in zip(words, worst, strict=True)]
+            for name, tags in (("truth", truth), ("prediction", predicted))
+        }
+        return [
+            panel_table("Scores by kind", pd.DataFrame(by_kind)),
+            panel_table("Sentences with the most errors", with_row_names(pd.DataFrame(shown, index=words.index))),
+        ]
+
+    def verdict(
+        self, train: Examples, held: Examples, metrics: dict[str, Any], before: dict[str, Any]
+    ) -> tuple[dict[str, float], str]:
+        seen: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for row, tags in zip(train.frame[self.spec.text[0]], train.targets, strict=True):
+            for word, tag in zip(as_words(row), tags, strict=True):
+                seen[word][tag] += 1
+        usual = {word: tags.most_common(1)[0][0] for word, tags in seen.items()}
+        guesses = [[usual.get(word, OUTSIDE) for word in as_words(row)] for row in held.frame[self.spec.text[0]]]
+        baseline = entity_scores(entity_counts(held.targets, guesses))["f1"]
+        return {
+            "baseline_f1": baseline
+        }, f"f1 {metrics['f1']:.3f}; giving each word its commonest tag in training gives {baseline:.3f}"
+
+    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """A text too long for the model is read in several windows."""
+        sentences = [split_words(value) for value in frame[self.spec.text[0]]]
+        tags: list[list[str]] = [[] for _ in sentences]
+        scores: list[list[float]] = [[] for _ in sentences]
+        while unfinished := [row for row, (_, spans) in enumerate(sentences) if len(tags[row]) < len(spans)]:
+            windows = [
+                [
+                    sentences[row][0][start:end]
+                    for start, end in sentences[row][1][len(tags[row]) :][: self.spec.max_length]
+                ]
+                for row in unfinished
+            ]
+            outputs = self.run_alone(
+                self.examples(pd.DataFrame({self.spec.text[0]: windows}), labelled=False), self.infer
+            )
+            for row, window, output in zip(unfinished, windows, outputs, strict=True):
+                new_tags, new_scores = self._tags(output[0].max() + 1 if len(output[0]) else len(window), output)
+                tags[row] += new_tags
+                scores[row] += new_scores.tolist()
+        return pd.DataFrame(
+            {"prediction": [_spans(*sentences[row], tags[row], scores[row]) for row in range(len(frame))]}
+        )
+
+
+def _spans(text: str, words: list[tuple[int, int]], tags: list[str], scores: Any = None) -> list[dict[str, Any]]:
+    found = []
+    for entity in entities(tags):
+        start, end = words[entity.start][0], words[entity.end - 1][1]
+        confidence = {} if scores is None else {"score": float(np.mean(scores[entity.start : entity.end]))}
+        found.append({"text": text[start:end], "label": entity.kind, "start": start, "end": end, **confidence})
+    return found
+
+
+def _marked(words: list[str], tags: list[str]) -> list[list[Any]]:
+    pieces: list[list[Any]] = []
+    done = 0
+    for entity in entities(tags):
+        pieces += [
+            [" ".join(["", *words[done : entity.start], ""]), None],
+            [" ".join(words[entity.start : entity.end]), entity.kind],
+        ]
+        done = entity.end
+    return [*pieces, [" " + " ".join(words[done:]), None]]

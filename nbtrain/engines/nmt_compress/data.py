@@ -1,0 +1,124 @@
+"""Clean the pairs and hold some out."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.errors import InputError, counted, listing
+from nbtrain.data.columns import find_column
+from nbtrain.data.findings import Findings, count_rows, warn_of_leak
+from nbtrain.data.parallel import Pairs, read_pairs
+from nbtrain.data.sources import ReadHints, Source
+from nbtrain.data.splits import default_fraction, hold_out, sample_positions
+from nbtrain.data.tables import Table
+from nbtrain.data.values import as_texts, is_missing
+from nbtrain.engines.nmt_compress.options import NmtOptions
+
+
+@dataclass
+class Split:
+    """In both frames, the first column is the source and the second the target."""
+
+    train: pd.DataFrame
+    eval: pd.DataFrame
+
+
+def tidy(column: pd.Series) -> list[str]:
+    """Any run of white space becomes one space, and a missing value becomes empty."""
+    return [
+        "" if gone else " ".join(text.split()) for text, gone in zip(as_texts(column), is_missing(column), strict=True)
+    ]
+
+
+def sides(frame: pd.DataFrame) -> tuple[list[str], list[str]]:
+    return frame.iloc[:, 0].tolist(), frame.iloc[:, 1].tolist()
+
+
+def clean_pairs(source: Source, src: str | None, tgt: str | None, hints: ReadHints, findings: Findings) -> Pairs:
+    pairs = read_pairs(source, src, tgt, hints)
+    frame = pairs.frame.assign(**{name: tidy(pairs.frame[name]) for name in (pairs.src, pairs.tgt)})
+    empty = ((frame[pairs.src] == "") | (frame[pairs.tgt] == "")).to_numpy()
+    findings.notes += pairs.notes
+    count_rows(findings, source.name, len(frame), {"with an empty side": frame.index[empty]})
+    if empty.all():
+        raise InputError(f"{source.name} has no pair with text on both sides. Check --src and --tgt.")
+    pairs.frame = frame[~empty]
+    return pairs
+
+
+def prepare(options: NmtOptions, findings: Findings) -> Split:
+    def read(source: Source) -> pd.DataFrame:
+        return clean_pairs(source, options.src, options.tgt, options.read_hints, findings).frame
+
+    frame = read(options.data)
+    frame = frame.iloc[sample_positions(len(frame), options.limit, options.seed)]
+    if isinstance(options.eval, Source):
+        split = Split(frame, read(options.eval))
+        seen = split.eval.iloc[:, 0].isin(frame.iloc[:, 0]).to_numpy()
+        warn_of_leak(findings, split.eval.index[seen], len(seen))
+    else:
+        held = _held(frame, options)
+        split = Split(frame[~held], frame[held])
+    if options.test:
+        test = read(options.test)
+        warn_of_leak(findings, test.index[test.iloc[:, 0].isin(frame.iloc[:, 0]).to_numpy()], len(test), "test")
+    _look_for_misalignment(split.train, options.data.name, findings)
+    findings.train_rows, findings.eval_rows = len(split.train), len(split.eval)
+    return split
+
+
+def _held(frame: pd.DataFrame, options: NmtOptions) -> np.ndarray:
+    fraction = options.eval if isinstance(options.eval, float) else default_fraction(len(frame))
+    table = Table(options.data.name, frame)
+    if options.split_by:
+        times = frame[find_column(table, options.split_by, "--split-by")]
+        return hold_out(len(frame), fraction, options.seed, times=times)
+    links = [frame.iloc[:, 0].str.casefold(), frame.iloc[:, 1].str.casefold()]
+    links += [frame[find_column(table, options.group, "--group")]] if options.group else []
+    groups = _connected(links)
+    if len(frame) > 1 and groups.nunique() < 2:
+        raise InputError(
+            f"The pairs in {options.data.name} all share a sentence or a --group, so none can be held out. Give --eval."
+        )
+    return hold_out(len(frame), fraction, options.seed, groups=groups)
+
+
+def _connected(links: list[pd.Series]) -> pd.Series:
+    """Rows get the same number if a chain of shared values joins them."""
+    keys = [pd.factorize(link.astype(str))[0] for link in links]
+    groups, before = pd.Series(np.arange(len(links[0]))), None
+    while before is None or not groups.equals(before):
+        before = groups
+        for key in keys:
+            groups = groups.groupby(key).transform("min")
+    return groups
+
+
+def _look_for_misalignment(frame: pd.DataFrame, name: str, findings: Findings) -> None:
+    """Equal line counts can hide a shift. The lengths of true translations go together."""
+    source, target = (np.log(frame.iloc[:, side].str.len().to_numpy(dtype=float)) for side in (0, 1))
+    window = 200
+    with np.errstate(invalid="ignore", divide="ignore"):
+        fits = np.array(
+            [
+                np.corrcoef(source[start : start + window], target[start : start + window])[0, 1]
+                for start in range(0, len(frame) - window + 1, window)
+            ]
+        )
+        spreads = np.array([source[start * window : (start + 1) * window].std() for start in range(len(fits))])
+    # A file sorted by length has stretches in which lengths say nothing.
+    if len(loose := np.flatnonzero((fits < 0.2) & (spreads > 0.2))):
+        findings.warnings.append(
+            f"{name}: the two sides' lengths do not go together in {counted(len(loose) * window, 'row')}, from index "
+            f"{listing(frame.index[loose[:1] * window])}. Check that they are translations of each other there."
+        )
+    distinct = frame.iloc[:, :2].drop_duplicates().iloc[:, 0]
+    if len(several := distinct[distinct.duplicated()].unique()):
+        findings.notes.append(
+            f"{name} has differing translations of {counted(len(several), 'sentence')}, such as {several[0][:60]!r}."
+        )
+    if (copied := int((frame.iloc[:, 0] == frame.iloc[:, 1]).sum())) > len(frame) / 5:
+        findings.warnings.append(
+            f"{name}: {counted(copied, 'pair')} are the same on both sides. Check --src and --tgt."
+        )

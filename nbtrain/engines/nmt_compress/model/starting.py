@@ -1,0 +1,137 @@
+"""The model that the base stage starts from: a new Marian Transformer on new pieces, or a pretrained one."""
+
+import dataclasses
+import io
+import re
+import tempfile
+from pathlib import Path
+
+import pandas as pd
+import sentencepiece
+import torch
+from transformers import MarianConfig, MarianMTModel, MarianTokenizer
+
+from nbtrain.core.errors import InputError, listing
+from nbtrain.core.files import write_json
+from nbtrain.data.languages import has_no_spaces, language_code
+from nbtrain.data.splits import sample_positions
+from nbtrain.engines.nmt_compress.data import sides
+from nbtrain.engines.nmt_compress.model.translator import Spec, Translator
+from nbtrain.engines.nmt_compress.options import NmtOptions
+
+# Layers a side, width, heads, feed-forward width, most pieces, peak learning rate.
+SIZES = {
+    "tiny": (3, 128, 4, 512, 4000, 3e-3),
+    "small": (4, 256, 4, 1024, 16_000, 1.2e-3),
+    "base": (6, 512, 8, 2048, 32_000, 7e-4),
+}
+
+
+def default_size(pairs: int, device: torch.device) -> str:
+    if device.type == "cpu":
+        return "tiny" if pairs < 300_000 else "small"
+    return "tiny" if pairs < 20_000 else "small" if pairs < 1_000_000 else "base"
+
+
+def new_translator(train: pd.DataFrame, options: NmtOptions) -> Translator:
+    assert options.size and options.src and options.tgt
+    layers, width, heads, inner, _, _ = SIZES[options.size]
+    tokenizer = _tokenizer(options.spm.paths[0].read_bytes() if options.spm else _learn_pieces(train, options))
+    pad, end = tokenizer.pad_token_id, tokenizer.eos_token_id
+    shape = {"layers": layers, "attention_heads": heads, "ffn_dim": inner}
+    config = MarianConfig(
+        **{f"{side}_{name}": value for side in ("encoder", "decoder") for name, value in shape.items()},
+        vocab_size=pad + 1,
+        d_model=width,
+        max_position_embeddings=512,
+        activation_function="relu",
+        scale_embedding=True,
+        dropout=0.15 if options.dropout is None else options.dropout,
+        pad_token_id=pad,
+        decoder_start_token_id=pad,
+        eos_token_id=end,
+        forced_eos_token_id=None,
+    )
+    model = MarianMTModel(config)
+    with torch.no_grad():
+        # At the default scale, positions would drown the words.
+        model.model.shared.weight.normal_(std=width**-0.5)[pad] = 0
+        model.final_logits_bias[0, pad] = -1e4
+    model.generation_config.update(num_beams=options.num_beams, max_length=512)
+    return Translator(model, tokenizer, Spec(options.src, options.tgt, options.prefix or ""))
+
+
+def _learn_pieces(train: pd.DataFrame, options: NmtOptions) -> bytes:
+    assert options.size
+    chosen = train.iloc[sample_positions(len(train), (options.spm_sentences or 2_000_000) // 2, options.seed)]
+    sources, targets = sides(chosen)
+    many_characters = has_no_spaces(sources) or has_no_spaces(targets)
+    characters = len({character for text in (*sources, *targets) for character in text})
+    most = options.vocab_size or SIZES[options.size][4] + (characters if characters > 500 else 0)
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter([*sources, *targets]),
+            model_writer=model,
+            model_type=options.spm_type or "bpe",
+            vocab_size=most - 1,  # Padding is ours to add.
+            hard_vocab_limit=False,
+            character_coverage=options.character_coverage or (0.9995 if many_characters else 1.0),
+            # The usual normalisation would turn Chinese punctuation into Western, which the references do not have.
+            normalization_rule_name="identity",
+            eos_id=0,
+            unk_id=1,
+            bos_id=-1,
+            minloglevel=2,
+        )
+    except RuntimeError as error:
+        if needed := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
+            raise InputError(
+                f"--vocab-size {most} has no room for the data's characters. Give more than {int(needed[1]) + 1}, "
+                "or lower --character-coverage."
+            ) from None
+        raise InputError(f"SentencePiece could not learn pieces from this data: {error}") from error
+    return model.getvalue()
+
+
+def _tokenizer(serialised: bytes) -> MarianTokenizer:
+    try:
+        pieces = sentencepiece.SentencePieceProcessor(model_proto=serialised)
+        names = [pieces.id_to_piece(number) for number in range(len(pieces)) if not pieces.is_control(number)]
+    except RuntimeError:
+        raise InputError("--spm is not a SentencePiece model. Give the .model file that spm_train wrote.") from None
+    ordered = ["</s>", "<unk>", *(name for name in names if name not in ("</s>", "<unk>", "<pad>")), "<pad>"]
+    with tempfile.TemporaryDirectory() as scratch:
+        spm, vocabulary = Path(scratch, "pieces.model"), Path(scratch, "vocab.json")
+        spm.write_bytes(serialised)
+        write_json(vocabulary, {name: number for number, name in enumerate(ordered)})
+        return MarianTokenizer(str(spm), str(spm), str(vocabulary))
+
+
+def pretrained_translator(options: NmtOptions) -> Translator:
+    assert options.model and options.src and options.tgt
+    translator = Translator.load(options.model, dropout=options.dropout)
+    if translator.spec.recipe != "base":
+        translator = translator.plain()
+    earlier, wanted = (
+        [language_code(side.src or ""), language_code(side.tgt or "")] for side in (translator.spec, options)
+    )
+    prefix = options.prefix or (earlier == wanted and translator.spec.prefix) or _task_prefix(translator, options)
+    if earlier == wanted[::-1] and not prefix and not (options.epochs or options.max_steps or options.max_time):
+        raise InputError(
+            f"--model translates {earlier[0]} to {earlier[1]}. Swap --src and --tgt, or give --epochs to retrain it."
+        )
+    translator.spec = dataclasses.replace(translator.spec, src=options.src, tgt=options.tgt, prefix=prefix)
+    return translator
+
+
+def _task_prefix(translator: Translator, options: NmtOptions) -> str:
+    tasks = getattr(translator.model.config, "task_specific_params", None) or {}
+    known = {name: task["prefix"] for name, task in tasks.items() if name.startswith("translation_")}
+    wanted = f"translation_{language_code(options.src or '')}_to_{language_code(options.tgt or '')}"
+    if known and wanted not in known and options.prefix is None:
+        raise InputError(
+            f"{options.model} must be told what to translate, and {options.src} to {options.tgt} is not among its "
+            f"tasks. Give --prefix; it was trained with {listing(map(repr, known.values()))}."
+        )
+    return str(known.get(wanted, "")) if options.prefix is None else ""

@@ -1,0 +1,180 @@
+"""A model with its tokenizer: translate, load and save."""
+
+import copy
+import dataclasses
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForSeq2SeqLM, GenerationConfig
+
+from nbtrain.core.errors import InputError
+from nbtrain.engines.nmt_compress.files import ENGINE_NAME
+from nbtrain.engines.nmt_compress.model import compact, storage
+from nbtrain.engines.nmt_compress.recipes import Recipe
+from nbtrain.models import loading
+from nbtrain.models.attention import attention_example, eager_attention
+from nbtrain.models.notes import read_notes, write_notes
+from nbtrain.training.batching import batches_by_tokens
+from nbtrain.training.tokens import padded
+
+_BATCH_TOKENS, _BATCH_ROWS, _ATTENTION_PIECES = 8000, 512, 40
+
+# The tokenizer never uses what it asks for.
+warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    src: str
+    tgt: str
+    prefix: str = ""
+    num_beams: int = 4
+    stretch: float = 2.0
+    """A translation ends at this many times its source's pieces, and ten more."""
+    recipe: str = "base"
+    example: str = ""
+
+
+@dataclasses.dataclass
+class Translator:
+    model: Any
+    tokenizer: Any
+    spec: Spec
+
+    @classmethod
+    def load(cls, folder: str, device: torch.device | str = "cpu", dropout: float | None = None) -> "Translator":
+        """A folder that `save` wrote, or any Marian or T5 model."""
+        config = loading.load_config(folder, False)
+        if config.model_type not in ("marian", "t5", "mt5"):
+            raise InputError(
+                f"{folder} is a {config.model_type} model. Give a Marian or T5 one, such as google-t5/t5-small."
+            )
+        if dropout is not None:
+            setattr(config, "dropout" if config.model_type == "marian" else "dropout_rate", dropout)
+        spec = Spec(**read_notes(Path(folder), ENGINE_NAME) or {"src": "source", "tgt": "target"})
+        if (Path(folder) / storage.COMPACT).exists():
+            model = AutoModelForSeq2SeqLM.from_config(config, dtype="float32")
+            model.generation_config = GenerationConfig.from_pretrained(folder)
+            stored, described = storage.read(Path(folder))
+            if described["untied"]:
+                model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+            compact.restore(model, stored, Recipe.parse(spec.recipe))
+        else:
+            model = loading.load_model(AutoModelForSeq2SeqLM, folder, config, False)
+        return cls(model.to(device).eval(), loading.load_tokenizer(folder, False), spec)
+
+    def save(self, folder: Path, stored: storage.Tensors | None = None) -> None:
+        """In the compact format if given what to store, and otherwise in transformers' own."""
+        if stored is None:
+            self.model.save_pretrained(folder)
+        else:
+            storage.write(folder, stored, {"untied": "lm_head" in compact.vocabulary_tables(self.model)})
+            self.model.config.save_pretrained(folder)
+            self.model.generation_config.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        write_notes(folder, ENGINE_NAME, dataclasses.asdict(self.spec))
+
+    def copy(self) -> "Translator":
+        return Translator(copy.deepcopy(self.model).eval(), self.tokenizer, self.spec)
+
+    @torch.no_grad()
+    def plain(self) -> "Translator":
+        """The same translator with ordinary embeddings, at full size."""
+        plain = self.copy()
+        for first, names in compact.vocabulary_tables(plain.model).items():
+            weight = torch.nn.Parameter(plain.model.get_submodule(first).weight.detach())
+            for name in names:
+                layer = (
+                    torch.nn.Linear(*weight.shape[::-1], False)
+                    if name == "lm_head"
+                    else torch.nn.Embedding(*weight.shape)
+                )
+                layer.weight = weight
+                plain.model.set_submodule(name, layer)
+        plain.spec = dataclasses.replace(self.spec, recipe="base")
+        return plain
+
+    @property
+    def most_pieces(self) -> int:
+        return min(loading.length_limit(self.model.config, self.tokenizer), 1024)
+
+    def encode(self, texts: Sequence[str], *, target: bool = False) -> list[list[int]]:
+        if not texts:
+            return []
+        given = {"text_target": list(texts)} if target else {"text": [self.spec.prefix + text for text in texts]}
+        # A sentence that mentions </s> or <pad> is still only a sentence.
+        encoded = self.tokenizer(**given, return_attention_mask=False, split_special_tokens=True, verbose=False)
+        return list(encoded["input_ids"])
+
+    def clipped(self, rows: Sequence[Sequence[int]]) -> list[list[int]]:
+        most = self.most_pieces
+        return [list(row) if len(row) <= most else [*row[: most - 1], row[-1]] for row in rows]
+
+    def batches(self, sources: Sequence[Sequence[int]], beams: int, most_rows: int | None = None) -> list[np.ndarray]:
+        lengths = np.array([len(row) for row in sources])
+        return batches_by_tokens(lengths, _BATCH_TOKENS // beams, most_rows or max(_BATCH_ROWS // beams, 1))
+
+    def inputs(self, sources: Sequence[Sequence[int]]) -> dict[str, torch.Tensor]:
+        ids = padded(list(sources), self.model.config.pad_token_id)
+        mask = np.arange(ids.shape[1]) < np.array([len(row) for row in sources])[:, None]
+        return {
+            "input_ids": torch.from_numpy(ids).to(self.model.device),
+            "attention_mask": torch.from_numpy(mask).long().to(self.model.device),
+        }
+
+    @torch.no_grad()
+    def generate(self, sources: Sequence[Sequence[int]], **decoding: Any) -> list[list[int]]:
+        """One batch's translations as ids, through the end mark."""
+        limits = [
+            min(decoding.get("max_new_tokens") or int(self.spec.stretch * len(row)) + 10, self.most_pieces - 1)
+            for row in sources
+        ]
+        settings = {"num_beams": self.spec.num_beams, "max_length": None} | decoding | {"max_new_tokens": max(limits)}
+        try:
+            rows = self.model.generate(**self.inputs(sources), **settings)[:, 1:].tolist()
+        except (ValueError, TypeError) as error:
+            raise InputError(f"These decoding settings do not work: {error}") from error
+        end = self.model.config.eos_token_id
+        return [
+            row[: min(row.index(end) + 1 if end in row else limit, limit)]
+            for row, limit in zip(rows, limits, strict=True)
+        ]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return " ".join(
+            self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False).split()
+        )
+
+    def translate(
+        self,
+        texts: Sequence[str],
+        *,
+        between: Callable[[], None] = lambda: None,
+        most_rows: int | None = None,
+        **decoding: Any,
+    ) -> list[str]:
+        """`between` is called before each batch."""
+        sources, translations = self.clipped(self.encode(texts)), [""] * len(texts)
+        for rows in self.batches(sources, decoding.get("num_beams", self.spec.num_beams), most_rows):
+            between()
+            for row, ids in zip(rows, self.generate([sources[row] for row in rows], **decoding), strict=True):
+                translations[row] = self.decode(ids)
+        return translations
+
+    @torch.no_grad()
+    def attention(self, source: Sequence[int], translation: Sequence[int]) -> dict[str, Any]:
+        """Where each piece of the translation looked in the source."""
+        source, translation = source[:_ATTENTION_PIECES], translation[:_ATTENTION_PIECES]
+        before = torch.tensor([[self.model.config.decoder_start_token_id, *translation[:-1]]], device=self.model.device)
+        with eager_attention(self.model):
+            layers = self.model(**self.inputs([source]), decoder_input_ids=before, output_attentions=True)
+        weights = torch.cat(list(layers.cross_attentions)).float().cpu().numpy()
+        queries, keys = (
+            [piece.replace("▁", " ") for piece in self.tokenizer.convert_ids_to_tokens(list(ids))]
+            for ids in (translation, source)
+        )
+        return attention_example("".join(keys[:-1]).strip(), queries, keys, weights)

@@ -1,0 +1,152 @@
+"""Use a translator, compressed or not."""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from nbtrain.core.errors import InputError
+from nbtrain.data.findings import Findings
+from nbtrain.data.parallel import read_sentences
+from nbtrain.data.sources import ReadHints, Source
+from nbtrain.data.vectors import Vectors
+from nbtrain.engines.base import Predictor
+from nbtrain.engines.nmt_compress.data import clean_pairs, sides, tidy
+from nbtrain.engines.nmt_compress.measuring import predictions_table
+from nbtrain.engines.nmt_compress.metrics import Scorer
+from nbtrain.engines.nmt_compress.model.codes import Coded
+from nbtrain.engines.nmt_compress.model.storage import weight_bytes
+from nbtrain.engines.nmt_compress.model.translator import Translator
+from nbtrain.engines.nmt_compress.vectors.files import VECTOR_FORMATS, checked_format, write_vectors
+from nbtrain.engines.nmt_compress.views import differences
+from nbtrain.models.generation import checked_settings, seeded
+from nbtrain.training.progress import Evaluation
+from nbtrain.training.ranks import torch_device
+
+_FORMATS = ("compact", "transformers", "ctranslate2", *VECTOR_FORMATS)
+
+
+class TranslationPredictor(Predictor):
+    def __init__(self, model: str, device: str, hints: ReadHints) -> None:
+        super().__init__()
+        self._folder, self._hints = Path(model), hints
+        self._translator = Translator.load(model, torch_device(device))
+
+    def predict(self, source: Source, **decoding: Any) -> pd.DataFrame:
+        """The keywords are those of transformers' `generate`. An empty sentence gets an empty translation."""
+        texts, index = self._sentences(source)
+        translations = np.full(len(texts), "", dtype=object)
+        present = np.flatnonzero([bool(text) for text in texts])
+        translations[present] = self._translate([texts[row] for row in present], decoding)
+        return pd.DataFrame({"prediction": translations.tolist()}, index=index)
+
+    def generate(self, prompts: list[str], **decoding: Any) -> list[list[str]]:
+        source = Source("the input", frame=pd.DataFrame({"0": prompts}))
+        return [[text] for text in self.predict(source, **decoding)["prediction"]]
+
+    @torch.no_grad()
+    def embed(self, source: Source) -> np.ndarray:
+        """The mean of the encoder's states over each sentence."""
+        translator = self._translator
+        sources = translator.encode(self._sentences(source)[0])
+        vectors = np.zeros((len(sources), translator.model.config.d_model), dtype=np.float32)
+        for rows in translator.batches(sources, 1):
+            self.check_cancelled()
+            inputs = translator.inputs([sources[row] for row in rows])
+            mask = inputs["attention_mask"][..., None]
+            vectors[rows] = ((translator.model.get_encoder()(**inputs)[0] * mask).sum(1) / mask.sum(1)).cpu().numpy()
+        return vectors
+
+    def evaluate(self, source: Source) -> dict[str, Any]:
+        return self.evaluation(source).metrics
+
+    def evaluation(self, source: Source) -> Evaluation:
+        spec = self._translator.spec
+        pairs = clean_pairs(source, spec.src, spec.tgt, self._hints, Findings()).frame
+        sources, references = sides(pairs)
+        translations, scorer = self._translate(sources, {}), Scorer(references)
+        metrics: dict[str, Any] = scorer.scores(translations)
+        metrics |= {"bleu_signature": scorer.signature, "rows": len(pairs)}
+        return Evaluation(metrics, predictions_table(pairs, translations, scorer))
+
+    def export(self, folder: Path, format: str | None = None, quantization: str = "int8") -> None:
+        """By default a compressed variant stays compact. `quantization` is CTranslate2's."""
+        translator = self._translator
+        format = checked_format(format or ("transformers" if translator.spec.recipe == "base" else "compact"), _FORMATS)
+        if format == "compact" or (format == "transformers" and translator.spec.recipe == "base"):
+            shutil.copytree(self._folder, folder, dirs_exist_ok=True)
+        elif format == "transformers":
+            translator.plain().save(folder)
+        elif format == "ctranslate2":
+            self._convert(folder, quantization)
+        else:
+            layer = translator.model.get_input_embeddings()
+            words = translator.tokenizer.convert_ids_to_tokens(
+                list(range(min(layer.num_embeddings, len(translator.tokenizer))))
+            )
+            coded = (
+                Coded(layer.codes()[: len(words)].cpu(), layer.books.detach().cpu())
+                if hasattr(layer, "codes")
+                else None
+            )
+            write_vectors(folder, format, Vectors(words, layer.weight.detach().cpu().numpy()[: len(words)]), coded)
+
+    def native(self) -> Any:
+        return self._translator.model
+
+    def playground(self) -> dict[str, Any]:
+        spec = self._translator.spec
+        start = {"strategy": "beam" if spec.num_beams > 1 else "greedy", "num_beams": max(spec.num_beams, 2)}
+        without = ["num_return_sequences", "min_new_tokens", "max_new_tokens"]
+        return {"mode": "translate", "starter": spec.example, "controls": {"start": start, "without": without}}
+
+    def play(self, texts: list[str], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """A second text is another variant's translation, against which the differences are marked."""
+        translator, sentence = self._translator, " ".join(texts[0].split())
+        began = time.perf_counter()
+        [translation] = self._translate([sentence], {"num_beams": 1} | decoding)
+        result = {"text": translation, "seconds": time.perf_counter() - began, "name": translator.spec.recipe}
+        result |= {"bytes": weight_bytes(self._folder), "marked": texts[1:] and differences(texts[1], translation)}
+        yield {"translation": result}
+        ids = translator.encode([sentence])[0], translator.encode([translation], target=True)[0]
+        yield {"attention": translator.attention(*ids)}
+
+    def _sentences(self, source: Source) -> tuple[list[str], pd.Index]:
+        column = read_sentences(source, self._translator.spec.src, self._hints)
+        texts, most = tidy(column), self._translator.most_pieces
+        for label, ids in zip(column.index, self._translator.encode(texts), strict=True):
+            if len(ids) > most:
+                raise InputError(
+                    f"{source.name}, row {label}: {len(ids):,} pieces, and the model takes {most}. "
+                    "Split it into sentences."
+                )
+        return texts, column.index
+
+    def _translate(self, texts: list[str], decoding: dict[str, Any]) -> list[str]:
+        settings = {name: value for name, value in checked_settings(decoding).items() if name in decoding}
+        if settings.get("num_return_sequences", 1) > 1:
+            raise InputError("There is one translation for each sentence. Leave out num_return_sequences.")
+        if settings.get("do_sample"):
+            settings.setdefault("num_beams", 1)
+        with seeded(settings.pop("seed", None), self._translator.model.device):
+            return self._translator.translate(texts, between=lambda: self.check_cancelled(), **settings)
+
+    def _convert(self, folder: Path, quantization: str) -> None:
+        try:
+            from ctranslate2.converters import TransformersConverter
+        except ImportError:
+            raise InputError('format="ctranslate2" needs that package. Run: pip install ctranslate2') from None
+        with tempfile.TemporaryDirectory() as scratch:
+            self._translator.plain().save(Path(scratch))
+            try:
+                TransformersConverter(scratch).convert(str(folder), quantization=quantization, force=True)
+            except ValueError as error:
+                raise InputError(f"CTranslate2 could not convert the model: {error}") from error
+        # Its own config.json takes the place of transformers', so the tokenizer gets a folder.
+        self._translator.tokenizer.save_pretrained(folder / "tokenizer")

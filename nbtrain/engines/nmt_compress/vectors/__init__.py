@@ -1,0 +1,1 @@
+"""--embeddings: compressing a matrix of word vectors by itself."""

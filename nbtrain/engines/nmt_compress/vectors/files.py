@@ -1,0 +1,39 @@
+"""Export word vectors, their codes and their codebooks."""
+
+from pathlib import Path
+
+import numpy as np
+
+from nbtrain.core.errors import InputError
+from nbtrain.core.option_types import Choice
+from nbtrain.data.vectors import Vectors, write_rows
+from nbtrain.engines.nmt_compress.model.codes import Coded
+
+VECTOR_FORMATS = ("glove", "word2vec", "npy")
+
+
+def checked_format(format: str, known: tuple[str, ...]) -> str:
+    try:
+        return Choice(*known).convert(format)
+    except ValueError as error:
+        raise InputError(f"format {error}") from None
+
+
+def write_vectors(folder: Path, format: str, vectors: Vectors, coded: Coded | None) -> None:
+    """Vector k of codebook m is row m * K + k of the codebook file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tables: dict[str, tuple[list[str], np.ndarray]] = {"embeddings": (vectors.words, vectors.matrix)}
+    if coded:
+        count, size, _ = coded.books.shape
+        labels = [f"{book}_{code}" for book in range(count) for code in range(size)]
+        tables |= {
+            "codes": (vectors.words, coded.codes.numpy()),
+            "codebook": (labels, coded.books.flatten(0, 1).numpy()),
+        }
+    for name, (labels, rows) in tables.items():
+        if format == "npy":
+            np.save(folder / f"{name}.npy", rows)
+        else:
+            write_rows(folder / f"{name}.txt", labels, rows, rows.shape if format == "word2vec" else ())
+    if format == "npy":
+        (folder / "words.txt").write_text("".join(f"{word}\n" for word in vectors.words), encoding="utf-8")

@@ -1,0 +1,87 @@
+"""A matrix of word vectors in the compact format: save it, load it and look words up."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from nbtrain.core.errors import InputError
+from nbtrain.data.parallel import read_sentences
+from nbtrain.data.sources import ReadHints, Source
+from nbtrain.data.values import as_texts
+from nbtrain.data.vectors import Vectors
+from nbtrain.engines.base import Predictor
+from nbtrain.engines.nmt_compress.files import ENGINE_NAME
+from nbtrain.engines.nmt_compress.model import storage
+from nbtrain.engines.nmt_compress.model.codes import Coded, CodedEmbedding, pack_codes, unpack_codes
+from nbtrain.engines.nmt_compress.recipes import Recipe
+from nbtrain.engines.nmt_compress.vectors.files import VECTOR_FORMATS, checked_format, write_vectors
+from nbtrain.engines.nmt_compress.word_map import neighbours
+from nbtrain.models.notes import read_notes, write_notes
+
+
+def save_vectors(folder: Path, words: list[str], content: torch.Tensor | Coded, recipe: Recipe) -> None:
+    floats = content.books if isinstance(content, Coded) else content
+    stored = storage.pack("vectors", floats, sparsity=recipe.prune, int8=recipe.int8)
+    if isinstance(content, Coded):
+        stored["packed"] = pack_codes(content.codes, floats.shape[1])
+    storage.write(folder, stored, {})
+    write_notes(folder, ENGINE_NAME, {"recipe": recipe.name, "shape": list(floats.shape), "words": words})
+
+
+class VectorPredictor(Predictor):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        notes, stored = read_notes(folder, ENGINE_NAME), storage.read(folder)[0]
+        assert notes
+        floats = storage.unpack("vectors", stored, torch.Size(notes["shape"]))
+        self._folder, self._packed, self.words = folder, stored.get("packed"), notes["words"]
+        self.coded = None if self._packed is None else Coded(unpack_codes(self._packed, *floats.shape[:2]), floats)
+        self.table = self.coded.table() if self.coded else floats
+        self._rows = {word: row for row, word in reversed(list(enumerate(self.words)))}
+
+    def embed(self, source: Source) -> np.ndarray:
+        """NaN for a word that the matrix lacks."""
+        rows = self._find(source).to_numpy()
+        return np.where(rows[:, None] < 0, np.float32("nan"), self.table.numpy()[rows])
+
+    def predict(self, source: Source, count: int = 10) -> pd.DataFrame:
+        """Each word's nearest neighbours, or None for a word that the matrix lacks."""
+        found = self._find(source)
+        rows = torch.tensor(found.clip(lower=0).to_numpy())
+        nearest = neighbours(self.table[rows], self.table, rows, count).tolist()
+        lists = [
+            None if row < 0 else [self.words[other] for other in near] for row, near in zip(found, nearest, strict=True)
+        ]
+        return pd.DataFrame({"prediction": pd.Series(lists, index=found.index, dtype=object)})
+
+    def evaluation(self, source: Source) -> Any:
+        raise InputError("A matrix of word vectors has no evaluation rows. run.variants has its figures.")
+
+    evaluate = evaluation
+
+    def export(self, folder: Path, format: str = "compact") -> None:
+        if checked_format(format, ("compact", *VECTOR_FORMATS)) == "compact":
+            shutil.copytree(self._folder, folder, dirs_exist_ok=True)
+        else:
+            write_vectors(folder, format, Vectors(self.words, self.table.numpy()), self.coded)
+
+    def native(self) -> Any:
+        if self.coded and self._packed is not None:
+            return CodedEmbedding(self._packed, self.coded.books, None)
+        return torch.nn.Embedding.from_pretrained(self.table)
+
+    def playground(self) -> dict[str, Any]:
+        return {"mode": "predict", "fields": ["a word"], "starter": self.words[min(100, len(self.words) - 1)]}
+
+    def play(self, texts: list[str], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        [nearest] = self.predict(Source("the word", frame=pd.DataFrame({"0": [texts[0].strip()]})))["prediction"]
+        yield {"result": {"headline": ", ".join(nearest) if nearest else "The matrix lacks this word."}}
+
+    def _find(self, source: Source) -> pd.Series:
+        column = read_sentences(source, "word", ReadHints())
+        return pd.Series([self._rows.get(word, -1) for word in as_texts(column)], index=column.index, dtype=int)

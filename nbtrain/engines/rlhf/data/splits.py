@@ -1,0 +1,201 @@
+"""Read the data, hold some out, and share the rest among the stages. No tokenizer is needed here."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.errors import InputError, counted
+from nbtrain.core.files import write_bytes
+from nbtrain.data.columns import find_column, match_column
+from nbtrain.data.findings import Findings, count_rows
+from nbtrain.data.sources import Source
+from nbtrain.data.splits import hold_out, sample_positions
+from nbtrain.data.tables import read_head
+from nbtrain.engines.rlhf.data.records import Markers, Record, Shape, read_records, recognise
+from nbtrain.engines.rlhf.options import RlhfOptions
+
+Filter = Callable[[list[Record]], tuple[list[Record], dict[str, pd.Index]]]
+"""Keeps the records that fit a model, and gives the others' index by reason."""
+
+_MOST_HELD_OUT = 300
+_NEEDS = {
+    "sft": "replies to learn from",
+    "rm": "pairs of a better and a worse reply",
+    "dpo": "pairs of a better and a worse reply",
+    "ppo": "prompts",
+}
+
+
+@dataclass
+class Splits:
+    train: dict[str, list[Record]]
+    held: dict[str, list[Record]]
+    """The same records for every stage, as far as the stage can use them."""
+
+
+def markers_of(options: RlhfOptions) -> Markers | None:
+    return (options.human_text, options.assistant_text) if options.human_text and options.assistant_text else None
+
+
+def read(
+    source: Source, options: RlhfOptions, findings: Findings, fits: Filter | None = None, *, thorough: bool = True
+) -> list[Record]:
+    named = Shape(options.prompt, options.chosen, options.rejected)
+    table = read_head(
+        source, options.read_hints, known_columns=filter(None, dataclasses.astuple(named)), thorough=thorough
+    )
+    is_main = source is options.data
+    if not is_main:  # Other data may have its own shape, as the saved splits do.
+        named = Shape(*(name and match_column(table.frame, name) for name in dataclasses.astuple(named)))
+    keep = [find_column(table, options.split_column, "the split")] if options.split_column and is_main else []
+    records, dropped = read_records(table, recognise(table, named), markers_of(options), keep)
+    records, unfit = fits(records) if fits else (records, {})
+    findings.notes += table.notes
+    count_rows(findings, source.name, len(table.frame), dropped | unfit)
+    if not records:
+        reasons = ", ".join(
+            f"{counted(len(index), 'row')} {reason}" for reason, index in (dropped | unfit).items() if len(index)
+        )
+        raise InputError(f"{source.name} has no usable row: {reasons or 'it is empty'}.")
+    return records
+
+
+def usable(records: list[Record], stage: str) -> list[Record]:
+    return [record for record in records if stage == "ppo" or (record.reply if stage == "sft" else record.pairs)]
+
+
+def split(
+    options: RlhfOptions,
+    records: list[Record],
+    findings: Findings,
+    fits: Filter | None = None,
+    *,
+    thorough: bool = True,
+    only: str | None = None,
+) -> Splits:
+    """With `only`, other stages may be left without data."""
+    assert options.stages
+    records = [records[n] for n in sample_positions(len(records), options.limit, options.seed)]
+    if isinstance(options.eval, Source):
+        held = read(options.eval, options, findings, fits, thorough=thorough)
+    else:
+        records, held = _divide(records, options)
+    train = _share(_unseen(records, held, options.data.name, findings), options)
+    held_for = {stage: usable(held, stage) for stage in options.stages}
+    for stage in options.stages:
+        source = getattr(options, f"{stage}_data")
+        if source:
+            train[stage] = _unseen(
+                read(source, options, findings, fits, thorough=thorough), held, source.name, findings
+            )
+        train[stage] = usable(train[stage], stage)
+        if source and train[stage] and not held_for[stage]:
+            own = dataclasses.replace(options, data=source, eval=None, group=None, split_by=None)
+            train[stage], held_for[stage] = _divide(train[stage], own)
+        if only not in (None, stage):
+            continue
+        if not train[stage]:
+            raise InputError(
+                f"The {stage} stage needs {_NEEDS[stage]}, and gets none from {(source or options.data).name}. "
+                f"Give --{stage}-data, or change --stages."
+            )
+        if not held_for[stage]:
+            raise InputError(
+                f"The {stage} stage is evaluated on {_NEEDS[stage]}, and the held-out data has none. "
+                "Give --eval data that has."
+            )
+    if (
+        unlearned := sum(record.reply is None and not record.is_bare for record in records)
+        if "sft" in options.stages
+        else 0
+    ):
+        findings.notes.append(
+            f"Left out of SFT: {counted(unlearned, 'conversation')} labelled false or without a reply."
+        )
+    rated = {(_openings(record)[-1], *pair) for record in records for pair in record.pairs}
+    if conflicts := sorted({prompt[:60] for prompt, better, worse in rated if (prompt, worse, better) in rated}):
+        findings.notes.append(
+            f"Training has conflicting preferences for {counted(len(conflicts), 'prompt')}, such as {conflicts[0]!r}."
+        )
+    sizes = {stage: [size(part, stage) for part in (train[stage], held_for[stage])] for stage in options.stages}
+    units = {"sft": "dialogues", "ppo": "prompts"}
+    findings.tables["Stages"] = pd.DataFrame(
+        [[f"{stage} ({units.get(stage, 'pairs')})", *counts] for stage, counts in sizes.items()],
+        columns=["stage", "train", "eval"],
+    )
+    findings.train_rows, findings.eval_rows = sum(counts[0] for counts in sizes.values()), len(held)
+    return Splits(train, held_for)
+
+
+def size(records: list[Record], stage: str) -> int:
+    return sum(len(record.pairs) for record in records) if stage in ("rm", "dpo") else len(records)
+
+
+def _divide(records: list[Record], options: RlhfOptions) -> tuple[list[Record], list[Record]]:
+    mask = _hold_out(records, options)
+    return [records[n] for n in np.flatnonzero(~mask)], [records[n] for n in np.flatnonzero(mask)]
+
+
+def _hold_out(records: list[Record], options: RlhfOptions) -> np.ndarray:
+    fraction = options.eval if isinstance(options.eval, float) else min(0.1, _MOST_HELD_OUT / len(records))
+    if options.split_column:
+        values = pd.Series([next(iter(record.columns.values())) for record in records], name=options.split_column)
+        return options.held_out(len(records), fraction, values)
+    # Dialogues that open alike are mostly parts of one conversation, and stay on one side.
+    openings = [_openings(record) for record in records]
+    groups = pd.Series([keys[0] for keys in openings], name="prompt")
+    if groups.nunique() < 10:
+        groups = pd.Series([keys[-1] for keys in openings], name="prompt")
+    if groups.nunique() < 2:
+        raise InputError(
+            f"{options.data.name} has only one prompt, so none can be held out. Give more, or --eval data."
+        )
+    return hold_out(len(records), fraction, options.seed, groups=groups)
+
+
+def _openings(record: Record) -> list[str]:
+    """The dialogue as far as each human turn."""
+    said = [" ".join(turn["content"].split()) for turn in record.prompt if turn["role"] != "system"]
+    return ["\n".join(said[: count + 1]) for count in range(0, len(said), 2)]
+
+
+def _unseen(records: list[Record], held: list[Record], name: str, findings: Findings) -> list[Record]:
+    """Without the records that contain an evaluation prompt."""
+    prompts = {_openings(record)[-1] for record in held}
+    kept = [record for record in records if prompts.isdisjoint(_openings(record))]
+    if not kept:
+        raise InputError(
+            f"Every prompt of {name} is also an evaluation prompt. Give other --eval data, or leave it out."
+        )
+    if len(kept) < len(records):
+        findings.notes.append(
+            f"{name}: left {counted(len(records) - len(kept), 'row')} out of training, "
+            "since their prompts are also evaluated."
+        )
+    return kept
+
+
+def _share(records: list[Record], options: RlhfOptions) -> dict[str, list[Record]]:
+    shares = options.shares()
+    order = np.random.default_rng(options.seed).permutation(len(records))
+    cuts = np.floor(len(records) * np.cumsum(list(shares.values()))[:-1] / sum(shares.values())).astype(int)
+    return {
+        stage: [records[n] for n in sorted(part)] for stage, part in zip(shares, np.split(order, cuts), strict=True)
+    }
+
+
+def write(records: list[Record], stage: str, path: Path) -> None:
+    """As JSON Lines that --sft-data and its kin read back."""
+    rows: list[dict[str, object]] = []
+    for record in records:
+        prompt = {"prompt": record.question if len(record.prompt) == 1 else record.prompt}
+        if stage in ("rm", "dpo"):
+            rows += [{**prompt, "chosen": better, "rejected": worse} for better, worse in record.pairs]
+        else:
+            rows.append({**prompt, "chosen": record.reply} if stage == "sft" else {**prompt})
+    write_bytes(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())

@@ -1,0 +1,243 @@
+"""Chat with an actor, or score with a reward model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from nbtrain.core.errors import InputError
+from nbtrain.data.sources import ReadHints, Source
+from nbtrain.data.tables import Table, read_table
+from nbtrain.engines.base import Predictor
+from nbtrain.engines.rlhf.data.dialogue import Dialogue, Encoded
+from nbtrain.engines.rlhf.data.records import Record, Shape, Turn, as_prompt, read_records, recognise
+from nbtrain.engines.rlhf.data.splits import usable
+from nbtrain.engines.rlhf.model.scoring import model_inputs, pack
+from nbtrain.engines.rlhf.setup import load_actor, save
+from nbtrain.engines.rlhf.train import sft
+from nbtrain.engines.rlhf.train.pairs import Pairs, accuracy
+from nbtrain.engines.rlhf.train.rewards import RewardModel
+from nbtrain.models import loading
+from nbtrain.models.generation import Generator, checked_settings
+from nbtrain.models.notes import read_notes
+from nbtrain.training.batching import batches_by_tokens
+from nbtrain.training.losses import TokenScorer
+from nbtrain.training.objective import on_device
+from nbtrain.training.progress import Evaluation
+from nbtrain.training.ranks import torch_device
+
+
+def open_predictor(model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
+    is_scorer = (read_notes(Path(model), "rlhf") or {}).get("role") == "scorer"
+    return (RewardPredictor if is_scorer else ActorPredictor)(model, device, settings)
+
+
+class _DialoguePredictor(Predictor):
+    model: Any
+    dialogue: Dialogue
+    role: str
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._settings, self._trust = settings, settings.get("trust_remote_code", False)
+
+    def evaluate_rows(self, records: list[Record]) -> Evaluation:
+        raise NotImplementedError
+
+    def evaluate(self, source: Source) -> dict[str, Any]:
+        return self.evaluate_rows([record for record in self._rows(source)[1] if record]).with_rows()
+
+    @torch.no_grad()
+    def embed(self, source: Source) -> np.ndarray:
+        """The last hidden state at the end of each prompt. NaN for a row that has none."""
+        records = self._rows(source, prompts_only=True)[1]
+        vectors = np.full((len(records), self.model.config.hidden_size), np.nan, dtype=np.float32)
+        for number, record in enumerate(records):
+            self.check_cancelled()
+            if record:
+                ids = self.dialogue.prompt_ids(record.prompt)[-self._limit :]
+                batch = on_device(pack([Encoded(ids, [0] * len(ids), len(ids))], 0), self.model.device)
+                vectors[number] = self.model.base_model(**model_inputs(batch)).last_hidden_state[0, -1].cpu().numpy()
+        return vectors
+
+    def export(self, folder: Path) -> None:
+        save(self.model, self.dialogue, folder, self.role)
+
+    def native(self) -> Any:
+        return self.model
+
+    @property
+    def _limit(self) -> int:
+        return loading.length_limit(self.model.config, self.dialogue.tokenizer)
+
+    def _rows(self, source: Source, *, prompts_only: bool = False) -> tuple[pd.Index, list[Record | None]]:
+        """A record for each row, or None where the row is unusable."""
+        settings = self._settings
+        table = read_table(source, ReadHints.of(settings))
+        frame = table.frame.reset_index(drop=True)
+        if list(frame.columns) in (["0", "1"], ["0", "1", "2"]):
+            frame.columns = pd.Index(["prompt", "chosen", "rejected"][: frame.shape[1]])
+        named = Shape(
+            *(
+                settings.get(name) if settings.get(name) in frame.columns else None
+                for name in ("prompt", "chosen", "rejected")
+            )
+        )
+        numbered = Table(table.name, frame)
+        shape = recognise(numbered, named)
+        shape = Shape(shape.prompt, None, None) if prompts_only and shape.prompt else shape
+        found = {record.index: record for record in read_records(numbered, shape, self.dialogue.markers)[0]}
+        for position, record in found.items():
+            record.index = table.frame.index[position]
+        return table.frame.index, [found.get(position) for position in range(len(frame))]
+
+    def _prompt(self, value: Any) -> list[Turn]:
+        if self.dialogue.plain:
+            return [{"role": "user", "content": str(value)}]
+        if not (prompt := as_prompt(value, self.dialogue.markers)):
+            raise InputError("A prompt is empty. Give the model something to answer.")
+        return prompt
+
+
+class ActorPredictor(_DialoguePredictor):
+    role = "actor"
+
+    def __init__(self, model: str, device: str, settings: Mapping[str, Any]) -> None:
+        super().__init__(settings)
+        self.model = load_actor(model, self._trust).to(torch_device(device)).eval()
+        self.dialogue = Dialogue.saved_with(loading.load_tokenizer(model, self._trust), model)
+        self.model.generation_config.eos_token_id = self.dialogue.end_ids
+        self._generator = Generator(
+            self.model, self.dialogue.tokenizer, lambda: self.check_cancelled(), self.dialogue.stop_text
+        )
+
+    def generate(self, prompts: list[str], **decoding: Any) -> list[list[str]]:
+        return self._replies([self._prompt(prompt) for prompt in prompts], decoding)
+
+    def predict(self, source: Source, **decoding: Any) -> pd.DataFrame:
+        index, records = self._rows(source, prompts_only=True)
+        replies = iter(self._replies([record.prompt for record in records if record], decoding))
+        found = [next(replies) if record else [None] for record in records]
+        return pd.DataFrame(
+            {"prediction": [several if len(several) > 1 else several[0] for several in found]}, index=index
+        )
+
+    def sample(self, prompts: Sequence[list[Turn]], most_tokens: int, temperature: float) -> list[str]:
+        decoding = {
+            "do_sample": True,
+            "top_k": 0,
+            "top_p": 1.0,
+            "temperature": temperature,
+            "max_new_tokens": most_tokens,
+            "seed": 0,
+        }
+        # A seed of its own for each prompt: with one for all, every reply would draw the same random numbers.
+        return [self._replies([prompt], decoding | {"seed": number})[0][0] for number, prompt in enumerate(prompts)]
+
+    def evaluate_rows(self, records: list[Record]) -> Evaluation:
+        if not (records := usable(records, "sft")):
+            raise InputError("An actor is evaluated by the perplexity of replies, and this data has none.")
+        return sft.evaluate_outputs(
+            records,
+            self._log_probabilities(
+                self.model, self._encode([(record.prompt, record.reply or "") for record in records])
+            ),
+        )
+
+    def preference_accuracy(self, records: list[Record], reference: str) -> float:
+        """How often the better reply has gained more probability than the worse, against the reference."""
+        dialogues = [(record.prompt, reply) for record in records for pair in record.pairs for reply in pair]
+        rows = [row.last_reply_only() for row in self._encode(dialogues)]
+        ours, theirs = (
+            np.array(self._log_probabilities(model, rows))[:, 0]
+            for model in (self.model, load_actor(reference, self._trust).to(self.model.device))
+        )
+        return accuracy((ours - theirs)[::2] - (ours - theirs)[1::2])
+
+    def playground(self) -> dict[str, Any]:
+        return {
+            "mode": "generate" if self.dialogue.plain else "chat",
+            "starter": "",
+            "controls": {"start": {"max_new_tokens": min(100, self._limit // 2)}},
+        }
+
+    def play(self, texts: list[str], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """`texts` are the turns so far, the human's first. After the tokens come the replies as they are to be kept."""
+        turns = [{"role": "assistant" if number % 2 else "user", "content": text} for number, text in enumerate(texts)]
+        replies: dict[int, str] = {}
+        for update in self._generator.stream(self._ids(turns, decoding), decoding):
+            if "token" in update:
+                replies[update["sequence"]] = replies.get(update["sequence"], "") + update["token"]["text"]
+            yield update
+        if not self.dialogue.plain:
+            yield {"replies": [self.dialogue.cut(replies[number]) for number in sorted(replies)]}
+
+    def _ids(self, prompt: list[Turn], decoding: Mapping[str, Any]) -> list[int]:
+        """A long chat loses its oldest tokens."""
+        room = max(self._limit - checked_settings(decoding).get("max_new_tokens", 1), 1)
+        return self.dialogue.prompt_ids(prompt)[-room:] or self._generator.encode("")
+
+    def _replies(self, prompts: Sequence[list[Turn]], decoding: Mapping[str, Any]) -> list[list[str]]:
+        results = self._generator.continuations([self._ids(prompt, decoding) for prompt in prompts], decoding)
+        return [[self.dialogue.cut(text) for text in texts] for texts in results]
+
+    def _encode(self, dialogues: list[tuple[list[Turn], str]]) -> list[Encoded]:
+        return [row.fitted(self._limit * 3 // 4, self._limit) for row in self.dialogue.encode(dialogues)]
+
+    @torch.no_grad()
+    def _log_probabilities(self, model: Any, rows: list[Encoded]) -> list[tuple[float, int]]:
+        scorer, results = TokenScorer(model), {}
+        for batch in batches_by_tokens(sft.lengths_of(rows), sft.INFERENCE_TOKENS):
+            self.check_cancelled()
+            found = sft.reply_log_probabilities(
+                model, scorer, [rows[row] for row in batch], self.dialogue.tokenizer.pad_token_id
+            )
+            results.update(dict(zip(batch.tolist(), found, strict=True)))
+        return [results[row] for row in range(len(rows))]
+
+
+class RewardPredictor(_DialoguePredictor):
+    role = "scorer"
+
+    def __init__(self, model: str, device: str, settings: Mapping[str, Any]) -> None:
+        super().__init__(settings)
+        self._reward = RewardModel(model, torch_device(device), self._trust)
+        self._reward.check_cancelled = lambda: self.check_cancelled()
+        self.model, self.dialogue = self._reward.model, self._reward.dialogue
+
+    def score(self, prompts: list[Any], replies: list[Any]) -> list[float]:
+        return self._reward([self._prompt(prompt) for prompt in prompts], [str(reply) for reply in replies])
+
+    def predict(self, source: Source) -> pd.DataFrame:
+        """The score of each row's reply, or of its chosen one."""
+        index, records = self._rows(source)
+        answered = [record for record in records if record and record.reply]
+        if records and not answered:
+            raise InputError(
+                "A reward model scores replies. Give (prompt, reply) pairs, or use run.score(prompts, replies)."
+            )
+        scores = iter(self._reward([record.prompt for record in answered], [record.reply or "" for record in answered]))
+        return pd.DataFrame(
+            {"prediction": [next(scores) if record and record.reply else np.nan for record in records]}, index=index
+        )
+
+    def evaluate_rows(self, records: list[Record]) -> Evaluation:
+        if not (records := usable(records, "rm")):
+            raise InputError(
+                "A reward model is evaluated on pairs of a better and a worse reply, and this data has none."
+            )
+        pairs = Pairs(records, self.dialogue.encode, 0)
+        better, worse = (
+            np.array(self._reward([record.prompt for record in pairs.records], side))
+            for side in zip(*pairs.texts, strict=True)
+        )
+        return pairs.evaluate_outputs(better - worse)
+
+    def playground(self) -> dict[str, Any]:
+        return {"mode": "predict", "fields": ["prompt", "reply"], "starter": ""}
+
+    def play(self, texts: list[str], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        yield {"result": {"headline": f"score {self.score(texts[:1], texts[1:])[0]:+.3f}"}}

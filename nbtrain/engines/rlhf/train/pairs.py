@@ -1,0 +1,138 @@
+"""What the reward model and DPO share: pairs of replies, and the loss -log sigmoid(better - worse)."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from nbtrain.data.splits import sample_positions
+from nbtrain.engines.base import Metrics
+from nbtrain.engines.rlhf.data.dialogue import Encoded
+from nbtrain.engines.rlhf.data.records import Record, Turn, transcript
+from nbtrain.engines.rlhf.model.pair_layout import Pair, joined_length, lay_out_pairs, longest_joined
+from nbtrain.engines.rlhf.setup import Setup
+from nbtrain.engines.rlhf.train.sft import INFERENCE_TOKENS
+from nbtrain.training.batching import batches_by_tokens
+from nbtrain.training.objective import Batch, Objective, on_device
+from nbtrain.training.progress import Evaluation
+from nbtrain.training.ranks import map_rows
+
+Encode = Callable[[list[tuple[list[Turn], str]]], list[Encoded]]
+
+_TRAINING_SAMPLE = 200
+
+
+class Pairs:
+    def __init__(self, records: Sequence[Record], encode: Encode, pad: int, longest_joined: int = 0) -> None:
+        self.records = [record for record in records for _ in record.pairs]
+        self.texts = [pair for record in records for pair in record.pairs]
+        better, worse = (
+            encode([(record.prompt, pair[side]) for record, pair in zip(self.records, self.texts, strict=True)])
+            for side in (0, 1)
+        )
+        self._pairs = [
+            (first.last_reply_only(), second.last_reply_only()) for first, second in zip(better, worse, strict=True)
+        ]
+        self._pad, self._longest_joined = pad, longest_joined
+        self.lengths = np.array([self._tokens(pair) for pair in self._pairs])
+
+    def _tokens(self, pair: Pair) -> int:
+        joined = joined_length(pair)
+        return joined if joined <= self._longest_joined else 2 * max(len(side.ids) for side in pair)
+
+    def batch(self, rows: np.ndarray) -> Batch:
+        return lay_out_pairs([self._pairs[row] for row in rows], self._pad, self._longest_joined) | {"rows": rows}
+
+    def batches(self, rows: np.ndarray | None = None) -> list[np.ndarray]:
+        rows = np.arange(len(self.lengths)) if rows is None else rows
+        return [rows[batch] for batch in batches_by_tokens(self.lengths[rows], INFERENCE_TOKENS)]
+
+    def evaluate_outputs(self, margins: np.ndarray) -> Evaluation:
+        rows = {
+            "prompt": [transcript(record.prompt) for record in self.records],
+            "chosen": [better for better, _ in self.texts],
+            "rejected": [worse for _, worse in self.texts],
+            "truth": "chosen",
+            "prediction": np.where(margins > 0, "chosen", "rejected"),
+            "score": margins,
+        }
+        metrics = {
+            "accuracy": accuracy(margins),
+            "loss": float(np.logaddexp(0, -margins).mean()),
+            "margin": float(margins.mean()),
+        }
+        return Evaluation(metrics, pd.DataFrame(rows, index=[record.index for record in self.records]))
+
+    def length_gaps(self) -> np.ndarray:
+        return np.array([len(better) - len(worse) for better, worse in self.texts])
+
+
+def accuracy(margins: np.ndarray) -> float:
+    """A tie counts as half right."""
+    return float(np.mean((margins > 0) + 0.5 * (margins == 0)))
+
+
+class PairObjective(Objective):
+    def __init__(self, setup: Setup, model: Any, encode: Encode, pad: int) -> None:
+        self.setup, self.model, longest = setup, model, longest_joined(model)
+        self.train, self.held = (Pairs(part, encode, pad, longest) for part in (setup.train, setup.held))
+        self.lengths = self.train.lengths
+        self._sample = sample_positions(
+            len(self.lengths), min(_TRAINING_SAMPLE, max(len(self.held.lengths), 50)), setup.options.seed
+        )
+        self.eval_rows = len(self.held.lengths) + len(self._sample)
+
+    @abstractmethod
+    def scores(self, model: Any, pairs: Pairs, batch: Batch) -> torch.Tensor:
+        """The better replies' scores, then the worse ones'."""
+
+    def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
+        return self.train.batch(rows), len(rows)
+
+    def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
+        better, worse = self.scores(model, self.train, batch).chunk(2)
+        return self.pair_losses(better, worse).sum()
+
+    def pair_losses(self, better: torch.Tensor, worse: torch.Tensor) -> torch.Tensor:
+        return -torch.nn.functional.logsigmoid(better - worse)
+
+    def evaluate(self, step: int) -> Evaluation:
+        evaluation = self.held.evaluate_outputs(self._margins(self.held, None, step))
+        evaluation.metrics["train_accuracy"] = accuracy(self._margins(self.train, self._sample, step))
+        return evaluation
+
+    def untrained(self) -> bool:
+        """Whether every pair is known to be a tie before training."""
+        return True
+
+    def _margins(self, pairs: Pairs, rows: np.ndarray | None, step: int) -> np.ndarray:
+        if step == 0 and self.untrained():
+            return np.zeros(len(pairs.lengths if rows is None else rows))
+
+        def work(rows: np.ndarray) -> list[float]:
+            better, worse = self.scores(self.model, pairs, on_device(pairs.batch(rows), self.model.device)).chunk(2)
+            return list((better - worse).tolist())
+
+        return np.array(map_rows(pairs.batches(rows), work, self.setup.context))
+
+    def named(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        return {f"{self.setup.stage}_{name}": metrics[name] for name in ("accuracy", "train_accuracy")}
+
+    def run(self) -> Metrics:
+        setup = self.setup
+        outcome, sizes = setup.fit(self, self.model.config, len(self.lengths), self.held.records)
+        longer_wins = accuracy(self.train.length_gaps()) > 0.5
+        baseline = accuracy(self.held.length_gaps() * (1 if longer_wins else -1))
+        reached, report = outcome.metrics["accuracy"], setup.context.report
+        title = "Reward model" if setup.stage == "rm" else "DPO"
+        rule = f'"the {"longer" if longer_wins else "shorter"} reply wins"'
+        report.verdict(f"{title}: accuracy {reached:.3f}; {rule} gives {baseline:.3f}", good=reached > baseline)
+        if outcome.metrics["train_accuracy"] > reached + 0.2:
+            report.warning(
+                f"{title}: accuracy is {outcome.metrics['train_accuracy']:.2f} on its training pairs and "
+                f"{reached:.2f} on others. Give it more pairs, or fewer --{setup.stage}-epochs."
+            )
+        return self.named(outcome.metrics) | {f"{setup.stage}_baseline_accuracy": baseline} | sizes

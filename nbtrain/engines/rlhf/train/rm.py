@@ -1,0 +1,65 @@
+"""The reward model: a scalar at a dialogue's last token, trained to be higher for the better reply."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nbtrain.engines.base import Metrics
+from nbtrain.engines.rlhf.data.dialogue import Dialogue
+from nbtrain.engines.rlhf.model.pair_layout import sum_by_reply
+from nbtrain.engines.rlhf.model.scoring import token_values
+from nbtrain.engines.rlhf.options import RlhfOptions
+from nbtrain.engines.rlhf.setup import Setup, load_scorer, save
+from nbtrain.engines.rlhf.train.pairs import PairObjective, Pairs
+from nbtrain.models import loading
+from nbtrain.training.context import Context
+from nbtrain.training.objective import Batch
+from nbtrain.training.progress import Evaluation
+from nbtrain.training.reporter import panel_table
+
+# The loss sees only differences. This keeps the scores themselves near zero, where PPO clips them.
+_CENTRING = 0.01
+
+
+def train(options: RlhfOptions, context: Context) -> Metrics:
+    return RewardObjective(Setup(options, context, "rm")).run()
+
+
+class RewardObjective(PairObjective):
+    def __init__(self, setup: Setup) -> None:
+        backbone = setup.options.rm_model
+        model = setup.trainable(load_scorer, "reward", backbone or setup.start)
+        self.dialogue = (
+            Dialogue(loading.load_tokenizer(backbone, setup.trust), setup.dialogue.markers)
+            if backbone
+            else setup.dialogue
+        )
+        most = loading.length_limit(model.config, self.dialogue.tokenizer) if backbone else setup.most
+        prompt_most = most * 3 // 4 if backbone else setup.prompt_most
+        self.dialogue.limits = [prompt_most, most]
+        super().__init__(
+            setup,
+            model,
+            lambda dialogues: [row.fitted(prompt_most, most) for row in self.dialogue.encode(dialogues)],
+            self.dialogue.tokenizer.pad_token_id,
+        )
+
+    def scores(self, model: Any, pairs: Pairs, batch: Batch) -> torch.Tensor:
+        return sum_by_reply(token_values(model, batch).where(batch["is_last"], 0), batch)
+
+    def pair_losses(self, better: torch.Tensor, worse: torch.Tensor) -> torch.Tensor:
+        return super().pair_losses(better, worse) + _CENTRING * (better + worse) ** 2
+
+    def untrained(self) -> bool:
+        return bool(getattr(self.model, "new_modules", None))
+
+    def evaluate(self, step: int) -> Evaluation:
+        evaluation = super().evaluate(step)
+        if step and evaluation.predictions is not None:
+            worst = evaluation.predictions.sort_values("score").head(8)[["prompt", "chosen", "rejected", "score"]]
+            self.setup.context.report.samples(step, [panel_table("Pairs that the reward model gets most wrong", worst)])
+        return evaluation
+
+    def save(self, models: Path, weights: dict[str, Any] | None) -> None:
+        save(self.model, self.dialogue, models / "reward", "scorer", weights)

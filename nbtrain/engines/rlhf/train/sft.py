@@ -1,0 +1,117 @@
+"""Supervised tuning: next-token loss on the assistant's replies and their end-of-turn tokens only."""
+
+import math
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from nbtrain.core.text import figure
+from nbtrain.engines.base import Metrics
+from nbtrain.engines.rlhf.data.dialogue import Encoded
+from nbtrain.engines.rlhf.data.records import Record, transcript
+from nbtrain.engines.rlhf.model.scoring import model_inputs, pack
+from nbtrain.engines.rlhf.options import RlhfOptions
+from nbtrain.engines.rlhf.setup import Setup, load_actor, save
+from nbtrain.engines.rlhf.views import report_answers
+from nbtrain.models.loading import without_wrapper
+from nbtrain.training.batching import batches_by_tokens
+from nbtrain.training.context import Context
+from nbtrain.training.losses import IGNORED, TokenScorer
+from nbtrain.training.objective import Batch, Objective, on_device
+from nbtrain.training.progress import Evaluation
+from nbtrain.training.ranks import map_rows
+
+INFERENCE_TOKENS = 4096
+
+
+def train(options: RlhfOptions, context: Context) -> Metrics:
+    setup = Setup(options, context, "sft")
+    objective = SftObjective(setup)
+    outcome, sizes = setup.fit(objective, objective.model.config, len(setup.train), setup.held)
+    after, before = outcome.metrics["perplexity"], outcome.before["perplexity"]
+    context.report.verdict(
+        f"SFT: perplexity of replies {figure(after)}; before training it was {figure(before)}", good=after < before
+    )
+    return objective.named(outcome.metrics) | {"sft_perplexity_before": before} | sizes
+
+
+def lengths_of(rows: Sequence[Encoded]) -> np.ndarray:
+    return np.array([len(row.ids) for row in rows])
+
+
+def reply_log_probabilities(
+    model: Any, scorer: TokenScorer, rows: Sequence[Encoded], pad: int
+) -> list[tuple[float, int]]:
+    """Each row's summed log-probability, and its number of trained tokens."""
+    batch = on_device(pack(rows, pad), model.device)
+    log_p = scorer.log_probabilities(model, model_inputs(batch), batch["labels"])[0]
+    return list(zip(log_p.sum(1).tolist(), (batch["labels"] != IGNORED).sum(1).tolist(), strict=True))
+
+
+def evaluate_outputs(records: Sequence[Record], outputs: Sequence[tuple[float, int]]) -> Evaluation:
+    log_p, counts = np.array(outputs).T
+    loss = float(-log_p.sum() / counts.sum())
+    rows = {
+        "prompt": [transcript(record.prompt) for record in records],
+        "truth": [record.reply for record in records],
+        "score": np.exp(-log_p / counts),
+    }
+    return Evaluation(
+        {"perplexity": math.exp(min(loss, 700)), "loss": loss},
+        pd.DataFrame(rows, index=[record.index for record in records]),
+    )
+
+
+class SftObjective(Objective):
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.pad = setup, setup.dialogue.tokenizer.pad_token_id
+        self.train, self.held = (
+            setup.encode([(record.prompt, record.reply or "") for record in part]) for part in (setup.train, setup.held)
+        )
+        self.lengths, self.eval_rows = lengths_of(self.train), len(self.held)
+        self._show_trained_tokens()
+        self.model = setup.trainable(load_actor, "sft", setup.start)
+        self.scorer = TokenScorer(without_wrapper(self.model))
+
+    def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
+        batch = pack([self.train[row] for row in rows], self.pad)
+        return batch, float((batch["labels"] != IGNORED).sum())
+
+    def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
+        return self.scorer.summed_loss(model, model_inputs(batch), batch["labels"])
+
+    def evaluate(self, step: int) -> Evaluation:
+        outputs = map_rows(
+            batches_by_tokens(lengths_of(self.held), INFERENCE_TOKENS),
+            lambda rows: reply_log_probabilities(self.model, self.scorer, [self.held[row] for row in rows], self.pad),
+            self.setup.context,
+        )
+        evaluation = evaluate_outputs(self.setup.held, outputs)
+        if math.isfinite(evaluation.metrics["loss"]):
+            report_answers(self.setup, self.model, step)
+        return evaluation
+
+    def named(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        return {"sft_perplexity": metrics["perplexity"]}
+
+    def save(self, models: Path, weights: dict[str, Any] | None) -> None:
+        save(self.model, self.setup.dialogue, models / "sft", "actor", weights)
+
+    def _show_trained_tokens(self) -> None:
+        """A short dialogue, with several turns if there is one."""
+        row = min(
+            zip(self.setup.train, self.train, strict=True),
+            key=lambda both: (len(both[0].prompt) < 3, abs(len(both[1].ids) - 80)),
+        )[1]
+        runs = groupby(zip(row.ids, row.trained, strict=True), key=lambda token: token[1])
+        pieces = [
+            [self.setup.dialogue.tokenizer.decode([token for token, _ in run]), bool(trained)] for trained, run in runs
+        ]
+        self.setup.context.report.table(
+            "What SFT learns", pd.DataFrame({"a dialogue, with its trained tokens marked": [pieces]})
+        )

@@ -1,1 +1,0 @@
-"""What the PyTorch engines have in common. Only `options` may be imported by the kernel."""

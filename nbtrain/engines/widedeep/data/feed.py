@@ -1,0 +1,165 @@
+"""Which encoded rows are trained on or held out, and in what order they come."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.errors import InputError
+from nbtrain.data.columns import find_column
+from nbtrain.data.labels import UNKNOWN
+from nbtrain.data.sources import Source
+from nbtrain.data.splits import default_fraction, hold_out
+from nbtrain.data.tables import Table
+from nbtrain.engines.widedeep.data.parts import OpenPart, Part
+from nbtrain.engines.widedeep.data.profile import reader_of
+from nbtrain.engines.widedeep.data.signs import Rows, take_signs
+from nbtrain.engines.widedeep.options import MOST_HELD_OUT, WideDeepOptions
+
+# Rows are shuffled within windows, which are made anew each epoch of slices from all over the data.
+_WINDOW_ROWS, _SLICE_ROWS = 1 << 17, 1 << 10
+
+Slice = tuple[Part, slice]
+
+
+@dataclass
+class Batch:
+    rows: Rows
+    """This rank's share."""
+    labels: np.ndarray
+    everyone: int
+    """The rows of all ranks."""
+
+
+class Feed:
+    def __init__(self, parts: list[Part], choose: Callable[[Part], np.ndarray]) -> None:
+        """`choose` gives a part's rows that belong to this feed."""
+        self._members: dict[Part, np.ndarray] = {}
+        self._slices: list[Slice] = []
+        positives = []
+        for part in parts:
+            rows = choose(part)
+            if len(rows):
+                self._members[part] = np.packbits(np.bincount(rows, minlength=part.rows))
+                starts = np.arange(0, len(rows), _SLICE_ROWS)
+                self._slices += [(part, slice(start, start + _SLICE_ROWS)) for start in starts]
+                labels = part.array("labels")[rows]
+                positives += [(int(piece.sum()), len(piece)) for piece in np.split(labels, starts[1:])]
+        self._positives, self._sizes = np.array(positives, dtype=np.int64).reshape(-1, 2).T
+        self.rows = int(self._sizes.sum())
+        self.class_counts = np.array([self.rows - self._positives.sum(), self._positives.sum()])
+
+    def _choose(self, part: Part) -> np.ndarray:
+        return np.flatnonzero(np.unpackbits(self._members[part]))
+
+    def positions(self) -> np.ndarray:
+        """Each row's number in its source, in the order of `in_order`."""
+        return np.concatenate([part.first_row + self._choose(part) for part in self._members])
+
+    def labels(self) -> np.ndarray:
+        return np.concatenate([part.array("labels")[self._choose(part)] for part in self._members])
+
+    def in_order(self, size: int, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
+        for part in self._members:
+            yield from self._batches([(part, slice(None))], np.arange(len(self._choose(part))), size, rank, world_size)
+
+    def shuffled(
+        self, seed: int, epoch: int, done: int, size: int, rank: int = 0, world_size: int = 1
+    ) -> Iterator[Batch]:
+        """An epoch after its first `done` rows. The order is the same for any batch size and number of ranks."""
+        for number, (slices, count) in enumerate(self._windows(seed, epoch)):
+            if done < count:
+                order = np.random.default_rng([seed, epoch, number]).permutation(count)
+                yield from self._batches([self._slices[n] for n in slices], order[done:], size, rank, world_size)
+            done = max(done - count, 0)
+
+    def steps(self, seed: int, epoch: int, done: int, until: int, size: int) -> int:
+        """How many batches take an epoch from `done` rows to `until`."""
+        steps = start = 0
+        for _, count in self._windows(seed, epoch):
+            steps += math.ceil(max(min(start + count, until) - max(start, done), 0) / size)
+            start += count
+        return steps
+
+    def _windows(self, seed: int, epoch: int) -> list[tuple[np.ndarray, int]]:
+        """Slices are dealt out in order of their share of positives, so that even a file sorted by label is mixed."""
+        order = np.random.default_rng([seed, epoch]).permutation(len(self._slices))
+        order = order[np.argsort((self._positives / self._sizes).round(1)[order], kind="stable")]
+        count = math.ceil(self.rows / _WINDOW_ROWS)
+        return [(order[start::count], int(self._sizes[order[start::count]].sum())) for start in range(count)]
+
+    def _batches(
+        self, slices: list[Slice], order: np.ndarray, size: int, rank: int, world_size: int
+    ) -> Iterator[Batch]:
+        """Reads only this rank's rows: every `world_size`-th of each batch."""
+        mine = order[rank::world_size]
+        parts, chosen = [part for part, _ in slices], [self._choose(part)[rows].copy() for part, rows in slices]
+        ends = np.cumsum([len(rows) for rows in chosen])
+        ranked = np.sort(mine)
+        pieces = [
+            OpenPart(part).take(rows[wanted - (end - len(rows))])
+            for part, rows, end, wanted in zip(
+                parts, chosen, ends, np.split(ranked, np.searchsorted(ranked, ends[:-1])), strict=True
+            )
+        ]
+        counts, signs, numbers = (
+            np.concatenate([getattr(rows, name) for rows, _ in pieces]) for name in ("counts", "signs", "numbers")
+        )
+        labels = np.concatenate([labels for _, labels in pieces]).astype(np.float32)
+        starts, places = np.concatenate([[0], np.cumsum(counts.sum(1, dtype=np.int64))]), np.searchsorted(ranked, mine)
+        for start in range(0, len(order), size):
+            rows = places[start // world_size : (start + size) // world_size]
+            yield Batch(
+                Rows(counts[rows], take_signs(signs, starts, rows), numbers[rows]),
+                labels[rows],
+                min(size, len(order) - start),
+            )
+
+
+def labelled(part: Part) -> np.ndarray:
+    return np.flatnonzero(part.array("labels") != UNKNOWN)
+
+
+def split(parts: list[Part], held_parts: list[Part] | None, options: WideDeepOptions) -> tuple[Feed, Feed]:
+    """Each part is sampled and split by itself, by label, so that no array has a place for every row."""
+    total = sum(len(labelled(part)) for part in parts)
+    share = min((options.limit or total) / max(total, 1), 1)
+
+    def kept(part: Part) -> np.ndarray:
+        rows = labelled(part)
+        random = np.random.default_rng([options.seed, part.first_row])
+        return rows if share == 1 else np.sort(random.choice(rows, round(share * len(rows)), replace=False))
+
+    if held_parts is not None:
+        return Feed(parts, kept), Feed(held_parts, labelled)
+    assert not isinstance(options.eval, Source)
+    fraction = options.eval or default_fraction(round(total * share), MOST_HELD_OUT)
+    by_column = _split_by_column(options, fraction)
+
+    def side(part: Part, held: bool) -> np.ndarray:
+        rows = kept(part)
+        if by_column is not None:
+            return rows[by_column[part.first_row + rows] == held]
+        if len(rows) < 3:
+            return rows[: 0 if held else None]
+        return rows[
+            hold_out(len(rows), fraction, options.seed + part.first_row, strata=part.array("labels")[rows]) == held
+        ]
+
+    train, held = Feed(parts, lambda part: side(part, False)), Feed(parts, lambda part: side(part, True))
+    if not held.rows:
+        raise InputError(f"{options.data.name} has too few labelled rows to hold any out. Give more, or --eval data.")
+    return train, held
+
+
+def _split_by_column(options: WideDeepOptions, fraction: float) -> np.ndarray | None:
+    """Groups and times need the whole of their column, and that column alone."""
+    if not (name := options.split_column):
+        return None
+    chunks = (
+        chunk[find_column(Table(options.data.name, chunk), name, "the split")] for chunk in reader_of(options).chunks()
+    )
+    values = pd.concat(chunks)
+    return options.held_out(len(values), fraction, values)

@@ -1,0 +1,135 @@
+"""Data is encoded once into parts on disk, and streamed from there. Memory does not grow with its rows."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.errors import InputError, listing
+from nbtrain.core.files import new_folder, read_json, remove_folder, write_json
+from nbtrain.data.columns import align, match_column
+from nbtrain.data.labels import UNKNOWN
+from nbtrain.data.sources import ReadHints, Source
+from nbtrain.data.tables import Table, TableReader
+from nbtrain.data.values import is_missing, typed
+from nbtrain.engines.widedeep.data.schema import Schema
+from nbtrain.engines.widedeep.data.signs import Rows, encode, take_signs
+from nbtrain.training.context import Context
+
+PART_ROWS = 1 << 15
+_ARRAYS = ("counts", "signs", "numbers", "starts", "labels")
+
+
+def aligned_chunks(source: Source, schema: Schema, hints: ReadHints, *, labelled: bool) -> Iterator[pd.DataFrame]:
+    wanted = [*schema.inputs, schema.label] if labelled else schema.inputs
+    reader = TableReader(source, hints, tuple(wanted))
+    for chunk in reader.chunks(PART_ROWS):
+        absent = [name for name in schema.inputs if match_column(chunk, name) is None] if reader.is_sparse else []
+        if len(absent) < len(schema.inputs) / 2:  # A few features that none of these records has are just missing.
+            chunk = chunk.assign(**dict.fromkeys(absent))
+        yield align(Table(source.name, chunk), wanted, schema.columns, schema.label, from_file=True)
+
+
+def label_ids(chunk: pd.DataFrame, schema: Schema, source: str) -> np.ndarray:
+    """1 for the positive label, 0 for the other, and UNKNOWN for none."""
+    column = chunk[schema.label]
+    codes, values = pd.factorize(column.astype(str).where(~is_missing(column)))
+    distinct = pd.Series(values, dtype="str")
+    ids = schema.labels.ids(distinct)
+    if all(isinstance(value, bool | int | float) for value in schema.classes):
+        distinct = typed(pd.concat([distinct.str.replace("+", ""), pd.Series([str(schema.classes[0])], dtype="str")]))[
+            :-1
+        ]
+        ids = schema.labels.ids(distinct.astype(object))
+    if len(strange := np.flatnonzero((ids == UNKNOWN) & ~is_missing(distinct))):
+        row = np.flatnonzero(codes == strange[0])[0]
+        raise InputError(
+            f"{source}, row {chunk.index[row]}: "
+            f"the label {column.iloc[row]!r} is neither of {listing(schema.labels.names)}. Mend or drop it."
+        )
+    return np.append(ids, UNKNOWN)[codes].astype(np.int8)
+
+
+@dataclass(frozen=True)
+class Part:
+    path: Path
+    first_row: int
+    rows: int
+
+    def array(self, name: str) -> np.ndarray:
+        return np.asarray(np.load(self.path / f"{name}.npy", mmap_mode="r"))
+
+
+class OpenPart:
+    def __init__(self, part: Part) -> None:
+        self._arrays = {name: part.array(name) for name in _ARRAYS}
+
+    def take(self, rows: np.ndarray) -> tuple[Rows, np.ndarray]:
+        arrays = self._arrays
+        signs = take_signs(arrays["signs"], arrays["starts"], rows)
+        return Rows(arrays["counts"][rows], signs, arrays["numbers"][rows]), arrays["labels"][rows]
+
+
+def encode_source(source: Source, schema: Schema, hints: ReadHints, folder: Path, context: Context) -> list[Part]:
+    """Ranks take files in turn or, where there are fewer files than ranks, the parts of each file."""
+    if not (folder / "parts.json").exists():
+        context.ranks.barrier()
+        if context.is_main:
+            remove_folder(folder)
+        context.ranks.barrier()
+        sizes = {
+            name: rows
+            for found in context.ranks.gather(_encode_share(source, schema, hints, folder, context))
+            for name, rows in found.items()
+        }
+        if not sizes:
+            raise InputError(f"{source.name} has no rows.")
+        if context.is_main:
+            write_json(folder / "parts.json", sorted(sizes.items()))
+    context.ranks.barrier()
+    parts: list[Part] = []
+    for name, rows in read_json(folder / "parts.json"):
+        parts.append(Part(folder / name, parts[-1].first_row + parts[-1].rows if parts else 0, rows))
+    return parts
+
+
+def _encode_share(source: Source, schema: Schema, hints: ReadHints, folder: Path, context: Context) -> dict[str, int]:
+    """Each chunk is encoded on a second thread while the next is read."""
+    sizes: dict[str, int] = {}
+    with ThreadPoolExecutor(1) as encoder:
+        encoding = encoder.submit(lambda: None)
+        for name, chunk, file_name in _own_chunks(source, schema, hints, context):
+            encoding.result()
+            encoding = encoder.submit(_write_part, folder / name, chunk, schema, file_name)
+            sizes[name] = len(chunk)
+            context.report.progress("Reading", done=sum(sizes.values()) * context.world_size, unit="rows")
+        encoding.result()
+    return sizes
+
+
+def _own_chunks(
+    source: Source, schema: Schema, hints: ReadHints, context: Context
+) -> Iterator[tuple[str, pd.DataFrame, str]]:
+    """Each with the names of its part and its file."""
+    files = [Source(str(path), paths=(path,)) for path in source.paths] or [source]
+    by_file = len(files) >= context.world_size
+    for file_number, file in enumerate(files):
+        if (by_file and file_number % context.world_size != context.rank) or (len(files) > 1 and not file.size):
+            continue
+        for number, chunk in enumerate(aligned_chunks(file, schema, hints, labelled=True)):
+            if by_file or (file_number + number) % context.world_size == context.rank:
+                yield f"{file_number:06}-{number:06}", chunk, file.name
+
+
+def _write_part(path: Path, chunk: pd.DataFrame, schema: Schema, source: str) -> None:
+    try:
+        rows = encode(chunk, schema)
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+    starts = np.concatenate([[0], np.cumsum(rows.counts.sum(1, dtype=np.int64))])
+    with new_folder(path) as scratch:
+        for name, array in {**vars(rows), "starts": starts, "labels": label_ids(chunk, schema, source)}.items():
+            np.save(scratch / f"{name}.npy", array)

@@ -1,0 +1,275 @@
+"""Look at the head of the data and decide what each column is. It runs in the kernel as a check, and in the worker."""
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.errors import InputError, counted, listing
+from nbtrain.core.options import flag_of
+from nbtrain.data.columns import find_column, is_named_as_id, quoted
+from nbtrain.data.findings import Findings
+from nbtrain.data.labels import Labels, label_key
+from nbtrain.data.tables import Table, TableReader
+from nbtrain.data.values import as_numbers, as_texts, is_list, is_missing, is_several, typed
+from nbtrain.engines.widedeep.data.schema import Schema, Slot
+from nbtrain.engines.widedeep.options import WideDeepOptions
+
+SAMPLE_ROWS = 100_000
+_LABEL_NAMES = ("label", "clicked", "click", "is_click", "target", "y", "converted")
+_CODE_WORDS = "user|item|ad|product|customer|movie|shop|store|zip|post|sku"
+_CODE_NAME = re.compile(rf"(?i:(^|[\W_])(({_CODE_WORDS})(id|code)?|code|hash|key)$)|[a-z](Id|ID|Code|Key)$")
+_BUCKETS, _LEAST_BUCKET_ROWS = 64, 25
+_LEAK_AUC, _LEAK_ROWS = 0.99, 10_000
+
+
+def reader_of(options: WideDeepOptions) -> TableReader:
+    return TableReader(options.data, options.read_hints, (options.label,) if options.label else ())
+
+
+def sample(options: WideDeepOptions, rows: int, findings: Findings) -> Table:
+    """A frame is sampled all through, and files by their first rows."""
+    if (frame := options.data.frame) is not None:
+        whole = len(frame) <= rows
+        frame = frame if whole else frame.iloc[np.linspace(0, len(frame) - 1, rows).astype(int)]
+    else:
+        reader, chunks, whole = reader_of(options), [], True
+        for chunk in reader.chunks(min(rows, 20_000)):
+            chunks.append(chunk)
+            if sum(map(len, chunks)) >= rows:
+                whole = False
+                break
+        frame = pd.concat(chunks) if chunks else pd.DataFrame()
+        findings.notes += reader.notes
+    if frame.empty:
+        raise InputError(f"{options.data.name} has no rows.")
+    return Table(options.data.name, frame, whole)
+
+
+def find_label(table: Table, options: WideDeepOptions) -> str:
+    if options.label:
+        return find_column(table, options.label, "--label")
+    frame = table.frame
+    binary = [
+        name
+        for name in frame.columns
+        if len({label_key(value) for value in set(as_texts(frame[name].dropna().iloc[:2000]))}) == 2
+    ]
+    named = [name for name in frame.columns if name.casefold() in _LABEL_NAMES]
+    for candidates in (named, binary, [name for name in binary if name in (frame.columns[0], frame.columns[-1])]):
+        if len(candidates) == 1:
+            return str(candidates[0])
+    example = quoted((named or binary or ["COLUMN"])[0])
+    raise InputError(
+        f"Which column of {table.name} is the label? Say so, as in --label {example}. Its columns: "
+        f"{listing(frame.columns, 20)}."
+    )
+
+
+def find_classes(table: Table, label: str, options: WideDeepOptions, *, may_read_on: bool) -> list[object] | None:
+    """The negative label and the positive one. None if the head shows only one, as in a file sorted by label."""
+
+    def columns() -> Iterator[pd.Series]:
+        yield table.frame[label]
+        if not table.whole and may_read_on:
+            yield from (chunk[label] for chunk in reader_of(options).chunks() if label in chunk)
+
+    seen: Counter[object] = Counter()
+    for column in columns():
+        column = typed(column) if options.data.frame is None else column
+        if any(is_list(value) for value in column.iloc[:100]):
+            raise InputError(f"{table.name}: {quoted(label)} holds lists. The label must be one of two values.")
+        seen.update(column[~is_missing(column)].tolist())
+        if len(labels := Labels.of(pd.Series([value for value, _ in seen.most_common()], dtype=object))) > 1:
+            break
+    if len(labels) < 2 and not (table.whole or may_read_on):
+        return None
+    if len(labels) != 2:
+        raise InputError(
+            f"{table.name}: the label {quoted(label)} must have two values, "
+            f"and has {len(labels):,} ({listing(labels.names)}). Check --label."
+        )
+    counts = np.bincount(labels.ids(pd.Series(list(seen), dtype=object)), weights=list(seen.values()))
+    positive = labels.positive(options.positive, counts) or 0
+    return [labels.values[1 - positive], labels.values[positive]]
+
+
+def build_schema(
+    table: Table, label: str, classes: list[object], options: WideDeepOptions, findings: Findings
+) -> Schema:
+    def named(flag: str) -> list[str] | None:
+        given = getattr(options, flag)
+        return None if given is None else [find_column(table, name, f"--{flag}") for name in given]
+
+    wide, deep, ignored, codes, quantities = map(named, ("wide", "deep", "ignore", "categorical", "numeric"))
+    crosses = [[find_column(table, name, "--cross") for name in cross.split(":")] for cross in options.cross or ()]
+    if any(len(parts) < 2 for parts in crosses):
+        raise InputError("--cross joins columns with a colon, as in --cross city:device.")
+    asked = {
+        *(wide or ()),
+        *(deep or ()),
+        *(codes or ()),
+        *(quantities or ()),
+        *(name for parts in crosses for name in parts),
+    }
+    if label in asked:
+        raise InputError(f"{quoted(label)} is the label, so it cannot be a slot too.")
+    if options.split_by and (moment := find_column(table, options.split_by, "--split-by")) not in asked:
+        ignored = [*(ignored or ()), moment]  # Later times are all unseen, so they could teach nothing.
+    if options.group:
+        find_column(table, options.group, "--group")
+
+    truth = Labels(classes).ids(table.frame[label].astype(str))
+    slots, rows = [], []
+    for name, column in table.frame.items():
+        in_wide, in_deep = (part is None or name in part for part in (wide, deep))
+        if name == label or name in (ignored or ()) or not (in_wide or in_deep or name in asked):
+            continue
+        described = _Column(
+            column, "category" if name in (codes or ()) else "number" if name in (quantities or ()) else None
+        )
+        if name not in asked and (reason := described.reason_to_drop(table.whole)):
+            findings.notes.append(f"Left out {name}, which {reason}. --categorical {quoted(str(name))} would keep it.")
+            continue
+        slots.append(described.slot(in_wide, in_deep))
+        rows.append(
+            {
+                "slot": name,
+                "kind": described.kind + ", list" * described.has_lists,
+                "values": described.distinct,
+                "missing": f"{described.missing.mean():.1%}",
+            }
+        )
+        if name not in asked and described.has_units():
+            findings.warnings.append(
+                f"{name} looks like numbers with a unit or separators, as in {described.counts.index[0]!r}, and is "
+                f"read as categories. Make them plain numbers, or add --categorical {quoted(str(name))}."
+            )
+        if described.leaks(truth):
+            findings.warnings.append(
+                f"{name} alone all but gives the label. If it is not known at prediction time, "
+                f"add --ignore {quoted(str(name))}."
+            )
+    slots += [Slot(":".join(parts), "cross", wide=True, deep=False, parts=parts) for parts in crosses]
+    if not any(slot.wide or slot.deep for slot in slots):
+        raise InputError(f"{table.name} has no column to learn from besides the label. {' '.join(findings.notes)}")
+    findings.tables["Slots" if table.whole else f"Slots, in {counted(len(table.frame), 'sampled row')}"] = pd.DataFrame(
+        rows
+    )
+    schema = Schema(
+        slots, label, classes, list(table.frame.columns), options.embed_size or 8, options.optimizer or "adagrad"
+    )
+    return dataclasses.replace(
+        schema,
+        arch="tower" if options.tower else options.arch or schema.arch,
+        hidden_size=schema.hidden_size if options.hidden_size is None else options.hidden_size,
+    )
+
+
+def continued(earlier: Schema, options: WideDeepOptions) -> Schema:
+    """An earlier model's schema, for training on. Only the optimiser may change."""
+    if (earlier.arch == "tower") != bool(options.tower):
+        raise InputError(
+            "--model was trained with a --tower. Give the same one."
+            if earlier.arch == "tower"
+            else "--model has no --tower. Leave it out."
+        )
+    kept = {name: getattr(earlier, name) for name in ("label", "embed_size", "arch", "hidden_size")}
+    for name, value in (kept | {"positive": earlier.labels.names[1]}).items():
+        if getattr(options, name) is not None and label_key(getattr(options, name)) != label_key(value):
+            raise InputError(f"--model has {flag_of(name)} {value}, which cannot change. Leave the flag out.")
+    return dataclasses.replace(earlier, optimizer=options.optimizer or earlier.optimizer)
+
+
+class _Column:
+    def __init__(self, column: pd.Series, forced: str | None) -> None:
+        self.name, self.missing = str(column.name), is_missing(column)
+        self.has_lists = column.dtype == object and any(map(is_several, column))
+        present = column[~self.missing].explode() if self.has_lists else column[~self.missing]
+        self.values = typed(present.infer_objects())
+        if self.values.dtype.kind in "mM":
+            self.values = pd.Series(as_numbers(self.values, ""), index=self.values.index)
+        elif not pd.api.types.is_numeric_dtype(self.values):
+            self.values = self.values.astype(str)
+            # A stray word among decimals is a mistake to point out, and no reason for a category.
+            if self.values.iloc[:1000].str.fullmatch(r"\s*-?\d*\.\d+\s*").mean() > 0.5 and not self.has_lists:
+                numbers = pd.to_numeric(self.values, errors="coerce")
+                self.values = numbers if numbers.notna().mean() > 0.9 else self.values
+        self.is_quantity = pd.api.types.is_numeric_dtype(self.values) and not pd.api.types.is_bool_dtype(self.values)
+        self.counts = (self.values if self.is_quantity else self.values.astype(str)).value_counts()
+        self.distinct = len(self.counts)
+        self.kind = forced or ("number" if self._looks_like_a_quantity() else "category")
+        self.numbers = (
+            as_numbers(column, "Mend it, or add --categorical " + quoted(self.name)) if self.kind == "number" else None
+        )
+
+    def _looks_like_a_quantity(self) -> bool:
+        if not self.is_quantity or self.has_lists or not self.distinct:
+            return False
+        whole = bool((self.counts.index % 1 == 0).all())
+        return not (
+            whole and (is_named_as_id(self.name) or _CODE_NAME.search(self.name) or self.values.abs().max() > 10**14)
+        )
+
+    def has_units(self) -> bool:
+        if self.is_quantity or self.distinct < 30:
+            return False
+        return bool(self.values.iloc[:1000].str.fullmatch(r"\D{0,4}\d+[.,][\d.,]+\s?\D{0,5}").mean() > 0.5)
+
+    def reason_to_drop(self, whole: bool) -> str | None:
+        if whole and self.distinct + self.missing.any() < 2:
+            return "is constant"
+        if self.has_lists or self.distinct < len(self.missing) or self.distinct < 50 or self.has_units():
+            return None
+        counts_up = self.is_quantity and self.values.max() - self.values.min() == self.distinct - 1
+        return "has a new value in every row, as a row id does" if self.kind == "category" or counts_up else None
+
+    def slot(self, wide: bool, deep: bool) -> Slot:
+        if self.numbers is None:
+            return Slot(self.name, "category", wide, deep, usual=str(self.counts.index[0]) if self.distinct else "")
+        values, counts = np.unique(self.numbers[np.isfinite(self.numbers)], return_counts=True)
+        if not len(values):
+            return Slot(self.name, "number", wide, deep, edges=[0.0], ranks=[0.0])
+        # Buckets of equal size among the values other than the commonest, which is often a zero in most rows.
+        size = max((counts.sum() - counts.max()) / _BUCKETS, _LEAST_BUCKET_ROWS)
+        starts, filled = [0], 0
+        for position, count in enumerate(counts.tolist()):
+            if filled >= size or (filled and count >= size):
+                starts.append(position)
+                filled = 0
+            filled += count
+        quantiles = (np.cumsum(counts) - counts / 2) / counts.sum()
+        ranks = ((quantiles[starts] - 0.5) * 12**0.5).round(4)
+        return Slot(
+            self.name,
+            "number",
+            wide,
+            deep,
+            values[starts].tolist(),
+            ranks.tolist(),
+            usual=f"{values[np.searchsorted(quantiles, 0.5).clip(max=len(values) - 1)]:.15g}",
+        )
+
+    def leaks(self, truth: np.ndarray) -> bool:
+        """Whether rates learned on the even rows rank the odd ones almost perfectly."""
+        if self.has_lists or len(truth) < 100:
+            return False
+        rows = np.arange(0, len(truth), len(truth) // _LEAK_ROWS + 1)
+        codes = np.zeros(len(truth), dtype=int)
+        codes[~self.missing] = 1 + pd.factorize(self.values, use_na_sentinel=False)[0]
+        learn, check = rows[::2], rows[1::2]
+        rates = (
+            pd.Series(truth[learn]).groupby(codes[learn]).mean().reindex(codes[check]).fillna(truth.mean()).to_numpy()
+        )
+        scores = [rates] if self.numbers is None else [rates, np.nan_to_num(self.numbers[check])]
+        return any(abs(auc(truth[check] == 1, score) - 0.5) > _LEAK_AUC - 0.5 for score in scores)
+
+
+def auc(positive: np.ndarray, scores: np.ndarray) -> float:
+    """Exact, with ties counted as half. NaN if there is only one class."""
+    found, rest = int(positive.sum()), int((~positive).sum())
+    ranks = pd.Series(scores).rank().to_numpy()
+    return float((ranks[positive].sum() - found * (found + 1) / 2) / (found * rest)) if found and rest else float("nan")

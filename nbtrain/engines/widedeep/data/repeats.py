@@ -1,0 +1,34 @@
+"""Rows that occur twice: with other labels, or on both sides of the split."""
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.errors import counted
+from nbtrain.data.findings import Findings, warn_of_leak
+from nbtrain.data.sources import Source
+from nbtrain.data.tables import Table
+from nbtrain.engines.widedeep.data.parts import aligned_chunks, label_ids
+from nbtrain.engines.widedeep.data.schema import Schema
+from nbtrain.engines.widedeep.options import WideDeepOptions
+
+
+def look_for_repeats(table: Table, schema: Schema, options: WideDeepOptions, findings: Findings) -> None:
+    """Among the sampled rows. Clicks differ on equal rows by nature, so a conflict is only a note."""
+
+    def keys(frame: pd.DataFrame) -> pd.Series:
+        return pd.util.hash_pandas_object(frame[schema.inputs].astype(str), index=False)
+
+    own, truth = keys(table.frame), schema.labels.ids(table.frame[schema.label].astype(str))
+    if conflicts := int((pd.Series(truth[truth >= 0]).groupby(own.to_numpy()[truth >= 0]).nunique() > 1).sum()):
+        findings.notes.append(
+            f"{counted(conflicts, 'set')} of equal rows have conflicting labels, in {len(own):,} rows."
+        )
+    for name, count in zip(schema.labels.names, np.bincount(truth[truth >= 0], minlength=2), strict=True):
+        if table.whole and count == 1:
+            findings.warnings.append(f"Only one row has the label {name}, which is too few to learn from.")
+    # With few slots, new rows equal old ones by chance, as rows within training do.
+    if isinstance(options.eval, Source) and own.duplicated().mean() < 0.05:
+        held = next(aligned_chunks(options.eval, schema, options.read_hints, labelled=True), None)
+        if held is not None:
+            label_ids(held, schema, options.eval.name)
+            warn_of_leak(findings, held.index[keys(held).isin(own).to_numpy()], len(held))

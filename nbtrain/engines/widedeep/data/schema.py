@@ -1,0 +1,77 @@
+"""The slots of a model and how values become their signs. It is saved with the model."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core.errors import InputError
+from nbtrain.data.labels import Labels
+from nbtrain.data.snapshots import from_json, to_json
+from nbtrain.models.notes import read_notes, write_notes
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    kind: str
+    """"category", "number" or "cross"."""
+    wide: bool
+    deep: bool
+    edges: list[float] = field(default_factory=list)
+    """A number's bucket is the count of edges that are not above it."""
+    ranks: list[float] = field(default_factory=list)
+    """At each edge, the number's normalised value: its quantile, scaled to mean 0 and variance 1."""
+    parts: list[str] = field(default_factory=list)
+    """The slots that a cross combines."""
+    usual: str = ""
+    """A typical value, for the playground."""
+
+
+@dataclass(frozen=True)
+class Schema:
+    slots: list[Slot]
+    label: str
+    classes: list[Any]
+    """The negative label, then the positive one."""
+    columns: list[str]
+    """Of the training table, in order, for reading files that have no header."""
+    embed_size: int
+    optimizer: str
+    arch: str = "widedeep"
+    hidden_size: list[int] = field(default_factory=lambda: [512, 256, 256])
+
+    @cached_property
+    def labels(self) -> Labels:
+        return Labels(self.classes)
+
+    @cached_property
+    def inputs(self) -> list[str]:
+        return [slot.name for slot in self.slots if slot.kind != "cross"]
+
+    @cached_property
+    def used(self) -> list[Slot]:
+        """Without those that serve only in a cross."""
+        return [slot for slot in self.slots if slot.wide or slot.deep]
+
+    @cached_property
+    def deep(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot.deep]
+
+    @cached_property
+    def numbers(self) -> list[Slot]:
+        return [slot for slot in self.deep if slot.kind == "number"]
+
+    def as_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"classes": to_json(self.classes)}
+
+    def save(self, folder: Path) -> None:
+        write_notes(folder, "widedeep", self.as_json())
+
+    @classmethod
+    def load(cls, folder: Path) -> "Schema":
+        if (notes := read_notes(folder, "widedeep")) is None:
+            raise InputError(f"{folder} is not a %widedeep model. Give run:NAME, or a folder from run.export.")
+        notes["slots"], notes["classes"] = [Slot(**slot) for slot in notes["slots"]], from_json(notes["classes"])
+        return cls(**notes)

@@ -1,0 +1,185 @@
+"""Values to 64-bit signs. docs/widedeep.md gives the same hash in plain Python, and exports depend on it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numba import njit
+
+from nbtrain.core.errors import InputError
+from nbtrain.data.values import as_numbers, is_several
+from nbtrain.engines.widedeep.data.schema import Schema, Slot
+
+_FNV_BASIS, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
+_MOST_LIST_VALUES = 65_535
+# pandas reads these as booleans and as missing, and a file must give the signs that its DataFrame gives.
+_SPELLINGS = [
+    (pa.array(spellings, pa.large_string()), meaning)
+    for spellings, meaning in (
+        (["True", "TRUE"], "true"),
+        (["False", "FALSE"], "false"),
+        (["NA", "N/A", "NaN", "nan", "null", "NULL", "None"], ""),
+    )
+]
+_ALL_SPELLINGS = pa.concat_arrays([spellings for spellings, _ in _SPELLINGS])
+
+
+@dataclass
+class Rows:
+    counts: np.ndarray
+    """Rows x slots: how many signs each cell has. At least one, since "missing" is a value too."""
+    signs: np.ndarray
+    """Every cell's signs, row by row and slot by slot."""
+    numbers: np.ndarray
+
+
+@njit(cache=True, inline="always")
+def mix(value: Any) -> Any:
+    """SplitMix64's finaliser."""
+    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return value ^ (value >> np.uint64(31))
+
+
+@njit(cache=True, nogil=True)
+def _hash_texts(prefix: Any, offsets: Any, data: Any) -> Any:
+    start = _FNV_BASIS
+    for byte in prefix:
+        start = (start ^ np.uint64(byte)) * _FNV_PRIME
+    signs = np.empty(len(offsets) - 1, np.uint64)
+    for row in range(len(signs)):
+        first, end = offsets[row], _without_zero_decimals(data, offsets[row], offsets[row + 1])
+        state = start
+        for position in range(first, end):
+            state = (state ^ np.uint64(data[position])) * _FNV_PRIME
+        signs[row] = mix(state)
+    return signs
+
+
+@njit(cache=True, inline="always")
+def _without_zero_decimals(data: Any, first: int, end: int) -> int:
+    """Where "-7.00" ends once it is "-7". Any other text keeps its end."""
+    dot = end - 1
+    while dot > first and data[dot] == 48:
+        dot -= 1
+    if dot == end - 1 or dot <= first or data[dot] != 46:
+        return end
+    digits = first + 1 if data[first] == 45 else first
+    for position in range(digits, dot):
+        if not 48 <= data[position] <= 57:
+            return end
+    return dot if dot > digits else end
+
+
+def hash_texts(slot: str, texts: Any) -> np.ndarray:
+    array = pc.utf8_trim_whitespace(pc.fill_null(texts.cast(pa.large_string()), ""))
+    is_usual = not pc.any(pc.is_in(array, _ALL_SPELLINGS)).as_py()
+    for spellings, meaning in [] if is_usual else _SPELLINGS:
+        if pc.any(found := pc.is_in(array, spellings)).as_py():
+            array = pc.if_else(found, pa.scalar(meaning, pa.large_string()), array)
+    array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    _, offsets, data = array.buffers()
+    offsets = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
+    return _hash_texts(np.frombuffer(slot.encode() + b"\0", np.uint8), offsets, np.frombuffer(data or b"", np.uint8))
+
+
+def as_text(value: Any) -> str:
+    """7, 7.0 and "7" are one id."""
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if not is_several(value) and pd.isna(value):
+        return ""
+    return str(int(value)) if isinstance(value, float | np.floating) and float(value).is_integer() else str(value)
+
+
+def _texts(column: pd.Series) -> Any:
+    if pd.api.types.is_integer_dtype(column) or (
+        column.dtype != "category" and pd.api.types.infer_dtype(column) == "string"
+    ):
+        return pa.array(column, from_pandas=True)
+    return pa.array([as_text(value) for value in column.tolist()], pa.large_string())
+
+
+def _category(slot: Slot, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+    if column.dtype != object or not any(is_several(value) for value in column):
+        return np.ones(len(column), np.int64), hash_texts(slot.name, _texts(column))
+    cells = [(list(value) or [None]) if is_several(value) else [value] for value in column]
+    texts = pa.array([as_text(value) for cell in cells for value in cell], pa.large_string())
+    return np.array([len(cell) for cell in cells]), hash_texts(slot.name, texts)
+
+
+def bucket_signs(slot: Slot) -> np.ndarray:
+    """Of buckets 0, 1 and so on, and last of a missing number."""
+    return hash_texts(slot.name, pa.array([*map(str, range(len(slot.edges) + 1)), ""]))
+
+
+@njit(cache=True)
+def _cross(counts: Any, signs: Any, other_counts: Any, other_signs: Any) -> Any:
+    crossed = np.empty((counts * other_counts).sum(), np.uint64)
+    mine = theirs = filled = 0
+    for row in range(len(counts)):
+        for sign in signs[mine : mine + counts[row]]:
+            for other in other_signs[theirs : theirs + other_counts[row]]:
+                crossed[filled] = mix(sign * _FNV_PRIME + other)
+                filled += 1
+        mine, theirs = mine + counts[row], theirs + other_counts[row]
+    return crossed
+
+
+@njit(cache=True)
+def _place(signs: Any, starts: Any, counts: Any, target: Any) -> None:
+    taken = 0
+    for row in range(len(starts)):
+        for offset in range(counts[row]):
+            target[starts[row] + offset] = signs[taken]
+            taken += 1
+
+
+def encode(frame: pd.DataFrame, schema: Schema) -> Rows:
+    cells: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+    numbers = []
+    for slot in schema.slots:
+        if slot.kind == "category":
+            cells[slot.name] = _category(slot, frame[slot.name])
+        elif slot.kind == "number":
+            values = as_numbers(frame[slot.name], f"Mend it, or train with --categorical {slot.name}")
+            buckets = np.where(np.isnan(values), -1, np.searchsorted(slot.edges, values, side="right"))
+            cells[slot.name] = np.ones(len(frame), np.int64), bucket_signs(slot)[buckets]
+            if slot.deep:
+                numbers.append(np.where(np.isnan(values), 0, np.interp(values, slot.edges, slot.ranks)))
+        else:
+            counts, signs = cells[slot.parts[0]]
+            for other_counts, other_signs in (cells[name] for name in slot.parts[1:]):
+                counts, signs = counts * other_counts, _cross(counts, signs, other_counts, other_signs)
+            cells[slot.name] = counts, signs
+        if len(frame) and cells[slot.name][0].max() > _MOST_LIST_VALUES:
+            raise InputError(
+                f"Row {frame.index[int(cells[slot.name][0].argmax())]} has over {_MOST_LIST_VALUES:,} values in "
+                f"{slot.name}. Shorten the list."
+            )
+    used = [cells[slot.name] for slot in schema.used]
+    dense = np.array(numbers, np.float32).reshape(len(numbers), len(frame)).T.copy()
+    if all(len(signs) == len(frame) for _, signs in used):  # No lists, as is usual.
+        flat = np.array([signs for _, signs in used]).T.ravel()
+        return Rows(np.ones((len(frame), len(used)), np.uint16), flat, dense)
+    all_counts = np.stack([counts for counts, _ in used], axis=1)
+    starts = (np.cumsum(all_counts) - all_counts.ravel()).reshape(all_counts.shape)
+    flat = np.empty(all_counts.sum(), np.uint64)
+    for number, (counts, signs) in enumerate(used):
+        _place(signs, starts[:, number], counts, flat)
+    return Rows(all_counts.astype(np.uint16), flat, dense)
+
+
+@njit(cache=True)
+def take_signs(signs: Any, starts: Any, rows: Any) -> Any:
+    """The signs of these rows. `starts` has where each row's begin, and then their end."""
+    taken = np.empty((starts[rows + 1] - starts[rows]).sum(), np.uint64)
+    filled = 0
+    for row in rows:
+        for position in range(starts[row], starts[row + 1]):
+            taken[filled] = signs[position]
+            filled += 1
+    return taken

@@ -1,0 +1,182 @@
+"""The dense part: a Keras model on TensorFlow, with its training step compiled by XLA."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+os.environ["KERAS_BACKEND"] = "tensorflow"
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers, ops
+
+from nbtrain.core.errors import InputError
+from nbtrain.engines.widedeep.data.schema import Schema
+from nbtrain.engines.widedeep.options import WideDeepOptions
+
+_WEIGHTS = "dense-weights.npz"
+_CROSS_LAYERS = 3
+_BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
+
+
+def build(schema: Schema, options: WideDeepOptions) -> Any:
+    """A model from [embeddings, numbers] to the deep part's logit."""
+    keras.utils.set_random_seed(options.seed)
+    embeddings = keras.Input((len(schema.deep), schema.embed_size), name="embeddings")
+    numbers = keras.Input((len(schema.numbers),), name="numbers")
+    if options.tower:
+        logit = options.tower(embeddings, numbers)
+        logit = logit([embeddings, numbers]) if isinstance(logit, keras.Model) else logit
+        if not keras.backend.is_keras_tensor(logit) or tuple(logit.shape[1:]) not in ((), (1,)):
+            raise InputError(
+                f"--tower must return one logit a row, as keras.layers.Dense(1)(x) does, and returned {logit!r}."
+            )
+    else:
+        logit = _built_in(embeddings, numbers, schema.arch, schema.hidden_size)
+    return keras.Model([embeddings, numbers], logit)
+
+
+def _built_in(embeddings: Any, numbers: Any, arch: str, sizes: list[int]) -> Any:
+    if not embeddings.shape[1]:
+        return ops.sum(embeddings, axis=(1, 2)) + ops.sum(numbers, axis=1)
+    hidden = inputs = ops.concatenate([layers.Flatten()(embeddings), numbers], axis=1)
+    for size in sizes:
+        hidden = layers.Dense(size, activation="relu")(hidden)
+    if arch == "dcn":
+        crossed = inputs
+        for _ in range(_CROSS_LAYERS):
+            crossed = inputs * layers.Dense(inputs.shape[1])(crossed) + crossed
+        hidden = ops.concatenate([hidden, crossed], axis=1)
+    logit = layers.Dense(1, use_bias=False)(hidden)[:, 0]
+    if arch == "deepfm":
+        logit += 0.5 * ops.sum(
+            ops.square(ops.sum(embeddings, axis=1)) - ops.sum(ops.square(embeddings), axis=1), axis=1
+        )
+    return logit
+
+
+class Dense:
+    """Adam is written out so that its step can be fused with the backward pass, or split from it for an all-reduce."""
+
+    def __init__(self, model: Any, base_logit: float) -> None:
+        self.model, self._bias = model, tf.Variable(base_logit, dtype=tf.float32)
+        self._trained = [self._bias, *(variable.value for variable in model.trainable_variables)]
+        self._all = [self._bias, *(variable.value for variable in model.variables)]
+        self._moments = [tf.Variable(tf.zeros_like(variable)) for variable in self._trained for _ in range(2)]
+        self._steps = tf.Variable(0.0)
+        self.logits = tf.function(self._logits, jit_compile=True)
+        self._compiled: dict[Any, Any] = {}
+        self._serving = tf.Module()
+        self._serving.weights = self._all
+        self._serving.serve = tf.function(
+            lambda embeddings, numbers, wide: tf.sigmoid(self._logits(embeddings, numbers, wide)),
+            input_signature=[
+                *(tf.TensorSpec(tensor.shape, name=tensor.name) for tensor in model.inputs),
+                tf.TensorSpec([None], name="wide"),
+            ],
+        )
+
+    def step(
+        self, batch: tuple[np.ndarray, ...], scale: float, lr: float, total: Callable[[np.ndarray], np.ndarray] | None
+    ) -> tuple[Any, ...]:
+        """Returns the summed loss, and its gradients by the embeddings and by the wide sum.
+
+        `batch` is embeddings, numbers, wide, labels and weights. `total` sums an array over the ranks.
+        """
+        rates = np.array([scale, lr], np.float32)
+        if total is None:
+            return self._call(self._fused, *batch, rates)
+        *results, flat = self._call(self._backward, *batch)
+        self._call(self._update_from_flat, total(flat), rates)
+        return tuple(results)
+
+    def _call(self, method: Any, *arrays: np.ndarray) -> tuple[Any, ...]:
+        """Through the concrete function, since matching arguments to a trace costs as much as a small step."""
+        if method not in self._compiled:
+            specs = [tf.TensorSpec(array.shape, array.dtype) for array in arrays]
+            self._compiled[method] = tf.function(method, jit_compile=True, autograph=False).get_concrete_function(
+                *specs
+            )
+        return tuple(result.numpy() for result in self._compiled[method](*map(tf.constant, arrays)))
+
+    def _logits(self, embeddings: Any, numbers: Any, wide: Any, training: bool = False) -> Any:
+        return tf.reshape(self.model([embeddings, numbers], training=training), [-1]) + wide + self._bias
+
+    def _gradients(self, embeddings: Any, numbers: Any, wide: Any, labels: Any, weights: Any) -> tuple[Any, ...]:
+        with tf.GradientTape() as tape:
+            tape.watch([embeddings, wide])
+            loss = tf.reduce_sum(
+                weights * tf.nn.sigmoid_cross_entropy_with_logits(labels, self._logits(embeddings, numbers, wide, True))
+            )
+            penalised = loss + tf.reduce_sum(weights) * sum(self.model.losses)
+        of_embeddings, of_wide, *of_weights = tape.gradient(
+            penalised, [embeddings, wide, *self._trained], unconnected_gradients="zero"
+        )
+        return loss, of_embeddings, of_wide, of_weights
+
+    def _fused(self, embeddings: Any, numbers: Any, wide: Any, labels: Any, weights: Any, rates: Any) -> list[Any]:
+        *results, of_weights = self._gradients(embeddings, numbers, wide, labels, weights)
+        self._update(of_weights, rates)
+        return results
+
+    def _backward(self, embeddings: Any, numbers: Any, wide: Any, labels: Any, weights: Any) -> list[Any]:
+        *results, of_weights = self._gradients(embeddings, numbers, wide, labels, weights)
+        return [*results, tf.concat([tf.reshape(part, [-1]) for part in of_weights], 0)]
+
+    def _update_from_flat(self, flat: Any, rates: Any) -> list[Any]:
+        parts = tf.split(flat, [variable.shape.num_elements() for variable in self._trained])
+        self._update(
+            [tf.reshape(part, variable.shape) for part, variable in zip(parts, self._trained, strict=True)], rates
+        )
+        return []
+
+    def _update(self, gradients: list[Any], rates: Any) -> None:
+        steps = self._steps.assign_add(1.0)
+        lr = rates[1] * tf.sqrt(1 - _BETA2**steps) / (1 - _BETA1**steps)
+        for variable, gradient, mean, square in zip(
+            self._trained, gradients, self._moments[::2], self._moments[1::2], strict=True
+        ):
+            new_mean = mean.assign(_BETA1 * mean + (1 - _BETA1) * rates[0] * gradient)
+            new_square = square.assign(_BETA2 * square + (1 - _BETA2) * tf.square(rates[0] * gradient))
+            variable.assign_sub(lr * new_mean / (tf.sqrt(new_square) + _EPSILON))
+
+    def is_finite(self) -> bool:
+        return all(np.isfinite(variable.numpy()).all() for variable in self._trained)
+
+    def save(self, folder: Path) -> None:
+        """A SavedModel to predict with, which needs none of the user's code, and the weights to train on from."""
+        tf.saved_model.save(self._serving, str(folder / "dense"))
+        np.savez(folder / _WEIGHTS, *(variable.numpy() for variable in self._all))
+
+    def load(self, folder: Path) -> None:
+        if not _assign(self._all, folder / _WEIGHTS):
+            raise InputError("--model has another dense part than this --tower builds. Give the one that it had.")
+
+    def save_optimizer(self, folder: Path) -> None:
+        np.savez(folder / "adam.npz", *(variable.numpy() for variable in (self._steps, *self._moments)))
+
+    def load_optimizer(self, folder: Path) -> None:
+        _assign([self._steps, *self._moments], folder / "adam.npz")
+
+
+def _assign(variables: list[Any], path: Path) -> bool:
+    with np.load(path) as saved:
+        arrays = [saved[f"arr_{number}"] for number in range(len(saved))]
+    if [array.shape for array in arrays] != [tuple(variable.shape) for variable in variables]:
+        return False
+    for variable, array in zip(variables, arrays, strict=True):
+        variable.assign(array)
+    return True
+
+
+def open_saved(folder: Path) -> Any:
+    return tf.saved_model.load(str(folder / "dense"))
+
+
+def use_threads(count: int) -> None:
+    tf.config.threading.set_intra_op_parallelism_threads(count)
+    tf.config.threading.set_inter_op_parallelism_threads(1)

@@ -1,0 +1,97 @@
+"""How ranks share the table and the dense gradients. One process needs no MPI."""
+
+from typing import Any
+
+import numpy as np
+
+from nbtrain.core.errors import InputError
+from nbtrain.engines.widedeep.model.pooling import sum_rows
+from nbtrain.engines.widedeep.model.table import SignTable, distinct
+from nbtrain.training.context import Context, Ranks
+
+
+class Exchange:
+    """The table as one process sees it."""
+
+    def __init__(self, table: SignTable) -> None:
+        self.table = table
+
+    def pull(self, signs: np.ndarray, *, add: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The weights of distinct signs, and which of them the table has."""
+        self._rows = self.table.find(signs, add=add)
+        return self.table.weights(self._rows), self._rows >= 0
+
+    def push(self, updates: np.ndarray, lr: float) -> None:
+        """For the signs of the last pull."""
+        self.table.push(self._rows, updates, lr)
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        return values
+
+
+class ShardedExchange(Exchange):
+    """A sign's owner is its remainder by the number of ranks. Only a batch's rows cross, by all-to-all."""
+
+    def __init__(self, table: SignTable, world: Any) -> None:
+        super().__init__(table)
+        self._world = world
+
+    def pull(self, signs: np.ndarray, *, add: bool) -> tuple[np.ndarray, np.ndarray]:
+        owners = (signs % np.uint64(self._world.size)).astype(np.int16)
+        self._order = np.argsort(owners, kind="stable")
+        self._asked = np.bincount(owners, minlength=self._world.size)
+        self._served = np.empty_like(self._asked)
+        self._world.Alltoall(self._asked, self._served)
+        mine, self._positions = distinct(self._swap(signs[self._order], self._asked, self._served))
+        answers = np.column_stack(super().pull(mine, add=add)).astype(np.float32, copy=False)
+        received = np.empty((len(signs), answers.shape[1]), np.float32)
+        received[self._order] = self._swap(answers[self._positions], self._served, self._asked)
+        return received[:, :-1], received[:, -1] > 0
+
+    def push(self, updates: np.ndarray, lr: float) -> None:
+        """A sign that several ranks met gets one update with the sum, as it would in one process."""
+        super().push(
+            sum_rows(self._swap(updates[self._order], self._asked, self._served), self._positions, len(self._rows)), lr
+        )
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        summed = np.empty_like(values)
+        self._world.Allreduce(values, summed)
+        return summed
+
+    def _swap(self, rows: np.ndarray, sent: np.ndarray, received: np.ndarray) -> np.ndarray:
+        width = rows.shape[1] if rows.ndim > 1 else 1
+        result = np.empty((received.sum(), *rows.shape[1:]), rows.dtype)
+        self._world.Alltoallv([rows, sent * width], [result, received * width])
+        return result
+
+
+class MpiRanks(Ranks):
+    def __init__(self, world: Any) -> None:
+        self.world = world
+
+    def broadcast(self, value: int) -> int:
+        return int(self.world.bcast(value))
+
+    def gather(self, value: Any) -> list[Any]:
+        return list(self.world.allgather(value))
+
+    def barrier(self) -> None:
+        self.world.Barrier()
+
+
+def join(context: Context) -> Any:
+    """MPI's world, or None for one process."""
+    if context.world_size == 1:
+        return None
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    if (world.size, world.rank) != (context.world_size, context.rank):
+        raise InputError(
+            f"mpiexec started {context.world_size} processes, but each sees an MPI world of {world.size}: "
+            "it belongs to "
+            "another MPI than mpi4py uses. Set NBTRAIN_MPIEXEC to the matching mpiexec."
+        )
+    context.ranks = MpiRanks(world)
+    return world

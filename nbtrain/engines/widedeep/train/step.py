@@ -1,0 +1,204 @@
+"""The training loop: pull a batch's signs, run the dense part, push the gradients."""
+
+import math
+import time
+from collections.abc import Iterator
+from fractions import Fraction
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.engines.widedeep import evaluation
+from nbtrain.engines.widedeep.data.feed import Batch, Feed
+from nbtrain.engines.widedeep.data.schema import Schema
+from nbtrain.engines.widedeep.model.dense import Dense
+from nbtrain.engines.widedeep.model.exchange import Exchange
+from nbtrain.engines.widedeep.model.pooling import pad, pool, slot_roles, unpool
+from nbtrain.engines.widedeep.model.table import distinct
+from nbtrain.engines.widedeep.options import WideDeepOptions
+from nbtrain.engines.widedeep.views import SlotMap
+from nbtrain.training.context import Context, Due, EvaluationInterrupted
+from nbtrain.training.loop import Course, Finished, Outcome
+from nbtrain.training.progress import Evaluation, evaluation_interval
+from nbtrain.training.projection import project
+from nbtrain.training.reporter import panel_table
+
+_EVAL_BATCH = 2048
+
+
+class WideDeepCourse(Course):
+    options: WideDeepOptions
+
+    def __init__(
+        self,
+        options: WideDeepOptions,
+        context: Context,
+        schema: Schema,
+        exchange: Exchange,
+        dense: Dense,
+        train: Feed,
+        held: Feed,
+    ) -> None:
+        assert options.best_by and options.batch_size
+        super().__init__(options, context, options.best_by)
+        self.schema, self.exchange, self.dense, self.train, self.held = schema, exchange, dense, train, held
+        self.index: pd.Index = pd.Index(held.positions())
+        self.map: SlotMap | None = None
+        self._roles, self._truth = slot_roles(schema), held.labels()
+        self._size = options.batch_size * context.world_size
+        self._pass, self._done = self.saved.get("position", (0, 0))
+        self._memory = self.saved.get("memory", {})
+        self._weights = (train.rows / 2 / train.class_counts if options.class_weight else np.ones(2)).astype(np.float32)
+        self._sums, self._since = np.zeros(2), time.monotonic()
+
+        self.total, self._unbroken = (
+            max(self._length(self._pass, self._done, self.step), self.step),
+            self._length(0, 0, 0),
+        )
+        per_epoch = train.steps(options.seed, 0, 0, train.rows, self._size)
+        # Beside its rows, an evaluation pays for slot importance and perhaps a checkpoint.
+        cost = (held.rows + min(held.rows, _EVAL_BATCH) * len(schema.used)) / 3 / self._size
+        self.interval = Fraction(
+            options.eval_every or evaluation_interval(self._unbroken, per_epoch, cost / 4, longest=per_epoch)
+        )
+
+    def _length(self, epoch: int, done: int, step: int) -> int:
+        options, rows = self.options, self.train.rows
+        limits = [options.max_steps] if options.max_steps else []
+        if options.epochs:
+            passes = [
+                (number, done if number == epoch else 0, math.ceil(min(options.epochs - number, 1) * rows))
+                for number in range(epoch, math.ceil(options.epochs))
+            ]
+            limits.append(step + sum(self.train.steps(options.seed, *each, self._size) for each in passes))
+        return max(min(limits), 1)
+
+    def run(self) -> Outcome:
+        try:
+            self.begin()
+            self._since = time.monotonic()
+            for batch in self._batches():
+                self._learn(batch)
+                self._done += batch.everyone
+                self.epoch = self._pass + self._done / self.train.rows
+                if self._done == self.train.rows:
+                    self.exchange.table.age(self.options.show_decay, self.options.min_show, self.options.max_age)
+                    self._pass, self._done = self._pass + 1, 0
+                self.end_step(batch.everyone)
+        except Finished:
+            pass
+        return self.outcome()
+
+    def _batches(self) -> Iterator[Batch]:
+        for epoch in count(self._pass):
+            yield from self.train.shuffled(
+                self.options.seed, epoch, self._done, self._size, self.context.rank, self.context.world_size
+            )
+
+    def _learn(self, batch: Batch) -> None:
+        options, rows, size = self.options, batch.rows, self._size // self.context.world_size
+        assert options.lr and options.sparse_lr
+        signs, positions = distinct(rows.signs)
+        wide, vectors = pool(self.exchange.pull(signs, add=True)[0], positions, rows.counts, *self._roles, size)
+        inputs = (
+            vectors,
+            pad(rows.numbers, size),
+            wide.sum(1),
+            pad(batch.labels, size),
+            pad(self._weights[batch.labels.astype(np.intp)], size),
+        )
+        lr = options.lr * min((self.total - self.step) / self._unbroken, 1)
+        loss, of_vectors, of_wide = self.dense.step(
+            inputs, 1 / self._size, lr, self.exchange.total if self.context.world_size > 1 else None
+        )
+        self.exchange.push(
+            unpool(of_wide, of_vectors, batch.labels, positions, rows.counts, *self._roles, len(signs)),
+            options.sparse_lr,
+        )
+        self._sums += (loss, len(batch.labels))
+
+    def training_metrics(self, steps: int) -> dict[str, float]:
+        loss, rows, signs = self.exchange.total(np.array([*self._sums, len(self.exchange.table)]))
+        seconds, self._since, self._sums = time.monotonic() - self._since, time.monotonic(), np.zeros(2)
+        return {"train_logloss": loss / rows, "train_signs": int(signs), "train_rows_per_second": round(rows / seconds)}
+
+    def evaluate(self) -> Evaluation:
+        context, ranks = self.context, self.context.world_size
+        mine, met, sample = [], np.zeros(2), None
+        for batch in self.held.in_order(_EVAL_BATCH * ranks, context.rank, ranks):
+            if context.tick() & Due.STOP:
+                raise EvaluationInterrupted
+            signs, positions = distinct(batch.rows.signs)
+            weights, known = self.exchange.pull(signs, add=False)
+            inputs = (*pool(weights, positions, batch.rows.counts, *self._roles, len(batch.labels)), batch.rows.numbers)
+            mine.append(self._predict(*inputs))
+            met += (known[positions].sum(), len(positions))
+            sample = sample or (inputs, batch.labels)
+        probabilities = np.concatenate(
+            [_interleaved(shares) for shares in zip(*context.ranks.gather(mine), strict=True)]
+        )
+        known_signs, all_signs = self.exchange.total(met)
+        metrics = evaluation.click_metrics(self._truth, probabilities) | {
+            "unseen_share": float(1 - known_signs / all_signs)
+        }
+        self._report_views(probabilities, sample)
+        predictions = evaluation.scored_rows(self.schema, self._truth, probabilities, self.index)
+        self._since = time.monotonic()
+        return Evaluation(metrics, predictions)
+
+    def _predict(self, wide: np.ndarray, vectors: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        size = min(_EVAL_BATCH, self.held.rows)
+        logits = self.dense.logits(pad(vectors, size), pad(numbers, size), pad(wide.sum(1), size)).numpy()[: len(wide)]
+        return np.asarray(np.exp(-np.logaddexp(0, -logits.astype(np.float64))))
+
+    def _report_views(self, probabilities: np.ndarray, sample: Any) -> None:
+        context, table = self.context, self.exchange.table
+        shards = context.ranks.gather({"rank": str(context.rank), "signs": len(table), "MB": round(table.nbytes / 1e6)})
+        vectors = self.exchange.pull(self.map.signs, add=False)[0] if self.map else None
+        if not context.is_main or not self.step or not np.isfinite(probabilities).all():
+            return
+        slots = evaluation.importance(self.schema, sample[0], sample[1], self._predict)
+        context.report.samples(
+            self.step,
+            [
+                *evaluation.curves(self._truth, probabilities),
+                slots,
+                panel_table("Table by rank", pd.DataFrame(shards), "bars"),
+            ],
+        )
+        if self.map and vectors is not None:
+            if self._memory.get("texts") != self.map.points["texts"][:3]:
+                self._memory = {
+                    "texts": self.map.points["texts"][:3],
+                    "points": context.report.document(self.map.points),
+                }
+            places = project(vectors[:, 1:], self._memory.get("places") and np.array(self._memory["places"]))
+            self._memory["places"] = places.round(2).tolist()
+            context.report.embeddings(self.step, self._memory["points"], places)
+
+    def weights_are_finite(self) -> bool:
+        return self.dense.is_finite() and self.exchange.table.is_finite()
+
+    def save_models(self, folder: Path) -> None:
+        model = folder / "models" / "model"
+        self.exchange.table.save(model, self.context.rank)
+        if self.context.is_main:
+            self.dense.save(model)
+            self.schema.save(model)
+
+    def save_for_resume(self, folder: Path) -> None:
+        if self.context.is_main:
+            self.dense.save_optimizer(folder)
+
+    def state(self) -> dict[str, Any]:
+        return {"position": [self._pass, self._done], "memory": self._memory}
+
+
+def _interleaved(shares: tuple[np.ndarray, ...]) -> np.ndarray:
+    whole = np.empty(sum(map(len, shares)))
+    for rank, share in enumerate(shares):
+        whole[rank :: len(shares)] = share
+    return whole

@@ -1,0 +1,1 @@
+"""Launching a run: its supervisor, its workers, and the GPUs and machines that they use."""

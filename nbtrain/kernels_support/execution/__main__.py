@@ -1,0 +1,24 @@
+"""The process that supervises a run, or hands it to Slurm."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+from nbtrain.kernels_support.execution import slurm
+from nbtrain.kernels_support.execution.supervisor import Supervisor
+from nbtrain.kernels_support.store.folder import RunFolder
+
+
+def main() -> None:
+    # Forking again leaves the kernel's family, so that nothing which cleans up its children takes the run along.
+    if os.fork():
+        os._exit(0)
+    folder = RunFolder(Path(sys.argv[1]))
+    # A scheduler or a shutdown sends SIGTERM first, and that is time enough to save.
+    signal.signal(signal.SIGTERM, lambda *_: folder.request_stop())
+    slurm.submit_and_watch(folder) if folder.record()["options"].get("slurm") else Supervisor(folder).run()
+
+
+if __name__ == "__main__":
+    main()

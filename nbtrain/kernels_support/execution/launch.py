@@ -1,0 +1,266 @@
+"""Create a run or recognise an existing one, and set a supervisor going."""
+
+import os
+import re
+import secrets
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core.errors import InputError, listing
+from nbtrain.core.files import digest, new_folder, remove_folder, write_json
+from nbtrain.core.options import convert_given, declared
+from nbtrain.engines.base import Engine
+from nbtrain.engines.registry import get_engine
+from nbtrain.kernels_support.execution.gpus import check_placement
+from nbtrain.kernels_support.store import catalog
+from nbtrain.kernels_support.store.folder import ACTIVE, FORMAT, RunFolder
+from nbtrain.kernels_support.store.stored_options import Stored, check_data_unchanged, restore, same_inputs, store
+
+_PACKAGES = (
+    "nbtrain",
+    "torch",
+    "transformers",
+    "accelerate",
+    "peft",
+    "deepspeed",
+    "timm",
+    "sentencepiece",
+    "sacrebleu",
+    "tensorflow",
+    "keras",
+    "numba",
+    "pandas",
+    "numpy",
+)
+# For resuming from the sidebar, whose server has another environment. None of these holds a secret.
+_KEPT_VARIABLES = (
+    *("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "PYTHONPATH", "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE"),
+    *("NBTRAIN_SLURM_CLUSTER", "NBTRAIN_GPU_LOCKS"),
+)
+_LENGTHS = ("epochs", "episodes", "max_steps")
+
+
+def launch(
+    engine: Engine,
+    options: Any,
+    given: Mapping[str, Any],
+    choices: list[str],
+    *,
+    name: str | None,
+    fresh: bool,
+    origin: Mapping[str, str],
+    takes_turns: bool = False,
+) -> tuple[RunFolder, list[str]]:
+    """The run that these options identify, going or done, and what the user should be told about it.
+
+    `given` are the options that the user typed, and `options` those after inference. `origin` says which
+    notebook and cell asked, and `takes_turns` that the run must not share the CPU with others of its kind.
+    """
+    _check_placement(options)
+    kept = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
+    started = {
+        "origin": {**origin, "folder": str(Path.cwd()), "python": sys.executable, "variables": kept},
+        "takes_turns": takes_turns,
+    }
+    root, declarations = catalog.runs_root(), declared(engine.options)
+    stored = store(options, root)
+    typed = {key: value for key, value in given.items() if declarations[key].identifies and key not in stored.inputs}
+    identity = digest([engine.name, name, typed])
+    with catalog.changing(root):
+        catalog.remember_root(root)
+        runs = catalog.list_runs(root)
+        for folder, record in [] if fresh else reversed(runs):
+            if record["identity"] == identity and same_inputs(stored.inputs, record["inputs"], folder.cache):
+                renamed = _name(folder, name)
+                with suppress(OSError):
+                    folder.update_record(**started)
+                placement = {key: stored.options[key] for key, option in declarations.items() if not option.identifies}
+                return folder, [_pick_up(folder, placement, stored), *renamed]
+        default = catalog.free_name(_stem(stored.options["data"], engine.name), {record["name"] for _, record in runs})
+        record = {
+            "format": FORMAT,
+            "engine": engine.name,
+            "name": default,
+            "created": time.time(),
+            "identity": identity,
+            "fresh": fresh,
+            "choices": choices,
+            "headline": engine.headline(options),
+            **started,
+            "options": stored.options,
+            "inputs": stored.inputs,
+            "stages": _plan(engine, options, stored.options, stored.inputs),
+            "versions": dict(_versions()),
+        }
+        folder = RunFolder(root / f"{_slug(name or default)}-{secrets.token_hex(3)}")
+        with new_folder(folder.path) as scratch:
+            stored.write_contents(scratch)
+            write_json(scratch / "run.json", record)
+            descriptor = RunFolder(scratch).claim()
+        _start(folder, descriptor)
+        return folder, _name(folder, name)
+
+
+def _check_placement(options: Any) -> None:
+    if options.slurm and 0 < options.slurm.get("gpus", 0) < options.procs:
+        raise InputError(
+            f"--procs {options.procs} needs a GPU each. Ask --slurm for gpus={options.procs}, or lower it."
+        )
+    if not options.hosts and not options.slurm:
+        check_placement(options.device, options.procs)
+    if options.slurm and not shutil.which("srun") and "NBTRAIN_SLURM_CLUSTER" not in os.environ:
+        raise InputError("--slurm needs Slurm's sbatch and srun on PATH. Run the notebook on a machine that has them.")
+
+
+def resume(folder: RunFolder, changes: Mapping[str, Any]) -> None:
+    with catalog.changing(folder.path.parent):
+        catalog.remember_root(folder.path.parent)
+        _resume(folder, convert_given(declared(get_engine(folder.record()["engine"]).options), changes))
+
+
+def _resume(folder: RunFolder, changes: Mapping[str, Any]) -> None:
+    record, status = folder.record(), folder.state()["status"]
+    engine = get_engine(record["engine"])
+    declarations = declared(engine.options)
+    if fixed := [name for name in changes if not declarations[name].changeable]:
+        allowed = [name for name, option in declarations.items() if option.changeable]
+        raise InputError(
+            f"resume cannot change {listing(fixed)}: start a new run for that. It can change {listing(allowed, 30)}."
+        )
+    if status in (*ACTIVE, "done") and not changes:
+        return
+    if status in ACTIVE:
+        raise InputError(f"{record['name']} is still {status}. Stop it first, then resume it with the changes.")
+    if status == "done" and not any(name.endswith((*_LENGTHS, "max_time", "patience")) for name in changes):
+        raise InputError(f"{record['name']} is done. To train it further, give more epochs, max_steps or max_time.")
+    if status == "done" and any(name.endswith(_LENGTHS) for name in changes):
+        # The limit that ended the run would end it again.
+        changes = {name: None for name in (*_LENGTHS, "max_time") if name in declarations} | dict(changes)
+    if changes.get("slurm") and "procs" not in changes:
+        changes = {"procs": max(changes["slurm"].get("gpus", 1), 1), **changes}
+    check_data_unchanged(folder)
+    values = record["options"] | changes
+    options = type(restored := restore(engine, folder, with_functions=False))(**vars(restored) | changes)
+    engine.require_packages(options)
+    _check_placement(options)
+    descriptor = folder.claim()
+    try:
+        stages = _plan(engine, options, values, record["inputs"])
+        if status == "done":
+            reopened = [stage for stage in stages if stage["variants"] and not stage["after"]][-1]
+            for stage in reversed(stages[stages.index(reopened) + 1 :]):
+                remove_folder(folder.stage(stage["name"]))
+            (folder.stage(reopened["name"]) / "done.json").unlink(missing_ok=True)
+        if any(declarations[name].identifies for name in changes):
+            # What was trained under two sets of options is no other run's stage.
+            for stage in stages:
+                stage["key"] = (folder.result(stage["name"]) or {"key": secrets.token_hex(10)})["key"]
+            changed = {
+                name: value for name, value in changes.items() if declarations[name].identifies and value is not None
+            }
+            folder.update_record(stages=stages, changed=record.get("changed", {}) | changed)
+        folder.update_record(options=values)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    _start(folder, descriptor)
+
+
+def _pick_up(folder: RunFolder, placement: Mapping[str, Any], stored: Stored) -> str:
+    record, status = folder.record(), folder.state()["status"]
+    changed = ", ".join(f"{option}={value}" for option, value in record.get("changed", {}).items())
+    name = record["name"] + (f" (resumed with {changed})" if changed else "")
+    if status == "done":
+        return f"{name} has already trained this, so here it is. --fresh would train it again."
+    if status in ACTIVE:
+        return f"{name} is already {status} with these options and data, so this attaches to it."
+    # The same content may now lie at another path.
+    moved = {key: new | {"key": record["inputs"][key]["key"]} for key, new in stored.inputs.items() if "files" in new}
+    folder.update_record(inputs=record["inputs"] | moved)
+    _resume(folder, placement)
+    return f"Resuming {name}, which had {status}. --fresh would start over."
+
+
+def _name(folder: RunFolder, name: str | None) -> list[str]:
+    moved = name and catalog.give_name(folder, name)
+    return [f"The earlier run called {name} is now {moved}."] if moved else []
+
+
+def _plan(engine: Engine, options: Any, values: Mapping[str, Any], inputs: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Each stage is keyed by its own options and the keys before it."""
+    declarations = declared(engine.options)
+    keyed = {
+        name: inputs[name]["key"] if name in inputs else value
+        for name, value in values.items()
+        if declarations[name].identifies
+    }
+    stages: list[dict[str, Any]] = []
+    key = engine.name
+    for stage in engine.stages(options):
+        key = digest(
+            [
+                [earlier["key"] for earlier in stages if earlier["name"] in stage.after] if stage.after else key,
+                stage.name,
+                {name: value for name, value in keyed.items() if name not in stage.ignores and value is not None},
+            ]
+        )
+        stages.append(
+            {
+                "name": stage.name,
+                "key": key,
+                "variants": list(stage.variants),
+                "parallel": stage.parallel,
+                "answers": stage.answers,
+                "launcher": stage.launcher,
+                "after": stage.after,
+            }
+        )
+    return stages
+
+
+def _start(folder: RunFolder, descriptor: int) -> None:
+    """The supervisor inherits the held lock, so there is no moment at which the run looks dead."""
+    try:
+        folder.clear_stop()
+        (folder.path / "slurm" / "claim.json").unlink(missing_ok=True)  # A job that is still queued loses the run.
+        folder.write_state("running")
+        folder.logs.mkdir(exist_ok=True)
+        with (folder.logs / "0-supervisor.log").open("ab") as log:
+            starter = subprocess.Popen(
+                [sys.executable, "-P", "-m", "nbtrain.kernels_support.execution", str(folder.path)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[descriptor],
+                start_new_session=True,
+            )
+    finally:
+        os.close(descriptor)
+    threading.Thread(target=starter.wait, daemon=True).start()
+
+
+def _stem(data: str, engine: str) -> str:
+    path = Path(data.removeprefix("sample:"))
+    stem = path.name.split(".")[0]
+    if path.parent.name and (stem.lower() in ("train", "data", "input", "valid", "") or "*" in stem):
+        stem = path.parent.name
+    return engine if data.startswith("the ") or not re.search(r"\w", stem) else _slug(stem)
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[^\w-]+", "-", text).strip("-")[:40] or "run"
+
+
+def _versions() -> Iterable[tuple[str, str]]:
+    yield "python", sys.version.split()[0]
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            yield package, metadata.version(package)

@@ -1,0 +1,220 @@
+"""The small detached process that takes a run through its stages and records how it ended."""
+
+import os
+import signal
+import tempfile
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from nbtrain.core.errors import InputError
+from nbtrain.core.files import link_folder, read_json, remove_folder
+from nbtrain.kernels_support.execution import failures, gpus
+from nbtrain.kernels_support.execution.worker_group import WorkerGroup
+from nbtrain.kernels_support.store import catalog
+from nbtrain.kernels_support.store.event_log import FROM_SCRATCH, EventWriter, read_events
+from nbtrain.kernels_support.store.folder import ACTIVE, HEARTBEAT_SECONDS, RunFolder, tail
+from nbtrain.kernels_support.store.models import find_model
+from nbtrain.kernels_support.store.progress import latest_progress
+from nbtrain.training.checkpoints import Checkpoints
+
+_POLL_SECONDS = 0.05
+_TERMINATE_SECONDS = 5.0
+
+
+class _Ended(Exception):
+    def __init__(self, status: str, cause: str | None = None) -> None:
+        self.status, self.cause = status, cause
+
+
+class Supervisor:
+    def __init__(self, folder: RunFolder, *, in_job: bool = False) -> None:
+        """`in_job` says that a scheduler started it, so that it does not hold the run's lock."""
+        self.folder, self.record, self.in_job = folder, folder.record(), in_job
+        self.turn: gpus.Lease | None = None
+        self.options = self.record["options"]
+        self.lease: gpus.Lease | None = None
+        self.stage: str | None = None
+        self._beat: tuple[Any, float] = (None, 0.0)
+
+    def run(self) -> None:
+        try:
+            self.folder.reserve_space()
+            self._borrow_models()
+            for number, stage in enumerate(self.record["stages"], 1):
+                self.stage = stage["name"]
+                if not self.folder.result(stage["name"]) and not self._link_finished(stage):
+                    self._run_stage(number, stage)
+            ending = _Ended("done")
+        except _Ended as ended:
+            ending = ended
+        except InputError as error:
+            ending = _Ended("failed", str(error))
+        except Exception as error:
+            traceback.print_exc()
+            ending = _Ended("failed", f"The run's supervisor raised {error!r}. run.resume() tries again.")
+        while self.folder.exists():
+            try:
+                return self.folder.write_state(
+                    ending.status,
+                    cause=ending.cause,
+                    stage=self.stage,
+                    result=self.folder.headline(),
+                    **latest_progress(self.folder.events, self.stage),
+                )
+            except OSError:  # On a full disk, this frees room for the last word.
+                if not self.folder.release_reserve():
+                    raise
+
+    def _borrow_models(self) -> None:
+        """For --model run:NAME, wait for that run and link its model in."""
+        for name, described in self.record["inputs"].items():
+            target = self.folder.path / "inputs" / name
+            if "run" not in described or target.exists():
+                continue
+            earlier = RunFolder(Path(described["run"]))
+            while earlier.state()["status"] in ACTIVE:
+                self._wait_in_queue(f"Waiting for {earlier.record()['name']} to finish")
+            if (found := find_model(earlier, described["variant"])) is None:
+                raise _Ended(
+                    "failed", f"{earlier.record()['name']} ended without a model. Resume that run, then this one."
+                )
+            link_folder(found.path, target)
+
+    def _link_finished(self, stage: dict[str, Any]) -> bool:
+        """Take over another run's finished stage with the same key, history included."""
+        name = stage["name"]
+        for other, record in [] if self.record["fresh"] else reversed(catalog.list_runs(self.folder.path.parent)):
+            if (other.result(name) or {}).get("key") == stage["key"]:
+                with EventWriter(self.folder.events) as log:
+                    log.rewind(name, FROM_SCRATCH)
+                    for event in read_events(other.events):
+                        if event["stage"] == name:
+                            log(event)
+                    text = f"The {name} stage is the one that {record['name']} finished, so it was not run again."
+                    log({"kind": "note", "stage": name, "step": None, "time": time.time(), "text": text})
+                link_folder(other.stage(name), self.folder.stage(name))
+                return True
+        return False
+
+    def _run_stage(self, number: int, stage: dict[str, Any]) -> None:
+        if self.folder.stop_requested():
+            raise _Ended("stopped")
+        hosts = (self.options.get("hosts") or [])[: None if stage["parallel"] else 1]
+        device, each = self._place(), self.options["procs"] if stage["parallel"] else 1
+        if self._link_finished(stage):  # Another run may have finished it while this one waited.
+            return
+        count = each * max(len(hosts), 1)
+        logs = [self.folder.logs / f"{number}-{stage['name']}-rank{rank}.log" for rank in range(count)]
+        # Other machines can reach only the shared file system.
+        with tempfile.TemporaryDirectory(
+            prefix=".nbtrain-", dir=self.folder.path if hosts else None, ignore_cleanup_errors=True
+        ) as scratch:
+            group = WorkerGroup(stage, [str(self.folder.path), stage["name"], device, scratch], Path(scratch), logs)
+            try:
+                if hosts:
+                    group.start_on(hosts)
+                else:
+                    held = self.lease.gpus if self.lease else []
+                    group.start_here(held, deepspeed=bool(self.options.get("deepspeed")))
+                codes = self._watch(group.ranks, Checkpoints(self.folder.stage(stage["name"]) / "checkpoints"))
+            finally:
+                group.end()
+            records = {
+                rank: record for rank in range(count) if (record := read_json(Path(scratch) / f"failure-{rank}.json"))
+            }
+        if not self.folder.exists():
+            raise _Ended("failed")
+        remove_folder(self.folder.stage(stage["name"]) / "snapshots")
+        Checkpoints(self.folder.stage(stage["name"]) / "checkpoints").clear_leftovers()
+        if self.folder.result(stage["name"]):
+            return
+        if failures.STOPPED_CODE in codes.values() or not codes:
+            raise _Ended("stopped")
+        raise _Ended("failed", failures.explain(codes, records, self.options, tail(group.logs[min(codes)], 1000)))
+
+    def _place(self) -> str:
+        """Wait for as many free GPUs as the run has processes. They are kept through all stages."""
+        hosts, procs = self.options.get("hosts"), self.options["procs"]
+        wanted = [] if self.lease or hosts else gpus.candidates(self.options["device"])
+        if 0 < len(wanted) < procs:
+            raise InputError(
+                f"--procs {procs} needs a GPU each, and this machine shows {len(wanted)}. Resume with fewer."
+            )
+        while wanted and not self.lease:
+            self.lease = gpus.Lease.take(wanted, procs)
+            if not self.lease:
+                gpus.ask_for(wanted)
+                self._wait_in_queue("Waiting for a free GPU")
+        # One run uses all of a machine's cores, so those of sweeps go one at a time.
+        machines = [f"host-{host}" for host in hosts or ()] or ["cpu"]
+        while self.record.get("takes_turns") and not (self.lease or self.turn or self.in_job):
+            self.turn = gpus.Lease.take(machines, len(machines))
+            if not self.turn:
+                self._wait_in_queue("Waiting for its turn")
+        if hosts:
+            return str(self.options["device"])
+        return "cuda" if self.lease else "mps" if self.options["device"] == "mps" else "cpu"
+
+    def _watch(self, workers: Sequence[Any], checkpoints: Checkpoints) -> dict[int, int]:
+        """Until all end or one fails. Returns the exit statuses that tell why, or none if a stop had to be forced."""
+        grace = float(os.environ.get("NBTRAIN_STOP_SECONDS", "60"))
+        deadline = None
+        while self.folder.exists():
+            codes = {rank: code for rank, worker in enumerate(workers) if (code := worker.poll()) is not None}
+            if len(codes) == len(workers) or any(codes.values()):
+                return {rank: code for rank, code in codes.items() if code} or codes
+            if self.folder.stop_requested():
+                deadline = deadline or time.monotonic() + grace
+                # Saving a large model is what a stop is for, and gets more time.
+                if time.monotonic() > deadline + (10 * grace if checkpoints.being_written() else 0):
+                    self._terminate(workers)
+                    break
+            self._heartbeat("running", workers)
+            time.sleep(_POLL_SECONDS)
+        return {}
+
+    def _terminate(self, workers: Sequence[Any]) -> None:
+        print(
+            "The workers did not answer the stop request in time, so work since the last checkpoint is lost.",
+            flush=True,
+        )
+        workers = [worker for worker in workers if worker.pid]
+        for worker in workers:
+            with suppress(ProcessLookupError):
+                os.kill(worker.pid, signal.SIGTERM)
+        deadline = time.monotonic() + _TERMINATE_SECONDS
+        while time.monotonic() < deadline and any(worker.poll() is None for worker in workers):
+            time.sleep(_POLL_SECONDS)
+
+    def _wait_in_queue(self, reason: str) -> None:
+        if self.folder.stop_requested() or not self.folder.exists():
+            raise _Ended("stopped")
+        self._heartbeat("queued", [], reason)
+        time.sleep(0.25)
+
+    def _heartbeat(self, status: str, workers: Sequence[Any], waiting: str | None = None) -> None:
+        news = (status, self.stage, waiting)
+        if news == self._beat[0] and time.monotonic() - self._beat[1] < HEARTBEAT_SECONDS:
+            return
+        self._beat = (news, time.monotonic())
+        memory, pids = 0, [worker.pid for worker in workers if worker.pid]
+        for pid in pids:
+            with suppress(psutil.Error):
+                memory += psutil.Process(pid).memory_info().rss
+        with suppress(OSError):  # A full disk is for the worker to report.
+            self.folder.write_state(
+                status,
+                stage=self.stage,
+                waiting=waiting,
+                memory=memory,
+                supervisor=os.getpid(),
+                workers=pids,
+                in_job=self.in_job,
+                **latest_progress(self.folder.events, self.stage),
+            )

@@ -1,0 +1,148 @@
+"""Call a model in a host process, starting the host if need be. Hosts end with the process that started them."""
+
+import atexit
+import shutil
+import socket
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core.errors import InputError, RunFailed
+from nbtrain.kernels_support.execution import children
+from nbtrain.kernels_support.store.folder import tail
+
+_MAX_SERVERS = 4
+
+
+@dataclass
+class _Process:
+    child: "subprocess.Popen[bytes]"
+    scratch: Path
+    calls: int = 0
+
+    def end(self) -> None:
+        children.end_child(self.child)
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+_processes: dict[str, _Process] = {}
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    host: str
+    """Models with the same `host` take turns in one process, as the snapshots of a live run do."""
+    engine: str
+    model: str
+    settings: Mapping[str, Any]
+    step: int | None = None
+
+    def call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        replies = self.stream(method, arguments, keywords)
+        try:
+            while True:
+                next(replies)
+        except StopIteration as end:
+            return end.value
+
+    def stream(
+        self,
+        method: str,
+        arguments: tuple[Any, ...],
+        keywords: Mapping[str, Any],
+        cancelled: Callable[[], bool] = lambda: False,
+    ) -> Generator[Any, None, Any]:
+        """Yields what a generator method yields, and returns what a plain one returns."""
+        version = [self.model, Path(self.model).is_dir() and Path(self.model).stat().st_ctime_ns]
+        request = {
+            "model": self.model,
+            "version": version,
+            "settings": self.settings,
+            "method": method,
+            "arguments": arguments,
+            "keywords": keywords,
+        }
+        answered = False
+        # A host may leave for idleness just as it is called, so a call that got nothing is made once more.
+        for last_try in (False, True):
+            process = self._enter()
+            try:
+                with _connect(process) as connection:
+                    connection.send(request)
+                    while not cancelled():
+                        if not connection.poll(0.05):
+                            continue
+                        kind, value = connection.recv()
+                        answered = True
+                        if kind == "result":
+                            return value
+                        if kind != "part":
+                            raise InputError(value) if kind == "input error" else RunFailed(f"The model raised {value}")
+                        yield value
+                    return None
+            except (EOFError, OSError):
+                output = tail(process.scratch / "log", 1000).strip()
+                _discard(self.host, process)
+                if answered or last_try:
+                    raise RunFailed(
+                        f"The model's process died, perhaps for lack of memory. Try fewer inputs.\n{output}"
+                    ) from None
+            finally:
+                with _lock:
+                    process.calls -= 1
+        return None
+
+    def _enter(self) -> _Process:
+        with _lock:
+            process = _processes.pop(self.host, None)
+            if process and process.child.poll() is not None:
+                process.end()
+                process = None
+            process = process or _start(self.engine, self.settings.get("device", "auto"))
+            process.calls += 1
+            # The most recently used come last, and the least are the first to make room.
+            _processes[self.host] = process
+            for host in [host for host, other in _processes.items() if not other.calls][
+                : max(len(_processes) - _MAX_SERVERS, 0)
+            ]:
+                _processes.pop(host).end()
+            return process
+
+
+def _start(engine: str, device: str) -> _Process:
+    # mkdtemp's folder is the user's alone, and under /tmp its path is short enough for a socket.
+    scratch = Path(tempfile.mkdtemp(prefix="nbtrain-", dir="/tmp" if len(tempfile.gettempdir()) > 70 else None))
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(scratch / "host"))
+        listener.listen(64)
+        arguments = [engine, device, str(listener.fileno())]
+        child = children.start_child(
+            "nbtrain.kernels_support.serving.model_server", arguments, {}, scratch / "log", [listener.fileno()]
+        )
+    return _Process(child, scratch)
+
+
+def _connect(process: _Process) -> Connection:
+    with socket.socket(socket.AF_UNIX) as client:
+        client.setblocking(True)
+        client.connect(str(process.scratch / "host"))
+        return Connection(client.detach())
+
+
+def _discard(host: str, process: _Process) -> None:
+    with _lock:
+        if _processes.get(host) is process:
+            _processes.pop(host).end()
+
+
+@atexit.register
+def end_servers(prefix: str = "") -> None:
+    with _lock:
+        for host in [host for host in _processes if host.startswith(prefix)]:
+            _processes.pop(host).end()

@@ -1,0 +1,103 @@
+"""The model host: a subprocess that keeps one model warm and answers calls to its predictor.
+
+Each call is one connection. Closing the connection cancels the call.
+"""
+
+import inspect
+import os
+import shutil
+import socket
+import sys
+import threading
+import time
+import traceback
+from contextlib import closing, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core.errors import InputError
+from nbtrain.engines.registry import get_engine
+from nbtrain.kernels_support.execution import children, gpus
+
+IDLE_SECONDS = 600.0
+
+
+class _Cancelled(BaseException):
+    pass
+
+
+class ModelServer:
+    def __init__(self, engine: str, device: str) -> None:
+        self._engine, self._device = engine, device
+        self._loaded: tuple[Any, Any] = (None, None)
+        self.busy = threading.Lock()
+        self.last_used = time.monotonic()
+
+    def answer(self, connection: Connection) -> None:
+        with connection, suppress(OSError, EOFError, _Cancelled):
+            request = connection.recv()
+            with self.busy:
+                try:
+                    connection.send(("result", self._call(request, connection)))
+                except InputError as error:
+                    connection.send(("input error", str(error)))
+                except (BrokenPipeError, ConnectionResetError):
+                    raise
+                except Exception as error:
+                    traceback.print_exc()
+                    connection.send(("error", f"{type(error).__name__}: {error}"))
+                finally:
+                    self.last_used = time.monotonic()
+
+    def _call(self, request: dict[str, Any], connection: Connection) -> Any:
+        def check_cancelled() -> None:
+            if connection.poll():
+                raise _Cancelled
+
+        check_cancelled()
+        if self._loaded[0] != request["version"]:
+            self._loaded = (None, None)  # Frees the old weights before the new ones arrive.
+            predictor = get_engine(self._engine).predictor(request["model"], self._device, request["settings"])
+            self._loaded = (request["version"], predictor)
+        predictor = self._loaded[1]
+        predictor.check_cancelled = check_cancelled
+        if not hasattr(predictor, request["method"]):
+            raise InputError(f"A {self._engine} model has no {request['method']}.")
+        result = getattr(predictor, request["method"])(*request["arguments"], **request["keywords"])
+        if not inspect.isgenerator(result):
+            return result
+        with closing(result):
+            for part in result:
+                connection.send(("part", part))
+        return None
+
+
+def main() -> None:
+    engine, wanted, descriptor = sys.argv[1:]
+    listener = socket.socket(fileno=int(descriptor))
+    scratch = Path(listener.getsockname()).parent
+    children.die_with_parent(lambda: shutil.rmtree(scratch, ignore_errors=True))
+    children.collect_rarely()
+    # A GPU only if one is free: training has first call on them.
+    free = [gpu for gpu in gpus.visible_gpus() if not gpus.is_wanted(gpu)] if wanted not in ("cpu", "mps") else []
+    lease = gpus.Lease.take(free, 1, shared=True)
+    os.environ["CUDA_VISIBLE_DEVICES"] = lease.gpus[0] if lease else ""
+    host = ModelServer(engine, "cuda" if lease else "mps" if wanted == "mps" else "cpu")
+    idle_seconds = float(os.environ.get("NBTRAIN_HOST_SECONDS", IDLE_SECONDS))
+    listener.settimeout(0.5)
+    while True:
+        try:
+            client, _ = listener.accept()
+        except TimeoutError:
+            unwanted = time.monotonic() - host.last_used > idle_seconds or (lease and gpus.is_wanted(lease.gpus[0]))
+            if unwanted and host.busy.acquire(blocking=False):
+                os._exit(0)
+            continue
+        client.setblocking(True)
+        host.last_used = time.monotonic()
+        threading.Thread(target=host.answer, args=(Connection(client.detach()),), daemon=True).start()
+
+
+if __name__ == "__main__":
+    main()

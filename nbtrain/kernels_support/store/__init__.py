@@ -1,0 +1,1 @@
+"""The run folder, its identity, its event log and the catalogue of runs."""

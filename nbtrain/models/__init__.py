@@ -1,0 +1,1 @@
+"""Hugging Face models: loading, LoRA, generation and attention weights."""

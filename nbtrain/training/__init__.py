@@ -1,0 +1,1 @@
+"""What all engines train with. No engine is named here."""

@@ -1,0 +1,200 @@
+"""What happens between the steps of any training loop: log, evaluate, keep the best, checkpoint, stop.
+
+A subclass supplies the framework's side, calls `begin` once and `end_step` after every step, and leaves its
+loop on `Finished`.
+"""
+
+import dataclasses
+import math
+from abc import ABC, abstractmethod
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from nbtrain.data import snapshots
+from nbtrain.training.checkpoints import Checkpoint
+from nbtrain.training.context import Context, Due, EvaluationInterrupted, Stopped
+from nbtrain.training.options import Options
+from nbtrain.training.progress import BestSoFar, Diverged, Evaluation, Throughput, logging_interval
+from nbtrain.training.results import PREDICTIONS
+
+
+class Finished(Exception):
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    best: Checkpoint
+    metrics: dict[str, Any]
+    """Of the best checkpoint."""
+    before: dict[str, Any]
+    """Of the model before any training."""
+
+
+class Course(ABC):
+    total: int
+    interval: Fraction
+    """Steps between evaluations."""
+
+    def __init__(self, options: Options, context: Context, best_by: str) -> None:
+        self.options, self.context, self.best_by = options, context, best_by
+        self.resumed = context.checkpoints.last()
+        self.saved = self.resumed.state if self.resumed else {}
+        self.step = self._logged_step = self.resumed.step if self.resumed else 0
+        self.epoch: float = self.saved.get("epoch", 0.0)
+        self._best = BestSoFar(**self.saved.get("standing", {}))
+        self._before: dict[str, Any] = self.saved.get("before", {})
+        self._evaluated_step: int | None = self.saved.get("evaluated_step")
+        self._throughput = Throughput(self.step)
+
+    @abstractmethod
+    def evaluate(self) -> Evaluation:
+        """Called on every rank."""
+
+    @abstractmethod
+    def training_metrics(self, steps: int) -> dict[str, float]:
+        """`train_loss` and any others, over the last `steps` steps and all ranks."""
+
+    @abstractmethod
+    def weights_are_finite(self) -> bool: ...
+
+    @abstractmethod
+    def save_models(self, folder: Path) -> None:
+        """Write models/<variant>/ under `folder`. Called on every rank."""
+
+    @abstractmethod
+    def save_for_resume(self, folder: Path) -> None: ...
+
+    @abstractmethod
+    def state(self) -> dict[str, Any]:
+        """JSON that comes back as `self.saved` on resume."""
+
+    def named(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        """An evaluation's metrics as `run.metrics` names them."""
+        return metrics
+
+    def gpu_bytes(self) -> int | None:
+        return None
+
+    def publish(self, values: dict[str, float], *, best: bool = False) -> None:
+        self.context.report.metrics(self.step, {"epoch": round(self.epoch, 4), **values}, best=best)
+
+    def begin(self) -> None:
+        if not self.resumed:
+            try:
+                self._before = self._evaluate().metrics
+            except EvaluationInterrupted:
+                raise Stopped from None
+            self.publish(self._before)
+        self.context.start_clock(self.saved.get("seconds", 0.0), self.options.max_time, self.options.checkpoint_every)
+        if self.resumed:
+            self._attend(Due.NOTHING)
+        self._throughput = Throughput(self.step)
+        self._show_progress("Training")
+
+    def end_step(self, rows: int) -> None:
+        self.step += 1
+        self._throughput.add(rows)
+        self._show_progress("Training")
+        if self.step == 1 or self.step % logging_interval(self.total) == 0:
+            self._log_training()
+        self._attend(self.context.tick())
+
+    def outcome(self) -> Outcome:
+        self.context.has_work_to_save = False
+        best = self.context.checkpoints.best()
+        assert best is not None
+        return Outcome(best, self._best.metrics, self._before)
+
+    def _attend(self, due: Due) -> None:
+        last = self.step >= self.total or bool(due & Due.OUT_OF_TIME)
+        scheduled = self.step // self.interval > (self.step - 1) // self.interval
+        best = None
+        if (last or scheduled) and self._evaluated_step != self.step:
+            try:
+                best = self._compete()
+            except EvaluationInterrupted:
+                due |= Due.STOP
+        patience = self.options.patience
+        ending = self._evaluated_step == self.step and (last or 0 < patience <= self._best.evaluations_since)
+        unsaved = not self.resumed or self.step > self.resumed.step
+        if best or (unsaved and (ending or due & (Due.STOP | Due.CHECKPOINT))):
+            self._checkpoint(best, ending)
+        if ending:
+            if self.step < self.total:
+                reason = (
+                    "--max-time was reached" if last else f"{patience} evaluations brought no new best (--patience)"
+                )
+                self.context.report.note(f"Ended at step {self.step:,} of {self.total:,}: {reason}.", self.step)
+            self._show_progress("Finishing")
+            raise Finished
+        if due & Due.STOP:
+            self._show_progress("Stopping")
+            raise Stopped
+        if due & Due.SNAPSHOT:
+            with self.context.snapshot(self.step) as folder:
+                self.save_models(folder)
+
+    def _compete(self) -> Evaluation | None:
+        """Evaluate, and return the evaluation if it is the best so far."""
+        self._log_training()
+        evaluation = self._evaluate()
+        self._require(_losses_are_finite(evaluation.metrics))
+        is_best = self._best.consider(self.step, evaluation.metrics, self.best_by)
+        self.publish(evaluation.metrics, best=is_best)
+        self._evaluated_step = self.step
+        return evaluation if is_best else None
+
+    def _evaluate(self) -> Evaluation:
+        self._show_progress("Evaluating")
+        return self.evaluate()
+
+    def _log_training(self) -> None:
+        if self.step > self._logged_step:
+            figures = self.training_metrics(self.step - self._logged_step)
+            self._require(_losses_are_finite(figures))
+            self._logged_step = self.step
+            self.publish(figures)
+
+    def _checkpoint(self, best: Evaluation | None, ending: bool) -> None:
+        self._log_training()
+        self._require(all(self.context.ranks.gather(self.weights_are_finite())))
+        self._show_progress("Saving")
+        state = self.state() | {
+            # A run that is reopened after its end starts with new patience.
+            "standing": dataclasses.asdict(self._best) | ({"evaluations_since": 0} if ending else {}),
+            "before": self._before,
+            "evaluated_step": self._evaluated_step,
+            "epoch": self.epoch,
+            "seconds": self.context.seconds,
+            "metrics": best and self.named(best.metrics),
+        }
+        with self.context.checkpoint(self.step, self._best.step, state) as folder:
+            self.save_models(folder)
+            self.save_for_resume(folder / "resume")
+            if best and best.predictions is not None and self.context.is_main:
+                snapshots.save(best.predictions, folder / PREDICTIONS)
+
+    def _require(self, is_finite: bool) -> None:
+        if not is_finite:
+            raise Diverged(self.step, self.options.lr or 0)
+
+    def _show_progress(self, phase: str) -> None:
+        left = self._throughput.seconds_left(self.step, self.total)
+        if left is not None and self.options.max_time:
+            left = max(min(left, self.options.max_time - self.context.seconds), 0)
+        self.context.report.progress(
+            phase,
+            step=self.step,
+            done=self.step,
+            total=self.total,
+            epoch=round(self.epoch, 3),
+            rate=round(self._throughput.rate, 2),
+            seconds_left=left and round(left),
+            gpu_bytes=self.gpu_bytes(),
+        )
+
+
+def _losses_are_finite(figures: dict[str, float]) -> bool:
+    return all(math.isfinite(value) for name, value in figures.items() if name.endswith("loss"))

@@ -1,0 +1,60 @@
+"""Classification figures and the confusion matrix."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.data.labels import UNKNOWN
+from nbtrain.training.reporter import Reporter, panel_table
+
+_MATRIX_CLASSES = 12
+
+
+def classification_metrics(truth: np.ndarray, probabilities: np.ndarray, positive: int | None) -> dict[str, float]:
+    """A row whose label the model never saw counts as wrong, and has no part in the loss."""
+    from sklearn import metrics
+
+    predicted, known = probabilities.argmax(1), truth != UNKNOWN
+    with warnings.catch_warnings(action="ignore"):
+        scores = {
+            "accuracy": (predicted == truth).mean(),
+            "f1": metrics.f1_score(truth, predicted, labels=None if positive is None else [positive], average="macro"),
+            "mcc": metrics.matthews_corrcoef(truth, predicted),
+            "loss": -np.log(probabilities[known, truth[known]].clip(1e-30)).mean(),
+        }
+    if positive is not None and 0 < (truth == positive).sum() < len(truth) and np.isfinite(probabilities).all():
+        scores["roc_auc"] = metrics.roc_auc_score(truth == positive, probabilities[:, positive])
+        scores["pr_auc"] = metrics.average_precision_score(truth == positive, probabilities[:, positive])
+    return {name: float(value) for name, value in scores.items()}
+
+
+def confusion_table(truth: np.ndarray, predicted: np.ndarray, names: list[str], report: Reporter) -> dict[str, Any]:
+    """Beyond a dozen classes, the rarer ones share a row. Each evaluation row's cell is stored for selections."""
+    commonest = np.argsort(-np.bincount(truth[truth != UNKNOWN], minlength=len(names)), kind="stable")
+    shown = np.sort(commonest[:_MATRIX_CLASSES])
+    place = np.full(len(names) + 1, len(shown))
+    place[shown] = np.arange(len(shown))
+    headings = [names[number] for number in shown]
+    if len(shown) < len(names) or (truth == UNKNOWN).any():
+        headings.append("(other)")
+    cells = place[truth] * len(headings) + place[predicted]
+    counts = np.bincount(cells, minlength=len(headings) ** 2).reshape(len(headings), -1)
+    frame = pd.DataFrame([[name, *row] for name, row in zip(headings, counts.tolist(), strict=True)])
+    frame.columns = pd.Index(["truth ↓ predicted →", *headings])
+    return panel_table("Confusion matrix", frame, "matrix", cells=report.array(cells.astype(np.int16)))
+
+
+def histogram(values: np.ndarray, name: str, counted: str = "rows", bins: int = 10) -> pd.DataFrame:
+    """Counts over ranges, with the long tail in the last one."""
+    whole = np.issubdtype(values.dtype, np.integer)
+    low, high = values.min(), values.max()
+    edges = np.linspace(low, np.quantile(values, 0.99), bins + 1)[:-1]
+    edges = np.unique(edges.astype(int) if whole else edges)
+    counts = np.bincount(np.searchsorted(edges, values, side="right") - 1, minlength=len(edges))
+    ends = [*(edges[1:] - whole), high]
+    ranges = [
+        f"{start:.5g}" if start == end else f"{start:.5g} – {end:.5g}" for start, end in zip(edges, ends, strict=True)
+    ]
+    return pd.DataFrame({name: ranges, counted: counts})

@@ -1,0 +1,185 @@
+"""The options that mean the same in every engine."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.errors import InputError
+from nbtrain.core.option_types import Duration, Integer, Number, OptionType, Switch, Text
+from nbtrain.core.options import option
+from nbtrain.data.sources import Data, DataOrFraction, ReadHints, Source
+from nbtrain.data.splits import hold_out
+from nbtrain.training.placement import Hosts, SlurmSettings
+
+RUN_PREFIX = "run:"
+
+
+class Model(OptionType):
+    """A hub id, a folder (made absolute) or run:NAME[/variant]."""
+
+    metavar = "MODEL"
+
+    def convert(self, value: Any) -> str:
+        if type(value).__name__ == "Run":
+            return RUN_PREFIX + value.name
+        if not isinstance(value, str | os.PathLike):
+            raise ValueError(
+                f"takes a hub id, a folder or run:NAME. Save this {type(value).__name__} to a folder first."
+            )
+        text = str(value)
+        if text.startswith(RUN_PREFIX):
+            return text
+        if text and (folder := Path(text).expanduser()).is_dir():
+            return str(folder.resolve())
+        if isinstance(value, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text):
+            return text
+        raise ValueError(f"{text} is neither a folder (looked from {Path.cwd()}) nor a hub id such as owner/name.")
+
+
+class Device(OptionType):
+    metavar = "DEVICE"
+
+    def convert(self, value: Any) -> str:
+        text = str(value).lower().replace("gpu", "cuda")
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+(,\d+)*)?", text):
+            raise ValueError(f"is auto, cpu, mps, cuda, or numbered GPUs as in cuda:0,1, not {value!r}.")
+        return text
+
+    def suggestions(self) -> tuple[str, ...]:
+        return ("auto", "cpu", "cuda", "mps")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    data: Source = option(
+        None,
+        Data(),
+        "A notebook variable, a file, folder or glob, hf://owner/dataset[/config][:split], or sample:NAME.",
+        group="Data",
+    )
+    eval: Source | float | None = option(
+        None,
+        DataOrFraction(),
+        "Data that chooses the best checkpoint, or the share of DATA to hold out. Default: a tenth, up to 5,000 rows.",
+        group="Data",
+    )
+    test: Source | None = option(
+        None, Data(splits=("test",)), "Data scored once at the end, as test_* metrics.", group="Data"
+    )
+    group: str | None = option(
+        None, Text("COLUMN"), "Keep rows that share this column's value on one side of the split.", group="Data"
+    )
+    split_by: str | None = option(None, Text("COLUMN"), "Hold out the latest rows by this time column.", group="Data")
+    limit: int | None = option(
+        None, Integer(min=2), "Use a random sample of this many rows, for a quick trial.", group="Data"
+    )
+
+    epochs: float | None = option(
+        None, Number(above=0), "Passes over the data.", group="Training", aliases=("num_train_epochs",), changeable=True
+    )
+    max_steps: int | None = option(
+        None, Integer(), "End after this many optimiser steps.", group="Training", changeable=True
+    )
+    max_time: float | None = option(
+        None,
+        Duration(),
+        "End as done after this much training time, with the best model so far.",
+        group="Training",
+        changeable=True,
+    )
+    lr: float | None = option(
+        None,
+        Number(above=0),
+        "Peak learning rate. Default: chosen for the model.",
+        group="Training",
+        aliases=("learning_rate",),
+        changeable=True,
+    )
+    batch_size: int | None = option(
+        None,
+        Integer(),
+        "Rows per process in each forward pass.",
+        group="Training",
+        aliases=("per_device_train_batch_size",),
+        changeable=True,
+    )
+    seed: int = option(
+        0, Integer(min=0, max=2**32 - 1), "Seeds the split, the order of rows and the model.", group="Training"
+    )
+
+    best_by: str | None = option(
+        None, Text("METRIC"), "The metric that chooses the best checkpoint.", group="Evaluation"
+    )
+    eval_every: int | None = option(
+        None,
+        Integer(),
+        "Steps between evaluations. Default: about ten a run.",
+        group="Evaluation",
+        aliases=("eval_steps",),
+        changeable=True,
+    )
+    patience: int = option(
+        5,
+        Integer(min=0),
+        "End early after this many evaluations with no new best; 0 never does.",
+        group="Evaluation",
+        changeable=True,
+    )
+
+    encoding: str | None = option(None, Text("NAME"), "The files' encoding. Default: detected.", group="Reading files")
+    sep: str | None = option(None, Text("CHARACTER"), "The files' separator. Default: detected.", group="Reading files")
+    header: bool | None = option(
+        None, Switch(), "Whether the first row holds column names. Default: detected.", group="Reading files"
+    )
+
+    device: str = option(
+        "auto",
+        Device(),
+        "auto, cpu, mps, cuda or cuda:0,1. auto waits for a free GPU if there are any.",
+        group="Placement",
+        identifies=False,
+    )
+    procs: int = option(
+        1, Integer(max=1024), "Processes that train together, one per GPU.", group="Placement", identifies=False
+    )
+    hosts: list[str] | None = option(
+        None, Hosts("A,B|FILE"), "Train on these machines, with --procs on each.", group="Placement", identifies=False
+    )
+    slurm: dict[str, Any] | None = option(
+        None, SlurmSettings(), 'Submit as a job, as in "partition=gpu gpus=4".', group="Placement", identifies=False
+    )
+    checkpoint_every: float = option(
+        300.0, Duration(), "Seconds, or a time, between checkpoints.", group="Placement", identifies=False
+    )
+
+    @property
+    def read_hints(self) -> ReadHints:
+        return ReadHints(self.encoding, self.sep, self.header)
+
+    @property
+    def split_column(self) -> str | None:
+        return self.group or self.split_by
+
+    def held_out(
+        self, rows: int, fraction: float, split_values: pd.Series | None, strata: np.ndarray | None = None
+    ) -> np.ndarray:
+        """A mask of the evaluation rows. `split_values` are those of `split_column`, if there is one."""
+        groups, times = (split_values, None) if self.group else (None, split_values)
+        return hold_out(rows, fraction, self.seed, strata=strata, groups=groups, times=times)
+
+    def __post_init__(self) -> None:
+        if self.data is None:
+            raise InputError("Say what to train on: a variable, a file, or a built-in sample such as sample:reviews.")
+        if self.hosts and self.slurm:
+            raise InputError("--hosts and --slurm are two ways to choose machines. Keep one.")
+        if self.slurm and self.procs == 1:
+            object.__setattr__(self, "procs", max(self.slurm.get("gpus", 1), 1))
+        if self.group and self.split_by:
+            raise InputError("--group and --split-by are two different ways to split. Keep one.")
+        if self.split_column and isinstance(self.eval, Source):
+            raise InputError("--group and --split-by shape a split of DATA, but --eval names separate data. Keep one.")

@@ -1,0 +1,122 @@
+"""The bookkeeping of any training loop: when to evaluate, which model is best, how fast it goes."""
+
+import math
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+import pandas as pd
+
+from nbtrain.core.errors import InputError, did_you_mean, listing
+
+LOWER_IS_BETTER = {"loss", "logloss", "perplexity", "rmse", "mae"}
+
+
+class Diverged(InputError):
+    def __init__(self, step: int, lr: float) -> None:
+        super().__init__(
+            f"The loss or the weights stopped being finite by step {step:,}. The last good checkpoint is kept. "
+            f"Go on with a lower learning rate, as in run.resume(lr={lr / 10:.2g}), "
+            "or check the data for extreme values."
+        )
+
+
+@dataclass
+class Evaluation:
+    metrics: dict[str, float]
+    predictions: pd.DataFrame | None = None
+
+    def with_rows(self) -> dict[str, Any]:
+        """As `run.evaluate` gives it."""
+        assert self.predictions is not None
+        return self.metrics | {"rows": len(self.predictions)}
+
+
+@dataclass
+class BestSoFar:
+    """The best evaluation so far. It is saved in every checkpoint."""
+
+    step: int | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+    evaluations_since: int = 0
+
+    def consider(self, step: int, metrics: dict[str, float], best_by: str) -> bool:
+        """Record an evaluation, and say whether it is the new best. Loss breaks ties."""
+        if self.step is None or _merit(metrics, best_by) > _merit(self.metrics, best_by):
+            self.step, self.metrics, self.evaluations_since = step, metrics, 0
+            return True
+        self.evaluations_since += 1
+        return False
+
+
+def _merit(metrics: dict[str, Any], best_by: str) -> tuple[float, float]:
+    def signed(name: str) -> float:
+        value = metrics.get(name)
+        if value is None or math.isnan(value):
+            return -math.inf
+        return float(-value if name in LOWER_IS_BETTER else value)
+
+    return signed(best_by), max(signed("loss"), signed("logloss"))
+
+
+def beats_baseline(metrics: dict[str, Any]) -> bool:
+    """Whether every X is better than its baseline_X or X_before."""
+    pairs = [
+        (name, metrics[other])
+        for name in metrics
+        for other in (f"baseline_{name}", f"{name}_before")
+        if other in metrics
+    ]
+    return all(_merit(metrics, name)[0] > _merit({name: rival}, name)[0] for name, rival in pairs)
+
+
+def choose_metric(given: str | None, available: tuple[str, ...]) -> str:
+    """Check --best-by. The first available metric is the default."""
+    name = (given or available[0]).removeprefix("eval_")
+    if name not in available:
+        raise InputError(
+            f"--best-by {given} is not a metric here.{did_you_mean(name, available)} Choose from {listing(available)}."
+        )
+    return name
+
+
+def evaluation_interval(
+    total_steps: int, steps_per_epoch: int, evaluation_cost: float, longest: int = 1000
+) -> Fraction:
+    """Steps between evaluations: about ten a run, for at most about a seventh of its time, and at epochs' ends.
+
+    `evaluation_cost` is the number of training steps that take as long as one evaluation.
+    """
+    wanted = max(7 * evaluation_cost, min(total_steps / 10, longest), 1)
+    if wanted < steps_per_epoch:
+        return Fraction(steps_per_epoch, round(steps_per_epoch / wanted))
+    return Fraction(
+        steps_per_epoch
+        * max(math.ceil(total_steps / steps_per_epoch / 30), int(min(wanted, total_steps / 8) / steps_per_epoch))
+    )
+
+
+def logging_interval(total_steps: int) -> int:
+    return min(max(total_steps // 200, 1), 50)
+
+
+class Throughput:
+    """Recent speed, and the time left at the pace since the start, evaluations included."""
+
+    def __init__(self, step: int) -> None:
+        self._start = (time.monotonic(), step)
+        self._recent: deque[tuple[float, int]] = deque([(time.monotonic(), 0)], maxlen=100)
+
+    def add(self, rows: int) -> None:
+        self._recent.append((time.monotonic(), self._recent[-1][1] + rows))
+
+    @property
+    def rate(self) -> float:
+        (then, before), (now, after) = self._recent[0], self._recent[-1]
+        return (after - before) / max(now - then, 1e-9)
+
+    def seconds_left(self, step: int, total: int) -> float | None:
+        began, first = self._start
+        return (time.monotonic() - began) / (step - first) * (total - step) if step > first else None

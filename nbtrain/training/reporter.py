@@ -1,0 +1,132 @@
+"""How a stage tells its story: each method appends one event of a kind that some view can show."""
+
+import io
+import math
+import secrets
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.events import Event, EventKind
+from nbtrain.core.files import write_bytes, write_json
+from nbtrain.core.text import shortened
+from nbtrain.data.findings import Findings
+
+_PROGRESS_SECONDS = 0.4
+
+
+class Reporter:
+    def __init__(self, sink: Callable[[Event], None] | None, stage: str, folder: Path) -> None:
+        """Without a sink, as on every rank but the first, nothing is written."""
+        self._sink, self._stage, self._folder = sink, stage, folder
+        self._last_progress = ("", 0.0)
+
+    def progress(self, phase: str, *, step: int | None = None, force: bool = False, **figures: Any) -> None:
+        """What is happening now. Figures: done, total, unit, rate, seconds_left, epoch, gpu_bytes."""
+        last_phase, last_time = self._last_progress
+        if force or phase != last_phase or time.monotonic() - last_time > _PROGRESS_SECONDS:
+            self._last_progress = (phase, time.monotonic())
+            self._emit(EventKind.PROGRESS, step, phase=phase, **figures)
+
+    def metrics(self, step: int, values: Mapping[str, float], *, best: bool = False) -> None:
+        self._emit(EventKind.METRICS, step, values=dict(values), **({"best": True} if best else {}))
+
+    def note(self, text: str, step: int | None = None) -> None:
+        self._emit(EventKind.NOTE, step, text=text)
+
+    def warning(self, text: str, step: int | None = None, *, topic: str | None = None) -> None:
+        """A sentence that says what to do. It replaces an earlier one on the same topic."""
+        self._emit(EventKind.WARNING, step, text=text, topic=topic or text)
+
+    def verdict(self, text: str, *, good: bool) -> None:
+        """The result against a cheap baseline, and whether it beats that."""
+        self._emit(EventKind.VERDICT, None, text=text, good=good)
+
+    def findings(self, findings: Findings) -> None:
+        for note in findings.notes:
+            self.note(note)
+        for warning in findings.warnings:
+            self.warning(warning)
+        for title, table in findings.tables.items():
+            self.table(title, table, style="plain" if title.startswith(("Rows", "Slots")) else "bars")
+
+    def table(
+        self, title: str, frame: pd.DataFrame, *, style: str = "plain", tab: str = "data", step: int | None = None
+    ) -> None:
+        """Replaces the earlier table of that title. `style` is as for `panel_table`."""
+        self._emit(EventKind.TABLE, step, tab=tab, **panel_table(title, frame, style))
+
+    def samples(self, step: int, tables: Sequence[Mapping[str, Any]]) -> None:
+        """Tables from `panel_table`, for one position of the step slider."""
+        self._emit(EventKind.SAMPLES, step, file=self.document({"tables": tables}))
+
+    def attention(self, step: int, examples: Sequence[Mapping[str, Any]]) -> None:
+        """Examples from `attention_example`."""
+        self._emit(EventKind.ATTENTION, step, file=self.document({"examples": examples}))
+
+    def embeddings(self, step: int, points: str | None, places: np.ndarray, values: np.ndarray | None = None) -> None:
+        """`points` is a document that says what each point is. `places` are their x and y at this step.
+
+        `values` colour them at this step, in place of the document's own.
+        """
+        scaled = np.round(places / max(float(np.abs(places).max()), 1e-12) * 999).astype(int)
+        self._emit(
+            EventKind.EMBEDDINGS, step, points=points, file=self.document({"xy": scaled.ravel(), "values": values})
+        )
+
+    def document(self, value: Any) -> str | None:
+        """Store bulky data beside the log, and return the name by which events refer to it."""
+        if (path := self._new_file(".json")) is None:
+            return None
+        write_json(path, plain(value), durable=False, indent=None)
+        return path.name
+
+    def array(self, values: np.ndarray) -> str | None:
+        if (path := self._new_file(".npy")) is None:
+            return None
+        buffer = io.BytesIO()
+        np.save(buffer, values, allow_pickle=False)
+        write_bytes(path, buffer.getvalue(), durable=False)
+        return path.name
+
+    def _new_file(self, suffix: str) -> Path | None:
+        if self._sink is None:
+            return None
+        (self._folder / "views").mkdir(parents=True, exist_ok=True)
+        return self._folder / "views" / (secrets.token_hex(6) + suffix)
+
+    def _emit(self, kind: EventKind, step: int | None, **content: Any) -> None:
+        if self._sink is not None:
+            self._sink(
+                plain({"kind": kind, "stage": self._stage, "step": step, "time": round(time.time(), 2), **content})
+            )
+
+
+def panel_table(title: str, frame: pd.DataFrame, style: str = "plain", **extra: Any) -> dict[str, Any]:
+    """A table as views take it. Styles: plain, bars (counts drawn as bars), matrix (a heat map), lines (curves),
+    gallery (a card for each row, whose first cell is {"image": data URI}) and tradeoff (name, bytes, score, low, high).
+
+    A cell may be a list of [text, marked] pieces, which is shown as one text with parts highlighted.
+    """
+    rows = [
+        [shortened(cell, 600) if isinstance(cell, str) else cell for cell in row]
+        for row in frame.astype(object).to_numpy().tolist()
+    ]
+    return {"title": title, "style": style, "columns": [str(name) for name in frame.columns], "rows": rows, **extra}
+
+
+def plain(value: Any) -> Any:
+    """Strict JSON: no NumPy types, and null for what is not finite."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value if value is None or isinstance(value, str | int) else str(value)

@@ -1,0 +1,30 @@
+"""The files that a finished stage leaves for `Run` to read."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from nbtrain.core.files import link_folder, write_bytes, write_json
+from nbtrain.data import snapshots
+from nbtrain.training.checkpoints import Checkpoint
+from nbtrain.training.context import Context
+
+PREDICTIONS = "predictions.parquet"
+EVAL_ROWS = "eval_rows.parquet"
+SIZES = "sizes.json"
+
+
+def record_split(context: Context, train_rows: int, held: pd.DataFrame, eval_rows: int | None = None) -> dict[str, int]:
+    """Keep the user's own evaluation rows, in the order that views number them. Returns the sizes as metrics."""
+    sizes = {"train_rows": train_rows, "eval_rows": eval_rows or len(held)}
+    if context.is_main:
+        snapshots.save(held, context.folder / EVAL_ROWS)
+        write_json(context.folder / SIZES, sizes)
+    return sizes
+
+
+def adopt(checkpoint: Checkpoint, stage_folder: Path) -> None:
+    """Make a checkpoint's models and predictions the stage's result."""
+    link_folder(checkpoint.path / "models", stage_folder / "models")
+    if (checkpoint.path / PREDICTIONS).exists():
+        write_bytes(stage_folder / PREDICTIONS, (checkpoint.path / PREDICTIONS).read_bytes())

@@ -1,0 +1,22 @@
+"""The demo notebooks with their training cut short. Other tests show that the engines learn."""
+
+import os
+from pathlib import Path
+
+import nbformat
+
+FOLDER = Path(__file__).parents[2] / "demo_notebooks"
+SHORTER = {
+    "caption.ipynb": {"--lr 4e-3": "--lr 4e-3 --limit 100 --max-steps 20"},
+    "finetune.ipynb": {"--epochs 6": "--max-steps 10 --eval-every 10", "--epochs 2": "--max-steps 2 --eval-every 2"},
+    "nmt_compress.ipynb": {"--max-steps 400": "--max-steps 60 --eval-every 60", "--eval 0.04": "--eval 0.005"},
+    "rlhf.ipynb": {"--episodes 512": "--episodes 32 --limit 100"},
+}
+
+
+def demo(name):
+    text = (FOLDER / name).read_text()
+    for flags, fewer in () if os.environ.get("WHOLE_DEMOS") else SHORTER.get(name, {}).items():
+        assert flags in text
+        text = text.replace(flags, fewer)
+    return nbformat.reads(text, as_version=4)

@@ -1,0 +1,147 @@
+import json
+import os
+import shutil
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+from safetensors.numpy import load_file
+
+from nbtrain.core.options import convert_given, declared
+from nbtrain.engines.registry import get_engine
+from nbtrain.training.context import Context
+
+PROJECT = Path(__file__).parents[2]
+HOSTILE = "<img src=x onerror=window.hacked=1>"
+FOODS, WEATHER = ("soup", "bread", "curry", "pasta"), ("raining", "windy", "winter", "morning")
+
+
+def easy(labels=("food", "weather"), rows=200):
+    random = np.random.default_rng(0)
+    kinds = random.integers(2, size=rows)
+    texts = [
+        f"the {random.choice((FOODS, WEATHER)[kind])} was " + "quite " * random.integers(6) + "fine" for kind in kinds
+    ]
+    return pd.DataFrame(
+        {"text": texts, "label": [labels[kind] for kind in kinds]}, index=[f"r{n}" for n in range(rows)]
+    )
+
+
+def need(condition, reason):
+    """Skip where something is absent, except in CI, which must have everything."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return result
+
+
+def last_step(run, may_have_failed=False):
+    assert may_have_failed or run.status != "failed", run.logs()
+    history = run.history
+    return history["step"].iloc[-1] if len(history) else -1
+
+
+def processes_of(run):
+    def belongs(process):
+        return process.info["status"] != psutil.STATUS_ZOMBIE and str(run.path) in (process.info["cmdline"] or ())
+
+    return [process for process in psutil.process_iter(["cmdline", "status"]) if belongs(process)]
+
+
+def state_of(run):
+    return json.loads((run.path / "state.json").read_text())
+
+
+def weights(folder):
+    return {
+        name: array for path in sorted(Path(folder).glob("*.safetensors")) for name, array in load_file(path).items()
+    }
+
+
+def largest_difference(first, second):
+    first, second = weights(first), weights(second)
+    assert first.keys() == second.keys()
+    return max(abs(first[name].astype(float) - second[name]).max() for name in first)
+
+
+def without_dropout(model, target):
+    shutil.copytree(model, target)
+    config = json.loads((Path(target) / "config.json").read_text())
+    config |= {name: 0.0 for name, value in config.items() if "drop" in name and value}
+    (Path(target) / "config.json").write_text(json.dumps(config))
+    return str(Path(target).absolute())
+
+
+@dataclass
+class InProcess:
+    """An engine called as a script would call it, with no supervisor and no workers."""
+
+    engine_name: str
+    given: dict
+    folder: Path = Path("work")
+    events: list = field(default_factory=list)
+    metrics: dict = field(default_factory=dict)
+    finished: set = field(default_factory=set)
+
+    def train(self, stop_at=None, stop_in=None, **changes):
+        engine = self.engine = get_engine(self.engine_name)
+        self.options, self.findings = engine.check(
+            engine.options(**convert_given(declared(engine.options), self.given | changes)), thorough=False
+        )
+        for stage in engine.stages(self.options):
+            if stage.after and stage.name in self.finished:
+                continue
+
+            def stop_requested(stage=stage):
+                steps = [
+                    event["step"]
+                    for event in self.events
+                    if event["kind"] == "metrics" and event["stage"] == stage.name
+                ]
+                return stop_at is not None and stop_in in (None, stage.name) and bool(steps) and steps[-1] >= stop_at
+
+            context = Context(
+                Path(self.folder).absolute() / stage.name, sink=self.events.append, stop_requested=stop_requested
+            )
+            self.metrics |= stage.train(self.options, context)
+            self.finished.add(stage.name)
+        return self
+
+    def model(self, stage="train", variant="model"):
+        return Path(self.folder).absolute() / stage / "models" / variant
+
+    def predictor(self, stage="train", variant="model"):
+        return self.engine.predictor(str(self.model(stage, variant)), "cpu", {})
+
+    def predict(self, inputs, **options):
+        return self.predictor().predict(self.engine.inputs(inputs), **options)
+
+    def said(self, kind):
+        return " ".join(event["text"] for event in self.events if event["kind"] == kind)
+
+    def curve(self, name, stage=None):
+        return {
+            e["step"]: e["values"][name]
+            for e in self.events
+            if e["kind"] == "metrics" and name in e["values"] and stage in (None, e["stage"])
+        }
+
+    def views(self, kind):
+        events = [event for event in self.events if event["kind"] == kind]
+        return [
+            json.loads((Path(self.folder) / event["stage"] / "views" / event["file"]).read_text()) for event in events
+        ]
+
+
+def finetune(data, folder="work", **options):
+    return InProcess("finetune", {"data": data, **options}, folder).train()
