@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,13 @@ class Position:
     """This epoch's [step size, steps taken] pairs. There are several only if the size changed on resume."""
 
 
+class PlannedStep(NamedTuple):
+    rows: np.ndarray
+    position: Position
+    """After this step."""
+    epochs_done: float
+
+
 class BatchPlan:
     def __init__(self, lengths: np.ndarray, size: int, seed: int, *, by_tokens: bool = False) -> None:
         """A step holds `size` rows over all ranks or, `by_tokens`, that many tokens with padding."""
@@ -27,15 +35,15 @@ class BatchPlan:
         in_this_epoch = len(self._rest_of_epoch(position)[0])
         return max(math.ceil(in_this_epoch + (epochs - position.epoch - 1) * self.steps_per_epoch - 1e-6), 0)
 
-    def steps(self, position: Position) -> Iterator[tuple[np.ndarray, Position, float]]:
-        """Endless. Yields each step's rows, the position after it, and the epochs done by then."""
+    def steps(self, position: Position) -> Iterator[PlannedStep]:
+        """Endless."""
         while True:
             batches, earlier, already = self._rest_of_epoch(position)
             rows_left = sum(map(len, batches))
             for count, rows in enumerate(batches, already + 1):
                 rows_left -= len(rows)
                 after = Position(position.epoch, [*earlier, [self.size, count]])
-                yield rows, after, position.epoch + 1 - rows_left / len(self.lengths)
+                yield PlannedStep(rows, after, position.epoch + 1 - rows_left / len(self.lengths))
             position = Position(position.epoch + 1)
 
     def _rest_of_epoch(self, position: Position) -> tuple[list[np.ndarray], list[list[int]], int]:

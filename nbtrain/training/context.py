@@ -44,6 +44,10 @@ class Ranks:
         """Every rank's value, on every rank."""
         return [value]
 
+    def total(self, value: float) -> float:
+        """The sum over all ranks, on every rank."""
+        return sum(self.gather(value))
+
     def barrier(self) -> None:
         self.gather(None)
 
@@ -120,7 +124,7 @@ class Context:
 
     @contextmanager
     def snapshot(self, step: int) -> Iterator[Path]:
-        """Write the present weights for `live=True`. The previous snapshot stays, since a host may be loading it."""
+        """Write the present weights for `live=True`. The previous snapshot stays, since a server may be loading it."""
         began = time.monotonic()
         previous = self.snapshots.last()
         with self.snapshots.writing(step, previous.step if previous else None, {}) as folder:

@@ -48,9 +48,9 @@ def attention(
 
 
 @contextmanager
-def quicker_on_cpu(device: torch.device) -> Iterator[None]:
+def quicker_on_cpu(wanted: bool) -> Iterator[None]:
     """Models call these functions by name. Cover the backward pass too, which may compute activations again."""
-    if device.type == "cpu":
+    if wanted:
         functional.dropout, functional.scaled_dot_product_attention = dropout, attention  # type: ignore[assignment]
     try:
         yield

@@ -1,12 +1,9 @@
-"""What happens between the steps of any training loop: log, evaluate, keep the best, checkpoint, stop.
-
-A subclass supplies the framework's side, calls `begin` once and `end_step` after every step, and leaves its
-loop on `Finished`.
-"""
+"""The training loop of every engine: take a step, then log, evaluate, checkpoint or stop. It knows no framework."""
 
 import dataclasses
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -15,12 +12,10 @@ from nbtrain.data import snapshots
 from nbtrain.training.checkpoints import Checkpoint
 from nbtrain.training.context import Context, Due, EvaluationInterrupted, Stopped
 from nbtrain.training.options import Options
-from nbtrain.training.progress import BestSoFar, Diverged, Evaluation, Throughput, logging_interval
+from nbtrain.training.progress import BestSoFar, Diverged, Evaluation, Throughput
 from nbtrain.training.results import PREDICTIONS
-
-
-class Finished(Exception):
-    pass
+from nbtrain.training.schedule import logging_interval
+from nbtrain.training.trackers import Trackers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +27,13 @@ class Outcome:
     """Of the model before any training."""
 
 
-class Course(ABC):
+class TrainingLoop(ABC):
+    """A subclass supplies the framework's side: the abstract methods, `total` and `interval`."""
+
     total: int
     interval: Fraction
     """Steps between evaluations."""
+    precision = "fp32"
 
     def __init__(self, options: Options, context: Context, best_by: str) -> None:
         self.options, self.context, self.best_by = options, context, best_by
@@ -47,6 +45,85 @@ class Course(ABC):
         self._before: dict[str, Any] = self.saved.get("before", {})
         self._evaluated_step: int | None = self.saved.get("evaluated_step")
         self._throughput = Throughput(self.step)
+        self._trackers = Trackers(options, context)
+
+    def run(self) -> Outcome:
+        """Train to the end. After a stop request, save and raise `Stopped`."""
+        if not self.resumed:
+            self._evaluate_untrained()
+        self.context.start_clock(self.saved.get("seconds", 0.0), self.options.max_time, self.options.checkpoint_every)
+        with self._trackers.open():
+            if not self.resumed:
+                self._trackers.log(0, "eval", self._before)
+            # A checkpoint may have been written just before an evaluation, or at the very end.
+            if not (self.resumed and self.after_step(Due.NOTHING)):
+                self._train()
+        self.context.has_work_to_save = False
+        best = self.context.checkpoints.best()
+        assert best is not None
+        return Outcome(best, self._best.metrics, self._before)
+
+    def _train(self) -> None:
+        self._throughput = Throughput(self.step)
+        self._show_progress("Training")
+        for rows in self.plan():
+            self._throughput.add(self.train_step(rows))
+            self.step += 1
+            self._show_progress("Training")
+            if self.step == 1 or self.step % logging_interval(self.total) == 0:
+                self._log_training()
+            if self.after_step(self.context.tick()):
+                break
+
+    def after_step(self, due: Due) -> bool:
+        """Evaluate and save as far as that is due. Returns whether training has ended."""
+        last = self.step >= self.total or bool(due & Due.OUT_OF_TIME)
+        scheduled = self.step // self.interval > (self.step - 1) // self.interval
+        best = None
+        if (last or scheduled) and self._evaluated_step != self.step:
+            try:
+                best = self.evaluate_and_rank()
+            except EvaluationInterrupted:
+                due |= Due.STOP
+        patience = self.options.patience
+        ending = self._evaluated_step == self.step and (last or 0 < patience <= self._best.evaluations_since)
+        unsaved = not self.resumed or self.step > self.resumed.step
+        if best or (unsaved and (ending or due & (Due.STOP | Due.CHECKPOINT))):
+            self._checkpoint(best, ending)
+        if ending:
+            if self.step < self.total:
+                reason = (
+                    "--max-time was reached" if last else f"{patience} evaluations brought no new best (--patience)"
+                )
+                self.context.report.note(f"Ended at step {self.step:,} of {self.total:,}: {reason}.", self.step)
+            self._show_progress("Finishing")
+            return True
+        if due & Due.STOP:
+            self._show_progress("Stopping")
+            raise Stopped
+        if due & Due.SNAPSHOT:
+            with self.context.snapshot(self.step) as folder:
+                self.save_models(folder)
+        return False
+
+    def evaluate_and_rank(self) -> Evaluation | None:
+        """Evaluate, and return the evaluation if it is the best so far."""
+        self._log_training()
+        self._show_progress("Evaluating")
+        evaluation = self.evaluate()
+        self._require(_losses_are_finite(evaluation.metrics))
+        is_best = self._best.consider(self.step, evaluation.metrics, self.best_by)
+        self._publish("eval", evaluation.metrics, best=is_best)
+        self._evaluated_step = self.step
+        return evaluation if is_best else None
+
+    @abstractmethod
+    def plan(self) -> Iterator[Any]:
+        """What each step trains on, from where the last checkpoint left off and without end."""
+
+    @abstractmethod
+    def train_step(self, rows: Any) -> int:
+        """Learn from one item of the plan, and keep `epoch` current. Returns the number of rows over all ranks."""
 
     @abstractmethod
     def evaluate(self) -> Evaluation:
@@ -77,85 +154,24 @@ class Course(ABC):
     def gpu_bytes(self) -> int | None:
         return None
 
-    def publish(self, values: dict[str, float], *, best: bool = False) -> None:
-        self.context.report.metrics(self.step, {"epoch": round(self.epoch, 4), **values}, best=best)
-
-    def begin(self) -> None:
-        if not self.resumed:
-            try:
-                self._before = self._evaluate().metrics
-            except EvaluationInterrupted:
-                raise Stopped from None
-            self.publish(self._before)
-        self.context.start_clock(self.saved.get("seconds", 0.0), self.options.max_time, self.options.checkpoint_every)
-        if self.resumed:
-            self._attend(Due.NOTHING)
-        self._throughput = Throughput(self.step)
-        self._show_progress("Training")
-
-    def end_step(self, rows: int) -> None:
-        self.step += 1
-        self._throughput.add(rows)
-        self._show_progress("Training")
-        if self.step == 1 or self.step % logging_interval(self.total) == 0:
-            self._log_training()
-        self._attend(self.context.tick())
-
-    def outcome(self) -> Outcome:
-        self.context.has_work_to_save = False
-        best = self.context.checkpoints.best()
-        assert best is not None
-        return Outcome(best, self._best.metrics, self._before)
-
-    def _attend(self, due: Due) -> None:
-        last = self.step >= self.total or bool(due & Due.OUT_OF_TIME)
-        scheduled = self.step // self.interval > (self.step - 1) // self.interval
-        best = None
-        if (last or scheduled) and self._evaluated_step != self.step:
-            try:
-                best = self._compete()
-            except EvaluationInterrupted:
-                due |= Due.STOP
-        patience = self.options.patience
-        ending = self._evaluated_step == self.step and (last or 0 < patience <= self._best.evaluations_since)
-        unsaved = not self.resumed or self.step > self.resumed.step
-        if best or (unsaved and (ending or due & (Due.STOP | Due.CHECKPOINT))):
-            self._checkpoint(best, ending)
-        if ending:
-            if self.step < self.total:
-                reason = (
-                    "--max-time was reached" if last else f"{patience} evaluations brought no new best (--patience)"
-                )
-                self.context.report.note(f"Ended at step {self.step:,} of {self.total:,}: {reason}.", self.step)
-            self._show_progress("Finishing")
-            raise Finished
-        if due & Due.STOP:
-            self._show_progress("Stopping")
-            raise Stopped
-        if due & Due.SNAPSHOT:
-            with self.context.snapshot(self.step) as folder:
-                self.save_models(folder)
-
-    def _compete(self) -> Evaluation | None:
-        """Evaluate, and return the evaluation if it is the best so far."""
-        self._log_training()
-        evaluation = self._evaluate()
-        self._require(_losses_are_finite(evaluation.metrics))
-        is_best = self._best.consider(self.step, evaluation.metrics, self.best_by)
-        self.publish(evaluation.metrics, best=is_best)
-        self._evaluated_step = self.step
-        return evaluation if is_best else None
-
-    def _evaluate(self) -> Evaluation:
+    def _evaluate_untrained(self) -> None:
         self._show_progress("Evaluating")
-        return self.evaluate()
+        try:
+            self._before = self.evaluate().metrics
+        except EvaluationInterrupted:
+            raise Stopped from None
+        self._publish("eval", self._before)
 
     def _log_training(self) -> None:
         if self.step > self._logged_step:
-            figures = self.training_metrics(self.step - self._logged_step)
-            self._require(_losses_are_finite(figures))
+            metrics = self.training_metrics(self.step - self._logged_step)
+            self._require(_losses_are_finite(metrics))
             self._logged_step = self.step
-            self.publish(figures)
+            self._publish("train", metrics)
+
+    def _publish(self, split: str, metrics: dict[str, float], *, best: bool = False) -> None:
+        self.context.report.metrics(self.step, {"epoch": round(self.epoch, 4), **metrics}, best=best)
+        self._trackers.log(self.step, split, metrics, self.epoch)
 
     def _checkpoint(self, best: Evaluation | None, ending: bool) -> None:
         self._log_training()
@@ -178,7 +194,7 @@ class Course(ABC):
 
     def _require(self, is_finite: bool) -> None:
         if not is_finite:
-            raise Diverged(self.step, self.options.lr or 0)
+            raise Diverged(self.step, self.options.lr or 0, self.precision)
 
     def _show_progress(self, phase: str) -> None:
         left = self._throughput.seconds_left(self.step, self.total)
@@ -196,5 +212,5 @@ class Course(ABC):
         )
 
 
-def _losses_are_finite(figures: dict[str, float]) -> bool:
-    return all(math.isfinite(value) for name, value in figures.items() if name.endswith("loss"))
+def _losses_are_finite(metrics: dict[str, float]) -> bool:
+    return all(math.isfinite(value) for name, value in metrics.items() if name.endswith("loss"))

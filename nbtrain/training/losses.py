@@ -11,9 +11,12 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-IGNORED = -100
+from nbtrain.training.layout import IGNORED
+
 _CHUNK_LOGITS = 1 << 25
 _MEAN_ROWS = 2000
+# A sum over a chunk can pass fp16's largest number, and no loss scale would mend that: it is applied afterwards.
+_FP16_HEADROOM = 64
 
 
 def next_token_labels(ids: torch.Tensor, trained: torch.Tensor) -> torch.Tensor:
@@ -26,21 +29,29 @@ def next_token_labels(ids: torch.Tensor, trained: torch.Tensor) -> torch.Tensor:
 def summed_cross_entropy(
     hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, labels: torch.Tensor, smoothing: float = 0.0
 ) -> torch.Tensor:
-    """Of a vocabulary layer on rows of hidden states, each of which has a label."""
+    """Of a vocabulary layer on rows of hidden states. A row whose label is IGNORED counts for nothing."""
     return _SummedLoss.apply(hidden, weight, bias, labels, smoothing)
 
 
 class TokenScorer:
-    """Scores labels under one model. The methods take that model or a DDP or DeepSpeed wrapper of it."""
+    """Scores labels under one model. The methods take that model or a DDP or DeepSpeed wrapper of it.
+
+    `places` are from `Layout.with_places`. Without them the labels are searched here, which waits for the device.
+    """
 
     def __init__(self, model: Any, probe: dict[str, torch.Tensor] | None = None) -> None:
         self._head = model.get_output_embeddings()
         self.chunked = type(self._head) is torch.nn.Linear and self._head_gives_logits(model, probe)
 
     def summed_loss(
-        self, model: Any, inputs: dict[str, Any], labels: torch.Tensor, smoothing: float = 0.0
+        self,
+        model: Any,
+        inputs: dict[str, Any],
+        labels: torch.Tensor,
+        smoothing: float = 0.0,
+        places: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        _, chosen = _labelled(labels)
+        _, chosen = _labelled(labels, places)
         if not self.chunked:
             logits = chosen(model(**inputs).logits).float()
             return functional.cross_entropy(logits, chosen(labels), reduction="sum", label_smoothing=smoothing)
@@ -51,20 +62,27 @@ class TokenScorer:
             return model(**inputs).logits
 
     def log_probabilities(
-        self, model: Any, inputs: dict[str, Any], labels: torch.Tensor, temperature: float = 1.0
+        self,
+        model: Any,
+        inputs: dict[str, Any],
+        labels: torch.Tensor,
+        temperature: float = 1.0,
+        places: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Shaped like `labels`, with 0 where there is none: log-probability, entropy, and whether it is the top
         token.
         """
-        places, chosen = _labelled(labels)
+        places, chosen = _labelled(labels, places)
+        targets = chosen(labels).clamp(min=0)
         if self.chunked:
             head = self._head
             with self._head_as(
-                lambda hidden: _Scores.apply(chosen(hidden), head.weight, head.bias, chosen(labels), temperature)
+                lambda hidden: _Scores.apply(chosen(hidden), head.weight, head.bias, targets, temperature)
             ):
                 scores = model(**inputs).logits
         else:
-            scores = _scores(chosen(model(**inputs).logits).float() / temperature, chosen(labels))
+            scores = _scores(chosen(model(**inputs).logits).float() / temperature, targets)
+        scores = scores * (chosen(labels) != IGNORED)[:, None]
         spread = scores.new_zeros(labels.numel(), 3).index_copy(0, places, scores).view(*labels.shape, 3)
         return spread[..., 0], spread[..., 1].detach(), spread[..., 2].detach()
 
@@ -88,12 +106,12 @@ class TokenScorer:
         return bool(logits.shape == () and logits == marker)
 
 
-def _labelled(labels: torch.Tensor) -> tuple[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]]:
-    """Where the labels are, and a function that takes those places. Counting them makes the host wait for a GPU, so
-    it is done once, before the model has queued any work.
-    """
-    places = (labels != IGNORED).flatten().nonzero()[:, 0]
-    return places, lambda values: values.flatten(0, 1).index_select(0, places)
+def _labelled(
+    labels: torch.Tensor, places: torch.Tensor | None
+) -> tuple[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]]:
+    """Where the labels are, and a function that takes those places."""
+    found = (labels != IGNORED).flatten().nonzero()[:, 0] if places is None else places
+    return found, lambda values: values.flatten(0, 1).index_select(0, found)
 
 
 def _scores(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -125,22 +143,29 @@ class _Layer:
 
     def want_gradients(self, needed: tuple[bool, ...]) -> None:
         parts = (self.hidden, self.weight, self.bias)
+        dtype = torch.float32 if self.weight.dtype == torch.float16 else None
         self.gradients = [
-            torch.zeros_like(part) if need else None for part, need in zip(parts, needed[:3], strict=True)
+            torch.zeros_like(part, dtype=dtype) if need else None for part, need in zip(parts, needed[:3], strict=True)
         ]
 
     def logits(self, rows: slice) -> torch.Tensor:
         return functional.linear(self.hidden[rows], self.weight, self.bias).float()
 
-    def add_gradients(self, rows: slice, of_logits: torch.Tensor) -> None:
+    def add_gradients(self, rows: slice, of_logits: torch.Tensor, scales: torch.Tensor) -> None:
+        """Each row's scale is applied to the narrow side of the products, which saves a pass over the logits."""
         of_hidden, of_weight, of_bias = self.gradients
-        if of_bias is not None:
-            of_bias += of_logits.sum(0)
-        of_logits = of_logits.to(self.weight.dtype)
-        if of_hidden is not None:
-            of_hidden[rows] = of_logits @ self.weight
-        if of_weight is not None:
-            of_weight.addmm_(of_logits.T, self.hidden[rows])
+        dtype, scales = self.weight.dtype, scales.float()
+        with torch.autocast(self.weight.device.type, enabled=False):
+            if of_bias is not None:
+                of_bias += (scales.T @ of_logits)[0]
+            of_logits = of_logits.to(dtype)
+            if of_hidden is not None:
+                of_hidden[rows] = (of_logits @ self.weight) * scales
+            if of_weight is not None and dtype == torch.float16:
+                shrunk = (self.hidden[rows] * (scales / _FP16_HEADROOM)).to(dtype)
+                of_weight.add_(of_logits.T @ shrunk, alpha=_FP16_HEADROOM)
+            elif of_weight is not None:
+                of_weight.addmm_(of_logits.T, (self.hidden[rows] * scales).to(dtype))
 
 
 def _compute_dtype(weight: torch.Tensor) -> torch.dtype:
@@ -156,15 +181,15 @@ class _SummedLoss(torch.autograd.Function):
         layer = _Layer(hidden, weight, bias, _compute_dtype(weight))
         layer.want_gradients(ctx.needs_input_grad)
         total = hidden.new_zeros((), dtype=torch.float32)
+        counted, labels = labels != IGNORED, labels.clamp(min=0)
         for rows in _chunks(len(labels), len(weight)):
             log_p = layer.logits(rows).log_softmax(-1)
             own = (torch.arange(len(log_p), device=labels.device), labels[rows])
-            total -= (1 - smoothing) * log_p[own].sum()
-            if smoothing:
-                total -= smoothing * log_p.mean(-1).sum()
+            smoothed = log_p[own].lerp(log_p.mean(-1), smoothing) if smoothing else log_p[own]
+            total -= smoothed.where(counted[rows], 0).sum()
             of_logits = log_p.exp_().sub_(smoothing / len(weight)) if smoothing else log_p.exp_()
             of_logits[own] -= 1 - smoothing
-            layer.add_gradients(rows, of_logits)
+            layer.add_gradients(rows, of_logits, counted[rows, None])
         ctx.gradients = layer.gradients
         return total
 
@@ -196,5 +221,5 @@ class _Scores(torch.autograd.Function):
         for rows in _chunks(len(labels), len(weight)):
             of_logits = layer.logits(rows).div_(ctx.temperature).softmax(-1)
             of_logits[torch.arange(len(of_logits), device=labels.device), labels[rows]] -= 1
-            layer.add_gradients(rows, of_logits.mul_(of_scores[rows, :1] / -ctx.temperature))
+            layer.add_gradients(rows, of_logits, of_scores[rows, :1] / -ctx.temperature)
         return (*layer.gradients, None, None)

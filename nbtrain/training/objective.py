@@ -1,4 +1,4 @@
-"""What an engine supplies in order to be trained by the shared loop."""
+"""What a PyTorch engine supplies in order to be trained: batches, a summed loss and an evaluation."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from nbtrain.training.layout import AS_THEY_COME, Batch
 from nbtrain.training.progress import Evaluation
-
-Batch = dict[str, Any]
 
 
 class Objective(ABC):
@@ -20,26 +19,37 @@ class Objective(ABC):
     """Of the training rows, so that batches can hold rows of like length."""
     eval_rows: int
     best_by: str
-    memory: dict[str, Any]
+    state: dict[str, Any]
     """JSON that is saved in checkpoints and restored on resume."""
     batch_tokens: int | None = None
     """Set to size batches by tokens instead of by rows."""
     evaluation_effort: float = 1 / 3
     """The time to evaluate a row, over the time to train on one."""
-    passes = 1
+    updates_per_batch = 1
     """Optimiser steps on each step's rows."""
-    slower: tuple[list[Any], float] = ([], 1.0)
-    """Weights that learn at a share of the rate, and that share."""
+    lr_groups: tuple[tuple[list[Any], float], ...] = ()
+    """Weights that learn at a share of the rate, each list with its share."""
+    samples_from_model = False
+    """Whether batches come from `sample`. They then cannot be built early, and may be padded on the left."""
+    fast_paths: frozenset[str] = frozenset()
+    """Those of `torch_options.FAST_PATHS` that suit this objective. See `fast_paths.py` for what each asks of it."""
+
+    # These two are set by the loop.
+    layout = AS_THEY_COME
+    """How `batch` should arrange its tokens."""
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
-    """Set by the loop: the precision of training, for work outside `summed_loss` that must match it."""
+    """The precision of training, for work outside `summed_loss` that must match it."""
 
     @abstractmethod
     def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
-        """These training rows as tensors, and their weight: the loss of a step is divided by its total weight."""
+        """These training rows as tensors, and their weight: the loss of a step is divided by its total weight.
+
+        Whatever needs a count or a search belongs here, on the host, and not in `summed_loss`.
+        """
 
     @abstractmethod
     def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
-        """`model` is `self.model` inside any DDP or DeepSpeed wrapper."""
+        """`model` is `self.model` inside any DDP or DeepSpeed wrapper. This must not change `batch`."""
 
     @abstractmethod
     def evaluate(self, step: int) -> Evaluation:
@@ -52,14 +62,14 @@ class Objective(ABC):
     def save_for_resume(self, folder: Path) -> None:  # noqa: B027 - optional
         """Write whatever training needs that `save` does not keep. Called on the first rank."""
 
-    def begin_step(self, parts: list[np.ndarray]) -> None:  # noqa: B027 - optional
-        """Called before a step's first pass, with the rows of each of this rank's batches."""
+    def sample(self, parts: list[np.ndarray]) -> None:  # noqa: B027 - optional
+        """Called in evaluation mode before a step's first update, with the rows of each of this rank's batches."""
 
     def after_step(self, step: int, total: int) -> None:  # noqa: B027 - optional
-        """Called after a step's last pass."""
+        """Called after a step's last update."""
 
-    def figures(self) -> dict[str, float]:
-        """Training figures besides the loss, since they were last asked for. Called on every rank."""
+    def metrics(self) -> dict[str, float]:
+        """Training metrics besides the loss, since they were last asked for. Called on every rank."""
         return {}
 
     def named(self, metrics: dict[str, Any]) -> dict[str, Any]:
@@ -68,11 +78,13 @@ class Objective(ABC):
 
 
 def on_device(batch: Batch, device: torch.device) -> Batch:
-    """From pinned memory, a copy to a GPU does not make the host wait."""
+    """From pinned memory, a copy to a GPU does not make the host wait.
+
+    Only CUDA keeps the source alive until such a copy is done. On MPS it could be freed first.
+    """
 
     def moved(tensor: torch.Tensor) -> torch.Tensor:
-        return (tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor).to(
-            device, non_blocking=True
-        )
+        is_upload = device.type == "cuda" and tensor.is_cpu
+        return tensor.pin_memory().to(device, non_blocking=True) if is_upload else tensor.to(device)
 
     return {name: moved(value) if torch.is_tensor(value) else value for name, value in batch.items()}

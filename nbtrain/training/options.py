@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.option_types import Duration, Integer, Number, OptionType, Switch, Text
+from nbtrain.core.option_types import Duration, Integer, Names, Number, OptionType, Switch, Text
 from nbtrain.core.options import option
 from nbtrain.data.sources import Data, DataOrFraction, ReadHints, Source
 from nbtrain.data.splits import hold_out
@@ -157,9 +157,25 @@ class Options:
         300.0, Duration(), "Seconds, or a time, between checkpoints.", group="Placement", identifies=False
     )
 
+    report_to: list[str] | None = option(
+        None,
+        Names("TRACKER"),
+        "Also log the curves to tensorboard, wandb, mlflow or another tracker.",
+        group="Run",
+        identifies=False,
+    )
+
     @property
     def read_hints(self) -> ReadHints:
         return ReadHints(self.encoding, self.sep, self.header)
+
+    def setting(self, name: str, default: Any = None) -> Any:
+        """A value that was given with --trainer-arg, in an engine that has that flag."""
+        return default
+
+    def ignored_settings(self) -> list[str]:
+        """A warning for each thing that was asked for and has no effect."""
+        return []
 
     @property
     def split_column(self) -> str | None:

@@ -1,10 +1,9 @@
-"""The bookkeeping of any training loop: when to evaluate, which model is best, how fast it goes."""
+"""The bookkeeping of any training loop: which model is best, and how fast it goes."""
 
 import math
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from fractions import Fraction
 from typing import Any
 
 import pandas as pd
@@ -15,11 +14,14 @@ LOWER_IS_BETTER = {"loss", "logloss", "perplexity", "rmse", "mae"}
 
 
 class Diverged(InputError):
-    def __init__(self, step: int, lr: float) -> None:
+    def __init__(self, step: int, lr: float, precision: str) -> None:
+        overflow = " Some models overflow in fp16, which run.resume(precision='fp32') rules out." * (
+            precision == "fp16"
+        )
         super().__init__(
             f"The loss or the weights stopped being finite by step {step:,}. The last good checkpoint is kept. "
             f"Go on with a lower learning rate, as in run.resume(lr={lr / 10:.2g}), "
-            "or check the data for extreme values."
+            f"or check the data for extreme values.{overflow}"
         )
 
 
@@ -80,26 +82,6 @@ def choose_metric(given: str | None, available: tuple[str, ...]) -> str:
             f"--best-by {given} is not a metric here.{did_you_mean(name, available)} Choose from {listing(available)}."
         )
     return name
-
-
-def evaluation_interval(
-    total_steps: int, steps_per_epoch: int, evaluation_cost: float, longest: int = 1000
-) -> Fraction:
-    """Steps between evaluations: about ten a run, for at most about a seventh of its time, and at epochs' ends.
-
-    `evaluation_cost` is the number of training steps that take as long as one evaluation.
-    """
-    wanted = max(7 * evaluation_cost, min(total_steps / 10, longest), 1)
-    if wanted < steps_per_epoch:
-        return Fraction(steps_per_epoch, round(steps_per_epoch / wanted))
-    return Fraction(
-        steps_per_epoch
-        * max(math.ceil(total_steps / steps_per_epoch / 30), int(min(wanted, total_steps / 8) / steps_per_epoch))
-    )
-
-
-def logging_interval(total_steps: int) -> int:
-    return min(max(total_steps // 200, 1), 50)
 
 
 class Throughput:

@@ -31,6 +31,11 @@ class TorchRanks(Ranks):
         dist.all_gather_object(values, value, group=self._group)
         return values
 
+    def total(self, value: float) -> float:
+        box = torch.tensor([value], dtype=torch.float64)
+        dist.all_reduce(box, group=self._group)
+        return float(box)
+
     def barrier(self) -> None:
         dist.barrier(group=self._group)
 

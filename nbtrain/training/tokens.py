@@ -77,8 +77,8 @@ class Blocks:
         return np.concatenate([*pieces, self._after])
 
 
-def padded(rows: list[Any], fill: int, *, left: bool = False) -> np.ndarray:
-    width = max(max(map(len, rows)), 1)
+def padded(rows: list[Any], fill: int, *, left: bool = False, width: int = 1) -> np.ndarray:
+    width = max(max(map(len, rows)), width)
     batch = np.full((len(rows), width), fill, dtype=np.int64)
     for line, row in zip(batch, rows, strict=True):
         start = width - len(row) if left else 0

@@ -1,6 +1,5 @@
-"""The options of engines that train through transformers' Trainer."""
+"""The options of the engines that train with PyTorch."""
 
-import importlib.util
 import json
 import re
 from collections.abc import Mapping
@@ -8,57 +7,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from nbtrain.core.errors import InputError, did_you_mean
-from nbtrain.core.option_types import Choice, Integer, Names, Number, OptionType, Settings, Switch
-from nbtrain.core.options import option
+from nbtrain.core.errors import InputError
+from nbtrain.core.option_types import Choice, Integer, Names, Number, OptionType, Switch, Text
+from nbtrain.core.options import flag_of, option
 from nbtrain.training.options import Model, Options
+from nbtrain.training.trainer_args import FLAGS, HONOURED, TrainerSettings
 
-_SECRET = re.compile(r"(^|_)(token|secret|password|credentials?|api_?key|key)$", re.IGNORECASE)
-_OWNED = {
-    r"learning_rate": "Use --lr.",
-    r"num_train_epochs": "Use --epochs.",
-    r"max_steps": "Use --max-steps.",
-    r"per_device_\w+|auto_find_batch_size": "Use --batch-size.",
-    r"gradient_accumulation_steps": "Use --grad-accum.",
-    r"warmup_\w+": "Use --warmup.",
-    r"weight_decay": "Use --weight-decay.",
-    r"lr_scheduler_\w+": "Use --schedule.",
-    r"seed|data_seed": "Use --seed.",
-    r"[bf][fp]16\w*": "Use --precision.",
-    r"(gradient|activation)_checkpointing": "Use --gradient-checkpointing.",
-    r"use_cpu|local_rank|ddp_backend|fsdp\w*|parallelism_config|deepspeed": "Use --device, --procs or --deepspeed.",
-    r"eval_\w+|do_\w+|\w*_metrics|prediction_loss_only": "Use --eval and --eval-every.",
-    r"metric_for_best_model|greater_is_better|load_best_model_at_end": "Use --best-by.",
-    r"output_dir|save_\w+|resume_from_checkpoint|\w+_checkpoint|ignore_data_skip": "Use --checkpoint-every.",
-    r"push_to_hub\w*|hub_\w+": "Use run.export(path), then upload that folder.",
-    r"report_to": "Use --report-to.",
-    r"logging_\w+|disable_tqdm": "Everything is logged to run.history.",
-    r"dataloader_\w+|\w+_sampling_strategy|group_by_length|remove_unused\w+|average_tokens\w+": "Leave it out.",
-}
+FAST_PATHS = ("first-token", "packed", "layers", "graphs", "used-rows")
+"""In the order in which they are tried. Those that are checked on trial rows come first."""
 
 
-class TrainerSettings(Settings):
-    def convert(self, value: Any) -> dict[str, Any]:
-        settings = super().convert(value)
-        for key in settings:
-            if _SECRET.search(key):
-                raise ValueError(
-                    f"{key} is a secret, and options are saved in the run's folder. Set HF_TOKEN or the like instead."
-                )
-            for pattern, advice in _OWNED.items():
-                if re.fullmatch(pattern, key):
-                    raise ValueError(f"cannot set {key}, which nbtrain manages. {advice}")
-            if (known := _trainer_fields()) and key not in known:
-                raise ValueError(f"{key} is not a field of TrainingArguments.{did_you_mean(key, known)}")
-        return settings
+class Compile(Names):
+    """auto, on or off, or some fast paths by name."""
 
+    def convert(self, value: Any) -> Any:
+        if isinstance(value, bool):
+            return "on" if value else "off"
+        names = [name.strip().lower() for name in super().convert(value)]
+        if names not in (["auto"], ["on"], ["off"]) and not (names and set(names) <= set(FAST_PATHS)):
+            raise ValueError(f"is auto, on, off, or some of {', '.join(FAST_PATHS)}; not {value!r}.")
+        return ",".join(names)
 
-def _trainer_fields() -> list[str]:
-    """Read from the source, because importing TrainingArguments would import torch."""
-    spec = importlib.util.find_spec("transformers")
-    if not spec or not spec.origin or not (path := Path(spec.origin).with_name("training_args.py")).exists():
-        return []
-    return re.findall(r"^    ([a-z]\w*): .* = ", path.read_text(encoding="utf-8"), re.MULTILINE)
+    def suggestions(self) -> tuple[str, ...]:
+        return ("auto", "on", "off")
 
 
 class DeepSpeed(OptionType):
@@ -84,7 +55,7 @@ class DeepSpeed(OptionType):
 
 @dataclass(frozen=True, kw_only=True)
 class TorchOptions(Options):
-    adam_beta2: ClassVar[float] = 0.999
+    default_beta2: ClassVar[float] = 0.999
 
     warmup: float = option(
         0.06,
@@ -109,20 +80,45 @@ class TorchOptions(Options):
         aliases=("gradient_accumulation_steps",),
         changeable=True,
     )
-    trainer_arg: dict[str, Any] | None = option(
-        None, TrainerSettings(), "Another field of TrainingArguments, such as max_grad_norm=0.5.", group="Training"
-    )
-    report_to: list[str] | None = option(
+    optimizer: str | None = option(
         None,
-        Names("TRACKER"),
-        "Also log to tensorboard, wandb, mlflow or another tracker that Trainer knows.",
-        group="Run",
+        Text("NAME"),
+        "An optimiser by its name in transformers, such as adafactor or adamw_8bit. Default: AdamW.",
+        group="Training",
+        aliases=("optim",),
+    )
+    max_grad_norm: float | None = option(
+        None, Number(min=0), "Clip the gradient to this norm; 0 never does. Default: 1.", group="Training"
+    )
+    adam_beta1: float | None = option(None, Number(min=0, max=0.9999), "Default: 0.9.", group="Training")
+    adam_beta2: float | None = option(
+        None, Number(min=0, max=0.99999), "Default: 0.999, or 0.98 for a translator.", group="Training"
+    )
+    adam_epsilon: float | None = option(None, Number(above=0), "Default: 1e-8.", group="Training")
+    neftune: float | None = option(
+        None,
+        Number(above=0),
+        "Add NEFTune noise of this strength, such as 5, to the embeddings.",
+        group="Training",
+        aliases=("neftune_noise_alpha",),
+    )
+    trainer_arg: dict[str, Any] | None = option(
+        None,
+        TrainerSettings(),
+        "A rarer setting by its name in TrainingArguments, such as tf32=true. One that has no effect gets a warning.",
+        group="Training",
+    )
+    compile: str = option(
+        "auto",
+        Compile("auto|on|off"),
+        f"Fast paths of the step. auto uses the proven ones, and on all that apply: {', '.join(FAST_PATHS)}.",
+        group="Placement",
         identifies=False,
     )
     precision: str = option(
         "auto",
         Choice("auto", "fp32", "bf16", "fp16"),
-        "Arithmetic in training. auto is bf16 where the hardware has it (on a CPU, for models of over 1M parameters).",
+        "Arithmetic in training. auto is bf16 where the hardware has it and gains from it, and fp16 on older GPUs.",
         group="Placement",
         identifies=False,
     )
@@ -136,6 +132,73 @@ class TorchOptions(Options):
         group="Placement",
         identifies=False,
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key, name in FLAGS.items():
+            if key in (self.trainer_arg or {}) and getattr(self, name) is not None:
+                raise InputError(f"{flag_of(name)} and --trainer-arg {key} are the same setting. Keep one.")
+
+    def setting(self, name: str, default: Any = None) -> Any:
+        """The value of a key of --trainer-arg, or of the flag that stands for it."""
+        flagged = getattr(self, FLAGS[name]) if name in FLAGS else None
+        value = (self.trainer_arg or {}).get(name, flagged)
+        return default if value is None else value
+
+    @property
+    def betas(self) -> tuple[float, float]:
+        return self.setting("adam_beta1", 0.9), self.setting("adam_beta2", self.default_beta2)
+
+    @property
+    def uses_adamw(self) -> bool:
+        return self.setting("optim", "adamw") in ("adamw", "adamw_torch", "adamw_torch_fused")
+
+    @property
+    def compiles_whole_model(self) -> bool:
+        return any(self.setting(f"torch_compile{part}") for part in ("", "_backend", "_mode"))
+
+    @property
+    def accumulation_settings(self) -> dict[str, Any]:
+        given = self.setting("accelerator_config", {})
+        config = given if isinstance(given, Mapping) else json.loads(Path(given).read_text())
+        return dict(config.get("gradient_accumulation_kwargs") or {})
+
+    @property
+    def micro_batches(self) -> int:
+        """The forward passes of a step on each rank."""
+        return int(self.accumulation_settings.get("num_steps", self.grad_accum))
+
+    def ignored_settings(self) -> list[str]:
+        given = [*(self.trainer_arg or {}), *(key for key, name in FLAGS.items() if getattr(self, name) is not None)]
+        return [
+            (f"--trainer-arg {key}" if key in (self.trainer_arg or {}) else flag_of(FLAGS[key]))
+            + f" has no effect: {why}"
+            for key in given
+            if (why := self.why_ignored(key))
+        ]
+
+    def why_ignored(self, key: str) -> str | None:
+        """A sentence, if this key of --trainer-arg changes nothing in this run."""
+        optimizer, alone = self.setting("optim", "adamw"), self.procs == 1 and not self.hosts
+        if key == "label_smoothing_factor":
+            return "use --label-smoothing."
+        if key not in HONOURED:
+            return "nothing in nbtrain's training loop reads it."
+        if key.startswith("adam_") and re.search("sgd|adagrad|adafactor|rmsprop|lomo", optimizer):
+            return f"the optimiser is {optimizer}."
+        if key.startswith("optim_") and self.uses_adamw:
+            return "it is for another --optimizer than AdamW."
+        if (key.startswith("ddp_") and (alone or self.deepspeed)) or (key == "log_level_replica" and alone):
+            return "it is for several processes under DDP."
+        if key.endswith("checkpointing_kwargs") and not self.gradient_checkpointing:
+            return "it needs --gradient-checkpointing."
+        if key == "liger_kernel_config" and not self.setting("use_liger_kernel"):
+            return "it needs use_liger_kernel=true."
+        if key.startswith(("run_name", "project", "trackio_")) and not self.report_to:
+            return "it needs --report-to."
+        if key == "accelerator_config" and not self.accumulation_settings:
+            return "only its gradient_accumulation_kwargs are read."
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,6 +221,9 @@ class PretrainedOptions(TorchOptions):
         None, Integer(metavar="RANK"), "Train low-rank adapters only. The result is merged.", group="Model"
     )
     trust_remote_code: bool = option(False, Switch(), "Allow the model's own Python code to run.", group="Model")
+    label_smoothing: float | None = option(
+        None, Number(min=0, max=0.9), "Label smoothing, where the loss is a cross-entropy.", group="Training"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -98,7 +98,7 @@ class NmtOptions(TorchOptions):
         1.0, Number(min=0), 'The most BLEU that the variant "smallest" may lose.', group="Compression"
     )
 
-    adam_beta2: ClassVar[float] = 0.98
+    default_beta2: ClassVar[float] = 0.98
     deepspeed: None = None  # Compression needs whole weights, and these models fit one device.
 
     def __post_init__(self) -> None:

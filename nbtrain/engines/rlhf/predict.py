@@ -15,7 +15,7 @@ from nbtrain.engines.base import Predictor
 from nbtrain.engines.rlhf.data.dialogue import Dialogue, Encoded
 from nbtrain.engines.rlhf.data.records import Record, Shape, Turn, as_prompt, read_records, recognise
 from nbtrain.engines.rlhf.data.splits import usable
-from nbtrain.engines.rlhf.model.scoring import model_inputs, pack
+from nbtrain.engines.rlhf.model.scoring import pack
 from nbtrain.engines.rlhf.setup import load_actor, save
 from nbtrain.engines.rlhf.train import sft
 from nbtrain.engines.rlhf.train.pairs import Pairs, accuracy
@@ -24,6 +24,7 @@ from nbtrain.models import loading
 from nbtrain.models.generation import Generator, checked_settings
 from nbtrain.models.notes import read_notes
 from nbtrain.training.batching import batches_by_tokens
+from nbtrain.training.layout import model_inputs
 from nbtrain.training.losses import TokenScorer
 from nbtrain.training.objective import on_device
 from nbtrain.training.progress import Evaluation

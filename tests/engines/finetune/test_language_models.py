@@ -11,7 +11,8 @@ from nbtrain import InputError
 from nbtrain.data import samples
 from nbtrain.data.sources import to_source
 from nbtrain.training import losses
-from nbtrain.training.losses import IGNORED, TokenScorer
+from nbtrain.training.layout import IGNORED
+from nbtrain.training.losses import TokenScorer
 from nbtrain.training.tokens import Blocks, Tokens, cached_tokens
 
 FABLES = samples.make("fables")

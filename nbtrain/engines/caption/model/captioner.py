@@ -21,7 +21,7 @@ from nbtrain.engines.caption.model.search import Decoding, search
 from nbtrain.engines.caption.options import VOCABULARY
 from nbtrain.models.attention import attention_example
 from nbtrain.models.notes import read_notes, write_notes
-from nbtrain.training.losses import IGNORED
+from nbtrain.training.layout import IGNORED
 from nbtrain.training.tokens import padded
 
 ENCODER, _DECODER, _OWN_CLASS = "encoder.safetensors", "decoder.safetensors", "decoder.pickle"

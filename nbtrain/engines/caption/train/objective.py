@@ -1,4 +1,4 @@
-"""Captioning as a job for the shared loop, with the views that it reports."""
+"""Captioning as an objective for the training loop, with the views that it reports."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -18,8 +18,8 @@ from nbtrain.engines.caption.evaluation import evaluate_outputs, scorer_of
 from nbtrain.engines.caption.model.captioner import Captioner
 from nbtrain.engines.caption.options import CaptionOptions
 from nbtrain.training.context import Context
-from nbtrain.training.losses import IGNORED
-from nbtrain.training.objective import Batch, Objective
+from nbtrain.training.layout import IGNORED, Batch
+from nbtrain.training.objective import Objective
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.projection import project
 from nbtrain.training.ranks import map_rows
@@ -72,7 +72,10 @@ class CaptionObjective(Objective):
         )
         self._image_of = np.repeat(np.arange(len(train.captioned)), train.captioned["captions"].map(len))
         self.lengths, self._scorer = self._captions.lengths, scorer_of(held.captioned)
-        self.slower = (list(captioner.encoder.parameters()), _ENCODER_RATE)
+        self.lr_groups = ((list(captioner.encoder.parameters()), _ENCODER_RATE),)
+        # An encoder's batch norm has side effects, and nothing is known of a user's own decoder.
+        if train.cached and captioner.spec.decoder != "own":
+            self.fast_paths = frozenset({"graphs"})
         self._shown = sample_positions(self.eval_rows, _GALLERY, options.seed)
         self._shown_images = held.load(self._shown, captioner.encoder.spec.size)
 
@@ -82,7 +85,8 @@ class CaptionObjective(Objective):
             seen = {"features": self.train.features(images, self.model)}
         else:
             seen = {"pixels": encoder.pixels(self.train.load(images, encoder.spec.size), augment=self.options.augment)}
-        labels = torch.from_numpy(padded([self._captions.row(row) for row in rows], IGNORED))
+        width = self.layout.size(int(self.lengths[rows].max()), self.options.max_length + 1)
+        labels = torch.from_numpy(padded([self._captions.row(row) for row in rows], IGNORED, width=width))
         return seen | {"labels": labels}, float(self.lengths[rows].sum())
 
     def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
@@ -147,7 +151,7 @@ class CaptionObjective(Objective):
 
     def _report_map(self, step: int, vectors: tuple[np.ndarray, ...], ciders: np.ndarray) -> None:
         rows, report = sample_positions(self.eval_rows, _MAP_POINTS, self.options.seed), self.context.report
-        if "points" not in self.memory:
+        if "points" not in self.state:
             points = {
                 "rows": rows,
                 "texts": [shortened(several[0], 160) for several in self.held.captioned["captions"].iloc[rows]],
@@ -158,11 +162,11 @@ class CaptionObjective(Objective):
                 ],
                 "meaning": "CIDEr",
             }
-            self.memory["points"] = report.document(points)
-        previous = self.memory.get("places")
+            self.state["points"] = report.document(points)
+        previous = self.state.get("places")
         places = project(np.stack([vectors[row] for row in rows]), previous and np.array(previous))
-        self.memory["places"] = places.round(2).tolist()
-        report.embeddings(step, self.memory["points"], places, ciders[rows].round(2))
+        self.state["places"] = places.round(2).tolist()
+        report.embeddings(step, self.state["points"], places, ciders[rows].round(2))
 
 
 def collapse_warning(predictions: pd.DataFrame) -> str | None:

@@ -8,14 +8,15 @@ from transformers import AutoModelForSequenceClassification
 
 from nbtrain.data.labels import UNKNOWN
 from nbtrain.engines.finetune.model.task import SHOWN_ROWS, Examples, Task, with_row_names
+from nbtrain.training.layout import Batch, model_inputs
 from nbtrain.training.metrics import classification_metrics, confusion_table
-from nbtrain.training.objective import Batch
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.reporter import Reporter, panel_table
 
 
 class Classify(Task):
     auto_class = AutoModelForSequenceClassification
+    fast_paths = ("first-token",)
 
     def configure(self, config: Any) -> None:
         super().configure(config)
@@ -27,14 +28,15 @@ class Classify(Task):
 
     def batch(self, examples: Examples, rows: np.ndarray, salt: Sequence[int]) -> tuple[Batch, float]:
         labels = examples.targets[rows]
-        weight = len(rows) if self.class_weights is None else self.class_weights[labels].sum()
-        return self.inputs(examples, rows) | {"labels": torch.from_numpy(labels)}, float(weight)
+        batch = self.inputs(examples, rows) | {"labels": torch.from_numpy(labels)}
+        if self.class_weights is None:
+            return batch, len(rows)
+        return batch | {"class_weights": torch.from_numpy(self.class_weights).float()}, self.class_weights[labels].sum()
 
-    def summed_loss(self, model: Any, inputs: Batch, labels: torch.Tensor) -> torch.Tensor:
-        logits = model(**inputs).logits.float()
-        weights = None if self.class_weights is None else logits.new_tensor(self.class_weights)
+    def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
+        logits = model(**model_inputs(batch)).logits.float()
         return torch.nn.functional.cross_entropy(
-            logits, labels, weights, reduction="sum", label_smoothing=self.label_smoothing
+            logits, batch["labels"], batch.get("class_weights"), reduction="sum", label_smoothing=self.label_smoothing
         )
 
     def infer(self, examples: Examples, rows: np.ndarray) -> Sequence[Any]:

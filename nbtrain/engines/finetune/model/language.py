@@ -14,8 +14,9 @@ from nbtrain.data.values import as_texts
 from nbtrain.engines.finetune.model.task import Examples, Task
 from nbtrain.models.generation import Generator
 from nbtrain.models.loading import length_limit, without_wrapper
-from nbtrain.training.losses import IGNORED, TokenScorer, next_token_labels
-from nbtrain.training.objective import Batch, on_device
+from nbtrain.training.layout import IGNORED, Batch, model_inputs
+from nbtrain.training.losses import TokenScorer, next_token_labels
+from nbtrain.training.objective import on_device
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.reporter import Reporter, panel_table
 from nbtrain.training.tokens import Blocks, Encoded, Rows, padded
@@ -27,6 +28,7 @@ _SHOWN_PROMPTS = 3
 class Language(Task):
     """What causal and masked language models share. Their rows are blocks of a corpus, or its lines."""
 
+    predicts_tokens = True
     prompts: Sequence[str] = ()
 
     def attach(self, model: Any) -> None:
@@ -68,8 +70,10 @@ class Language(Task):
         ]
         return Examples(examples.tokens, pd.DataFrame({"text": texts}))
 
-    def summed_loss(self, model: Any, inputs: Batch, labels: torch.Tensor) -> torch.Tensor:
-        return self.scorer.summed_loss(model, inputs, labels, self.label_smoothing)
+    def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
+        return self.scorer.summed_loss(
+            model, model_inputs(batch), batch["labels"], self.label_smoothing, batch["places"]
+        )
 
     def infer(self, examples: Examples, rows: np.ndarray) -> Sequence[Any]:
         """Per row: summed loss, tokens scored, and how many of them were the model's first choice."""
@@ -119,6 +123,7 @@ class Language(Task):
 
 class CausalLanguage(Language):
     auto_class = AutoModelForCausalLM
+    fast_paths = ("packed",)
 
     def configure(self, config: Any) -> None:
         # transformers would build BERT as a "causal" model that sees the token it is to predict.

@@ -17,8 +17,8 @@ from nbtrain.engines.finetune.data.entities import (
     split_words,
 )
 from nbtrain.engines.finetune.model.task import SHOWN_ROWS, Examples, Task, with_row_names
-from nbtrain.training.losses import IGNORED
-from nbtrain.training.objective import Batch, on_device
+from nbtrain.training.layout import IGNORED, Batch, model_inputs
+from nbtrain.training.objective import on_device
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.reporter import Reporter, panel_table
 from nbtrain.training.tokens import Encoded, padded
@@ -70,10 +70,10 @@ class Ner(Task):
         """With one more at the end, which is where the tokens that begin no word (-1) look."""
         return np.array([*(self.model.config.label2id.get(tag, IGNORED) for tag in tags), IGNORED])
 
-    def summed_loss(self, model: Any, inputs: Batch, labels: torch.Tensor) -> torch.Tensor:
-        logits = model(**inputs).logits.float().flatten(0, 1)
+    def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
+        logits = model(**model_inputs(batch)).logits.float().flatten(0, 1)
         return torch.nn.functional.cross_entropy(
-            logits, labels.flatten(), reduction="sum", label_smoothing=self.label_smoothing
+            logits, batch["labels"].flatten(), reduction="sum", label_smoothing=self.label_smoothing
         )
 
     def infer(self, examples: Examples, rows: np.ndarray) -> Sequence[Any]:

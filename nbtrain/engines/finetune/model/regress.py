@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification
 from nbtrain.core.text import figure
 from nbtrain.engines.finetune.data.rows import numbers_of
 from nbtrain.engines.finetune.model.task import SHOWN_ROWS, Examples, Task, with_row_names
-from nbtrain.training.objective import Batch
+from nbtrain.training.layout import Batch, model_inputs
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.reporter import Reporter, panel_table
 
@@ -20,6 +20,7 @@ class Regress(Task):
     """Trains on standardised targets, so that one learning rate suits stars and house prices alike."""
 
     auto_class = AutoModelForSequenceClassification
+    fast_paths = ("first-token",)
 
     def configure(self, config: Any) -> None:
         config.id2label, config.label2id = {0: self.spec.label}, {self.spec.label: 0}
@@ -33,8 +34,8 @@ class Regress(Task):
         standard = (examples.targets[rows] - self.spec.target_mean) / self.spec.target_spread
         return self.inputs(examples, rows) | {"labels": torch.from_numpy(standard).float()}, len(rows)
 
-    def summed_loss(self, model: Any, inputs: Batch, labels: torch.Tensor) -> torch.Tensor:
-        return (model(**inputs).logits[:, 0].float() - labels).square().sum()
+    def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
+        return (model(**model_inputs(batch)).logits[:, 0].float() - batch["labels"]).square().sum()
 
     def infer(self, examples: Examples, rows: np.ndarray) -> Sequence[Any]:
         output, vectors = self.forward(examples, rows)

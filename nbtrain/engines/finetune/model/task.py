@@ -12,7 +12,8 @@ import torch
 from nbtrain.data.values import as_texts
 from nbtrain.engines.finetune.data.spec import Spec
 from nbtrain.training.batching import batches_by_tokens
-from nbtrain.training.objective import Batch, on_device
+from nbtrain.training.layout import Batch
+from nbtrain.training.objective import on_device
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.reporter import Reporter
 from nbtrain.training.tokens import Encoded, Rows, Tokens, padded
@@ -35,6 +36,10 @@ class Examples:
 class Task(ABC):
     auto_class: ClassVar[Any]
     tokenizer_settings: ClassVar[dict[str, Any]] = {}
+    fast_paths: ClassVar[tuple[str, ...]] = ()
+    """Besides those that suit every task."""
+    predicts_tokens: ClassVar[bool] = False
+    """Whether the head is a vocabulary layer, which is applied only at a batch's `places`."""
 
     def __init__(self, spec: Spec, tokenizer: Any) -> None:
         self.spec, self.tokenizer = spec, tokenizer
@@ -89,7 +94,7 @@ class Task(ABC):
         """The inputs with their `labels`, and the batch's weight. `salt` seeds anything random."""
 
     @abstractmethod
-    def summed_loss(self, model: Any, inputs: Batch, labels: torch.Tensor) -> torch.Tensor: ...
+    def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor: ...
 
     @abstractmethod
     def infer(self, examples: Examples, rows: np.ndarray) -> Sequence[Any]:

@@ -1,4 +1,4 @@
-"""Fine-tuning as a job for the shared loop, with the views that it reports at each evaluation."""
+"""Fine-tuning as an objective for the training loop, with the views that it reports at each evaluation."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ from nbtrain.engines.finetune.model.task import Examples, Task
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.models.attention import most_tokens, self_attention
 from nbtrain.training.context import Context
-from nbtrain.training.objective import Batch, Objective
+from nbtrain.training.layout import Batch
+from nbtrain.training.objective import Objective
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.projection import MOST_POINTS, project
 from nbtrain.training.ranks import map_rows
@@ -26,14 +27,16 @@ class FinetuneObjective(Objective):
         assert options.best_by
         self.task, self.train, self.held, self.context, self.seed = task, train, held, context, options.seed
         self.model, self.lengths, self.best_by = task.model, train.tokens.lengths, options.best_by
-        self.eval_rows = len(held.tokens.lengths)
+        self.eval_rows, self._longest = len(held.tokens.lengths), int(self.lengths.max())
+        self.fast_paths = frozenset({"used-rows", "layers", "graphs", *task.fast_paths})
 
     def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
-        return self.task.batch(self.train, rows, (self.seed, step + 1))
+        batch, weight = self.task.batch(self.train, rows, (self.seed, step + 1))
+        batch = self.layout.arrange(batch, self.task.tokenizer.pad_token_id, self._longest)
+        return (self.layout.with_places(batch) if self.task.predicts_tokens else batch), weight
 
     def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
-        labels = batch.pop("labels")
-        return self.task.summed_loss(model, batch, labels)
+        return self.task.summed_loss(model, batch)
 
     def evaluate(self, step: int) -> Evaluation:
         task, held, report = self.task, self.held, self.context.report
@@ -66,11 +69,11 @@ class FinetuneObjective(Objective):
 
     def _report_map(self, step: int, colours: dict[str, Any], outputs: list[Any]) -> None:
         rows = sample_positions(len(outputs), MOST_POINTS, self.seed)
-        if "points" not in self.memory:
+        if "points" not in self.state:
             texts = self.held.frame[self.task.spec.text].iloc[rows].to_numpy().tolist()
             points = {"rows": rows, "texts": [shortened(" | ".join(map(str, row)), 160) for row in texts]}
-            self.memory["points"] = self.context.report.document(points | colours | {"values": colours["values"][rows]})
-        previous = self.memory.get("places")
+            self.state["points"] = self.context.report.document(points | colours | {"values": colours["values"][rows]})
+        previous = self.state.get("places")
         places = project(np.stack([outputs[row][1] for row in rows]), previous and np.array(previous))
-        self.memory["places"] = places.round(2).tolist()
-        self.context.report.embeddings(step, self.memory["points"], places)
+        self.state["places"] = places.round(2).tolist()
+        self.context.report.embeddings(step, self.state["points"], places)

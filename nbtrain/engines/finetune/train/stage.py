@@ -44,7 +44,7 @@ def run(options: FinetuneOptions, split: Split | None, context: Context) -> Metr
         tokenizer,
     )
     task.configure(config)
-    task.label_smoothing = (options.trainer_arg or {}).get("label_smoothing_factor", 0.0)
+    task.label_smoothing = options.label_smoothing or options.setting("label_smoothing_factor", 0.0)
 
     if isinstance(task, Language):
         task.prompts = options.prompts or ()

@@ -83,7 +83,7 @@ def train_base(options: NmtOptions, split: Split, context: Context) -> Metrics:
         if last := context.checkpoints.last():
             objective.restore(last.path / "resume")
         best = fit(objective, options, context, device).best
-        step, places = getattr(context.checkpoints.last(), "step", 0), objective.memory.get("places")
+        step, places = getattr(context.checkpoints.last(), "step", 0), objective.state.get("places")
     if not context.is_main:
         return {}
     if trains:

@@ -20,8 +20,9 @@ from nbtrain.engines.nmt_compress.options import NmtOptions
 from nbtrain.engines.nmt_compress.recipes import Recipe
 from nbtrain.engines.nmt_compress.views import Views
 from nbtrain.training.context import Context
-from nbtrain.training.losses import IGNORED, summed_cross_entropy
-from nbtrain.training.objective import Batch, Objective, on_device
+from nbtrain.training.layout import AS_THEY_COME, IGNORED, Batch, Layout
+from nbtrain.training.losses import summed_cross_entropy
+from nbtrain.training.objective import Objective, on_device
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import map_rows
 from nbtrain.training.tokens import Rows, padded
@@ -48,37 +49,45 @@ class Learner(torch.nn.Module):
         model, mask, labels = self.model, batch["attention_mask"], batch["labels"]
         encoded = model.get_encoder()(input_ids=batch["input_ids"], attention_mask=mask)[0]
         hidden = model.get_decoder()(
-            input_ids=batch["before"], encoder_hidden_states=encoded, encoder_attention_mask=mask, use_cache=False
+            input_ids=batch["before"],
+            attention_mask=batch["target_mask"],
+            encoder_hidden_states=encoded,
+            encoder_attention_mask=mask,
+            use_cache=False,
         )[0]
         bias = getattr(model, "final_logits_bias", None)
         return summed_cross_entropy(
             hidden.flatten(0, 1).index_select(0, batch["places"]) * self._scale,
             model.lm_head.weight[: self._rows],
             None if bias is None else bias[0, : self._rows],
-            labels,
+            labels.flatten().index_select(0, batch["places"]),
             smoothing,
         )
 
-    def activation_checkpointing_enable(self, *arguments: Any, **settings: Any) -> None:
-        self.model.activation_checkpointing_enable(*arguments, **settings)
 
-
-def pair_batch(config: Any, sources: list[Any], targets: list[Any]) -> Batch:
-    ids, labels = padded(sources, IGNORED), padded(targets, IGNORED)
+def pair_batch(
+    config: Any, sources: list[Any], targets: list[Any], layout: Layout = AS_THEY_COME, longest: int = 0
+) -> Batch:
+    width = 1
+    if layout.fixed_shapes:  # Both sides get one width, and rows that train nothing fill the batch.
+        width, spare = layout.size(max(map(len, sources + targets)), longest), layout.size(len(sources)) - len(sources)
+        sources, targets = sources + [[config.eos_token_id]] * spare, targets + [[]] * spare
+    ids, labels = padded(sources, IGNORED, width=width), padded(targets, IGNORED, width=width)
     before = np.roll(labels, 1, axis=1)
     before[:, 0] = config.decoder_start_token_id
     arrays = {
         "input_ids": np.where(ids < 0, config.pad_token_id, ids),
         "attention_mask": (ids >= 0).astype(np.int64),
         "before": np.where(before < 0, config.pad_token_id, before),
-        "places": np.flatnonzero(labels >= 0),
-        "labels": labels[labels >= 0],
+        "target_mask": np.ones_like(labels),  # Padding on the right is hidden from a causal decoder anyway.
+        "labels": labels,
     }
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return layout.with_places({name: torch.from_numpy(array) for name, array in arrays.items()})
 
 
 class TranslationObjective(Objective):
     evaluation_effort = 2.0
+    fast_paths = frozenset({"layers", "graphs"})
     shows_map = True
 
     def __init__(
@@ -88,7 +97,7 @@ class TranslationObjective(Objective):
         self.trained, self.train, self.options, self.context = trained, train, options, context
         self.model, self.evaluated = Learner(trained.model), trained.copy()
         self.lengths = np.maximum(train[0].lengths, train[1].lengths)
-        self.best_by, self.eval_rows = options.best_by, len(held)
+        self.best_by, self.eval_rows, self._longest = options.best_by, len(held), int(self.lengths.max())
         self.batch_tokens = None if options.batch_size else options.batch_tokens
         sources, references = sides(held)
         self._sources = trained.clipped(trained.encode(sources))
@@ -101,8 +110,9 @@ class TranslationObjective(Objective):
         """Make `evaluated` what would be saved now."""
 
     def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
-        batch = pair_batch(self.trained.model.config, *([side.row(row) for row in rows] for side in self.train))
-        return batch, len(batch["labels"])
+        sources, targets = ([side.row(row) for row in rows] for side in self.train)
+        batch = pair_batch(self.trained.model.config, sources, targets, self.layout, self._longest)
+        return batch, sum(map(len, targets))
 
     def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
         return model(batch, self.options.label_smoothing)
@@ -134,7 +144,7 @@ class TranslationObjective(Objective):
         if self.context.is_main:
             self.views.translations(step, evaluated, self._sources, outputs, translations)
             if self.shows_map:
-                self.memory["places"] = self.views.vocabulary(step, evaluated, self.train, self.memory.get("places"))
+                self.state["places"] = self.views.vocabulary(step, evaluated, self.train, self.state.get("places"))
         return Evaluation({"loss": loss, **self._scorer.scores(translations)})
 
     def save_for_resume(self, folder: Path) -> None:
@@ -170,8 +180,8 @@ class BaseObjective(TranslationObjective):
 
     def derive(self, step: int) -> None:
         """The mean of the last few evaluations' weights, for as many as give the lowest loss."""
-        if step and self.memory.get("averaged_step") != step:
-            self.memory["averaged_step"] = step
+        if step and self.state.get("averaged_step") != step:
+            self.state["averaged_step"] = step
             self._recent.append(weights_of(self.trained))
         recent = list(self._recent) or [weights_of(self.trained)]
 
@@ -223,7 +233,7 @@ class RecoveryObjective(TranslationObjective):
             weight.mul_(self._masks[name].to(weight.device))
 
     @torch.no_grad()
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         values = {"sparsity": sparsity_of(self.trained)} if self._recipe.prune else {}
         if self._recipe.codes:
             table = self.trained.model.get_input_embeddings().weight

@@ -6,29 +6,32 @@ from typing import Any
 import torch
 
 from nbtrain.engines.rlhf.data.dialogue import Encoded
-from nbtrain.engines.rlhf.model.scoring import model_inputs, pack
+from nbtrain.engines.rlhf.model.scoring import pack
+from nbtrain.training.attention import attention_span
+from nbtrain.training.layout import AS_THEY_COME, Batch, Layout, model_inputs
 from nbtrain.training.losses import next_token_labels
-from nbtrain.training.objective import Batch, on_device
+from nbtrain.training.objective import on_device
 from nbtrain.training.tokens import padded
 
 Pair = tuple[Encoded, Encoded]
 
 _PROMPT, _BETTER, _WORSE, _PADDING = range(4)
-_SPANS = ("max_position_embeddings", "sliding_window", "window_size", "attention_chunk_size")
 
 
 def joined_length(pair: Pair) -> int:
     return len(pair[0].ids) + len(pair[1].ids) - _shared_length(pair)
 
 
-def lay_out_pairs(pairs: Sequence[Pair], pad: int, longest_joined: int) -> Batch:
+def lay_out_pairs(
+    pairs: Sequence[Pair], pad: int, longest_joined: int, layout: Layout = AS_THEY_COME, longest_side: int = 0
+) -> Batch:
     """A row for each pair if none is over `longest_joined`. Otherwise all the better replies, then the worse ones."""
-    if max(map(joined_length, pairs)) > longest_joined:
-        batch = pack([pair[side] for side in (0, 1) for pair in pairs], pad)
+    if (width := max(map(joined_length, pairs))) > longest_joined:
+        batch = layout.arrange(pack([pair[side] for side in (0, 1) for pair in pairs], pad), pad, longest_side)
         mask = batch["attention_mask"]
         return batch | {"is_last": torch.arange(mask.shape[1]) == mask.sum(1, keepdim=True) - 1}
     ids, trained, positions, parts = (
-        torch.from_numpy(padded(list(values), fill))
+        torch.from_numpy(padded(list(values), fill, width=layout.size(width, longest_joined)))
         for values, fill in zip(zip(*map(_joined, pairs), strict=True), (pad, 0, 0, _PADDING), strict=True)
     )
     asking, seen = parts[:, None, :, None], parts[:, None, None, :]
@@ -67,8 +70,7 @@ def longest_joined(model: Any) -> int:
             return 0
     except Exception:  # Each family refuses a mask of this shape in its own way.
         return 0
-    spans = (getattr(model.config.get_text_config(), name, None) for name in _SPANS)
-    return min((span for span in spans if isinstance(span, int) and span > 0), default=0)
+    return attention_span(model.config)
 
 
 def _shared_length(pair: Pair) -> int:

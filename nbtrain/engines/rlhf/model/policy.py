@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from nbtrain.engines.rlhf.data.dialogue import Dialogue
-from nbtrain.engines.rlhf.model.scoring import batch_of, model_inputs, token_values
+from nbtrain.engines.rlhf.model.scoring import batch_of, token_values
 from nbtrain.models.generation import Generator
 from nbtrain.models.loading import without_wrapper
-from nbtrain.training.losses import TokenScorer, next_token_labels
-from nbtrain.training.objective import Batch
+from nbtrain.training.layout import AS_THEY_COME, Batch, model_inputs
+from nbtrain.training.losses import TokenScorer
 from nbtrain.training.tokens import padded
 
 # Replies must come from exactly the distribution that is scored, whatever the model's own defaults are.
@@ -41,7 +41,7 @@ def lay_out(prompts: Sequence[list[int]], replies: Sequence[list[int]], pad: int
     )
     width = max(map(len, prompts))
     in_reply = mask * (torch.arange(mask.shape[1]) >= width)
-    return batch_of(ids, mask, in_reply) | {"mask": mask[:, width:].float()}
+    return AS_THEY_COME.with_places(batch_of(ids, mask, in_reply)) | {"mask": mask[:, width:].float()}
 
 
 def at_actions(values: torch.Tensor, batch: Batch) -> torch.Tensor:
@@ -67,16 +67,16 @@ class Policy(torch.nn.Module):
         log_p, entropy = self.log_probabilities(batch)
         outputs = {"log_p": log_p, "entropy": entropy, "values": at_actions(token_values(self.critic, batch), batch)}
         if "text" in batch:
-            labels = next_token_labels(batch["text"], batch["text_mask"])
             inputs = {"input_ids": batch["text"], "attention_mask": batch["text_mask"]}
             outputs["text_loss"] = (
-                self._scorer.summed_loss(self.actor, inputs, labels) / batch["text_mask"][:, 1:].sum()
+                self._scorer.summed_loss(self.actor, inputs, batch["text_labels"], places=batch["text_places"])
+                / batch["text_mask"][:, 1:].sum()
             )
         return outputs
 
     def log_probabilities(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         log_p, entropy, _ = self._scorer.log_probabilities(
-            self.actor, model_inputs(batch), batch["labels"], self.temperature
+            self.actor, model_inputs(batch), batch["labels"], self.temperature, batch["places"]
         )
         return at_actions(log_p, batch), at_actions(entropy, batch)
 
@@ -86,7 +86,8 @@ class Policy(torch.nn.Module):
                 return self.log_probabilities(batch)[0]
         model, scorer = self._reference
         return at_actions(
-            scorer.log_probabilities(model, model_inputs(batch), batch["labels"], self.temperature)[0], batch
+            scorer.log_probabilities(model, model_inputs(batch), batch["labels"], self.temperature, batch["places"])[0],
+            batch,
         )
 
     def sample(
@@ -98,10 +99,6 @@ class Policy(torch.nn.Module):
         replies = generator.new_tokens(prompts, _PURE_SAMPLING | settings)
         texts = [generator.text_after(prompt, reply) for prompt, reply in zip(prompts, replies, strict=True)]
         return replies, texts if dialogue.plain else [text.strip() for text in texts]
-
-    def activation_checkpointing_enable(self, **settings: Any) -> None:
-        for model in (self.actor, self.critic):
-            model.activation_checkpointing_enable(**settings)
 
 
 class MovingAverage:

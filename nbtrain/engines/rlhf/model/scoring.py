@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForMaskedLM
 
 from nbtrain.engines.rlhf.data.dialogue import Encoded
+from nbtrain.training.layout import Batch, model_inputs
 from nbtrain.training.losses import next_token_labels
-from nbtrain.training.objective import Batch
 from nbtrain.training.tokens import padded
 
 
@@ -30,10 +30,6 @@ def batch_of(ids: torch.Tensor, mask: torch.Tensor, trained: torch.Tensor) -> Ba
     """Positions count from each row's first real token, wherever the padding is."""
     batch = {"input_ids": ids, "attention_mask": mask, "labels": next_token_labels(ids, trained)}
     return batch if mask[:, 0].all() else batch | {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
-
-
-def model_inputs(batch: Batch) -> Batch:
-    return {name: batch[name] for name in ("input_ids", "attention_mask", "position_ids") if name in batch}
 
 
 def token_values(model: Any, batch: Batch) -> torch.Tensor:

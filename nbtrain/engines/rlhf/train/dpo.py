@@ -10,15 +10,15 @@ import torch
 from nbtrain.core.files import read_json, write_json
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.rlhf.model.pair_layout import sum_by_reply
-from nbtrain.engines.rlhf.model.scoring import model_inputs
 from nbtrain.engines.rlhf.options import RlhfOptions
 from nbtrain.engines.rlhf.setup import Setup, load_actor, save
 from nbtrain.engines.rlhf.train.pairs import PairObjective, Pairs
 from nbtrain.engines.rlhf.views import report_answers
 from nbtrain.models.loading import without_wrapper
 from nbtrain.training.context import Context
+from nbtrain.training.layout import AS_THEY_COME, Batch, Layout, model_inputs
 from nbtrain.training.losses import TokenScorer
-from nbtrain.training.objective import Batch, on_device
+from nbtrain.training.objective import on_device
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import map_rows
 
@@ -37,10 +37,12 @@ class DpoObjective(PairObjective):
             name: np.array(values) for name, values in read_json(self._path, {}).items()
         }
 
-    def scores(self, model: Any, pairs: Pairs, batch: Batch) -> torch.Tensor:
-        log_p = self._log_probabilities(model, batch)
-        reference = self._reference["train" if pairs is self.train else "held"][batch["rows"]].T.ravel()
-        return self.setup.options.dpo_beta * (log_p - log_p.new_tensor(reference))
+    def batch_of(self, pairs: Pairs, rows: np.ndarray, layout: Layout = AS_THEY_COME) -> Batch:
+        reference = self._reference["train" if pairs is self.train else "held"][rows].T.ravel()
+        return pairs.batch(rows, layout) | {"reference": torch.from_numpy(reference).float()}
+
+    def scores(self, model: Any, batch: Batch) -> torch.Tensor:
+        return self.setup.options.dpo_beta * (self._log_probabilities(model, batch) - batch["reference"])
 
     def evaluate(self, step: int) -> Evaluation:
         if step == 0:  # The model is still the reference.
@@ -56,7 +58,8 @@ class DpoObjective(PairObjective):
         save(self.model, self.setup.dialogue, models / "actor", "actor", weights)
 
     def _log_probabilities(self, model: Any, batch: Batch) -> torch.Tensor:
-        return sum_by_reply(self.scorer.log_probabilities(model, model_inputs(batch), batch["labels"])[0], batch)
+        log_p = self.scorer.log_probabilities(model, model_inputs(batch), batch["labels"], places=batch["places"])[0]
+        return sum_by_reply(log_p, batch)
 
     def _remember_reference(self) -> None:
         context = self.setup.context

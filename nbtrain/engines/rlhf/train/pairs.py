@@ -16,7 +16,8 @@ from nbtrain.engines.rlhf.model.pair_layout import Pair, joined_length, lay_out_
 from nbtrain.engines.rlhf.setup import Setup
 from nbtrain.engines.rlhf.train.sft import INFERENCE_TOKENS
 from nbtrain.training.batching import batches_by_tokens
-from nbtrain.training.objective import Batch, Objective, on_device
+from nbtrain.training.layout import AS_THEY_COME, Batch, Layout
+from nbtrain.training.objective import Objective, on_device
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import map_rows
 
@@ -38,13 +39,15 @@ class Pairs:
         ]
         self._pad, self._longest_joined = pad, longest_joined
         self.lengths = np.array([self._tokens(pair) for pair in self._pairs])
+        self._longest_side = max((len(side.ids) for pair in self._pairs for side in pair), default=0)
 
     def _tokens(self, pair: Pair) -> int:
         joined = joined_length(pair)
         return joined if joined <= self._longest_joined else 2 * max(len(side.ids) for side in pair)
 
-    def batch(self, rows: np.ndarray) -> Batch:
-        return lay_out_pairs([self._pairs[row] for row in rows], self._pad, self._longest_joined) | {"rows": rows}
+    def batch(self, rows: np.ndarray, layout: Layout = AS_THEY_COME) -> Batch:
+        pairs = [self._pairs[row] for row in rows]
+        return layout.with_places(lay_out_pairs(pairs, self._pad, self._longest_joined, layout, self._longest_side))
 
     def batches(self, rows: np.ndarray | None = None) -> list[np.ndarray]:
         rows = np.arange(len(self.lengths)) if rows is None else rows
@@ -76,6 +79,8 @@ def accuracy(margins: np.ndarray) -> float:
 
 
 class PairObjective(Objective):
+    fast_paths = frozenset({"used-rows", "layers", "graphs"})
+
     def __init__(self, setup: Setup, model: Any, encode: Encode, pad: int) -> None:
         self.setup, self.model, longest = setup, model, longest_joined(model)
         self.train, self.held = (Pairs(part, encode, pad, longest) for part in (setup.train, setup.held))
@@ -86,14 +91,17 @@ class PairObjective(Objective):
         self.eval_rows = len(self.held.lengths) + len(self._sample)
 
     @abstractmethod
-    def scores(self, model: Any, pairs: Pairs, batch: Batch) -> torch.Tensor:
+    def scores(self, model: Any, batch: Batch) -> torch.Tensor:
         """The better replies' scores, then the worse ones'."""
 
+    def batch_of(self, pairs: Pairs, rows: np.ndarray, layout: Layout = AS_THEY_COME) -> Batch:
+        return pairs.batch(rows, layout)
+
     def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
-        return self.train.batch(rows), len(rows)
+        return self.batch_of(self.train, rows, self.layout), len(rows)
 
     def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
-        better, worse = self.scores(model, self.train, batch).chunk(2)
+        better, worse = self.scores(model, batch).chunk(2)
         return self.pair_losses(better, worse).sum()
 
     def pair_losses(self, better: torch.Tensor, worse: torch.Tensor) -> torch.Tensor:
@@ -113,7 +121,7 @@ class PairObjective(Objective):
             return np.zeros(len(pairs.lengths if rows is None else rows))
 
         def work(rows: np.ndarray) -> list[float]:
-            better, worse = self.scores(self.model, pairs, on_device(pairs.batch(rows), self.model.device)).chunk(2)
+            better, worse = self.scores(self.model, on_device(self.batch_of(pairs, rows), self.model.device)).chunk(2)
             return list((better - worse).tolist())
 
         return np.array(map_rows(pairs.batches(rows), work, self.setup.context))

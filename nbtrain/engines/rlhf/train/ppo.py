@@ -1,4 +1,4 @@
-"""PPO as a job for the shared loop: each step samples replies, then takes a few optimiser steps on them."""
+"""PPO as an objective for the training loop: each step samples replies, then takes a few optimiser steps on them."""
 
 import dataclasses
 import math
@@ -22,7 +22,9 @@ from nbtrain.engines.rlhf.train.rewards import open_reward, reward_folder
 from nbtrain.engines.rlhf.views import report_answers
 from nbtrain.models import loading
 from nbtrain.training.context import Context
-from nbtrain.training.objective import Batch, Objective, on_device
+from nbtrain.training.layout import Batch
+from nbtrain.training.losses import next_token_labels
+from nbtrain.training.objective import Objective, on_device
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.tokens import Blocks, cached_tokens, padded, texts_key, tokenizer_key
 
@@ -45,6 +47,7 @@ def train(options: RlhfOptions, context: Context) -> Metrics:
 
 class PpoObjective(Objective):
     evaluation_effort = 0.2
+    samples_from_model = True
 
     def __init__(self, setup: Setup) -> None:
         options = setup.options
@@ -53,7 +56,7 @@ class PpoObjective(Objective):
                 f"--max-new-tokens {options.max_new_tokens} leaves no room for a prompt: "
                 f"the model takes {setup.limit:,} tokens."
             )
-        self.setup, self.pad, self.passes = setup, setup.dialogue.tokenizer.pad_token_id, options.ppo_passes
+        self.setup, self.pad, self.updates_per_batch = setup, setup.dialogue.tokenizer.pad_token_id, options.ppo_passes
         self.prompts = episodes.prompt_ids(setup, setup.train)
         self.lengths, self.eval_rows = np.array([len(prompt) for prompt in self.prompts]), len(setup.held)
         self._size_steps()
@@ -118,9 +121,9 @@ class PpoObjective(Objective):
         return Blocks(tokens, min(_TEXT_BLOCK, setup.limit), [], [])
 
     @torch.no_grad()
-    def begin_step(self, parts: list[np.ndarray]) -> None:
+    def sample(self, parts: list[np.ndarray]) -> None:
         """Sample, and score in the very batches that will be trained on, so that the ratio starts at exactly 1."""
-        setup, policy, rows = self.setup, self.model.eval(), np.unique(np.concatenate(parts))
+        setup, policy, rows = self.setup, self.model, np.unique(np.concatenate(parts))
         with self.autocast():
             replies, texts = policy.sample(
                 [self.prompts[row] for row in rows], setup.dialogue, setup.options.max_new_tokens
@@ -130,10 +133,8 @@ class PpoObjective(Objective):
         self._experience = {}
         for part in parts:
             places = np.searchsorted(rows, part)
-            batch = on_device(
-                lay_out([self.prompts[row] for row in part], [replies[place] for place in places], self.pad),
-                setup.device,
-            )
+            batch = lay_out([self.prompts[row] for row in part], [replies[place] for place in places], self.pad)
+            batch = on_device(batch | {"tokens": float(batch["mask"].sum())}, setup.device)
             with self.autocast():
                 old = policy(batch)
                 drift = old["log_p"] - policy.reference_log_probabilities(batch)
@@ -167,7 +168,9 @@ class PpoObjective(Objective):
             ]
             batch["text"] = torch.from_numpy(padded(blocks, self.pad))
             batch["text_mask"] = torch.from_numpy(padded([[1] * len(block) for block in blocks], 0))
-        return batch, float(batch["mask"].sum())
+            batch["text_labels"] = next_token_labels(batch["text"], batch["text_mask"])
+            batch["text_places"] = self.layout.with_places({"labels": batch["text_labels"]})["places"]
+        return batch, batch["tokens"]
 
     def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
         new, old, mask = model(batch), batch["old"], batch["mask"]
@@ -179,13 +182,13 @@ class PpoObjective(Objective):
 
     def after_step(self, step: int, total: int) -> None:
         # The decay starts low, or a short run's average would be little but its starting weights.
-        self.average.update(min(self.setup.options.ema_decay**self.passes, step / (step + 9)))
+        self.average.update(min(self.setup.options.ema_decay**self.updates_per_batch, step / (step + 9)))
 
     def _add(self, **amounts: Any) -> None:
         for name, amount in amounts.items():
             self._sums[name] += amount
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         everyone = self.setup.context.ranks.gather({name: float(amount) for name, amount in self._sums.items()})
         sums = {name: sum(rank[name] for rank in everyone) for name in self._sums}
         self._sums.clear()

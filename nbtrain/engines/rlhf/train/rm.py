@@ -11,10 +11,10 @@ from nbtrain.engines.rlhf.model.pair_layout import sum_by_reply
 from nbtrain.engines.rlhf.model.scoring import token_values
 from nbtrain.engines.rlhf.options import RlhfOptions
 from nbtrain.engines.rlhf.setup import Setup, load_scorer, save
-from nbtrain.engines.rlhf.train.pairs import PairObjective, Pairs
+from nbtrain.engines.rlhf.train.pairs import PairObjective
 from nbtrain.models import loading
 from nbtrain.training.context import Context
-from nbtrain.training.objective import Batch
+from nbtrain.training.layout import Batch
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.reporter import panel_table
 
@@ -45,7 +45,7 @@ class RewardObjective(PairObjective):
             self.dialogue.tokenizer.pad_token_id,
         )
 
-    def scores(self, model: Any, pairs: Pairs, batch: Batch) -> torch.Tensor:
+    def scores(self, model: Any, batch: Batch) -> torch.Tensor:
         return sum_by_reply(token_values(model, batch).where(batch["is_last"], 0), batch)
 
     def pair_losses(self, better: torch.Tensor, worse: torch.Tensor) -> torch.Tensor:

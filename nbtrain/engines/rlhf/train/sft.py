@@ -14,15 +14,16 @@ from nbtrain.core.text import figure
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.rlhf.data.dialogue import Encoded
 from nbtrain.engines.rlhf.data.records import Record, transcript
-from nbtrain.engines.rlhf.model.scoring import model_inputs, pack
+from nbtrain.engines.rlhf.model.scoring import pack
 from nbtrain.engines.rlhf.options import RlhfOptions
 from nbtrain.engines.rlhf.setup import Setup, load_actor, save
 from nbtrain.engines.rlhf.views import report_answers
 from nbtrain.models.loading import without_wrapper
 from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.context import Context
-from nbtrain.training.losses import IGNORED, TokenScorer
-from nbtrain.training.objective import Batch, Objective, on_device
+from nbtrain.training.layout import IGNORED, Batch, model_inputs
+from nbtrain.training.losses import TokenScorer
+from nbtrain.training.objective import Objective, on_device
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import map_rows
 
@@ -68,22 +69,26 @@ def evaluate_outputs(records: Sequence[Record], outputs: Sequence[tuple[float, i
 
 
 class SftObjective(Objective):
+    fast_paths = frozenset({"used-rows", "packed", "layers", "graphs"})
+
     def __init__(self, setup: Setup) -> None:
         self.setup, self.pad = setup, setup.dialogue.tokenizer.pad_token_id
         self.train, self.held = (
             setup.encode([(record.prompt, record.reply or "") for record in part]) for part in (setup.train, setup.held)
         )
         self.lengths, self.eval_rows = lengths_of(self.train), len(self.held)
+        self._longest = int(self.lengths.max())
         self._show_trained_tokens()
         self.model = setup.trainable(load_actor, "sft", setup.start)
         self.scorer = TokenScorer(without_wrapper(self.model))
 
     def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
-        batch = pack([self.train[row] for row in rows], self.pad)
-        return batch, float((batch["labels"] != IGNORED).sum())
+        batch = self.layout.arrange(pack([self.train[row] for row in rows], self.pad), self.pad, self._longest)
+        return self.layout.with_places(batch), float((batch["labels"] != IGNORED).sum())
 
     def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
-        return self.scorer.summed_loss(model, model_inputs(batch), batch["labels"])
+        smoothing = self.setup.options.label_smoothing or 0.0
+        return self.scorer.summed_loss(model, model_inputs(batch), batch["labels"], smoothing, batch["places"])
 
     def evaluate(self, step: int) -> Evaluation:
         outputs = map_rows(

@@ -45,7 +45,7 @@ def train(options: WideDeepOptions, context: Context) -> Metrics:
 
     context.report.progress("Building the model")
     from nbtrain.engines.widedeep.model import dense
-    from nbtrain.engines.widedeep.train.step import WideDeepCourse
+    from nbtrain.engines.widedeep.train.step import WideDeepLoop
 
     if world is not None:
         dense.use_threads(int(os.environ.get("OMP_NUM_THREADS", "1")))
@@ -60,17 +60,17 @@ def train(options: WideDeepOptions, context: Context) -> Metrics:
     if last:
         network.load_optimizer(last.path / "resume")
     exchange = Exchange(table) if world is None else ShardedExchange(table, world)
-    course = WideDeepCourse(options, context, schema, exchange, network, rows, held)
+    loop = WideDeepLoop(options, context, schema, exchange, network, rows, held)
     head = next(aligned_chunks(options.data, schema, options.read_hints, labelled=True))
-    course.map = slot_map(schema, head, label_ids(head, schema, options.data.name), options.show_slot)
+    loop.map = slot_map(schema, head, label_ids(head, schema, options.data.name), options.show_slot)
     held_source = options.eval if isinstance(options.eval, Source) else options.data
     if held_source.frame is not None:
-        course.index = held_source.frame.index[held.positions()]
+        loop.index = held_source.frame.index[held.positions()]
     sizes = record_split(
         context, rows.rows, _own_rows(held_source, held.positions(), schema, options, context), eval_rows=held.rows
     )
 
-    outcome = course.run()
+    outcome = loop.run()
     if not context.is_main:
         return {}
     adopt(outcome.best, context.folder)

@@ -1,4 +1,4 @@
-"""The training loop: pull a batch's signs, run the dense part, push the gradients."""
+"""This engine's step in the training loop: pull a batch's signs, run the dense part, push the gradients."""
 
 import math
 import time
@@ -21,15 +21,16 @@ from nbtrain.engines.widedeep.model.table import distinct
 from nbtrain.engines.widedeep.options import WideDeepOptions
 from nbtrain.engines.widedeep.views import SlotMap
 from nbtrain.training.context import Context, Due, EvaluationInterrupted
-from nbtrain.training.loop import Course, Finished, Outcome
-from nbtrain.training.progress import Evaluation, evaluation_interval
+from nbtrain.training.loop import TrainingLoop
+from nbtrain.training.progress import Evaluation
 from nbtrain.training.projection import project
 from nbtrain.training.reporter import panel_table
+from nbtrain.training.schedule import evaluation_interval
 
 _EVAL_BATCH = 2048
 
 
-class WideDeepCourse(Course):
+class WideDeepLoop(TrainingLoop):
     options: WideDeepOptions
 
     def __init__(
@@ -50,7 +51,7 @@ class WideDeepCourse(Course):
         self._roles, self._truth = slot_roles(schema), held.labels()
         self._size = options.batch_size * context.world_size
         self._pass, self._done = self.saved.get("position", (0, 0))
-        self._memory = self.saved.get("memory", {})
+        self._map_state = self.saved.get("memory", {})
         self._weights = (train.rows / 2 / train.class_counts if options.class_weight else np.ones(2)).astype(np.float32)
         self._sums, self._since = np.zeros(2), time.monotonic()
 
@@ -76,27 +77,21 @@ class WideDeepCourse(Course):
             limits.append(step + sum(self.train.steps(options.seed, *each, self._size) for each in passes))
         return max(min(limits), 1)
 
-    def run(self) -> Outcome:
-        try:
-            self.begin()
-            self._since = time.monotonic()
-            for batch in self._batches():
-                self._learn(batch)
-                self._done += batch.everyone
-                self.epoch = self._pass + self._done / self.train.rows
-                if self._done == self.train.rows:
-                    self.exchange.table.age(self.options.show_decay, self.options.min_show, self.options.max_age)
-                    self._pass, self._done = self._pass + 1, 0
-                self.end_step(batch.everyone)
-        except Finished:
-            pass
-        return self.outcome()
-
-    def _batches(self) -> Iterator[Batch]:
+    def plan(self) -> Iterator[Batch]:
+        self._since = time.monotonic()
         for epoch in count(self._pass):
             yield from self.train.shuffled(
                 self.options.seed, epoch, self._done, self._size, self.context.rank, self.context.world_size
             )
+
+    def train_step(self, rows: Batch) -> int:
+        self._learn(rows)
+        self._done += rows.everyone
+        self.epoch = self._pass + self._done / self.train.rows
+        if self._done == self.train.rows:
+            self.exchange.table.age(self.options.show_decay, self.options.min_show, self.options.max_age)
+            self._pass, self._done = self._pass + 1, 0
+        return rows.everyone
 
     def _learn(self, batch: Batch) -> None:
         options, rows, size = self.options, batch.rows, self._size // self.context.world_size
@@ -170,14 +165,14 @@ class WideDeepCourse(Course):
             ],
         )
         if self.map and vectors is not None:
-            if self._memory.get("texts") != self.map.points["texts"][:3]:
-                self._memory = {
+            if self._map_state.get("texts") != self.map.points["texts"][:3]:
+                self._map_state = {
                     "texts": self.map.points["texts"][:3],
                     "points": context.report.document(self.map.points),
                 }
-            places = project(vectors[:, 1:], self._memory.get("places") and np.array(self._memory["places"]))
-            self._memory["places"] = places.round(2).tolist()
-            context.report.embeddings(self.step, self._memory["points"], places)
+            places = project(vectors[:, 1:], self._map_state.get("places") and np.array(self._map_state["places"]))
+            self._map_state["places"] = places.round(2).tolist()
+            context.report.embeddings(self.step, self._map_state["points"], places)
 
     def weights_are_finite(self) -> bool:
         return self.dense.is_finite() and self.exchange.table.is_finite()
@@ -194,7 +189,7 @@ class WideDeepCourse(Course):
             self.dense.save_optimizer(folder)
 
     def state(self) -> dict[str, Any]:
-        return {"position": [self._pass, self._done], "memory": self._memory}
+        return {"position": [self._pass, self._done], "memory": self._map_state}
 
 
 def _interleaved(shares: tuple[np.ndarray, ...]) -> np.ndarray:

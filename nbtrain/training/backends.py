@@ -1,0 +1,203 @@
+"""Where a step runs: one process, DDP or DeepSpeed, through Accelerate."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator, PartialState
+from accelerate.state import AcceleratorState
+from accelerate.utils import DistributedDataParallelKwargs, DummyOptim, TorchDynamoPlugin
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from nbtrain.training.context import Context
+from nbtrain.training.deepspeed_config import deepspeed_plugin
+from nbtrain.training.objective import Objective
+from nbtrain.training.optimizers import build_optimizer
+from nbtrain.training.precision import DTYPES, choose_precision, configure_tf32
+from nbtrain.training.torch_options import TorchOptions
+from nbtrain.training.used_rows import UsedRows
+
+
+@contextmanager
+def open_backend(
+    objective: Objective, options: TorchOptions, context: Context, device: torch.device
+) -> Iterator["Backend"]:
+    try:
+        yield (DeepSpeedBackend if options.deepspeed else Backend)(objective, options, context, device)
+    finally:
+        unset_hf_deepspeed_config()  # Or models that are loaded afterwards would be sharded.
+
+
+class Backend:
+    """One process, or DDP over several."""
+
+    state_layout = "no DeepSpeed"
+    """How the optimiser's state is stored. It can be restored only into the same layout."""
+
+    def __init__(self, objective: Objective, options: TorchOptions, context: Context, device: torch.device) -> None:
+        self.options, self.context, self.device = options, context, device
+        self.precision = choose_precision(options.precision, device, objective.model)
+        configure_tf32(options, self.precision, device, context.report)
+        if self.precision != "fp32":
+            objective.autocast = partial(torch.autocast, device.type, DTYPES[self.precision])
+        self.weights = [weight for weight in objective.model.parameters() if weight.requires_grad]
+        self.used_rows: UsedRows | None = None
+        self.saved_rows: dict[str, torch.Tensor] | None = None
+        """What the checkpoint holds for `UsedRows`, if it was in use."""
+        self.keeps_gradients = False
+        """Set to clear gradients in place, so that they keep their addresses."""
+        self._updates = 0
+        self.model, self.optimizer = self._prepare(objective)
+        self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+        if callable(getattr(self.optimizer, "train", None)):  # Schedule-free optimisers insist.
+            self.optimizer.train()
+
+    def _prepare(self, objective: Objective) -> tuple[Any, ...]:
+        objective.model.to(self.device)
+        optimizer = build_optimizer(objective, self.options, self.device)
+        self._start_accelerate()
+        return tuple(self.accelerator.prepare(objective.model, optimizer))
+
+    def _start_accelerate(self, **plugins: Any) -> None:
+        setting = self.options.setting
+        AcceleratorState._reset_state(reset_partial_state=True)  # A script may train several times.
+        if self.device.type == "cpu":  # Accelerator(cpu=True) would turn DeepSpeed off.
+            PartialState(cpu=True)
+        ddp = {"find_unused_parameters": True, "broadcast_buffers": False, "bucket_cap_mb": 25, "static_graph": False}
+        ddp = {name: setting(f"ddp_{name}", default) for name, default in ddp.items()}
+        if self.options.compiles_whole_model:
+            plugins["dynamo_plugin"] = TorchDynamoPlugin(
+                backend=setting("torch_compile_backend", "inductor"), mode=setting("torch_compile_mode")
+            )
+        self.accelerator = Accelerator(
+            mixed_precision=self.mixed_precision, kwargs_handlers=[DistributedDataParallelKwargs(**ddp)], **plugins
+        )
+
+    @property
+    def mixed_precision(self) -> str:
+        """For Accelerate, which also applies it to evaluation. A CPU evaluates in float32."""
+        return "no" if self.precision == "fp32" or self.device.type == "cpu" else self.precision
+
+    @property
+    def lr(self) -> float:
+        return float(self.optimizer.param_groups[0]["lr"])
+
+    def scale_lr(self, factor: float) -> None:
+        for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
+            group["lr"] = peak * factor
+
+    def accumulating(self, *, last: bool) -> AbstractContextManager[Any]:
+        """Around a micro-batch. Ranks exchange their gradients in the last one only."""
+        exchanges = last or self.options.accumulation_settings.get("sync_each_batch")
+        return nullcontext() if exchanges else self.accelerator.no_sync(self.model)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        # Gradients are averaged over ranks, and each rank's loss is already a share of the sum.
+        rate = {"learning_rate": self.lr} if self.accelerator.has_lomo_optimizer else {}
+        self.accelerator.backward(loss * self.context.world_size if self.context.world_size > 1 else loss, **rate)
+
+    def clip_and_update(self) -> torch.Tensor | float | None:
+        """Returns the gradient's norm before clipping."""
+        self.accelerator.unscale_gradients()
+        gradients = [self.used_rows.take_gradient()] if self.used_rows else []
+        gradients += [weight.grad for weight in self.weights if weight.grad is not None]
+        norm = clip_gradients(gradients, self.options.setting("max_grad_norm", 1.0)) if gradients else None
+        self.optimizer.step()
+        if self.used_rows:
+            self.used_rows.update()
+        self.clear_gradients()
+        self._count_update()
+        return norm
+
+    def clear_gradients(self) -> None:
+        if not self.keeps_gradients:
+            for weight in self.weights:
+                weight.grad = None
+        elif gradients := [weight.grad for weight in self.weights if weight.grad is not None]:
+            torch._foreach_zero_(gradients)
+
+    def _count_update(self) -> None:
+        self._updates += 1
+        every = self.options.setting("torch_empty_cache_steps")
+        if every and self._updates % every == 0 and self.device.type != "cpu":
+            torch.get_device_module(self.device).empty_cache()
+
+    def current_weights(self) -> AbstractContextManager[Any]:
+        """Around anything that reads the weights outside a step."""
+        return self.used_rows.all_current() if self.used_rows else nullcontext()
+
+    def gathered_weights(self) -> dict[str, Any] | None:
+        """None where the model holds its own weights. Every rank calls this."""
+        return None
+
+    def save_optimizer(self, folder: Path) -> None:
+        if self.context.is_main:
+            scaler, rows = self.accelerator.scaler, self.used_rows.snapshot() if self.used_rows else self.saved_rows
+            with self.current_weights():
+                saved = {"state": self.optimizer.state_dict()["state"], "scaler": scaler and scaler.state_dict()}
+                torch.save(saved | {"used_rows": rows}, folder / "optimizer.pt")
+
+    def restore_optimizer(self, folder: Path) -> None:
+        """Restore its state but not its settings, which `resume` may have changed."""
+        saved = torch.load(folder / "optimizer.pt", map_location="cpu", weights_only=True)
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": saved["state"]})
+        self.saved_rows = saved.get("used_rows")
+        if self.accelerator.scaler and saved["scaler"]:
+            self.accelerator.scaler.load_state_dict(saved["scaler"])
+
+
+class DeepSpeedBackend(Backend):
+    """DeepSpeed clips and updates by itself, at the end of the last micro-batch's backward pass."""
+
+    def _prepare(self, objective: Objective) -> tuple[Any, ...]:
+        plugin = deepspeed_plugin(self.options, self.mixed_precision, self.context.world_size)
+        self.state_layout = f"ZeRO-{int(plugin.zero_stage)} on {self.context.world_size} processes"
+        # An adapter's frozen base is loaded from where it came from.
+        self._trained_only = type(objective.model).__name__.startswith("PeftModel")
+        if "optimizer" in plugin.deepspeed_config:
+            optimizer = DummyOptim(self.weights)
+        else:
+            optimizer = build_optimizer(objective, self.options, self.device)
+        self._start_accelerate(deepspeed_plugin=plugin)
+        return tuple(self.accelerator.prepare(objective.model, optimizer))
+
+    def accumulating(self, *, last: bool) -> AbstractContextManager[Any]:
+        self.accelerator.sync_gradients = last
+        return nullcontext()
+
+    def backward(self, loss: torch.Tensor) -> None:
+        self.accelerator.backward(loss * self.context.world_size, scale_wrt_gas=False)
+
+    def clip_and_update(self) -> torch.Tensor | float | None:
+        self._count_update()
+        return self.model.get_global_grad_norm()
+
+    def gathered_weights(self) -> dict[str, Any] | None:
+        if self.model.zero_optimization_stage() != 3:
+            return None
+        weights: dict[str, Any] | None = self.model._zero3_consolidated_16bit_state_dict(
+            exclude_frozen_parameters=self._trained_only
+        )
+        return weights
+
+    def save_optimizer(self, folder: Path) -> None:
+        self.model.save_checkpoint(str(folder), tag="deepspeed", exclude_frozen_parameters=self._trained_only)
+
+    def restore_optimizer(self, folder: Path) -> None:
+        self.model.load_checkpoint(
+            str(folder), tag="deepspeed", load_module_strict=not self._trained_only, load_lr_scheduler_states=False
+        )
+
+
+def clip_gradients(gradients: list[torch.Tensor], max_norm: float) -> torch.Tensor:
+    """As `clip_grad_norm_`, on the gradients themselves. A `max_norm` of 0 only measures them."""
+    if gradients[0].is_cpu:  # A dot product uses every core, and torch's norm does not.
+        norm = torch.stack([torch.dot(flat := part.reshape(-1), flat) for part in gradients]).sum().sqrt()
+    else:
+        norm = torch.nn.utils.get_total_norm(gradients)
+    if max_norm > 0:
+        torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
+    return norm

@@ -1,0 +1,48 @@
+"""Turn --deepspeed into Accelerate's plugin."""
+
+import copy
+from typing import Any
+
+from accelerate.utils import DeepSpeedPlugin
+
+from nbtrain.core.errors import InputError
+from nbtrain.training.torch_options import TorchOptions
+
+
+def deepspeed_plugin(options: TorchOptions, mixed_precision: str, world_size: int) -> Any:
+    import deepspeed
+
+    # With ninja on PATH this would compile C++ for over a minute, to speed up inference on CPUs.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.utils.logger.setLevel(options.setting("log_level", "passive").replace("passive", "warning").upper())
+    given = options.deepspeed
+    config: Any = {"zero_optimization": {"stage": given}} if isinstance(given, int) else copy.deepcopy(given)
+    config.setdefault("zero_optimization", {})["stage3_gather_16bit_weights_on_model_save"] = True
+    # The batch and the schedule are ours, so that resuming and the flags mean the same with and without DeepSpeed.
+    config.pop("scheduler", None)
+    rows, passes = options.batch_size or 1, options.micro_batches
+    config["train_micro_batch_size_per_gpu"], config["gradient_accumulation_steps"] = rows, passes
+    config["train_batch_size"] = rows * passes * world_size
+
+    _agree(config, "gradient_clipping", options.setting("max_grad_norm", 1.0), "--max-grad-norm")
+    for name in ("bf16", "fp16"):
+        _agree(config.setdefault(name, {}), "enabled", mixed_precision == name, "--precision", f"{name}.")
+    ours = {
+        "lr": (options.lr, "--lr"),
+        "betas": (list(options.betas), "--adam-beta1 and --adam-beta2"),
+        "eps": (options.setting("adam_epsilon", 1e-8), "--adam-epsilon"),
+        "weight_decay": (options.weight_decay, "--weight-decay"),
+    }
+    settings = config.get("optimizer", {}).get("params", {})
+    for name in ours.keys() & settings.keys():
+        _agree(settings, name, *ours[name], "optimizer.params.")
+    return DeepSpeedPlugin(hf_ds_config=config)
+
+
+def _agree(section: dict[str, Any], key: str, value: Any, flag: str, prefix: str = "") -> None:
+    if section.get(key, "auto") not in ("auto", value):
+        raise InputError(
+            f"The DeepSpeed configuration has {prefix}{key} {section[key]}, and this run has {value}. "
+            f'Set it to "auto" there, and use {flag}.'
+        )
+    section[key] = value

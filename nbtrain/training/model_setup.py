@@ -1,0 +1,101 @@
+"""What the options change in a model for as long as it trains."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
+
+import torch
+import transformers
+from torch import nn
+
+from nbtrain.core.errors import InputError
+from nbtrain.training.context import Context
+from nbtrain.training.torch_options import TorchOptions
+
+
+def pretrained_parts(module: nn.Module) -> list[Any]:
+    """The outermost transformers models in it."""
+    if isinstance(module, transformers.PreTrainedModel):
+        return [module]
+    return [part for child in module.children() for part in pretrained_parts(child)]
+
+
+class ModelSetup:
+    def __init__(self, model: nn.Module, options: TorchOptions, context: Context) -> None:
+        self._model, self._options, self._context = model, options, context
+        self._parts = pretrained_parts(model)
+        self._saved_use_cache = [
+            (config, options.setting("use_cache", config.use_cache))
+            for part in self._parts
+            if hasattr(config := part.config.get_text_config(), "use_cache")
+        ]
+        self._undo = ExitStack()
+
+    def __enter__(self) -> Self:
+        setting = self._options.setting
+        (transformers.enable_full_determinism if setting("full_determinism") else transformers.set_seed)(
+            self._options.seed
+        )
+        level = setting("log_level" if self._context.is_main else "log_level_replica", "passive")
+        if level != "passive":
+            transformers.logging.set_verbosity(transformers.logging.log_levels[level])
+        self._use_cache(as_saved=False)
+        self._undo.callback(self._use_cache, as_saved=True)
+        for wanted, name, apply in (
+            (self._options.gradient_checkpointing, "--gradient-checkpointing", self._recompute_activations),
+            (setting("neftune_noise_alpha"), "--neftune", self._add_noise),
+            (setting("use_liger_kernel"), "--trainer-arg use_liger_kernel", self._use_liger),
+        ):
+            if wanted and not self._parts:
+                self._context.report.warning(f"{name} has no effect: it needs a model from transformers.")
+            for part in self._parts if wanted else ():
+                apply(part)
+        if "underflow_overflow" in setting("debug", ""):
+            from transformers.debug_utils import DebugUnderflowOverflow
+
+            DebugUnderflowOverflow(self._model)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._undo.close()
+
+    @contextmanager
+    def as_saved(self) -> Iterator[None]:
+        """Training needs no cache of keys and values, but whoever loads the result does."""
+        self._use_cache(as_saved=True)
+        try:
+            yield
+        finally:
+            self._use_cache(as_saved=False)
+
+    def _use_cache(self, *, as_saved: bool) -> None:
+        for config, saved in self._saved_use_cache:
+            config.use_cache = as_saved and saved
+
+    def _recompute_activations(self, part: Any) -> None:
+        setting = self._options.setting
+        given = dict(setting("activation_checkpointing_kwargs") or setting("gradient_checkpointing_kwargs") or {})
+        own = {name: given.pop(name) for name in ("every_n_layers", "offload") if name in given}
+        part.activation_checkpointing_enable(given or None, **own)
+
+    def _add_noise(self, part: Any) -> None:
+        """NEFTune (arXiv 2310.05914): uniform noise on the embeddings, of size alpha / sqrt(length x width)."""
+        alpha = self._options.setting("neftune_noise_alpha")
+
+        def noisy(table: nn.Module, inputs: Any, vectors: torch.Tensor) -> torch.Tensor:
+            size = alpha / (vectors.shape[-2] * vectors.shape[-1]) ** 0.5
+            return vectors + torch.empty_like(vectors).uniform_(-size, size) if table.training else vectors
+
+        tables = {part.get_input_embeddings()}
+        if part.config.is_encoder_decoder:
+            tables = {side.get_input_embeddings() for side in (part.get_encoder(), part.get_decoder())}
+        for table in tables:
+            self._undo.callback(table.register_forward_hook(noisy).remove)
+
+    def _use_liger(self, part: Any) -> None:
+        from transformers.integrations.liger import apply_liger_kernel
+
+        try:
+            apply_liger_kernel(part, self._options.setting("liger_kernel_config"))
+        except ImportError as error:
+            raise InputError(f"--trainer-arg use_liger_kernel does not work here: {error}") from error

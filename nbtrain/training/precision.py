@@ -1,0 +1,40 @@
+"""The arithmetic that training uses."""
+
+from typing import Any
+
+import torch
+
+from nbtrain.core.errors import InputError
+from nbtrain.training.ranks import has_bf16
+from nbtrain.training.reporter import Reporter
+from nbtrain.training.torch_options import TorchOptions
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+# Below this, a CPU spends its time outside matrix products, and bf16 would cost accuracy for no speed.
+_CPU_BF16_PARAMETERS = 1_000_000
+# These were pretrained in bf16, and their activations pass fp16's largest number.
+_OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5", "gemma")
+
+
+def choose_precision(asked: str, device: torch.device, model: Any) -> str:
+    if asked == "fp16" and device.type != "cuda":
+        raise InputError("--precision fp16 needs a GPU. Use bf16 or fp32.")
+    if asked != "auto":
+        return asked
+    if device.type == "cuda":
+        if has_bf16(device):
+            return "bf16"
+        families = (getattr(getattr(part, "config", None), "model_type", "") for part in model.modules())
+        return "fp32" if any(family.startswith(_OVERFLOW_IN_FP16) for family in families) else "fp16"
+    is_large = sum(weight.numel() for weight in model.parameters()) > _CPU_BF16_PARAMETERS
+    return "bf16" if is_large and has_bf16(device) else "fp32"
+
+
+def configure_tf32(options: TorchOptions, precision: str, device: torch.device, report: Reporter) -> None:
+    wanted = options.setting("tf32")
+    if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] < 8:
+        if wanted is not None:
+            report.warning("--trainer-arg tf32 has no effect: it needs an NVIDIA GPU of the Ampere family or later.")
+    elif wanted is not None or (options.compiles_whole_model and precision != "fp16"):
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = wanted is not False
