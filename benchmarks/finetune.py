@@ -1,4 +1,4 @@
-"""%finetune on public data: quality, and speed beside plain Trainer."""
+"""%finetune on public data: quality, and speed beside Trainer."""
 
 import math
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 from common import DATA, main, report
-from side_by_side import our_turn, peer_turn, race, report_share_of_peak
+from side_by_side import ON_GPU, RACING, Turn, on_defaults_and_tuned, our_turn, peer_turn, race, report_share_of_peak
 
 import nbtrain
 
@@ -84,24 +84,29 @@ def speed() -> None:
 
     files = [Path(os.environ["NBTRAIN_DIR"], f".{name}.parquet") for name in ("train", "dev")]
     train, held = (pd.read_csv(SETS / f"sst2/{name}.tsv", sep="\t", quoting=3) for name in ("train", "dev"))
-    train = train.sample(12_800, random_state=0)
+    train = train.sample(32_000, random_state=0)
     for frame, path in zip((train, held), files, strict=True):
         frame[["sentence", "label"]].to_parquet(path, index=False)
-    given = {"eval": files[1], "model": TINY_BERT, "epochs": 1, "lr": 3e-4, "eval_every": 999, "fresh": True}
-    peers = {
-        "Trainer with per-batch padding": (
-            lambda seed: peer_turn("plain_trainer.py", seed, "pad", TINY_BERT, *files),
-            2.0,
-        ),
-        "Trainer padding to 128": (lambda seed: peer_turn("plain_trainer.py", seed, "pad128", TINY_BERT, *files), 6.0),
-    }
-    rate = race(lambda seed: our_turn(nbtrain.finetune(files[0], seed=seed, **given), "accuracy"), peers, "accuracy")
-    tokens = statistics.mean(
-        map(len, transformers.AutoTokenizer.from_pretrained(TINY_BERT)(train["sentence"].tolist())["input_ids"])
+    model, lr = ("google-bert/bert-base-uncased", 3e-5) if ON_GPU else (TINY_BERT, 3e-4)
+    runs = []
+
+    def ours(seed: int) -> Turn:
+        runs.append(nbtrain.finetune(files[0], eval=files[1], model=model, epochs=1, lr=lr, seed=seed, **RACING))
+        return our_turn(runs[-1], "accuracy")
+
+    def theirs(seed: int, setup: str) -> Turn:
+        return peer_turn(
+            "plain_trainer.py", seed, "classify", setup, model, *files, runs[-1].options["precision"], lr, 32
+        )
+
+    rate = race(ours, on_defaults_and_tuned("Trainer", theirs, 3 if ON_GPU else 2), "accuracy")
+    tokenizer, config = (
+        transformers.AutoTokenizer.from_pretrained(model),
+        transformers.AutoConfig.from_pretrained(model),
     )
-    report_share_of_peak(
-        rate * tokens * 6 * 2 * 12 * 128**2, nbtrain.open_run(nbtrain.runs().index[0]).options["precision"]
-    )
+    tokens = statistics.mean(map(len, tokenizer(train["sentence"].tolist())["input_ids"]))
+    weights = config.num_hidden_layers * 12 * config.hidden_size**2
+    report_share_of_peak(rate * tokens * 6 * weights, runs[-1].options["precision"])
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 from common import DATA, TURNS, main, report, report_ratio
-from side_by_side import Turn, our_turn, peer_turn, race, report_share_of_peak
+from side_by_side import ON_GPU, RACING, Turn, on_defaults_and_tuned, our_turn, peer_turn, race, report_share_of_peak
 
 import nbtrain
 from nbtrain.kernels_support.store.event_log import read_events
@@ -94,27 +94,26 @@ def codes() -> None:
 
 
 def speed() -> None:
-    """One pass over 4,000 pairs from the same first weights. Pairs a second are in proportion to real tokens."""
+    """One pass over 12,000 pairs from the same first weights. Pairs a second are in proportion to real tokens."""
     import transformers
 
     files = [Path(os.environ["NBTRAIN_DIR"], f".{name}.parquet") for name in ("train", "val")]
-    for name, rows, path in zip(("train", "val"), (4000, 100), files, strict=True):
+    for name, rows, path in zip(("train", "val"), (12_000, 100), files, strict=True):
         sides = {side: (MULTI30K / f"{name}.{side}").read_text().splitlines()[:rows] for side in ("en", "de")}
         pd.DataFrame(sides).to_parquet(path)
     runs = []
 
     def ours(seed: int) -> Turn:
-        runs.append(
-            nbtrain.nmt_compress(
-                files[0], eval=files[1], epochs=1, eval_every=999, compress="none", seed=seed, fresh=True
-            )
-        )
+        runs.append(nbtrain.nmt_compress(files[0], eval=files[1], epochs=1, compress="none", seed=seed, **RACING))
         return our_turn(runs[-1], "loss")
 
-    def theirs(seed: int) -> Turn:
-        return peer_turn("plain_trainer.py", seed, "translate", runs[-1].path / "stages/base/start", *files)
+    def theirs(seed: int, setup: str) -> Turn:
+        run = runs[-1]
+        pairs_a_step = round(run.metrics["train_rows"] / run.history["step"].max())
+        given = (run.path / "stages/base/start", *files, run.options["precision"], run.options["lr"], pairs_a_step)
+        return peer_turn("plain_trainer.py", seed, "translate", setup, *given)
 
-    rate = race(ours, {"Seq2SeqTrainer": (theirs, 1.5)}, "loss")
+    rate = race(ours, on_defaults_and_tuned("Seq2SeqTrainer", theirs, 3 if ON_GPU else 1.5), "loss")
     tokenizer = transformers.AutoTokenizer.from_pretrained(runs[-1].path / "stages/base/start")
     source, target = (
         statistics.mean(map(len, tokenizer(side.tolist())["input_ids"]))

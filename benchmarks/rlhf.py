@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 from common import DATA, main, report
-from side_by_side import Turn, our_turn, peer_turn, race, report_share_of_peak
+from side_by_side import ON_GPU, RACING, Turn, on_defaults_and_tuned, our_turn, peer_turn, race, report_share_of_peak
 
 import nbtrain
 
@@ -79,29 +79,27 @@ def _race(stage: str, data: Any, least: float, quality: str, reward: Any = "", *
     runs = []
 
     def ours(seed: int) -> Turn:
-        runs.append(
-            nbtrain.rlhf(
-                data, stages=stage, model=GPT2, eval_every=999, seed=seed, fresh=True, reward=reward or None, **given
-            )
-        )
+        runs.append(nbtrain.rlhf(data, stages=stage, model=GPT2, seed=seed, **RACING, reward=reward or None, **given))
         return our_turn(
             runs[-1], quality, given.get("episodes"), "Scoring with the reference" if stage == "dpo" else None
         )
 
-    def theirs(seed: int) -> Turn:
+    def theirs(seed: int, setup: str) -> Turn:
         run = runs[-1]
         return peer_turn(
             "trl_trainers.py",
             seed,
             stage,
+            setup,
             run.path / "stages" / stage,
             GPT2,
             run.options["precision"],
             given["lr"],
             reward,
+            trl="1.10.0" if stage == "ppo" else "1.20.0",  # PPO has left the later one.
         )
 
-    return race(ours, {"TRL": (theirs, least)}, quality), runs[-1]
+    return race(ours, on_defaults_and_tuned("TRL", theirs, least), quality), runs[-1]
 
 
 def _dialogues(rows: int) -> pd.DataFrame:
@@ -114,7 +112,7 @@ def sft_speed() -> None:
     import transformers
 
     data = _dialogues(160)
-    rate, run = _race("sft", data, 4, "loss", eval=0.1, epochs=1, batch_size=8, lr=5e-5)
+    rate, run = _race("sft", data, 2 if ON_GPU else 1.5, "loss", eval=0.1, epochs=1, batch_size=8, lr=5e-5)
     tokens = statistics.mean(
         map(len, transformers.AutoTokenizer.from_pretrained(GPT2)(data["chosen"].tolist())["input_ids"])
     )
@@ -122,11 +120,11 @@ def sft_speed() -> None:
 
 
 def rm_speed() -> None:
-    _race("rm", _dialogues(80), 1.5, "loss", eval=0.2, epochs=1, batch_size=8, lr=2e-5)
+    _race("rm", _dialogues(80), 2, "loss", eval=0.2, epochs=1, batch_size=8, lr=2e-5)
 
 
 def dpo_speed() -> None:
-    _race("dpo", _dialogues(60), 1.5, "loss", eval=0.2, epochs=1, batch_size=8, lr=1e-5)
+    _race("dpo", _dialogues(60), 2, "loss", eval=0.2, epochs=1, batch_size=8, lr=1e-5)
 
 
 def ppo_speed() -> None:

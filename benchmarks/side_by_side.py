@@ -15,9 +15,16 @@ from typing import Any
 import psutil
 from common import TURNS, report, report_ratio
 
+from nbtrain.kernels_support.execution.gpus import visible_gpus
 from nbtrain.kernels_support.store.event_log import EventReader
 
 PEER_PACKAGES = Path(os.environ.get("NBTRAIN_PEERS") or Path(__file__).parents[1] / ".venv-peers")
+DEFAULT_TURNS = int(os.environ.get("DEFAULT_TURNS", TURNS))
+"""For peers on their defaults, which are the slowest to run and have no target."""
+
+ON_GPU = bool(visible_gpus())
+RACING = {"eval_every": 10**6, "fresh": True, "compile": os.environ.get("COMPILE", "auto")}
+"""Our options in a race. COMPILE=on also tries the fast paths that `auto` leaves off."""
 
 
 @dataclass
@@ -59,16 +66,15 @@ def our_turn(run: Any, quality: str, amount: float | None = None, preparing: str
     return Turn(rate, run.history[quality].dropna().iloc[-1], peak)
 
 
-def peer_turn(script: str, seed: int, *arguments: Any) -> Turn:
-    """The script's last line of JSON has its `rate` and its `quality`."""
-    if script.startswith("trl") and not PEER_PACKAGES.exists():
-        subprocess.run(
-            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", PEER_PACKAGES, "trl==1.10.0"],
-            check=True,
-        )
+def peer_turn(script: str, seed: int, *arguments: Any, trl: str | None = None) -> Turn:
+    """The script's last line of JSON has its `rate` and its `quality`. `trl` is the version that it needs."""
+    packages = PEER_PACKAGES / f"trl-{trl}"
+    if trl and not packages.exists():
+        install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", packages, f"trl=={trl}"]
+        subprocess.run(install, check=True)
     output, peak = Path(os.environ["NBTRAIN_DIR"], ".peer.log"), 0
     command = [sys.executable, Path(__file__).parent / "peers" / script, *map(str, arguments)]
-    variables = os.environ | {"PYTHONPATH": str(PEER_PACKAGES), "SEED": str(seed)}
+    variables = os.environ | {"SEED": str(seed)} | ({"PYTHONPATH": str(packages)} if trl else {})
     with output.open("w") as log, subprocess.Popen(command, env=variables, stdout=log, stderr=log) as peer:
         while peer.poll() is None:
             peak = max(peak, _memory(peer.pid))
@@ -85,19 +91,35 @@ def race(
     ours: Callable[[int], Turn], peers: Mapping[str, tuple[Callable[[int], Turn], float | None]], quality: str
 ) -> float:
     """Each turn has its own seed, which every side is given. `peers` have their target ratios. Returns our rate."""
+    os.environ["NBTRAIN_SPARE_SECONDS"] = "0"  # A spare's imports would take a core from the first turn.
     sides = {"ours": ours} | {name: turn for name, (turn, _) in peers.items()}
-    rounds = [{name: turn(seed) for name, turn in sides.items()} for seed in range(TURNS)]
+    rounds = [
+        {name: turn(seed) for name, turn in sides.items() if seed < DEFAULT_TURNS or "defaults" not in name}
+        for seed in range(TURNS)
+    ]
     for name in sides:
-        rates, qualities, peaks = zip(*(astuple(turns[name]) for turns in rounds), strict=True)
+        rates, qualities, peaks = zip(*(astuple(turns[name]) for turns in rounds if name in turns), strict=True)
         print(
             f"  {name}: {statistics.median(rates):,.2f} a second, peak memory {max(peaks) / 1e9:.2f} GB, "
             f"{quality} {statistics.mean(qualities):.3f} ({min(qualities):.3f} to {max(qualities):.3f})"
         )
     for name, (_, least) in peers.items():
         report_ratio(
-            f"ratio to {name}", *([turns[side].rate for turns in rounds] for side in ("ours", name)), least=least
+            f"ratio to {name}",
+            *([turns[side].rate for turns in rounds if name in turns] for side in ("ours", name)),
+            least=least,
         )
     return statistics.median(turns["ours"].rate for turns in rounds)
+
+
+def on_defaults_and_tuned(
+    name: str, turn: Callable[[int, str], Turn], least: float | None
+) -> dict[str, tuple[Callable[[int], Turn], float | None]]:
+    """A peer twice over, for `race`. The target is against the tuned one."""
+    return {
+        f"{name}, tuned": (lambda seed: turn(seed, "tuned"), least),
+        f"{name} on its defaults": (lambda seed: turn(seed, "defaults"), None),
+    }
 
 
 def report_share_of_peak(flops: float, precision: str) -> None:
