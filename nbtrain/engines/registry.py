@@ -15,6 +15,21 @@ ENGINES = {
     "widedeep": "nbtrain.engines.widedeep.engine",
     "nmt_compress": "nbtrain.engines.nmt_compress.engine",
 }
+FRAMEWORKS = dict.fromkeys(ENGINES, "torch") | {"widedeep": "tensorflow"}
+PRELOADED = {
+    "torch": (
+        "nbtrain.engines.finetune.train.stage",
+        "nbtrain.engines.rlhf.train.ppo",
+        "nbtrain.engines.caption.train.stage",
+        "nbtrain.engines.nmt_compress.train.base",
+        "transformers.models.bert.modeling_bert",
+        "transformers.models.llama.modeling_llama",
+        "sklearn.metrics",
+        "peft",
+    ),
+    "tensorflow": ("nbtrain.engines.widedeep.train.step", "sklearn.metrics", "sklearn.linear_model"),
+}
+"""What a spare process imports for each framework's engines. None of it may start a thread pool or touch a device."""
 
 
 def get_engine(name: str) -> "Engine":

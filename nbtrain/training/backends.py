@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from accelerate import Accelerator, PartialState
 from accelerate.state import AcceleratorState
-from accelerate.utils import DistributedDataParallelKwargs, DummyOptim, TorchDynamoPlugin
+from accelerate.utils import DistributedDataParallelKwargs, TorchDynamoPlugin
+from accelerate.utils.deepspeed import DummyOptim
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from nbtrain.training.context import Context

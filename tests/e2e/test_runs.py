@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -136,7 +137,7 @@ def test_live_weights_stop_and_every_kind_of_death(bert, capsys):
 
     # A host that has died is replaced without a word.
     [host] = model_client._processes.values()
-    host.child.kill()
+    os.kill(host.child.pid, signal.SIGKILL)
     assert len(run.predict(["the soup was fine"])) == 1
 
 
@@ -187,7 +188,7 @@ def test_runs_queue_for_a_gpu_and_a_host_makes_way(bert, monkeypatch):
     first.predict(["text"])
     [host] = model_client._processes.values()
     until(lambda: state_of(second.resume()).get("workers"))
-    assert host.child.wait(5) == 0
+    assert until(lambda: host.child.poll() is not None, 5) and host.child.poll() == 0
 
 
 def test_the_command_line(bert):

@@ -16,7 +16,7 @@ from helpers import processes_of, state_of, until
 import nbtrain
 from nbtrain.kernels_support.serving.model_client import _processes
 from nbtrain.kernels_support.store.event_log import read_events
-from nbtrain.training.progress import logging_interval
+from nbtrain.training.schedule import logging_interval
 
 
 def cases(bert, gpt2, resnet):
@@ -58,7 +58,7 @@ def start_in_a_doomed_kernel(engine, options):
 def kill_in_every_stage(engine, options, example, seed, kills_a_stage=1):
     """Take one run to its end through kills, and return what was killed, in which stage and when.
 
-    With an example to predict, the model's host is killed too.
+    With an example to predict, the model's server is killed too.
     """
     dice, run = random.Random(seed), start_in_a_doomed_kernel(engine, options)
     kills = Counter({("kernel", "", "at launch"): 1})
@@ -80,10 +80,10 @@ def kill_in_every_stage(engine, options, example, seed, kills_a_stage=1):
     if example is None:
         return run, kills
     before = run.predict(example)
-    for host in list(_processes.values()):
-        host.child.kill()
+    for server in list(_processes.values()):
+        os.kill(server.child.pid, signal.SIGKILL)
     assert run.predict(example).equals(before)
-    kills["model host", "", "idle"] += 1
+    kills["model server", "", "idle"] += 1
     return run, kills
 
 

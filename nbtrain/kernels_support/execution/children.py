@@ -9,8 +9,24 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import IO, Protocol
 
 _IMPORT_SECONDS = 10.0
+_DESCRIPTORS = "NBTRAIN_DESCRIPTORS"
+
+
+class Child(Protocol):
+    """The part of `subprocess.Popen` that a forked child has too."""
+
+    @property
+    def pid(self) -> int: ...
+
+    @property
+    def stdin(self) -> IO[bytes] | None: ...
+
+    def poll(self) -> int | None: ...
+
+    def wait(self) -> int: ...
 
 
 def start_child(
@@ -37,10 +53,19 @@ def start(
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            env=os.environ | dict(environment),
+            env=os.environ | dict(environment) | naming(pass_fds),
             pass_fds=pass_fds,
             start_new_session=True,
         )
+
+
+def naming(descriptors: Sequence[int]) -> dict[str, str]:
+    return {_DESCRIPTORS: ",".join(map(str, descriptors))} if descriptors else {}
+
+
+def passed_descriptors() -> list[int]:
+    """In a child, its `pass_fds`. A fork has them under other numbers than its caller did."""
+    return [int(number) for number in os.environ.pop(_DESCRIPTORS).split(",")]
 
 
 def die_with_parent(clean_up: Callable[[], None] = lambda: None) -> None:
@@ -65,7 +90,7 @@ def collect_rarely() -> None:
     imported.start()
 
 
-def end_child(child: "subprocess.Popen[bytes]") -> None:
+def end_child(child: Child) -> None:
     """Kill it and whatever it started."""
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(child.pid, signal.SIGKILL)

@@ -1,8 +1,6 @@
-"""The variables that a stage's workers start with."""
+"""The variables that workers and model servers start with."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
 
 # By default glibc gives each large tensor back to the system, and a CPU then spends a third of a step on page faults.
 _KEEP_FREED_MEMORY = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=2147483648:glibc.malloc.hugetlb=1"
@@ -14,9 +12,9 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def anywhere(stage: Mapping[str, Any]) -> dict[str, str]:
+def anywhere(framework: str) -> dict[str, str]:
     ours = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "GOMP_SPINCOUNT": _SPIN_BRIEFLY}
-    if stage["launcher"] == "plain":  # A sign table grows in place, which needs the usual allocator.
+    if framework == "torch":  # A sign table grows in place, which needs the usual allocator.
         ours["GLIBC_TUNABLES"] = _KEEP_FREED_MEMORY
     return {name: os.environ.get(name, value) for name, value in ours.items()}
 

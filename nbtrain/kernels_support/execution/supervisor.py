@@ -14,6 +14,7 @@ import psutil
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import link_folder, read_json, remove_folder
+from nbtrain.engines.registry import FRAMEWORKS
 from nbtrain.kernels_support.execution import failures, gpus
 from nbtrain.kernels_support.execution.worker_group import WorkerGroup
 from nbtrain.kernels_support.store import catalog
@@ -115,7 +116,13 @@ class Supervisor:
         with tempfile.TemporaryDirectory(
             prefix=".nbtrain-", dir=self.folder.path if hosts else None, ignore_cleanup_errors=True
         ) as scratch:
-            group = WorkerGroup(stage, [str(self.folder.path), stage["name"], device, scratch], Path(scratch), logs)
+            group = WorkerGroup(
+                FRAMEWORKS[self.record["engine"]],
+                stage,
+                [str(self.folder.path), stage["name"], device, scratch],
+                Path(scratch),
+                logs,
+            )
             try:
                 if hosts:
                     group.start_on(hosts)

@@ -67,8 +67,8 @@ def _work(
         check_data_unchanged(folder)
         threading.Thread(target=hash_large_files, daemon=True).start()
     engine = get_engine(record["engine"])
-    for module in _unneeded(record, engine.requires):
-        sys.modules[module] = None  # type: ignore[assignment]
+    for module in () if "transformers" in sys.modules else _unneeded(record, engine.requires):
+        sys.modules.setdefault(module, None)  # type: ignore[arg-type]
     options = restore(engine, folder)
     stage = next(stage for stage in engine.stages(options) if stage.name == stage_name)
     try:

@@ -1,9 +1,8 @@
-"""Call a model in a host process, starting the host if need be. Hosts end with the process that started them."""
+"""Call a model in a server process, starting that if need be. Servers end with the process that started them."""
 
 import atexit
 import shutil
 import socket
-import subprocess
 import tempfile
 import threading
 from collections.abc import Callable, Generator, Mapping
@@ -13,15 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError, RunFailed
-from nbtrain.kernels_support.execution import children
+from nbtrain.engines.registry import FRAMEWORKS
+from nbtrain.kernels_support.execution import children, environment, spare
 from nbtrain.kernels_support.store.folder import tail
 
+_SERVER = "nbtrain.kernels_support.serving.model_server"
 _MAX_SERVERS = 4
 
 
 @dataclass
 class _Process:
-    child: "subprocess.Popen[bytes]"
+    child: children.Child
     scratch: Path
     calls: int = 0
 
@@ -69,7 +70,7 @@ class ServedModel:
             "keywords": keywords,
         }
         answered = False
-        # A host may leave for idleness just as it is called, so a call that got nothing is made once more.
+        # A server may leave for idleness just as it is called, so a call that got nothing is made once more.
         for last_try in (False, True):
             process = self._enter()
             try:
@@ -121,10 +122,11 @@ def _start(engine: str, device: str) -> _Process:
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(scratch / "host"))
         listener.listen(64)
-        arguments = [engine, device, str(listener.fileno())]
-        child = children.start_child(
-            "nbtrain.kernels_support.serving.model_server", arguments, {}, scratch / "log", [listener.fileno()]
-        )
+        framework = FRAMEWORKS[engine]
+        variables = environment.anywhere(framework)
+        if device in ("cpu", "mps") or not shutil.which("nvidia-smi"):  # As workers have it, so one spare serves both.
+            variables["CUDA_VISIBLE_DEVICES"] = ""
+        child = spare.start_child(framework, _SERVER, [engine, device], variables, scratch / "log", [listener.fileno()])
     return _Process(child, scratch)
 
 

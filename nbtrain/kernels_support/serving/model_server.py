@@ -1,4 +1,4 @@
-"""The model host: a subprocess that keeps one model warm and answers calls to its predictor.
+"""The model server: a subprocess that keeps one model warm and answers calls to its predictor.
 
 Each call is one connection. Closing the connection cancels the call.
 """
@@ -74,8 +74,8 @@ class ModelServer:
 
 
 def main() -> None:
-    engine, wanted, descriptor = sys.argv[1:]
-    listener = socket.socket(fileno=int(descriptor))
+    engine, wanted = sys.argv[1:]
+    listener = socket.socket(fileno=children.passed_descriptors()[0])
     scratch = Path(listener.getsockname()).parent
     children.die_with_parent(lambda: shutil.rmtree(scratch, ignore_errors=True))
     children.collect_rarely()
@@ -83,20 +83,20 @@ def main() -> None:
     free = [gpu for gpu in gpus.visible_gpus() if not gpus.is_wanted(gpu)] if wanted not in ("cpu", "mps") else []
     lease = gpus.Lease.take(free, 1, shared=True)
     os.environ["CUDA_VISIBLE_DEVICES"] = lease.gpus[0] if lease else ""
-    host = ModelServer(engine, "cuda" if lease else "mps" if wanted == "mps" else "cpu")
+    server = ModelServer(engine, "cuda" if lease else "mps" if wanted == "mps" else "cpu")
     idle_seconds = float(os.environ.get("NBTRAIN_HOST_SECONDS", IDLE_SECONDS))
     listener.settimeout(0.5)
     while True:
         try:
             client, _ = listener.accept()
         except TimeoutError:
-            unwanted = time.monotonic() - host.last_used > idle_seconds or (lease and gpus.is_wanted(lease.gpus[0]))
-            if unwanted and host.busy.acquire(blocking=False):
+            unwanted = time.monotonic() - server.last_used > idle_seconds or (lease and gpus.is_wanted(lease.gpus[0]))
+            if unwanted and server.busy.acquire(blocking=False):
                 os._exit(0)
             continue
         client.setblocking(True)
-        host.last_used = time.monotonic()
-        threading.Thread(target=host.answer, args=(Connection(client.detach()),), daemon=True).start()
+        server.last_used = time.monotonic()
+        threading.Thread(target=server.answer, args=(Connection(client.detach()),), daemon=True).start()
 
 
 if __name__ == "__main__":

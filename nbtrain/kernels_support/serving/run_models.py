@@ -1,4 +1,4 @@
-"""The hosted model that answers for a run."""
+"""The served model that answers for a run."""
 
 import time
 from collections.abc import Callable
