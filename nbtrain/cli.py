@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -35,6 +36,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             command.replace("-", "_") if command.replace("-", "_") in ENGINES else command,
             [Word(word) for word in rest],
         )
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has gone. Python would fail once more as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (InputError, RunFailed) as error:
         print(f"nbtrain: {without_escapes(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

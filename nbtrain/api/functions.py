@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from nbtrain.api import notebook
+from nbtrain.api.announcing import launch_notes
 from nbtrain.api.controls import Controls, all_options
 from nbtrain.api.run import Run
 from nbtrain.api.saved_model import SavedModel
@@ -35,7 +36,7 @@ def start(engine_name: str, given: Mapping[str, Any]) -> Any:
     folder, messages = launch(
         engine, options, values, findings.choices, name=controls.name, fresh=controls.fresh, origin=notebook.origin()
     )
-    for message in messages:
+    for message in (*messages, *launch_notes(folder, findings)):
         say(message)
     run = Run(folder)
     if controls.panel and notebook.is_present():

@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from nbtrain.api import functions, notebook
+from nbtrain.api.announcing import launch_notes
 from nbtrain.api.controls import Controls, all_options
 from nbtrain.api.run import Run
 from nbtrain.api.waiting import wait_until_ended
@@ -146,7 +147,7 @@ def sweep(engine: Any, data: Any = None, *, over: Mapping[str, Iterable[Any]], *
     settings = [shared | setting for setting in _grid(declared(chosen.options), over, shared)]
     checked = [chosen.check(chosen.options(**setting), thorough=False) for setting in settings]
     chosen.require_packages(checked[0][0])
-    runs, known, began = [], 0, time.time()
+    runs, known, began, notes = [], 0, time.time(), dict[str, None]()
     for number, (setting, (resolved, findings)) in enumerate(zip(settings, checked, strict=True), 1):
         own_name = controls.name and f"{controls.name}-{number}"
         folder, _ = launch(
@@ -160,7 +161,10 @@ def sweep(engine: Any, data: Any = None, *, over: Mapping[str, Iterable[Any]], *
             takes_turns=True,
         )
         runs.append(Run(folder))
+        notes |= dict.fromkeys(launch_notes(folder, findings))
         known += folder.record()["created"] < began
+    for note in notes:
+        say(note)
     if known:
         say(f"{known} of these {len(runs)} runs already existed, and were picked up. --fresh would start over.")
     group = Group(runs)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from nbtrain.api.announcing import with_unseen_labels_told
 from nbtrain.api.exports import export_target, replacing_export
 from nbtrain.api.waiting import wait_until_ended
 from nbtrain.core.errors import InputError, RunFailed
@@ -131,8 +132,7 @@ class Run:
     def evaluate(self, data: Any, *, live: bool = False, variant: str | None = None) -> dict[str, Any]:
         """The metrics on any labelled data."""
         source = self._engine.labelled(data)
-        metrics: dict[str, Any] = self._model(live, variant).call("evaluate", source)
-        return metrics
+        return with_unseen_labels_told(self._model(live, variant).call("evaluate", source))
 
     def embed(self, inputs: Any, *, live: bool = False, variant: str | None = None) -> np.ndarray:
         """The model's vector for each input."""

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from nbtrain.api.announcing import with_unseen_labels_told
 from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.serving.model_client import ServedModel
 
@@ -20,8 +21,7 @@ class SavedModel:
         return result
 
     def evaluate(self, data: Any) -> dict[str, Any]:
-        metrics: dict[str, Any] = self._hosted.call("evaluate", self._engine.labelled(data))
-        return metrics
+        return with_unseen_labels_told(self._hosted.call("evaluate", self._engine.labelled(data)))
 
     def embed(self, inputs: Any) -> np.ndarray:
         vectors: np.ndarray = self._hosted.call("embed", self._engine.inputs(inputs))

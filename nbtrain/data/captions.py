@@ -1,10 +1,8 @@
 """Captions with the names of their images, from COCO, Flickr, Karpathy, tables and folders."""
 
-import io
 import os
 import re
-from collections.abc import Iterable
-from contextlib import redirect_stdout
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -12,18 +10,23 @@ from typing import Any
 
 import pandas as pd
 
-from nbtrain.core.errors import InputError, listing
-from nbtrain.data.columns import find_column, holds_lists, holds_prose, match_column, quoted, spread
-from nbtrain.data.encodings import open_text
+from nbtrain.core.errors import InputError, counted, listing
+from nbtrain.data.encodings import encoding_notes, open_text
+from nbtrain.data.formats import coco, karpathy
+from nbtrain.data.formats.json_records import read_document
 from nbtrain.data.images import as_picture, files_under, is_image_name
-from nbtrain.data.json_records import read_document
+from nbtrain.data.objects import from_rows
 from nbtrain.data.sources import Data, DataOrFraction, Named, ReadHints, Source, refuse_mixed_splits, suffix_of
 from nbtrain.data.tables import Table, read_table
-from nbtrain.data.values import is_list, parse_list
+from nbtrain.data.tables.columns import find_column, holds_lists, holds_prose, match_column, quoted, spread
+from nbtrain.data.tables.fields import unused_fields
+from nbtrain.data.tables.marks import VERDICT, has_verdicts, rejected
+from nbtrain.data.values import is_several, leaves, parse_list
 
 _TOKEN_LINE = re.compile(r"(\S[^\t]*?)#\d+[\t ](.*)", re.DOTALL)
 _TEXT_NAMES = ("caption", "captions", "text", "comment", "description", "sentences", "sentence", "alt_text")
-_KARPATHY_SPLITS = {"train": ("train", "restval"), "eval": ("val",), "test": ("test",)}
+_OBJECT_KEYS = ("raw", *_TEXT_NAMES, "tokens")
+_REPLYING = ("gpt", "assistant", "model")
 
 
 class CaptionData(Data):
@@ -51,6 +54,7 @@ class Captions:
     columns: tuple[str, str] | None = None
     """Of a table: those of the images and the captions."""
     has_splits: bool = False
+    unused: list[str] = field(default_factory=list)
 
 
 def read_captions(
@@ -58,10 +62,14 @@ def read_captions(
 ) -> Captions:
     """`role` picks the split of a Karpathy file: train, eval or test."""
     if source.frame is not None:
-        return _from_table(Table(source.name, source.frame), [Path.cwd()], image, text)
+        table = read_table(source, hints, known_columns=filter(None, (image, text)))
+        return _from_table(table, [Path.cwd()], image, text)
     parts = [_from_path(path, hints, role, image, text) for path in source.paths]
     whole = parts[0]
     whole.name = source.name
+    whole.unused = list(dict.fromkeys(name for part in parts for name in part.unused))
+    texts = [path for path in source.paths if suffix_of(path) in (".txt", ".token", ".json") and path.is_file()]
+    whole.notes = list(dict.fromkeys([*whole.notes, *encoding_notes(texts, hints.encoding)]))
     if len(parts) > 1:
         whole.frame = pd.concat([part.frame for part in parts], ignore_index=True)
     if whole.frame.empty:
@@ -76,7 +84,9 @@ def _from_path(path: Path, hints: ReadHints, role: str, image: str | None, text:
     if suffix_of(path) == ".json" and isinstance(document := read_document(path, hints.encoding), dict):
         if isinstance(document.get("images"), list) and all(isinstance(item, dict) for item in document["images"]):
             if "annotations" in document:
-                return Captions(path.name, _coco(document, path), near)
+                return Captions(
+                    path.name, coco.read_captions(document, path), near, unused=_others(document, coco.FIELDS)
+                )
             if (
                 document["images"] and {"id", "file_name"} <= document["images"][0].keys()
             ):  # A test set, with no captions.
@@ -85,9 +95,15 @@ def _from_path(path: Path, hints: ReadHints, role: str, image: str | None, text:
                     path.name, pd.DataFrame(rows, columns=["image", "caption", "image_id"], dtype=object), near
                 )
             if document["images"] and "sentences" in document["images"][0]:
-                return Captions(path.name, _karpathy(document, path, role), near, has_splits=True)
+                frame, unused = karpathy.read_captions(document, path, role), _others(document, karpathy.FIELDS)
+                return Captions(path.name, frame, near, has_splits=True, unused=unused)
         if document and all(map(is_image_name, islice(document, 20))):
-            return Captions(path.name, _rows(document.items()), near)
+            if all(isinstance(value, Mapping) for value in document.values()):
+                table = Table(path.name, from_rows([{**value, "image": name} for name, value in document.items()]))
+                return _from_table(table, near, "image", text)
+            fields: dict[str, None] = {}
+            frame = _rows((name, _texts(cell, "caption", fields) or [None]) for name, cell in document.items())
+            return Captions(path.name, frame, near, unused=list(fields))
     if suffix_of(path) in (".txt", ".token", ".lst", ""):
         head = list(islice(_lines(path, hints), 20))
         if head and sum(bool(_TOKEN_LINE.fullmatch(line)) for line in head) > len(head) / 2:
@@ -102,6 +118,12 @@ def _from_path(path: Path, hints: ReadHints, role: str, image: str | None, text:
     return _from_table(table, near, image, text)
 
 
+def _others(document: dict[str, Any], read: tuple[str, ...]) -> list[str]:
+    """Going by the first items of each list, since such files are large and regular."""
+    head = {key: value[:100] if isinstance(value, list) else value for key, value in document.items()}
+    return [name for name in leaves(head, "") if name not in read]
+
+
 def _lines(path: Path, hints: ReadHints) -> Iterable[str]:
     with open_text(path, hints.encoding, newline=None) as file:
         yield from filter(None, (line.strip() for line in file))
@@ -110,55 +132,6 @@ def _lines(path: Path, hints: ReadHints) -> Iterable[str]:
 def _rows(pairs: Iterable[tuple[Any, Any]]) -> pd.DataFrame:
     """An image may come with one caption or with a list of them."""
     return pd.DataFrame(list(pairs), columns=["image", "caption"], dtype=object).explode("caption", ignore_index=True)
-
-
-def _coco(document: dict[str, Any], path: Path) -> pd.DataFrame:
-    try:
-        from pycocotools.coco import COCO
-    except ImportError:
-        raise InputError(
-            'Reading COCO files needs pycocotools. In nbtrain\'s source folder: pip install ".[caption]"'
-        ) from None
-    coco = COCO()
-    coco.dataset = {"images": document["images"], "annotations": document["annotations"]}
-    try:
-        # Its index wants an id on each annotation, which files made by hand often lack.
-        coco.dataset["annotations"] = [note | {"id": number} for number, note in enumerate(document["annotations"])]
-        with redirect_stdout(io.StringIO()):
-            coco.createIndex()
-        by_text = {str(number): image for number, image in coco.imgs.items()}
-        rows = [
-            (
-                image["file_name"] if (image := by_text.get(str(number))) else None,
-                note["caption"],
-                image["id"] if image else number,
-            )
-            for number, notes in coco.imgToAnns.items()
-            for note in notes
-        ]
-    except (KeyError, TypeError) as error:
-        raise InputError(
-            f"{path} is not a COCO captions file ({error} is missing or malformed). "
-            "Its images need id and file_name, and its annotations image_id and caption."
-        ) from None
-    return pd.DataFrame(rows, columns=["image", "caption", "image_id"], dtype=object)
-
-
-def _karpathy(document: dict[str, Any], path: Path, role: str) -> pd.DataFrame:
-    try:
-        rows = [
-            (
-                str(Path(image.get("filepath", ""), image["filename"])),
-                sentence.get("raw") or " ".join(sentence["tokens"]),
-                image.get("cocoid", image.get("imgid")),
-            )
-            for image in document["images"]
-            if image.get("split", "train") in _KARPATHY_SPLITS[role]
-            for sentence in image["sentences"]
-        ]
-    except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is not a Karpathy file ({error}). Each image needs filename and sentences.") from None
-    return pd.DataFrame(rows, columns=["image", "caption", "image_id"], dtype=object)
 
 
 def _flickr_tokens(path: Path, hints: ReadHints, near: list[Path]) -> Captions:
@@ -198,7 +171,8 @@ def _from_folder(folder: Path, hints: ReadHints, image: str | None, text: str | 
             part.frame["image"] = [
                 str(inside / name) if isinstance(name, str) else name for name in part.frame["image"]
             ]
-        return Captions(folder.name, pd.concat([part.frame for part in parts], ignore_index=True), [folder])
+        frame = pd.concat([part.frame for part in parts], ignore_index=True)
+        return Captions(folder.name, frame, [folder], parts[0].notes, unused=parts[0].unused)
 
     def sidecar(path: Path) -> Path | None:
         options = (path.with_suffix(".txt"), path.with_suffix(".caption"), path.with_name(f"{path.name}.txt"))
@@ -240,10 +214,29 @@ def image_column(table: Table, given: str | None) -> str:
     return found[0]
 
 
-def _several(cell: Any) -> list[Any]:
-    if is_list(cell) or isinstance(cell, tuple):
-        return list(cell)
-    return (parse_list(cell) if isinstance(cell, str) and cell[:2] in ("['", '["') else None) or [cell]
+def _texts(cell: Any, path: str, unused: dict[str, None]) -> list[Any]:
+    """A cell's captions. Of an object that is one field, and of a conversation the first reply."""
+    if isinstance(cell, str) and cell[:2] in ("['", '["', "[{"):
+        cell = parse_list(cell) or cell
+    if is_several(cell):
+        turns = [item for item in cell if isinstance(item, Mapping) and item.get("from", item.get("role"))]
+        if not turns:
+            return [text for item in cell for text in _texts(item, path, unused)]
+        replies = [
+            turn for turn in turns if turn.get("from", turn.get("role")) in _REPLYING and turn.get("weight") != 0
+        ]
+        unused[f"{path} (all but the first reply)"] = None
+        return _texts(replies[0].get("value", replies[0].get("content")), path, unused) if replies else []
+    if not isinstance(cell, Mapping):
+        return [cell]
+    if (key := next((key for key in _OBJECT_KEYS if cell.get(key) is not None), None)) is None:
+        raise InputError(
+            f"The captions in {path} are objects with the fields {listing(cell)}, and none is named as a caption. "
+            f"Name the field, as in --text {quoted(next(iter(leaves(cell, path))))}."
+        )
+    others = {name: item for name, item in cell.items() if name not in (key, "type")}
+    unused |= leaves(others, path) if others else {}
+    return [" ".join(cell[key])] if key == "tokens" else _texts(cell[key], f"{path}.{key}", unused)
 
 
 def _from_table(table: Table, near: list[Path], image: str | None, text: str | None) -> Captions:
@@ -252,7 +245,8 @@ def _from_table(table: Table, near: list[Path], image: str | None, text: str | N
     if frame.empty:
         raise InputError(f"{table.name} has no rows.")
     image = image_column(table, image)
-    others = [name for name in frame.columns if name != image]
+    marks = [VERDICT] if has_verdicts(frame, [text]) else []
+    others = [name for name in frame.columns if name not in (image, *marks)]
     named = [name for wanted in _TEXT_NAMES if (name := match_column(frame[others], wanted))]
     wordy = [
         name for name in others if len(spread(frame[name])) and (holds_prose(frame[name]) or holds_lists(frame[name]))
@@ -268,12 +262,24 @@ def _from_table(table: Table, near: list[Path], image: str | None, text: str | N
     # caption_1, caption_2 and so on are all captions, unless one is asked for.
     stem = re.sub(r"[\W_]*\d+$", "", found[0])
     numbered = [name for name in others if not text and re.fullmatch(rf"{re.escape(stem)}([\W_]*\d+)?", name)]
+    texts, fields = numbered or found, dict[str, None]()
+    written = table.as_written(texts)
     captions = [
-        [caption for cell in cells for caption in _several(cell)]
-        for cells in zip(*(frame[name] for name in numbered or found), strict=True)
+        [caption for name, cell in zip(texts, cells, strict=True) for caption in _texts(cell, name, fields)]
+        for cells in zip(*(written[name] for name in texts), strict=True)
     ]
     columns = {"image": [as_picture(cell) for cell in frame[image]], "caption": captions}
     tidy = rest.assign(**{name: pd.Series(values, dtype=object).to_numpy() for name, values in columns.items()})
+    if (refused := rejected(frame, texts)).any():
+        table.declared.note(
+            f"{table.name}: dropped {counted(int(refused.sum()), 'row')} whose {VERDICT} is reject or ignore "
+            f"(index {listing(frame.index[refused])})."
+        )
     return Captions(
-        table.name, tidy.explode("caption"), near, table.notes, (image, found[0] if len(numbered) < 2 else "")
+        table.name,
+        tidy[~refused].explode("caption"),
+        near,
+        table.notes,
+        (image, found[0] if len(numbered) < 2 else ""),
+        unused=[*unused_fields(table, [image, *texts, *marks, "image_id"]), *fields],
     )

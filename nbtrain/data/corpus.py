@@ -2,18 +2,22 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import pandas as pd
 
 from nbtrain.core.errors import InputError
-from nbtrain.data import plain_text
-from nbtrain.data.columns import find_column, holds_prose, match_column
+from nbtrain.data.encodings import encoding_notes
 from nbtrain.data.findings import Findings, count_rows
+from nbtrain.data.formats import plain_text
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.tables import Table, TableReader, format_of
+from nbtrain.data.tables.columns import find_column, holds_prose, match_column
+from nbtrain.data.tables.fields import unused_fields
+from nbtrain.data.tables.marks import VERDICT, has_verdicts, marked_rows, without
 from nbtrain.data.values import as_texts, is_missing
 
-_CHUNK_ROWS = 1000
+_CHUNK_ROWS, _CHUNK_BYTES = 1000, 4 << 20
 
 
 def corpus_hints(hints: ReadHints, column: str) -> ReadHints:
@@ -37,23 +41,28 @@ def documents(
     """Chunks with the columns `text`, `ends` (whether an end-of-text token follows) and perhaps `split`."""
     hints = corpus_hints(hints, column)
     if is_running_text(source, hints) and not line_by_line:
+        findings.notes += encoding_notes(source.paths, hints.encoding)
         yield from _passages(source, hints)
         return
-    read, dropped = 0, []
-    reader = TableReader(source, hints, (column,))
+    read, dropped = 0, dict[str, list[Any]]()
+    reader = TableReader(source, hints, (column,), exact=True)
     name: str | None = None
-    for chunk in reader.chunks(_CHUNK_ROWS):
-        name = name or _text_column(Table(source.name, chunk), column)
+    for chunk in reader.chunks(_CHUNK_ROWS, _CHUNK_BYTES):
+        table = Table(source.name, chunk, declared=reader.declared)
+        name = name or _text_column(table, column)
+        findings.add_unused(unused_fields(table, [name, split_column, VERDICT if has_verdicts(chunk) else None]))
         missing = is_missing(chunk.reindex(columns=[name])[name])
+        usable, left_out = without(chunk, marked_rows(chunk, [name]) | {"with no text": missing})
         read += len(chunk)
-        dropped += chunk.index[missing].tolist()
-        if len(kept := chunk[~missing]):
+        for reason, index in left_out.items():
+            dropped.setdefault(reason, []).extend(index)
+        if len(kept := chunk[usable]):
             extra = {"split": kept[split_column].tolist()} if split_column else {}
             yield pd.DataFrame({"text": as_texts(kept[name]), "ends": True, **extra}, index=kept.index)
-    if read == len(dropped):
+    if read == sum(map(len, dropped.values())):
         raise InputError(f"{source.name} holds no text in the column {column}.")
-    findings.notes += reader.notes
-    count_rows(findings, source.name, read, {"with no text": pd.Index(dropped)})
+    findings.notes += reader.declared.notes
+    count_rows(findings, source.name, read, {reason: pd.Index(index) for reason, index in dropped.items()})
 
 
 def _text_column(table: Table, column: str) -> str:
@@ -66,7 +75,7 @@ def _text_column(table: Table, column: str) -> str:
 
 def _passages(source: Source, hints: ReadHints) -> Iterator[pd.DataFrame]:
     """Passages are the unit that is held out, so even a small file is cut into many."""
-    size = min(max(source.size // 200, 1), 4000)
+    size = min(max(sum(path.stat().st_size for path in source.paths) // 200, 1), 4000)
     pending: list[tuple[str, bool]] = []
     for path in source.paths:
         previous = None

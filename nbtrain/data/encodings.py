@@ -3,19 +3,28 @@
 import codecs
 import gzip
 import io
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, cast
+
+import chardet
 
 from nbtrain.core.errors import InputError
 from nbtrain.data.limits import LINE_BYTES, BoundedLines
 
 _PROBE_BYTES = 4 << 20
-_BOMS = ((codecs.BOM_UTF8, "utf-8-sig"), (codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"))
-# The commonest characters of written Chinese, in both scripts. Text in the wrong encoding has few of them.
-_COMMON_CHINESE = set("的一是不了在人有我他好很这這个個们們中来來上大为為和到也就你要没沒吃太还還，。！？")
+# With every code page to choose from, a few accents in English are taken for Polish or Turkish.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1252", "cp1251", "gb18030", "big5", "cp932", "cp949"),
+)
+_LEAST_CONFIDENCE = 0.02
+"""Damaged UTF-8 scores less in every code page, and is better refused than garbled."""
+GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
 
 
 def open_bytes(path: Path) -> IO[bytes]:
@@ -32,67 +41,52 @@ def open_text(
     path: Path, encoding: str | None, *, newline: str | None = "", longest_line: int = LINE_BYTES
 ) -> Iterator[io.TextIOWrapper]:
     try:
-        encoding = encoding or detect_encoding(path)
-        if codecs.lookup(encoding).name == "utf-8":
-            encoding = "utf-8-sig"
+        codec = codecs.lookup(encoding or detect_encoding(path)).name
     except LookupError:
         raise InputError(f"--encoding {encoding} is not an encoding. Try utf-8, cp1252, gb18030 or big5.") from None
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise _damaged(path, error) from None
     try:
-        bounded = io.BufferedReader(BoundedLines(open_bytes(path), path, longest_line), 1 << 16)
-        with io.TextIOWrapper(bounded, encoding=encoding, newline=newline) as file:
+        bounded = BoundedLines(open_bytes(path), path, longest_line)
+        with io.TextIOWrapper(
+            io.BufferedReader(bounded, 1 << 16), encoding="utf-8-sig" if codec == "utf-8" else codec, newline=newline
+        ) as file:
             yield file
     except UnicodeError:
         raise InputError(
-            f"{path}, line {_first_bad_line(path, encoding)}: this is not {encoding.removesuffix('-sig')} text. "
+            f"{path}, line {_first_bad_line(path, codec)}: this is not {codec.removesuffix('-sig')} text. "
             "Name the file's encoding, as in --encoding cp1252, or save it as UTF-8."
         ) from None
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+    except GZIP_ERRORS as error:
         raise _damaged(path, error) from None
 
 
 def detect_encoding(path: Path) -> str:
-    with open_bytes(path) as file:
-        head = file.read(_PROBE_BYTES)
-    for mark, encoding in (*_BOMS, (codecs.BOM_UTF16_BE, "utf-16")):
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[0:4000:2].count(0), head[1:4000:2].count(0)
-    if max(even, odd) > max(10 * min(even, odd), len(head[:4000]) // 50):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    if even + odd > len(head[:4000]) // 100:
-        raise InputError(f"{path} is not a text file. Save it as CSV, JSON Lines, Parquet or xlsx.")
-    as_utf8 = head.decode("utf-8", "replace")
-    broken = as_utf8.count("\ufffd") - head.count("\ufffd".encode())
-    # Mostly valid UTF-8 is damaged UTF-8. Reading it as anything else would garble all the rest.
-    if not broken or len(as_utf8) - len(as_utf8.encode("ascii", "ignore")) > 4 * broken:
-        return "utf-8"
-    return _legacy_encoding(path, head if len(head) < _PROBE_BYTES else head[: head.rfind(b"\n")])
+    try:
+        with open_bytes(path) as file:
+            return _detected(file.read(_PROBE_BYTES))
+    except GZIP_ERRORS as error:
+        raise _damaged(path, error) from None
 
 
-def _legacy_encoding(path: Path, head: bytes) -> str:
-    def foreign_characters(encoding: str) -> list[str]:
-        try:
-            return [character for character in head.decode(encoding) if not character.isascii()]
-        except UnicodeDecodeError:
-            return []
-
-    for encoding in ("gb18030", "big5"):
-        found = foreign_characters(encoding)
-        if found and sum(character in _COMMON_CHINESE for character in found) > 0.05 * len(found):
-            return encoding
-    # Western languages have few accents among plain letters. Cyrillic or Japanese read as cp1252 is all accents.
-    found = foreign_characters("cp1252")
-    if found and len(found) < 0.25 * sum(chr(byte).isalpha() for byte in head[:_PROBE_BYTES] if byte < 128):
-        return "cp1252"
-    from charset_normalizer import from_bytes
-
-    guess = from_bytes(head).best()
-    raise InputError(
-        f"{path} is not UTF-8, and its encoding is not certain. "
-        f"Name it, perhaps --encoding {guess.encoding if guess else 'cp1252'}, or save the file as UTF-8."
+@lru_cache(maxsize=2)
+def _detected(head: bytes) -> str:
+    found = chardet.detect(head, max_bytes=_PROBE_BYTES, include_encodings=_ENCODINGS, no_match_encoding=None)
+    return (
+        "utf-8"
+        if found["encoding"] in (None, "ascii") or found["confidence"] < _LEAST_CONFIDENCE
+        else str(found["encoding"])
     )
+
+
+def encoding_notes(paths: Iterable[Path], encoding: str | None) -> list[str]:
+    """A code page is a guess, so it is shown with some of the text that it gave."""
+    notes = []
+    for path in () if encoding else paths:
+        if not (found := detect_encoding(path)).lower().startswith("utf"):
+            with open_text(path, found) as file:
+                sample = re.search(r"[^\x00-\x7f].{0,30}", file.read(_PROBE_BYTES))
+            shown = f", which gives {sample[0]!r}" if sample else ""
+            notes.append(f"Read {path.name} as {found}{shown}. --encoding overrides that.")
+    return notes[:3]
 
 
 def _first_bad_line(path: Path, encoding: str) -> int:

@@ -1,12 +1,20 @@
 """What a look at the data turned up. `--check` returns this, and the Data tab shows it."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from html import escape
+from typing import Any
 
 import pandas as pd
 
 from nbtrain.core.errors import counted, listing
 from nbtrain.core.text import without_escapes
+
+EXAMPLES = 3
+EXAMPLES_TITLE = "The first records, as the model gets them"
+UNUSED, UNUSED_FILE = "Nothing reads", "unused.json"
+Example = list[tuple[str, bool]]
+"""A record as the model gets it: pieces of text, and whether each is trained."""
 
 
 @dataclass(repr=False)
@@ -18,20 +26,61 @@ class Findings:
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     train_rows: int | None = None
     eval_rows: int | None = None
+    unused: list[str] = field(default_factory=list)
+    """The fields that nothing reads, nested ones as a.b."""
+    marked: list[Example] = field(default_factory=list)
+    pending: Callable[[], "Findings"] | None = None
+    """Gives the examples where they need a tokenizer. That takes seconds, so it waits until they are looked at."""
+
+    @property
+    def examples(self) -> list[str]:
+        """The first records as the model gets them, with the trained part in ⟦ and ⟧."""
+        self._resolve()
+        return ["".join(f"⟦{text}⟧" if trained else text for text, trained in pieces) for pieces in self.marked]
+
+    def add_unused(self, fields: Iterable[str]) -> None:
+        self.unused = list(dict.fromkeys([*self.unused, *fields]))
+
+    def _resolve(self) -> None:
+        if self.pending:
+            late, self.pending = self.pending(), None
+            self.marked = late.marked
+            self.notes += late.notes
+            self.warnings += late.warnings
 
     def _sentences(self) -> list[str]:
+        self._resolve()
         chosen = [f"Chose {' '.join(self.choices)}"] if self.choices else []
         sizes = [f"{self.train_rows:,} rows to train on and {self.eval_rows:,} to evaluate."] if self.train_rows else []
-        return [*sizes, *chosen, *self.notes, *(f"Warning: {warning}" for warning in self.warnings)]
+        warnings = (f"Warning: {warning}" for warning in self.warnings)
+        return [*sizes, *chosen, *self.notes, *unused_notes(self.unused), *warnings]
 
     def __repr__(self) -> str:
-        tables = [f"\n{title}\n{table.to_string(index=False)}" for title, table in self.tables.items()]
-        return without_escapes("\n".join([*self._sentences(), *tables]))
+        lines = self._sentences()
+        lines += [f"\n{title}\n{table.to_string(index=False)}" for title, table in self.tables.items()]
+        if self.marked:
+            lines += [f"\n{EXAMPLES_TITLE}, with the trained part in ⟦ ⟧"]
+            lines += [f"{number}. {text}".replace("\n", "\n   ") for number, text in enumerate(self.examples, 1)]
+        return without_escapes("\n".join(lines))
 
     def _repr_html_(self) -> str:
-        tables = [f"<h4>{escape(title)}</h4>{table.to_html(index=False)}" for title, table in self.tables.items()]
         sentences = "".join(f"<li>{escape(sentence)}</li>" for sentence in self._sentences())
-        return f'<div class="tex2jax_ignore mathjax_ignore"><ul>{sentences}</ul>{"".join(tables)}</div>'
+        parts = [f"<h4>{escape(title)}</h4>{table.to_html(index=False)}" for title, table in self.tables.items()]
+        parts += [f"<h4>{EXAMPLES_TITLE}</h4>"] if self.marked else []
+        for pieces in self.marked:
+            shown = "".join(f"<mark>{escape(text)}</mark>" if trained else escape(text) for text, trained in pieces)
+            parts.append(f'<pre style="white-space: pre-wrap; margin-bottom: 1em">{shown}</pre>')
+        return f'<div class="tex2jax_ignore mathjax_ignore"><ul>{sentences}</ul>{"".join(parts)}</div>'
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A stored reward function may hold a report that has fewer fields."""
+        vars(self).update(vars(Findings()) | state)
+
+
+def unused_notes(fields: list[str]) -> list[str]:
+    return (
+        [f"{UNUSED} {'this field' if len(fields) == 1 else 'these fields'}: {listing(fields, 30)}."] if fields else []
+    )
 
 
 def warn_of_leak(

@@ -3,9 +3,11 @@
 import base64
 import io
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,9 @@ IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".t
 # Not EPS, for which Pillow would run Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
 
+_HUGE_PIXELS = 30_000_000
+_ONE_HUGE_IMAGE = threading.Lock()
+
 Picture = str | bytes
 """A file's path, or its content."""
 
@@ -28,8 +33,11 @@ class BadImage(Exception):
     """The message completes the sentence "The image ..."."""
 
 
-def load_image(picture: Picture, least_side: int | None = None) -> Image.Image:
-    """Upright and in RGB. A large JPEG is decoded smaller, but with no side below `least_side`."""
+def load_image(picture: Picture, least_side: int | None = None, *, only_verify: bool = False) -> Image.Image:
+    """Upright and in RGB. A large image comes smaller, but with no side below `least_side`.
+
+    With `only_verify`, a huge one is checked without being decoded, and a blank stands in for it.
+    """
     too_large = f"has over {IMAGE_PIXELS:,} pixels; scale it down"
     Image.init()
     try:
@@ -39,7 +47,13 @@ def load_image(picture: Picture, least_side: int | None = None) -> Image.Image:
                 raise BadImage(too_large)
             if least_side:
                 image.draft(None, (2 * least_side, 2 * least_side))
-            return _as_rgb(ImageOps.exif_transpose(image))
+            if not least_side or image.width * image.height <= _HUGE_PIXELS:
+                return _as_rgb(ImageOps.exif_transpose(image))
+            if only_verify:
+                image.verify()
+                return Image.new("RGB", (least_side, least_side))
+            with _ONE_HUGE_IMAGE, closing(image):
+                return _as_rgb(ImageOps.exif_transpose(_shrunk(image, least_side)))
     except FileNotFoundError:
         raise BadImage("is missing") from None
     except Image.DecompressionBombError:
@@ -50,17 +64,29 @@ def load_image(picture: Picture, least_side: int | None = None) -> Image.Image:
         raise BadImage(f"cannot be read ({error})") from None
 
 
+def _shrunk(image: Image.Image, least_side: int) -> Image.Image:
+    """Before any conversion, each of which would copy all of it."""
+    factor = max(min(image.size) // (4 * least_side), 1)
+    is_averaged = image.mode in ("L", "RGB", "CMYK", "I", "F")  # With alpha, `reduce` too makes a whole copy.
+    size = (image.width // factor, image.height // factor)
+    small = image.reduce(factor) if is_averaged else image.resize(size, Image.Resampling.NEAREST)
+    small.info["exif"] = image.getexif().tobytes()
+    return small
+
+
 def load_ahead(
     pictures: Sequence[Picture],
     batch: int,
     least_side: int,
     convert: Callable[[Image.Image], Any] = lambda image: image,
+    *,
+    only_verify: bool = False,
 ) -> Iterator[list[Any]]:
     """Batches of converted images, or of a BadImage in one's place. Threads load the next while this one is used."""
 
     def load(picture: Picture) -> Any:
         try:
-            return convert(load_image(picture, least_side))
+            return convert(load_image(picture, least_side, only_verify=only_verify))
         except BadImage as problem:
             return problem
 
@@ -73,7 +99,9 @@ def load_ahead(
 
 def unreadable(pictures: Sequence[Picture]) -> dict[int, str]:
     """What is wrong with each picture that cannot be loaded, by position."""
-    results = (result for batch in load_ahead(pictures, 64, 32, lambda image: None) for result in batch)
+    results = (
+        result for batch in load_ahead(pictures, 64, 32, lambda image: None, only_verify=True) for result in batch
+    )
     return {row: str(result) for row, result in enumerate(results) if result}
 
 

@@ -10,6 +10,13 @@ _CODES = {
     "en": ("eng", "english"),
     "de": ("deu", "ger", "german"),
     "fr": ("fra", "fre", "french"),
+    "es": ("spa", "spanish"),
+    "it": ("ita", "italian"),
+    "ja": ("jpn", "japanese"),
+    "ko": ("kor", "korean"),
+    "nl": ("nld", "dut", "dutch"),
+    "pt": ("por", "portuguese"),
+    "ru": ("rus", "russian"),
     "ro": ("ron", "rum", "romanian"),
     "zh": ("cmn", "zho", "chi", "cn", "chinese", "mandarin"),
 }

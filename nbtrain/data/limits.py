@@ -1,8 +1,13 @@
 """The most that a reader takes. Past these, it refuses before memory runs out. docs/promises.md states them."""
 
 import io
+import resource
+import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
+
+import psutil
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.text import size_text
@@ -11,6 +16,51 @@ LINE_BYTES = 256_000_000
 JSON_BYTES = 2_000_000_000
 JSON_DEPTH = 100
 IMAGE_PIXELS = 170_000_000
+CLASSES = 20_000
+SENTENCE_CHARACTERS = 100_000
+TOKEN_CHARACTERS = 100
+"""No tokenizer averages more characters to a token, so a text is cut to this many times the tokens that are kept."""
+_COPIES = 5
+"""A table is held several times over while it is cleaned, split and tokenised."""
+
+
+def memory_bytes() -> int:
+    """The machine's memory, or what a container or `ulimit` allows this process."""
+    caps = [psutil.virtual_memory().total]
+    caps += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            caps.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(cap for cap in caps if cap > 0)
+
+
+def check_fits(name: str, size: int) -> None:
+    """For data that is held in memory whole."""
+    if size > (most := memory_bytes() // _COPIES):
+        raise InputError(
+            f"{name} holds over {size_text(most)} once it is unpacked, and this task keeps its data in memory, up to "
+            f"a fifth of the {size_text(memory_bytes())} here. Give a part of the data, or use a larger machine."
+        )
+
+
+def unpacked_size(path: Path) -> int:
+    """At least this many bytes, going by what a gzip or xlsx file says of itself."""
+    size = path.stat().st_size
+    with suppress(OSError, zipfile.BadZipFile), path.open("rb") as file:
+        magic = file.read(4)
+        if magic.startswith(b"\x1f\x8b"):
+            file.seek(-4, io.SEEK_END)
+            stated = int.from_bytes(file.read(4), "little")
+            return max(size, stated) if stated < 1100 * size else size  # More than deflate can pack: it is damaged.
+        if magic == b"PK\x03\x04":  # A sheet's XML is several times its text.
+            return max(size, sum(member.file_size for member in zipfile.ZipFile(file).infolist()) // 4)
+    return size
+
+
+def clipped(text: str, tokens: int, *, keep_end: bool = False) -> str:
+    """Enough of a text to give that many tokens. A tokenizer needs about a hundred bytes for each character."""
+    most = (tokens + 1) * TOKEN_CHARACTERS
+    return text[-most:] if keep_end else text[:most]
 
 
 class BoundedLines(io.RawIOBase):

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, listing
+from nbtrain.data.features import decoded
 
 
 def to_frame(value: Any, name: str, splits: tuple[str, ...] = ("train",)) -> pd.DataFrame:
@@ -42,12 +43,16 @@ def unique_names(columns: Any) -> list[str]:
     return list(names)
 
 
-def from_rows(rows: Any) -> pd.DataFrame:
-    """As pandas would build it, except that integers with gaps stay integers: floats would round large ids."""
+def from_rows(rows: Any, *, exact: bool = False) -> pd.DataFrame:
+    """As pandas would build it, except that integers with gaps stay integers: floats would round large ids.
+
+    If `exact`, so do integers among decimals.
+    """
     frame = pd.DataFrame(rows, dtype=object)
     for position in range(frame.shape[1]):
         column = frame.iloc[:, position]
-        if not (column.isna().any() and pd.api.types.infer_dtype(column.dropna()) == "integer"):
+        kind = pd.api.types.infer_dtype(column.dropna())
+        if not ((kind == "integer" and column.isna().any()) or (exact and kind == "mixed-integer-float")):
             frame.isetitem(position, column.infer_objects().array)
     return frame
 
@@ -64,7 +69,7 @@ def _from_arrow(value: Any, name: str) -> Any:
         if type(table).__module__.startswith("pyarrow")
         else value.to_pandas()
     )
-    return _name_classes(converted, value.features) if library == "datasets" else converted
+    return decoded(converted, value.features.to_dict()) if library == "datasets" else converted
 
 
 def _convert(value: Any, name: str) -> pd.DataFrame:
@@ -89,13 +94,3 @@ def _from_items(items: list[Any]) -> pd.DataFrame:
     if any(nested) and not all(nested):
         raise ValueError(f"item {nested.index(not nested[0])} has another shape than item 0")
     return from_rows(items) if items else pd.DataFrame({0: []})
-
-
-def _name_classes(frame: Any, features: Mapping[str, Any]) -> Any:
-    """`datasets` stores a ClassLabel as a number, with -1 for none. The names are the labels."""
-    for column, feature in features.items():
-        if names := getattr(feature, "names", None):
-            frame[column] = frame[column].map(dict(enumerate(names)))
-        elif names := getattr(getattr(feature, "feature", None), "names", None):
-            frame[column] = [[names[number] for number in row] for row in frame[column]]
-    return frame

@@ -5,7 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,36 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.core.text import shortened
-from nbtrain.data.columns import find_column, holds_prose, match_column, quoted
-from nbtrain.data.encodings import open_text
+from nbtrain.data.encodings import encoding_notes, open_text
+from nbtrain.data.formats.reading import Declared
 from nbtrain.data.languages import is_chinese, language_code
+from nbtrain.data.limits import check_fits
 from nbtrain.data.sources import Data, DataOrFraction, Named, ReadHints, Source, refuse_mixed_splits
 from nbtrain.data.tables import Table, read_table
+from nbtrain.data.tables.columns import find_column, holds_prose, match_column, quoted
+from nbtrain.data.tables.fields import unused_fields
+from nbtrain.data.tables.marks import VERDICT, has_verdicts
 
 _WRAPPERS = re.compile(r"(\.(xml|sgm|txt))?(\.gz)?$", re.IGNORECASE)
 _LANGUAGE_CODE = re.compile(r"(?!dev|val|tst|old|new|all)[a-z]{2,3}([-_]\w{2,4})?|source|target")
-_NOT_LANGUAGES = {"csv", "tsv", "json", "jsonl", "parquet", "xlsx", "txt", "md", "xml", "gz", "zip", "ipynb", "py"}
+_NOT_LANGUAGES = {
+    "csv",
+    "tsv",
+    "json",
+    "jsonl",
+    "parquet",
+    "xlsx",
+    "txt",
+    "md",
+    "xml",
+    "gz",
+    "zip",
+    "ipynb",
+    "py",
+    "tmx",
+    "xlf",
+    "xliff",
+}
 _TALK_METADATA = re.compile(
     r"\s*</?(url|keywords|speaker|talkid|title|description|reviewer|translator|doc|transcript)\b"
 )
@@ -92,6 +113,7 @@ class Pairs:
     src: str
     tgt: str
     notes: list[str]
+    unused: list[str] = field(default_factory=list)
 
 
 def read_pairs(
@@ -99,19 +121,24 @@ def read_pairs(
 ) -> Pairs:
     """A side that is not named is inferred. With `most_rows`, line counts are not compared."""
     if prefixes := _sides(source):
+        if most_rows is None:
+            check_fits(source.name, source.size)
         src, tgt = _direction(source, prefixes, src, tgt)
         parts = [_read_sides(files, src, tgt, hints.encoding, most_rows) for files in prefixes.values()]
-        return Pairs(pd.concat(parts, ignore_index=True), src, tgt, [])
+        notes = encoding_notes([files[side] for files in prefixes.values() for side in (src, tgt)], hints.encoding)
+        return Pairs(pd.concat(parts, ignore_index=True), src, tgt, notes)
     table = _tatoeba(source, hints, most_rows) or read_table(
         source, replace(hints, tabular=True), known_columns=filter(None, (src, tgt)), most_rows=most_rows
     )
-    table.frame = _unnested(table.frame)
-    columns = _columns(table, src, tgt)
+    outer, table = unused_fields(table, ()), _unnested(table)
+    columns = _columns(table, src, tgt, source)
     src, tgt = src or columns[0], tgt or columns[1]
+    written = table.as_written(columns)
     others = table.frame.drop(columns=[*columns, src, tgt], errors="ignore")
-    frame = pd.DataFrame({src: table.frame[columns[0]].to_numpy(), tgt: table.frame[columns[1]].to_numpy()})
+    frame = pd.DataFrame({src: written[columns[0]].to_numpy(), tgt: written[columns[1]].to_numpy()})
     frame = pd.concat([frame, others.reset_index(drop=True)], axis=1).set_axis(table.frame.index)
-    return Pairs(frame, src, tgt, table.notes)
+    unused = unused_fields(table, [*columns, VERDICT if has_verdicts(table.frame) else None])
+    return Pairs(frame, src, tgt, table.notes, [name if name in outer else f"translation.{name}" for name in unused])
 
 
 def read_sentences(source: Source, src: str, hints: ReadHints) -> pd.Series:
@@ -122,9 +149,10 @@ def read_sentences(source: Source, src: str, hints: ReadHints) -> pd.Series:
     if files:
         return pd.Series([line for path in files for line in _sentences(path, hints.encoding)], dtype=object)
     table = _tatoeba(source, hints, None) or read_table(source, hints, known_columns=[src])
-    table.frame = _unnested(table.frame)
+    table = _unnested(table)
     alone = table.frame.columns[0] if table.frame.shape[1] == 1 else None
-    return table.frame[match_column(table.frame, src) or alone or _columns(table, src, None)[0]]
+    name = _language_column(table.frame, src) or alone or _columns(table, src, None, source)[0]
+    return table.as_written([name])[name]
 
 
 def _is_running_text(path: Path, hints: ReadHints) -> bool:
@@ -217,33 +245,57 @@ def _tatoeba(source: Source, hints: ReadHints, most_rows: int | None) -> Table |
     unclear = [number for number, row in enumerate(rows) if len(row) != 2]
     notes = [f"{source.name}: skipped the rows that are not two texts and a credit (index {listing(unclear)})."]
     frame = pd.DataFrame([row[:2] for row in rows], columns=["0", "1"], dtype=object).drop(index=unclear)
-    return Table(source.name, frame, notes=notes if unclear else [])
+    return Table(source.name, frame, declared=Declared(notes if unclear else []))
 
 
-def _unnested(frame: pd.DataFrame) -> pd.DataFrame:
+def _unnested(table: Table) -> Table:
     """Hub data sets keep both languages in one column of dictionaries."""
-    name = match_column(frame, "translation")
+    frame, name = table.frame, match_column(table.frame, "translation")
     if name is None or not len(frame) or not isinstance(frame[name].iloc[0], Mapping):
-        return frame
-    inner = pd.DataFrame([cell if isinstance(cell, Mapping) else {} for cell in frame[name]])
-    return frame.drop(columns=name).assign(**{str(key): inner[key].to_numpy() for key in inner})
+        return table
+    inner = pd.DataFrame([cell if isinstance(cell, Mapping) else {} for cell in frame[name]], dtype=object)
+    return replace(table, frame=frame.drop(columns=name).assign(**{str(key): inner[key].to_numpy() for key in inner}))
 
 
-def _columns(table: Table, src: str | None, tgt: str | None) -> tuple[str, str]:
-    frame = table.frame
+def _language_column(frame: pd.DataFrame, name: str) -> str | None:
+    """The column of that name or, as `de` is for `de-DE`, the only one of that language."""
+    alike = [column for column in frame.columns if language_code(column) == name.strip().lower()]
+    return match_column(frame, name) or (alike[0] if len(alike) == 1 else None)
+
+
+def _columns(table: Table, src: str | None, tgt: str | None, source: Source) -> tuple[str, str]:
+    frame, roles = table.frame, table.declared.roles
     texts = [name for name in frame.columns if not pd.api.types.is_numeric_dtype(frame[name])]
     texts = texts if len(texts) == 2 else [name for name in texts if holds_prose(frame[name])]
-    found = [name and match_column(frame, name) for name in (src, tgt)]
+    found = [name and _language_column(frame, name) for name in (src, tgt)]
     if all(name.isdigit() for name in frame.columns) and len(texts) == 2 and not all(found):
-        is_reversed = (
-            found[0] == texts[1] or found[1] == texts[0]
-            if any(found)
-            else _is_reversed(frame[texts[0]], frame[texts[1]], src, tgt)
+        if any(found):
+            is_reversed = found[0] == texts[1] or found[1] == texts[0]
+        else:
+            by_text = _is_reversed(frame[texts[0]], frame[texts[1]], src, tgt)
+            is_reversed = _is_reversed_by_name(source, src, tgt) if by_text is None else by_text
+        first, second = (texts[1], texts[0]) if is_reversed else texts
+        taken = [
+            f"column {name} as {side} ({shortened(str(frame[name].iloc[0]), 50)!r})"
+            for name, side in ((first, src or "the source"), (second, tgt or "the target"))
+        ]
+        table.declared.note(
+            f"{table.name}: took {taken[0]} and {taken[1]}. --src {second} --tgt {first} turns them round."
         )
-        return (texts[1], texts[0]) if is_reversed else (texts[0], texts[1])
+        return first, second
+    if src and tgt and not any(found) and len(texts) == 2 and source.paths and not roles:
+        raise InputError(
+            f"{table.name} has no column {src!r} (for --src). Its columns: {listing(frame.columns, 20)}. "
+            "If its first row is a pair and not a header, add --no-header."
+        )
     src, tgt = (
-        given or next(filter(None, (match_column(frame, name) for name in usual)), None)
-        for given, usual in ((src, ("source", "src")), (tgt, ("target", "tgt")))
+        column
+        or given
+        or next((name for name in (match_column(frame, name) for name in usual) if name and name not in found), None)
+        for column, given, usual in (
+            (found[0], src, (roles.get("src", "source"), "src")),
+            (found[1], tgt, (roles.get("tgt", "target"), "tgt")),
+        )
     )
     named = [name and find_column(table, name, flag) for name, flag in ((src, "--src"), (tgt, "--tgt"))]
     free = [name for name in texts if name not in named]
@@ -257,8 +309,8 @@ def _columns(table: Table, src: str | None, tgt: str | None) -> tuple[str, str]:
     return named[0] or free[0], named[1] or free[-1]
 
 
-def _is_reversed(first: pd.Series, second: pd.Series, src: str | None, tgt: str | None) -> bool:
-    """For two unnamed columns and named languages. Chinese shows in the text, and so does English."""
+def _is_reversed(first: pd.Series, second: pd.Series, src: str | None, tgt: str | None) -> bool | None:
+    """For two unnamed columns and named languages. Chinese shows in the text, and so does English. Else None."""
     codes = [language_code(name or "") for name in (src, tgt)]
     if "zh" in codes and is_chinese(first) != is_chinese(second):
         return is_chinese(second) == (codes[0] == "zh")
@@ -266,5 +318,16 @@ def _is_reversed(first: pd.Series, second: pd.Series, src: str | None, tgt: str 
         english = [
             side.head(2000).astype(str).str.count(r"(?i)\b(the|is|you|of|and)\b").sum() for side in (first, second)
         ]
-        return bool(english[1] > english[0]) == (codes[0] == "en")
+        return None if english[0] == english[1] else bool(english[1] > english[0]) == (codes[0] == "en")
+    return None
+
+
+def _is_reversed_by_name(source: Source, src: str | None, tgt: str | None) -> bool:
+    """corpus.de-fr.tsv has German first."""
+    wanted = [name and language_code(name) for name in (src, tgt)]
+    name = source.paths[0].name.lower() if source.paths else ""
+    for pair in re.findall(r"(?<![a-z])(?=([a-z]{2,3})(?:[-_2]|[-_]to[-_])([a-z]{2,3})(?![a-z]))", name):
+        codes = [language_code(word) for word in pair]
+        if any(wanted) and set(filter(None, wanted)) <= set(codes):
+            return wanted[0] == codes[1] or wanted[1] == codes[0]
     return False

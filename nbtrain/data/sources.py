@@ -15,12 +15,13 @@ import pandas as pd
 from nbtrain.core.errors import InputError, counted, did_you_mean, listing
 from nbtrain.core.option_types import Number, OptionType
 from nbtrain.data import hub, samples, snapshots
+from nbtrain.data.limits import unpacked_size
 from nbtrain.data.objects import to_frame
 
 DATA_SUFFIXES = {
     *(".csv", ".tsv", ".tab", ".psv", ".json", ".jsonl", ".ndjson", ".parquet", ".pq", ".xlsx"),
-    *(".txt", ".md", ".raw", ".conll", ".iob", ".bio"),
-    *(".tfrecord", ".tfrecords", ".libfm", ".libsvm", ".ffm"),
+    *(".txt", ".md", ".raw", ".conll", ".conllu", ".iob", ".iob2", ".bio"),
+    *(".tfrecord", ".tfrecords", ".libfm", ".libsvm", ".ffm", ".tmx", ".xlf", ".xliff"),
 }
 
 
@@ -35,6 +36,8 @@ class ReadHints:
     """A file whose suffix names no table format is running text, whatever it looks like."""
     tabular: bool = False
     """The opposite: such a file is a table, even if its rows read like prose."""
+    by_folder: bool = False
+    """Text files in a folder for each class are a row each, labelled by their folder."""
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "ReadHints":
@@ -54,8 +57,8 @@ class Source:
 
     @property
     def size(self) -> int:
-        """Bytes in its files."""
-        return sum(path.stat().st_size for path in self.paths)
+        """Bytes in its files, once they are unpacked."""
+        return sum(map(unpacked_size, self.paths))
 
 
 def _unpickled(name: str, paths: tuple[Path, ...], frame: bytes | None) -> Source:
@@ -76,7 +79,7 @@ def to_source(value: Any, *, name: str | None = None, splits: tuple[str, ...] = 
     if isinstance(value, str) and value.startswith("sample:"):
         return Source(value, frame=samples.make(value.removeprefix("sample:")))
     if isinstance(value, str) and value.startswith("hf://"):
-        return Source(value, paths=(hub.download(value, splits),))
+        return Source(value, paths=hub.download(value, splits))
     if isinstance(value, str | os.PathLike):
         return Source(str(value), paths=find_files(str(value)))
     if isinstance(value, list | tuple) and value and all(isinstance(item, os.PathLike) for item in value):

@@ -4,6 +4,7 @@ import ast
 import json
 import re
 import warnings
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,8 +15,12 @@ import pyarrow.compute as pc
 
 from nbtrain.core.errors import InputError
 
+SPREADSHEET_ERRORS = (
+    *("#N/A", "#NAME?", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"),
+    *("#NV", "#WERT!", "#BEZUG!", "#VALEUR!", "#NOM?", "#N/D", "#¡VALOR!", "#¡DIV/0!", "#¡REF!", "#¿NOMBRE?"),
+)
 # Missing only among numbers. Among words, "NA" may be North America and "null" a verdict.
-_NO_NUMBER = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
+_NO_NUMBER = ("", "na", "n/a", "nan", "null", "none", "?", "-", *map(str.lower, SPREADSHEET_ERRORS))
 # No leading zeros and at most 18 digits: anything else is a code, and must stay exact.
 _INTEGER = r"[+-]?(?:0|[1-9]\d{0,17})"
 _DECIMAL = r"[+-]?(?:(?:0|[1-9]\d{0,17})(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?"
@@ -24,12 +29,8 @@ _THOUSANDS = r"[+-]?[1-9]\d{0,2}(?:,\d{3})*"
 _STRING_OR_DICT_END = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\})(\s+(?=["'{]))?""")
 
 
-def with_types(frame: pd.DataFrame) -> pd.DataFrame:
-    """Give columns of text their evident types, as a whole and never value by value."""
-    return pd.DataFrame({name: typed(column) for name, column in frame.items()}, index=frame.index)
-
-
 def typed(column: pd.Series) -> pd.Series:
+    """A column of text in its evident type, as a whole and never value by value."""
     if pd.api.types.infer_dtype(column) != "string":
         return column
     # The head rules out prose quickly. The whole column then has to agree.
@@ -93,16 +94,16 @@ def as_numbers(column: pd.Series, advice: str) -> np.ndarray:
 
 
 def is_missing(column: pd.Series) -> np.ndarray:
-    """True for nulls, blank text and empty lists."""
+    """True for nulls, blank text, spreadsheet errors and empty lists."""
     if pd.api.types.is_numeric_dtype(column):
         return column.isna().to_numpy()
     if pd.api.types.infer_dtype(column) == "string":
-        return (column.isna() | (column.str.strip() == "")).to_numpy(dtype=bool, na_value=True)
+        return (column.isna() | column.str.strip().isin(("", *SPREADSHEET_ERRORS))).to_numpy(dtype=bool, na_value=True)
     return column.isna().to_numpy() | np.array([_is_blank(value) for value in column], dtype=bool)
 
 
 def _is_blank(value: Any) -> bool:
-    return not value.strip() if isinstance(value, str) else is_list(value) and len(value) == 0
+    return value.strip() in ("", *SPREADSHEET_ERRORS) if isinstance(value, str) else is_list(value) and len(value) == 0
 
 
 def is_list(value: Any) -> bool:
@@ -113,14 +114,60 @@ def is_several(value: Any) -> bool:
     return isinstance(value, list | np.ndarray | tuple | set)
 
 
+def is_nested(value: Any) -> bool:
+    """An object, or a list of anything but plain values."""
+    return isinstance(value, Mapping) or (
+        is_several(value) and any(isinstance(item, Mapping) or is_several(item) for item in value)
+    )
+
+
 def as_texts(column: pd.Series) -> list[str]:
-    return [value if isinstance(value, str) else _as_text(value) for value in column.tolist()]
+    """For a model to read. A list of words is joined by spaces, and anything more nested is refused."""
+    values = column.tolist()
+    for index, value in zip(column.index, values, strict=True) if column.dtype == object else ():
+        if not isinstance(value, str) and is_nested(value):
+            inner = next(iter(leaves(value, str(column.name))))
+            advice = f"Name one of its fields, such as {inner}" if isinstance(value, Mapping) else "Turn them into text"
+            raise InputError(f"Row {index}, column {column.name} holds objects or lists, and no plain text. {advice}.")
+    return [value if isinstance(value, str) else _as_text(value) for value in values]
 
 
 def _as_text(value: Any) -> str:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
-    return " ".join(map(_as_text, value)) if is_list(value) else str(value)
+    return " ".join(map(_as_text, value)) if is_several(value) else str(value)
+
+
+def printed(column: pd.Series) -> list[str]:
+    """For telling values apart, whatever they are."""
+    return [str(value) for value in column.tolist()]
+
+
+def leaves(value: Any, path: str) -> dict[str, None]:
+    """The fields in a value, in order, as `path.a.b`. A list's items count as the list."""
+    found: dict[str, None] = {}
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            if item is not None:
+                found |= leaves(item, f"{path}.{key}" if path else str(key))
+    elif is_several(value):
+        for item in value if is_nested(value) else ():
+            found |= leaves(item, path)
+    return found or {path: None}
+
+
+def list_separator(texts: Iterable[str], separators: str = "|#;,") -> str | None:
+    """What joins several values in these cells: parts must also occur alone, or in other places of other cells."""
+    cells = {text.strip() for text in texts}
+    for separator in separators:
+        split = [[part.strip() for part in cell.split(separator)] for cell in cells if separator in cell]
+        joined = [parts for parts in split if all(parts)]
+        first, later = {parts[0] for parts in joined}, {part for parts in joined for part in parts[1:]}
+        if not joined:
+            continue
+        if len((first | later) & (cells | (first & later))) > len(first | later) / 2:
+            return separator
+    return None
 
 
 def parse_list(text: str) -> list[Any] | None:

@@ -11,11 +11,14 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from nbtrain.core.errors import InputError
+from nbtrain.data import limits
 from nbtrain.data.findings import Findings
 from nbtrain.data.sources import DATA_SUFFIXES, suffix_of, to_source
 from nbtrain.training.context import Context
 
 Metrics = dict[str, Any]
+UNSEEN_LABEL_ROWS = "unseen_label_rows"
+"""In what `evaluate` returns, if there are any."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,12 @@ class Engine(ABC):
                     f"{self.name} needs {module}, which is not installed. "
                     f'In nbtrain\'s source folder, run: pip install ".[{extra}]"'
                 )
+
+
+def require_room(options: Any) -> None:
+    """Refuse at launch what a worker on this machine could not hold."""
+    if not options.hosts and not options.slurm:
+        limits.check_fits(options.data.name, options.data.size)
 
 
 def _names_data(text: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from nbtrain.core.option_types import Switch
-from nbtrain.data.columns import quoted
+from nbtrain.data.tables.columns import quoted
 from nbtrain.engines.registry import ENGINES
 from nbtrain.kernels_support.store import catalog
 from nbtrain.magics.commands import RUNS_ACTIONS, magic_options

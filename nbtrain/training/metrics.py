@@ -21,13 +21,21 @@ def classification_metrics(truth: np.ndarray, probabilities: np.ndarray, positiv
         scores = {
             "accuracy": (predicted == truth).mean(),
             "f1": metrics.f1_score(truth, predicted, labels=None if positive is None else [positive], average="macro"),
-            "mcc": metrics.matthews_corrcoef(truth, predicted),
+            "mcc": _matthews(truth, predicted, probabilities.shape[1]),
             "loss": -np.log(probabilities[known, truth[known]].clip(1e-30)).mean(),
         }
     if positive is not None and 0 < (truth == positive).sum() < len(truth) and np.isfinite(probabilities).all():
         scores["roc_auc"] = metrics.roc_auc_score(truth == positive, probabilities[:, positive])
         scores["pr_auc"] = metrics.average_precision_score(truth == positive, probabilities[:, positive])
     return {name: float(value) for name, value in scores.items()}
+
+
+def _matthews(truth: np.ndarray, predicted: np.ndarray, classes: int) -> float:
+    """From the margins alone. scikit-learn builds the confusion matrix, which is gigabytes for many classes."""
+    true, guessed = (np.bincount(ids - UNKNOWN, minlength=classes + 1).astype(float) for ids in (truth, predicted))
+    rows = float(len(truth))
+    spread = (rows**2 - true @ true) * (rows**2 - guessed @ guessed)
+    return float(((truth == predicted).sum() * rows - true @ guessed) / np.sqrt(spread)) if spread else 0.0
 
 
 def confusion_table(truth: np.ndarray, predicted: np.ndarray, names: list[str], report: Reporter) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import pandas as pd
 from nbtrain.core.events import Event, EventKind
 from nbtrain.core.files import write_bytes, write_json
 from nbtrain.core.text import shortened
-from nbtrain.data.findings import Findings
+from nbtrain.data.findings import EXAMPLES_TITLE, Findings, unused_notes
 
 _PROGRESS_SECONDS = 0.4
 
@@ -47,7 +47,9 @@ class Reporter:
         self._emit(EventKind.VERDICT, None, text=text, good=good)
 
     def findings(self, findings: Findings) -> None:
-        for note in findings.notes:
+        if findings.marked:
+            self.table(EXAMPLES_TITLE, pd.DataFrame({"the trained part is marked": pd.Series(findings.marked)}))
+        for note in (*findings.notes, *unused_notes(findings.unused)):
             self.note(note)
         for warning in findings.warnings:
             self.warning(warning)

@@ -10,6 +10,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.events import Event, EventKind
 from nbtrain.core.files import read_json
 from nbtrain.core.text import without_escapes
+from nbtrain.data.findings import UNUSED, UNUSED_FILE, unused_notes
 from nbtrain.kernels_support.store.event_log import EventReader, is_undone
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.widgets.curves import Curves
@@ -78,10 +79,10 @@ class RunView:
         if name == "curves":
             return {"charts": self.curves.charts(), "tables": self._tables_of("metrics")}
         if name == "data":
-            return {
-                "notes": [note["text"] for note in self._kept[EventKind.NOTE].values()],
-                "tables": self._tables_of("data"),
-            }
+            notes = [note["text"] for note in self._kept[EventKind.NOTE].values()]
+            if not any(note.startswith(UNUSED) for note in notes):
+                notes += unused_notes(read_json(self.folder.path / UNUSED_FILE, []))
+            return {"notes": notes, "tables": self._tables_of("data")}
         return self.header() if name == "header" else without_escapes(self.folder.log_text(_LOG_BYTES))
 
     def header(self) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from nbtrain import InputError
-from nbtrain.data import plain_text, snapshots
+from nbtrain.data import snapshots
+from nbtrain.data.formats import plain_text
 from nbtrain.data.sources import ReadHints, to_source
 from nbtrain.data.tables import TableReader, read_table
 from nbtrain.data.values import parse_list, typed
@@ -81,11 +82,11 @@ def test_chinese_encodings_are_detected(encoding, text):
     assert read(write("a.csv", f"text,label\n{text},1\n".encode(encoding))).frame["text"][0] == text
 
 
-def test_an_uncertain_encoding_asks_for_the_flag():
-    write("a.csv", "text,label\nОчень вкусный суп и хороший хлеб,1\n".encode("cp1251"))
-    with pytest.raises(InputError, match="--encoding"):
-        read("a.csv")
-    assert read("a.csv", encoding="cp1251").frame["text"][0].startswith("Очень")
+def test_a_code_page_is_shown_with_what_it_gave():
+    table = read(write("a.csv", "text,label\nОчень вкусный суп и хороший хлеб,1\n".encode("cp1251")))
+    assert table.frame["text"][0] == "Очень вкусный суп и хороший хлеб"
+    assert "as Windows-1251, which gives 'Очень" in table.notes[0]
+    assert read("a.csv", encoding="koi8-r").notes == []
 
 
 def test_objects_in_memory():
@@ -258,7 +259,7 @@ def test_large_integers_with_gaps_stay_exact():
 
 
 def test_a_stray_quote_far_into_a_tsv_loses_no_row(monkeypatch):
-    monkeypatch.setattr("nbtrain.data.delimited._HEAD_CHARACTERS", 2000)
+    monkeypatch.setattr("nbtrain.data.formats.delimited._HEAD_CHARACTERS", 2000)
     texts = ["plain text"] * 500 + ['"he said so', "between", 'it was 12"', '"Jaws" is great']
     assert (
         read(write("a.tsv", "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts))).frame["text"].tolist()

@@ -12,17 +12,18 @@ import pandas as pd
 from nbtrain.core.errors import InputError
 from nbtrain.core.options import declared
 from nbtrain.data.captions import Captions, holds_images, read_captions
-from nbtrain.data.columns import quoted
 from nbtrain.data.findings import Findings, warn_of_leak
 from nbtrain.data.images import as_picture, files_under, is_image_name, unreadable
 from nbtrain.data.objects import to_frame
 from nbtrain.data.sources import DATA_SUFFIXES, ReadHints, Source, suffix_of, to_source
 from nbtrain.data.tables import read_table
+from nbtrain.data.tables.columns import quoted
 from nbtrain.engines.base import Engine, Predictor, Stage
 from nbtrain.engines.caption.data.grouping import without_broken
 from nbtrain.engines.caption.data.locating import locate
-from nbtrain.engines.caption.data.splits import captions_by_image, choose_vocabulary, prepare
-from nbtrain.engines.caption.options import METRICS, CaptionOptions
+from nbtrain.engines.caption.data.splits import captions_by_image, choose_vocabulary, examples, prepare
+from nbtrain.engines.caption.data.words import Vocabulary
+from nbtrain.engines.caption.options import METRICS, VOCABULARY, CaptionOptions
 from nbtrain.training.progress import choose_metric
 
 _TRAIN = Stage("train", "nbtrain.engines.caption.stages:train", ignores=frozenset({"test"}), variants=("model",))
@@ -79,6 +80,7 @@ class Caption(Engine):
             }
             findings.notes += captions.notes
             if name == "data":
+                findings.add_unused(field for field in captions.unused if field.casefold() not in wanted)
                 findings.choices += _choices(captions, options, found)
         options = dataclasses.replace(options, **changes, best_by=choose_metric(options.best_by, METRICS))
         if thorough or len(changes["data"].frame) <= _QUICK_CAPTIONS:
@@ -174,6 +176,9 @@ def _look_closer(options: CaptionOptions, findings: Findings, thorough: bool) ->
         without_broken(captioned, unreadable(captioned["image"].tolist()), name, findings)
     if not options.model:
         choose_vocabulary(split.train, options, findings)
+    else:
+        saved = Path(options.model, VOCABULARY)
+        findings.marked = examples(split.train, Vocabulary.load(saved) if saved.exists() else None, options)
 
 
 ENGINE = Caption()

@@ -3,13 +3,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbtrain.core.errors import InputError
-from nbtrain.data.corpus import corpus_hints, documents
+from nbtrain.data.corpus import documents
 from nbtrain.data.findings import Findings
+from nbtrain.data.formats.class_folders import files_of_classes
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.tables import read_head
-from nbtrain.engines.base import Engine, Predictor, Stage
+from nbtrain.data.values import printed
+from nbtrain.engines.base import Engine, Predictor, Stage, require_room
 from nbtrain.engines.finetune.data.inference import infer
-from nbtrain.engines.finetune.data.rows import Split, deciding_metric, prepare
+from nbtrain.engines.finetune.data.preview import pending_examples
+from nbtrain.engines.finetune.data.rows import Split, deciding_metric, joined_labels, prepare, read_data
 from nbtrain.engines.finetune.options import CORPUS_TASKS, FinetuneOptions
 
 _TRAIN = Stage("train", "nbtrain.engines.finetune.stages:train", ignores=frozenset({"test"}), variants=("model",))
@@ -23,31 +25,27 @@ class Finetune(Engine):
     requires = ("torch", "transformers", "accelerate", "peft", "sklearn")
 
     def check(self, options: FinetuneOptions, *, thorough: bool) -> tuple[FinetuneOptions, Findings]:
-        hints = options.read_hints
-        if options.task in CORPUS_TASKS:
-            hints = corpus_hints(hints, ",".join(options.text or ["text"]))
-        named = [*(options.text or ()), *filter(None, [options.label])]
-        table = read_head(options.data, hints, known_columns=named)
+        table = read_data(options, thorough=False)
         if table.frame.empty:
             raise InputError(f"{table.name} has no rows.")
         inferred, choices = infer(options, table)
+        if inferred.task not in CORPUS_TASKS:
+            require_room(options)
         head = table.frame[inferred.label] if inferred.task == "classify" and not options.task else None
-        if not table.whole and head is not None and (head.dtype.kind == "f" or head.nunique() < 2):
-            # The head of a file sorted by its target looks like a class or two.
-            table = read_head(options.data, hints, known_columns=named, thorough=True)
-            inferred, choices = infer(options, table)
-        options = inferred
-        findings = Findings(choices)
-        split = None
+        # The head of a file sorted by its target looks like a class or two.
+        is_doubtful = head is not None and (head.dtype.kind == "f" or len(set(printed(head))) < 2)
+        if not table.whole and inferred.task not in CORPUS_TASKS and (thorough or is_doubtful):
+            table = read_data(options)
+            inferred, choices = infer(options, table) if is_doubtful else (inferred, choices)
+        if head is not None and (joined := joined_labels(table.frame[inferred.label])):
+            raise InputError(f"{table.name}: {joined} Keep one in each row. --task classify learns each combination.")
+        options, findings, split = inferred, Findings(choices), None
         if options.task in CORPUS_TASKS:
             _check_corpus(options, findings, thorough)
         else:
-            table = (
-                read_head(options.data, hints, known_columns=named, thorough=True)
-                if thorough and not table.whole
-                else table
-            )
             split = prepare(options, table, findings, thorough=thorough)
+        if thorough:
+            findings.pending = pending_examples(options, split)
         return _with_defaults(options, split), findings
 
     def stages(self, options: FinetuneOptions) -> list[Stage]:
@@ -62,6 +60,8 @@ class Finetune(Engine):
 
 def _check_corpus(options: FinetuneOptions, findings: Findings, thorough: bool) -> None:
     assert options.text
+    if "--task lm" in findings.choices and files_of_classes(options.data.paths):
+        findings.warnings.append("The files are read as one corpus. If their folders are classes, add --task classify.")
     for source in (options.data, options.eval, options.test):
         if isinstance(source, Source):
             chunks = documents(

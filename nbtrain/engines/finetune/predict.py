@@ -9,13 +9,15 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError
-from nbtrain.data.columns import align
 from nbtrain.data.corpus import corpus_hints, documents
 from nbtrain.data.findings import Findings
+from nbtrain.data.labels import UNKNOWN
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.tables import read_table
+from nbtrain.data.tables.columns import align_table
 from nbtrain.data.values import is_missing
-from nbtrain.engines.base import Predictor
+from nbtrain.engines.base import UNSEEN_LABEL_ROWS, Predictor
+from nbtrain.engines.finetune.data.entities import entities
 from nbtrain.engines.finetune.data.rows import read_labelled
 from nbtrain.engines.finetune.model.language import CausalLanguage, Language
 from nbtrain.engines.finetune.model.loading import open_task, save_task
@@ -67,7 +69,15 @@ class FinetunePredictor(Predictor):
         return vectors
 
     def evaluate(self, source: Source) -> dict[str, Any]:
-        return self.evaluation(source).with_rows()
+        evaluation, spec = self.evaluation(source), self._task.spec
+        assert evaluation.predictions is not None
+        unseen = 0
+        if spec.task == "classify":
+            unseen = int((spec.labels.ids(evaluation.predictions["truth"]) == UNKNOWN).sum())
+        elif spec.task == "ner":
+            kinds = {entity.kind for tag in spec.classes for entity in entities([tag])}
+            unseen = sum(any(span["label"] not in kinds for span in row) for row in evaluation.predictions["truth"])
+        return evaluation.with_rows() | ({UNSEEN_LABEL_ROWS: unseen} if unseen else {})
 
     def evaluation(self, source: Source) -> Evaluation:
         task = self._task
@@ -144,7 +154,8 @@ class FinetunePredictor(Predictor):
             table.frame = pd.DataFrame(
                 {"0": [row.dropna().tolist() for _, row in table.frame.iterrows()]}, index=table.frame.index
             )
-        frame = align(table, spec.text, spec.columns or spec.text, spec.label, from_file=source.frame is None)
+        table = align_table(table, spec.text, spec.columns or spec.text, spec.label, from_file=source.frame is None)
+        frame = table.as_written(spec.text)
         return frame, ~np.any([is_missing(frame[name]) for name in spec.text], axis=0)
 
 

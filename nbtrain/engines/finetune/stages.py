@@ -1,9 +1,8 @@
 """The two stages. Data is read and described before the slow imports, so that the panel fills at once."""
 
 from nbtrain.data.findings import Findings
-from nbtrain.data.tables import read_table
 from nbtrain.engines.base import Metrics
-from nbtrain.engines.finetune.data.rows import prepare
+from nbtrain.engines.finetune.data.rows import prepare, read_data
 from nbtrain.engines.finetune.options import CORPUS_TASKS, FinetuneOptions
 from nbtrain.training.context import Context
 
@@ -14,8 +13,7 @@ def train(options: FinetuneOptions, context: Context) -> Metrics:
     split = None
     if options.task not in CORPUS_TASKS:
         findings = Findings()
-        table = read_table(options.data, options.read_hints, known_columns=[*(options.text or ()), options.label or ""])
-        split = prepare(options, table, findings)
+        split = prepare(options, read_data(options), findings)
         context.report.findings(findings)
     context.report.progress("Loading the model")
     from nbtrain.engines.finetune.train.stage import run

@@ -5,14 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from nbtrain.core.errors import InputError, counted, listing
-from nbtrain.data.columns import find_column
-from nbtrain.data.findings import Findings, count_rows, warn_of_leak
+from nbtrain.core.errors import InputError, counted
+from nbtrain.data.findings import EXAMPLES, Example, Findings, count_rows, warn_of_leak
+from nbtrain.data.limits import SENTENCE_CHARACTERS
 from nbtrain.data.parallel import Pairs, read_pairs
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.splits import default_fraction, hold_out, sample_positions
 from nbtrain.data.tables import Table
+from nbtrain.data.tables.columns import find_column
+from nbtrain.data.tables.marks import marked_rows, without
 from nbtrain.data.values import as_texts, is_missing
+from nbtrain.engines.nmt_compress.alignment import look_for_misalignment
 from nbtrain.engines.nmt_compress.options import NmtOptions
 
 
@@ -22,6 +25,8 @@ class Split:
 
     train: pd.DataFrame
     eval: pd.DataFrame
+    first: pd.DataFrame
+    """The first usable pairs, to show."""
 
 
 def tidy(column: pd.Series) -> list[str]:
@@ -37,33 +42,58 @@ def sides(frame: pd.DataFrame) -> tuple[list[str], list[str]]:
 
 def clean_pairs(source: Source, src: str | None, tgt: str | None, hints: ReadHints, findings: Findings) -> Pairs:
     pairs = read_pairs(source, src, tgt, hints)
-    frame = pairs.frame.assign(**{name: tidy(pairs.frame[name]) for name in (pairs.src, pairs.tgt)})
-    empty = ((frame[pairs.src] == "") | (frame[pairs.tgt] == "")).to_numpy()
+    names = [pairs.src, pairs.tgt]
+    overlong = np.any(
+        [[isinstance(cell, str) and len(cell) > SENTENCE_CHARACTERS for cell in pairs.frame[name]] for name in names],
+        axis=0,
+    )
+    frame = pairs.frame.assign(**{name: tidy(pairs.frame[name].mask(overlong)) for name in names})
+    reasons = marked_rows(pairs.frame, names) | {
+        f"with a side of over {SENTENCE_CHARACTERS:,} characters": overlong,
+        "with an empty side": ((frame[pairs.src] == "") | (frame[pairs.tgt] == "")).to_numpy(),
+    }
+    kept, dropped = without(frame, reasons)
     findings.notes += pairs.notes
-    count_rows(findings, source.name, len(frame), {"with an empty side": frame.index[empty]})
-    if empty.all():
+    count_rows(findings, source.name, len(frame), dropped)
+    if not kept.any():
         raise InputError(f"{source.name} has no pair with text on both sides. Check --src and --tgt.")
-    pairs.frame = frame[~empty]
+    pairs.frame = frame[kept]
     return pairs
+
+
+def unused_of(pairs: Pairs, options: NmtOptions) -> list[str]:
+    return [name for name in pairs.unused if name.casefold() != (options.split_column or "").casefold()]
+
+
+def examples(first: pd.DataFrame, prefix: str) -> list[Example]:
+    """Nothing is truncated: a pair that is too long is left out whole."""
+    src, tgt = first.columns[:2]
+    return [
+        [(f"{src}: {prefix}{source} → {tgt}: ", False), (target, True)]
+        for source, target in zip(*sides(first), strict=True)
+    ]
 
 
 def prepare(options: NmtOptions, findings: Findings) -> Split:
     def read(source: Source) -> pd.DataFrame:
         return clean_pairs(source, options.src, options.tgt, options.read_hints, findings).frame
 
-    frame = read(options.data)
-    frame = frame.iloc[sample_positions(len(frame), options.limit, options.seed)]
+    pairs = clean_pairs(options.data, options.src, options.tgt, options.read_hints, findings)
+    findings.add_unused(unused_of(pairs, options))
+    findings.marked = examples(first := pairs.frame[:EXAMPLES], options.prefix or "")
+    look_for_misalignment(pairs.frame, options.data.name, findings)
+    frame = pairs.frame.iloc[sample_positions(len(pairs.frame), options.limit, options.seed)]
     if isinstance(options.eval, Source):
-        split = Split(frame, read(options.eval))
+        split = Split(frame, read(options.eval), first)
         seen = split.eval.iloc[:, 0].isin(frame.iloc[:, 0]).to_numpy()
         warn_of_leak(findings, split.eval.index[seen], len(seen))
     else:
         held = _held(frame, options)
-        split = Split(frame[~held], frame[held])
+        split = Split(frame[~held], frame[held], first)
     if options.test:
         test = read(options.test)
         warn_of_leak(findings, test.index[test.iloc[:, 0].isin(frame.iloc[:, 0]).to_numpy()], len(test), "test")
-    _look_for_misalignment(split.train, options.data.name, findings)
+    _look_for_repeats(split.train, options.data.name, findings)
     findings.train_rows, findings.eval_rows = len(split.train), len(split.eval)
     return split
 
@@ -95,24 +125,7 @@ def _connected(links: list[pd.Series]) -> pd.Series:
     return groups
 
 
-def _look_for_misalignment(frame: pd.DataFrame, name: str, findings: Findings) -> None:
-    """Equal line counts can hide a shift. The lengths of true translations go together."""
-    source, target = (np.log(frame.iloc[:, side].str.len().to_numpy(dtype=float)) for side in (0, 1))
-    window = 200
-    with np.errstate(invalid="ignore", divide="ignore"):
-        fits = np.array(
-            [
-                np.corrcoef(source[start : start + window], target[start : start + window])[0, 1]
-                for start in range(0, len(frame) - window + 1, window)
-            ]
-        )
-        spreads = np.array([source[start * window : (start + 1) * window].std() for start in range(len(fits))])
-    # A file sorted by length has stretches in which lengths say nothing.
-    if len(loose := np.flatnonzero((fits < 0.2) & (spreads > 0.2))):
-        findings.warnings.append(
-            f"{name}: the two sides' lengths do not go together in {counted(len(loose) * window, 'row')}, from index "
-            f"{listing(frame.index[loose[:1] * window])}. Check that they are translations of each other there."
-        )
+def _look_for_repeats(frame: pd.DataFrame, name: str, findings: Findings) -> None:
     distinct = frame.iloc[:, :2].drop_duplicates().iloc[:, 0]
     if len(several := distinct[distinct.duplicated()].unique()):
         findings.notes.append(

@@ -3,17 +3,19 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import pandas as pd
 
 from nbtrain.core.files import read_json
 from nbtrain.core.options import declared
-from nbtrain.data.columns import quoted
-from nbtrain.data.findings import Findings
+from nbtrain.data.findings import EXAMPLES, Findings
 from nbtrain.data.parallel import read_pairs
 from nbtrain.data.sources import ReadHints
+from nbtrain.data.tables.columns import quoted
 from nbtrain.data.vectors import read_vectors
-from nbtrain.engines.base import Engine, Predictor, Stage
-from nbtrain.engines.nmt_compress.data import prepare
+from nbtrain.engines.base import Engine, Predictor, Stage, require_room
+from nbtrain.engines.examples import with_target
+from nbtrain.engines.nmt_compress.data import prepare, unused_of
 from nbtrain.engines.nmt_compress.files import ENGINE_NAME, ROW, TABLE
 from nbtrain.engines.nmt_compress.options import METRICS, NmtOptions
 from nbtrain.engines.nmt_compress.recipes import Recipe
@@ -49,13 +51,19 @@ class NmtCompress(Engine):
         if options.embeddings:
             vectors = read_vectors(options.embeddings.paths[0], options.encoding, None if thorough else _QUICK_ROWS)
             findings.notes.append(f"Read {len(vectors.words):,} vectors of {vectors.matrix.shape[1]} numbers.")
+            findings.marked = [
+                with_target(word, np.array2string(vector, threshold=8, precision=4))
+                for word, vector in zip(vectors.words[:EXAMPLES], vectors.matrix, strict=False)
+            ]
             return options, findings
+        require_room(options)
         heads = [options.data, *(source for source in (options.eval, options.test) if hasattr(source, "paths"))]
         for source in heads:
             pairs = read_pairs(source, options.src, options.tgt, options.read_hints, _QUICK_ROWS)  # type: ignore[arg-type]
             inferred = {side: getattr(pairs, side) for side in ("src", "tgt") if not getattr(options, side)}
             findings.choices += [f"--{side} {quoted(name)}" for side, name in inferred.items()]
             options = dataclasses.replace(options, **inferred)
+            findings.add_unused(unused_of(pairs, options) if source is options.data else ())
         if thorough or options.data.size <= _QUICK_BYTES:
             prepare(options, findings)
         elif options.data.size <= 50 * _QUICK_BYTES:

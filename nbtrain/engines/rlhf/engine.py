@@ -2,12 +2,13 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
-from nbtrain.core.errors import InputError
+from nbtrain.core.errors import InputError, listing
 from nbtrain.core.options import declared
 from nbtrain.data.findings import Findings
 from nbtrain.data.sources import Source
-from nbtrain.engines.base import Engine, Predictor, Stage
+from nbtrain.engines.base import Engine, Predictor, Stage, require_room
 from nbtrain.engines.rlhf.data import splits
+from nbtrain.engines.rlhf.data.preview import pending_examples
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.options import METRICS, RlhfOptions, stage_of_option
 from nbtrain.training.progress import choose_metric
@@ -36,9 +37,10 @@ class Rlhf(Engine):
 
     def check(self, options: RlhfOptions, *, thorough: bool) -> tuple[RlhfOptions, Findings]:
         findings = Findings()
+        require_room(options)
         records = splits.read(options.data, options, findings, thorough=thorough)
         chosen: dict[str, Any] = {
-            "stages": options.stages or _possible_stages(options, records),
+            "stages": options.stages or _possible_stages(options, records, findings.unused),
             "model": options.model or _DEFAULT_MODEL,
         }
         findings.choices += [
@@ -55,7 +57,8 @@ class Rlhf(Engine):
                 options, best_by=choose_metric(options.best_by, METRICS[chosen["stages"][-1]])
             )
         if thorough:
-            findings.notes.append("Lengths are checked when the run starts, with the model's tokenizer.")
+            findings.notes.append("The lengths of all records are checked when the run starts.")
+            findings.pending = pending_examples(options, records)
         return options, findings
 
     def stages(self, options: RlhfOptions) -> list[Stage]:
@@ -94,12 +97,18 @@ class Rlhf(Engine):
         return folders if "actor" in folders or "sft" not in variants else {"actor": "sft", **folders}
 
 
-def _possible_stages(options: RlhfOptions, records: list[Record]) -> list[str]:
+def _possible_stages(options: RlhfOptions, records: list[Record], unused: list[str]) -> list[str]:
     has_replies = bool(options.sft_data or splits.usable(records, "sft"))
     if options.reward:
         return ["sft", "ppo"] if has_replies else ["ppo"]
     if options.rm_data or splits.usable(records, "rm"):
         return ["sft", "rm", "ppo"] if has_replies else ["rm", "ppo"]
+    if not has_replies and unused:
+        raise InputError(
+            f"No replies were recognised in {options.data.name}. If they are in {listing(unused, 20)}, name them with "
+            "--chosen and perhaps --rejected. For prompts alone, PPO needs --reward: a classifier, or a function "
+            "f(prompts, replies)."
+        )
     if not has_replies:
         raise InputError(
             f"{options.data.name} holds only prompts, so PPO needs --reward: a classifier, "

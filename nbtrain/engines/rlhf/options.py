@@ -87,6 +87,9 @@ class RlhfOptions(PretrainedOptions):
         None, Text("COLUMN"), "The column of preferred replies, or of the only ones.", group="Data"
     )
     rejected: str | None = option(None, Text("COLUMN"), "The column of worse replies.", group="Data")
+    label: str | None = option(
+        None, Text("COLUMN"), "The column that says whether a reply is good. SFT leaves out the others.", group="Data"
+    )
     data_split: list[float] | None = option(
         None, Weights("SFT,RM,PPO"), "The chosen stages' shares of DATA. Default: 2,4,4.", group="Data"
     )

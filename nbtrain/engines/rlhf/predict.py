@@ -1,5 +1,6 @@
 """Chat with an actor, or score with a reward model."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.tables import Table, read_table
 from nbtrain.engines.base import Predictor
 from nbtrain.engines.rlhf.data.dialogue import Dialogue, Encoded
-from nbtrain.engines.rlhf.data.records import Record, Shape, Turn, as_prompt, read_records, recognise
+from nbtrain.engines.rlhf.data.records import Record, as_prompt, read_records
+from nbtrain.engines.rlhf.data.shapes import Shape, recognise
 from nbtrain.engines.rlhf.data.splits import usable
+from nbtrain.engines.rlhf.data.turns import Turn
 from nbtrain.engines.rlhf.model.scoring import model_inputs, pack
 from nbtrain.engines.rlhf.setup import load_actor, save
 from nbtrain.engines.rlhf.train import sft
@@ -76,19 +79,14 @@ class _DialoguePredictor(Predictor):
     def _rows(self, source: Source, *, prompts_only: bool = False) -> tuple[pd.Index, list[Record | None]]:
         """A record for each row, or None where the row is unusable."""
         settings = self._settings
-        table = read_table(source, ReadHints.of(settings))
-        frame = table.frame.reset_index(drop=True)
+        given = [settings.get(name) for name in ("prompt", "chosen", "rejected", "label")]
+        table = read_table(source, ReadHints.of(settings), known_columns=filter(None, given))
+        frame = table.as_written(table.frame.columns).reset_index(drop=True)
         if list(frame.columns) in (["0", "1"], ["0", "1", "2"]):
             frame.columns = pd.Index(["prompt", "chosen", "rejected"][: frame.shape[1]])
-        named = Shape(
-            *(
-                settings.get(name) if settings.get(name) in frame.columns else None
-                for name in ("prompt", "chosen", "rejected")
-            )
-        )
         numbered = Table(table.name, frame)
-        shape = recognise(numbered, named)
-        shape = Shape(shape.prompt, None, None) if prompts_only and shape.prompt else shape
+        shape = recognise(numbered, Shape(*(name if name in frame.columns else None for name in given)))  # type: ignore[arg-type]
+        shape = dataclasses.replace(shape, chosen=None, rejected=None) if prompts_only and shape.prompt else shape
         found = {record.index: record for record in read_records(numbered, shape, self.dialogue.markers)[0]}
         for position, record in found.items():
             record.index = table.frame.index[position]

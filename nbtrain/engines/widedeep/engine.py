@@ -3,12 +3,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from nbtrain.data.columns import align, quoted
-from nbtrain.data.findings import Findings
+import pandas as pd
+
+from nbtrain.data.findings import Findings, count_rows
 from nbtrain.data.labels import Labels
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.splits import default_fraction
 from nbtrain.data.tables import Table, TableReader
+from nbtrain.data.tables.columns import align, quoted
+from nbtrain.data.tables.fields import unused_fields
 from nbtrain.engines.base import Engine, Predictor, Stage
 from nbtrain.engines.widedeep.data import profile
 from nbtrain.engines.widedeep.data.schema import Schema
@@ -33,11 +36,13 @@ class WideDeep(Engine):
         table = profile.sample(options, profile.SAMPLE_ROWS if thorough else _QUICK_ROWS, findings)
         if options.model:  # The earlier model's slots and label hold, and it may still be training.
             if not options.model.startswith(RUN_PREFIX):
-                _check_columns(
-                    options.data, profile.continued(Schema.load(Path(options.model)), options), options.read_hints
-                )
+                schema = profile.continued(Schema.load(Path(options.model)), options)
+                _check_columns(options.data, schema, options.read_hints)
+                findings.add_unused(unused_fields(table, [*schema.inputs, schema.label, options.split_column]))
+                if thorough:
+                    _show(schema, options, findings)
             return options, findings
-        label = profile.find_label(table, options)
+        label = profile.find_label(table, options, findings)
         findings.choices += [] if options.label else [f"--label {quoted(label)}"]
         classes = profile.find_classes(table, label, options, may_read_on=thorough)
         if classes and not options.positive and (table.whole or Labels(classes).names[1].lower() in ("1", "true")):
@@ -59,7 +64,8 @@ class WideDeep(Engine):
             )
 
             look_for_repeats(table, schema, options, findings)
-            _count(options, findings)
+            _count(schema, options, findings)
+            _show(schema, options, findings)
         return dataclasses.replace(options, label=label), findings
 
     def stages(self, options: WideDeepOptions) -> list[Stage]:
@@ -89,9 +95,22 @@ def _check_columns(source: Source, schema: Schema, hints: ReadHints) -> None:
         align(Table(source.name, head), [*schema.inputs, schema.label], schema.columns, schema.label, from_file=True)
 
 
-def _count(options: WideDeepOptions, findings: Findings) -> None:
+def _show(schema: Schema, options: WideDeepOptions, findings: Findings) -> None:
+    from nbtrain.engines.widedeep.data.preview import examples
+
+    findings.marked = examples(schema, options)
+
+
+def _count(schema: Schema, options: WideDeepOptions, findings: Findings) -> None:
+    from nbtrain.engines.widedeep.data.parts import aligned_chunks, label_ids
+
     def rows(source: Source) -> int:
-        return sum(map(len, TableReader(source, options.read_hints, (options.label or "",)).chunks()))
+        read, unlabelled = 0, []
+        for chunk in aligned_chunks(source, schema, options.read_hints, labelled=True):
+            read += len(chunk)
+            unlabelled += chunk.index[label_ids(chunk, schema, source.name) < 0].tolist()
+        count_rows(findings, source.name, read, {"with no label": pd.Index(unlabelled)})
+        return read - len(unlabelled)
 
     total = min(rows(options.data), options.limit or 2**63)
     if isinstance(options.eval, Source):

@@ -11,6 +11,7 @@ import pandas as pd
 from nbtrain.core.errors import InputError
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.engines.base import Metrics, Predictor
+from nbtrain.engines.widedeep.data.cells import as_lists, starter
 from nbtrain.engines.widedeep.data.parts import aligned_chunks, label_ids
 from nbtrain.engines.widedeep.data.schema import Schema
 from nbtrain.engines.widedeep.data.signs import encode
@@ -73,12 +74,17 @@ class WideDeepPredictor(Predictor):
         return self._dense
 
     def playground(self) -> dict[str, Any]:
-        slots = [slot for slot in self._schema.slots if slot.kind != "cross"]
-        return {"mode": "predict", "fields": [slot.name for slot in slots], "values": [slot.usual for slot in slots]}
+        inputs = self._schema.inputs
+        starters = [starter([slot for slot in self._schema.slots if slot.source == name]) for name in inputs]
+        return {"mode": "predict", "fields": inputs, "values": starters}
 
     def play(self, texts: list[str], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """A field in square brackets is a list."""
-        row = [text[1:-1].split(",") if text.startswith("[") and text.endswith("]") else text for text in texts]
+        as_typed = {slot.source for slot in self._schema.slots if slot.form not in ("", "text")}
+        row = [
+            text if name in as_typed else as_lists(pd.Series([text]), "")[0]
+            for name, text in zip(self._schema.inputs, texts, strict=True)
+        ]
         probability, unseen = self._predict(pd.DataFrame([row], columns=self._schema.inputs)).iloc[0]
         headline = f"{probability:.1%} that {self._schema.label} is {self._schema.labels.names[1]}"
         yield {

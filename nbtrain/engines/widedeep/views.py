@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from nbtrain.core.errors import InputError, did_you_mean, listing
 from nbtrain.data.values import as_numbers
+from nbtrain.engines.widedeep.data.cells import slot_values
 from nbtrain.engines.widedeep.data.schema import Schema, Slot
 from nbtrain.engines.widedeep.data.signs import as_text, bucket_signs, hash_texts
 from nbtrain.engines.widedeep.model.table import distinct
@@ -32,7 +33,8 @@ def slot_map(schema: Schema, frame: pd.DataFrame, labels: np.ndarray, wanted: st
     frame, labels = frame[:_SAMPLE_ROWS], labels[:_SAMPLE_ROWS]
     slots = [slot for slot in schema.deep if wanted in (None, slot.name)]
     slots = [slot for slot in slots if slot.kind == "category"] or slots
-    summaries = [(slot, _summary(slot, frame[slot.name], labels)) for slot in slots]
+    columns = slot_values(frame, schema.slots)
+    summaries = [(slot, _summary(slot, columns[slot.name], labels)) for slot in slots]
     if not summaries:
         return None
     slot, summary = max(summaries, key=lambda both: (both[1]["size"] >= _LEAST_ROWS).sum())

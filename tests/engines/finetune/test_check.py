@@ -168,8 +168,8 @@ def test_the_one_other_column_is_the_label():
 
 
 def test_a_large_sorted_file_is_not_judged_by_its_head(monkeypatch):
-    monkeypatch.setattr("nbtrain.data.tables._QUICK_BYTES", 10)
-    monkeypatch.setattr("nbtrain.data.tables._QUICK_ROWS", 20)
+    monkeypatch.setattr("nbtrain.data.tables.reader._QUICK_BYTES", 10)
+    monkeypatch.setattr("nbtrain.data.tables.reader._QUICK_ROWS", 20)
     REVIEWS.assign(label=np.arange(200) // 25 / 2).to_csv("sorted.csv", index=False)
     assert "--task regress" in check("sorted.csv").choices
 

@@ -10,6 +10,8 @@ import pandas as pd
 from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.data.findings import Findings, count_rows
 from nbtrain.data.images import Picture
+from nbtrain.data.limits import SENTENCE_CHARACTERS
+from nbtrain.data.tables.marks import marked_rows, without
 from nbtrain.data.values import as_texts, is_missing
 from nbtrain.engines.caption.data.words import split_words
 
@@ -17,17 +19,13 @@ from nbtrain.engines.caption.data.words import split_words
 def gather(located: pd.DataFrame, folder: str | None, name: str, findings: Findings) -> pd.DataFrame:
     """A row for each image, under the index of its first caption: `image` (a whole path, or bytes) and `captions`."""
     texts = [
-        "" if gone else text
+        "" if gone else text[:SENTENCE_CHARACTERS]
         for text, gone in zip(as_texts(located["caption"]), is_missing(located["caption"]), strict=True)
     ]
     empty = np.array([not split_words(text) for text in texts])
     missing = (located["bytes"] < 0).to_numpy()
-    count_rows(
-        findings,
-        name,
-        len(located),
-        {"with no words": located.index[empty & ~missing], "with no image": located.index[missing]},
-    )
+    reasons = {"with no image": missing} | marked_rows(located, ["caption"]) | {"with no words": empty}
+    count_rows(findings, name, len(located), without(located, reasons)[1])
     if len(lost := located["image"][missing].dropna().unique()):
         findings.notes.append(f"{name}: {counted(len(lost), 'image')} not found in {folder}: {listing(lost, 20)}.")
     kept = located.assign(caption=texts)[~empty & ~missing]

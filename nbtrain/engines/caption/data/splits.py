@@ -2,19 +2,21 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, counted
-from nbtrain.data.columns import find_column
-from nbtrain.data.findings import Findings
+from nbtrain.data.findings import EXAMPLES, Example, Findings
 from nbtrain.data.sources import Source
 from nbtrain.data.splits import default_fraction, sample_positions
 from nbtrain.data.tables import Table
-from nbtrain.engines.caption.data.grouping import gather
+from nbtrain.data.tables.columns import find_column
+from nbtrain.engines.caption.data.grouping import gather, label_of
 from nbtrain.engines.caption.data.words import UNKNOWN, Vocabulary, split_words
 from nbtrain.engines.caption.options import CaptionOptions
+from nbtrain.engines.examples import with_target
 from nbtrain.training.metrics import histogram
 
 _THRESHOLD = 5
@@ -92,4 +94,17 @@ def choose_vocabulary(
     findings.tables["Vocabulary by threshold"] = pd.DataFrame(
         {"threshold": thresholds, "words": [UNKNOWN + 1 + int((sizes >= least).sum()) for least in thresholds]}
     )
+    findings.marked = examples(train, vocabulary, options)
     return vocabulary
+
+
+def examples(train: pd.DataFrame, vocabulary: Vocabulary | None, options: CaptionOptions) -> list[Example]:
+    """Without a vocabulary, as before an earlier run has been opened, every word counts as known."""
+    head = train[:EXAMPLES]
+    names = [Path(label_of(image, index)).name for index, image in head["image"].items()]
+    texts = [several[0] for several in head["captions"]]
+    known = vocabulary or Vocabulary(word for text in texts for word in split_words(text))
+    return [
+        with_target(name, " ".join(known.words[number] for number in known.encode(text, options.max_length)))
+        for name, text in zip(names, texts, strict=True)
+    ]

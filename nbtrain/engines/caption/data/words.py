@@ -9,7 +9,7 @@ from pathlib import Path
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import write_json
 from nbtrain.data.encodings import open_text
-from nbtrain.data.json_records import read_document
+from nbtrain.data.formats.json_records import read_document
 from nbtrain.data.languages import HAN, KANA_AND_THAI
 
 START, END, UNKNOWN = 0, 1, 2
@@ -78,3 +78,7 @@ class Vocabulary:
 
     def ids(self, words: Sequence[str]) -> list[int]:
         return [self._ids.get(word, UNKNOWN) for word in words]
+
+    def encode(self, caption: str, most_words: int) -> list[int]:
+        """What the decoder learns to write."""
+        return [*self.ids(split_words(caption)[:most_words]), END]

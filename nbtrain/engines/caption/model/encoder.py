@@ -20,6 +20,14 @@ from nbtrain.models.network import use_the_cache_if_offline
 from nbtrain.training.ranks import has_bf16
 
 _MOST_GRID = 14
+_MOST_ASPECT = 21
+
+
+def _middle(image: Image.Image) -> Image.Image:
+    """Of a thin strip, the part around the crop. Resizing all of it to the crop's width would take gigabytes."""
+    width, height = (min(side, _MOST_ASPECT * min(image.size)) for side in image.size)
+    left, top = (image.width - width) // 2, (image.height - height) // 2
+    return image.crop((left, top, left + width, top + height)) if left or top else image
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,10 +46,10 @@ class Encoder(torch.nn.Module):
         super().__init__()
         self.body, self.spec = body.eval().requires_grad_(False), spec
         way = InterpolationMode(spec.interpolation)
-        self.crop = v2.Compose([v2.Resize(math.floor(spec.size / spec.crop), way), v2.CenterCrop(spec.size)])
+        self.crop = v2.Compose([_middle, v2.Resize(math.floor(spec.size / spec.crop), way), v2.CenterCrop(spec.size)])
         """The part of an image that the model sees."""
         self.random_crop = v2.Compose(
-            [v2.Resize(spec.size * 256 // 224, way), v2.RandomCrop(spec.size), v2.RandomHorizontalFlip()]
+            [_middle, v2.Resize(spec.size * 256 // 224, way), v2.RandomCrop(spec.size), v2.RandomHorizontalFlip()]
         )
         with torch.no_grad():
             _, self.width, *self.grid = self._maps(torch.zeros(1, 3, spec.size, spec.size)).shape

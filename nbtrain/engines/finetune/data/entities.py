@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from nbtrain.data.features import NO_TAG
 from nbtrain.data.values import is_list, parse_list
 
 OUTSIDE = "O"
+UNTAGGED = (NO_TAG, "-100")
 _TAG = re.compile(r"([BIESLUM])-(.+)")
 _WORD = re.compile(r"https?://\S+|[\u2e80-\u9fff]|[@#]?[^\W\u2e80-\u9fff]+(?:[-.][^\W\u2e80-\u9fff]+)*|['’]s\b|\S")
 
@@ -46,7 +48,7 @@ def entities(tags: Sequence[str]) -> list[Entity]:
     found: list[Entity] = []
     is_open = False
     for position, tag in enumerate(tags):
-        if tag in (OUTSIDE, "0"):
+        if tag in (OUTSIDE, "0", *UNTAGGED):
             is_open = False
             continue
         prefix, kind = match.groups() if (match := _TAG.fullmatch(tag)) else ("I", tag)

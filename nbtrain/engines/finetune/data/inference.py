@@ -1,7 +1,9 @@
 """Work out the columns, the task and the model from the data, where the data makes them plain."""
 
 import dataclasses
+import re
 import unicodedata
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,23 +11,44 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, listing
 from nbtrain.core.files import read_json
-from nbtrain.data.columns import find_column, find_columns, holds_lists, holds_prose, is_identifier, quoted, spread
+from nbtrain.data.features import NO_TAG
 from nbtrain.data.tables import Table
-from nbtrain.data.values import as_texts, typed
+from nbtrain.data.tables.columns import (
+    column_names,
+    find_column,
+    find_columns,
+    holds_lists,
+    holds_prose,
+    is_identifier,
+    is_named_as_id,
+    quoted,
+    spread,
+)
+from nbtrain.data.tables.fields import fields_of
+from nbtrain.data.tables.marks import VERDICT, has_verdicts
+from nbtrain.data.values import as_texts, is_list, is_missing, is_nested, list_separator, parse_list, printed, typed
 from nbtrain.engines.finetune.data.entities import as_words, is_tag
+from nbtrain.engines.finetune.data.exports import TEXT_NAMES
 from nbtrain.engines.finetune.options import CORPUS_TASKS, FinetuneOptions
 
 MOST_INTEGER_CLASSES = 20
 _LABEL_NAMES = ("label", "labels", "target", "class", "y", "category", "sentiment", "score", "rating", "stars")
-_TEXT_NAMES = ("text", "sentence", "review", "content", "comment", "message", "tokens", "words")
+_CLASS_ID = re.compile(r"(?i)(label|class|category|intent|topic|target|sentiment|emotion|type)[\W_]*(id|idx|index)")
+_LABELS = re.compile(r"(?i)label|class|categor|cats|sentiment|annotation|intent|entit")
 _TAG_NAMES = ("ner_tags", "tags", "ner", "labels", "label")
 
 
 def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list[str]]:
     """The options with text, label, task and model filled in, and the flags that would have said the same."""
     frame = table.frame
-    text = find_columns(table, options.text, "--text") if options.text else None
-    label = options.label and find_column(table, options.label, "--label")
+    # A corpus is read as it lies, whatever its format declares.
+    roles = table.declared.roles if options.task in (None, table.declared.roles.get("task", options.task)) else {}
+    given_text = options.text or ([roles["text"]] if "text" in roles else None)
+    text = find_columns(table, given_text, "--text") if given_text else None
+    given_label = options.label or (roles.get("label") if options.task not in CORPUS_TASKS else None)
+    label = given_label and find_column(table, given_label, "--label")
+    if not label:
+        _refuse_dialogues(table, text)
     splitting = {
         name: find_column(table, value, f"--{name.replace('_', '-')}")
         for name in ("group", "split_by")
@@ -38,20 +61,26 @@ def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list
         and (options.block_size or options.line_by_line or options.prompts or options.mlm_probability)
     ):
         task = _corpus_task(options)
+    task = task or (roles.get("task") if roles.get("task") == "ner" else None)
+    marks = [VERDICT] if has_verdicts(frame) and frame.shape[1] > 2 else []
 
     def unused() -> list[str]:
-        return [name for name in frame.columns if name not in (*(text or ()), label, *splitting.values())]
+        return [name for name in frame.columns if name not in (*(text or ()), label, *splitting.values(), *marks)]
 
     if task in (None, "ner") and (tags := _tag_column(frame, [label] if label else unused(), sure=task == "ner")):
         task, label = "ner", tags
     text = text or _text_columns(table, [*unused(), *splitting.values()], task)
     if task not in CORPUS_TASKS and not label:
-        label = _label_column(table, unused(), required=task is not None)
+        label = _label_column(table, unused(), required=task is not None, others=marks)
     if label in text:
         raise InputError(f"{quoted(label or '')} is both --text and --label. Name two different columns.")
     if not task and not label and len(text) > 1:
         _label_column(table, [], required=True)
+    if not task and label and (label in table.declared.classes or _CLASS_ID.fullmatch(label)):
+        task = "classify"
     task = task or (_task_of_labels(frame[label]) if label else _corpus_task(options))
+    for name in text:
+        as_texts(spread(frame[name]))  # Refuses objects.
     model = options.model or _default_model(task, frame[text[0]])
 
     chosen: dict[str, Any] = {"task": task, "text": text, "label": label, "model": model}
@@ -64,6 +93,21 @@ def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list
     return dataclasses.replace(options, **chosen), flags
 
 
+def _refuse_dialogues(table: Table, text: list[str] | None) -> None:
+    def is_dialogue(cell: Any) -> bool:
+        cell = parse_list(cell) if isinstance(cell, str) and cell.startswith("[{") else cell
+        first = cell[0] if cell is not None and is_list(cell) and len(cell) else None
+        return isinstance(first, Mapping) and ({"role", "content"} <= first.keys() or {"from", "value"} <= first.keys())
+
+    has_text = bool(_named(list(table.frame.columns), TEXT_NAMES))
+    for name in text or ([] if has_text else table.frame.columns):
+        if any(map(is_dialogue, table.frame[name].iloc[:20])):
+            raise InputError(
+                f"{table.name} holds dialogues in {quoted(name)}. To train on their replies through the model's chat "
+                f"template, use: %rlhf {quoted(table.name) if ' ' not in table.name else 'DATA'} --stages sft"
+            )
+
+
 def _named(columns: list[str], names: tuple[str, ...]) -> list[str]:
     return sorted(
         (column for column in columns if column.casefold() in names), key=lambda column: names.index(column.casefold())
@@ -72,8 +116,11 @@ def _named(columns: list[str], names: tuple[str, ...]) -> list[str]:
 
 def _tag_column(frame: pd.DataFrame, columns: list[str], *, sure: bool) -> str | None:
     def holds_tags(name: str) -> bool:
-        rows = [as_words(value) for value in spread(frame[name]).iloc[:50]]
-        return any(len(row) > 1 for row in rows) and all(is_tag(tag) for row in rows for tag in row)
+        cells = spread(frame[name]).iloc[:50]
+        rows = [as_words(value[:2000] if isinstance(value, str) and value[0] != "[" else value) for value in cells]
+        return any(len(row) > 1 and is_tag(row[0]) for row in rows) and all(
+            is_tag(tag) or tag == NO_TAG for row in rows for tag in row
+        )
 
     by_name = _named(columns, _TAG_NAMES if sure else _TAG_NAMES[:1])
     if sure and len(columns) == 1:
@@ -88,45 +135,62 @@ def _text_columns(table: Table, columns: list[str], task: str | None) -> list[st
     candidates = [name for name in columns if holds_prose(frame[name]) or (task == "ner" and holds_lists(frame[name]))]
     # Long labels read as prose too, but they repeat.
     varied = [
-        name for name in candidates if len(set(as_texts(spread(frame[name])))) > max(20, len(spread(frame[name])) / 10)
+        name for name in candidates if len(set(printed(spread(frame[name])))) > max(20, len(spread(frame[name])) / 10)
     ]
     candidates = varied if len(candidates) == len(columns) == 2 and len(varied) == 1 and task != "ner" else candidates
-    named = _named(candidates or columns, _TEXT_NAMES)
+    named = _named(candidates or columns, TEXT_NAMES)
     if len(candidates) == 1 or (len(candidates) == 2 and task in (None, "classify", "regress") and not named):
         return candidates
     if len(named) == 1:
         return named
-    example = quoted((candidates or columns or ["COLUMN"])[0])
+    nested = [name for name in column_names(table) if name not in frame.columns]
+    example = quoted((candidates or nested or columns or ["COLUMN"])[0])
     raise InputError(
         f"Which column of {table.name} is the text? Say so, as in --text {example}. Its columns: "
-        f"{listing(frame.columns, 20)}."
+        f"{listing(column_names(table), 20)}."
     )
 
 
-def _label_column(table: Table, columns: list[str], *, required: bool) -> str | None:
+def _label_column(table: Table, columns: list[str], *, required: bool, others: Sequence[str] = ()) -> str | None:
+    """None only if no column could be a label, so that the text is a corpus. `others` could be, but are never taken."""
     frame = table.frame
-    named = _named(columns, _LABEL_NAMES)
-    candidates = [name for name in columns if not is_identifier(frame[name]) and not holds_lists(frame[name])]
+    named = _named(columns, _LABEL_NAMES) or [name for name in columns if _CLASS_ID.fullmatch(name)]
+    possible = [name for name in columns if not is_identifier(frame[name]) and len(spread(frame[name]))]
+    nested = [name for name in possible if holds_lists(frame[name]) or any(map(is_nested, spread(frame[name])))]
+    candidates = [name for name in possible if name not in nested and not is_named_as_id(name)]
+    declared = [name for name in columns if name in table.declared.classes]
     if len(named) == 1 or (named and named[0].casefold() in _LABEL_NAMES[:3]):
         return named[0]
-    if len(candidates) == 1:
-        return candidates[0]
-    if not candidates and not required:
+    for found in (declared, candidates):
+        if len(found) == 1:
+            return found[0]
+    # Objects beside a text are a corpus's metadata, unless they are named as labels are.
+    doubtful = [
+        name
+        for name in possible
+        if name not in nested or holds_lists(frame[name]) or _LABELS.search(" ".join(fields_of(frame[name].iloc[:100])))
+    ]
+    if not doubtful and not others and not required:
         return None
+    inner = [field for name in nested for field in fields_of(frame[name].iloc[:100]) if _LABELS.search(field)]
     raise InputError(
         f"Which column of {table.name} is the label? Say so, "
-        f"as in --label {quoted((named or candidates or ['COLUMN'])[0])}, "
-        f"or train a language model with --task lm. Its columns: {listing(frame.columns, 20)}."
+        f"as in --label {quoted([*named, *candidates, *inner, *doubtful, *others, 'COLUMN'][0])}, "
+        f"or train a language model with --task lm. Its columns: {listing(column_names(table), 20)}."
     )
 
 
 def _task_of_labels(column: pd.Series) -> str:
-    values = typed(column).dropna().infer_objects() if column.dtype == object else column.dropna()
+    present = column[~is_missing(column)]
+    values = typed(present).infer_objects() if column.dtype == object else present
     if not pd.api.types.is_numeric_dtype(values) or pd.api.types.is_bool_dtype(values):
-        texts = pd.Series(as_texts(spread(column)))
-        # A stray word among measurements is a mistake to point out, and no reason for a thousand classes.
-        numbers = pd.to_numeric(texts[texts.str.contains(".", regex=False)], errors="coerce").dropna()
-        return "regress" if len(numbers) > 0.8 * len(texts) and numbers.nunique() > MOST_INTEGER_CLASSES else "classify"
+        # A stray word among measurements is a mistake to point out, and no reason for another task.
+        texts = pd.Series(printed(spread(column)), dtype="str")
+        numeric = texts[texts.str.fullmatch(r"\s*[+-]?\d+([.,]\d+)?\s*")]
+        if not 0.8 * len(texts) < len(numeric) < len(texts) or list_separator(texts, ","):
+            return "classify"
+        if not pd.api.types.is_numeric_dtype(values := typed(numeric)):
+            return "classify"
     return "classify" if (values % 1 == 0).all() and values.nunique() <= MOST_INTEGER_CLASSES else "regress"
 
 

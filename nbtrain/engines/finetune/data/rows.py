@@ -8,18 +8,39 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, listing
-from nbtrain.data.columns import align, holds_lists, quoted, spread
-from nbtrain.data.findings import Findings, count_rows, warn_of_leak
-from nbtrain.data.labels import UNKNOWN, Labels
+from nbtrain.core.text import shortened
+from nbtrain.data import limits
+from nbtrain.data.corpus import corpus_hints
+from nbtrain.data.findings import EXAMPLES, Findings, count_rows, warn_of_leak
+from nbtrain.data.formats.class_folders import files_of_classes
+from nbtrain.data.labels import UNKNOWN, Labels, label_key
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.splits import default_fraction, sample_positions
-from nbtrain.data.tables import Table, read_head
-from nbtrain.data.values import is_missing, parse_list, typed
-from nbtrain.engines.finetune.data.entities import OUTSIDE, as_words, entities
+from nbtrain.data.tables import Table, format_of, read_head
+from nbtrain.data.tables.columns import align_table, quoted, spread
+from nbtrain.data.tables.fields import unused_fields
+from nbtrain.data.tables.marks import VERDICT, has_verdicts, marked_rows, without
+from nbtrain.data.values import (
+    as_texts,
+    is_list,
+    is_missing,
+    is_nested,
+    leaves,
+    list_separator,
+    parse_list,
+    printed,
+    typed,
+)
+from nbtrain.engines.finetune.data.entities import OUTSIDE, UNTAGGED, as_words, entities
+from nbtrain.engines.finetune.data.exports import in_shape, labels_in
 from nbtrain.engines.finetune.data.spec import Spec
-from nbtrain.engines.finetune.options import METRICS, FinetuneOptions
+from nbtrain.engines.finetune.options import CORPUS_TASKS, METRICS, FinetuneOptions
 from nbtrain.training.metrics import histogram
 from nbtrain.training.progress import choose_metric
+
+PROBABILITY_COLUMNS = 1000
+"""With more classes, a run's stored predictions have no column for each."""
+_DOCUMENT_BYTES = 20_000
 
 
 @dataclass
@@ -27,6 +48,8 @@ class Split:
     spec: Spec
     train: pd.DataFrame
     eval: pd.DataFrame
+    first: pd.DataFrame
+    """The first usable rows, to show."""
 
 
 def spec_of(options: FinetuneOptions, table: Table) -> Spec:
@@ -34,43 +57,117 @@ def spec_of(options: FinetuneOptions, table: Table) -> Spec:
     return Spec(options.task, options.text, options.label, list(table.frame.columns))
 
 
+def read_data(options: FinetuneOptions, *, thorough: bool = True) -> Table:
+    """DATA as far as the options say what it is, which may be not at all."""
+    named = [*(options.text or ()), *filter(None, [options.label, options.split_column])]
+    if options.task in CORPUS_TASKS:
+        hints = corpus_hints(options.read_hints, ",".join(options.text or ["text"]))
+        return read_head(options.data, hints, known_columns=named)
+    if not options.label and (options.block_size or options.line_by_line or options.prompts or options.mlm_probability):
+        return read_head(options.data, options.read_hints, known_columns=named)
+    hints = _with_folders(options.data, options.read_hints, sure=bool(options.task or options.label))
+    table = read_head(options.data, hints, known_columns=named, thorough=thorough)
+    return in_shape(table, options.task, options.text, options.label)
+
+
+def _with_folders(source: Source, hints: ReadHints, *, sure: bool) -> ReadHints:
+    """Short files in a few folders are rows and their classes. Long ones are more likely a corpus."""
+    files = files_of_classes(source.paths)
+    if not files or hints.sep:
+        return hints
+    some = files[:: len(files) // 20 + 1]
+    are_texts = sum(format_of(path, hints) == "text" for path in some) > len(some) / 2
+    are_rows = (
+        len(files) >= 2 * len({path.parent for path in files})
+        and np.median([path.stat().st_size for path in some]) < _DOCUMENT_BYTES
+    )
+    return dataclasses.replace(hints, by_folder=bool(are_texts and (sure or are_rows)))
+
+
 def read_labelled(
     source: Source, spec: Spec, hints: ReadHints, findings: Findings, *, thorough: bool = True
 ) -> pd.DataFrame:
     """The usable rows of data other than the training table."""
     assert spec.label
-    table = read_head(source, hints, known_columns=[*spec.text, spec.label], thorough=thorough)
-    table.frame = align(table, [*spec.text, spec.label], spec.columns, spec.label, from_file=source.frame is None)
+    wanted = [*spec.text, spec.label]
+    table = read_head(source, _with_folders(source, hints, sure=True), known_columns=wanted, thorough=thorough)
+    table = in_shape(table, spec.task, spec.text, spec.label)
+    table = align_table(table, wanted, spec.columns, spec.label, from_file=source.frame is None)
     return usable_rows(table, spec, findings)
 
 
 def usable_rows(table: Table, spec: Spec, findings: Findings) -> pd.DataFrame:
     assert spec.label
-    frame = table.frame
+    frame, used = table.as_written(spec.text), [*spec.text, spec.label]
+    labels = frame[spec.label]
     findings.notes += table.notes
-    no_text = np.any([is_missing(frame[name]) for name in spec.text], axis=0)
-    no_label = is_missing(typed(frame[spec.label]) if spec.task == "regress" else frame[spec.label]) & ~no_text
-    count_rows(
-        findings, table.name, len(frame), {"with no text": frame.index[no_text], "with no label": frame.index[no_label]}
-    )
-    frame = frame[~(no_text | no_label)]
+    reasons = marked_rows(table.as_written(used), used) | {
+        "with no text": np.any([is_missing(frame[name]) for name in spec.text], axis=0),
+        "with no label": is_missing(typed(labels) if spec.task == "regress" else labels),
+        "labelled -1, which marks a row that has no label": _unlabelled(labels, spec),
+    }
+    kept, dropped = without(frame, reasons)
+    count_rows(findings, table.name, len(frame), dropped)
+    frame = frame[kept]
     if frame.empty and table.whole:
+        why = ", ".join(f"{counted(len(index), 'row')} {reason}" for reason, index in dropped.items() if len(index))
         raise InputError(
-            f"No row of {table.name} has both a text in {quoted(*spec.text)} and a label in {quoted(spec.label)}."
+            f"No row of {table.name} has both a text in {quoted(*spec.text)} and a label in {quoted(spec.label)}: {why}."
         )
+    for name in spec.text:
+        if frame[name].dtype == object:
+            as_texts(frame[name])  # Refuses objects.
     if spec.task == "regress":
         _check_numbers(frame[spec.label], table.name)
     elif spec.task == "ner":
         _check_tags(frame[spec.text[0]], frame[spec.label], table.name)
-    elif holds_lists(frame[spec.label]) or any(
-        isinstance(value, dict | set | list) or (isinstance(value, str) and len(parse_list(value) or ()) > 1)
-        for value in spread(frame[spec.label])
-    ):
-        raise InputError(
-            f"{table.name}: {quoted(spec.label)} holds several labels in a row. A classifier takes one. "
-            "For a tag on each word, use --task ner."
-        )
+    else:
+        _check_single(frame[spec.label], table.name)
     return frame
+
+
+def _unlabelled(labels: pd.Series, spec: Spec) -> np.ndarray:
+    """-1 is a class beside 0 and 1, or beside other negative numbers. Beside 2 or a name, it is the hub's mark."""
+    if spec.task == "ner":
+        return np.array([is_list(tags) and {str(tag) for tag in tags} <= set(UNTAGGED) for tags in labels], bool)
+    if spec.task != "classify":
+        return np.zeros(len(labels), dtype=bool)
+    codes, values = pd.factorize(pd.Series(printed(labels)).where(~is_missing(labels)))
+    keys = [label_key(value) for value in values]
+    if spec.classes:
+        is_class = "-1" in map(label_key, spec.classes)
+    else:
+        others = set(keys) - {"-1", "0", "1", "+1"}
+        is_class = not others or any(key.startswith("-") for key in others)
+    return np.array([key == "-1" and not is_class for key in keys] + [False])[codes]
+
+
+def _check_single(labels: pd.Series, source: str) -> None:
+    for index, cell in (labels if labels.dtype == object else labels.drop_duplicates()).items():
+        if labels_in(cell) is not None or (isinstance(cell, str) and len(parse_list(cell) or ()) > 1):
+            raise InputError(
+                f"{source}: {quoted(str(labels.name))} holds several labels in a row, as {_most_labels(labels)}. "
+                "A classifier takes one. Keep one in each row or, for a tag on each word, use --task ner."
+            )
+        if is_nested(cell):
+            raise InputError(
+                f"{source}, row {index}: {quoted(str(labels.name))} holds objects. "
+                f"Name the field that is the label: {listing(f'--label {name}' for name in leaves(cell, str(labels.name)))}."
+            )
+
+
+def _most_labels(labels: pd.Series) -> str:
+    row = int(np.argmax([len(labels_in(cell) or ()) for cell in labels]))
+    return f"{shortened(str(labels.iloc[row]), 60)} in row {labels.index[row]}"
+
+
+def joined_labels(labels: pd.Series) -> str | None:
+    """A sentence on cells such as price#quality, if there are any."""
+    texts = list(dict.fromkeys(printed(labels)))
+    if pd.api.types.is_numeric_dtype(labels) or not (separator := list_separator(texts)):
+        return None
+    example = next(text for text in texts if separator in text)
+    return f"{quoted(str(labels.name))} holds several labels in a row, as in {example!r}. A classifier takes one."
 
 
 def numbers_of(column: pd.Series) -> np.ndarray:
@@ -106,7 +203,17 @@ def prepare(options: FinetuneOptions, table: Table, findings: Findings, *, thoro
     spec = spec_of(options, table)
     assert spec.label
     rows = usable_rows(table, spec, findings)
-    held = None
+    marks = [VERDICT if has_verdicts(table.frame) else None, table.declared.roles.get("sentence")]
+    findings.add_unused(unused_fields(table, [*spec.text, spec.label, options.split_column, *marks]))
+    first, held = rows[:EXAMPLES], None
+    if spec.task == "classify":
+        classes = Labels.of(rows[spec.label])
+        if len(classes) > limits.CLASSES:
+            raise InputError(
+                f"{spec.label} has {len(classes):,} different labels, and a classifier takes up to {limits.CLASSES:,}. "
+                "Check --label, keep the commonest classes, or use --task regress for numbers."
+            )
+        spec = dataclasses.replace(spec, classes=classes.values if table.whole else [-1])
     if isinstance(options.eval, Source):
         held = read_labelled(options.eval, spec, options.read_hints, findings, thorough=thorough)
     if options.test and not thorough:
@@ -127,7 +234,7 @@ def prepare(options: FinetuneOptions, table: Table, findings: Findings, *, thoro
     spec = describe(spec, rows[spec.label], held[spec.label], options, findings)
     if thorough:
         _look_for_repeats(spec, rows, held, options, findings)
-    return Split(spec, rows, held)
+    return Split(spec, rows, held, first)
 
 
 def _describe_classes(
@@ -144,6 +251,14 @@ def _describe_classes(
         raise InputError(
             f"{train.name} has {len(labels):,} different labels in {len(train):,} rows, too many to classify. "
             "Check --label, or use --task regress for numbers."
+        )
+    if joined := joined_labels(train):
+        findings.warnings.append(f"{joined} Each combination is learned as a class of its own.")
+    if "-1" in labels.names and "0" in labels.names and len(labels) == 3:
+        findings.notes.append("-1 is read as a class beside 0 and 1. If it means that a row has no label, drop those.")
+    if len(labels) > PROBABILITY_COLUMNS:
+        findings.notes.append(
+            f"With over {PROBABILITY_COLUMNS:,} classes, run.predictions has no p_ columns. run.predict gives them."
         )
     if merged := Labels.of(pd.concat([train, train, held]).astype(object)).merged:
         findings.notes.append(f"Merged labels that differ only in case, spaces or a final dot: {listing(merged)}.")
@@ -196,6 +311,16 @@ def _describe_numbers(
         raise InputError(
             f"Every training row has the value {values[0]:g} in {train.name}, so there is nothing to learn."
         )
+    distinct = np.unique(values)
+    if distinct[0] == -1 and distinct[1] >= 0 and (marked := int((values == -1).sum())) > 1:
+        findings.warnings.append(
+            f"{counted(marked, 'row')} have -1 in {train.name}, and no other is negative. "
+            "If that marks a row with no label, drop them."
+        )
+    if len(values) > 3 * len(distinct) and np.array_equal(distinct, np.arange(len(distinct))):
+        findings.notes.append(
+            f"{train.name} is learned as a quantity. If 0 to {len(distinct) - 1} are classes, add --task classify."
+        )
     findings.tables["Targets"] = histogram(values, "value")
     return dataclasses.replace(spec, target_mean=float(values.mean()), target_spread=float(values.std()))
 
@@ -205,7 +330,10 @@ def _describe_tags(spec: Spec, train: pd.Series, held: pd.Series, options: Finet
     kinds = {side: Counter(entity.kind for row in tags for entity in entities(row)) for side, tags in rows.items()}
     if not kinds["train"]:
         raise InputError(f"{train.name} marks no entity: every tag is O. Check --label.")
-    classes = sorted({tag for row in rows["train"] for tag in row}, key=lambda tag: (tag != OUTSIDE, tag[2:], tag))
+    tags = Counter(tag for row in rows["train"] for tag in row)
+    classes = sorted(tags.keys() - set(UNTAGGED), key=lambda tag: (tag != OUTSIDE, tag[2:], tag))
+    if untagged := sum(tags[tag] for tag in UNTAGGED):
+        findings.notes.append(f"Nothing is learned from {counted(untagged, 'word')} tagged -1 or -100.")
     if all(tag.isdigit() for tag in classes):
         findings.warnings.append(
             "The tags are numbers, so 0 is taken as no entity and every other as a kind. "

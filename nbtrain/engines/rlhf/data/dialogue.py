@@ -4,16 +4,20 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from nbtrain.core.errors import InputError
-from nbtrain.engines.rlhf.data.records import DEFAULT_MARKERS, Markers, Turn
+from nbtrain.engines.rlhf.data.turns import DEFAULT_MARKERS, Markers, Turn, as_json, as_turn, written_out
 from nbtrain.models.notes import read_notes, write_notes
 
 _SLOT = "\ue000"
+_QUESTION = {"role": "user", "content": "a"}
 
 
 @dataclass
@@ -86,9 +90,7 @@ class Dialogue:
 
     def encode(self, dialogues: Sequence[tuple[Sequence[Turn], str]]) -> list[Encoded]:
         """Each prompt with its reply. Trained tokens are found by character position, so pad = EOS does no harm."""
-        rendered = [
-            self._render([*prompt, {"role": "assistant", "content": reply}], ask=False) for prompt, reply in dialogues
-        ]
+        rendered = [self._render([*prompt, as_turn(reply)], ask=False) for prompt, reply in dialogues]
         if not rendered:
             return []
         tokens = self.tokenizer(
@@ -119,31 +121,92 @@ class Dialogue:
         if self.plain:
             prompt, text = turns[-2]["content"], turns[-2]["content"] + turns[-1]["content"] + self._eos
             return text, [(len(prompt), len(text))]
-        replies = [turn["content"] for turn in turns if turn["role"] == "assistant"]
-        text, *after_each = self._skeleton(turns, ask).split(_SLOT)
+        replies = [turn for turn in turns if turn["role"] == "assistant"]
+        text, *after_each = self._skeleton(self._as_template_takes(turns), ask).split(_SLOT)
         if len(after_each) != len(replies):
             raise InputError(
                 "The model's chat template does not show every reply. Give --human-text and --assistant-text instead."
             )
         spans = []
-        for reply, after in zip(replies, after_each, strict=True):
+        for turn, after in zip(replies, after_each, strict=True):
+            reply = self._native_calls(turn) or written_out(turn)
             after = after if after.lstrip().startswith(self._end) else self._end + after
-            spans.append((len(text), len(text) + len(reply) + after.index(self._end) + len(self._end)))
+            if turn.get("weight") != 0:
+                spans.append((len(text), len(text) + len(reply) + after.index(self._end) + len(self._end)))
             text += reply + after
         return (text if ask else text[: spans[-1][1]]), spans
+
+    def writes_out_tools(self, turns: Sequence[Turn]) -> bool:
+        """Whether these turns have tools, calls or results that the chat template has no form for."""
+        return any(
+            ("tools" in turn and not self._shows_tools)
+            or (turn["role"] == "tool" and not self._shows_results)
+            or ("tool_calls" in turn and not self._native_calls(turn))
+            for turn in turns
+        )
+
+    def _as_template_takes(self, turns: Sequence[Turn]) -> list[Turn]:
+        """What the template would drop is written into the system's and the human's turns instead."""
+        turns = list(turns)
+        if (tools := _tools_of(turns)) and not self._shows_tools:
+            listed = "\n".join(["<tools>", *map(as_json, tools), "</tools>"])
+            system = turns.pop(0)["content"] + "\n\n" if turns[0]["role"] == "system" else ""
+            turns = [{"role": "system", "content": f"{system}You may call these tools:\n{listed}"}, *turns]
+        if not any(turn["role"] == "tool" for turn in turns) or self._shows_results:
+            return turns
+        written: list[Turn] = []
+        for is_result, run in groupby(turns, lambda turn: turn["role"] == "tool"):
+            if is_result:
+                results = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in run)
+                written.append({"role": "user", "content": "\n".join(results)})
+            else:
+                written += run
+        return written
+
+    def _native_calls(self, turn: Turn) -> str | None:
+        """A turn with tool calls as the template itself writes it, if it does."""
+        if "tool_calls" not in turn:
+            return None
+        whole = self._trial([_QUESTION, {key: value for key, value in turn.items() if key != "tools"}])
+        before = self._trial([_QUESTION, {"role": "assistant", "content": _SLOT}]).partition(_SLOT)[0]
+        said = whole[len(commonprefix([before, whole])) :]
+        said = said.rpartition(self._end)[0] or said
+        if not all(call["function"]["name"] in said.replace(turn["content"], "", 1) for call in turn["tool_calls"]):
+            return None
+        return said if turn["content"] in said else f"{turn['content']}\n{said}"
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        parameters = {"type": "object", "properties": {}}
+        tool = {"type": "function", "function": {"name": "probe", "description": "", "parameters": parameters}}
+        return "probe" in self._trial([_QUESTION], tools=[tool])
+
+    @cached_property
+    def _shows_results(self) -> bool:
+        turns = [_QUESTION, {"role": "assistant", "content": "b"}, {"role": "tool", "content": "probe"}]
+        return not self.markers and "probe" in self._trial(turns)
+
+    def _trial(self, messages: list[Turn], **settings: Any) -> str:
+        try:
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **settings))
+        except (jinja2.TemplateError, TypeError):
+            return ""
 
     def _skeleton(self, turns: Sequence[Turn], ask: bool) -> str:
         """The chat template's output with a placeholder for each reply. Stock templates mark no replies themselves."""
         messages = [
-            turn | {"content": _SLOT if turn["role"] == "assistant" else turn["content"].replace(_SLOT, "").strip()}
+            {key: value for key, value in turn.items() if key not in ("tool_calls", "tools", "weight")}
+            | {"content": _SLOT if turn["role"] == "assistant" else turn["content"].replace(_SLOT, "").strip()}
             for turn in turns
         ]
+        tools = {"tools": found} if (found := _tools_of(turns)) and self._shows_tools else {}
         try:
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=ask))
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=ask, **tools))
         except jinja2.TemplateError as error:
             if len(turns) > 1 and turns[0]["role"] == "system":
                 return self._skeleton(
-                    [turns[1] | {"content": f"{turns[0]['content']}\n\n{turns[1]['content']}"}, *turns[2:]], ask
+                    [turns[0] | turns[1] | {"content": f"{turns[0]['content']}\n\n{turns[1]['content']}"}, *turns[2:]],
+                    ask,
                 )
             raise InputError(
                 f"The model's chat template refuses a dialogue: {error}. "
@@ -151,11 +214,13 @@ class Dialogue:
             ) from None
 
     def _end_of_turn(self) -> str:
-        after = self._skeleton(
-            [{"role": "user", "content": "a"}, {"role": "assistant", "content": ""}], False
-        ).partition(_SLOT)[2]
+        after = self._skeleton([_QUESTION, {"role": "assistant", "content": ""}], False).partition(_SLOT)[2]
         found = re.match("|".join(re.escape(token) for token in self._special if token.strip()), after.lstrip())
         return found[0] if found else str(self._eos)
+
+
+def _tools_of(turns: Sequence[Turn]) -> Any:
+    return next((turn["tools"] for turn in turns if "tools" in turn), None)
 
 
 def _template(markers: Markers, start: str, end: str) -> str:

@@ -1,6 +1,5 @@
 """Every supported shape of dialogue data, read into one kind of record."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,35 +8,26 @@ from typing import Any
 
 import pandas as pd
 
-from nbtrain.core.errors import InputError, listing
-from nbtrain.data.columns import find_column, match_column
+from nbtrain.core.errors import InputError
 from nbtrain.data.tables import Table
+from nbtrain.data.tables.marks import marked_rows, without
 from nbtrain.data.values import is_list, parse_list
-
-Turn = dict[str, str]
-"""{"role": "system" | "user" | "assistant", "content": text}"""
-
-Markers = tuple[str, str]
-DEFAULT_MARKERS = ("\n\nHuman:", "\n\nAssistant:")
-_KNOWN_MARKERS = (
-    DEFAULT_MARKERS,
-    ("\nUser:", "\nAssistant:"),
-    ("\n人類:", "\n助理:"),
-    ("\n人类:", "\n助手:"),
-    ("\n### Human:", "\n### Assistant:"),
+from nbtrain.engines.rlhf.data.shapes import SCORED_COLUMNS, Shape, is_bad
+from nbtrain.engines.rlhf.data.turns import (
+    Markers,
+    Turn,
+    TurnReader,
+    Unusable,
+    are_messages,
+    are_parts,
+    as_json,
+    as_reply,
+    is_given,
+    with_tools,
 )
-_ROLES = {
-    "human": "user",
-    "user": "user",
-    "gpt": "assistant",
-    "assistant": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "system": "system",
-}
-_PROMPT_COLUMNS = ("conversations", "messages", "conversation", "prompt", "instruction", "question", "query", "input")
-_REPLY_COLUMNS = ("chosen", "output", "response", "completion", "answer", "reply")
+
+_TEXT_KEYS = ("response", "text", "content", "completion", "output", "answer")
+_SCORE_KEYS = ("overall_score", "score", "rating", "reward", "fine-grained_score", "rank")
 
 
 @dataclass
@@ -57,188 +47,168 @@ class Record:
         return self.prompt[-1]["content"]
 
 
-@dataclass(frozen=True)
-class Shape:
-    prompt: str | None
-    chosen: str | None
-    rejected: str | None
-
-
-class _Unusable(Exception):
-    """The message completes "dropped 3 rows ..."."""
-
-
-def recognise(table: Table, given: Shape) -> Shape:
-    frame = table.frame
-
-    def column(flag: str, usual: Sequence[str]) -> str | None:
-        if name := getattr(given, flag):
-            return find_column(table, name, f"--{flag}")
-        return next(filter(None, (match_column(frame, name) for name in usual)), None)
-
-    shape = Shape(column("prompt", _PROMPT_COLUMNS), column("chosen", _REPLY_COLUMNS), column("rejected", ["rejected"]))
-    if shape.prompt or (shape.chosen and shape.rejected):
-        return shape
-    if frame.shape[1] == 1 or (not shape.chosen and match_column(frame, "text")):
-        return Shape(match_column(frame, "text") or frame.columns[0], None, None)
-    raise InputError(
-        f"{table.name} has none of the known shapes. Name its columns with --prompt, --chosen and --rejected. "
-        f"Its columns: {listing(frame.columns, 20)}."
-    )
-
-
 def read_records(
     table: Table, shape: Shape, markers: Markers | None, keep: Sequence[str] = ()
 ) -> tuple[list[Record], dict[str, pd.Index]]:
-    """The usable records, and the index of the others by reason."""
-    records = []
+    """The usable records, and the index of the others by reason. The table learns which nested fields went unread."""
+    frame = table.as_written(name for name in shape.columns if name != shape.label)
+    usable, marked = without(frame, marked_rows(frame, [shape.prompt, shape.chosen, shape.rejected]))
+    records, reader = [], TurnReader(markers)
     dropped: defaultdict[str, list[Any]] = defaultdict(list)
-    for index, row in zip(table.frame.index, table.frame.to_dict("records"), strict=True):
+    frame = frame[usable][list(dict.fromkeys([*shape.columns, *keep]))]
+    for index, row in zip(frame.index, frame.to_dict("records"), strict=True):
         try:
-            records.append(_record(index, row, shape, markers))
+            records.append(_record(index, row, shape, reader))
             records[-1].columns = {name: row[name] for name in keep}
-        except _Unusable as reason:
+        except Unusable as reason:
             dropped[str(reason)].append(index)
-    return records, {reason: pd.Index(index) for reason, index in dropped.items()}
+    table.declared.skipped |= reader.unused
+    table.declared.notes += reader.notes
+    return records, marked | {reason: pd.Index(index) for reason, index in dropped.items()}
 
 
 def as_prompt(value: Any, markers: Markers | None) -> list[Turn]:
     """A text, a transcript or a list of messages as turns. It may be empty."""
+    reader = TurnReader(markers)
     try:
-        return _turns(value, markers) or ([{"role": "user", "content": _text(value)}] if _text(value).strip() else [])
-    except _Unusable as reason:
+        if turns := reader.turns(value, ""):
+            return turns
+        return [{"role": "user", "content": text}] if (text := reader.text(value, "")).strip() else []
+    except Unusable as reason:
         raise InputError(f"A prompt {reason} cannot be answered.") from None
 
 
-def _record(index: Any, row: Mapping[Any, Any], shape: Shape, markers: Markers | None) -> Record:
-    others = {
-        name.casefold(): value
-        for name, value in row.items()
-        if name not in (shape.prompt, shape.chosen, shape.rejected)
-    }
-    given = row[shape.prompt] if shape.prompt else None
-    prompt = _turns(given, markers)
+def _record(index: Any, row: Mapping[Any, Any], shape: Shape, reader: TurnReader) -> Record:
+    if any(is_given(row[name]) and reader.text(row[name], name) for name in shape.media):
+        raise Unusable("with an image or other media, which a text model cannot see")
+    prompt = reader.turns(row[shape.prompt], shape.prompt) if shape.prompt else []
     is_bare = not prompt and not shape.chosen and (shape.prompt or "").casefold() != "instruction"
-    if not prompt and _text(given).strip():
-        prompt = _alpaca_prompt(others, _text(given), keep_spaces=is_bare)
+    if shape.prompt and not prompt and (text := reader.text(row[shape.prompt], shape.prompt)).strip():
+        prompt = _alpaca_prompt(row, shape, reader, text, keep_spaces=is_bare)
+    else:
+        reader.leave({name: row[name] or None for name in shape.context if isinstance(row[name], str)}, (), "")
+        reader.leave({name: row[name] for name in filter(None, [shape.history]) if reader.text(row[name], "")}, (), "")
 
-    replies: list[str] = []
-    columns = [
-        name for name in (shape.chosen, shape.rejected) if name and (_is_given(row[name]) or name == shape.rejected)
-    ]
-    for value in (row[name] for name in columns):
-        # A reply column may hold the whole dialogue again, as in hh-rlhf.
-        whole = _turns(value, markers, closed=True)
-        if (
-            isinstance(value, str)
-            and shape.prompt
-            and prompt
-            and not any(turn in whole for turn in prompt)
-            and not parse_list(value)
-        ):
-            whole = []  # The reply merely looks like a dialogue.
-        if whole and (len(whole) > 1 or not prompt):
-            if replies and whole[:-1] != prompt:
-                raise _Unusable("whose two dialogues differ before the last reply")
-            prompt, value = (whole[:-1], whole[-1]["content"]) if whole[-1]["role"] == "assistant" else (whole, "")
-        elif whole:
-            value = whole[0]["content"]
-        replies += [_text(reply).strip() for reply in (value if is_list(value) else [value])]
-    if not shape.chosen and prompt and prompt[-1]["role"] == "assistant":
-        prompt, replies = prompt[:-1], [prompt[-1]["content"]]
-    elif (
-        not shape.chosen
-        and len(answered := [n for n, turn in enumerate(prompt) if turn["role"] == "assistant"])
-        and shape.prompt != "prompt"
-    ):
-        prompt, replies = prompt[: answered[-1]], [prompt[answered[-1]]["content"]]
-    elif prompt and prompt[-1]["role"] == "assistant":  # Two assistant turns in a row are one reply.
+    scores = None
+    if shape.chosen and not shape.rejected and (scored := _scored(row[shape.chosen], shape.chosen, reader)):
+        replies, scores = list(scored), scored
+    else:
+        prompt, replies = _replies(row, shape, prompt, reader)
+    if not shape.chosen:
+        prompt, replies = _last_reply(prompt, may_end_with_question=shape.prompt == "prompt")
+    elif prompt and prompt[-1].keys() == {"role", "content"} and prompt[-1]["role"] == "assistant":
+        # Two assistant turns in a row are one reply.
         prompt, replies = prompt[:-1], [reply and f"{prompt[-1]['content']}\n\n{reply}" for reply in replies]
 
-    if prompt and prompt[0]["role"] != "system" and (system := _text(others.get("system")).strip()):
-        prompt = [{"role": "system", "content": system}, *prompt]
-    if not prompt or prompt[-1]["role"] != "user":
-        raise _Unusable("with no human turn before the reply")
+    if prompt and shape.system and (system := reader.text(row[shape.system], shape.system).strip()):
+        if prompt[0]["role"] != "system":
+            prompt = [{"role": "system", "content": system}, *prompt]
+        elif prompt[0]["content"] != system:
+            reader.unused[shape.system] = None
+    prompt = with_tools(prompt, row[shape.tools]) if shape.tools else prompt
+    if not any(turn["role"] == "user" for turn in prompt) or prompt[-1]["role"] == "system":
+        raise Unusable("with no human turn before the reply")
     if shape.chosen and (not replies or not replies[0] or (shape.rejected and (len(replies) < 2 or not replies[-1]))):
-        raise _Unusable("with an empty reply")
+        raise Unusable("with an empty reply")
     pairs = [(better, worse) for better, worse in combinations(dict.fromkeys(replies), 2) if worse]
     if len(replies) > 1 and not pairs:
-        raise _Unusable("whose replies are identical")
-    is_bad = str(others.get("label", others.get("kto_tag"))).lower() in ("false", "0", "0.0") and not is_bare
-    return Record(index, prompt, replies[0] if replies and not is_bad else None, pairs, is_bare)
+        raise Unusable("whose replies are identical")
+    pairs = [pair for pair in pairs if not scores or scores[pair[0]] > scores[pair[1]]]
+    is_learned = bool(replies) and not (shape.label and is_bad(row[shape.label]))
+    return Record(index, prompt, replies[0] if is_learned else None, pairs, is_bare)
 
 
-def _alpaca_prompt(others: Mapping[str, Any], text: str, *, keep_spaces: bool) -> list[Turn]:
-    history = parse_list(others["history"]) if isinstance(others.get("history"), str) else others.get("history")
-    turns = _turns(history, None)
-    if not turns and history is not None and is_list(history):
-        said = [
-            part
-            for exchange in history
-            for part in (exchange if is_list(exchange) or isinstance(exchange, tuple) else [exchange])
-        ]
-        turns = [
-            {"role": "assistant" if number % 2 else "user", "content": _text(part).strip()}
-            for number, part in enumerate(said)
-        ]
-    extra = _text(others.get("input", others.get("context"))).strip()
+def _replies(
+    row: Mapping[Any, Any], shape: Shape, prompt: list[Turn], reader: TurnReader
+) -> tuple[list[Turn], list[str]]:
+    """Best first. A reply column may hold the whole dialogue again, as in hh-rlhf, which then gives the prompt."""
+    replies: list[str] = []
+    for name in filter(None, (shape.chosen, shape.rejected)):
+        for value in _ranking(row[name]) if is_given(row[name]) or name == shape.rejected else ():
+            whole = reader.turns(value, name, closed=True)
+            is_transcript = isinstance(value, str) and not parse_list(value)
+            if is_transcript and shape.prompt and prompt and not any(turn in whole for turn in prompt):
+                whole = []  # The reply merely looks like a dialogue.
+            if not whole:
+                is_empty_list = shape.has_json_replies and is_list(value) and not len(value)
+                replies.append(as_json([]) if is_empty_list else reader.text(value, name).strip())
+                continue
+            if prompt and not any(turn["role"] == "user" for turn in whole[:-1]):
+                whole = [*prompt, *whole[:-1], whole[-1] | {"role": "assistant"}]
+            if replies and whole[:-1] != prompt:
+                raise Unusable("whose two dialogues differ before the last reply")
+            if whole[-1].get("weight") == 0:
+                raise Unusable("whose reply has weight 0")
+            prompt, reply = (whole[:-1], as_reply(whole[-1])) if whole[-1]["role"] == "assistant" else (whole, "")
+            replies.append(reply)
+    return prompt, replies
+
+
+def _ranking(value: Any) -> list[Any]:
+    """A list of texts or of dialogues holds several replies. Any other value is one."""
+    is_ranking = is_list(value) and len(value) and not are_parts(value)
+    is_ranking = is_ranking and all(item is None or isinstance(item, str) or are_messages(item) for item in value)
+    return list(value) if is_ranking else [value]
+
+
+def _keys_of(item: Mapping[str, Any]) -> list[Any]:
+    return [next((key for key in keys if key in item), None) for keys in (_TEXT_KEYS, _SCORE_KEYS)]
+
+
+def _scored(value: Any, name: str, reader: TurnReader) -> dict[str, float]:
+    """UltraFeedback's completions and their kin, best first."""
+    if name.casefold() not in SCORED_COLUMNS or not is_list(value) or not len(value):
+        return {}
+    scores: dict[str, float] = {}
+    for item in value:
+        text, score = _keys_of(item) if isinstance(item, Mapping) else (None, None)
+        if not text or not score:
+            return {}
+        reader.leave(item, (text, score), name)
+        try:
+            number = float(item[score])
+        except (TypeError, ValueError):
+            raise Unusable(f"with a {score} that is not a number") from None
+        if reply := reader.text(item[text], f"{name}.{text}").strip():
+            scores[reply] = -number if score == "rank" else number
+    return dict(sorted(scores.items(), key=lambda both: -both[1]))
+
+
+def _last_reply(turns: list[Turn], *, may_end_with_question: bool) -> tuple[list[Turn], list[str]]:
+    """A conversation up to its last reply that is to be learned, and that reply."""
+    answers = [number for number, turn in enumerate(turns) if turn["role"] == "assistant"]
+    if not answers or (may_end_with_question and turns[-1]["role"] != "assistant"):
+        return turns, []
+    if not (learned := [number for number in answers if turns[number].get("weight") != 0]):
+        raise Unusable("whose replies all have weight 0")
+    return turns[: learned[-1]], [as_reply(turns[learned[-1]])]
+
+
+def _alpaca_prompt(
+    row: Mapping[Any, Any], shape: Shape, reader: TurnReader, text: str, *, keep_spaces: bool
+) -> list[Turn]:
+    turns: list[Turn] = []
+    if shape.history:
+        given = row[shape.history]
+        history = parse_list(given) if isinstance(given, str) else given
+        turns = reader.turns(given, shape.history)
+        if not turns and history is not None and is_list(history):
+            said = [
+                part
+                for exchange in history
+                for part in (exchange if is_list(exchange) or isinstance(exchange, tuple) else [exchange])
+            ]
+            turns = [
+                {"role": "assistant" if number % 2 else "user", "content": reader.text(part, shape.history).strip()}
+                for number, part in enumerate(said)
+            ]
+        elif not turns and reader.text(given, "").strip():
+            reader.unused[shape.history] = None
+    extra = "\n".join(dict.fromkeys(filter(None, (reader.text(row[name], name).strip() for name in shape.context))))
     return [
         *turns,
         {"role": "user", "content": f"{text.strip()}\n{extra}" if extra else text if keep_spaces else text.strip()},
     ]
 
 
-def _is_given(value: Any) -> bool:
-    return is_list(value) or isinstance(value, Mapping) or not pd.isna(value)
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return _text(value.get("content", value.get("value", value.get("text"))))
-    if is_list(value):
-        return "".join(map(_text, value))
-    return "" if pd.isna(value) else str(value)
-
-
-def _turns(value: Any, markers: Markers | None, *, closed: bool = False) -> list[Turn]:
-    """No turns unless the value is a transcript or a list of messages. Unless `closed`, a last empty reply goes."""
-    if isinstance(value, str) and re.match(r"\[\s*\{", value) and (value := parse_list(value.strip())) is None:
-        raise _Unusable("whose list of messages cannot be parsed")
-    if isinstance(value, str):
-        said = _split_transcript(value, markers)
-    elif is_list(value) and len(value) and all(isinstance(item, Mapping) for item in value):
-        said = [(str(item.get("role", item.get("from"))).lower(), _text(item)) for item in value]
-    else:
-        return []
-    turns: list[Turn] = []
-    for number, (speaker, text) in enumerate(said, 1):
-        if speaker not in _ROLES:
-            raise _Unusable(f"with a turn by {speaker!r}")
-        if turns and turns[-1]["role"] == _ROLES[speaker]:
-            turns[-1]["content"] = f"{turns[-1]['content']}\n\n{text.strip()}".strip()
-        elif text.strip() or (closed and number == len(said)):
-            turns.append({"role": _ROLES[speaker], "content": text.strip()})
-    return turns
-
-
-def _split_transcript(text: str, markers: Markers | None) -> list[tuple[str, str]]:
-    """Only the pair of markers that opens the text counts, so that "User:" inside a reply stays text."""
-    for human, assistant in (*([markers] if markers else []), *_KNOWN_MARKERS):
-        if text.lstrip().startswith(human.strip()):
-            patterns = [
-                ("^[ \t]*" if marker[0] == "\n" else "") + re.escape(marker.strip()) for marker in (human, assistant)
-            ]
-            pieces = re.split(f"({patterns[0]}|{patterns[1]})", text, flags=re.MULTILINE)[1:]
-            return [
-                ("user" if marker.strip() == human.strip() else "assistant", said)
-                for marker, said in zip(pieces[::2], pieces[1::2], strict=True)
-            ]
-    return []
-
-
-def transcript(prompt: Sequence[Turn]) -> str:
-    """A prompt for people and reward functions to read: the question alone, or the dialogue with plain markers."""
-    if len(prompt) == 1:
-        return prompt[0]["content"]
-    names = {"user": DEFAULT_MARKERS[0] + " ", "assistant": DEFAULT_MARKERS[1] + " ", "system": ""}
-    return "".join(names[turn["role"]] + turn["content"] for turn in prompt).strip()
+from nbtrain.engines.rlhf.data.turns import transcript  # noqa: E402, F401  TEMP

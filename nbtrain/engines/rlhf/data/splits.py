@@ -11,12 +11,17 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, counted
 from nbtrain.core.files import write_bytes
-from nbtrain.data.columns import find_column, match_column
 from nbtrain.data.findings import Findings, count_rows
+from nbtrain.data.limits import SENTENCE_CHARACTERS
 from nbtrain.data.sources import Source
 from nbtrain.data.splits import hold_out, sample_positions
-from nbtrain.data.tables import read_head
-from nbtrain.engines.rlhf.data.records import Markers, Record, Shape, read_records, recognise
+from nbtrain.data.tables import Table, read_head
+from nbtrain.data.tables.columns import find_column, match_column, quoted
+from nbtrain.data.tables.fields import unused_fields
+from nbtrain.data.tables.marks import VERDICT, has_verdicts
+from nbtrain.engines.rlhf.data.records import Record, read_records
+from nbtrain.engines.rlhf.data.shapes import Shape, possible_labels, recognise
+from nbtrain.engines.rlhf.data.turns import Markers, Reply
 from nbtrain.engines.rlhf.options import RlhfOptions
 
 Filter = Callable[[list[Record]], tuple[list[Record], dict[str, pd.Index]]]
@@ -45,17 +50,16 @@ def markers_of(options: RlhfOptions) -> Markers | None:
 def read(
     source: Source, options: RlhfOptions, findings: Findings, fits: Filter | None = None, *, thorough: bool = True
 ) -> list[Record]:
-    named = Shape(options.prompt, options.chosen, options.rejected)
-    table = read_head(
-        source, options.read_hints, known_columns=filter(None, dataclasses.astuple(named)), thorough=thorough
-    )
+    named = [options.prompt, options.chosen, options.rejected, options.label]
+    table = read_head(source, options.read_hints, known_columns=filter(None, named), thorough=thorough)
     is_main = source is options.data
     if not is_main:  # Other data may have its own shape, as the saved splits do.
-        named = Shape(*(name and match_column(table.frame, name) for name in dataclasses.astuple(named)))
+        named = [name and match_column(table.frame, name) for name in named]
     keep = [find_column(table, options.split_column, "the split")] if options.split_column and is_main else []
-    records, dropped = read_records(table, recognise(table, named), markers_of(options), keep)
+    shape = recognise(table, Shape(*named))  # type: ignore[arg-type]
+    records, dropped = read_records(table, shape, markers_of(options), keep)
+    _describe(table, shape, keep, records, findings)
     records, unfit = fits(records) if fits else (records, {})
-    findings.notes += table.notes
     count_rows(findings, source.name, len(table.frame), dropped | unfit)
     if not records:
         reasons = ", ".join(
@@ -63,6 +67,25 @@ def read(
         )
         raise InputError(f"{source.name} has no usable row: {reasons or 'it is empty'}.")
     return records
+
+
+def _describe(table: Table, shape: Shape, keep: list[str], records: list[Record], findings: Findings) -> None:
+    findings.notes += [f"Read {table.name} as {shape.described()}.", *table.notes]
+    findings.add_unused(unused_fields(table, [*shape.columns, *keep, VERDICT if has_verdicts(table.frame) else None]))
+    if not shape.label and not shape.rejected and any(record.reply for record in records):
+        for name in possible_labels(table, shape):
+            findings.warnings.append(
+                f"Every reply is learned, whatever {name} says. If it marks the good ones, add --label {quoted(name)}."
+            )
+    if masked := sum(turn.get("weight") == 0 for record in records for turn in record.prompt):
+        findings.notes.append(f"{table.name}: {counted(masked, 'turn')} with weight 0 stay as context, with no loss.")
+
+
+def has_only_bare_prompts(options: RlhfOptions) -> bool:
+    """PPO alone, on plain texts, which a model with no chat template continues as they are."""
+    return options.stages == ["ppo"] and all(
+        record.is_bare for record in read(options.ppo_data or options.data, options, Findings(), thorough=False)
+    )
 
 
 def usable(records: list[Record], stage: str) -> list[Record]:
@@ -115,7 +138,7 @@ def split(
         else 0
     ):
         findings.notes.append(
-            f"Left out of SFT: {counted(unlearned, 'conversation')} labelled false or without a reply."
+            f"Left out of SFT: {counted(unlearned, 'conversation')} labelled as bad or without a reply."
         )
     rated = {(_openings(record)[-1], *pair) for record in records for pair in record.pairs}
     if conflicts := sorted({prompt[:60] for prompt, better, worse in rated if (prompt, worse, better) in rated}):
@@ -160,7 +183,8 @@ def _hold_out(records: list[Record], options: RlhfOptions) -> np.ndarray:
 
 def _openings(record: Record) -> list[str]:
     """The dialogue as far as each human turn."""
-    said = [" ".join(turn["content"].split()) for turn in record.prompt if turn["role"] != "system"]
+    turns = [turn for turn in record.prompt if turn["role"] != "system"]
+    said = [" ".join(turn["content"][:SENTENCE_CHARACTERS].split()) for turn in turns]
     return ["\n".join(said[: count + 1]) for count in range(0, len(said), 2)]
 
 
@@ -191,11 +215,17 @@ def _share(records: list[Record], options: RlhfOptions) -> dict[str, list[Record
 
 def write(records: list[Record], stage: str, path: Path) -> None:
     """As JSON Lines that --sft-data and its kin read back."""
+
+    def saved(reply: str | None) -> object:
+        return [reply.turn] if isinstance(reply, Reply) else reply
+
     rows: list[dict[str, object]] = []
     for record in records:
-        prompt = {"prompt": record.question if len(record.prompt) == 1 else record.prompt}
+        turns = [{key: value for key, value in turn.items() if key != "tools"} for turn in record.prompt]
+        prompt: dict[str, object] = {"prompt": record.question if len(turns) == 1 else turns}
+        prompt |= {"tools": turn["tools"] for turn in record.prompt if "tools" in turn}
         if stage in ("rm", "dpo"):
-            rows += [{**prompt, "chosen": better, "rejected": worse} for better, worse in record.pairs]
+            rows += [{**prompt, "chosen": saved(better), "rejected": saved(worse)} for better, worse in record.pairs]
         else:
-            rows.append({**prompt, "chosen": record.reply} if stage == "sft" else {**prompt})
+            rows.append({**prompt, "chosen": saved(record.reply)} if stage == "sft" else prompt)
     write_bytes(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError
-from nbtrain.data.columns import find_column
 from nbtrain.data.labels import UNKNOWN
 from nbtrain.data.sources import Source
 from nbtrain.data.splits import default_fraction, hold_out
 from nbtrain.data.tables import Table
+from nbtrain.data.tables.columns import find_column
 from nbtrain.engines.widedeep.data.parts import OpenPart, Part
 from nbtrain.engines.widedeep.data.profile import reader_of
 from nbtrain.engines.widedeep.data.signs import Rows, take_signs

@@ -8,13 +8,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from nbtrain.core.errors import InputError, listing
+from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.core.files import new_folder, read_json, remove_folder, write_json
-from nbtrain.data.columns import align, match_column
-from nbtrain.data.labels import UNKNOWN
+from nbtrain.data.labels import UNKNOWN, label_key
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.tables import Table, TableReader
+from nbtrain.data.tables.columns import align, match_column
+from nbtrain.data.tables.marks import rejected
 from nbtrain.data.values import is_missing, typed
+from nbtrain.engines.widedeep.data.cells import coarse_feature
 from nbtrain.engines.widedeep.data.schema import Schema
 from nbtrain.engines.widedeep.data.signs import Rows, encode, take_signs
 from nbtrain.training.context import Context
@@ -23,21 +25,36 @@ PART_ROWS = 1 << 15
 _ARRAYS = ("counts", "signs", "numbers", "starts", "labels")
 
 
-def aligned_chunks(source: Source, schema: Schema, hints: ReadHints, *, labelled: bool) -> Iterator[pd.DataFrame]:
+def aligned_chunks(
+    source: Source, schema: Schema, hints: ReadHints, *, labelled: bool, rows: int | None = None
+) -> Iterator[pd.DataFrame]:
     wanted = [*schema.inputs, schema.label] if labelled else schema.inputs
     reader = TableReader(source, hints, tuple(wanted))
-    for chunk in reader.chunks(PART_ROWS):
+    for chunk in reader.chunks(rows or PART_ROWS):
         absent = [name for name in schema.inputs if match_column(chunk, name) is None] if reader.is_sparse else []
-        if len(absent) < len(schema.inputs) / 2:  # A few features that none of these records has are just missing.
+        if (
+            len(absent) < len(schema.inputs) / 2 or rows
+        ):  # A few features that none of these records has are just missing.
             chunk = chunk.assign(**dict.fromkeys(absent))
+        if reader.format == "libfm":  # A model from before slots had forms was trained on rounded values.
+            coarse = [slot.name for slot in schema.slots if not slot.form and slot.name in chunk.columns]
+            chunk = chunk.assign(**{name: chunk[name].map(_coarse, na_action="ignore") for name in coarse})
         yield align(Table(source.name, chunk), wanted, schema.columns, schema.label, from_file=True)
+
+
+def _coarse(features: list[str]) -> list[str]:
+    return [coarse_feature(feature) for feature in features]
 
 
 def label_ids(chunk: pd.DataFrame, schema: Schema, source: str) -> np.ndarray:
     """1 for the positive label, 0 for the other, and UNKNOWN for none."""
     column = chunk[schema.label]
-    codes, values = pd.factorize(column.astype(str).where(~is_missing(column)))
+    codes, values = pd.factorize(
+        column.astype(str).where(~is_missing(column) & ~rejected(chunk, [schema.label, *schema.inputs]))
+    )
     distinct = pd.Series(values, dtype="str")
+    if "-1" not in schema.labels.names and "0" in schema.labels.names:  # The hub's mark for no label.
+        distinct = distinct.mask(distinct.map(label_key) == "-1")
     ids = schema.labels.ids(distinct)
     if all(isinstance(value, bool | int | float) for value in schema.classes):
         distinct = typed(pd.concat([distinct.str.replace("+", ""), pd.Series([str(schema.classes[0])], dtype="str")]))[
@@ -45,10 +62,11 @@ def label_ids(chunk: pd.DataFrame, schema: Schema, source: str) -> np.ndarray:
         ]
         ids = schema.labels.ids(distinct.astype(object))
     if len(strange := np.flatnonzero((ids == UNKNOWN) & ~is_missing(distinct))):
-        row = np.flatnonzero(codes == strange[0])[0]
+        row, count = np.flatnonzero(codes == strange[0])[0], int(np.isin(codes, strange).sum())
         raise InputError(
             f"{source}, row {chunk.index[row]}: "
-            f"the label {column.iloc[row]!r} is neither of {listing(schema.labels.names)}. Mend or drop it."
+            f"the label {column.iloc[row]!r} is neither of {listing(schema.labels.names)}, which the model knows "
+            f"({counted(count, 'such row')} among {len(chunk):,}). Mend or drop it."
         )
     return np.append(ids, UNKNOWN)[codes].astype(np.int8)
 

@@ -10,16 +10,26 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.core.options import flag_of
-from nbtrain.data.columns import find_column, is_named_as_id, quoted
 from nbtrain.data.findings import Findings
 from nbtrain.data.labels import Labels, label_key
 from nbtrain.data.tables import Table, TableReader
-from nbtrain.data.values import as_numbers, as_texts, is_list, is_missing, is_several, typed
+from nbtrain.data.tables.columns import find_column, is_named_as_id, quoted
+from nbtrain.data.tables.fields import unused_fields, with_fields
+from nbtrain.data.tables.marks import VERDICT, has_verdicts, rejected
+from nbtrain.data.values import as_numbers, is_list, is_missing, is_nested, is_several, printed, typed
+from nbtrain.engines.widedeep.data.cells import slot_values, slots_of
 from nbtrain.engines.widedeep.data.schema import Schema, Slot
 from nbtrain.engines.widedeep.options import WideDeepOptions
 
 SAMPLE_ROWS = 100_000
 _LABEL_NAMES = ("label", "clicked", "click", "is_click", "target", "y", "converted")
+_OUTCOME_NAME = re.compile(
+    r"(?i)label|target|click|conver|churn|purchas|bought|fraud|outcome|surviv|liked|default$|^class$|income|response$"
+)
+_RATING_NAME = re.compile(r"(?i)^(rating|stars|score|overall|grade)s?$")
+_TRAIT_NAME = re.compile(r"(?i)gender|sex|male|married|weekend|holiday|mobile|device|member")
+_YES_OR_NO = {"0", "1", "+1", "-1", "true", "false", "yes", "no", "y", "n", "t", "f"}
+_SAMPLE_BYTES = 200 << 20
 _CODE_WORDS = "user|item|ad|product|customer|movie|shop|store|zip|post|sku"
 _CODE_NAME = re.compile(rf"(?i:(^|[\W_])(({_CODE_WORDS})(id|code)?|code|hash|key)$)|[a-z](Id|ID|Code|Key)$")
 _BUCKETS, _LEAST_BUCKET_ROWS = 64, 25
@@ -32,40 +42,56 @@ def reader_of(options: WideDeepOptions) -> TableReader:
 
 def sample(options: WideDeepOptions, rows: int, findings: Findings) -> Table:
     """A frame is sampled all through, and files by their first rows."""
+    reader = reader_of(options)
     if (frame := options.data.frame) is not None:
         whole = len(frame) <= rows
         frame = frame if whole else frame.iloc[np.linspace(0, len(frame) - 1, rows).astype(int)]
+        frame = with_fields(frame, filter(None, [options.label]))
     else:
-        reader, chunks, whole = reader_of(options), [], True
-        for chunk in reader.chunks(min(rows, 20_000)):
-            chunks.append(chunk)
-            if sum(map(len, chunks)) >= rows:
-                whole = False
-                break
+        chunks, whole = reader.head(rows, 20_000, _SAMPLE_BYTES)
         frame = pd.concat(chunks) if chunks else pd.DataFrame()
-        findings.notes += reader.notes
+        findings.notes += reader.declared.notes
     if frame.empty:
         raise InputError(f"{options.data.name} has no rows.")
-    return Table(options.data.name, frame, whole)
+    reader.declared.roles["format"] = reader.format or ""
+    return Table(options.data.name, frame, whole, reader.declared)
 
 
-def find_label(table: Table, options: WideDeepOptions) -> str:
+def find_label(table: Table, options: WideDeepOptions, findings: Findings) -> str:
+    """A column with two values is the label only if its name says so, or nothing else could be meant."""
     if options.label:
         return find_column(table, options.label, "--label")
     frame = table.frame
-    binary = [
-        name
-        for name in frame.columns
-        if len({label_key(value) for value in set(as_texts(frame[name].dropna().iloc[:2000]))}) == 2
-    ]
+    values = {name: _label_keys(column) for name, column in frame.items()}
+    binary = [name for name in frame.columns if len(values[name]) == 2]
     named = [name for name in frame.columns if name.casefold() in _LABEL_NAMES]
-    for candidates in (named, binary, [name for name in binary if name in (frame.columns[0], frame.columns[-1])]):
-        if len(candidates) == 1:
-            return str(candidates[0])
-    example = quoted((named or binary or ["COLUMN"])[0])
+    ratings = [name for name in frame.columns if _RATING_NAME.search(name) and len(values[name]) > 2]
+    at_an_end = [name for name in binary if name in (frame.columns[0], frame.columns[-1])]
+    outcomes = [name for name in binary if _OUTCOME_NAME.search(name)]
+    if len(named) == 1 or len(outcomes) == 1:
+        return str((named if len(named) == 1 else outcomes)[0])
+    for candidates in (binary, at_an_end):
+        if len(candidates) == 1 and not named:
+            name = str(candidates[0])
+            if name.isdigit() or (not ratings and not _TRAIT_NAME.search(name) and values[name] <= _YES_OR_NO):
+                findings.notes.append(f"No column is named as a label, so {name} was taken for its two values.")
+                return name
+    lines = " or ".join(f"--label {quoted(name)}" for name in (named or outcomes or binary or ["COLUMN"])[:5])
     raise InputError(
-        f"Which column of {table.name} is the label? Say so, as in --label {example}. Its columns: "
-        f"{listing(frame.columns, 20)}."
+        f"Which column of {table.name} is the label? Say so, as in {lines}. "
+        f"{_needs_threshold(ratings[0]) + ' ' if ratings else ''}Its columns: {listing(frame.columns, 20)}."
+    )
+
+
+def _label_keys(column: pd.Series) -> set[str]:
+    head = column.dropna().iloc[:2000]
+    return {label_key(value[:100]) for value in set(printed(head[~is_missing(head)]))}
+
+
+def _needs_threshold(name: str) -> str:
+    return (
+        f"{name} has more than two values, so it needs a threshold first, as in "
+        f"frame.assign(label=frame[{name!r}] >= 4).drop(columns={name!r})."
     )
 
 
@@ -80,9 +106,13 @@ def find_classes(table: Table, label: str, options: WideDeepOptions, *, may_read
     seen: Counter[object] = Counter()
     for column in columns():
         column = typed(column) if options.data.frame is None else column
-        if any(is_list(value) for value in column.iloc[:100]):
-            raise InputError(f"{table.name}: {quoted(label)} holds lists. The label must be one of two values.")
+        if any(is_list(value) or is_nested(value) for value in column.iloc[:100]):
+            raise InputError(
+                f"{table.name}: {quoted(label)} holds lists or objects. The label must be one of two values."
+            )
         seen.update(column[~is_missing(column)].tolist())
+        if {label_key(value) for value in seen} == {"-1", "0", "1"} and (mark := _rare_minus_one(seen)):
+            del seen[mark]
         if len(labels := Labels.of(pd.Series([value for value, _ in seen.most_common()], dtype=object))) > 1:
             break
     if len(labels) < 2 and not (table.whole or may_read_on):
@@ -91,10 +121,17 @@ def find_classes(table: Table, label: str, options: WideDeepOptions, *, may_read
         raise InputError(
             f"{table.name}: the label {quoted(label)} must have two values, "
             f"and has {len(labels):,} ({listing(labels.names)}). Check --label."
+            + (f" {_needs_threshold(label)}" if len(labels) > 2 and pd.api.types.is_numeric_dtype(column) else "")
         )
     counts = np.bincount(labels.ids(pd.Series(list(seen), dtype=object)), weights=list(seen.values()))
     positive = labels.positive(options.positive, counts) or 0
     return [labels.values[1 - positive], labels.values[positive]]
+
+
+def _rare_minus_one(seen: Counter[object]) -> object:
+    """Beside 0 and 1, and in few rows, it is the hub's mark for no label and not a third class."""
+    mark = next(value for value in seen if label_key(value) == "-1")
+    return mark if seen[mark] < seen.total() / 5 else None
 
 
 def build_schema(
@@ -123,36 +160,51 @@ def build_schema(
         find_column(table, options.group, "--group")
 
     truth = Labels(classes).ids(table.frame[label].astype(str))
-    slots, rows = [], []
+    slots: list[Slot] = []
+    rows = []
+    marks = [VERDICT] if VERDICT not in asked and has_verdicts(table.frame, [label]) else []
     for name, column in table.frame.items():
         in_wide, in_deep = (part is None or name in part for part in (wide, deep))
-        if name == label or name in (ignored or ()) or not (in_wide or in_deep or name in asked):
+        if name in (label, *marks) or name in (ignored or ()) or not (in_wide or in_deep or name in asked):
             continue
-        described = _Column(
-            column, "category" if name in (codes or ()) else "number" if name in (quantities or ()) else None
-        )
-        if name not in asked and (reason := described.reason_to_drop(table.whole)):
-            findings.notes.append(f"Left out {name}, which {reason}. --categorical {quoted(str(name))} would keep it.")
-            continue
-        slots.append(described.slot(in_wide, in_deep))
-        rows.append(
-            {
-                "slot": name,
-                "kind": described.kind + ", list" * described.has_lists,
-                "values": described.distinct,
-                "missing": f"{described.missing.mean():.1%}",
-            }
-        )
-        if name not in asked and described.has_units():
-            findings.warnings.append(
-                f"{name} looks like numbers with a unit or separators, as in {described.counts.index[0]!r}, and is "
-                f"read as categories. Make them plain numbers, or add --categorical {quoted(str(name))}."
+        forced = "category" if name in (codes or ()) else "number" if name in (quantities or ()) else None
+        forms = slots_of(column, is_libfm=table.declared.roles.get("format") == "libfm", forced=forced)
+        forms = [form for form in forms if form.name != label]
+        if not forms:
+            findings.notes.append(f"Left out {name}, which holds objects or lists that no slot can take.")
+        elif forms[0].form == "list" and forms[0].key:
+            findings.notes.append(
+                f"{name} holds lists, with {forms[0].key!r} between their values. "
+                f"--categorical {quoted(str(name))} would keep each cell whole."
             )
-        if described.leaks(truth):
-            findings.warnings.append(
-                f"{name} alone all but gives the label. If it is not known at prediction time, "
-                f"add --ignore {quoted(str(name))}."
-            )
+        values = slot_values(table.frame, forms)
+        for form in forms:
+            described = _Column(values[form.name], form.kind or forced)
+            is_part = form.form == "vector"
+            if name not in asked and not is_part and (reason := described.reason_to_drop(table.whole)):
+                findings.notes.append(
+                    f"Left out {form.name}, which {reason}. --categorical {quoted(str(name))} would keep it."
+                )
+                continue
+            slots.append(_with_form(described.slot(in_wide, in_deep), form))
+            if not is_part or form is forms[0]:
+                rows.append(
+                    {
+                        "slot": name if is_part else form.name,
+                        "kind": described.kind + ", list" * (described.has_lists or is_part),
+                        "values": len(forms) if is_part else described.distinct,
+                        "missing": f"{described.missing.mean():.1%}",
+                    }
+                )
+            _warn(described, str(name), name in asked, truth, findings)
+    if absent := [name for parts in crosses for name in parts if name not in [slot.name for slot in slots]]:
+        raise InputError(f"--cross takes columns that are one slot each, and {absent[0]} is not. Leave it out.")
+    if marks and (refused := int(rejected(table.frame).sum())):
+        findings.notes.append(
+            f"Rows whose {VERDICT} is reject or ignore count as having no label ({refused:,} so far)."
+        )
+    read = [slot.name if slot.form == "field" else slot.source for slot in slots]
+    findings.add_unused(unused_fields(table, [*read, label, *marks, options.split_column]))
     slots += [Slot(":".join(parts), "cross", wide=True, deep=False, parts=parts) for parts in crosses]
     if not any(slot.wide or slot.deep for slot in slots):
         raise InputError(f"{table.name} has no column to learn from besides the label. {' '.join(findings.notes)}")
@@ -167,6 +219,31 @@ def build_schema(
         arch="tower" if options.tower else options.arch or schema.arch,
         hidden_size=schema.hidden_size if options.hidden_size is None else options.hidden_size,
     )
+
+
+def _with_form(slot: Slot, form: Slot) -> Slot:
+    usual = slot.usual
+    if form.form == "date" and slot.kind == "number" and usual:
+        usual = str(pd.Timestamp(float(usual), unit="s", tz=form.key).tz_localize(None))
+    return dataclasses.replace(slot, form=form.form, key=form.key, column=form.column, usual=usual)
+
+
+def _warn(described: "_Column", column: str, is_asked: bool, truth: np.ndarray, findings: Findings) -> None:
+    if not is_asked and described.has_units():
+        findings.warnings.append(
+            f"{described.name} looks like numbers with a unit or separators, as in {described.counts.index[0]!r}, and "
+            f"is read as categories. Make them plain numbers, or add --categorical {quoted(column)}."
+        )
+    if not is_asked and described.has_lists and described.is_quantity and (described.counts.index % 1 != 0).any():
+        findings.warnings.append(
+            f"{described.name} holds lists of decimals that differ in length, so each value is read as an id. "
+            f"Give them one length to have them read as numbers, or add --categorical {quoted(column)}."
+        )
+    if described.leaks(truth):
+        findings.warnings.append(
+            f"{described.name} alone all but gives the label. If it is not known at prediction time, "
+            f"add --ignore {quoted(column)}."
+        )
 
 
 def continued(earlier: Schema, options: WideDeepOptions) -> Schema:

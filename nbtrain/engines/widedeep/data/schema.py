@@ -27,6 +27,16 @@ class Slot:
     """The slots that a cross combines."""
     usual: str = ""
     """A typical value, for the playground."""
+    form: str = ""
+    """How its values are taken from a column's cells, if not as they are. `cells.py` has the forms."""
+    key: str = ""
+    """What the form needs: a separator, a position, a feature's index, a field's path or a time zone."""
+    column: str = ""
+    """The column that it reads, if that has another name."""
+
+    @property
+    def source(self) -> str:
+        return self.column or self.name
 
 
 @dataclass(frozen=True)
@@ -48,7 +58,7 @@ class Schema:
 
     @cached_property
     def inputs(self) -> list[str]:
-        return [slot.name for slot in self.slots if slot.kind != "cross"]
+        return list(dict.fromkeys(slot.source for slot in self.slots if slot.kind != "cross"))
 
     @cached_property
     def used(self) -> list[Slot]:

@@ -11,6 +11,7 @@ from numba import njit
 
 from nbtrain.core.errors import InputError
 from nbtrain.data.values import as_numbers, is_several
+from nbtrain.engines.widedeep.data.cells import slot_values
 from nbtrain.engines.widedeep.data.schema import Schema, Slot
 
 _FNV_BASIS, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
@@ -140,12 +141,12 @@ def _place(signs: Any, starts: Any, counts: Any, target: Any) -> None:
 
 def encode(frame: pd.DataFrame, schema: Schema) -> Rows:
     cells: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-    numbers = []
+    numbers, columns = [], slot_values(frame, schema.slots)
     for slot in schema.slots:
         if slot.kind == "category":
-            cells[slot.name] = _category(slot, frame[slot.name])
+            cells[slot.name] = _category(slot, columns[slot.name])
         elif slot.kind == "number":
-            values = as_numbers(frame[slot.name], f"Mend it, or train with --categorical {slot.name}")
+            values = as_numbers(columns[slot.name], f"Mend it, or train with --categorical {slot.source}")
             buckets = np.where(np.isnan(values), -1, np.searchsorted(slot.edges, values, side="right"))
             cells[slot.name] = np.ones(len(frame), np.int64), bucket_signs(slot)[buckets]
             if slot.deep:

@@ -16,6 +16,7 @@ from nbtrain.engines.base import Metrics
 from nbtrain.engines.widedeep import evaluation
 from nbtrain.engines.widedeep.data import feed, profile
 from nbtrain.engines.widedeep.data.parts import Part, aligned_chunks, encode_source, label_ids
+from nbtrain.engines.widedeep.data.preview import examples
 from nbtrain.engines.widedeep.data.repeats import look_for_repeats
 from nbtrain.engines.widedeep.data.schema import Schema
 from nbtrain.engines.widedeep.model.exchange import Exchange, ShardedExchange, join
@@ -38,6 +39,7 @@ def train(options: WideDeepOptions, context: Context) -> Metrics:
     earlier = Schema.load(start) if start else None
     schema = profile.continued(earlier, options) if earlier else _new_schema(options, findings)
     rows, held = _feeds(options, schema, context, findings)
+    findings.marked = examples(schema, options)
     context.report.findings(findings)
     options = _with_defaults(options, schema, rows.rows, context)
     settled = {name: getattr(schema, name) for name in ("label", "embed_size", "optimizer", "arch", "hidden_size")}

@@ -16,17 +16,21 @@ import pyarrow.csv as arrow_csv
 
 from nbtrain.core.errors import InputError, counted
 from nbtrain.data.encodings import open_text
-from nbtrain.data.header import has_header
+from nbtrain.data.formats.header import has_header, table_start
+from nbtrain.data.formats.reading import Reading
 from nbtrain.data.objects import unique_names
 from nbtrain.data.sources import ReadHints, suffix_of
 
 _HEAD_CHARACTERS = 2 << 20
 _SNIFFED_RECORDS = 200
-_BLOCK_LINES = 8192
+_BLOCK_LINES, _BLOCK_CHARACTERS = 8192, 16 << 20
+_STAND_IN = "\x1f"
+"""Takes the place of a separator of several characters, since the parsers take only one."""
 _SEPARATORS = ("\t", ",", ";", "|")
 _SEPARATOR_OF_SUFFIX = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".psv": "|"}
 _SEPARATOR_NAMES = {"\\t": "\t", "tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
 _EXCEL_HINT = re.compile(r"sep=(.)\s*\n")
+_WHOLLY_QUOTED = re.compile(r'(?<![^\t\n])"[^"\t\n]*"(?![^\t\r\n])')
 MAX_FIELD_CHARACTERS = 64 << 20
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_CHARACTERS))
@@ -55,6 +59,7 @@ class Layout:
     """Records above the table, such as a title."""
     is_convincing: bool
     """Whether this is a table even if the file's name does not say so."""
+    long_separator: str | None = None
 
 
 def sniff(path: Path, hints: ReadHints, known_columns: tuple[str, ...] = ()) -> Layout:
@@ -67,6 +72,9 @@ def sniff(path: Path, hints: ReadHints, known_columns: tuple[str, ...] = ()) -> 
     excel_hint = _EXCEL_HINT.match(head)
     body = head[excel_hint.end() :] if excel_hint else head
     separator = _named_separator(hints.sep or (excel_hint and excel_hint[1])) or _guess_separator(path, body)
+    long_separator = separator if len(separator) > 1 else None
+    if long_separator:
+        separator, body = _STAND_IN, body.replace(long_separator, _STAND_IN)
     first_lines = body.split("\n", 20)[:20]
     padded = separator not in "\t " and all(separator + " " in line for line in first_lines if separator in line)
     dialect = Dialect(separator, _is_quoted(body, separator, whole), padded, undecided='"' not in body)
@@ -80,63 +88,59 @@ def sniff(path: Path, hints: ReadHints, known_columns: tuple[str, ...] = ()) -> 
     pieces = zip(*(record for record in records if len(record) == width), strict=True)
     has_plain_column = any(all(" " not in field.strip() and "，" not in field for field in column) for column in pieces)
     is_convincing = width > 1 and regularity >= 0.97 and (separator == "\t" or has_plain_column)
-    return Layout(dialect, columns, first if headed else None, start + bool(excel_hint), is_convincing)
+    return Layout(dialect, columns, first if headed else None, start + bool(excel_hint), is_convincing, long_separator)
 
 
-def table_start(records: list[list[str]], width: int, known_columns: tuple[str, ...]) -> int:
-    """The position of the first record that is not a title. Spreadsheets pad titles with empty fields."""
-    typed = {column.casefold() for column in known_columns if column and not column.isdigit()}
-    for position, record in enumerate(records[:10] if width > 1 else ()):
-        if len(record) == width and typed and typed <= {field.strip().casefold() for field in record}:
-            return position
-    for position, record in enumerate(records[:10]):
-        if record[0].startswith("# ") and width > 1:
-            continue
-        filled = sum(bool(field.strip()) for field in record)
-        # pandas writes an empty name above its index, so a record that starts empty is no title.
-        if width == 1 or filled > 1 or (filled and not record[0].strip()):
-            return position
-    return 0
-
-
-def read_chunks(path: Path, hints: ReadHints, layout: Layout, notes: list[str], rows: int) -> Iterator[pd.DataFrame]:
-    """Chunks of exactly `rows` rows, but for the last, with every field as text."""
-    body, pending = (
-        _Body(path, layout, hints),
-        pa.table({name: pa.array([], pa.large_string()) for name in layout.columns}),
-    )
-    with open_text(path, hints.encoding) as file:
-        for table in body.tables(file, min(rows, _BLOCK_LINES)):
+def read_chunks(path: Path, reading: Reading, rows: int, most_bytes: int) -> Iterator[pd.DataFrame]:
+    """Chunks of `rows` rows, or fewer at the end and where they would pass `most_bytes`, with every field as text."""
+    layout = sniff(path, reading.hints, reading.known_columns)
+    reading.note_layout(path.name, layout.preamble, layout.header is not None)
+    body = _Body(path, layout, reading)
+    pending = pa.table({name: pa.array([], pa.large_string()) for name in layout.columns})
+    with open_text(path, reading.hints.encoding) as file:
+        lines = (line.replace(layout.long_separator, _STAND_IN) for line in file) if layout.long_separator else file
+        for table in body.tables(lines, min(rows, _BLOCK_LINES)):
             pending = pa.concat_tables([pending, table])
-            while len(pending) >= rows:
+            while len(pending) >= rows or (len(pending) and pending.nbytes > most_bytes):
                 yield pending[:rows].to_pandas()
-                pending = pending[rows:]
+                pending = pending[min(rows, len(pending)) :]
     if len(pending):
         yield pending.to_pandas()
     if body.repeated_headers:
-        notes.append(f"{path.name}: skipped {counted(body.repeated_headers, 'repeated header row')}.")
+        reading.declared.note(f"{path.name}: skipped {counted(body.repeated_headers, 'repeated header row')}.")
     if body.short_rows:
-        notes.append(
+        reading.declared.note(
             f"{path.name}: {counted(body.short_rows, 'row')} had too few fields, "
             f"the first on line {body.first_short_line}."
         )
 
 
+def _next_block(file: Iterator[str], lines: int) -> list[str]:
+    block, size = [], 0
+    for line in islice(file, lines):
+        block.append(line)
+        if (size := size + len(line)) > _BLOCK_CHARACTERS:
+            break
+    return block
+
+
 class _Body:
     """Arrow parses the blocks of lines that are plainly regular, and Python's csv module the others."""
 
-    def __init__(self, path: Path, layout: Layout, hints: ReadHints) -> None:
-        self._path, self._layout, self._hints = path, layout, hints
+    def __init__(self, path: Path, layout: Layout, reading: Reading) -> None:
+        self._path, self._layout, self._hints, self._declared = path, layout, reading.hints, reading.declared
         self._to_skip = layout.preamble + (layout.header is not None)
         self._line = self.repeated_headers = self.short_rows = self.first_short_line = 0
 
     def tables(self, file: Iterator[str], lines: int) -> Iterator[Any]:
-        while block := list(islice(file, 1 if self._to_skip else lines)):
+        while block := _next_block(file, 1 if self._to_skip else lines):
             if self._layout.dialect.undecided and not self._to_skip and '"' in (text := "".join(block)):
                 quoted = _is_quoted(text, self._layout.dialect.separator, whole=len(block) < lines)
                 self._layout = replace(
                     self._layout, dialect=replace(self._layout.dialect, quoted=quoted, undecided=False)
                 )
+            if self._layout.dialect.separator == "\t" and not self._to_skip:
+                self._note_quotes(block)
             if not self._to_skip and (table := self._plain_table(block)) is not None:
                 self._line += len(block)
                 yield table
@@ -144,6 +148,11 @@ class _Body:
                 yield pa.table(
                     [pa.array(column, pa.large_string()) for column in zip(*records, strict=True)], self._layout.columns
                 )
+
+    def _note_quotes(self, block: list[str]) -> None:
+        if '"' in (text := "".join(block)) and _WHOLLY_QUOTED.search(text):
+            meaning = "quoting, and removed" if self._layout.dialect.quoted else "part of the text, and kept"
+            self._declared.note(f"{self._path.name}: quotation marks around a whole field were taken as {meaning}.")
 
     def _plain_table(self, block: list[str]) -> Any:
         dialect, columns, header = self._layout.dialect, self._layout.columns, self._layout.header
@@ -206,12 +215,19 @@ class _Body:
 
 def _named_separator(name: str | None) -> str | None:
     separator = _SEPARATOR_NAMES.get(name or "", name)
-    if separator and len(separator) != 1:
-        raise InputError(f"--sep takes one character, or tab, comma, semicolon, pipe or space, not {name!r}.")
+    if separator and len(separator) > 1 and any(character.isalnum() for character in separator):
+        raise InputError(
+            f"--sep takes characters such as ; or ::, or tab, comma, semicolon, pipe or space, not {name!r}."
+        )
     return separator
 
 
 def _guess_separator(path: Path, head: str) -> str:
+    for separator in ("::", "|||"):
+        rows = [line.split(separator) for line in head.split("\n", _SNIFFED_RECORDS)[:_SNIFFED_RECORDS] if line.strip()]
+        is_regular = len({len(row) for row in rows}) == 1 and len(rows[0]) > 1
+        if is_regular and not any(re.search("[,;\t]" if separator == "::" else "\t", row[0]) for row in rows):
+            return separator
     expected = _SEPARATOR_OF_SUFFIX.get(suffix_of(path))
 
     def merit(separator: str) -> tuple[bool, float, bool]:
@@ -243,7 +259,24 @@ def _is_quoted(head: str, separator: str, whole: bool) -> bool:
             parsed += len(record) > 1 or any(field.strip() for field in record)
     except csv.Error as error:
         return not whole and "end of data" in str(error) and parsed >= len(plain) - 1
-    return parsed >= len(plain) or count < len(plain) or not width or separator != "\t"
+    if count < len(plain) or not width or separator != "\t":
+        return True
+    return parsed >= len(plain) and _is_work_of_a_writer(head)
+
+
+def _is_work_of_a_writer(head: str) -> bool:
+    """Whether a TSV's quotes follow a rule: they escape other quotes, or wrap a whole column, or all commas."""
+    rows = [line.rstrip("\r\n").split("\t") for line in io.StringIO(head, newline="") if line.strip()]
+    fields = [field for row in rows for field in row]
+    quoted = [field for field in fields if field.startswith('"')]
+    if not quoted or any('"' in field[1:-1] for field in quoted):
+        return True
+    if any(
+        all(field.startswith('"') for field in column[1:] if field) and any(column[1:])
+        for column in zip(*rows, strict=False)
+    ):
+        return True
+    return all(field.startswith('"') == ("," in field) for field in fields if field != '""')
 
 
 def _first_records(head: str, dialect: Dialect) -> list[list[str]]:

@@ -2,31 +2,81 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator
-from itertools import accumulate
+from contextlib import suppress
+from itertools import accumulate, islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.text import size_text
 from nbtrain.data.encodings import open_text
-from nbtrain.data.limits import JSON_BYTES, JSON_DEPTH
+from nbtrain.data.formats.reading import Reading
+from nbtrain.data.limits import JSON_BYTES, JSON_DEPTH, LINE_BYTES, memory_bytes
 from nbtrain.data.sources import suffix_of
+from nbtrain.data.values import leaves
 
 _STRING_OR_TRAILING_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+")|,(?=\s*[\]}])', re.DOTALL)
 _HEAD_CHARACTERS = 16_000_000
+_PLAIN_FIELD = r'"[^"]*"\s*:\s*(?:"[^"]*"|[\w.+-]+)\s*,\s*'
+_LIST_OF_RECORDS = re.compile(rf'\s*(?:\{{\s*(?:{_PLAIN_FIELD})*"[^"]*"\s*:\s*(?=\[\s*\{{))?\[\s*(?=[{{\["])')
+_BETWEEN_ITEMS = re.compile(r"\s*+(?:,?\s*+(\])|,\s*+(?=\S))")
+_PARSED_BYTES = 8
+"""What Python's objects take for each character of a document."""
 _HALF_CHARACTER = re.compile(r"\\u[dD][89a-fA-F]")
 
 
-def read_records(path: Path, encoding: str | None) -> Iterator[dict[str, Any]]:
+def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
     """The content decides between JSON and JSON Lines, since files of both kinds are called .json."""
+    encoding = reading.hints.encoding
     if not _is_lines(path, encoding):
-        yield from map(_as_record, _items(_whole(path, encoding)))
+        yield from map(_as_record, _document_items(path, reading))
         return
     with open_text(path, encoding, newline=None) as file:
         for number, line in enumerate(file, 1):
             if line.strip():
                 yield _as_record(_parse(line.rstrip().removesuffix(","), path, number))
+
+
+def _document_items(path: Path, reading: Reading) -> Iterator[Any]:
+    """A large list of records is streamed. Whatever that cannot read is left to the parser of whole documents."""
+    done = 0
+    with open_text(path, reading.hints.encoding, newline=None, longest_line=sys.maxsize) as file:
+        text = file.read(_HEAD_CHARACTERS)
+        if len(text) == _HEAD_CHARACTERS and (opening := _LIST_OF_RECORDS.match(text)):
+            reading.declared.skipped |= dict.fromkeys(re.findall(r'"([^"]*)"\s*:', opening[0])[:-1])
+            with suppress(json.JSONDecodeError, RecursionError):
+                for item in _streamed(file, text, opening.end(), path):
+                    done += 1
+                    yield item
+                return
+    document = _whole(path, reading.hints.encoding)
+    items = _items(document)
+    if isinstance(document, dict) and any(value is items for value in document.values()):
+        others = {key: value for key, value in document.items() if value is not items}
+        reading.declared.skipped |= leaves(others, "") if others else {}
+    yield from islice(items, done, None)
+
+
+def _streamed(file: IO[str], text: str, position: int, path: Path) -> Iterator[Any]:
+    decoder = json.JSONDecoder(strict=False)
+    while True:
+        try:
+            item, end = decoder.raw_decode(text, position)
+            if not (gap := _BETWEEN_ITEMS.match(text, end)):
+                raise json.JSONDecodeError("Expecting ',' delimiter", text, end)
+        except json.JSONDecodeError:
+            if len(text) - position > LINE_BYTES or not (more := file.read(_HEAD_CHARACTERS)):
+                raise
+            text, position = text[position:] + more, 0
+            continue
+        yield _checked(item, text[position:end])
+        position = gap.end()
+        if gap[1]:
+            if (rest := (text[position:] + file.read(_HEAD_CHARACTERS)).strip()) and not rest.startswith(("}", ",")):
+                raise InputError(f"{path} goes on after its list of records. Save it as one list, or as JSON Lines.")
+            return
 
 
 def read_document(path: Path, encoding: str | None) -> Any:
@@ -47,8 +97,9 @@ def _whole(path: Path, encoding: str | None) -> Any:
     with open_text(path, encoding, newline=None, longest_line=JSON_BYTES * 2) as file:
         # Counted first, so that a file past the limit is never held.
         sizes = accumulate(map(len, iter(lambda: file.read(_HEAD_CHARACTERS), "")))
-        if any(size > JSON_BYTES for size in sizes):
-            raise InputError(f"{path} is one JSON document of over {size_text(JSON_BYTES)}. Save it as JSON Lines.")
+        most = min(JSON_BYTES, memory_bytes() // _PARSED_BYTES)
+        if any(size > most for size in sizes):
+            raise InputError(f"{path} is one JSON document of over {size_text(most)}. Save it as JSON Lines.")
     with open_text(path, encoding, newline=None, longest_line=JSON_BYTES * 2) as file:
         return _parse(file.read(), path, 1)
 
@@ -76,8 +127,7 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
             value = json.loads(text, strict=False)
         except json.JSONDecodeError:
             value = json.loads(_STRING_OR_TRAILING_COMMA.sub(lambda match: match[1] or " ", text), strict=False)
-        if text.count("[") + text.count("{") > JSON_DEPTH and _is_too_deep(value):
-            raise RecursionError
+        return _checked(value, text)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise InputError(
@@ -87,6 +137,11 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
         raise InputError(
             f"{path}, line {first_line}: the JSON is nested over {JSON_DEPTH} deep. Flatten the records."
         ) from None
+
+
+def _checked(value: Any, text: str) -> Any:
+    if text.count("[") + text.count("{") > JSON_DEPTH and _is_too_deep(value):
+        raise RecursionError
     if _HALF_CHARACTER.search(text):
         # Text cut in the middle of an emoji leaves a lone surrogate, which Arrow and tokenizers refuse.
         value = json.loads(json.dumps(value, ensure_ascii=False).encode("utf-8", "replace"))

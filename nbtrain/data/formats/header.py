@@ -1,12 +1,29 @@
-"""Decide whether a table's first row holds column names or data."""
+"""Decide where a table starts, and whether its first row holds column names or data."""
 
 import re
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_SENTENCE_ENDS = ".!?。！？"
 _USUAL_NAMES = {
     *("id", "index", "text", "label", "labels", "sentence", "review", "target", "class", "category", "score"),
     *("title", "content", "comment", "message", "question", "answer", "prompt", "sentiment", "rating"),
 }
+
+
+def table_start(records: list[list[str]], width: int, known_columns: tuple[str, ...]) -> int:
+    """The position of the first record that is not a title. Spreadsheets pad titles with empty fields."""
+    typed = {column.casefold() for column in known_columns if column and not column.isdigit()}
+    for position, record in enumerate(records[:10] if width > 1 else ()):
+        if len(record) == width and typed and typed <= {field.strip().casefold() for field in record}:
+            return position
+    for position, record in enumerate(records[:10]):
+        if record[0].startswith("# ") and width > 1:
+            continue
+        filled = sum(bool(field.strip()) for field in record)
+        # pandas writes an empty name above its index, so a record that starts empty is no title.
+        if width == 1 or filled > 1 or (filled and not record[0].strip()):
+            return position
+    return 0
 
 
 def has_header(first: list[str], rest: list[list[str]], known_columns: tuple[str, ...] = ()) -> bool:
@@ -38,5 +55,7 @@ def _vote(name: str, values: list[str]) -> float:
         return -1 if _NUMBER.fullmatch(name) else 2
     if len(values) >= 20 and len(set(values)) <= len(values) / 10:
         return 1.5
+    if name[-1] in _SENTENCE_ENDS and sum(value[-1] in _SENTENCE_ENDS for value in values) > len(values) / 2:
+        return -1
     reads_as_prose = len(name) > 40 or name.count(" ") >= 3 or name[-1] in ".!。！" or "，" in name
     return -1 if reads_as_prose or _NUMBER.fullmatch(name) else 0

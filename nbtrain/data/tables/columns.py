@@ -1,15 +1,18 @@
 """Find the columns that the user named, and tell what kind of thing a column holds."""
 
 import re
+from collections.abc import Mapping
+from dataclasses import replace
 
 import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, did_you_mean, listing
-from nbtrain.data.tables import Table
-from nbtrain.data.values import as_texts, is_list, is_missing
+from nbtrain.data.tables.fields import fields_of
+from nbtrain.data.tables.table import Table
+from nbtrain.data.values import is_list, is_missing, printed
 
 _ID_NAME = re.compile(r"(^|[\W_])(id|idx|index|uid|uuid|guid)$|^unnamed: \d+$", re.IGNORECASE)
-_PROFILED_ROWS = 2000
+_PROFILED_ROWS, _PROFILED_CHARACTERS = 2000, 20_000
 
 
 def match_column(frame: pd.DataFrame, name: str) -> str | None:
@@ -23,11 +26,21 @@ def match_column(frame: pd.DataFrame, name: str) -> str | None:
 def find_column(table: Table, name: str, flag: str) -> str:
     if (column := match_column(table.frame, name)) is not None:
         return column
-    columns = list(table.frame.columns)
+    columns = column_names(table)
     hint = did_you_mean(name, columns)
     if name.isdigit() and not all(column.isdigit() for column in columns):
         hint += " If the first row is data and not a header, add --no-header."
     raise InputError(f"{table.name} has no column {name!r} (for {flag}).{hint} Its columns: {listing(columns, 20)}.")
+
+
+def column_names(table: Table) -> list[str]:
+    """All that a flag may name: the columns, or the fields of those that hold objects."""
+    head = table.frame.iloc[:100]
+    return [
+        field
+        for name, column in head.items()
+        for field in (fields_of(column) if any(isinstance(value, Mapping) for value in column) else [str(name)])
+    ]
 
 
 def find_columns(table: Table, names: list[str], flag: str) -> list[str]:
@@ -58,7 +71,7 @@ def holds_prose(column: pd.Series) -> bool:
     sample = spread(column)
     if not len(sample) or sum(isinstance(value, str) for value in sample) < 0.9 * len(sample):
         return False
-    texts = as_texts(sample)
+    texts = [text[:_PROFILED_CHARACTERS] for text in printed(sample)]
     wordy = sum(
         (" " in text.strip() and sum(map(str.isalpha, text[:40])) > 3) or (len(text) > 3 and max(text) > "\u2e7f")
         for text in texts
@@ -73,9 +86,9 @@ def is_named_as_id(name: str) -> bool:
 
 def is_identifier(column: pd.Series) -> bool:
     sample = spread(column)
-    distinct = len(set(as_texts(sample)))
+    distinct = len(set(printed(sample)))
     if is_named_as_id(str(column.name)):
-        return distinct > min(20, len(sample) / 2)
+        return distinct > len(sample) / 2
     is_unique = len(sample) > 20 and distinct == len(sample)
     return is_unique and (
         not pd.api.types.is_numeric_dtype(column) or (column.dtype.kind in "iu" and column.is_monotonic_increasing)
@@ -98,3 +111,9 @@ def align(
                 return frame.set_axis(layout, axis=1)
         raise InputError(f"{table.name} has {counted(width, 'unnamed column')}, and the model needs {listing(wanted)}.")
     return frame.rename(columns={find_column(table, name, "the model"): name for name in wanted})
+
+
+def align_table(table: Table, wanted: list[str], trained_on: list[str], label: str | None, *, from_file: bool) -> Table:
+    frame = align(table, wanted, trained_on, label, from_file=from_file)
+    names = dict(zip(table.frame.columns, frame.columns, strict=True))
+    return replace(table, frame=frame, written={names[name]: column for name, column in table.written.items()})

@@ -9,6 +9,7 @@ from typing import Any
 
 from nbtrain.core.errors import InputError
 from nbtrain.data.encodings import open_text
+from nbtrain.data.formats.reading import Reading
 
 _LINE = re.compile(r"\s*[+-]?[\d.]+(\s+(\w+:){1,2}[\d.eE+-]+)+\s*(#.*)?", re.DOTALL)
 
@@ -19,9 +20,9 @@ def is_libfm(path: Path, encoding: str | None) -> bool:
     return bool(lines) and all(_LINE.fullmatch(line) for line in lines)
 
 
-def read_records(path: Path, encoding: str | None) -> Iterator[dict[str, Any]]:
-    """A `label`, and a list of `features` or a list for each field. A value other than 1 joins its index, coarsely."""
-    with open_text(path, encoding, newline=None) as file:
+def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
+    """A `label`, and a list of `features` or a list for each field. A value other than 1 follows its index."""
+    with open_text(path, reading.hints.encoding, newline=None) as file:
         for number, line in enumerate(file, 1):
             if not (words := line.partition("#")[0].split()):
                 continue
@@ -29,14 +30,12 @@ def read_records(path: Path, encoding: str | None) -> Iterator[dict[str, Any]]:
             for word in words[1:]:
                 *names, text = word.split(":")
                 try:
-                    if (value := float(text)) and names[-1]:
-                        feature = (
-                            names[-1]
-                            if value == 1
-                            else f"{names[-1]}:{math.copysign(2 ** (round(2 * math.log2(abs(value))) / 2), value):.3g}"
-                        )
+                    if not math.isfinite(value := float(text)):
+                        raise ValueError
+                    if value and names[-1]:
+                        feature = names[-1] if value == 1 else f"{names[-1]}:{text}"
                         record.setdefault(f"field{names[0]}" if len(names) > 1 else "features", []).append(feature)
-                except (ValueError, IndexError, OverflowError):
+                except (ValueError, IndexError):
                     raise InputError(
                         f"{path}, line {number}: {word!r} is not index:value. Mend or remove it."
                     ) from None

@@ -1,0 +1,36 @@
+"""What a launch or an evaluation tells the user about how the data was read."""
+
+from contextlib import suppress
+from typing import Any
+
+from nbtrain.core.errors import counted
+from nbtrain.core.files import write_json
+from nbtrain.core.text import say
+from nbtrain.data.findings import UNUSED_FILE, Findings, unused_notes
+from nbtrain.engines.base import UNSEEN_LABEL_ROWS
+from nbtrain.kernels_support.store.folder import RunFolder
+
+_READINGS = ("--task", "--text", "--label", "--stages", "--src", "--tgt")
+
+
+def launch_notes(folder: RunFolder, findings: Findings) -> list[str]:
+    """The unused fields are also left for the Data tab, since a worker may get only the used ones."""
+    if findings.unused:
+        with suppress(OSError):
+            write_json(folder.path / UNUSED_FILE, findings.unused, durable=False)
+    record, notes = folder.record(), unused_notes(findings.unused)
+    then, now = (
+        [flag for flag in flags if flag.startswith(_READINGS)] for flags in (record["choices"], findings.choices)
+    )
+    if set(then) - set(now):
+        notes.append(
+            f"{record['name']} read this data as {' '.join(then)}, and a new run would read it as {' '.join(now)}. "
+            "--fresh starts that one."
+        )
+    return notes
+
+
+def with_unseen_labels_told(metrics: dict[str, Any]) -> dict[str, Any]:
+    if unseen := metrics.get(UNSEEN_LABEL_ROWS):
+        say(f"The model never saw the labels of {counted(unseen, 'row')} of {metrics['rows']:,}, which count as wrong.")
+    return metrics

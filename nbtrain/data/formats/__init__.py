@@ -1,0 +1,1 @@
+"""One reader to a file format."""

@@ -1,0 +1,119 @@
+"""CoNLL's token a line, with a blank line after each sentence. Columns are found by what they hold."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core.errors import InputError
+from nbtrain.data.encodings import open_text
+from nbtrain.data.formats.reading import Reading
+
+_TAG = re.compile(r"O|[BIESLUM]-\S+")
+_PHRASES = re.compile(r".-(NP|VP|PP|ADJP|ADVP|SBAR|PRT)")
+_HEAD_LINES = 2000
+
+Sentence = list[list[str]]
+
+
+def is_conll(path: Path, encoding: str | None) -> bool:
+    sentences = _head(path, encoding)
+    if not (columns := _tag_columns(sentences)):
+        return False
+    first, rows = sentences[0][0], [row for sentence in sentences for row in sentence]
+    is_table = len(sentences) == 1 and not _holds_tag(first, columns[-1])  # One block under a header.
+    return not is_table and any(row[column] == "O" for row in rows for column in columns if len(row) > -column)
+
+
+def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
+    """`tokens` and `tags`. Any other column is read if it is asked for, as column1, column2 and so on."""
+    if not (head := _head(path, reading.hints.encoding)):
+        return
+    width = len(head[0][0])
+    tag = _entity_column(head)
+    token = next((column for column in range(width + tag) if not _is_numbering(head, column)), 0)
+    asked = {
+        name.strip().lower(): int(match[1]) - 1
+        for name in reading.known_columns
+        if (match := re.fullmatch(r"column(\d+)", name.strip().lower())) and 0 < int(match[1]) <= width
+    }
+    others = [column for column in range(width) if column not in (token, width + tag, *asked.values())]
+    reading.declared.skipped |= dict.fromkeys(f"column{column + 1}" for column in others)
+    reading.declared.roles |= {"task": "ner", "text": "tokens", "label": "tags"}
+    if width > 2:
+        reading.declared.note(
+            f"{path.name}: the tokens are column {token + 1} and the tags column {width + tag + 1}. "
+            f"To read others, give --text columnN or --label columnN, with N from 1 to {width}."
+        )
+    needed = max(token - tag, *asked.values(), 1)
+    with open_text(path, reading.hints.encoding, newline=None) as file:
+        for first_line, rows in _sentences(file):
+            for number, row in enumerate(rows, first_line):
+                if len(row) <= needed:
+                    raise InputError(
+                        f"{path}, line {number}: {' '.join(row)!r} has no tag. Each line holds a token and its tag."
+                    )
+            columns = {"tokens": token, "tags": tag, **asked}
+            yield {name: [row[column].strip() for row in rows] for name, column in columns.items()}
+
+
+def _sentences(lines: Iterator[str]) -> Iterator[tuple[int, Sentence]]:
+    """Each with the number of its first line."""
+    rows: Sentence = []
+    first = 0
+    for number, line in enumerate(lines, 1):
+        fields = line.rstrip().split("\t") if "\t" in line.strip() else line.split()
+        is_comment = line.startswith(("# ", "#\t")) and not rows and not _TAG.fullmatch(fields[-1])
+        if not fields or fields[0] == "-DOCSTART-" or is_comment:
+            if rows:
+                yield first, rows
+            rows = []
+        elif len(fields) > 1 or not line[0].isspace():  # A token that is itself white space carries nothing.
+            first = first if rows else number
+            rows.append(fields)
+    if rows:
+        yield first, rows
+
+
+def _head(path: Path, encoding: str | None) -> list[Sentence]:
+    with open_text(path, encoding, newline=None) as file:
+        lines = islice(iter(lambda: file.readline(1000), ""), _HEAD_LINES)
+        return [rows for _, rows in _sentences(lines)]
+
+
+def _holds_tag(row: list[str], column: int) -> bool:
+    return len(row) > -column and bool(_TAG.fullmatch(row[column].strip()))
+
+
+def _tag_columns(sentences: list[Sentence]) -> list[int]:
+    """Counted from the right, since a token may hold a space."""
+    rows = [row for sentence in sentences for row in sentence]
+    columns = range(1 - min(len(rows[0]), 20), 0) if rows else ()
+    return [column for column in columns if sum(_holds_tag(row, column) for row in rows) >= 0.9 * len(rows)]
+
+
+def _entity_column(sentences: list[Sentence]) -> int:
+    """The last column of tags that holds neither phrases nor entities nested in those of the column before."""
+    rows = [row for sentence in sentences for row in sentence]
+    tagged = {
+        column: {number: row[column] for number, row in enumerate(rows) if len(row) > -column and row[column] != "O"}
+        for column in _tag_columns(sentences)
+    }
+    columns = [
+        column
+        for column, tags in tagged.items()
+        if sum(bool(_PHRASES.fullmatch(tag)) for tag in tags.values()) <= len(tags) / 2
+    ] or list(tagged)
+    while len(columns) > 1 and tagged[columns[-1]].keys() < tagged[columns[-2]].keys():
+        columns.pop()
+    return columns[-1] if columns else -1
+
+
+def _is_numbering(sentences: list[Sentence], column: int) -> bool:
+    """Whether it counts words or characters, or names the sentence or its document."""
+    cells = [[row[column] for row in sentence if len(row) > column] for sentence in sentences]
+    if all(re.fullmatch(r"\d+([-.]\d+)?", cell) for sentence in cells for cell in sentence):
+        return True
+    neighbours = [before == after for sentence in cells for before, after in pairwise(sentence)]
+    return bool(neighbours) and all(neighbours)

@@ -1,0 +1,123 @@
+"""The first records as the model gets them, for `--check` and the Data tab."""
+
+import dataclasses
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import pandas as pd
+
+from nbtrain.core.errors import counted
+from nbtrain.core.text import shortened
+from nbtrain.data.corpus import documents
+from nbtrain.data.findings import EXAMPLES, Example, Findings
+from nbtrain.data.limits import clipped
+from nbtrain.data.sources import Source
+from nbtrain.data.values import as_texts
+from nbtrain.engines.examples import decoded, with_target, with_tokenizer
+from nbtrain.engines.finetune.data import encoding
+from nbtrain.engines.finetune.data.entities import UNTAGGED, as_words
+from nbtrain.engines.finetune.data.rows import Split, numbers_of
+from nbtrain.engines.finetune.data.spec import Spec
+from nbtrain.engines.finetune.options import CORPUS_TASKS, FinetuneOptions
+from nbtrain.training.tokens import Tokens
+
+_PLAIN_CHARACTERS = 2000
+
+
+def first_rows(options: FinetuneOptions, split: Split | None) -> pd.DataFrame:
+    """Of a corpus, enough documents to fill the blocks that are shown."""
+    assert options.text
+    if split:
+        return split.first[[*split.spec.text, split.spec.label]]
+    chunk = next(
+        documents(
+            options.data, options.text[0], options.read_hints, line_by_line=options.line_by_line, findings=Findings()
+        )
+    )
+    tokens = (EXAMPLES + 1) * (options.block_size or options.max_length or 256)
+    chunk = chunk.assign(text=[clipped(text, tokens) for text in chunk["text"]])
+    enough = chunk["text"].str.len().cumsum().shift(fill_value=0) < 10 * tokens
+    return chunk[:EXAMPLES] if options.line_by_line else chunk[enough]
+
+
+def examples_of(tokenizer: Any, spec: Spec, rows: pd.DataFrame) -> list[Example]:
+    if spec.task in CORPUS_TASKS:
+        blocks = encoding.corpus_rows(tokenizer, spec, Tokens.of(encoding.encode_documents(tokenizer, spec, rows)))
+        shown = [blocks.row(row).tolist() for row in range(min(len(blocks.lengths), EXAMPLES))]
+        unmasked = tokenizer.all_special_ids if spec.task == "mlm" else ()
+        return [decoded(tokenizer, ids, [token not in unmasked for token in ids]) for ids in shown]
+    if spec.task == "ner":
+        begins = encoding.encode_words(tokenizer, spec, rows)["begins_word"]
+        return _tagged(spec, rows, [[word for word in row if word >= 0] for row in begins])
+    extra = {"return_offsets_mapping": True} if tokenizer.is_fast else {}
+    texts, encoded = encoding.tokenize_texts(tokenizer, spec, rows, **extra)
+    given = [_as_read(tokenizer, encoded, row, [column[row] for column in texts]) for row in range(len(rows))]
+    return list(map(with_target, given, _targets(spec, rows)))
+
+
+def pending_examples(options: FinetuneOptions, split: Split | None) -> Any:
+    assert options.model
+    rows, spec = first_rows(options, split), split.spec if split else None
+    if spec is None:
+        plain = [[(shortened(text, _PLAIN_CHARACTERS), True)] for text in rows["text"][:EXAMPLES]]
+    elif spec.task == "ner":
+        plain = _tagged(spec, rows, [list(range(len(as_words(words))))[:512] for words in rows[spec.text[0]]])
+    else:
+        texts = zip(*(as_texts(rows[name]) for name in spec.text), strict=True)
+        given = [" | ".join(shortened(text, _PLAIN_CHARACTERS) for text in row) for row in texts]
+        plain = list(map(with_target, given, _targets(spec, rows)))
+    light = dataclasses.replace(options, data=Source(options.data.name), eval=None, test=None)
+    arguments = (light, spec, Source("the first rows", frame=rows))
+    return partial(with_tokenizer, f"{__name__}:load_and_show", options.tokenizer or options.model, arguments, plain)
+
+
+def load_and_show(options: FinetuneOptions, spec: Spec | None, first: Source) -> Findings:
+    from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
+
+    assert options.model and options.task and first.frame is not None
+    findings, trust = Findings(), options.trust_remote_code
+    config = load_config(options.model, trust)
+    tokenizer = load_tokenizer(options.tokenizer or options.model, trust, **encoding.tokenizer_settings(options.task))
+    spec = encoding.new_spec(options, spec, length_limit(config, tokenizer), findings)
+    findings.marked = examples_of(tokenizer, spec, first.frame)
+    return findings
+
+
+def _as_read(tokenizer: Any, encoded: Any, row: int, texts: list[str]) -> str:
+    """The characters that the tokens cover, since decoding would space out punctuation."""
+    ids = encoded["input_ids"][row]
+    if not tokenizer.is_fast:
+        return str(tokenizer.decode(ids))
+    pieces = []
+    for column, run in groupby(range(len(ids)), key=encoded.sequence_ids(row).__getitem__):
+        places = list(run)
+        if column is None:
+            pieces += tokenizer.convert_ids_to_tokens([ids[place] for place in places])
+        else:
+            offsets = encoded["offset_mapping"][row]
+            pieces.append(texts[column][offsets[places[0]][0] : offsets[places[-1]][1]])
+    unknown = ids.count(tokenizer.unk_token_id) if tokenizer.unk_token_id != tokenizer.eos_token_id else 0
+    return " ".join(pieces) + (f" ({counted(unknown, 'unknown token')})" if unknown else "")
+
+
+def _targets(spec: Spec, rows: pd.DataFrame) -> list[str]:
+    column = rows[spec.label]
+    if spec.task == "regress":
+        return [f"{value:.10g}" for value in numbers_of(column)]
+    return [
+        spec.labels.names[number] if number >= 0 else str(cell)
+        for number, cell in zip(spec.labels.ids(column), column, strict=True)
+    ]
+
+
+def _tagged(spec: Spec, rows: pd.DataFrame, seen: list[list[int]]) -> list[Example]:
+    """`seen` are the positions of each row's words that reach the model."""
+    examples = []
+    for words, tags, positions in zip(
+        map(as_words, rows[spec.text[0]]), map(as_words, rows[spec.label]), seen, strict=True
+    ):
+        given = " ".join(words[position] for position in positions)
+        learned = " ".join("_" if tags[position] in UNTAGGED else tags[position] for position in positions)
+        examples.append(with_target(given, learned))
+    return examples

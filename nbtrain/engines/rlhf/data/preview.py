@@ -1,0 +1,53 @@
+"""What `--check` shows of the first records. The tokenizer's part runs in a helper process."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+
+from nbtrain.core.text import shortened
+from nbtrain.data.findings import EXAMPLES, Example, Findings
+from nbtrain.data.sources import Source
+from nbtrain.engines.examples import with_tokenizer
+from nbtrain.engines.rlhf.data import splits
+from nbtrain.engines.rlhf.data.records import Record
+from nbtrain.engines.rlhf.data.turns import DEFAULT_MARKERS, transcript
+from nbtrain.engines.rlhf.options import RlhfOptions
+
+_TRIED_RECORDS, _PLAIN_CHARACTERS = 100, 2000
+
+
+def shown_replies(record: Record, stages: list[str]) -> list[tuple[str, str, bool]] | None:
+    """Each with its heading, and whether SFT imitates it. Empty for a prompt alone, and None if no stage uses it."""
+    is_imitated = "sft" in stages and bool(record.reply)
+    if record.pairs and {"rm", "dpo"} & set(stages):
+        better, worse = record.pairs[0]
+        return [("Chosen:\n", better, is_imitated), ("\nRejected:\n", worse, False)]
+    return [("", record.reply or "", True)] if is_imitated else [] if "ppo" in stages else None
+
+
+def pending_examples(options: RlhfOptions, records: list[Record]) -> Callable[[], Findings]:
+    assert options.model and options.stages
+    stages = options.stages
+    first = list(islice((record for record in records if shown_replies(record, stages) is not None), _TRIED_RECORDS))
+    first = [dataclasses.replace(record, index=None, columns={}) for record in first]
+    plain: list[Example] = [
+        [
+            (shortened(transcript(record.prompt), _PLAIN_CHARACTERS), False),
+            *(
+                piece
+                for heading, reply, _ in shown_replies(record, stages) or ()
+                for piece in (
+                    (f"\n\n{heading.strip() or DEFAULT_MARKERS[1].strip()} ", False),
+                    (shortened(reply, _PLAIN_CHARACTERS), True),
+                )
+            ),
+        ]
+        for record in first[:EXAMPLES]
+    ]
+    # The helper needs no data but these records.
+    sources = {name: Source(value.name) for name, value in vars(options).items() if isinstance(value, Source)}
+    reward = options.reward and "reward"
+    arguments = (dataclasses.replace(options, **sources, reward=reward), splits.has_only_bare_prompts(options), first)  # type: ignore[arg-type]
+    function = "nbtrain.engines.rlhf.data.encoding:load_and_show"
+    return partial(with_tokenizer, function, options.tokenizer or options.model, arguments, plain)

@@ -1,0 +1,50 @@
+"""The first rows as the model gets them, and the rows that it does not get."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.errors import counted
+from nbtrain.core.text import shortened
+from nbtrain.data.findings import EXAMPLES, Example
+from nbtrain.data.values import as_numbers, is_several
+from nbtrain.engines.examples import with_target
+from nbtrain.engines.widedeep.data.cells import slot_values
+from nbtrain.engines.widedeep.data.parts import aligned_chunks, label_ids
+from nbtrain.engines.widedeep.data.schema import Schema, Slot
+from nbtrain.engines.widedeep.data.signs import as_text
+from nbtrain.engines.widedeep.options import WideDeepOptions
+
+_MOST_SLOTS = 60
+
+
+def examples(schema: Schema, options: WideDeepOptions) -> list[Example]:
+    head = next(aligned_chunks(options.data, schema, options.read_hints, labelled=True, rows=1000))
+    labels = label_ids(head, schema, options.data.name)
+    rows = np.flatnonzero(labels >= 0)[:EXAMPLES]
+    slots = [slot for slot in schema.slots if slot.kind != "cross"]
+    values = slot_values(head.iloc[rows], slots)
+    shown = [[f"{slot.name}={text}" for text in _shown(values[slot.name], slot)] for slot in slots[:_MOST_SLOTS]]
+    rest = f" and {counted(len(slots) - _MOST_SLOTS, 'more slot')}" if len(slots) > _MOST_SLOTS else ""
+    return [
+        with_target("  ".join(cells) + rest, schema.labels.names[label])
+        for cells, label in zip(zip(*shown, strict=True), labels[rows], strict=True)
+    ]
+
+
+def _shown(column: pd.Series, slot: Slot) -> list[str]:
+    if slot.kind == "number":
+        numbers = as_numbers(column, f"Mend it, or add --categorical {slot.source}")
+        buckets = np.searchsorted(slot.edges, numbers, side="right")
+        return [
+            "missing" if np.isnan(value) else f"{value:.10g} (bucket {bucket})"
+            for value, bucket in zip(numbers, buckets, strict=True)
+        ]
+    return [shortened(_category(cell)) for cell in column.tolist()]
+
+
+def _category(cell: Any) -> str:
+    if is_several(cell):
+        return f"[{', '.join(as_text(value).strip() for value in cell)}]"
+    return as_text(cell).strip() or "missing"
