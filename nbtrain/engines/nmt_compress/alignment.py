@@ -29,7 +29,8 @@ def look_for_misalignment(frame: pd.DataFrame, name: str, findings: Findings) ->
         if len(loose := starts[(fits < 0.2) & (spreads > 0.2)]):
             rows = counted(min(len(loose) * window, len(frame)), "row")
             findings.warnings.append(
-                f"{name}: the two sides' lengths do not go together in {rows}, from index {frame.index[loose[0]]}. {advice}"
+                f"{name}: the two sides' lengths do not go together in {rows}, from index {frame.index[loose[0]]}. "
+                + advice
             )
 
 

@@ -112,7 +112,8 @@ def usable_rows(table: Table, spec: Spec, findings: Findings) -> pd.DataFrame:
     if frame.empty and table.whole:
         why = ", ".join(f"{counted(len(index), 'row')} {reason}" for reason, index in dropped.items() if len(index))
         raise InputError(
-            f"No row of {table.name} has both a text in {quoted(*spec.text)} and a label in {quoted(spec.label)}: {why}."
+            f"No row of {table.name} has both a text in {quoted(*spec.text)} and a label in {quoted(spec.label)}: "
+            f"{why}."
         )
     for name in spec.text:
         if frame[name].dtype == object:
@@ -150,9 +151,10 @@ def _check_single(labels: pd.Series, source: str) -> None:
                 "A classifier takes one. Keep one in each row or, for a tag on each word, use --task ner."
             )
         if is_nested(cell):
+            lines = (f"--label {name}" for name in leaves(cell, str(labels.name)))
             raise InputError(
                 f"{source}, row {index}: {quoted(str(labels.name))} holds objects. "
-                f"Name the field that is the label: {listing(f'--label {name}' for name in leaves(cell, str(labels.name)))}."
+                f"Name the field that is the label: {listing(lines)}."
             )
 
 

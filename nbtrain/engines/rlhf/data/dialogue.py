@@ -13,7 +13,7 @@ from typing import Any
 import jinja2
 
 from nbtrain.core.errors import InputError
-from nbtrain.engines.rlhf.data.turns import DEFAULT_MARKERS, Markers, Turn, as_json, as_turn, written_out
+from nbtrain.engines.rlhf.data.turns import DEFAULT_MARKERS, Markers, Turn, as_json, as_turn, tools_of, written_out
 from nbtrain.models.notes import read_notes, write_notes
 
 _SLOT = "\ue000"
@@ -148,7 +148,7 @@ class Dialogue:
     def _as_template_takes(self, turns: Sequence[Turn]) -> list[Turn]:
         """What the template would drop is written into the system's and the human's turns instead."""
         turns = list(turns)
-        if (tools := _tools_of(turns)) and not self._shows_tools:
+        if (tools := tools_of(turns)) and not self._shows_tools:
             listed = "\n".join(["<tools>", *map(as_json, tools), "</tools>"])
             system = turns.pop(0)["content"] + "\n\n" if turns[0]["role"] == "system" else ""
             turns = [{"role": "system", "content": f"{system}You may call these tools:\n{listed}"}, *turns]
@@ -169,7 +169,7 @@ class Dialogue:
             return None
         whole = self._trial([_QUESTION, {key: value for key, value in turn.items() if key != "tools"}])
         before = self._trial([_QUESTION, {"role": "assistant", "content": _SLOT}]).partition(_SLOT)[0]
-        said = whole[len(commonprefix([before, whole])) :]
+        said = whole[len(commonprefix([before, whole])) :]  # noqa: RUF071 - these are no paths
         said = said.rpartition(self._end)[0] or said
         if not all(call["function"]["name"] in said.replace(turn["content"], "", 1) for call in turn["tool_calls"]):
             return None
@@ -199,7 +199,7 @@ class Dialogue:
             | {"content": _SLOT if turn["role"] == "assistant" else turn["content"].replace(_SLOT, "").strip()}
             for turn in turns
         ]
-        tools = {"tools": found} if (found := _tools_of(turns)) and self._shows_tools else {}
+        tools = {"tools": found} if (found := tools_of(turns)) and self._shows_tools else {}
         try:
             return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=ask, **tools))
         except jinja2.TemplateError as error:
@@ -217,10 +217,6 @@ class Dialogue:
         after = self._skeleton([_QUESTION, {"role": "assistant", "content": ""}], False).partition(_SLOT)[2]
         found = re.match("|".join(re.escape(token) for token in self._special if token.strip()), after.lstrip())
         return found[0] if found else str(self._eos)
-
-
-def _tools_of(turns: Sequence[Turn]) -> Any:
-    return next((turn["tools"] for turn in turns if "tools" in turn), None)
 
 
 def _template(markers: Markers, start: str, end: str) -> str:

@@ -211,4 +211,4 @@ def _alpaca_prompt(
     ]
 
 
-from nbtrain.engines.rlhf.data.turns import transcript  # noqa: E402, F401  TEMP
+from nbtrain.engines.rlhf.data.turns import transcript as transcript  # noqa: E402

@@ -21,7 +21,7 @@ from nbtrain.data.tables.fields import unused_fields
 from nbtrain.data.tables.marks import VERDICT, has_verdicts
 from nbtrain.engines.rlhf.data.records import Record, read_records
 from nbtrain.engines.rlhf.data.shapes import Shape, possible_labels, recognise
-from nbtrain.engines.rlhf.data.turns import Markers, Reply
+from nbtrain.engines.rlhf.data.turns import Markers, Reply, tools_of
 from nbtrain.engines.rlhf.options import RlhfOptions
 
 Filter = Callable[[list[Record]], tuple[list[Record], dict[str, pd.Index]]]
@@ -223,7 +223,7 @@ def write(records: list[Record], stage: str, path: Path) -> None:
     for record in records:
         turns = [{key: value for key, value in turn.items() if key != "tools"} for turn in record.prompt]
         prompt: dict[str, object] = {"prompt": record.question if len(turns) == 1 else turns}
-        prompt |= {"tools": turn["tools"] for turn in record.prompt if "tools" in turn}
+        prompt |= {"tools": tools} if (tools := tools_of(record.prompt)) else {}
         if stage in ("rm", "dpo"):
             rows += [{**prompt, "chosen": saved(better), "rejected": saved(worse)} for better, worse in record.pairs]
         else:

@@ -230,6 +230,10 @@ def with_tools(turns: list[Turn], tools: Any) -> list[Turn]:
     return [turns[0] | {"tools": wrapped}, *turns[1:]]
 
 
+def tools_of(turns: Sequence[Turn]) -> Any:
+    return next((turn["tools"] for turn in turns if "tools" in turn), None)
+
+
 def written_out(turn: Turn) -> str:
     """A turn's text with its tool calls, in the form that Hermes and Qwen models use."""
     calls = (f"<tool_call>\n{as_json(call['function'])}\n</tool_call>" for call in turn.get("tool_calls", ()))
