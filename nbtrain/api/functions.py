@@ -30,6 +30,7 @@ def start(engine_name: str, given: Mapping[str, Any]) -> Any:
     values = convert_given(all_options(engine), given)
     controls = Controls(**{name: values.pop(name) for name in declared(Controls) if name in values})
     options, findings = engine.check(engine.options(**values), thorough=controls.check)
+    findings.warnings += options.ignored_settings()
     if controls.check:
         return findings
     engine.require_packages(options)

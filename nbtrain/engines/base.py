@@ -4,17 +4,21 @@ import glob
 import importlib.util
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from nbtrain.core.errors import InputError
 from nbtrain.data import limits
 from nbtrain.data.findings import Findings
-from nbtrain.data.sources import DATA_SUFFIXES, suffix_of, to_source
+from nbtrain.data.sources import DATA_SUFFIXES, Source, suffix_of, to_source
 from nbtrain.training.context import Context
+
+if TYPE_CHECKING:
+    import numpy as np
+    import pandas as pd
 
 Metrics = dict[str, Any]
 UNSEEN_LABEL_ROWS = "unseen_label_rows"
@@ -46,7 +50,10 @@ class Stage:
 
 
 class Predictor(ABC):
-    """A trained model behind public methods, which the model host calls by name. A generator method streams."""
+    """A trained model, as the model server calls it. A generator method streams.
+
+    An engine's `members` may call further methods, which only its own predictors have.
+    """
 
     def __init__(self) -> None:
         self.check_cancelled: Callable[[], None] = lambda: None
@@ -55,6 +62,34 @@ class Predictor(ABC):
     @abstractmethod
     def native(self) -> Any:
         """The framework's own model."""
+
+    @abstractmethod
+    def predict(self, source: Source, /, *arguments: Any, **options: Any) -> "pd.DataFrame":
+        """A row for each input, under the input's index."""
+
+    @abstractmethod
+    def embed(self, source: Source) -> "np.ndarray":
+        """A vector for each input."""
+
+    def evaluate(self, data: Any, /) -> Metrics:
+        """`data` comes from `Engine.labelled`."""
+        raise InputError("This kind of model has no evaluate.")
+
+    def generate(self, prompts: list[Any], /, **decoding: Any) -> list[list[str]]:
+        """The texts for each prompt."""
+        raise InputError("This kind of model has no generate. Use predict.")
+
+    @abstractmethod
+    def export(self, folder: Path, /, *arguments: Any, **options: Any) -> None:
+        """Write what `open_model` and the framework's own loaders read."""
+
+    @abstractmethod
+    def playground(self) -> dict[str, Any]:
+        """The kind of playground and its controls, as JSON."""
+
+    @abstractmethod
+    def play(self, texts: list[Any], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """The playground's answer, in parts."""
 
 
 class Engine(ABC):
@@ -86,7 +121,7 @@ class Engine(ABC):
         """Load a model folder that this engine wrote. `settings` are the run's options as JSON."""
 
     def inputs(self, value: Any) -> Any:
-        """What was passed to `predict`, in a form that can travel to the model host."""
+        """What was passed to `predict`, in a form that can travel to the model server."""
         is_one_text = isinstance(value, str) and not _names_data(value)
         return to_source([value] if is_one_text else value, name="the input" if is_one_text else None)
 
@@ -105,10 +140,12 @@ class Engine(ABC):
 
     def packages(self, options: Any) -> dict[str, str]:
         """The modules that a run needs, and the extra that installs each."""
+        trackers = set(getattr(options, "report_to", None) or ()) - {"none"}
         optional = {
             "deepspeed": getattr(options, "deepspeed", None) and "deepspeed",
             "submitit": getattr(options, "slurm", None) and "slurm",
-            "tensorboard": "tensorboard" in (getattr(options, "report_to", None) or ()) and "tensorboard",
+            "tensorboard": "tensorboard" in trackers and "tensorboard",
+            "accelerate": trackers and "accelerate" not in self.requires and "tensorboard",
         }
         return dict.fromkeys(self.requires, self.extra) | {module: extra for module, extra in optional.items() if extra}
 

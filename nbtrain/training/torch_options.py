@@ -232,3 +232,10 @@ class PretrainedOptions(TorchOptions):
             raise InputError(
                 f"--model {folder} has no config.json. Give a folder made by save_pretrained or run.export."
             )
+
+    def ignored_settings(self) -> list[str]:
+        why = self.label_smoothing and self.why_not_smoothed()
+        return super().ignored_settings() + ([f"--label-smoothing has no effect: {why}"] if why else [])
+
+    def why_not_smoothed(self) -> str | None:
+        return None

@@ -84,3 +84,13 @@ class FinetuneOptions(PretrainedOptions):
                 f"--text takes {'one or two columns' if most == 2 else 'one column'} here. "
                 "Join the others into it first."
             )
+
+    def why_ignored(self, key: str) -> str | None:
+        if key == "label_smoothing_factor":
+            if self.label_smoothing:
+                return "--label-smoothing is given."
+            return self.why_not_smoothed()
+        return super().why_ignored(key)
+
+    def why_not_smoothed(self) -> str | None:
+        return "a regression has no labels to smooth." if self.task == "regress" else None

@@ -207,6 +207,9 @@ class RlhfOptions(PretrainedOptions):
         if not all(self.shares().values()):
             raise InputError("--data-split gives a chosen stage no data. Raise its share, or leave it out of --stages.")
 
+    def why_not_smoothed(self) -> str | None:
+        return None if "sft" in (self.stages or ["sft"]) else "it is for the sft stage."
+
     def shares(self) -> dict[str, float]:
         """Three weights are for sft, rm and ppo, and dpo takes the last two. Otherwise there is one for each stage."""
         assert self.stages
