@@ -1,5 +1,6 @@
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,14 @@ from helpers import need
 
 import nbtrain
 from nbtrain.kernels_support.serving.model_client import end_servers
+
+
+@pytest.fixture(scope="session", autouse=True)
+def spares():
+    """The tests' own spare processes, which end when this folder goes. A socket's path must be short."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NBTRAIN_SPARE_DIR", folder)
+        yield
 
 
 @pytest.fixture(autouse=True)

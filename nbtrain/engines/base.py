@@ -75,7 +75,7 @@ class Predictor(ABC):
         """`data` comes from `Engine.labelled`."""
         raise InputError("This kind of model has no evaluate.")
 
-    def generate(self, prompts: list[Any], /, **decoding: Any) -> list[list[str]]:
+    def generate(self, prompts: list[Any], **decoding: Any) -> list[list[str]]:
         """The texts for each prompt."""
         raise InputError("This kind of model has no generate. Use predict.")
 

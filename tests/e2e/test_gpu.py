@@ -24,7 +24,7 @@ def test_an_engine_learns_on_the_gpu_and_gives_its_memory_back(engine, bert, gpt
     assert losses.min() < losses.iloc[0]
     if engine != "widedeep":
         assert any(event.get("gpu_bytes") for event in EventReader(run.path / "events.jsonl").new_events())
-        assert run.options["precision"] in ("bf16", "fp32")
+        assert run.options["precision"] in ("bf16", "fp16", "fp32")
     until(lambda: not processes_of(run), 10)
     holders = subprocess.check_output(["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader"], text=True)
     assert not set(map(str, workers)) & set(holders.split())

@@ -1,0 +1,21 @@
+import pytest
+import torch
+
+from nbtrain.training import cpu_kernels
+
+
+def test_dropout_keeps_the_mean():
+    torch.manual_seed(0)
+    dropped = cpu_kernels.dropout(torch.ones(301, 1001), 0.3)
+    assert dropped.unique().tolist() == pytest.approx([0, 1 / 0.7])
+    assert all(dropped.flatten()[lane::4].mean() == pytest.approx(1, abs=0.01) for lane in range(4))
+
+
+@pytest.mark.parametrize(
+    "masking",
+    [{}, {"is_causal": True, "scale": 0.1}, {"attn_mask": torch.arange(5)[None] < 3}, {"attn_mask": torch.randn(5, 5)}],
+)
+def test_attention_equals_torchs(masking):
+    parts = [torch.randn(2, 3, 5, 8) for _ in range(3)]
+    theirs = torch.nn.functional.scaled_dot_product_attention(*parts, **masking)
+    assert torch.allclose(cpu_kernels.attention(*parts, dropout_p=1e-9, **masking), theirs, atol=1e-5)
