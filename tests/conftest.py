@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import tiny_models
 from helpers import need
+from short_runs import short_run  # noqa: F401 - a fixture
 
 import nbtrain
 from nbtrain.kernels_support.serving.model_client import end_servers

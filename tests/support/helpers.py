@@ -68,10 +68,19 @@ def weights(folder):
     }
 
 
-def largest_difference(first, second):
+def _differences(first, second):
     first, second = weights(first), weights(second)
     assert first.keys() == second.keys()
-    return max(abs(first[name].astype(float) - second[name]).max() for name in first)
+    return np.concatenate([abs(first[name].astype(float) - second[name]).ravel() for name in first])
+
+
+def largest_difference(first, second):
+    return _differences(first, second).max()
+
+
+def usual_difference(first, second):
+    """Not the last hundredth: Adam makes whole steps of gradients that are only rounding, such as a key bias has."""
+    return np.quantile(_differences(first, second), 0.99)
 
 
 def without_dropout(model, target):

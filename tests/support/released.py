@@ -8,6 +8,8 @@ import json
 import tarfile
 from pathlib import Path
 
+from helpers import largest_difference, usual_difference
+
 COMMIT = "23b5dd9"
 ARCHIVE = Path(__file__).parents[1] / "fixtures" / f"released-{COMMIT}.tar.xz"
 ROOT = "@ROOT@"
@@ -81,3 +83,10 @@ def unpack(folder):
         if ROOT in (text := path.read_text()):
             path.write_text(text.replace(ROOT, str(Path(folder).absolute())))
     return json.loads(Path(folder, "answers.json").read_text())
+
+
+def assert_same_weights(name, ours, theirs):
+    if name == "caption":  # Its frozen encoder runs in bf16 on some processors, and did for the archive.
+        assert largest_difference(ours, theirs) < 5e-3
+    else:
+        assert usual_difference(ours, theirs) < 1e-5

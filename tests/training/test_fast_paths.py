@@ -1,0 +1,143 @@
+"""Each fast path gives the plain step's weights, and one that does not is dropped with a note."""
+
+import json
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import largest_difference, usual_difference
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from nbtrain import InputError
+from nbtrain.training import attention, layers, used_rows
+from nbtrain.training.fast_paths import FastPaths
+
+
+class Recorder(TorchDispatchMode):
+    """Stands in for a CUDA graph: a replay repeats the operations on the same memory, and runs no model code."""
+
+    replays = 0
+    warming_up = nullcontext
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        if not function.is_view:
+            self.operations.append((function, arguments, keywords or {}, result))
+        return result
+
+    def record(self, work):
+        operations = self.operations = []
+        with self:
+            work()
+
+        @torch.no_grad()
+        def replay():
+            Recorder.replays += 1
+            for function, arguments, keywords, recorded in operations:
+                for old, new in zip(tree_leaves(recorded), tree_leaves(function(*arguments, **keywords)), strict=True):
+                    if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
+                        old.copy_(new)
+
+        return replay
+
+    @contextmanager
+    def same_random_state(self):
+        with torch.random.fork_rng():
+            yield
+
+
+def in_use(run):
+    return json.loads((Path(run.trained).parents[1] / "resolved.json").read_text())["compile"]
+
+
+@pytest.fixture(autouse=True)
+def tiny_tables_count(monkeypatch):
+    monkeypatch.setattr(used_rows, "MIN_TABLE", 0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "paths"),
+    [
+        ("classify", "first-token,used-rows"),
+        ("mlm", "off"),  # Its embedding is tied to its head.
+        ("lm", "packed"),
+        ("sft", "packed,used-rows"),
+        ("rm", "used-rows"),
+        ("dpo", "used-rows"),
+    ],
+)
+def test_auto_gives_the_plain_steps_weights(kind, paths, short_run):
+    plain, fast = (short_run(kind, name, compile=name).train() for name in ("off", "auto"))
+    assert (in_use(plain), in_use(fast)) == ("off", paths)
+    assert usual_difference(plain.trained, fast.trained) < 2e-5
+
+
+@pytest.mark.parametrize("kind", ["classify", "sft"])
+def test_a_resumed_run_on_the_fast_paths_equals_an_unbroken_one(kind, short_run, bert):
+    from nbtrain.training.context import Stopped
+
+    given = {"model": bert} if kind == "classify" else {}  # With dropout.
+    whole, broken = short_run(kind, "whole", **given).train(), short_run(kind, "broken", **given)
+    with pytest.raises(Stopped):
+        broken.train(stop_at=5)
+    assert "used-rows" in in_use(broken.train())
+    assert largest_difference(whole.trained, broken.trained) == 0
+
+
+@pytest.mark.parametrize("kind", ["classify", "lm", "dpo", "translate"])
+def test_replayed_steps_give_the_plain_steps_weights(kind, short_run, monkeypatch):
+    monkeypatch.setattr(FastPaths, "_recorder_class", lambda self: Recorder)
+    monkeypatch.setattr(Recorder, "replays", 0)
+    plain, replayed = (short_run(kind, name, compile=name, grad_accum=2).train() for name in ("off", "graphs"))
+    assert in_use(replayed) == "graphs" and Recorder.replays > 8
+    assert usual_difference(plain.trained, replayed.trained) < 2e-5
+
+
+def attend_across_rows(module, query, key, value, given):
+    return attention.sdpa_attention_forward(module, query, key, value, None, **given)[0]
+
+
+def doubled(forward, **settings):
+    return lambda *arguments, **keywords: 2 * forward(*arguments, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("kind", "path", "fault", "note"),
+    [
+        ("sft", "packed", (attention, "_row_by_row", attend_across_rows), "differed from the plain step's"),
+        ("sft", "layers", (torch, "compile", doubled), "differed from the plain step's"),
+        ("classify", "graphs", (Recorder, "record", lambda self, work: lambda: None), "differed from the plain step's"),
+        ("classify", "first-token", (layers, "keep_first_token", lambda model: 1 / 0), "raised ZeroDivisionError"),
+    ],
+)
+def test_a_faulty_path_is_dropped_with_a_note(kind, path, fault, note, short_run, monkeypatch):
+    monkeypatch.setattr(FastPaths, "_recorder_class", lambda self: Recorder)
+    monkeypatch.setattr(*fault)
+    plain, faulty = (short_run(kind, name, compile=name).train() for name in ("off", path))
+    assert in_use(faulty) == "off"
+    assert f"The fast path {path} is not used" in faulty.said("note") and note in faulty.said("note")
+    assert usual_difference(plain.trained, faulty.trained) < 2e-5
+
+
+def test_compiled_layers_are_used_in_training_and_give_the_plain_steps_weights(short_run, monkeypatch):
+    """Through Dynamo and AOTAutograd. Generating the kernels would take a minute, and is torch's own work."""
+    graphs, compile_function = [], torch.compile
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    monkeypatch.setattr(torch, "compile", lambda forward, **given: compile_function(forward, backend=counting, **given))
+    plain, compiled = (short_run("classify", name, compile=name).train() for name in ("off", "layers"))
+    assert in_use(compiled) == "layers" and 0 < len(graphs) <= 4
+    assert usual_difference(plain.trained, compiled.trained) < 2e-5
+
+
+def test_on_says_what_it_cannot_use(short_run):
+    run = short_run("classify", compile="on", max_steps=1).train()
+    assert "graphs is not used: it needs an NVIDIA GPU" in run.said("note")
+    assert "layers is not used: the run is too short to repay it" in run.said("note")
+    with pytest.raises(InputError, match="auto, on, off"):
+        short_run("classify", compile="fast").train()

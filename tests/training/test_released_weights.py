@@ -1,0 +1,25 @@
+"""The plain step trains the weights that the released commit did, which trained through transformers' Trainer."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+import released
+from helpers import PROJECT, InProcess
+
+
+@pytest.mark.parametrize("name", [name for name, case in released.CASES.items() if case[0] != "widedeep"])
+def test_the_plain_step_gives_the_released_weights(name, workspace):
+    released.unpack(workspace)
+    engine, options, _, model, _ = released.CASES[name]
+    InProcess(engine, options | {"compile": "off"} | ({"compress": "none"} if "compress" in options else {})).train()
+    (finished,) = Path("done", name).glob("*-*")
+    released.assert_same_weights(name, Path("work", model), finished / "stages" / model)
+
+
+def test_nothing_subclasses_trainer():
+    import transformers
+
+    for path in (PROJECT / "nbtrain/training").glob("[a-z]*.py"):
+        importlib.import_module(f"nbtrain.training.{path.stem}")
+    assert not [kind for kind in transformers.Trainer.__subclasses__() if kind.__module__.startswith("nbtrain")]
