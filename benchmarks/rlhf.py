@@ -105,7 +105,13 @@ def _race(stage: str, data: Any, least: float, quality: str, reward: Any = "", *
 def _dialogues(rows: int) -> pd.DataFrame:
     """Those short enough that neither side cuts or drops any."""
     pairs = pd.read_json(HH, lines=True)
-    return pairs[pairs.map(len).max(axis=1) < 1500].sample(rows, random_state=0)
+    return pairs[pairs.map(len).max(axis=1) < 1000].sample(rows, random_state=0)
+
+
+def _shorter_wins(rows: int) -> pd.DataFrame:
+    """People's own preferences take thousands of pairs to learn. This one shows in a race which side learns more."""
+    pairs = [sorted(pair, key=len) for pair in _dialogues(rows)[["chosen", "rejected"]].to_numpy()]
+    return pd.DataFrame(pairs, columns=["chosen", "rejected"])
 
 
 def sft_speed() -> None:
@@ -120,11 +126,11 @@ def sft_speed() -> None:
 
 
 def rm_speed() -> None:
-    _race("rm", _dialogues(80), 2, "loss", eval=0.2, epochs=1, batch_size=8, lr=2e-5)
+    _race("rm", _shorter_wins(160), 2, "loss", eval=0.2, epochs=1, batch_size=8, lr=5e-5)
 
 
 def dpo_speed() -> None:
-    _race("dpo", _dialogues(60), 2, "loss", eval=0.2, epochs=1, batch_size=8, lr=1e-5)
+    _race("dpo", _shorter_wins(120), 2, "loss", eval=0.2, epochs=1, batch_size=8, lr=2e-5)
 
 
 def ppo_speed() -> None:

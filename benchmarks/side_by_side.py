@@ -92,6 +92,7 @@ def race(
 ) -> float:
     """Each turn has its own seed, which every side is given. `peers` have their target ratios. Returns our rate."""
     os.environ["NBTRAIN_SPARE_SECONDS"] = "0"  # A spare's imports would take a core from the first turn.
+    peers = {name: peer for name, peer in peers.items() if DEFAULT_TURNS or "defaults" not in name}
     sides = {"ours": ours} | {name: turn for name, (turn, _) in peers.items()}
     rounds = [
         {name: turn(seed) for name, turn in sides.items() if seed < DEFAULT_TURNS or "defaults" not in name}

@@ -65,7 +65,7 @@ def in_the_browser() -> None:
         chdir(_scratch("lab")),
         notebook_page(f"import time; began = time.time()\nrun = %finetune {flags} --fresh") as page,
     ):
-        for name, selector, most in (("sign of life", ".nbt-status", 1), ("point on a curve", ".nbt-chart", 5)):
+        for name, selector, most in (("sign of life", ".nbt-status", 1), ("point on a curve", ".nbt-chart", 2.5)):
             page.wait_for_function(f"document.querySelector('.jp-Notebook {selector}')")
             seen = time.time()
             report(f"seconds from the magic to the first {name}", seen - float(evaluate(page, "began")), most=most)

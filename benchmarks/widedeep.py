@@ -3,14 +3,13 @@
 import os
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from common import DATA, main, report
-from side_by_side import Turn, follow, peer_turn, race, report_share_of_peak
+from side_by_side import Turn, follow, on_defaults_and_tuned, peer_turn, race, report_share_of_peak
 
 import nbtrain
 from nbtrain.data.sources import ReadHints, to_source
@@ -60,10 +59,11 @@ def _speed(slots: int, ids: int, batch: int, rows: int, least: float) -> None:
         per_step = (steps[-1]["time"] - steps[0]["time"]) / (steps[-1]["step"] - steps[0]["step"])
         return Turn(1 / (_reading_seconds(run, train, held) / rows + per_step / batch), run.metrics["auc"], peak)
 
-    def peer(name: str) -> Callable[[int], Turn]:
-        return lambda seed: peer_turn("embeddings.py", seed, name, train, held, ids, batch)
+    def peer(seed: int, name: str) -> Turn:
+        return peer_turn("embeddings.py", seed, name, train, held, ids, batch)
 
-    rate = race(ours, {"Keras": (peer("keras"), least), "PyTorch": (peer("torch"), 1.2 if slots > 4 else None)}, "AUC")
+    pytorch = (lambda seed: peer(seed, "torch"), 1.2 if slots > 4 else None)
+    rate = race(ours, on_defaults_and_tuned("Keras", peer, least) | {"PyTorch": pytorch}, "AUC")
     report_share_of_peak(rate * 6 * (8 * slots * 512 + 512 * 256 + 256 * 256), "fp32")
 
 

@@ -1,4 +1,4 @@
-"""The same wide & deep model on Keras Embedding layers or PyTorch sparse embeddings."""
+"""The same wide & deep model on Keras Embedding layers, on its defaults or compiled by XLA, or on PyTorch sparse embeddings."""
 
 import json
 import os
@@ -18,7 +18,7 @@ HIDDEN = (512, 256, 256)
 StepAndPredict = tuple[Callable[[np.ndarray, np.ndarray], Any], Callable[[np.ndarray], Any]]
 
 
-def on_keras(slots: int, ids: int) -> StepAndPredict:
+def on_keras(slots: int, ids: int, *, tuned: bool) -> StepAndPredict:
     import keras
     import tensorflow as tf
 
@@ -30,10 +30,8 @@ def on_keras(slots: int, ids: int) -> StepAndPredict:
         hidden = keras.layers.Dense(size, activation="relu")(hidden)
     model = keras.Model(inputs, keras.layers.Dense(1)(keras.layers.Concatenate()([hidden, *wide])))
     model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True))
-    step = tf.function(model.train_step)  # What fit runs, without its callbacks.
-    return lambda rows, labels: step((rows.astype(np.int32), labels[:, None]))["loss"].numpy(), lambda rows: model(
-        rows
-    )[:, 0]
+    step = tf.function(model.train_step, jit_compile=tuned)  # What fit runs, without its callbacks.
+    return lambda rows, labels: step((rows.astype(np.int32), labels[:, None])), lambda rows: model(rows)[:, 0]
 
 
 def on_torch(slots: int, ids: int) -> StepAndPredict:
@@ -64,7 +62,8 @@ def main(peer: str, train_file: str, eval_file: str, ids: int, batch: int) -> No
     began = time.perf_counter()
     data = pd.read_csv(train_file).to_numpy()
     reading = (time.perf_counter() - began) / len(data)
-    step, predict = {"keras": on_keras, "torch": on_torch}[peer](data.shape[1] - 1, ids)
+    slots = data.shape[1] - 1
+    step, predict = on_torch(slots, ids) if peer == "torch" else on_keras(slots, ids, tuned=peer == "tuned")
     starts = range(0, len(data) - batch + 1, batch)
     for number, start in enumerate(starts):
         if number == WARM_UP_STEPS:

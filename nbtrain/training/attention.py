@@ -37,7 +37,8 @@ def _mask(*, right_padded: bool, **given: Any) -> torch.Tensor | None:
     """transformers asks the device whether there is any padding. On the right of a causal row, none matters."""
     length = given["kv_length"]
     is_plain_causal = given.get("allow_is_causal_skip", True) and length < (given.get("local_size") or length + 1)
-    if right_padded and is_plain_causal and given["q_length"] == length:
+    queries = given["q_length"] if "q_length" in given else len(given["cache_position"])  # As transformers 5.0 has it.
+    if right_padded and is_plain_causal and queries == length:
         return None
     return sdpa_mask(**given | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
 
@@ -46,6 +47,10 @@ def _attention(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **given: Any
 ) -> tuple[torch.Tensor, None]:
     """Tensors are batch x heads x tokens x width, and the result is batch x tokens x heads x width."""
+    if query.stride(2) == 0:  # Every token has the first one's query.
+        mask = None if attention_mask is None else attention_mask[:, :, :1]
+        first = sdpa_attention_forward(module, query[:, :, :1], key, value, mask, **given)[0]
+        return first.expand(-1, query.shape[2], -1, -1), None
     if given.get("cu_seq_lens_q") is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **given)
     attend = _variable_length_kernel if query.is_cuda else _row_by_row

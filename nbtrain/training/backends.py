@@ -21,6 +21,8 @@ from nbtrain.training.precision import DTYPES, choose_precision, configure_tf32
 from nbtrain.training.torch_options import TorchOptions
 from nbtrain.training.used_rows import UsedRows
 
+_SMALL = 1 << 15
+
 
 @contextmanager
 def open_backend(
@@ -106,7 +108,9 @@ class Backend:
         gradients = [self.used_rows.take_gradient()] if self.used_rows else []
         gradients += [weight.grad for weight in self.weights if weight.grad is not None]
         norm = clip_gradients(gradients, self.options.setting("max_grad_norm", 1.0)) if gradients else None
-        self.optimizer.step()
+        # Accelerate's wrapper searches the disk for a package at each step, and is needed only for these two.
+        is_special = self.accelerator.scaler or self.accelerator.has_lomo_optimizer
+        (self.optimizer if is_special else self.optimizer.optimizer).step()
         if self.used_rows:
             self.used_rows.update()
         self.clear_gradients()
@@ -196,7 +200,10 @@ class DeepSpeedBackend(Backend):
 def clip_gradients(gradients: list[torch.Tensor], max_norm: float) -> torch.Tensor:
     """As `clip_grad_norm_`, on the gradients themselves. A `max_norm` of 0 only measures them."""
     if gradients[0].is_cpu:  # A dot product uses every core, and torch's norm does not.
-        norm = torch.stack([torch.dot(flat := part.reshape(-1), flat) for part in gradients]).sum().sqrt()
+        flats = [part.reshape(-1) for part in gradients]
+        small = [flat for flat in flats if len(flat) < _SMALL]
+        flats = [flat for flat in flats if len(flat) >= _SMALL] + ([torch.cat(small)] if small else [])
+        norm = torch.stack([torch.dot(flat, flat) for flat in flats]).sum().sqrt()
     else:
         norm = torch.nn.utils.get_total_norm(gradients)
     if max_norm > 0:

@@ -10,15 +10,39 @@ from torch.nn import functional
 _torch_dropout, _torch_attention = functional.dropout, functional.scaled_dot_product_attention
 # Beyond this, the scores that plain attention keeps would cost too much memory.
 _MOST_KEYS = 1024
+_PLACES = 1 << 20
 
 
 def dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:
     """torch draws a random number for each element, on one thread. This draws one for every four."""
     if not training or not 0 < p < 1 or input.device.type != "cpu":
         return _torch_dropout(input, p, training, inplace)
-    draws = torch.empty((input.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
-    kept = draws.view(torch.int16)[: input.numel()].view(input.shape) >= min(round(p * 2**16), 2**16 - 1) - 2**15
-    return input * torch.where(kept, input.new_full((), 1 / (1 - p)), 0)
+    return input * _mask(input.numel(), p, input.dtype).view(input.shape)
+
+
+def _mask(size: int, p: float, dtype: torch.dtype, generator: torch.Generator | None = None) -> torch.Tensor:
+    draws = torch.empty((size + 3) // 4, dtype=torch.int64).random_(-(2**63), None, generator=generator)
+    kept = draws.view(torch.int16)[:size] >= min(round(p * 2**16), 2**16 - 1) - 2**15
+    return torch.where(kept, torch.full((), 1 / (1 - p), dtype=dtype), 0)
+
+
+class MaskPool:
+    """Dropout whose mask is a window into one long mask, at a random place. It draws one number and keeps no copy."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._masks: dict[tuple[float, torch.dtype], torch.Tensor] = {}
+
+    def __call__(
+        self, input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> torch.Tensor:
+        if not training or not 0 < p < 1 or input.device.type != "cpu":
+            return _torch_dropout(input, p, training, inplace)
+        size, key = input.numel(), (p, input.dtype)
+        if len(self._masks.get(key, ())) < size + _PLACES:
+            # A longer one starts with the shorter, so a resumed run sees the same masks.
+            self._masks[key] = _mask(size * 5 // 4 + _PLACES, *key, torch.Generator().manual_seed(self._seed))
+        return input * self._masks[key].narrow(0, int(torch.randint(_PLACES, ())), size).view(input.shape)
 
 
 def attention(
@@ -44,14 +68,14 @@ def attention(
         lowest = torch.finfo(scores.dtype).min / 2
         bias = torch.where(attn_mask, 0, lowest) if attn_mask.dtype == torch.bool else attn_mask.clamp(min=lowest)
         scores = scores + bias.to(scores.dtype)
-    return dropout(scores.softmax(-1), dropout_p) @ value
+    return functional.dropout(scores.softmax(-1), dropout_p) @ value
 
 
 @contextmanager
-def quicker_on_cpu(wanted: bool) -> Iterator[None]:
+def quicker_on_cpu(wanted: bool, pool: MaskPool | None = None) -> Iterator[None]:
     """Models call these functions by name. Cover the backward pass too, which may compute activations again."""
     if wanted:
-        functional.dropout, functional.scaled_dot_product_attention = dropout, attention  # type: ignore[assignment]
+        functional.dropout, functional.scaled_dot_product_attention = pool or dropout, attention  # type: ignore[assignment]
     try:
         yield
     finally:

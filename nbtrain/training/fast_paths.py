@@ -1,9 +1,9 @@
 """Choose the fast paths of a step under --compile, and check each against the plain step before it is used.
 
-What each asks of an objective that lists it:
+`mask-pool` suits every objective. What each of the others asks of one that lists it:
 
 - `used-rows`: the weights are read only by the model's forward pass, or in `evaluate` and `save`.
-- `first-token`: the loss may need nothing but the first token's last hidden state.
+- `last-layer`: the loss reads the last hidden states only at a batch's `places`, or without those at the first token.
 - `packed`: `batch` goes through `layout.arrange`, and the loss is a sum over the labelled tokens of a causal model.
 - `layers`, `graphs`: `summed_loss` has no side effects. For `graphs`, it also reads nothing back from the device.
 """
@@ -22,7 +22,7 @@ from nbtrain.training.attention import attention_span, training_attention
 from nbtrain.training.backends import Backend
 from nbtrain.training.checkpoints import Checkpoint
 from nbtrain.training.context import Context
-from nbtrain.training.cpu_kernels import quicker_on_cpu
+from nbtrain.training.cpu_kernels import MaskPool, quicker_on_cpu
 from nbtrain.training.graphs import CapturedPasses, CudaRecorder, Pass
 from nbtrain.training.layout import Batch, Layout
 from nbtrain.training.objective import Objective, on_device
@@ -31,7 +31,7 @@ from nbtrain.training.torch_options import FAST_PATHS, TorchOptions
 from nbtrain.training.used_rows import UsedRows, large_untied_table
 
 # `auto` uses a path only on a kind of device where it has been run and has gained.
-_AUTO = {"cpu": ("used-rows", "first-token", "packed")}
+_AUTO = {"cpu": ("used-rows", "last-layer", "packed", "mask-pool")}
 # About ten minutes of training. Compiling takes a minute or two, and saves a fifth at best.
 _FLOPS_TO_REPAY_COMPILING = {"cpu": 1e14, "cuda": 3e16}
 _TRIAL_ROWS = 3
@@ -46,6 +46,8 @@ class FastPaths:
         self._undo = ExitStack()
         self._started = self._keeps_plain_step = False
         self._plain: Fingerprint | None = None
+        self._mask_pool: MaskPool | None = None
+        self._batch: Batch = {}
 
     def __enter__(self) -> Self:
         return self
@@ -88,24 +90,34 @@ class FastPaths:
         is_compiled = "layers" in self.in_use or self.options.compiles_whole_model
         with (
             training_attention(right_padded=not self.objective.samples_from_model),
-            quicker_on_cpu(self._device == "cpu" and not is_compiled),
+            quicker_on_cpu(self._device == "cpu" and not is_compiled, self._mask_pool),
         ):
             yield
 
     def run(self, forward_backward: Pass, batch: Batch, *, first: bool) -> torch.Tensor:
-        return self.captured.run(forward_backward, batch, first=first) if self.captured else forward_backward(batch)
+        def work(inputs: Batch) -> torch.Tensor:
+            self._batch = inputs
+            return forward_backward(inputs)
+
+        return self.captured.run(work, batch, first=first) if self.captured else work(batch)
 
     def _require_suitable(self, name: str) -> None:
         objective, options, alone = self.objective, self.options, self.context.world_size == 1
-        _require(name in objective.fast_paths, "it does not apply to this kind of training")
+        _require(name in (*objective.fast_paths, "mask-pool"), "it does not apply to this kind of training")
         _require(not options.deepspeed, "it does not work with DeepSpeed")
         _require(not options.compiles_whole_model, "--trainer-arg torch_compile is given")
         if name == "used-rows":
             _require(self._device == "cpu" and alone, "it is for one process on a CPU")
             _require(options.uses_adamw and options.betas[0] ** 2 < options.betas[1], "it is for AdamW")
             _require(large_untied_table(objective.model), "the model has no large embedding of its own to train")
-        elif name == "first-token":
-            _require(layers.after_last_attention(objective.model), "the model's last layer is of another kind")
+        elif name == "mask-pool":
+            _require(
+                self._device == "cpu" and not {"layers", "graphs"} & set(self.in_use), "it is for a CPU's own step"
+            )
+            _require(any(map(_drops, objective.model.modules())), "the model has no dropout")
+        elif name == "last-layer":
+            find = layers.last_feed_forward if "places" in self._trial_batch() else layers.after_last_attention
+            _require(find(objective.model), "the model's last layer is of another kind")
         elif name == "packed":
             lengths = objective.lengths
             _require((options.batch_size or 1) > 1 and np.median(lengths) < lengths.max(), "there is no padding")
@@ -133,6 +145,8 @@ class FastPaths:
             assert table
             backend.used_rows = UsedRows(table, backend.optimizer, backend.saved_rows)
             self._undo.callback(backend.used_rows.close)
+        elif name == "mask-pool":
+            self._mask_pool = MaskPool(self.options.seed)
         elif name == "graphs":  # Each shape is checked as it is captured.
             objective.layout = dataclasses.replace(objective.layout, fixed_shapes=True)
             self.captured = CapturedPasses(backend, self._recorder_class()(), self._graphs_failed)
@@ -142,7 +156,9 @@ class FastPaths:
                 if name == "packed":
                     undo.callback(setattr, objective, "layout", objective.layout)
                     objective.layout = dataclasses.replace(objective.layout, packed=True)
-                elif name == "first-token":
+                elif name == "last-layer" and "places" in self._trial_batch():
+                    undo.callback(layers.keep_places(objective.model, lambda: self._batch["places"]))
+                elif name == "last-layer":
                     undo.callback(layers.keep_first_token(objective.model))
                 else:
                     self.context.report.progress("Compiling")
@@ -150,20 +166,23 @@ class FastPaths:
                 require_same(self._trial(), self._plain, exact=self._device == "cpu" or backend.precision == "fp32")
                 self._undo.push(undo.pop_all())
 
+    def _trial_batch(self) -> Batch:
+        """A few short rows of different lengths."""
+        order = np.argsort(self.objective.lengths, kind="stable")
+        count = min(_TRIAL_ROWS, self.options.batch_size or _TRIAL_ROWS, len(order))
+        chosen = np.linspace(0, min(len(order) // 8 + count, len(order)) - 1, count).astype(int)
+        return self.objective.batch(order[chosen], 0)[0]
+
     def _trial(self) -> Fingerprint:
-        """The loss and gradients of a few short rows, without dropout. On a CPU this is in float32, to be strict."""
+        """The trial batch's loss and gradients, without dropout. On a CPU this is in float32, to be strict."""
         objective, backend = self.objective, self.backend
-        order = np.argsort(objective.lengths, kind="stable")
-        count = min(_TRIAL_ROWS, self.options.batch_size or _TRIAL_ROWS)
-        rows = order[
-            np.unique(np.linspace(0, len(order) // 8 + min(count, len(order)) - 1, count).astype(int)) % len(order)
-        ]
+        self._batch = on_device(self._trial_batch(), backend.device)
         objective.model.eval()
         with (
             training_attention(right_padded=True),
             torch.autocast("cpu", enabled=False) if self._device == "cpu" else objective.autocast(),
         ):
-            loss = objective.summed_loss(objective.model, on_device(objective.batch(rows, 0)[0], backend.device))
+            loss = objective.summed_loss(objective.model, self._batch)
             return fingerprint(loss, torch.autograd.grad(loss, backend.weights, allow_unused=True))
 
     def _recorder_class(self) -> Any:
@@ -186,6 +205,11 @@ class FastPaths:
 def _require(condition: Any, reason: str) -> None:
     if not condition:
         raise Mismatch(reason)
+
+
+def _drops(module: torch.nn.Module) -> bool:
+    share = module.p if isinstance(module, torch.nn.Dropout) else getattr(module, "dropout", 0)
+    return isinstance(share, float) and share > 0
 
 
 def _is_attention_dropout(key: str) -> bool:

@@ -1,6 +1,7 @@
-"""Fast paths that change a model's repeated layers. Both leave evaluation alone, and return how to undo them."""
+"""Fast paths that change a model's repeated layers. They leave evaluation alone, and return how to undo them."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from nbtrain.training.model_setup import pretrained_parts
 
 # From these modules on, a layer treats each token by itself: in BERT and its kin, DistilBERT and ModernBERT.
 _AFTER_ATTENTION = ("attention.output", "sa_layer_norm", "mlp_norm")
+_QUERIES = ("attention.self.query", "attention.q_lin")
 
 
 def repeated_layers(model: nn.Module) -> list[nn.Module]:
@@ -24,19 +26,52 @@ def repeated_layers(model: nn.Module) -> list[nn.Module]:
 
 
 def after_last_attention(model: nn.Module) -> nn.Module | None:
+    return _in_last_layer(model, _AFTER_ATTENTION)
+
+
+def _in_last_layer(model: nn.Module, names: tuple[str, ...]) -> nn.Module | None:
     modules = dict(blocks[-1].named_modules()) if (blocks := repeated_layers(model)) else {}
-    return next((modules[name] for name in _AFTER_ATTENTION if name in modules), None)
+    return next((modules[name] for name in names if name in modules), None)
 
 
 def keep_first_token(model: nn.Module) -> Callable[[], None]:
-    """A classifier reads the first token, so three quarters of its last layer's work is needed for that one alone."""
+    """A classifier reads the first token, so its last layer needs only keys and values for the others."""
 
     def first_token(module: nn.Module, arguments: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...] | None:
         return tuple(states[:, :1] for states in arguments) if torch.is_grad_enabled() else None
 
-    module = after_last_attention(model)
+    def first_query(states: torch.Tensor) -> torch.Tensor:
+        """Repeated without a copy, by which our attention function knows to attend once."""
+        if not torch.is_grad_enabled():
+            return project(states)
+        return project(states[:, :1]).expand(-1, states.shape[1], -1)
+
+    module, queries, undo = after_last_attention(model), _in_last_layer(model, _QUERIES), ExitStack()
     assert module is not None
-    return module.register_forward_pre_hook(first_token).remove
+    undo.callback(module.register_forward_pre_hook(first_token).remove)
+    if queries is not None:
+        project, queries.forward = queries.forward, first_query
+        undo.callback(delattr, queries, "forward")
+    return undo.close
+
+
+def last_feed_forward(model: nn.Module) -> nn.Module | None:
+    return _in_last_layer(model, ("mlp",))
+
+
+def keep_places(model: nn.Module, places: Callable[[], torch.Tensor]) -> Callable[[], None]:
+    """The last feed-forward block is needed only at the flat positions that the loss reads."""
+    module = last_feed_forward(model)
+    assert module is not None
+    plain = module.forward
+
+    def at_places(states: torch.Tensor) -> torch.Tensor:
+        flat, read = states.flatten(0, 1), places()
+        results = plain(flat.index_select(0, read)[None])[0]
+        return results.new_zeros(flat.shape).index_copy(0, read, results).view_as(states)
+
+    module.forward = _when_training(at_places, plain)
+    return lambda: delattr(module, "forward")
 
 
 def compile_layers(model: nn.Module) -> Callable[[], None]:
@@ -52,5 +87,5 @@ def compile_layers(model: nn.Module) -> Callable[[], None]:
     return undo
 
 
-def _when_training(compiled: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *arguments, **keywords: (compiled if torch.is_grad_enabled() else plain)(*arguments, **keywords)
+def _when_training(fast: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arguments, **keywords: (fast if torch.is_grad_enabled() else plain)(*arguments, **keywords)

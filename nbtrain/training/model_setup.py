@@ -76,7 +76,9 @@ class ModelSetup:
         setting = self._options.setting
         given = dict(setting("activation_checkpointing_kwargs") or setting("gradient_checkpointing_kwargs") or {})
         own = {name: given.pop(name) for name in ("every_n_layers", "offload") if name in given}
-        part.activation_checkpointing_enable(given or None, **own)
+        # The second is its name in older releases of transformers.
+        enable = getattr(part, "activation_checkpointing_enable", None) or part.gradient_checkpointing_enable
+        enable(given or None, **own)
 
     def _add_noise(self, part: Any) -> None:
         """NEFTune (arXiv 2310.05914): uniform noise on the embeddings, of size alpha / sqrt(length x width)."""

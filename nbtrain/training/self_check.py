@@ -25,6 +25,6 @@ def require_same(fast: Fingerprint, plain: Fingerprint, *, exact: bool) -> None:
     tolerance = _FLOAT32_TOLERANCE if exact else _HALF_TOLERANCE
     for name, ours, theirs in zip(("loss", "gradients"), fast, plain, strict=True):
         # With fp16, a loss scale that is still too large makes the same entries infinite on both sides.
-        ours, theirs = (side.nan_to_num(0, 0, 0).double() for side in (ours, theirs))
+        ours, theirs = (side.nan_to_num(0, 0, 0).cpu().double() for side in (ours, theirs))
         if ours.shape != theirs.shape or (ours - theirs).norm() > tolerance * theirs.norm():
             raise Mismatch(f"its {name} differed from the plain step's")

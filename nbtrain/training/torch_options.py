@@ -13,7 +13,7 @@ from nbtrain.core.options import flag_of, option
 from nbtrain.training.options import Model, Options
 from nbtrain.training.trainer_args import FLAGS, HONOURED, TrainerSettings
 
-FAST_PATHS = ("first-token", "packed", "layers", "graphs", "used-rows")
+FAST_PATHS = ("last-layer", "packed", "layers", "graphs", "used-rows", "mask-pool")
 """In the order in which they are tried. Those that are checked on trial rows come first."""
 
 

@@ -58,7 +58,8 @@ class UsedRows:
         gradient, self.weight.grad = self.weight.grad, None
         if gradient is None:
             gradient = torch.zeros_like(self.weight)
-        # It is dense if the model read the weight directly. Every row is then used, and none falls behind.
+        if not gradient.is_sparse:  # The model read the weight directly, or not at all. Every row is then updated.
+            self._catch_up(torch.arange(len(self.weight)))
         self._gradient = gradient.coalesce() if gradient.is_sparse else _with_every_row(gradient)
         return self._gradient.values()
 
@@ -67,7 +68,7 @@ class UsedRows:
         assert self._gradient is not None
         rows, group = self._gradient.indices()[0], self._group
         (beta1, beta2), lr = group["betas"], group["lr"]
-        weight, first, second = used = self._caught_up(rows)
+        weight, first, second = used = self._take(rows)  # Looking them up brought them up to date.
         adamw(
             [weight], [self._gradient.values()], [first], [second], [], [self._state["step"]],
             fused=True, amsgrad=False, maximize=False,
@@ -89,7 +90,9 @@ class UsedRows:
             yield
             return
         behind = self._tensors()
-        self.weight.data, self._state["exp_avg"], self._state["exp_avg_sq"] = self._caught_up(slice(None))
+        self.weight.data, self._state["exp_avg"], self._state["exp_avg_sq"] = self._caught_up(
+            self._tensors(), self._owed
+        )
         self._reading_all = True
         try:
             yield
@@ -106,14 +109,17 @@ class UsedRows:
             self._catch_up(arguments[0].unique().long())
 
     def _catch_up(self, rows: torch.Tensor) -> None:
-        self._store(rows, self._caught_up(rows))
+        self._store(rows, self._caught_up(self._take(rows), self._owed.index_select(1, rows)))
 
     def _tensors(self) -> tuple[torch.Tensor, ...]:
         return self.weight.data, self._state["exp_avg"], self._state["exp_avg_sq"]
 
-    def _caught_up(self, rows: torch.Tensor | slice) -> tuple[torch.Tensor, ...]:
-        weight, first, second = (tensor[rows] for tensor in self._tensors())
-        decay, first_fade, second_fade, drift, drift_by_epsilon = self._owed[:, rows, None]
+    def _take(self, rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(tensor.index_select(0, rows) for tensor in self._tensors())
+
+    def _caught_up(self, values: tuple[torch.Tensor, ...], owed: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        weight, first, second = values
+        decay, first_fade, second_fade, drift, drift_by_epsilon = owed[:, :, None]
         # For one step this is Adam's m / (sqrt(v) + eps), and for many it is their sum.
         below = torch.addcmul(self._group["eps"] * drift + 1e-37, second.sqrt(), drift_by_epsilon)
         moved = (weight * decay).addcdiv_(first * (drift * drift_by_epsilon), below, value=-1)
@@ -122,7 +128,7 @@ class UsedRows:
     def _store(self, rows: torch.Tensor, values: tuple[torch.Tensor, ...]) -> None:
         for tensor, value in zip(self._tensors(), values, strict=True):
             tensor.index_copy_(0, rows, value)
-        self._owed[:, rows] = self._nothing_owed
+        self._owed.index_copy_(1, rows, self._nothing_owed.expand(-1, len(rows)))
 
 
 def _with_every_row(gradient: torch.Tensor) -> torch.Tensor:

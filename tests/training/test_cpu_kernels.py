@@ -4,11 +4,23 @@ import torch
 from nbtrain.training import cpu_kernels
 
 
-def test_dropout_keeps_the_mean():
+@pytest.mark.parametrize("dropout", [cpu_kernels.dropout, cpu_kernels.MaskPool(0)])
+def test_dropout_keeps_the_mean(dropout):
     torch.manual_seed(0)
-    dropped = cpu_kernels.dropout(torch.ones(301, 1001), 0.3)
+    dropped = dropout(torch.ones(301, 1001), 0.3)
     assert dropped.unique().tolist() == pytest.approx([0, 1 / 0.7])
     assert all(dropped.flatten()[lane::4].mean() == pytest.approx(1, abs=0.01) for lane in range(4))
+
+
+def test_pooled_masks_are_unrelated_and_do_not_depend_on_earlier_sizes():
+    fresh, used = cpu_kernels.MaskPool(0), cpu_kernels.MaskPool(0)
+    used(torch.ones(3_000_000), 0.1)
+    masks = []
+    for pool in (fresh, used):
+        torch.manual_seed(0)
+        masks.append(torch.stack([pool(torch.ones(20_000), 0.1) for _ in range(50)]))
+    assert torch.equal(*masks)
+    assert (torch.corrcoef(masks[0]) - torch.eye(50)).abs().max() < 0.04
 
 
 @pytest.mark.parametrize(

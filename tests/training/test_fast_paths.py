@@ -60,12 +60,12 @@ def tiny_tables_count(monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "paths"),
     [
-        ("classify", "first-token,used-rows"),
+        ("classify", "last-layer,used-rows"),
         ("mlm", "off"),  # Its embedding is tied to its head.
         ("lm", "packed"),
-        ("sft", "packed,used-rows"),
-        ("rm", "used-rows"),
-        ("dpo", "used-rows"),
+        ("sft", "last-layer,packed,used-rows"),
+        ("rm", "last-layer,used-rows"),
+        ("dpo", "last-layer,used-rows"),
     ],
 )
 def test_auto_gives_the_plain_steps_weights(kind, paths, short_run):
@@ -82,7 +82,7 @@ def test_a_resumed_run_on_the_fast_paths_equals_an_unbroken_one(kind, short_run,
     whole, broken = short_run(kind, "whole", **given).train(), short_run(kind, "broken", **given)
     with pytest.raises(Stopped):
         broken.train(stop_at=5)
-    assert "used-rows" in in_use(broken.train())
+    assert in_use(broken.train()).endswith("used-rows,mask-pool" if given else "used-rows")
     assert largest_difference(whole.trained, broken.trained) == 0
 
 
@@ -109,7 +109,7 @@ def doubled(forward, **settings):
         ("sft", "packed", (attention, "_row_by_row", attend_across_rows), "differed from the plain step's"),
         ("sft", "layers", (torch, "compile", doubled), "differed from the plain step's"),
         ("classify", "graphs", (Recorder, "record", lambda self, work: lambda: None), "differed from the plain step's"),
-        ("classify", "first-token", (layers, "keep_first_token", lambda model: 1 / 0), "raised ZeroDivisionError"),
+        ("classify", "last-layer", (layers, "keep_first_token", lambda model: 1 / 0), "raised ZeroDivisionError"),
     ],
 )
 def test_a_faulty_path_is_dropped_with_a_note(kind, path, fault, note, short_run, monkeypatch):

@@ -110,6 +110,8 @@ def _watch_over_a_fork(caller: socket.socket, added: dict[str, str]) -> NoReturn
             _become(connection, module, arguments, variables | added, folder, descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
+        for number in (signal.SIGTERM, signal.SIGUSR2):  # A shutdown signals us too, and the child may be saving.
+            signal.signal(number, signal.SIG_IGN)
         _set_command_line(["nbtrain", "parent of", str(pid)])
 
         def end_with_caller() -> None:

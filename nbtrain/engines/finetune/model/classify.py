@@ -16,7 +16,7 @@ from nbtrain.training.reporter import Reporter, panel_table
 
 class Classify(Task):
     auto_class = AutoModelForSequenceClassification
-    fast_paths = ("first-token",)
+    fast_paths = ("last-layer",)
 
     def configure(self, config: Any) -> None:
         super().configure(config)

@@ -20,7 +20,7 @@ class Regress(Task):
     """Trains on standardised targets, so that one learning rate suits stars and house prices alike."""
 
     auto_class = AutoModelForSequenceClassification
-    fast_paths = ("first-token",)
+    fast_paths = ("last-layer",)
 
     def configure(self, config: Any) -> None:
         config.id2label, config.label2id = {0: self.spec.label}, {self.spec.label: 0}

@@ -79,7 +79,7 @@ def accuracy(margins: np.ndarray) -> float:
 
 
 class PairObjective(Objective):
-    fast_paths = frozenset({"used-rows", "layers", "graphs"})
+    fast_paths = frozenset({"used-rows", "last-layer", "layers", "graphs"})
 
     def __init__(self, setup: Setup, model: Any, encode: Encode, pad: int) -> None:
         self.setup, self.model, longest = setup, model, longest_joined(model)

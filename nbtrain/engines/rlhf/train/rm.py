@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from nbtrain.engines.base import Metrics
@@ -11,10 +12,10 @@ from nbtrain.engines.rlhf.model.pair_layout import sum_by_reply
 from nbtrain.engines.rlhf.model.scoring import token_values
 from nbtrain.engines.rlhf.options import RlhfOptions
 from nbtrain.engines.rlhf.setup import Setup, load_scorer, save
-from nbtrain.engines.rlhf.train.pairs import PairObjective
+from nbtrain.engines.rlhf.train.pairs import PairObjective, Pairs
 from nbtrain.models import loading
 from nbtrain.training.context import Context
-from nbtrain.training.layout import Batch
+from nbtrain.training.layout import AS_THEY_COME, IGNORED, Batch, Layout
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.reporter import panel_table
 
@@ -44,6 +45,10 @@ class RewardObjective(PairObjective):
             lambda dialogues: [row.fitted(prompt_most, most) for row in self.dialogue.encode(dialogues)],
             self.dialogue.tokenizer.pad_token_id,
         )
+
+    def batch_of(self, pairs: Pairs, rows: np.ndarray, layout: Layout = AS_THEY_COME) -> Batch:
+        batch = pairs.batch(rows, layout)
+        return layout.with_places(batch | {"labels": torch.where(batch["is_last"], 0, IGNORED)})
 
     def scores(self, model: Any, batch: Batch) -> torch.Tensor:
         return sum_by_reply(token_values(model, batch).where(batch["is_last"], 0), batch)

@@ -69,7 +69,7 @@ def evaluate_outputs(records: Sequence[Record], outputs: Sequence[tuple[float, i
 
 
 class SftObjective(Objective):
-    fast_paths = frozenset({"used-rows", "packed", "layers", "graphs"})
+    fast_paths = frozenset({"used-rows", "last-layer", "packed", "layers", "graphs"})
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.pad = setup, setup.dialogue.tokenizer.pad_token_id
