@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint lab docs bench extension check-extension
+.PHONY: demo test test-quick lint lab docs bench extension check-extension
 
 demo: $(INSTALLED)
 	$(BIN)/python scripts/run_notebook.py demo_notebooks/quickstart.ipynb
@@ -10,6 +10,9 @@ demo: $(INSTALLED)
 # The tests' models are too small to gain from threads, so the cores take tests side by side.
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+test-quick:
+	$(MAKE) test ARGS="--ignore tests/e2e $(ARGS)"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""The same wide & deep model on Keras Embedding layers, on its defaults or compiled by XLA, or on PyTorch sparse embeddings."""
+"""The same wide & deep model in Keras, plain or compiled by XLA, or on PyTorch sparse embeddings."""
 
 import json
 import os

@@ -21,6 +21,9 @@ from nbtrain.training.schedule import evaluation_interval, lr_factor
 from nbtrain.training.step import Step
 from nbtrain.training.torch_options import TorchOptions
 
+# No working model has a weight near this, and one that does overflows in its next step.
+_LARGEST_WEIGHT = 1e5
+
 
 def fit(objective: Objective, options: TorchOptions, context: Context, device: torch.device) -> Outcome:
     """The objective's model must hold the weights of `context.checkpoints.last()`, if there is one."""
@@ -96,8 +99,8 @@ class TorchLoop(TrainingLoop):
         return metrics | {"lr": self.backend.lr} | ({} if norm is None else {"grad_norm": norm})
 
     def weights_are_finite(self) -> bool:
-        trained = (weight for weight in self.objective.model.parameters() if weight.requires_grad)
-        return bool(torch.stack([weight.detach().sum(dtype=torch.float32) for weight in trained]).isfinite().all())
+        ends = [end.float() for weight in self.backend.weights if weight.numel() for end in weight.detach().aminmax()]
+        return not ends or bool(torch.stack(ends).abs().max() < _LARGEST_WEIGHT)
 
     def save_models(self, folder: Path) -> None:
         with self._setup.as_saved(), self.backend.current_weights():

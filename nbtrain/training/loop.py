@@ -8,11 +8,12 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from nbtrain.core.files import remove_folder
 from nbtrain.data import snapshots
 from nbtrain.training.checkpoints import Checkpoint
 from nbtrain.training.context import Context, Due, EvaluationInterrupted, Stopped
 from nbtrain.training.options import Options
-from nbtrain.training.progress import BestSoFar, Diverged, Evaluation, Throughput
+from nbtrain.training.progress import BestSoFar, Diverged, Evaluation, LossWatch, Throughput
 from nbtrain.training.results import PREDICTIONS
 from nbtrain.training.schedule import logging_interval
 from nbtrain.training.trackers import Trackers
@@ -45,6 +46,7 @@ class TrainingLoop(ABC):
         self._before: dict[str, Any] = self.saved.get("before", {})
         self._evaluated_step: int | None = self.saved.get("evaluated_step")
         self._throughput = Throughput(self.step)
+        self._losses = LossWatch(self.saved.get("first_losses", {}))
         self._trackers = Trackers(options, context)
 
     def run(self) -> Outcome:
@@ -88,7 +90,7 @@ class TrainingLoop(ABC):
         patience = self.options.patience
         ending = self._evaluated_step == self.step and (last or 0 < patience <= self._best.evaluations_since)
         unsaved = not self.resumed or self.step > self.resumed.step
-        if best or (unsaved and (ending or due & (Due.STOP | Due.CHECKPOINT))):
+        if best or (unsaved and (ending or due & Due.STOP or (due & Due.CHECKPOINT and self._is_sound()))):
             self._checkpoint(best, ending)
         if ending:
             if self.step < self.total:
@@ -167,7 +169,13 @@ class TrainingLoop(ABC):
             metrics = self.training_metrics(self.step - self._logged_step)
             self._require(_losses_are_finite(metrics))
             self._logged_step = self.step
+            self._losses.add(metrics)
             self._publish("train", metrics)
+
+    def _is_sound(self) -> bool:
+        """A checkpoint of a run that is blowing up would only replace a better one."""
+        self._log_training()
+        return not self._losses.exploded
 
     def _publish(self, split: str, metrics: dict[str, float], *, best: bool = False) -> None:
         self.context.report.metrics(self.step, {"epoch": round(self.epoch, 4), **metrics}, best=best)
@@ -181,6 +189,8 @@ class TrainingLoop(ABC):
             # A run that is reopened after its end starts with new patience.
             "standing": dataclasses.asdict(self._best) | ({"evaluations_since": 0} if ending else {}),
             "before": self._before,
+            "first_losses": self._losses.first,
+            "exploded": self._losses.exploded,
             "evaluated_step": self._evaluated_step,
             "epoch": self.epoch,
             "seconds": self.context.seconds,
@@ -193,8 +203,15 @@ class TrainingLoop(ABC):
                 snapshots.save(best.predictions, folder / PREDICTIONS)
 
     def _require(self, is_finite: bool) -> None:
-        if not is_finite:
-            raise Diverged(self.step, self.options.lr or 0, self.precision)
+        if is_finite:
+            return
+        checkpoints = self.context.checkpoints
+        kept = (checkpoints.last(), checkpoints.best())
+        good = next((checkpoint for checkpoint in kept if checkpoint and not checkpoint.state.get("exploded")), None)
+        self.context.ranks.barrier()
+        if not good and self.context.is_main:
+            remove_folder(checkpoints.folder)
+        raise Diverged(self.step, self.options.lr or 0, self.precision, good and good.step, resumable=good is kept[0])
 
     def _show_progress(self, phase: str) -> None:
         left = self._throughput.seconds_left(self.step, self.total)

@@ -11,18 +11,42 @@ import pandas as pd
 from nbtrain.core.errors import InputError, did_you_mean, listing
 
 LOWER_IS_BETTER = {"loss", "logloss", "perplexity", "rmse", "mae"}
+_WATCHED, _EXPLOSION = ("train_loss", "train_logloss"), 10
 
 
 class Diverged(InputError):
-    def __init__(self, step: int, lr: float, precision: str) -> None:
-        overflow = " Some models overflow in fp16, which run.resume(precision='fp32') rules out." * (
-            precision == "fp16"
-        )
+    def __init__(self, step: int, lr: float, precision: str, good_step: int | None, *, resumable: bool) -> None:
+        lower = f"{lr / 10:.2g}"
+        if good_step is None:
+            advice = (
+                f"No good checkpoint had been saved. run.resume(lr={lower}) starts over with a lower learning rate."
+            )
+        elif resumable:
+            advice = (
+                f"The checkpoint of step {good_step:,} is kept. run.resume(lr={lower}) goes on from it more gently."
+            )
+        else:
+            advice = f"The model of step {good_step:,} is kept. Start a new run with --lr {lower}."
+        overflow = " Some models overflow in fp16, which run.resume(precision='fp32') rules out."
         super().__init__(
-            f"The loss or the weights stopped being finite by step {step:,}. The last good checkpoint is kept. "
-            f"Go on with a lower learning rate, as in run.resume(lr={lr / 10:.2g}), "
-            f"or check the data for extreme values.{overflow}"
+            f"The loss or the weights stopped being finite by step {step:,}. {advice} "
+            f"Extreme values in the data can also be the cause.{overflow if precision == 'fp16' else ''}"
         )
+
+
+class LossWatch:
+    """Tells when the losses are far above where they began, as they are for a while before they overflow."""
+
+    def __init__(self, first: dict[str, float]) -> None:
+        self.first, self._latest = first, dict[str, float]()
+
+    def add(self, metrics: dict[str, float]) -> None:
+        losses = {name: value for name, value in metrics.items() if name in _WATCHED}
+        self.first, self._latest = losses | self.first, self._latest | losses
+
+    @property
+    def exploded(self) -> bool:
+        return any(value > _EXPLOSION * (abs(self.first[name]) + 1) for name, value in self._latest.items())
 
 
 @dataclass

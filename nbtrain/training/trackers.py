@@ -1,5 +1,6 @@
 """--report-to: the curves also go to experiment trackers, through Accelerate."""
 
+import logging
 import os
 import socket
 import time
@@ -57,8 +58,11 @@ class Trackers:
                 tracker.log(values | {"train/epoch": epoch} | own, step=step)
 
     def _start(self, name: str) -> Any:
+        from accelerate import tracking
         from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 
+        # Its own logger raises where Accelerate has set up no devices, as under TensorFlow.
+        tracking.logger = logging.getLogger(tracking.__name__)
         folder, setting = self._context.folder, self._options.setting
         run_name = setting("run_name", f"{folder.parent.parent.name}-{folder.name}")
         if name not in LOGGER_TYPE_TO_CLASS:

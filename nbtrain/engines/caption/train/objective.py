@@ -1,7 +1,6 @@
-"""Captioning as an objective for the training loop, with the views that it reports."""
+"""Captioning as an objective for the training loop."""
 
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,46 +8,23 @@ import numpy as np
 import pandas as pd
 import torch
 
-from nbtrain.core.errors import InputError
-from nbtrain.core.text import shortened
-from nbtrain.data.images import BadImage, data_uri, load_ahead
+from nbtrain.data.images import data_uri
 from nbtrain.data.splits import sample_positions
 from nbtrain.engines.caption.data.words import END, split_words
 from nbtrain.engines.caption.evaluation import evaluate_outputs, scorer_of
 from nbtrain.engines.caption.model.captioner import Captioner
+from nbtrain.engines.caption.model.images import Images
 from nbtrain.engines.caption.options import CaptionOptions
+from nbtrain.engines.caption.views import Views
 from nbtrain.training.context import Context
 from nbtrain.training.layout import IGNORED, Batch
 from nbtrain.training.objective import Objective
 from nbtrain.training.progress import Evaluation
-from nbtrain.training.projection import project
 from nbtrain.training.ranks import map_rows
-from nbtrain.training.reporter import panel_table
 from nbtrain.training.tokens import Tokens, padded
 
-_EVALUATION_IMAGES, _GALLERY, _LOOKS, _MAP_POINTS = 32, 8, 6, 400
+_EVALUATION_IMAGES = 32
 _ENCODER_RATE = 0.1
-
-
-@dataclass
-class Images:
-    captioned: pd.DataFrame
-    cached: tuple[np.ndarray, np.ndarray] | None = None
-    """The cache's array, and each image's row in it."""
-
-    def load(self, rows: np.ndarray, least_side: int) -> list[Any]:
-        pictures = self.captioned["image"].iloc[rows].tolist()
-        [images] = load_ahead(pictures, len(rows), least_side)
-        for picture, image in zip(pictures, images, strict=True):
-            if isinstance(image, BadImage):
-                raise InputError(f"{picture} {image}, though it was fine at first. Put it back, then run.resume().")
-        return images
-
-    def features(self, rows: np.ndarray, captioner: Captioner) -> torch.Tensor:
-        if self.cached:
-            return torch.from_numpy(self.cached[0][self.cached[1][rows]])
-        encoder = captioner.encoder
-        return encoder.features(encoder.pixels(self.load(rows, encoder.spec.size)))
 
 
 class CaptionObjective(Objective):
@@ -76,8 +52,7 @@ class CaptionObjective(Objective):
         # An encoder's batch norm has side effects, and nothing is known of a user's own decoder.
         if train.cached and captioner.spec.decoder != "own":
             self.fast_paths = frozenset({"graphs"})
-        self._shown = sample_positions(self.eval_rows, _GALLERY, options.seed)
-        self._shown_images = held.load(self._shown, captioner.encoder.spec.size)
+        self._views = Views(captioner, held, options.seed, context.report)
 
     def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
         images, encoder = self._image_of[rows], self.model.encoder
@@ -100,8 +75,8 @@ class CaptionObjective(Objective):
         evaluation.metrics["loss"] = sum(losses) / words
         if self.context.is_main and np.isfinite(evaluation.metrics["loss"]):
             assert evaluation.predictions is not None
-            self._report_gallery(step, captions, evaluation.predictions)
-            self._report_map(step, vectors, evaluation.predictions["score"].to_numpy())
+            self._views.gallery(step, captions, evaluation.predictions)
+            self._views.map(step, self.state, vectors, evaluation.predictions["score"].to_numpy())
         return evaluation
 
     def save(self, models: Path, weights: dict[str, Any] | None) -> None:
@@ -133,40 +108,6 @@ class CaptionObjective(Objective):
         first = next((part for part in model.decoder.start(features) if part.ndim == 2), features.mean(1))
         captions = [words for words, _ in model.write(features, model.decoding())]
         return list(zip(captions, losses.tolist(), first.float().cpu().numpy(), strict=True))
-
-    def _report_gallery(self, step: int, captions: tuple[list[str], ...], predictions: pd.DataFrame) -> None:
-        shown, report = predictions.iloc[self._shown], self.context.report
-        table = {
-            "image": [{"image": data_uri(image, 200)} for image in self._shown_images],
-            "caption": shown["prediction"].tolist(),
-            "references": ["\n".join(several[:3]) for several in shown["truth"]],
-            "CIDEr": shown["score"].tolist(),
-        }
-        report.samples(step, [panel_table("Evaluation images", pd.DataFrame(table), "gallery")])
-        features = self.held.features(self._shown[:_LOOKS], self.model)
-        parts = zip(features, self._shown, self._shown_images, shown["truth"], strict=False)
-        looks = [self.model.looks(own, captions[row], image, truth[0]) for own, row, image, truth in parts]
-        if any(looks):
-            report.attention(step, list(filter(None, looks)))
-
-    def _report_map(self, step: int, vectors: tuple[np.ndarray, ...], ciders: np.ndarray) -> None:
-        rows, report = sample_positions(self.eval_rows, _MAP_POINTS, self.options.seed), self.context.report
-        if "points" not in self.state:
-            points = {
-                "rows": rows,
-                "texts": [shortened(several[0], 160) for several in self.held.captioned["captions"].iloc[rows]],
-                "images": [
-                    data_uri(image, 72)
-                    for part in np.array_split(rows, -(-len(rows) // 32))
-                    for image in self.held.load(part, 72)
-                ],
-                "meaning": "CIDEr",
-            }
-            self.state["points"] = report.document(points)
-        previous = self.state.get("places")
-        places = project(np.stack([vectors[row] for row in rows]), previous and np.array(previous))
-        self.state["places"] = places.round(2).tolist()
-        report.embeddings(step, self.state["points"], places, ciders[rows].round(2))
 
 
 def collapse_warning(predictions: pd.DataFrame) -> str | None:

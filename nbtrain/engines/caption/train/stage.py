@@ -22,8 +22,9 @@ from nbtrain.engines.caption.evaluation import constant_caption, scorer_of
 from nbtrain.engines.caption.model.captioner import ENCODER, Captioner, Spec
 from nbtrain.engines.caption.model.encoder import Encoder
 from nbtrain.engines.caption.model.features import FeatureCache
+from nbtrain.engines.caption.model.images import Images
 from nbtrain.engines.caption.options import CaptionOptions
-from nbtrain.engines.caption.train.objective import CaptionObjective, Images, collapse_warning
+from nbtrain.engines.caption.train.objective import CaptionObjective, collapse_warning
 from nbtrain.training.context import Context
 from nbtrain.training.fit import fit
 from nbtrain.training.ranks import join

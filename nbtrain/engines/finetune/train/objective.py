@@ -1,4 +1,4 @@
-"""Fine-tuning as an objective for the training loop, with the views that it reports at each evaluation."""
+"""Fine-tuning as an objective for the training loop."""
 
 from pathlib import Path
 from typing import Any
@@ -6,20 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbtrain.core.text import shortened
-from nbtrain.data.splits import sample_positions
+from nbtrain.engines.finetune import views
 from nbtrain.engines.finetune.model.loading import save_task
 from nbtrain.engines.finetune.model.task import Examples, Task
 from nbtrain.engines.finetune.options import FinetuneOptions
-from nbtrain.models.attention import most_tokens, self_attention
 from nbtrain.training.context import Context
 from nbtrain.training.layout import Batch
 from nbtrain.training.objective import Objective
 from nbtrain.training.progress import Evaluation
-from nbtrain.training.projection import MOST_POINTS, project
 from nbtrain.training.ranks import map_rows
-
-_ATTENTION_EXAMPLES, _ATTENTION_TOKENS = 2, 24
 
 
 class FinetuneObjective(Objective):
@@ -44,36 +39,10 @@ class FinetuneObjective(Objective):
         evaluation = task.evaluate_outputs(held, outputs)
         if np.isfinite(evaluation.metrics["loss"]):
             report.samples(step, task.sample_tables(held, outputs, evaluation, report))
-            self._report_attention(step)
+            views.report_attention(task, held, step, report)
             if self.context.is_main and (colours := task.map_colours(held)):
-                self._report_map(step, colours, outputs)
+                views.report_map(task, held, step, report, self.seed, self.state, colours, outputs)
         return evaluation
 
     def save(self, models: Path, weights: dict[str, Any] | None) -> None:
         save_task(self.task, models / "model", weights)
-
-    def _report_attention(self, step: int) -> None:
-        """The same rows each time: those that come nearest to filling the view."""
-        most, tokens = most_tokens(self.model.config, _ATTENTION_TOKENS), self.held.tokens
-        rows = np.argsort(np.abs(tokens.lengths - (most - 4)), kind="stable")[:_ATTENTION_EXAMPLES]
-        examples = [
-            self_attention(
-                self.model,
-                self.task.tokenizer,
-                {name: tokens.row(row, name)[:most].tolist() for name in self.held.fields},
-            )
-            for row in rows
-        ]
-        if shown := [example for example in examples if example]:
-            self.context.report.attention(step, shown)
-
-    def _report_map(self, step: int, colours: dict[str, Any], outputs: list[Any]) -> None:
-        rows = sample_positions(len(outputs), MOST_POINTS, self.seed)
-        if "points" not in self.state:
-            texts = self.held.frame[self.task.spec.text].iloc[rows].to_numpy().tolist()
-            points = {"rows": rows, "texts": [shortened(" | ".join(map(str, row)), 160) for row in texts]}
-            self.state["points"] = self.context.report.document(points | colours | {"values": colours["values"][rows]})
-        previous = self.state.get("places")
-        places = project(np.stack([outputs[row][1] for row in rows]), previous and np.array(previous))
-        self.state["places"] = places.round(2).tolist()
-        self.context.report.embeddings(step, self.state["points"], places)
