@@ -6,6 +6,7 @@ from typing import Any
 from nbtrain.core.errors import counted
 from nbtrain.core.files import write_json
 from nbtrain.core.text import say
+from nbtrain.data.encodings import ENCODING_ADVICE
 from nbtrain.data.findings import UNUSED_FILE, Findings, unused_notes
 from nbtrain.engines.base import UNSEEN_LABEL_ROWS
 from nbtrain.kernels_support.store.folder import RunFolder
@@ -18,7 +19,8 @@ def launch_notes(folder: RunFolder, findings: Findings) -> list[str]:
     if findings.unused:
         with suppress(OSError):
             write_json(folder.path / UNUSED_FILE, findings.unused, durable=False)
-    record, notes = folder.record(), unused_notes(findings.unused)
+    guesses = [note for note in dict.fromkeys(findings.notes) if note.endswith(ENCODING_ADVICE)]
+    record, notes = folder.record(), [*guesses, *unused_notes(findings.unused)]
     then, now = (
         [flag for flag in flags if flag.startswith(_READINGS)] for flags in (record["choices"], findings.choices)
     )

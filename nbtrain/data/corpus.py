@@ -15,7 +15,7 @@ from nbtrain.data.tables import Table, TableReader, format_of
 from nbtrain.data.tables.columns import find_column, holds_prose, match_column
 from nbtrain.data.tables.fields import unused_fields
 from nbtrain.data.tables.marks import VERDICT, has_verdicts, marked_rows, without
-from nbtrain.data.values import as_texts, is_missing
+from nbtrain.data.values import as_texts, is_blank
 
 _CHUNK_ROWS, _CHUNK_BYTES = 1000, 4 << 20
 
@@ -51,7 +51,7 @@ def documents(
         table = Table(source.name, chunk, declared=reader.declared)
         name = name or _text_column(table, column)
         findings.add_unused(unused_fields(table, [name, split_column, VERDICT if has_verdicts(chunk) else None]))
-        missing = is_missing(chunk.reindex(columns=[name])[name])
+        missing = is_blank(chunk.reindex(columns=[name])[name])
         usable, left_out = without(chunk, marked_rows(chunk, [name]) | {"with no text": missing})
         read += len(chunk)
         for reason, index in left_out.items():

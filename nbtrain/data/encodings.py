@@ -22,8 +22,7 @@ _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
     *("cp1252", "cp1251", "gb18030", "big5", "cp932", "cp949"),
 )
-_LEAST_CONFIDENCE = 0.02
-"""Damaged UTF-8 scores less in every code page, and is better refused than garbled."""
+ENCODING_ADVICE = "--encoding overrides that."
 GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
 
 
@@ -69,12 +68,8 @@ def detect_encoding(path: Path) -> str:
 
 @lru_cache(maxsize=2)
 def _detected(head: bytes) -> str:
-    found = chardet.detect(head, max_bytes=_PROBE_BYTES, include_encodings=_ENCODINGS, no_match_encoding=None)
-    return (
-        "utf-8"
-        if found["encoding"] in (None, "ascii") or found["confidence"] < _LEAST_CONFIDENCE
-        else str(found["encoding"])
-    )
+    found = chardet.detect(head, max_bytes=_PROBE_BYTES, include_encodings=_ENCODINGS)["encoding"]
+    return "utf-8" if found in (None, "ascii") else str(found)  # Only the head is known to be ASCII.
 
 
 def encoding_notes(paths: Iterable[Path], encoding: str | None) -> list[str]:
@@ -85,7 +80,7 @@ def encoding_notes(paths: Iterable[Path], encoding: str | None) -> list[str]:
             with open_text(path, found) as file:
                 sample = re.search(r"[^\x00-\x7f].{0,30}", file.read(_PROBE_BYTES))
             shown = f", which gives {sample[0]!r}" if sample else ""
-            notes.append(f"Read {path.name} as {found}{shown}. --encoding overrides that.")
+            notes.append(f"Read {path.name} as {found}{shown}. {ENCODING_ADVICE}")
     return notes[:3]
 
 

@@ -26,7 +26,7 @@ def decoded(frame: pd.DataFrame, features: Mapping[str, Any], *, label_names: bo
                 changed[name] = labels.astype("Int64").mask(labels < 0)
         elif decode := _decoder(feature):
             changed[name] = pd.Series([_apply(decode, value) for value in frame[name]], frame.index, dtype=object)
-    return frame.assign(**changed)
+    return frame.assign(**changed) if changed else frame
 
 
 def class_names(feature: Any) -> list[str] | None:

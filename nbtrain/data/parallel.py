@@ -15,6 +15,7 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.core.text import shortened
+from nbtrain.data import legacy
 from nbtrain.data.encodings import encoding_notes, open_text
 from nbtrain.data.formats.reading import Declared
 from nbtrain.data.languages import is_chinese, language_code
@@ -28,22 +29,8 @@ from nbtrain.data.tables.marks import VERDICT, has_verdicts
 _WRAPPERS = re.compile(r"(\.(xml|sgm|txt))?(\.gz)?$", re.IGNORECASE)
 _LANGUAGE_CODE = re.compile(r"(?!dev|val|tst|old|new|all)[a-z]{2,3}([-_]\w{2,4})?|source|target")
 _NOT_LANGUAGES = {
-    "csv",
-    "tsv",
-    "json",
-    "jsonl",
-    "parquet",
-    "xlsx",
-    "txt",
-    "md",
-    "xml",
-    "gz",
-    "zip",
-    "ipynb",
-    "py",
-    "tmx",
-    "xlf",
-    "xliff",
+    *("csv", "tsv", "json", "jsonl", "parquet", "xlsx", "txt", "md", "xml", "gz", "zip", "ipynb", "py"),
+    *("tmx", "xlf", "xliff"),
 }
 _TALK_METADATA = re.compile(
     r"\s*</?(url|keywords|speaker|talkid|title|description|reviewer|translator|doc|transcript)\b"
@@ -273,7 +260,8 @@ def _columns(table: Table, src: str | None, tgt: str | None, source: Source) -> 
             is_reversed = found[0] == texts[1] or found[1] == texts[0]
         else:
             by_text = _is_reversed(frame[texts[0]], frame[texts[1]], src, tgt)
-            is_reversed = _is_reversed_by_name(source, src, tgt) if by_text is None else by_text
+            by_name = by_text is None and _is_reversed_by_name(source, src, tgt)
+            is_reversed = bool(by_text) or (by_name and not legacy.keeps("the first column as the source"))
         first, second = (texts[1], texts[0]) if is_reversed else texts
         taken = [
             f"column {name} as {side} ({shortened(str(frame[name].iloc[0]), 50)!r})"
@@ -306,6 +294,8 @@ def _columns(table: Table, src: str | None, tgt: str | None, source: Source) -> 
             f"{table.name} has the columns {listing(frame.columns)}. Name the sentences and their translations{hint}. "
             "For one file a language, give the prefix that they share."
         )
+    if not any(named) and _is_reversed_by_name(source, free[0], free[-1]):
+        return free[-1], free[0]
     return named[0] or free[0], named[1] or free[-1]
 
 
@@ -325,7 +315,7 @@ def _is_reversed(first: pd.Series, second: pd.Series, src: str | None, tgt: str 
 def _is_reversed_by_name(source: Source, src: str | None, tgt: str | None) -> bool:
     """corpus.de-fr.tsv has German first."""
     wanted = [name and language_code(name) for name in (src, tgt)]
-    name = source.paths[0].name.lower() if source.paths else ""
+    name = Path(source.name).name.lower()
     for pair in re.findall(r"(?<![a-z])(?=([a-z]{2,3})(?:[-_2]|[-_]to[-_])([a-z]{2,3})(?![a-z]))", name):
         codes = [language_code(word) for word in pair]
         if any(wanted) and set(filter(None, wanted)) <= set(codes):

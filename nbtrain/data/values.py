@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from nbtrain.core.errors import InputError
+from nbtrain.data import legacy
 
 SPREADSHEET_ERRORS = (
     *("#N/A", "#NAME?", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"),
@@ -95,15 +96,19 @@ def as_numbers(column: pd.Series, advice: str) -> np.ndarray:
 
 def is_missing(column: pd.Series) -> np.ndarray:
     """True for nulls, blank text, spreadsheet errors and empty lists."""
+    return is_blank(column, ("", *SPREADSHEET_ERRORS))
+
+
+def is_blank(column: pd.Series, blanks: tuple[str, ...] = ("",)) -> np.ndarray:
+    """True for nulls, empty lists, and text that is among `blanks` once it is trimmed."""
     if pd.api.types.is_numeric_dtype(column):
         return column.isna().to_numpy()
     if pd.api.types.infer_dtype(column) == "string":
-        return (column.isna() | column.str.strip().isin(("", *SPREADSHEET_ERRORS))).to_numpy(dtype=bool, na_value=True)
-    return column.isna().to_numpy() | np.array([_is_blank(value) for value in column], dtype=bool)
-
-
-def _is_blank(value: Any) -> bool:
-    return value.strip() in ("", *SPREADSHEET_ERRORS) if isinstance(value, str) else is_list(value) and len(value) == 0
+        return (column.isna() | column.str.strip().isin(blanks)).to_numpy(dtype=bool, na_value=True)
+    empty = [
+        value.strip() in blanks if isinstance(value, str) else is_list(value) and not len(value) for value in column
+    ]
+    return column.isna().to_numpy() | np.array(empty, dtype=bool)
 
 
 def is_list(value: Any) -> bool:
@@ -125,7 +130,7 @@ def as_texts(column: pd.Series) -> list[str]:
     """For a model to read. A list of words is joined by spaces, and anything more nested is refused."""
     values = column.tolist()
     for index, value in zip(column.index, values, strict=True) if column.dtype == object else ():
-        if not isinstance(value, str) and is_nested(value):
+        if not isinstance(value, str) and is_nested(value) and not legacy.keeps("objects as printed text"):
             inner = next(iter(leaves(value, str(column.name))))
             advice = f"Name one of its fields, such as {inner}" if isinstance(value, Mapping) else "Turn them into text"
             raise InputError(f"Row {index}, column {column.name} holds objects or lists, and no plain text. {advice}.")
@@ -163,9 +168,8 @@ def list_separator(texts: Iterable[str], separators: str = "|#;,") -> str | None
         split = [[part.strip() for part in cell.split(separator)] for cell in cells if separator in cell]
         joined = [parts for parts in split if all(parts)]
         first, later = {parts[0] for parts in joined}, {part for parts in joined for part in parts[1:]}
-        if not joined:
-            continue
-        if len((first | later) & (cells | (first & later))) > len(first | later) / 2:
+        # Commas and semicolons also occur in plain names, so they need more evidence.
+        if len((first | later) & (cells | (first & later))) > (len(first | later) / 2 if separator in ",;" else 0):
             return separator
     return None
 

@@ -5,16 +5,18 @@ import importlib.util
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from nbtrain.core.errors import InputError
-from nbtrain.data import limits
+from nbtrain.data import legacy, limits
 from nbtrain.data.findings import Findings
 from nbtrain.data.sources import DATA_SUFFIXES, Source, suffix_of, to_source
 from nbtrain.training.context import Context
+from nbtrain.training.results import began_with_legacy_reading
 
 if TYPE_CHECKING:
     import numpy as np
@@ -45,7 +47,8 @@ class Stage:
 
     def train(self, options: Any, context: Context) -> Metrics:
         module, name = self.function.split(":")
-        metrics: Metrics = getattr(import_module(module), name)(options, context)
+        with legacy.reading(context.report.warning) if began_with_legacy_reading(context) else nullcontext():
+            metrics: Metrics = getattr(import_module(module), name)(options, context)
         return metrics
 
 

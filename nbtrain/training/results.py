@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from nbtrain.core.files import link_file, link_folder, read_json, write_json
+from nbtrain.core.files import link_file, link_folder, write_json
 from nbtrain.data import snapshots
 from nbtrain.training.checkpoints import Checkpoint
 from nbtrain.training.context import Context
@@ -12,20 +12,21 @@ from nbtrain.training.context import Context
 PREDICTIONS = "predictions.parquet"
 EVAL_ROWS = "eval_rows.parquet"
 SIZES = "sizes.json"
-READ_DIFFERENTLY = (
-    "This run began under an nbtrain that read its data differently, so it goes on with other rows and may have "
-    "trained on some that it now evaluates. Run its line with --fresh for a clean result."
-)
+_READING = "reading.json"
+"""Beside the sizes, unless the stage read its data as nbtrain 0.1.0 did."""
+
+
+def began_with_legacy_reading(context: Context) -> bool:
+    stages = (path.parent for path in context.folder.parent.glob(f"*/{SIZES}"))
+    return any(not (stage / _READING).exists() for stage in stages)
 
 
 def record_split(context: Context, train_rows: int, held: pd.DataFrame, eval_rows: int | None = None) -> dict[str, int]:
     """Keep the user's own evaluation rows, in the order that views number them. Returns the sizes as metrics."""
     sizes = {"train_rows": train_rows, "eval_rows": eval_rows or len(held)}
     if context.is_main:
-        if context.checkpoints.last() and (context.folder / SIZES).exists():
-            before = snapshots.load(context.folder / EVAL_ROWS).index
-            if read_json(context.folder / SIZES) != sizes or list(map(str, before)) != list(map(str, held.index)):
-                context.report.warning(READ_DIFFERENTLY)
+        if not began_with_legacy_reading(context):
+            write_json(context.folder / _READING, {"version": 2})
         snapshots.save(held, context.folder / EVAL_ROWS)
         write_json(context.folder / SIZES, sizes)
     return sizes

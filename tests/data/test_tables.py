@@ -156,15 +156,19 @@ def test_types_are_decided_by_the_whole_column():
         ("a.csv.gz", gzip.compress(b"a,b\n" * 9999)[:-20], "damaged gzip"),
         ("a.parquet", "not parquet", "not a readable Parquet"),
         ("a.xlsx", "not a zip", "not a readable xlsx"),
-        ("a.csv", "text,label\n" + "très été à côté,1\n" * 3, None),
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_a_broken_file_names_the_place(name, content, message):
-    if message is None:
-        content, message = content.encode() + b"bad \xff byte,0\n", "line 5: this is not utf-8"
     with pytest.raises(InputError, match=message):
         read(write(name, content))
+
+
+def test_a_byte_of_another_encoding_is_placed():
+    write("a.csv", ("text,label\n" + "très été à côté,1\n" * 3).encode() + b"bad \xff byte,0\n")
+    with pytest.raises(InputError, match="line 5: this is not utf-8"):
+        read("a.csv", encoding="utf-8")
+    assert "--encoding overrides" in read("a.csv").notes[0]
 
 
 def test_folders_and_globs():

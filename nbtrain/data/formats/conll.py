@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError
+from nbtrain.data import legacy
 from nbtrain.data.encodings import open_text
 from nbtrain.data.formats.reading import Reading
 
@@ -20,10 +21,10 @@ Sentence = list[list[str]]
 def is_conll(path: Path, encoding: str | None) -> bool:
     sentences = _head(path, encoding)
     if not (columns := _tag_columns(sentences)):
-        return False
+        return _has_bare_tags(sentences) and not legacy.keeps(f"{path.name} as a table")
     first, rows = sentences[0][0], [row for sentence in sentences for row in sentence]
     is_table = len(sentences) == 1 and not _holds_tag(first, columns[-1])  # One block under a header.
-    return not is_table and any(row[column] == "O" for row in rows for column in columns if len(row) > -column)
+    return not is_table and any(row[column] == "O" for row in rows for column in columns if len(row) >= -column)
 
 
 def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
@@ -32,7 +33,10 @@ def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
         return
     width = len(head[0][0])
     tag = _entity_column(head)
-    token = next((column for column in range(width + tag) if not _is_numbering(head, column)), 0)
+    words = (column for column in range(width) if column != width + tag and not _is_numbering(head, column))
+    token = next(words, 0)
+    if (token, tag) != (0, -1) and legacy.keeps("the first column as the tokens and the last as the tags"):
+        token, tag = 0, -1
     asked = {
         name.strip().lower(): int(match[1]) - 1
         for name in reading.known_columns
@@ -41,12 +45,12 @@ def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
     others = [column for column in range(width) if column not in (token, width + tag, *asked.values())]
     reading.declared.skipped |= dict.fromkeys(f"column{column + 1}" for column in others)
     reading.declared.roles |= {"task": "ner", "text": "tokens", "label": "tags"}
-    if width > 2:
+    if width > 2 or token:
         reading.declared.note(
             f"{path.name}: the tokens are column {token + 1} and the tags column {width + tag + 1}. "
             f"To read others, give --text columnN or --label columnN, with N from 1 to {width}."
         )
-    needed = max(token - tag, *asked.values(), 1)
+    needed = max(token - tag if token < width + tag else width - 1, *asked.values(), 1)
     with open_text(path, reading.hints.encoding, newline=None) as file:
         for first_line, rows in _sentences(file):
             for number, row in enumerate(rows, first_line):
@@ -83,21 +87,31 @@ def _head(path: Path, encoding: str | None) -> list[Sentence]:
 
 
 def _holds_tag(row: list[str], column: int) -> bool:
-    return len(row) > -column and bool(_TAG.fullmatch(row[column].strip()))
+    return len(row) >= max(-column, 2) and bool(_TAG.fullmatch(row[column].strip()))
 
 
 def _tag_columns(sentences: list[Sentence]) -> list[int]:
     """Counted from the right, since a token may hold a space."""
     rows = [row for sentence in sentences for row in sentence]
-    columns = range(1 - min(len(rows[0]), 20), 0) if rows else ()
+    columns = range(-min(len(rows[0]), 20), 0) if rows else ()
     return [column for column in columns if sum(_holds_tag(row, column) for row in rows) >= 0.9 * len(rows)]
+
+
+def _has_bare_tags(sentences: list[Sentence]) -> bool:
+    """Tags such as NOUN or PER show in the layout: even blocks of single words, with few names in the last column."""
+    rows = [row for sentence in sentences for row in sentence]
+    if len(sentences) < 3 or len(rows) < 2 * len(sentences):
+        return False
+    fitting = [row for row in rows if 1 < len(row) == len(rows[0]) and " " not in row[0] and row[-1] == row[-1].upper()]
+    tags = {row[-1] for row in fitting}
+    return len(fitting) > 0.95 * len(rows) and 1 < sum(map(str.isupper, tags)) <= len(tags) < min(len(rows) / 2, 100)
 
 
 def _entity_column(sentences: list[Sentence]) -> int:
     """The last column of tags that holds neither phrases nor entities nested in those of the column before."""
     rows = [row for sentence in sentences for row in sentence]
     tagged = {
-        column: {number: row[column] for number, row in enumerate(rows) if len(row) > -column and row[column] != "O"}
+        column: {number: row[column] for number, row in enumerate(rows) if len(row) >= -column and row[column] != "O"}
         for column in _tag_columns(sentences)
     }
     columns = [

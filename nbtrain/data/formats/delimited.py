@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.csv as arrow_csv
 
 from nbtrain.core.errors import InputError, counted
+from nbtrain.data import legacy
 from nbtrain.data.encodings import open_text
 from nbtrain.data.formats.header import has_header, table_start
 from nbtrain.data.formats.reading import Reading
@@ -261,7 +262,7 @@ def _is_quoted(head: str, separator: str, whole: bool) -> bool:
         return not whole and "end of data" in str(error) and parsed >= len(plain) - 1
     if count < len(plain) or not width or separator != "\t":
         return True
-    return parsed >= len(plain) and _is_work_of_a_writer(head)
+    return parsed >= len(plain) and (_is_work_of_a_writer(head) or legacy.keeps("quotation marks as quoting"))
 
 
 def _is_work_of_a_writer(head: str) -> bool:

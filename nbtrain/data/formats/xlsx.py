@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError, counted
+from nbtrain.data import legacy
 from nbtrain.data.encodings import open_bytes
 from nbtrain.data.formats.header import has_header, table_start
 from nbtrain.data.formats.reading import Reading
@@ -58,6 +59,8 @@ def _open(path: Path) -> Any:
 def _fill_merged_cells(sheet: Any) -> int:
     """Downwards only, so that a title across the table stays one cell."""
     tall = [cells for cells in sheet.merged_cells.ranges if cells.max_row > cells.min_row]
+    if tall and legacy.keeps("a merged cell's value for its first row alone"):
+        return 0
     for cells in tall:
         sheet.unmerge_cells(cells.coord)
         for row in range(cells.min_row + 1, cells.max_row + 1):

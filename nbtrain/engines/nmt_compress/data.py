@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, counted
+from nbtrain.data import legacy
 from nbtrain.data.findings import EXAMPLES, Example, Findings, count_rows, warn_of_leak
 from nbtrain.data.limits import SENTENCE_CHARACTERS
 from nbtrain.data.parallel import Pairs, read_pairs
@@ -14,7 +15,7 @@ from nbtrain.data.splits import default_fraction, hold_out, sample_positions
 from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import find_column
 from nbtrain.data.tables.marks import marked_rows, without
-from nbtrain.data.values import as_texts, is_missing
+from nbtrain.data.values import as_texts, is_blank
 from nbtrain.engines.nmt_compress.alignment import look_for_misalignment
 from nbtrain.engines.nmt_compress.options import NmtOptions
 
@@ -25,14 +26,12 @@ class Split:
 
     train: pd.DataFrame
     eval: pd.DataFrame
-    first: pd.DataFrame
-    """The first usable pairs, to show."""
 
 
 def tidy(column: pd.Series) -> list[str]:
     """Any run of white space becomes one space, and a missing value becomes empty."""
     return [
-        "" if gone else " ".join(text.split()) for text, gone in zip(as_texts(column), is_missing(column), strict=True)
+        "" if gone else " ".join(text.split()) for text, gone in zip(as_texts(column), is_blank(column), strict=True)
     ]
 
 
@@ -47,6 +46,8 @@ def clean_pairs(source: Source, src: str | None, tgt: str | None, hints: ReadHin
         [[isinstance(cell, str) and len(cell) > SENTENCE_CHARACTERS for cell in pairs.frame[name]] for name in names],
         axis=0,
     )
+    if overlong.any() and legacy.keeps("texts of any length as sentences"):
+        overlong[:] = False
     frame = pairs.frame.assign(**{name: tidy(pairs.frame[name].mask(overlong)) for name in names})
     reasons = marked_rows(pairs.frame, names) | {
         f"with a side of over {SENTENCE_CHARACTERS:,} characters": overlong,
@@ -65,13 +66,14 @@ def unused_of(pairs: Pairs, options: NmtOptions) -> list[str]:
     return [name for name in pairs.unused if name.casefold() != (options.split_column or "").casefold()]
 
 
-def examples(first: pd.DataFrame, prefix: str) -> list[Example]:
-    """Nothing is truncated: a pair that is too long is left out whole."""
-    src, tgt = first.columns[:2]
+def examples(pairs: pd.DataFrame, options: NmtOptions) -> list[Example]:
+    """Nothing is truncated: a pair that is too long is left out whole, and each word is at least a piece."""
+    src, tgt = pairs.columns[:2]
     return [
-        [(f"{src}: {prefix}{source} → {tgt}: ", False), (target, True)]
-        for source, target in zip(*sides(first), strict=True)
-    ]
+        [(f"{src}: {options.prefix or ''}{source} → {tgt}: ", False), (target, True)]
+        for source, target in zip(*sides(pairs[:100]), strict=True)
+        if max(source.count(" "), target.count(" ")) < options.max_length
+    ][:EXAMPLES]
 
 
 def prepare(options: NmtOptions, findings: Findings) -> Split:
@@ -80,16 +82,16 @@ def prepare(options: NmtOptions, findings: Findings) -> Split:
 
     pairs = clean_pairs(options.data, options.src, options.tgt, options.read_hints, findings)
     findings.add_unused(unused_of(pairs, options))
-    findings.marked = examples(first := pairs.frame[:EXAMPLES], options.prefix or "")
+    findings.marked = examples(pairs.frame, options)
     look_for_misalignment(pairs.frame, options.data.name, findings)
     frame = pairs.frame.iloc[sample_positions(len(pairs.frame), options.limit, options.seed)]
     if isinstance(options.eval, Source):
-        split = Split(frame, read(options.eval), first)
+        split = Split(frame, read(options.eval))
         seen = split.eval.iloc[:, 0].isin(frame.iloc[:, 0]).to_numpy()
         warn_of_leak(findings, split.eval.index[seen], len(seen))
     else:
         held = _held(frame, options)
-        split = Split(frame[~held], frame[held], first)
+        split = Split(frame[~held], frame[held])
     if options.test:
         test = read(options.test)
         warn_of_leak(findings, test.index[test.iloc[:, 0].isin(frame.iloc[:, 0]).to_numpy()], len(test), "test")

@@ -40,7 +40,7 @@ class Rlhf(Engine):
         require_room(options)
         records = splits.read(options.data, options, findings, thorough=thorough)
         chosen: dict[str, Any] = {
-            "stages": options.stages or _possible_stages(options, records, findings.unused),
+            "stages": options.stages or _possible_stages(options, records, findings),
             "model": options.model or _DEFAULT_MODEL,
         }
         findings.choices += [
@@ -97,13 +97,15 @@ class Rlhf(Engine):
         return folders if "actor" in folders or "sft" not in variants else {"actor": "sft", **folders}
 
 
-def _possible_stages(options: RlhfOptions, records: list[Record], unused: list[str]) -> list[str]:
+def _possible_stages(options: RlhfOptions, records: list[Record], findings: Findings) -> list[str]:
     has_replies = bool(options.sft_data or splits.usable(records, "sft"))
     if options.reward:
         return ["sft", "ppo"] if has_replies else ["ppo"]
     if options.rm_data or splits.usable(records, "rm"):
         return ["sft", "rm", "ppo"] if has_replies else ["rm", "ppo"]
-    if not has_replies and unused:
+    if not has_replies and findings.warnings:
+        raise InputError(f"{' '.join(findings.warnings)} For prompts alone, PPO needs --reward.")
+    if not has_replies and (unused := findings.unused):
         raise InputError(
             f"No replies were recognised in {options.data.name}. If they are in {listing(unused, 20)}, name them with "
             "--chosen and perhaps --rejected. For prompts alone, PPO needs --reward: a classifier, or a function "

@@ -12,7 +12,7 @@ from nbtrain.data.findings import Findings, count_rows
 from nbtrain.data.images import Picture
 from nbtrain.data.limits import SENTENCE_CHARACTERS
 from nbtrain.data.tables.marks import marked_rows, without
-from nbtrain.data.values import as_texts, is_missing
+from nbtrain.data.values import as_texts, is_blank
 from nbtrain.engines.caption.data.words import split_words
 
 
@@ -20,15 +20,16 @@ def gather(located: pd.DataFrame, folder: str | None, name: str, findings: Findi
     """A row for each image, under the index of its first caption: `image` (a whole path, or bytes) and `captions`."""
     texts = [
         "" if gone else text[:SENTENCE_CHARACTERS]
-        for text, gone in zip(as_texts(located["caption"]), is_missing(located["caption"]), strict=True)
+        for text, gone in zip(as_texts(located["caption"]), is_blank(located["caption"]), strict=True)
     ]
     empty = np.array([not split_words(text) for text in texts])
     missing = (located["bytes"] < 0).to_numpy()
     reasons = {"with no image": missing} | marked_rows(located, ["caption"]) | {"with no words": empty}
-    count_rows(findings, name, len(located), without(located, reasons)[1])
+    usable, dropped = without(located, reasons)
+    count_rows(findings, name, len(located), dropped)
     if len(lost := located["image"][missing].dropna().unique()):
         findings.notes.append(f"{name}: {counted(len(lost), 'image')} not found in {folder}: {listing(lost, 20)}.")
-    kept = located.assign(caption=texts)[~empty & ~missing]
+    kept = located.assign(caption=texts)[usable]
     if kept.empty:
         raise InputError(f"{name} has no image with a caption. Check --image and --text.")
     numbers = pd.factorize(kept["image"].to_numpy())[0]

@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from nbtrain.core.errors import InputError, listing
+from nbtrain.data import legacy
 from nbtrain.data.formats import label_studio
 from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import holds_prose, match_column, quoted, spread
@@ -41,7 +42,8 @@ def in_shape(table: Table, task: str | None, text: list[str] | None, label: str 
             return _from_word_rows(table, words, tags[-1])
     if task != "ner":
         single = {name: values for name in candidates if (values := _single_labels(frame[name])) is not None}
-        table = dataclasses.replace(table, frame=frame.assign(**single))
+        if single and not legacy.keeps("a list of one label as text"):
+            table = dataclasses.replace(table, frame=frame.assign(**single))
     return table
 
 
@@ -52,7 +54,7 @@ def labels_in(cell: Any) -> list[Any] | None:
             cell = json.loads(cell)
     if isinstance(cell, Mapping):
         cell = cell.get("choices")
-    elif isinstance(cell, str) and cell.startswith(("['", '["', "[]")):
+    elif isinstance(cell, str) and cell.startswith("["):
         cell = parse_list(cell)
     return list(cell) if is_several(cell) and not is_nested(cell) else None
 

@@ -4,6 +4,7 @@ import dataclasses
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import pandas as pd
 from nbtrain.core.errors import InputError, listing
 from nbtrain.core.files import read_json
 from nbtrain.data.features import NO_TAG
+from nbtrain.data.sources import suffix_of
 from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import (
     column_names,
@@ -35,6 +37,10 @@ MOST_INTEGER_CLASSES = 20
 _LABEL_NAMES = ("label", "labels", "target", "class", "y", "category", "sentiment", "score", "rating", "stars")
 _CLASS_ID = re.compile(r"(?i)(label|class|category|intent|topic|target|sentiment|emotion|type)[\W_]*(id|idx|index)")
 _LABELS = re.compile(r"(?i)label|class|categor|cats|sentiment|annotation|intent|entit")
+_METADATA = re.compile(r"(?i)source|url|split|subset|date|timestamp|file(_?name)?|path|licen[cs]e")
+_REPLY_NAMES = ("completion", "response", "output", "chosen")
+_LABELLED_FORMATS = (".arff", ".xml", ".yaml", ".yml", ".vw")
+_LINE_LABELS = (r"^([+-]?\d\d?|[A-Z]+:[a-z]+)\s", r"(?:\s([+-]?\d\d?)|[.\s](@[a-z]+))\s*$")
 _TAG_NAMES = ("ner_tags", "tags", "ner", "labels", "label")
 
 
@@ -78,6 +84,8 @@ def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list
         _label_column(table, [], required=True)
     if not task and label and (label in table.declared.classes or _CLASS_ID.fullmatch(label)):
         task = "classify"
+    if not task and not label and not options.text and frame.shape[1] == 1:
+        _refuse_labelled_lines(table, options)
     task = task or (_task_of_labels(frame[label]) if label else _corpus_task(options))
     for name in text:
         as_texts(spread(frame[name]))  # Refuses objects.
@@ -106,6 +114,21 @@ def _refuse_dialogues(table: Table, text: list[str] | None) -> None:
                 f"{table.name} holds dialogues in {quoted(name)}. To train on their replies through the model's chat "
                 f"template, use: %rlhf {quoted(table.name) if ' ' not in table.name else 'DATA'} --stages sft"
             )
+
+
+def _refuse_labelled_lines(table: Table, options: FinetuneOptions) -> None:
+    """Text in which labels lie unread would otherwise train a language model."""
+    advice = "Save it as CSV or JSON Lines with a text and a label, or add --task lm to learn it as running text."
+    for path in options.data.paths:
+        if (suffix := suffix_of(path)) in _LABELLED_FORMATS:
+            raise InputError(f"{path.name} is {suffix[1:].upper()}, whose fields nbtrain does not read. {advice}")
+    lines = [line[:200] + line[200:][-200:] for line in printed(spread(table.frame.iloc[:, 0]))]
+    for pattern, place in zip(_LINE_LABELS, ("begin", "end"), strict=True):
+        found = [match[match.lastindex or 0] for line in lines if (match := re.search(pattern, line))]
+        is_counting = sum(a.isdigit() and b == str(int(a) + 1) for a, b in pairwise(found)) > 0.8 * len(found)
+        if len(found) > 0.95 * len(lines) and 1 < len(set(found)) < len(lines) / 3 and not is_counting:
+            labels = listing(sorted(set(found)))
+            raise InputError(f"The lines of {table.name} {place} with what look like labels ({labels}). {advice}")
 
 
 def _named(columns: list[str], names: tuple[str, ...]) -> list[str]:
@@ -162,7 +185,7 @@ def _label_column(table: Table, columns: list[str], *, required: bool, others: S
     if len(named) == 1 or (named and named[0].casefold() in _LABEL_NAMES[:3]):
         return named[0]
     for found in (declared, candidates):
-        if len(found) == 1:
+        if len(found) == 1 and (required or not _METADATA.fullmatch(found[0])):
             return found[0]
     # Objects beside a text are a corpus's metadata, unless they are named as labels are.
     doubtful = [
@@ -173,10 +196,12 @@ def _label_column(table: Table, columns: list[str], *, required: bool, others: S
     if not doubtful and not others and not required:
         return None
     inner = [field for name in nested for field in fields_of(frame[name].iloc[:100]) if _LABELS.search(field)]
+    readings = list(dict.fromkeys([*named, *candidates, *inner] or [*doubtful, *others] or ["COLUMN"]))
+    replies = " To learn to write its replies, use %rlhf." if _named(list(frame.columns), _REPLY_NAMES) else ""
     raise InputError(
         f"Which column of {table.name} is the label? Say so, "
-        f"as in --label {quoted([*named, *candidates, *inner, *doubtful, *others, 'COLUMN'][0])}, "
-        f"or train a language model with --task lm. Its columns: {listing(column_names(table), 20)}."
+        f"as in {' or '.join(f'--label {quoted(name)}' for name in readings[:5])}, "
+        f"or train a language model with --task lm.{replies} Its columns: {listing(column_names(table), 20)}."
     )
 
 

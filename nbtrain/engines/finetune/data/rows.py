@@ -9,7 +9,7 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.core.text import shortened
-from nbtrain.data import limits
+from nbtrain.data import legacy, limits
 from nbtrain.data.corpus import corpus_hints
 from nbtrain.data.findings import EXAMPLES, Findings, count_rows, warn_of_leak
 from nbtrain.data.formats.class_folders import files_of_classes
@@ -22,12 +22,12 @@ from nbtrain.data.tables.fields import unused_fields
 from nbtrain.data.tables.marks import VERDICT, has_verdicts, marked_rows, without
 from nbtrain.data.values import (
     as_texts,
+    is_blank,
     is_list,
     is_missing,
     is_nested,
     leaves,
     list_separator,
-    parse_list,
     printed,
     typed,
 )
@@ -91,7 +91,8 @@ def read_labelled(
     assert spec.label
     wanted = [*spec.text, spec.label]
     table = read_head(source, _with_folders(source, hints, sure=True), known_columns=wanted, thorough=thorough)
-    table = in_shape(table, spec.task, spec.text, spec.label)
+    if not any(labels_in(name) is not None for name in spec.classes):  # An earlier release learned "['a']" as a class.
+        table = in_shape(table, spec.task, spec.text, spec.label)
     table = align_table(table, wanted, spec.columns, spec.label, from_file=source.frame is None)
     return usable_rows(table, spec, findings)
 
@@ -102,10 +103,12 @@ def usable_rows(table: Table, spec: Spec, findings: Findings) -> pd.DataFrame:
     labels = frame[spec.label]
     findings.notes += table.notes
     reasons = marked_rows(table.as_written(used), used) | {
-        "with no text": np.any([is_missing(frame[name]) for name in spec.text], axis=0),
-        "with no label": is_missing(typed(labels) if spec.task == "regress" else labels),
-        "labelled -1, which marks a row that has no label": _unlabelled(labels, spec),
+        "with no text": np.any([is_blank(frame[name]) for name in spec.text], axis=0),
+        "with no label": is_blank(typed(labels) if spec.task == "regress" else labels),
     }
+    for mark in ("-1", "-"):
+        if (rows := _unlabelled(labels, spec, mark)).any() and not legacy.keeps(f"{mark} as a label"):
+            reasons[f"labelled {mark}, which marks a row that has no label"] = rows
     kept, dropped = without(frame, reasons)
     count_rows(findings, table.name, len(frame), dropped)
     frame = frame[kept]
@@ -127,25 +130,27 @@ def usable_rows(table: Table, spec: Spec, findings: Findings) -> pd.DataFrame:
     return frame
 
 
-def _unlabelled(labels: pd.Series, spec: Spec) -> np.ndarray:
-    """-1 is a class beside 0 and 1, or beside other negative numbers. Beside 2 or a name, it is the hub's mark."""
-    if spec.task == "ner":
+def _unlabelled(labels: pd.Series, spec: Spec, mark: str) -> np.ndarray:
+    """The hub writes -1 for no label, and SNLI a dash. They are classes beside only 0 and 1, or other signed labels."""
+    if spec.task == "ner" and mark == "-1":
         return np.array([is_list(tags) and {str(tag) for tag in tags} <= set(UNTAGGED) for tags in labels], bool)
-    if spec.task != "classify":
+    if spec.task != "classify" or not any(label_key(value) == mark for value in set(printed(labels))):
         return np.zeros(len(labels), dtype=bool)
     codes, values = pd.factorize(pd.Series(printed(labels)).where(~is_missing(labels)))
     keys = [label_key(value) for value in values]
     if spec.classes:
-        is_class = "-1" in map(label_key, spec.classes)
+        is_class = mark in map(label_key, spec.classes)
     else:
-        others = set(keys) - {"-1", "0", "1", "+1"}
-        is_class = not others or any(key.startswith("-") for key in others)
-    return np.array([key == "-1" and not is_class for key in keys] + [False])[codes]
+        others = set(keys) - {mark, "0", "1", "+1"}
+        is_class = not others or any(key.startswith(("-", "+")) for key in others)
+    return np.array([key == mark and not is_class for key in keys] + [False])[codes]
 
 
 def _check_single(labels: pd.Series, source: str) -> None:
     for index, cell in (labels if labels.dtype == object else labels.drop_duplicates()).items():
-        if labels_in(cell) is not None or (isinstance(cell, str) and len(parse_list(cell) or ()) > 1):
+        if (several := labels_in(cell)) is not None and not (isinstance(cell, str) and len(several) < 2):
+            if isinstance(cell, str) and legacy.keeps("several labels in a cell as one class"):
+                return
             raise InputError(
                 f"{source}: {quoted(str(labels.name))} holds several labels in a row, as {_most_labels(labels)}. "
                 "A classifier takes one. Keep one in each row or, for a tag on each word, use --task ner."
@@ -210,7 +215,7 @@ def prepare(options: FinetuneOptions, table: Table, findings: Findings, *, thoro
     first, held = rows[:EXAMPLES], None
     if spec.task == "classify":
         classes = Labels.of(rows[spec.label])
-        if len(classes) > limits.CLASSES:
+        if len(classes) > limits.CLASSES and not legacy.keeps("any number of classes"):
             raise InputError(
                 f"{spec.label} has {len(classes):,} different labels, and a classifier takes up to {limits.CLASSES:,}. "
                 "Check --label, keep the commonest classes, or use --task regress for numbers."

@@ -23,6 +23,7 @@ from nbtrain.engines.rlhf.data.turns import (
     as_json,
     as_reply,
     is_given,
+    trimmed,
     with_tools,
 )
 
@@ -131,7 +132,7 @@ def _replies(
                 whole = []  # The reply merely looks like a dialogue.
             if not whole:
                 is_empty_list = shape.has_json_replies and is_list(value) and not len(value)
-                replies.append(as_json([]) if is_empty_list else reader.text(value, name).strip())
+                replies.append(as_json([]) if is_empty_list else trimmed(reader.text(value, name)))
                 continue
             if prompt and not any(turn["role"] == "user" for turn in whole[:-1]):
                 whole = [*prompt, *whole[:-1], whole[-1] | {"role": "assistant"}]
@@ -169,7 +170,7 @@ def _scored(value: Any, name: str, reader: TurnReader) -> dict[str, float]:
             number = float(item[score])
         except (TypeError, ValueError):
             raise Unusable(f"with a {score} that is not a number") from None
-        if reply := reader.text(item[text], f"{name}.{text}").strip():
+        if reply := trimmed(reader.text(item[text], f"{name}.{text}")):
             scores[reply] = -number if score == "rank" else number
     return dict(sorted(scores.items(), key=lambda both: -both[1]))
 

@@ -76,7 +76,7 @@ def recognise(table: Table, given: Shape) -> Shape:
     return replace(
         shape,
         label=label or next((name for name in present(*_LABEL_COLUMNS) if _holds_verdicts(others[name])), None),
-        system=first("system", "system_prompt", "system_message"),
+        system=first("system", "system_prompt", "system_message", "system_instruction", "systemInstruction"),
         history=first("history"),
         tools=first("tools", "functions"),
         context=present("input", "context"),

@@ -3,14 +3,17 @@
 import dataclasses
 import json
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, counted
 from nbtrain.core.files import write_bytes
+from nbtrain.data import legacy
 from nbtrain.data.findings import Findings, count_rows
 from nbtrain.data.limits import SENTENCE_CHARACTERS
 from nbtrain.data.sources import Source
@@ -22,11 +25,12 @@ from nbtrain.data.tables.marks import VERDICT, has_verdicts
 from nbtrain.engines.rlhf.data.records import Record, read_records
 from nbtrain.engines.rlhf.data.shapes import Shape, possible_labels, recognise
 from nbtrain.engines.rlhf.data.turns import Markers, Reply, tools_of
-from nbtrain.engines.rlhf.options import RlhfOptions
+from nbtrain.engines.rlhf.options import RlhfOptions, stage_of_option
 
 Filter = Callable[[list[Record]], tuple[list[Record], dict[str, pd.Index]]]
 """Keeps the records that fit a model, and gives the others' index by reason."""
 
+FILES = ("train.jsonl", "eval.jsonl")
 _MOST_HELD_OUT = 300
 _NEEDS = {
     "sft": "replies to learn from",
@@ -77,6 +81,8 @@ def _describe(table: Table, shape: Shape, keep: list[str], records: list[Record]
             findings.warnings.append(
                 f"Every reply is learned, whatever {name} says. If it marks the good ones, add --label {quoted(name)}."
             )
+    if shape.label and records and not any(record.reply or record.pairs for record in records):
+        findings.warnings.append(f"{table.name}: {shape.label} marks every reply as bad, so none is learned.")
     if masked := sum(turn.get("weight") == 0 for record in records for turn in record.prompt):
         findings.notes.append(f"{table.name}: {counted(masked, 'turn')} with weight 0 stay as context, with no loss.")
 
@@ -213,9 +219,30 @@ def _share(records: list[Record], options: RlhfOptions) -> dict[str, list[Record
     }
 
 
+def of_stage(options: RlhfOptions, stage: str, folder: Path, findings: Findings, fits: Filter) -> Splits:
+    """`folder` is the stage's own, where its split was saved if it has begun before."""
+    # Data for other stages is theirs to read, so that changing it leaves this stage's result alone.
+    others: dict[str, Any] = {
+        name: None for name in vars(options) if name.endswith("_data") and stage_of_option(name) != stage
+    }
+    options = dataclasses.replace(options, **others)
+    is_legacy = legacy.is_on() and all((folder / name).exists() for name in FILES)
+    saved = [list(map(json.loads, (folder / name).read_bytes().splitlines())) for name in FILES if is_legacy]
+    with suppress(InputError) if is_legacy else nullcontext():
+        parts = split(options, read(options.data, options, findings, fits), findings, fits, only=stage)
+        if not is_legacy or saved == [_as_rows(side[stage], stage) for side in (parts.train, parts.held)]:
+            return parts
+    legacy.keeps("these dialogues otherwise")
+    vars(findings).update(vars(Findings()))  # They are about the other reading.
+    return Splits(*({stage: [_from_row(*numbered) for numbered in enumerate(rows)]} for rows in saved))
+
+
 def write(records: list[Record], stage: str, path: Path) -> None:
     """As JSON Lines that --sft-data and its kin read back."""
+    write_bytes(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in _as_rows(records, stage)).encode())
 
+
+def _as_rows(records: list[Record], stage: str) -> list[dict[str, object]]:
     def saved(reply: str | None) -> object:
         return [reply.turn] if isinstance(reply, Reply) else reply
 
@@ -228,4 +255,9 @@ def write(records: list[Record], stage: str, path: Path) -> None:
             rows += [{**prompt, "chosen": saved(better), "rejected": saved(worse)} for better, worse in record.pairs]
         else:
             rows.append({**prompt, "chosen": saved(record.reply)} if stage == "sft" else prompt)
-    write_bytes(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
+    return rows
+
+
+def _from_row(number: int, row: dict[str, Any]) -> Record:
+    prompt = [{"role": "user", "content": row["prompt"]}] if isinstance(row["prompt"], str) else row["prompt"]
+    return Record(number, prompt, row.get("chosen"), [(row["chosen"], row["rejected"])] if "rejected" in row else [])

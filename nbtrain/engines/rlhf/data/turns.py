@@ -29,7 +29,9 @@ _KNOWN_MARKERS = (
 )
 _ROLES = {
     **dict.fromkeys(("human", "user", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "assistant", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(
+        ("gpt", "assistant", "chatgpt", "chatbot", "bot", "model", "function_call", "tool_call"), "assistant"
+    ),
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
 }
@@ -38,6 +40,8 @@ _CALL_KEYS, _WEIGHT_KEYS = ("tool_calls", "function_call"), ("weight", "loss_wei
 _TOOL_RESULT_KEYS = ("tool_call_id", "name")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _PRIVATE_PARTS = ("reasoning", "thinking", "redacted_thinking")
+_CALL_PARTS, _RESULT_PARTS = ("tool_use", "tool_call", "functionCall"), ("tool_result", "functionResponse")
+_INDENTED = re.compile(r"\s*?^(?=(\t| {4})[ \t]*\S)", re.MULTILINE)
 _MEDIA = re.compile("image|audio|video|file|document|inline_?data", re.IGNORECASE)
 
 
@@ -114,7 +118,7 @@ class TurnReader:
         text, called, results = (
             self._parts(content, inside) if are_parts(content) else (self.text(content, inside), [], [])
         )
-        turn: Turn = {"role": role, "content": text.strip()}
+        turn: Turn = {"role": role, "content": trimmed(text) if role == "assistant" else text.strip()}
         if called := called + _calls(calls):
             turn["tool_calls"] = called
         if role == "tool":
@@ -139,13 +143,20 @@ class TurnReader:
                 self.leave(part, ("type", key), path)
             elif kind in _PRIVATE_PARTS:
                 self.notes[f"Left out the {kind} parts of messages."] = self.unused[f"{path}.{kind}"] = None
-            elif kind in ("tool_use", "tool_call"):
-                calls += _calls(part)
-            elif kind == "tool_result":
-                results.append({"role": "tool", "content": self.text(part.get("content"), path).strip()})
+            elif kind in _CALL_PARTS:
+                calls += _calls(part.get(kind) or part)
+            elif kind in _RESULT_PARTS:
+                result = part[kind].get("response") if part.get(kind) else part.get("content")
+                results.append({"role": "tool", "content": self.text(result, path).strip()})
             else:
                 raise Unusable(f"with a part of the type {kind!r}")
         return "\n".join(texts), calls, results
+
+
+def trimmed(reply: str) -> str:
+    """Without the white space around it, except for the indentation of code."""
+    indented = _INDENTED.match(reply)
+    return reply[indented.end() :].rstrip() if indented else reply.strip()
 
 
 def is_given(value: Any) -> bool:
@@ -162,7 +173,7 @@ def are_messages(value: Any) -> bool:
 
 
 def are_parts(value: Any) -> bool:
-    known = (*_TEXT_PARTS, *_PRIVATE_PARTS, "tool_use", "tool_call", "tool_result")
+    known = (*_TEXT_PARTS, *_PRIVATE_PARTS, *_CALL_PARTS, *_RESULT_PARTS)
     if not is_list(value) or not all(isinstance(item, Mapping | str) for item in value):
         return False
     kinds = [_kind_of(item) for item in value if isinstance(item, Mapping)]

@@ -38,6 +38,8 @@ def slots_of(column: pd.Series, *, is_libfm: bool, forced: str | None) -> list[S
         return [*([slot("libfm")] if has_others else []), *numbers]
     if pd.api.types.infer_dtype(sample) in ("datetime64", "timedelta64") and forced != "category":
         return [slot("duration") if column.dtype.kind == "m" else slot("date", str(getattr(column.dtype, "tz", "UTC")))]
+    if pd.api.types.infer_dtype(sample) == "string" and not sample.str.contains(r"[\[|#;^, ]").any():
+        return [slot("text")]  # The usual case, and the tests below take time.
     if any(isinstance(cell, Mapping) for cell in sample):
         return [slot("field", path.removeprefix(f"{name}."), path) for path in fields_of(sample) if path != name]
     if any(map(is_nested, sample)):

@@ -62,18 +62,20 @@ def find_label(table: Table, options: WideDeepOptions, findings: Findings) -> st
     if options.label:
         return find_column(table, options.label, "--label")
     frame = table.frame
+    if len(named := [name for name in frame.columns if name.casefold() in _LABEL_NAMES]) == 1:
+        return named[0]
     values = {name: _label_keys(column) for name, column in frame.items()}
     binary = [name for name in frame.columns if len(values[name]) == 2]
-    named = [name for name in frame.columns if name.casefold() in _LABEL_NAMES]
     ratings = [name for name in frame.columns if _RATING_NAME.search(name) and len(values[name]) > 2]
     at_an_end = [name for name in binary if name in (frame.columns[0], frame.columns[-1])]
     outcomes = [name for name in binary if _OUTCOME_NAME.search(name)]
-    if len(named) == 1 or len(outcomes) == 1:
-        return str((named if len(named) == 1 else outcomes)[0])
+    if len(outcomes) == 1:
+        return outcomes[0]
     for candidates in (binary, at_an_end):
         if len(candidates) == 1 and not named:
             name = str(candidates[0])
-            if name.isdigit() or (not ratings and not _TRAIT_NAME.search(name) and values[name] <= _YES_OR_NO):
+            is_outcome = not ratings and not _TRAIT_NAME.search(name) and values[name] <= _YES_OR_NO
+            if is_outcome or (name.isdigit() and name in at_an_end):
                 findings.notes.append(f"No column is named as a label, so {name} was taken for its two values.")
                 return name
     lines = " or ".join(f"--label {quoted(name)}" for name in (named or outcomes or binary or ["COLUMN"])[:5])
@@ -85,7 +87,8 @@ def find_label(table: Table, options: WideDeepOptions, findings: Findings) -> st
 
 def _label_keys(column: pd.Series) -> set[str]:
     head = column.dropna().iloc[:2000]
-    return {label_key(value[:100]) for value in set(printed(head[~is_missing(head)]))}
+    distinct = list(dict.fromkeys(printed(head[~is_missing(head)])))
+    return {label_key(value[:100]) for value in distinct[:20]}
 
 
 def _needs_threshold(name: str) -> str:
