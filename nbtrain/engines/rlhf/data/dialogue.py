@@ -13,6 +13,7 @@ from typing import Any
 import jinja2
 
 from nbtrain.core.errors import InputError
+from nbtrain.data.limits import clipped
 from nbtrain.engines.rlhf.data.turns import DEFAULT_MARKERS, Markers, Turn, as_json, as_turn, tools_of, written_out
 from nbtrain.models.notes import read_notes, write_notes
 
@@ -50,6 +51,8 @@ class Dialogue:
                 "%rlhf needs a tokenizer that tracks character offsets, and this one does not. Choose another --model."
             )
         self.tokenizer, self.plain = tokenizer, plain
+        self.most_tokens = 10_000
+        """Text that lies far beyond this many tokens is never tokenised."""
         self.limits: list[int] | None = None
         """The most tokens of a prompt and of a whole dialogue that a reward model was trained on, and so reads."""
         self.markers = markers or (None if tokenizer.chat_template or plain else DEFAULT_MARKERS)
@@ -82,6 +85,7 @@ class Dialogue:
         write_notes(folder, "rlhf", {"role": role, "markers": self.markers, "plain": self.plain, "limits": self.limits})
 
     def prompt_ids(self, prompt: Sequence[Turn]) -> list[int]:
+        prompt = self._clipped(prompt)
         if self.plain:
             return list(self.tokenizer(prompt[-1]["content"], verbose=False)["input_ids"])
         return list(
@@ -90,7 +94,13 @@ class Dialogue:
 
     def encode(self, dialogues: Sequence[tuple[Sequence[Turn], str]]) -> list[Encoded]:
         """Each prompt with its reply. Trained tokens are found by character position, so pad = EOS does no harm."""
-        rendered = [self._render([*prompt, as_turn(reply)], ask=False) for prompt, reply in dialogues]
+        ends = [as_turn(reply) for _, reply in dialogues]
+        rendered = [
+            self._render(
+                [*self._clipped(prompt), end | {"content": clipped(end["content"], self.most_tokens)}], ask=False
+            )
+            for (prompt, _), end in zip(dialogues, ends, strict=True)
+        ]
         if not rendered:
             return []
         tokens = self.tokenizer(
@@ -113,6 +123,9 @@ class Dialogue:
     @property
     def stop_text(self) -> str | None:
         return self.markers[0].strip() if self.markers else None
+
+    def _clipped(self, prompt: Sequence[Turn]) -> list[Turn]:
+        return [turn | {"content": clipped(turn["content"], self.most_tokens, keep_end=True)} for turn in prompt]
 
     def _render(self, turns: Sequence[Turn], *, ask: bool) -> tuple[str, list[tuple[int, int]]]:
         """The text, and the span of each reply through its end-of-turn token. A finished dialogue ends with that

@@ -1,20 +1,19 @@
 """Records as tokens within a model's length. It needs no torch, so `--check` shows what training gets."""
 
 import dataclasses
-from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from nbtrain.data.findings import EXAMPLES, Example, Findings
-from nbtrain.data.limits import clipped
 from nbtrain.engines.examples import decoded
 from nbtrain.engines.rlhf.data import splits
 from nbtrain.engines.rlhf.data.dialogue import Dialogue, Encoded
 from nbtrain.engines.rlhf.data.preview import shown_replies
 from nbtrain.engines.rlhf.data.records import Record
-from nbtrain.engines.rlhf.data.turns import Reply, Turn, as_turn
+from nbtrain.engines.rlhf.data.turns import as_turn
 from nbtrain.engines.rlhf.options import RlhfOptions
 from nbtrain.models.notes import read_notes
 from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
@@ -22,8 +21,8 @@ from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
 
 class Encoder:
     def __init__(self, options: RlhfOptions, only_bare_prompts: bool) -> None:
-        assert options.model and options.stages
-        self._overlong, self._stages = options.overlong, options.stages
+        assert options.model
+        self._overlong = options.overlong
         tokenizer = load_tokenizer(options.tokenizer or options.model, options.trust_remote_code)
         self.limit = length_limit(load_config(options.model, options.trust_remote_code), tokenizer)
         self.most = min(options.max_length, self.limit)
@@ -32,6 +31,7 @@ class Encoder:
         markers = splits.markers_of(options) or (inherited.get("markers") and tuple(inherited["markers"]))
         plain = only_bare_prompts and not (markers or tokenizer.chat_template)
         self.dialogue = Dialogue(tokenizer, markers, plain=plain)
+        self.dialogue.most_tokens = self.most
 
     def fits(self, records: list[Record]) -> tuple[list[Record], dict[str, pd.Index]]:
         if self._overlong == "truncate":
@@ -45,10 +45,10 @@ class Encoder:
         kept = []
         for record in records:
             replies = {*filter(None, [record.reply]), *(reply for pair in record.pairs for reply in pair)}
-            if len(self.dialogue.prompt_ids(self._clipped_prompt(record.prompt))) > self.prompt_most:
+            if len(self.dialogue.prompt_ids(record.prompt)) > self.prompt_most:
                 long_prompts.append(record.index)
                 continue
-            encoded = self._whole([(record.prompt, reply) for reply in replies])
+            encoded = self.dialogue.encode([(record.prompt, reply) for reply in replies])
             fitting = {reply for reply, row in zip(replies, encoded, strict=True) if len(row.ids) <= self.most}
             # One long reply among many ranked ones costs only its own pairs.
             pairs = [pair for pair in record.pairs if set(pair) <= fitting]
@@ -61,12 +61,12 @@ class Encoder:
         return kept, {reason: pd.Index(index) for reason, index in dropped.items()}
 
     def encode(self, dialogues: list[tuple[Any, str]]) -> list[Encoded]:
-        return [row.fitted(self.prompt_most, self.most) for row in self._whole(dialogues)]
+        return [row.fitted(self.prompt_most, self.most) for row in self.dialogue.encode(dialogues)]
 
-    def show(self, records: list[Record], findings: Findings) -> None:
+    def show(self, records: list[Record], findings: Findings, stages: list[str]) -> None:
         """`records` have been through `fits`."""
-        shown = [record for record in records if shown_replies(record, self._stages) is not None][:EXAMPLES]
-        findings.marked = [self._example(record) for record in shown]
+        shown = islice((record for record in records if shown_replies(record, stages) is not None), EXAMPLES)
+        findings.marked = [self._example(record, stages) for record in shown]
         if any(
             self.dialogue.writes_out_tools([*record.prompt, as_turn(record.reply or "")]) for record in records[:200]
         ):
@@ -75,34 +75,22 @@ class Encoder:
                 "inside <tools>, <tool_call> and <tool_response>."
             )
 
-    def _example(self, record: Record) -> Example:
+    def _example(self, record: Record, stages: list[str]) -> Example:
         tokenizer, pieces = self.dialogue.tokenizer, Example()
-        for heading, reply, is_imitated in shown_replies(record, self._stages) or ():
+        for heading, reply, is_imitated in shown_replies(record, stages) or ():
             [row] = self.encode([(record.prompt, reply)])
             row = row if is_imitated else row.last_reply_only()
             pieces += [(heading, False), *decoded(tokenizer, row.ids, row.trained)]
         if not pieces:
-            ids = self.dialogue.prompt_ids(self._clipped_prompt(record.prompt))[-self.prompt_most :]
+            ids = self.dialogue.prompt_ids(record.prompt)[-self.prompt_most :]
             return decoded(tokenizer, ids, [0] * len(ids))
         return pieces
-
-    def _whole(self, dialogues: list[tuple[Any, str]]) -> list[Encoded]:
-        """Not yet fitted, but without the text that lies far beyond what could be kept."""
-        return self.dialogue.encode(
-            [
-                (self._clipped_prompt(prompt), reply if isinstance(reply, Reply) else clipped(reply, self.most))
-                for prompt, reply in dialogues
-            ]
-        )
-
-    def _clipped_prompt(self, prompt: Sequence[Turn]) -> list[Turn]:
-        return [turn | {"content": clipped(turn["content"], self.most, keep_end=True)} for turn in prompt]
 
 
 def load_and_show(options: RlhfOptions, only_bare_prompts: bool, records: list[Record]) -> Findings:
     encoder, findings = Encoder(options, only_bare_prompts), Findings()
     kept, unfit = encoder.fits(records)
-    encoder.show(kept, findings)
+    encoder.show(kept, findings, options.stages or [])
     for reason, index in unfit.items():
         if len(index):
             findings.notes.append(f"Of the first {len(records):,} records, the run will drop {len(index):,} {reason}.")
