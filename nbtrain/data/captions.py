@@ -13,7 +13,7 @@ import pandas as pd
 from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.data.encodings import encoding_notes, open_text
 from nbtrain.data.formats import coco, karpathy
-from nbtrain.data.formats.json_records import read_document
+from nbtrain.data.formats.json_records import read_object
 from nbtrain.data.images import as_picture, files_under, is_image_name
 from nbtrain.data.objects import from_rows
 from nbtrain.data.sources import Data, DataOrFraction, Named, ReadHints, Source, refuse_mixed_splits, suffix_of
@@ -81,7 +81,7 @@ def _from_path(path: Path, hints: ReadHints, role: str, image: str | None, text:
     if path.is_dir():
         return _from_folder(path, hints, image, text)
     near = [path.parent, Path.cwd(), path.parent.parent]
-    if suffix_of(path) == ".json" and isinstance(document := read_document(path, hints.encoding), dict):
+    if suffix_of(path) == ".json" and (document := read_object(path, hints.encoding)):
         if isinstance(document.get("images"), list) and all(isinstance(item, dict) for item in document["images"]):
             if "annotations" in document:
                 return Captions(

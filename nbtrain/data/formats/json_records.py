@@ -84,6 +84,12 @@ def read_document(path: Path, encoding: str | None) -> Any:
     return None if _is_lines(path, encoding) else _whole(path, encoding)
 
 
+def read_object(path: Path, encoding: str | None) -> dict[str, Any] | None:
+    """None for a list or JSON Lines, which are better streamed."""
+    with open_text(path, encoding) as file:
+        return read_document(path, encoding) if file.read(1000).lstrip().startswith("{") else None
+
+
 def _is_lines(path: Path, encoding: str | None) -> bool:
     with open_text(path, encoding, newline=None) as file:
         head = file.read(_HEAD_CHARACTERS).lstrip()

@@ -46,7 +46,7 @@ def _first_shift(source: np.ndarray, target: np.ndarray) -> tuple[int, int] | No
             # Fisher's test, allowing for the number of stretches. Short ones are tried only in small files.
             least = math.tanh(math.sqrt(2 * math.log(4 * len(starts) / _FALSE_ALARMS) / (window - 3)))
             if window > _SHIFT_WINDOWS[0] or len(source) < _LOOSE_WINDOW:
-                found += [(int(ours[start]), lag) for start in starts[(moved > least) & (own < moved - 0.5)][:1]]
+                found += [(int(ours[start]), lag) for start in starts[(moved > least) & (own < moved - 0.3)][:1]]
     return min(found, key=lambda shift: (abs(shift[1]), shift[0]), default=None)
 
 

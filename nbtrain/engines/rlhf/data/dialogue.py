@@ -178,7 +178,7 @@ class Dialogue:
 
     def _native_calls(self, turn: Turn) -> str | None:
         """A turn with tool calls as the template itself writes it, if it does."""
-        if "tool_calls" not in turn:
+        if "tool_calls" not in turn or not self._shows_calls:
             return None
         whole = self._trial([_QUESTION, {key: value for key, value in turn.items() if key != "tools"}])
         before = self._trial([_QUESTION, {"role": "assistant", "content": _SLOT}]).partition(_SLOT)[0]
@@ -193,6 +193,11 @@ class Dialogue:
         parameters = {"type": "object", "properties": {}}
         tool = {"type": "function", "function": {"name": "probe", "description": "", "parameters": parameters}}
         return "probe" in self._trial([_QUESTION], tools=[tool])
+
+    @cached_property
+    def _shows_calls(self) -> bool:
+        call = {"id": "a" * 9, "type": "function", "function": {"name": "probe", "arguments": {}}}
+        return "probe" in self._trial([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}])
 
     @cached_property
     def _shows_results(self) -> bool:
