@@ -37,8 +37,10 @@ def typed(column: pd.Series) -> pd.Series:
     # The head rules out prose quickly. The whole column then has to agree.
     if len(column) > 200 and _convert(column.iloc[:200]) is None:
         return column
-    converted = _convert(column)
-    return column if converted is None or converted.isna().all() else converted
+    if (converted := _convert(column)) is None or converted.isna().all():
+        return column
+    has_errors = legacy.is_on() and column.str.strip().isin(SPREADSHEET_ERRORS).any()
+    return column if has_errors and legacy.keeps(f"{column.name} as text, for its spreadsheet errors") else converted
 
 
 def _convert(column: pd.Series) -> pd.Series | None:

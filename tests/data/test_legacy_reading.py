@@ -27,6 +27,14 @@ def test_only_a_released_run_keeps_marked_rows(bert):
         assert "--fresh" not in new.said("warning")
 
 
+def test_a_released_run_on_clean_data_gets_no_warning(bert):
+    Path("work/train").mkdir(parents=True)
+    write_json(Path("work/train", SIZES), {"train_rows": 18, "eval_rows": 2})
+    data = text_file("a.csv", "text,label\n" + "".join(f"the soup {n},{n % 2}\n" for n in range(20)))
+    run = finetune(data, model=bert, max_steps=1)
+    assert (run.metrics["train_rows"], "--fresh" in run.said("warning")) == (18, False)
+
+
 def test_a_warning_comes_only_where_the_readings_differ():
     def tokens(line):
         return read_table(to_source(text_file("a.conll", line * 3)), ReadHints()).frame["tokens"][0]

@@ -102,7 +102,7 @@ def usable_rows(table: Table, spec: Spec, findings: Findings) -> pd.DataFrame:
     frame, used = table.as_written(spec.text), [*spec.text, spec.label]
     labels = frame[spec.label]
     findings.notes += table.notes
-    reasons = marked_rows(table.as_written(used), used) | {
+    reasons = marked_rows(frame.assign(**table.written), used) | {
         "with no text": np.any([is_blank(frame[name]) for name in spec.text], axis=0),
         "with no label": is_blank(typed(labels) if spec.task == "regress" else labels),
     }
