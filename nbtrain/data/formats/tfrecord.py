@@ -14,6 +14,8 @@ from nbtrain.data.encodings import GZIP_ERRORS, open_bytes
 from nbtrain.data.formats.reading import Reading
 from nbtrain.data.limits import LINE_BYTES
 
+_FIELD_HEAD_BYTES = 6
+
 
 def is_tfrecord(path: Path) -> bool:
     """Parts often have no suffix, but each begins with a length and that length's checksum."""
@@ -25,10 +27,11 @@ def is_tfrecord(path: Path) -> bool:
     return len(head) == 12 and struct.unpack("<I", head[8:])[0] == _masked_crc(head[:8])
 
 
-def read_records(path: Path, _reading: Reading) -> Iterator[dict[str, Any]]:
+def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
     """A feature with one value gives that value, one with several a list, and one with none is absent."""
-    example = _example_class()
+    features = _features_class()
     from google.protobuf.message import DecodeError
+    from google.protobuf.wrappers_pb2 import BytesValue
 
     with open_bytes(path) as file:
         number = 0
@@ -38,7 +41,10 @@ def read_records(path: Path, _reading: Reading) -> Iterator[dict[str, Any]]:
                 size = struct.unpack("<QI", head)[0]
                 if size > LINE_BYTES or len(body := file.read(size + 4)) < size + 4:
                     raise EOFError
-                yield _as_record(example.FromString(body[:size]))
+                inner = BytesValue.FromString(body[:size]).value  # An Example has one field, which is its Features.
+                if size - len(inner) > _FIELD_HEAD_BYTES:
+                    reading.declared.skipped["feature_lists"] = None  # A SequenceExample has these as well.
+                yield _as_record(features.FromString(inner))
         except (EOFError, struct.error, zlib.error):
             raise InputError(
                 f"{path}, record {number}: the file is cut short or damaged. Write or copy it again."
@@ -49,9 +55,9 @@ def read_records(path: Path, _reading: Reading) -> Iterator[dict[str, Any]]:
             ) from None
 
 
-def _as_record(example: Any) -> dict[str, Any]:
+def _as_record(features: Any) -> dict[str, Any]:
     record = {}
-    for key, feature in example.features.feature.items():
+    for key, feature in features.feature.items():
         for field, held in feature.ListFields():
             values = (
                 [value.decode(errors="backslashreplace") for value in held.value]
@@ -64,15 +70,16 @@ def _as_record(example: Any) -> dict[str, Any]:
 
 
 @cache
-def _example_class() -> Any:
-    """The tfrecord package's schema, loaded by itself: the package's `__init__` would import torch."""
-    package = importlib.util.find_spec("tfrecord")
-    spec = package and PathFinder.find_spec("example_pb2", package.submodule_search_locations)
+def _features_class() -> Any:
+    """TensorFlow's own schema, without its slow import. protobuf refuses another package's copy beside it."""
+    package = PathFinder.find_spec("tensorflow")
+    folders = [f"{folder}/core/example" for folder in (package and package.submodule_search_locations) or ()]
+    spec = PathFinder.find_spec("feature_pb2", folders)
     if not spec or not spec.loader:
-        raise InputError("Reading TFRecord files needs the tfrecord package: pip install tfrecord")
+        raise InputError("Reading TFRecord files needs TensorFlow's schema: pip install tensorflow")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    return module.Example
+    return module.Features
 
 
 def _masked_crc(data: bytes) -> int:
