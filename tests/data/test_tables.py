@@ -136,6 +136,12 @@ def test_unbalanced_quotes_in_a_tsv_lose_no_row():
     assert len(read(write("b.tsv", 'text\tlabel\n"opens\t1\ncloses"\t0\n')).frame) == 2
 
 
+@pytest.mark.parametrize("title", ["", "Films, as of May\n"])
+def test_a_separator_of_two_characters(title):
+    lines = "".join(f"{number}::Film {number}, The::Comedy|Drama\n" for number in range(12))
+    assert read(write("films.dat", title + lines)).frame.iloc[0].tolist() == [0, "Film 0, The", "Comedy|Drama"]
+
+
 def test_types_are_decided_by_the_whole_column():
     frame = read(
         write("a.csv", 'zip,big,n,x,region,flag\n007,99999999999999999999,1,"1,5",NA,True\n010,1,NA,2,EU,false\n')

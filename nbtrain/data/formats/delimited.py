@@ -88,7 +88,8 @@ def sniff(path: Path, hints: ReadHints, known_columns: tuple[str, ...] = ()) -> 
     # Lines of prose can have equally many commas, but then no piece of them is always a single word.
     pieces = zip(*(record for record in records if len(record) == width), strict=True)
     has_plain_column = any(all(" " not in field.strip() and "，" not in field for field in column) for column in pieces)
-    is_convincing = width > 1 and regularity >= 0.97 and (separator == "\t" or has_plain_column)
+    is_regular = regularity >= 0.97 or (bool(long_separator) and _usual_width(records[start:])[1] > 0.9)
+    is_convincing = width > 1 and is_regular and (separator == "\t" or has_plain_column)
     return Layout(dialect, columns, first if headed else None, start + bool(excel_hint), is_convincing, long_separator)
 
 
@@ -226,8 +227,10 @@ def _named_separator(name: str | None) -> str | None:
 def _guess_separator(path: Path, head: str) -> str:
     for separator in ("::", "|||"):
         rows = [line.split(separator) for line in head.split("\n", _SNIFFED_RECORDS)[:_SNIFFED_RECORDS] if line.strip()]
-        is_regular = len({len(row) for row in rows}) == 1 and len(rows[0]) > 1
-        if is_regular and not any(re.search("[,;\t]" if separator == "::" else "\t", row[0]) for row in rows):
+        rows = rows[table_start(rows, 2, ()) :] if len(rows) > 10 else rows
+        width, regularity = _usual_width(rows or [[""]])
+        others = "[,;\t]" if separator == "::" else "\t"
+        if width > 1 and regularity > 0.9 and not any(re.search(others, row[0]) for row in rows):
             return separator
     expected = _SEPARATOR_OF_SUFFIX.get(suffix_of(path))
 
