@@ -10,7 +10,7 @@ from nbtrain.data.encodings import open_text
 from nbtrain.data.formats.reading import Reading
 
 # fastText's own data sets put " , " after the label.
-_LABEL = re.compile(r"(?<!\S)__label__([^\s,]+)(?:[ \t]+,[ \t]+|[ \t]+|$)")
+_LABEL = re.compile(r"(?<!\S)__label__([^\s,]+)(?:\s+,\s+|\s+|$)")
 
 
 def is_fasttext(path: Path, encoding: str | None) -> bool:

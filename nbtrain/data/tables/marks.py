@@ -19,7 +19,7 @@ def has_verdicts(frame: pd.DataFrame, used: Iterable[str | None] = ()) -> bool:
     if VERDICT not in frame.columns or VERDICT in used:
         return False
     answers = frame[VERDICT].dropna()
-    return pd.api.types.infer_dtype(answers) == "string" and answers.isin((*_VERDICTS, "")).all()
+    return pd.api.types.infer_dtype(answers) == "string" and bool(answers.isin((*_VERDICTS, "")).all())
 
 
 def rejected(frame: pd.DataFrame, used: Iterable[str | None] = ()) -> np.ndarray:

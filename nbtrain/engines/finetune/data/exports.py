@@ -80,7 +80,9 @@ def _from_label_studio(table: Table, text: list[str] | None, label: str | None) 
         raise InputError(
             f"{table.name} has several annotations. Say which to learn: {_lines('--label', labels.columns)}."
         )
-    prose = [name for name in data.columns if name in TEXT_NAMES] or [name for name in data if holds_prose(data[name])]
+    prose = [name for name in data.columns if name in TEXT_NAMES] or [
+        name for name in data.columns if holds_prose(data[name])
+    ]
     names = {name: name if name in (text or ()) else f"data.{name}" for name in data.columns}
     if len(prose) == 1 and text in (None, ["data"]):
         names[prose[0]] = table.declared.roles["text"] = text[0] if text else prose[0]

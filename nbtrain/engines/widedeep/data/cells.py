@@ -167,7 +167,7 @@ def _vector_width(lists: pd.Series, name: str, forced: str | None) -> int | None
 def _matrix(column: pd.Series, key: str) -> np.ndarray:
     size, separator = re.fullmatch(r"\d+/(\d+)(.*)", key).groups()  # type: ignore[union-attr]
     matrix, lists = np.full((len(column), int(size)), np.nan), as_lists(column, separator)
-    for row in np.flatnonzero(~is_missing(column) & ~is_missing(lists)):
+    for row in np.flatnonzero(~is_missing(column) & ~is_missing(lists)).tolist():
         try:
             matrix[row] = np.array(lists.iloc[row], dtype=float).reshape(int(size))
         except (ValueError, TypeError):
@@ -246,7 +246,7 @@ def _seconds(cell: Any, zone: str, column: pd.Series) -> float:
             first, second = map(int, parts.groups())
             moment = moment if max(first, second) > 12 or first == second else None  # type: ignore[assignment]
     except ValueError:
-        moment = None  # type: ignore[assignment]
+        moment = None
     if moment is None:
         raise InputError(
             f"Row {column.index[(column == cell).to_numpy(dtype=bool, na_value=False)][0]}, column {column.name}: "
