@@ -146,8 +146,8 @@ def test_marked_rows_are_left_out_and_counted(check, column, value, reason):
     assert f"dropped 2 rows {reason}" in told(findings)
 
 
-@pytest.mark.parametrize("labels", [(-1, 1), (-1, 0, 1), (-2, -1, 0, 1, 2)])
-def test_minus_one_is_a_class_on_a_signed_scale(check, labels):
+@pytest.mark.parametrize("labels", [(-1, 7), (-1, 0, 1), (-2, -1, 0, 1, 2)])
+def test_minus_one_is_a_class_among_two_or_on_a_signed_scale(check, labels):
     findings = check(FRAME.assign(label=[labels[n % len(labels)] for n in range(20)]))
     assert classes_of(findings) == list(map(str, labels))
 

@@ -131,7 +131,7 @@ def usable_rows(table: Table, spec: Spec, findings: Findings) -> pd.DataFrame:
 
 
 def _unlabelled(labels: pd.Series, spec: Spec, mark: str) -> np.ndarray:
-    """The hub writes -1 for no label, and SNLI a dash. They are classes beside only 0 and 1, or other signed labels."""
+    """The hub writes -1 for no label, and SNLI a dash. Each is a class as one of two labels, or on a signed scale."""
     if spec.task == "ner" and mark == "-1":
         return np.array([is_list(tags) and {str(tag) for tag in tags} <= set(UNTAGGED) for tags in labels], bool)
     if spec.task != "classify" or not any(label_key(value) == mark for value in set(printed(labels))):
@@ -142,7 +142,7 @@ def _unlabelled(labels: pd.Series, spec: Spec, mark: str) -> np.ndarray:
         is_class = mark in map(label_key, spec.classes)
     else:
         others = set(keys) - {mark, "0", "1", "+1"}
-        is_class = not others or any(key.startswith(("-", "+")) for key in others)
+        is_class = len(set(keys)) < 3 or not others or any(key.startswith(("-", "+")) for key in others)
     return np.array([key == mark and not is_class for key in keys] + [False])[codes]
 
 
