@@ -11,7 +11,7 @@ import torch
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 from nbtrain.core.errors import InputError, did_you_mean
-from nbtrain.models.loading import length_limit
+from nbtrain.models.tokenizers import length_limit
 from nbtrain.training.tokens import padded
 
 DEFAULT_NEW_TOKENS = 50

@@ -1,69 +1,19 @@
 """Load and save Hugging Face models and tokenizers, with or without LoRA adapters."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoTokenizer
 from transformers.activations import NewGELUActivation
 
-from nbtrain.core.errors import InputError, listing
-from nbtrain.models.network import use_the_cache_if_offline
+from nbtrain.core.errors import listing
+from nbtrain.models.tokenizers import explained
 
 ADAPTER = "adapter"
 
 transformers.utils.logging.disable_progress_bar()
-
-
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    if not Path(name).is_dir():
-        use_the_cache_if_offline()
-    # A new head on a pretrained body is what fine-tuning is, and needs no page of warnings.
-    verbosity = transformers.utils.logging.get_verbosity()
-    transformers.utils.logging.set_verbosity_error()
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().split("\n")[0]
-        if "trust_remote_code" in str(error):
-            advice = "It runs its own Python code. If you trust its publisher, add --trust-remote-code."
-        elif Path(name).is_dir():
-            advice = "Give a folder made by save_pretrained or run.export."
-        else:
-            advice = "Check the spelling on huggingface.co and the network, or set HF_TOKEN for a private model."
-        raise InputError(f"The model {name} could not be loaded. {advice}\n{reason}") from error
-    finally:
-        transformers.utils.logging.set_verbosity(verbosity)
-
-
-def load_config(name: str, trust_remote_code: bool) -> Any:
-    with _explained(name):
-        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-
-
-def load_tokenizer(name: str, trust_remote_code: bool, **settings: Any) -> Any:
-    with _explained(name):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **settings)
-    # With no tokenizer files, transformers returns one that knows only its special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise InputError(f"{name} has no tokenizer files. Say where they are with --tokenizer.")
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
-    return tokenizer
-
-
-def length_limit(config: Any, tokenizer: Any) -> int:
-    """The most tokens that the model can take."""
-    positions = getattr(config, "max_position_embeddings", None)
-    if not positions or positions < 0:
-        return min(tokenizer.model_max_length, 1 << 20)
-    # RoBERTa's family numbers its positions from just after the padding id.
-    return int(positions - 2 if positions % 64 == 2 else positions)
 
 
 def load_model(auto_class: Any, name: str, config: Any, trust_remote_code: bool, *, keep_adapter: bool = False) -> Any:
@@ -74,7 +24,7 @@ def load_model(auto_class: Any, name: str, config: Any, trust_remote_code: bool,
         if adapter.is_dir()
         else name
     )
-    with _explained(base):
+    with explained(base):
         model, loaded = auto_class.from_pretrained(
             base,
             config=config,

@@ -12,17 +12,21 @@ from nbtrain.training.reporter import Reporter, panel_table
 _MATRIX_CLASSES = 12
 
 
-def classification_metrics(truth: np.ndarray, probabilities: np.ndarray, positive: int | None) -> dict[str, float]:
-    """A row whose label the model never saw counts as wrong, and has no part in the loss."""
+def classification_metrics(
+    truth: np.ndarray, predicted: np.ndarray, of_truth: np.ndarray, positive: int | None, probabilities: np.ndarray
+) -> dict[str, float]:
+    """`of_truth` is the probability of each row's label. Those of all classes are read only if one is `positive`.
+
+    A row whose label the model never saw counts as wrong, and has no part in the loss.
+    """
     from sklearn import metrics
 
-    predicted, known = probabilities.argmax(1), truth != UNKNOWN
     with warnings.catch_warnings(action="ignore"):
         scores = {
             "accuracy": (predicted == truth).mean(),
             "f1": metrics.f1_score(truth, predicted, labels=None if positive is None else [positive], average="macro"),
-            "mcc": _matthews(truth, predicted, probabilities.shape[1]),
-            "loss": -np.log(probabilities[known, truth[known]].clip(1e-30)).mean(),
+            "mcc": _matthews(truth, predicted, max(truth.max(), predicted.max()) + 1),
+            "loss": -np.log(of_truth[truth != UNKNOWN].clip(1e-30)).mean(),
         }
     if positive is not None and 0 < (truth == positive).sum() < len(truth) and np.isfinite(probabilities).all():
         scores["roc_auc"] = metrics.roc_auc_score(truth == positive, probabilities[:, positive])

@@ -23,9 +23,9 @@ from nbtrain.engines.rlhf.setup import load_actor, save
 from nbtrain.engines.rlhf.train import sft
 from nbtrain.engines.rlhf.train.pairs import Pairs, accuracy
 from nbtrain.engines.rlhf.train.rewards import RewardModel
-from nbtrain.models import loading
 from nbtrain.models.generation import Generator, checked_settings
 from nbtrain.models.notes import read_notes
+from nbtrain.models.tokenizers import length_limit, load_tokenizer
 from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.layout import model_inputs
 from nbtrain.training.losses import TokenScorer
@@ -75,7 +75,7 @@ class _DialoguePredictor(Predictor):
 
     @property
     def _limit(self) -> int:
-        return loading.length_limit(self.model.config, self.dialogue.tokenizer)
+        return length_limit(self.model.config, self.dialogue.tokenizer)
 
     def _rows(self, source: Source, *, prompts_only: bool = False) -> tuple[pd.Index, list[Record | None]]:
         """A record for each row, or None where the row is unusable."""
@@ -107,7 +107,7 @@ class ActorPredictor(_DialoguePredictor):
     def __init__(self, model: str, device: str, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
         self.model = load_actor(model, self._trust).to(torch_device(device)).eval()
-        self.dialogue = Dialogue.saved_with(loading.load_tokenizer(model, self._trust), model)
+        self.dialogue = Dialogue.saved_with(load_tokenizer(model, self._trust), model)
         self.model.generation_config.eos_token_id = self.dialogue.end_ids
         self._generator = Generator(
             self.model, self.dialogue.tokenizer, lambda: self.check_cancelled(), self.dialogue.stop_text

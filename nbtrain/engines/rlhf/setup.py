@@ -13,12 +13,15 @@ from nbtrain.core.files import new_folder, read_json
 from nbtrain.data.findings import Findings
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.rlhf.data import splits
-from nbtrain.engines.rlhf.data.dialogue import Dialogue, Encoded
-from nbtrain.engines.rlhf.data.records import Record, transcript
+from nbtrain.engines.rlhf.data.dialogue import Dialogue
+from nbtrain.engines.rlhf.data.encoding import Encoder
+from nbtrain.engines.rlhf.data.records import Record
+from nbtrain.engines.rlhf.data.turns import transcript
 from nbtrain.engines.rlhf.model.scoring import is_causal, without_dropout
-from nbtrain.engines.rlhf.options import METRICS, RlhfOptions, stage_of_option
+from nbtrain.engines.rlhf.options import METRICS, RlhfOptions
 from nbtrain.models import loading
 from nbtrain.models.notes import read_notes
+from nbtrain.models.tokenizers import load_config, load_tokenizer
 from nbtrain.training.context import Context
 from nbtrain.training.fit import fit
 from nbtrain.training.loop import Outcome
@@ -30,7 +33,7 @@ _LR_FACTORS = {"sft": 1.0, "rm": 0.5, "dpo": 0.1, "ppo": 0.2}
 
 
 def load_actor(name: str, trust: bool, *, keep_adapter: bool = False) -> Any:
-    config = loading.load_config(name, trust)
+    config = load_config(name, trust)
     if not is_causal(config):
         raise InputError(
             f"A {config.model_type} model cannot write replies. "
@@ -41,7 +44,7 @@ def load_actor(name: str, trust: bool, *, keep_adapter: bool = False) -> Any:
 
 def load_scorer(name: str, trust: bool, *, keep_adapter: bool = False) -> Any:
     """A reward model or a critic: the backbone with one output at every token."""
-    config = without_dropout(loading.load_config(name, trust))
+    config = without_dropout(load_config(name, trust))
     config.num_labels = 1
     model = loading.load_model(AutoModelForTokenClassification, name, config, trust, keep_adapter=keep_adapter)
     if not (Path(name) / loading.ADAPTER).exists():
@@ -58,7 +61,7 @@ def save(model: Any, dialogue: Dialogue, folder: Path, role: str, weights: dict[
     dialogue.save(folder, role)
 
 
-class Setup:
+class Setup(Encoder):
     def __init__(self, options: RlhfOptions, context: Context, stage: str) -> None:
         assert options.model and options.stages
         self.context, self.stage, self.trust = context, stage, options.trust_remote_code
@@ -67,19 +70,7 @@ class Setup:
         self.device = join(context, even_alone=bool(options.deepspeed) and stage in options.stages)
         self.start = str(context.stage_folder("sft") / "models" / "sft") if "sft" in self.earlier else options.model
         context.report.progress("Preparing the data")
-        tokenizer = loading.load_tokenizer(options.tokenizer or options.model, self.trust)
-        self.limit = loading.length_limit(loading.load_config(options.model, self.trust), tokenizer)
-        self.most = min(options.max_length, self.limit)
-        self.prompt_most = min(options.prompt_max_length or self.most * 3 // 4, self.most - 2)
-
-        inherited = read_notes(Path(options.model), "rlhf") or {}
-        markers = splits.markers_of(options) or (inherited.get("markers") and tuple(inherited["markers"]))
-        plain = options.stages == ["ppo"] and not (markers or tokenizer.chat_template)
-        plain = plain and all(
-            record.is_bare
-            for record in splits.read(options.ppo_data or options.data, options, Findings(), thorough=False)
-        )
-        self.dialogue = Dialogue(tokenizer, markers, plain=plain)
+        super().__init__(options, splits.has_only_bare_prompts(options))
         self.train: list[Record] = []
         self.held: list[Record] = []
         if stage in options.stages:
@@ -87,50 +78,15 @@ class Setup:
         set_seed(options.seed)
 
     def _split(self, options: RlhfOptions) -> None:
-        # Data for other stages is theirs to read, so that changing it leaves this stage's result alone.
-        others: dict[str, Any] = {
-            name: None for name in vars(options) if name.endswith("_data") and stage_of_option(name) != self.stage
-        }
         findings = Findings()
-        options = dataclasses.replace(options, **others)
-        records = splits.read(options.data, options, findings, self.fits)
-        parts = splits.split(options, records, findings, self.fits, only=self.stage)
+        parts = splits.of_stage(options, self.stage, self.context.folder, findings, self.fits)
         self.train, self.held = parts.train[self.stage], parts.held[self.stage]
+        self.show(self.train, findings, [self.stage])
         self.context.report.findings(findings)
         if self.context.is_main:
-            splits.write(self.train, self.stage, self.context.folder / "train.jsonl")
-            splits.write(self.held, self.stage, self.context.folder / "eval.jsonl")
+            for name, records in zip(splits.FILES, (self.train, self.held), strict=True):
+                splits.write(records, self.stage, self.context.folder / name)
         self.shown = parts.held.get("ppo", self.held)[:3]
-
-    def fits(self, records: list[Record]) -> tuple[list[Record], dict[str, pd.Index]]:
-        if self.options.overlong == "truncate":
-            return records, {}
-        advice = "which --overlong truncate would keep"
-        dropped: dict[str, list[Any]] = {
-            f"with a prompt over {self.prompt_most:,} tokens, {advice}": [],
-            f"over {self.most:,} tokens in all, {advice}": [],
-        }
-        long_prompts, long_dialogues = dropped.values()
-        kept = []
-        for record in records:
-            replies = {*filter(None, [record.reply]), *(reply for pair in record.pairs for reply in pair)}
-            if len(self.dialogue.prompt_ids(record.prompt)) > self.prompt_most:
-                long_prompts.append(record.index)
-                continue
-            encoded = self.dialogue.encode([(record.prompt, reply) for reply in replies])
-            fitting = {reply for reply, row in zip(replies, encoded, strict=True) if len(row.ids) <= self.most}
-            # One long reply among many ranked ones costs only its own pairs.
-            pairs = [pair for pair in record.pairs if set(pair) <= fitting]
-            if (record.pairs and not pairs) or (replies and not fitting):
-                long_dialogues.append(record.index)
-            else:
-                kept.append(
-                    dataclasses.replace(record, pairs=pairs, reply=record.reply if record.reply in fitting else None)
-                )
-        return kept, {reason: pd.Index(index) for reason, index in dropped.items()}
-
-    def encode(self, dialogues: list[tuple[Any, str]]) -> list[Encoded]:
-        return [row.fitted(self.prompt_most, self.most) for row in self.dialogue.encode(dialogues)]
 
     def trainable(self, load: Any, variant: str, start: str) -> Any:
         """The variant as the last checkpoint has it, or else the starting model with any adapters."""
@@ -168,7 +124,7 @@ class Setup:
                 with new_folder(context.folder / "models" / folder.name) as target:
                     save(
                         merged,
-                        Dialogue.saved_with(loading.load_tokenizer(str(folder), self.trust), str(folder)),
+                        Dialogue.saved_with(load_tokenizer(str(folder), self.trust), str(folder)),
                         target,
                         role,
                     )

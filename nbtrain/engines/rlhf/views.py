@@ -7,7 +7,7 @@ import pandas as pd
 
 from nbtrain.core.files import read_json, write_json
 from nbtrain.core.text import shortened
-from nbtrain.engines.rlhf.data.records import Turn, transcript
+from nbtrain.engines.rlhf.data.turns import Turn, transcript
 from nbtrain.engines.rlhf.setup import Setup
 from nbtrain.models.generation import Generator
 from nbtrain.training.reporter import panel_table

@@ -11,15 +11,17 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 from nbtrain.core.errors import InputError
 from nbtrain.core.text import figure
 from nbtrain.data.values import as_texts
+from nbtrain.engines.finetune.data import encoding
 from nbtrain.engines.finetune.model.task import Examples, Task
 from nbtrain.models.generation import Generator
-from nbtrain.models.loading import length_limit, without_wrapper
+from nbtrain.models.loading import without_wrapper
+from nbtrain.models.tokenizers import length_limit
 from nbtrain.training.layout import IGNORED, Batch, model_inputs
 from nbtrain.training.losses import TokenScorer, next_token_labels
 from nbtrain.training.objective import on_device
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.reporter import Reporter, panel_table
-from nbtrain.training.tokens import Blocks, Encoded, Rows, padded
+from nbtrain.training.tokens import Encoded, Rows, padded
 
 _ANY_MASK = re.compile(r"\[MASK\]|<mask>", re.IGNORECASE)
 _SHOWN_PROMPTS = 3
@@ -35,31 +37,11 @@ class Language(Task):
         super().attach(model)
         self.scorer = TokenScorer(without_wrapper(model))
 
-    def wrapping(self) -> tuple[list[int], list[int]]:
-        """The special tokens that the tokenizer puts before and after a text."""
-        encoded = self.tokenizer("a", return_special_tokens_mask=True)
-        plain = [position for position, special in enumerate(encoded["special_tokens_mask"]) if not special]
-        return encoded["input_ids"][: plain[0]], encoded["input_ids"][plain[-1] + 1 :]
-
     def encode_documents(self, chunk: pd.DataFrame) -> Encoded:
-        rows = self.tokenizer(
-            chunk["text"].tolist(), add_special_tokens=False, return_attention_mask=False, verbose=False
-        )["input_ids"]
-        end = next(
-            ([token] for token in (self.tokenizer.eos_token_id, self.tokenizer.sep_token_id) if token is not None), []
-        )
-        if not self.spec.line_by_line:
-            return {"input_ids": [ids + end if ends else ids for ids, ends in zip(rows, chunk["ends"], strict=True)]}
-        before, after = self.wrapping()
-        # A line that was cut did not end there, so it gets no end-of-text token.
-        rows, room = [before + ids + ([] if after else end) for ids in rows], self.spec.max_length - len(after)
-        return {
-            "input_ids": [ids[:room] + after for ids in rows],
-            "cut": np.array([len(ids) > room for ids in rows], np.int32),
-        }
+        return encoding.encode_documents(self.tokenizer, self.spec, chunk)
 
     def corpus_examples(self, documents: Rows, source: str) -> Examples:
-        rows = documents if self.spec.line_by_line else Blocks(documents, self.spec.max_length, *self.wrapping())
+        rows = encoding.corpus_rows(self.tokenizer, self.spec, documents)
         if not len(rows.lengths):
             raise InputError(f"{source} holds too little text to make one block. Give more text.")
         return Examples(rows, pd.DataFrame())

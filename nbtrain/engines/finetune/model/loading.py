@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError
+from nbtrain.engines.finetune.data.encoding import tokenizer_settings
 from nbtrain.engines.finetune.data.spec import Spec
 from nbtrain.engines.finetune.model.registry import TASKS
 from nbtrain.engines.finetune.model.regress import Regress
 from nbtrain.engines.finetune.model.task import Task
-from nbtrain.models.loading import length_limit, load_config, load_model, load_tokenizer, save_model
+from nbtrain.models.loading import load_model, save_model
+from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
 
 _TASK_OF_HEAD = {
     "ForSequenceClassification": "classify",
@@ -26,7 +28,7 @@ def open_task(name: str, device: Any, trust_remote_code: bool) -> Task:
     saved = Spec.load(Path(name))
     spec = saved or _spec_of_foreign(name, config)
     kind = TASKS[spec.task]
-    tokenizer = load_tokenizer(name, trust_remote_code, **kind.tokenizer_settings)
+    tokenizer = load_tokenizer(name, trust_remote_code, **tokenizer_settings(spec.task))
     task = kind(saved or dataclasses.replace(spec, max_length=min(length_limit(config, tokenizer), 1024)), tokenizer)
     model = load_model(kind.auto_class, name, config, trust_remote_code)
     if isinstance(task, Regress):

@@ -1,13 +1,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from transformers import AutoModelForTokenClassification
 
-from nbtrain.core.errors import InputError
+from nbtrain.engines.finetune.data.encoding import encode_words
 from nbtrain.engines.finetune.data.entities import (
     OUTSIDE,
     as_words,
@@ -28,34 +28,9 @@ class Ner(Task):
     """A word's tag is learned and read at its first token."""
 
     auto_class = AutoModelForTokenClassification
-    tokenizer_settings: ClassVar[dict[str, Any]] = {"add_prefix_space": True}
 
     def encode(self, frame: pd.DataFrame) -> Encoded:
-        if not self.tokenizer.is_fast:
-            raise InputError(
-                "--task ner needs a tokenizer that tracks words, and this one does not. Choose another --model."
-            )
-        rows = [as_words(value) for value in frame[self.spec.text[0]]]
-        encoded = self.tokenizer(
-            rows,
-            is_split_into_words=True,
-            truncation=True,
-            max_length=self.spec.max_length,
-            return_attention_mask=False,
-        )
-        begins = []
-        for number in range(len(rows)):
-            words = encoded.word_ids(number)
-            begins.append(
-                [
-                    -1 if word is None or word == before else word
-                    for before, word in zip([None, *words], words, strict=False)
-                ]
-            )
-        cut = [
-            len(ids) >= self.spec.max_length and max(ids) + 1 < len(row) for ids, row in zip(begins, rows, strict=True)
-        ]
-        return {**encoded, "begins_word": begins, "cut": np.array(cut, dtype=np.int32)}
+        return encode_words(self.tokenizer, self.spec, frame)
 
     def targets(self, column: pd.Series) -> list[list[str]]:
         return [as_words(value) for value in column]

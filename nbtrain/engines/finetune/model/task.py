@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from nbtrain.data.values import as_texts
+from nbtrain.engines.finetune.data.encoding import encode_texts
 from nbtrain.engines.finetune.data.spec import Spec
 from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.layout import Batch
@@ -35,7 +35,6 @@ class Examples:
 
 class Task(ABC):
     auto_class: ClassVar[Any]
-    tokenizer_settings: ClassVar[dict[str, Any]] = {}
     fast_paths: ClassVar[tuple[str, ...]] = ()
     """Besides those that suit every task."""
     predicts_tokens: ClassVar[bool] = False
@@ -58,15 +57,7 @@ class Task(ABC):
         self.model = model
 
     def encode(self, frame: pd.DataFrame) -> Encoded:
-        texts = [as_texts(frame[name]) for name in self.spec.text]
-        encoded = dict(
-            self.tokenizer(*texts, truncation=True, max_length=self.spec.max_length, return_attention_mask=False)
-        )
-        cut = np.zeros(len(frame), dtype=np.int32)
-        if full := [row for row, ids in enumerate(encoded["input_ids"]) if len(ids) >= self.spec.max_length]:
-            whole = self.tokenizer(*([column[row] for row in full] for column in texts), verbose=False)["input_ids"]
-            cut[full] = [len(ids) > self.spec.max_length for ids in whole]
-        return encoded | {"cut": cut}
+        return encode_texts(self.tokenizer, self.spec, frame)
 
     def examples(self, frame: pd.DataFrame, tokens: Tokens | None = None, *, labelled: bool = True) -> Examples:
         tokens = tokens or Tokens.of(self.encode(frame))

@@ -10,6 +10,8 @@ from transformers import set_seed
 from nbtrain.core.files import new_folder
 from nbtrain.data.findings import Findings
 from nbtrain.engines.base import Metrics
+from nbtrain.engines.finetune.data.encoding import new_spec, tokenizer_settings
+from nbtrain.engines.finetune.data.preview import examples_of, first_rows
 from nbtrain.engines.finetune.data.rows import Split, deciding_metric
 from nbtrain.engines.finetune.data.spec import Spec
 from nbtrain.engines.finetune.model.language import Language
@@ -21,6 +23,7 @@ from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.train.examples import corpus_examples, labelled_examples, report_lengths
 from nbtrain.engines.finetune.train.objective import FinetuneObjective
 from nbtrain.models import loading
+from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
 from nbtrain.training.context import Context
 from nbtrain.training.fit import fit
 from nbtrain.training.progress import beats_baseline
@@ -34,13 +37,15 @@ def run(options: FinetuneOptions, split: Split | None, context: Context) -> Metr
     kind, findings = TASKS[options.task], Findings()
     last = context.checkpoints.last()
     resumed = last and last.path / "models" / "model"
-    config = loading.load_config(str(resumed or options.model), options.trust_remote_code)
-    tokenizer = loading.load_tokenizer(
-        str(resumed or options.tokenizer or options.model), options.trust_remote_code, **kind.tokenizer_settings
+    config = load_config(str(resumed or options.model), options.trust_remote_code)
+    tokenizer = load_tokenizer(
+        str(resumed or options.tokenizer or options.model),
+        options.trust_remote_code,
+        **tokenizer_settings(options.task),
     )
     task = kind(
         (resumed and Spec.load(resumed))
-        or _new_spec(options, split, loading.length_limit(config, tokenizer), findings),
+        or new_spec(options, split.spec if split else None, length_limit(config, tokenizer), findings),
         tokenizer,
     )
     task.configure(config)
@@ -56,6 +61,7 @@ def run(options: FinetuneOptions, split: Split | None, context: Context) -> Metr
         tokenizer.model_max_length = task.spec.max_length  # So that an exported pipeline truncates as we do.
     if options.class_weight:
         task.class_weights = len(train.targets) / (len(task.spec.classes) * np.bincount(train.targets))
+    findings.marked = examples_of(tokenizer, task.spec, first_rows(options, split))
     context.report.findings(findings)
     sizes = record_split(context, len(train.tokens.lengths), held.frame)
 
@@ -89,24 +95,6 @@ def run(options: FinetuneOptions, split: Split | None, context: Context) -> Metr
     baseline, verdict = task.verdict(train, held, outcome.metrics, outcome.before)
     context.report.verdict(verdict, good=beats_baseline(outcome.metrics | baseline))
     return outcome.metrics | baseline | sizes | {"best_step": outcome.best.step}
-
-
-def _new_spec(options: FinetuneOptions, split: Split | None, limit: int, findings: Findings) -> Spec:
-    assert options.task and options.text
-    asked = options.block_size or options.max_length
-    if asked and asked > limit:
-        findings.warnings.append(
-            f"{options.model} takes at most {limit:,} tokens, so that is used instead of {asked:,}."
-        )
-    if split:
-        return dataclasses.replace(split.spec, max_length=min(asked or 512, limit))
-    return Spec(
-        options.task,
-        options.text,
-        max_length=min(asked or 256, limit),
-        line_by_line=options.line_by_line,
-        mlm_probability=options.mlm_probability or 0.15,
-    )
 
 
 def _starting_model(task: Task, config: Any, options: FinetuneOptions) -> Any:

@@ -18,6 +18,7 @@ from nbtrain.engines.nmt_compress.recipes import Recipe
 from nbtrain.models import loading
 from nbtrain.models.attention import attention_example, eager_attention
 from nbtrain.models.notes import read_notes, write_notes
+from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
 from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.tokens import padded
 
@@ -48,7 +49,7 @@ class Translator:
     @classmethod
     def load(cls, folder: str, device: torch.device | str = "cpu", dropout: float | None = None) -> "Translator":
         """A folder that `save` wrote, or any Marian or T5 model."""
-        config = loading.load_config(folder, False)
+        config = load_config(folder, False)
         if config.model_type not in ("marian", "t5", "mt5"):
             raise InputError(
                 f"{folder} is a {config.model_type} model. Give a Marian or T5 one, such as google-t5/t5-small."
@@ -65,7 +66,7 @@ class Translator:
             compact.restore(model, stored, Recipe.parse(spec.recipe))
         else:
             model = loading.load_model(AutoModelForSeq2SeqLM, folder, config, False)
-        return cls(model.to(device).eval(), loading.load_tokenizer(folder, False), spec)
+        return cls(model.to(device).eval(), load_tokenizer(folder, False), spec)
 
     def save(self, folder: Path, stored: storage.Tensors | None = None) -> None:
         """In the compact format if given what to store, and otherwise in transformers' own."""
@@ -100,7 +101,7 @@ class Translator:
 
     @property
     def most_pieces(self) -> int:
-        return min(loading.length_limit(self.model.config, self.tokenizer), 1024)
+        return min(length_limit(self.model.config, self.tokenizer), 1024)
 
     def encode(self, texts: Sequence[str], *, target: bool = False) -> list[list[int]]:
         if not texts:

@@ -210,6 +210,3 @@ def _alpaca_prompt(
         *turns,
         {"role": "user", "content": f"{text.strip()}\n{extra}" if extra else text if keep_spaces else text.strip()},
     ]
-
-
-from nbtrain.engines.rlhf.data.turns import transcript as transcript  # noqa: E402

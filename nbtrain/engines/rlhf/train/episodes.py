@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from nbtrain.engines.rlhf.data.records import Record, transcript
+from nbtrain.engines.rlhf.data.records import Record
+from nbtrain.engines.rlhf.data.turns import transcript
 from nbtrain.engines.rlhf.model.policy import Policy, lay_out
 from nbtrain.engines.rlhf.setup import Setup
 from nbtrain.engines.rlhf.views import Scorer

@@ -11,7 +11,8 @@ import torch
 from nbtrain.data.splits import sample_positions
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.rlhf.data.dialogue import Encoded
-from nbtrain.engines.rlhf.data.records import Record, Turn, transcript
+from nbtrain.engines.rlhf.data.records import Record
+from nbtrain.engines.rlhf.data.turns import Turn, transcript
 from nbtrain.engines.rlhf.model.pair_layout import Pair, joined_length, lay_out_pairs, longest_joined
 from nbtrain.engines.rlhf.setup import Setup
 from nbtrain.engines.rlhf.train.sft import INFERENCE_TOKENS

@@ -21,6 +21,7 @@ from nbtrain.engines.rlhf.train import episodes, ppo_math
 from nbtrain.engines.rlhf.train.rewards import open_reward, reward_folder
 from nbtrain.engines.rlhf.views import report_answers
 from nbtrain.models import loading
+from nbtrain.models.tokenizers import load_config, load_tokenizer
 from nbtrain.training.context import Context
 from nbtrain.training.layout import Batch
 from nbtrain.training.losses import next_token_labels
@@ -93,10 +94,8 @@ class PpoObjective(Objective):
     def _critic_start(self) -> str:
         """The reward model, if it reads the actor's tokens from left to right. Otherwise the actor's backbone."""
         setup, folder = self.setup, reward_folder(self.setup)
-        same_tokens = (
-            folder and loading.load_tokenizer(folder, setup.trust).get_vocab() == setup.dialogue.tokenizer.get_vocab()
-        )
-        return folder if folder and same_tokens and is_causal(loading.load_config(folder, setup.trust)) else setup.start
+        same_tokens = folder and load_tokenizer(folder, setup.trust).get_vocab() == setup.dialogue.tokenizer.get_vocab()
+        return folder if folder and same_tokens and is_causal(load_config(folder, setup.trust)) else setup.start
 
     def _text_blocks(self) -> Blocks | None:
         setup, tokenizer = self.setup, self.setup.dialogue.tokenizer

@@ -11,13 +11,14 @@ from transformers import AutoModelForSequenceClassification
 from nbtrain.core.errors import InputError, did_you_mean, listing
 from nbtrain.data.labels import label_key
 from nbtrain.engines.rlhf.data.dialogue import Dialogue
-from nbtrain.engines.rlhf.data.records import Turn, transcript
+from nbtrain.engines.rlhf.data.turns import Turn, transcript
 from nbtrain.engines.rlhf.model.scoring import end_scores, pack
 from nbtrain.engines.rlhf.setup import Setup, load_scorer
 from nbtrain.engines.rlhf.train.sft import INFERENCE_TOKENS, lengths_of
 from nbtrain.engines.rlhf.views import Scorer
 from nbtrain.models import loading
 from nbtrain.models.notes import read_notes
+from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
 from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.objective import on_device
 
@@ -47,12 +48,12 @@ class RewardModel:
 
     def __init__(self, folder: str, device: torch.device, trust: bool) -> None:
         self.model = load_scorer(folder, trust).to(device).eval().requires_grad_(False)
-        self.dialogue = Dialogue.saved_with(loading.load_tokenizer(folder, trust), folder)
+        self.dialogue = Dialogue.saved_with(load_tokenizer(folder, trust), folder)
         self.check_cancelled: Callable[[], None] = lambda: None
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Sequence[Turn]], replies: Sequence[str]) -> list[float]:
-        most = loading.length_limit(self.model.config, self.dialogue.tokenizer)
+        most = length_limit(self.model.config, self.dialogue.tokenizer)
         rows = [
             row.fitted(*self.dialogue.limits or (most * 3 // 4, most))
             for row in self.dialogue.encode(
@@ -73,8 +74,8 @@ class _Classifier:
     """The probability of the good label for the reply or, from a model with one output, that output for the pair."""
 
     def __init__(self, name: str, setup: Setup) -> None:
-        config = loading.load_config(name, setup.trust)
-        self._tokenizer = loading.load_tokenizer(name, setup.trust)
+        config = load_config(name, setup.trust)
+        self._tokenizer = load_tokenizer(name, setup.trust)
         config.pad_token_id = self._tokenizer.pad_token_id
         self._model = (
             loading.load_model(AutoModelForSequenceClassification, name, config, setup.trust).to(setup.device).eval()
@@ -107,7 +108,7 @@ class _Classifier:
                 *(column[start : start + _CLASSIFIER_ROWS] for column in columns),
                 padding=True,
                 truncation=True,
-                max_length=loading.length_limit(config, self._tokenizer),
+                max_length=length_limit(config, self._tokenizer),
                 return_tensors="pt",
             )
             logits = self._model(**inputs.to(self._model.device)).logits.float()

@@ -13,7 +13,7 @@ from nbtrain.engines.rlhf.model.scoring import token_values
 from nbtrain.engines.rlhf.options import RlhfOptions
 from nbtrain.engines.rlhf.setup import Setup, load_scorer, save
 from nbtrain.engines.rlhf.train.pairs import PairObjective, Pairs
-from nbtrain.models import loading
+from nbtrain.models.tokenizers import length_limit, load_tokenizer
 from nbtrain.training.context import Context
 from nbtrain.training.layout import AS_THEY_COME, IGNORED, Batch, Layout
 from nbtrain.training.progress import Evaluation
@@ -32,11 +32,9 @@ class RewardObjective(PairObjective):
         backbone = setup.options.rm_model
         model = setup.trainable(load_scorer, "reward", backbone or setup.start)
         self.dialogue = (
-            Dialogue(loading.load_tokenizer(backbone, setup.trust), setup.dialogue.markers)
-            if backbone
-            else setup.dialogue
+            Dialogue(load_tokenizer(backbone, setup.trust), setup.dialogue.markers) if backbone else setup.dialogue
         )
-        most = loading.length_limit(model.config, self.dialogue.tokenizer) if backbone else setup.most
+        most = length_limit(model.config, self.dialogue.tokenizer) if backbone else setup.most
         prompt_most = most * 3 // 4 if backbone else setup.prompt_most
         self.dialogue.limits = [prompt_most, most]
         super().__init__(

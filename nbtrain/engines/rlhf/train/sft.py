@@ -13,7 +13,8 @@ import torch
 from nbtrain.core.text import figure
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.rlhf.data.dialogue import Encoded
-from nbtrain.engines.rlhf.data.records import Record, transcript
+from nbtrain.engines.rlhf.data.records import Record
+from nbtrain.engines.rlhf.data.turns import transcript
 from nbtrain.engines.rlhf.model.scoring import pack
 from nbtrain.engines.rlhf.options import RlhfOptions
 from nbtrain.engines.rlhf.setup import Setup, load_actor, save
