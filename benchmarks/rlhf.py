@@ -126,11 +126,11 @@ def sft_speed() -> None:
 
 
 def rm_speed() -> None:
-    _race("rm", _shorter_wins(160), 2, "loss", eval=0.2, epochs=1, batch_size=8, lr=5e-5)
+    _race("rm", _shorter_wins(120), 2, "loss", eval=0.2, epochs=1, batch_size=8, lr=5e-5)
 
 
 def dpo_speed() -> None:
-    _race("dpo", _shorter_wins(120), 2, "loss", eval=0.2, epochs=1, batch_size=8, lr=2e-5)
+    _race("dpo", _shorter_wins(80), 2, "loss", eval=0.2, epochs=1, batch_size=8, lr=2e-5)
 
 
 def ppo_speed() -> None:

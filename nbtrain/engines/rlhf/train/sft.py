@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +78,6 @@ class SftObjective(Objective):
         )
         self.lengths, self.eval_rows = lengths_of(self.train), len(self.held)
         self._longest = int(self.lengths.max())
-        self._show_trained_tokens()
         self.model = setup.trainable(load_actor, "sft", setup.start)
         self.scorer = TokenScorer(without_wrapper(self.model))
 
@@ -107,17 +105,3 @@ class SftObjective(Objective):
 
     def save(self, models: Path, weights: dict[str, Any] | None) -> None:
         save(self.model, self.setup.dialogue, models / "sft", "actor", weights)
-
-    def _show_trained_tokens(self) -> None:
-        """A short dialogue, with several turns if there is one."""
-        row = min(
-            zip(self.setup.train, self.train, strict=True),
-            key=lambda both: (len(both[0].prompt) < 3, abs(len(both[1].ids) - 80)),
-        )[1]
-        runs = groupby(zip(row.ids, row.trained, strict=True), key=lambda token: token[1])
-        pieces = [
-            [self.setup.dialogue.tokenizer.decode([token for token, _ in run]), bool(trained)] for trained, run in runs
-        ]
-        self.setup.context.report.table(
-            "What SFT learns", pd.DataFrame({"a dialogue, with its trained tokens marked": [pieces]})
-        )
