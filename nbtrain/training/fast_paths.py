@@ -106,6 +106,8 @@ class FastPaths:
         _require(name in (*objective.fast_paths, "mask-pool"), "it does not apply to this kind of training")
         _require(not options.deepspeed, "it does not work with DeepSpeed")
         _require(not options.compiles_whole_model, "--trainer-arg torch_compile is given")
+        if name in ("last-layer", "layers"):  # They tell a step from an evaluation by whether gradients are on.
+            _require(not options.checkpointing_settings.get("use_reentrant"), "use_reentrant is given")
         if name == "used-rows":
             _require(self._device == "cpu" and alone, "it is for one process on a CPU")
             _require(options.uses_adamw and options.betas[0] ** 2 < options.betas[1], "it is for AdamW")

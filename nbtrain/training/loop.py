@@ -169,7 +169,13 @@ class TrainingLoop(ABC):
             metrics = self.training_metrics(self.step - self._logged_step)
             self._require(_losses_are_finite(metrics))
             self._logged_step = self.step
+            had_exploded = self._losses.exploded
             self._losses.add(metrics)
+            if self._losses.exploded and not had_exploded:
+                self.context.report.warning(
+                    "The training loss rose to over ten times its first value, and while it stays there no periodic "
+                    "checkpoint is saved. The learning rate may be too high."
+                )
             self._publish("train", metrics)
 
     def _is_sound(self) -> bool:

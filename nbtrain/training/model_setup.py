@@ -73,8 +73,7 @@ class ModelSetup:
             config.use_cache = as_saved and saved
 
     def _recompute_activations(self, part: Any) -> None:
-        setting = self._options.setting
-        given = dict(setting("activation_checkpointing_kwargs") or setting("gradient_checkpointing_kwargs") or {})
+        given = self._options.checkpointing_settings
         own = {name: given.pop(name) for name in ("every_n_layers", "offload") if name in given}
         # The second is its name in older releases of transformers.
         enable = getattr(part, "activation_checkpointing_enable", None) or part.gradient_checkpointing_enable

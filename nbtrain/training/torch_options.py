@@ -164,6 +164,12 @@ class TorchOptions(Options):
         return dict(config.get("gradient_accumulation_kwargs") or {})
 
     @property
+    def checkpointing_settings(self) -> dict[str, Any]:
+        return dict(
+            self.setting("activation_checkpointing_kwargs") or self.setting("gradient_checkpointing_kwargs", {})
+        )
+
+    @property
     def micro_batches(self) -> int:
         """The forward passes of a step on each rank."""
         return int(self.accumulation_settings.get("num_steps", self.grad_accum))

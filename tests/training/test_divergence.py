@@ -29,5 +29,6 @@ def test_checkpoints_of_a_run_that_is_blowing_up_do_not_replace_a_good_one(short
         run.train(lr=3.5)  # Weight decay then makes the weights 2.5 times as large at each step.
     kept = checkpoints(run).last()
     assert re.search(f"checkpoint of step {kept.step} ", str(error.value))
+    assert "no periodic checkpoint is saved" in run.said("warning")
     losses = run.curve("train_loss")
     assert losses[kept.step] < 20 and sum(step > kept.step and loss > 20 for step, loss in losses.items()) > 3

@@ -95,6 +95,15 @@ def test_replayed_steps_give_the_plain_steps_weights(kind, short_run, monkeypatc
     assert usual_difference(plain.trained, replayed.trained) < 2e-5
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputed_activations_see_the_same_fast_paths_and_masks(reentrant, short_run, bert):
+    settings = {"gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
+    recomputed = short_run("classify", "again", model=bert, gradient_checkpointing=True, trainer_arg=settings).train()
+    assert in_use(recomputed) == "last-layer," * (not reentrant) + "used-rows,mask-pool"
+    kept = short_run("classify", "kept", model=bert, compile=in_use(recomputed)).train()
+    assert usual_difference(kept.trained, recomputed.trained) < 1e-6
+
+
 def attend_across_rows(module, query, key, value, given):
     return attention.sdpa_attention_forward(module, query, key, value, None, **given)[0]
 
