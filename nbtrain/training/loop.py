@@ -217,7 +217,8 @@ class TrainingLoop(ABC):
         self.context.ranks.barrier()
         if not good and self.context.is_main:
             remove_folder(checkpoints.folder)
-        raise Diverged(self.step, self.options.lr or 0, self.precision, good and good.step, resumable=good is kept[0])
+        good_step = good.step if good else None
+        raise Diverged(self.step, self.options.lr or 0, self.precision, good_step, resumable=good is kept[0])
 
     def _show_progress(self, phase: str) -> None:
         left = self._throughput.seconds_left(self.step, self.total)
