@@ -52,7 +52,7 @@ class Source:
     frame: pd.DataFrame | None = field(default=None, compare=False, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A frame may hold objects of the notebook's own classes, which a model host could not unpickle."""
+        """A frame may hold objects of the notebook's own classes, which a model server could not unpickle."""
         return _unpickled, (self.name, self.paths, None if self.frame is None else snapshots.to_bytes(self.frame))
 
     @property

@@ -45,7 +45,7 @@ def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
     others = [column for column in range(width) if column not in (token, width + tag, *asked.values())]
     reading.declared.skipped |= dict.fromkeys(f"column{column + 1}" for column in others)
     reading.declared.roles |= {"task": "ner", "text": "tokens", "label": "tags"}
-    if width > 2 or token:
+    if (width > 2 or token) and not asked:
         reading.declared.note(
             f"{path.name}: the tokens are column {token + 1} and the tags column {width + tag + 1}. "
             f"To read others, give --text columnN or --label columnN, with N from 1 to {width}."
@@ -119,7 +119,7 @@ def _entity_column(sentences: list[Sentence]) -> int:
         for column, tags in tagged.items()
         if sum(bool(_PHRASES.fullmatch(tag)) for tag in tags.values()) <= len(tags) / 2
     ] or list(tagged)
-    while len(columns) > 1 and tagged[columns[-1]].keys() < tagged[columns[-2]].keys():
+    while len(columns) > 1 and tagged[columns[-1]].keys() <= tagged[columns[-2]].keys():
         columns.pop()
     return columns[-1] if columns else -1
 

@@ -7,15 +7,24 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core.errors import InputError, counted
+from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.data import legacy
 from nbtrain.data.encodings import open_bytes
 from nbtrain.data.formats.header import has_header, table_start
 from nbtrain.data.formats.reading import Reading
 from nbtrain.data.objects import unique_names
 
+_COVER_ROWS = 100
+
 
 def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
+    from openpyxl.utils.escape import unescape
+
+    def as_typed(cell: Any) -> Any:
+        """Excel stores a carriage return as _x000D_."""
+        is_escaped = isinstance(cell, str) and "_x00" in cell and not legacy.keeps("Excel's escapes as text")
+        return unescape(cell) if is_escaped else cell
+
     book = _open(path)
     for sheet in book.worksheets:
         merged = 0 if book.read_only else _fill_merged_cells(sheet)
@@ -24,8 +33,18 @@ def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
             break
     else:
         return
-    if len(book.worksheets) > 1:
-        reading.declared.note(f"{path.name}: read the sheet {sheet.title!r}. For another, pass pandas.read_excel(...).")
+    if others := [other for other in book.worksheets if other is not sheet]:
+        tables = [other.title for other in others if (other.max_column or 0) > 1 and (other.max_row or 0) > len(head)]
+        is_cover = tables and len(head) < _COVER_ROWS and all(cell is None for row in head for cell in row[1:])
+        if is_cover and not legacy.keeps("a workbook's cover sheet as its data"):
+            raise InputError(
+                f"{path}: the sheet {sheet.title!r} has only a few lines, and {tables[0]!r} has a table. "
+                f"Choose one, as in pandas.read_excel({str(path)!r}, sheet_name={tables[0]!r}), and pass that."
+            )
+        reading.declared.note(
+            f"{path.name}: read the sheet {sheet.title!r}, and not {listing(repr(other.title) for other in others)}. "
+            "For another, pass pandas.read_excel(...)."
+        )
     if merged:
         reading.declared.note(f"{path.name}: gave the value of {counted(merged, 'merged cell')} to each of its rows.")
     width = max(map(len, head))
@@ -38,7 +57,7 @@ def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
     columns = unique_names(texts[start] if headed else range(width))
     for row in chain(head[start + headed :], cells):
         if not (headed and row == head[start]):
-            yield dict(zip(columns, (*row, *[None] * width), strict=False))
+            yield dict(zip(columns, (*map(as_typed, row), *[None] * width), strict=False))
 
 
 def _open(path: Path) -> Any:

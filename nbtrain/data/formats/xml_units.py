@@ -1,5 +1,6 @@
 """What TMX and XLIFF share: a stream of translation units, whose text may hold markup."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,9 @@ from nbtrain.data.formats.reading import Reading
 
 # These hold the original document's formatting codes. Other inline elements wrap words of the sentence.
 _CODES = {"bpt", "ept", "ph", "it", "ut", "x", "bx", "ex", "sc", "ec"}
+# These may stand for a line break, which parts two words in any script that has spaces.
+_ALONE = {"ph", "x", "ut"}
+_ENDS_A_WORD, _BEGINS_A_WORD = re.compile(r"[^\s(\u2e80-\ud7ff]$"), re.compile(r"[^\W\u2e80-\ud7ff]")
 
 
 def elements(path: Path, *names: str) -> Iterator[Any]:
@@ -42,6 +46,8 @@ def text_of(element: Any, path: Path, reading: Reading) -> str | None:
             pieces.append(child.text)
         elif name_of(child) not in _CODES:
             pieces.append(text_of(child, path, reading))
+        elif name_of(child) in _ALONE and _ENDS_A_WORD.search("".join(filter(None, pieces))):
+            pieces.append(" " if _BEGINS_A_WORD.match(child.tail or "") else "")
         pieces.append(child.tail)
     return "".join(filter(None, pieces))
 

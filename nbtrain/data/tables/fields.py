@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from nbtrain.data.tables.marks import discarded
 from nbtrain.data.tables.table import Table
 from nbtrain.data.values import is_nested, is_several, leaves
 
@@ -24,7 +25,7 @@ def fields_of(column: pd.Series) -> list[str]:
 
 def unused_fields(table: Table, used: Iterable[str | None]) -> list[str]:
     """`used` are columns or nested fields, each with all that it holds."""
-    read = set(filter(None, used))
+    read = {*filter(None, used), *discarded(table.frame)}
     inside = tuple(f"{name}." for name in read)
     unused = [
         field

@@ -14,7 +14,7 @@ from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.splits import default_fraction, hold_out, sample_positions
 from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import find_column
-from nbtrain.data.tables.marks import marked_rows, without
+from nbtrain.data.tables.marks import marked_rows, unheeded_marks, without
 from nbtrain.data.values import as_texts, is_blank
 from nbtrain.engines.nmt_compress.alignment import look_for_misalignment
 from nbtrain.engines.nmt_compress.options import NmtOptions
@@ -82,6 +82,7 @@ def prepare(options: NmtOptions, findings: Findings) -> Split:
 
     pairs = clean_pairs(options.data, options.src, options.tgt, options.read_hints, findings)
     findings.add_unused(unused_of(pairs, options))
+    findings.warnings += unheeded_marks(pairs.frame, findings.unused)
     findings.marked = examples(pairs.frame, options)
     look_for_misalignment(pairs.frame, options.data.name, findings)
     frame = pairs.frame.iloc[sample_positions(len(pairs.frame), options.limit, options.seed)]

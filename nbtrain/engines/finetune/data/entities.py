@@ -5,12 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from nbtrain.data import legacy
 from nbtrain.data.features import NO_TAG
 from nbtrain.data.values import is_list, parse_list
 
 OUTSIDE = "O"
 UNTAGGED = (NO_TAG, "-100")
 _TAG = re.compile(r"([BIESLUM])-(.+)")
+_NUMPY_INTEGERS = re.compile(r"\[\s*-?\d+(\s+-?\d+)+\s*\]")
 _WORD = re.compile(r"https?://\S+|[\u2e80-\u9fff]|[@#]?[^\W\u2e80-\u9fff]+(?:[-.][^\W\u2e80-\u9fff]+)*|['’]s\b|\S")
 
 
@@ -28,7 +30,8 @@ def is_tag(text: str) -> bool:
 def as_words(value: Any) -> list[str]:
     """From a list, a list as a CSV file prints it, or text with spaces between the words."""
     if isinstance(value, str):
-        value = parse_list(value) or value
+        is_array = _NUMPY_INTEGERS.fullmatch(value) and not legacy.keeps("an array's brackets as part of its tags")
+        value = value[1:-1] if is_array else parse_list(value) or value
     return [str(word) for word in value] if is_list(value) or isinstance(value, tuple) else str(value).split()
 
 

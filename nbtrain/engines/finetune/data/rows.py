@@ -19,7 +19,7 @@ from nbtrain.data.splits import default_fraction, sample_positions
 from nbtrain.data.tables import Table, format_of, read_head
 from nbtrain.data.tables.columns import align_table, quoted, spread
 from nbtrain.data.tables.fields import unused_fields
-from nbtrain.data.tables.marks import VERDICT, has_verdicts, marked_rows, without
+from nbtrain.data.tables.marks import VERDICT, has_verdicts, marked_rows, unheeded_marks, without
 from nbtrain.data.values import (
     as_texts,
     is_blank,
@@ -212,6 +212,13 @@ def prepare(options: FinetuneOptions, table: Table, findings: Findings, *, thoro
     rows = usable_rows(table, spec, findings)
     marks = [VERDICT if has_verdicts(table.frame) else None, table.declared.roles.get("sentence")]
     findings.add_unused(unused_fields(table, [*spec.text, spec.label, options.split_column, *marks]))
+    findings.warnings += unheeded_marks(table.frame, findings.unused)
+    is_judged = table.whole and spec.task == "classify" and has_verdicts(table.frame, [spec.label])
+    if is_judged and len(Labels.of(rows[spec.label])) == 1:
+        raise InputError(
+            f"Every accepted row of {table.name} has the same {spec.label}. If the question was whether that label "
+            f"fits, add --label {VERDICT} --positive accept."
+        )
     first, held = rows[:EXAMPLES], None
     if spec.task == "classify":
         classes = Labels.of(rows[spec.label])

@@ -84,12 +84,16 @@ def _span(item: Any) -> Span | None:
 
 
 def _checked(item: Any, text: str, place: str) -> Span:
-    if not (span := _span(item)) or not 0 <= span[0] < span[1] <= len(text):
+    span, said = _span(item), item.get("text") if isinstance(item, Mapping) else None
+    if span and said and text[span[0] : span[1]] != said:  # Tools that run in a browser count an emoji as two.
+        units = text.encode("utf-16-le", "surrogatepass")
+        start, end = (len(units[: 2 * edge].decode("utf-16-le", "surrogatepass")) for edge in span[:2])
+        span = (start, end, span[2]) if text[start:end] == said else span
+    if not span or not 0 <= span[0] < span[1] <= len(text):
         raise InputError(
             f"{place}: {item!r} is not a span of its text, which has {counted(len(text), 'character')}. "
             "A span is a start, an end and one label. Mend or remove it."
         )
-    said = item.get("text") if isinstance(item, Mapping) else None
     if isinstance(said, str) and said.replace("\\n", "\n").strip() != (there := text[span[0] : span[1]]).strip():
         raise InputError(
             f"{place}: a span says {said!r}, and the text has {there!r} from {span[0]} to {span[1]}. "

@@ -83,6 +83,10 @@ def _record(index: Any, row: Mapping[Any, Any], shape: Shape, reader: TurnReader
     if any(is_given(row[name]) and reader.text(row[name], name) for name in shape.media):
         raise Unusable("with an image or other media, which a text model cannot see")
     prompt = reader.turns(row[shape.prompt], shape.prompt) if shape.prompt else []
+    if shape.prompt and shape.chosen and reader.quotes_a_dialogue(row[shape.prompt]):
+        prompt = []
+    elif shape.chosen == "completion" and not shape.rejected:  # In this format, the completion alone is learned.
+        prompt = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
     is_bare = not prompt and not shape.chosen and (shape.prompt or "").casefold() != "instruction"
     if shape.prompt and not prompt and (text := reader.text(row[shape.prompt], shape.prompt)).strip():
         prompt = _alpaca_prompt(row, shape, reader, text, keep_spaces=is_bare)
@@ -91,7 +95,11 @@ def _record(index: Any, row: Mapping[Any, Any], shape: Shape, reader: TurnReader
         reader.leave({name: row[name] for name in filter(None, [shape.history]) if reader.text(row[name], "")}, (), "")
 
     scores = None
-    if shape.chosen and not shape.rejected and (scored := _scored(row[shape.chosen], shape.chosen, reader)):
+    if (
+        shape.chosen
+        and not shape.rejected
+        and (scored := _scored(_replies_with_scores(row, shape), shape.chosen, reader))
+    ):
         replies, scores = list(scored), scored
     else:
         prompt, replies = _replies(row, shape, prompt, reader)
@@ -125,7 +133,11 @@ def _replies(
     """Best first. A reply column may hold the whole dialogue again, as in hh-rlhf, which then gives the prompt."""
     replies: list[str] = []
     for name in filter(None, (shape.chosen, shape.rejected)):
-        for value in _ranking(row[name]) if is_given(row[name]) or name == shape.rejected else ():
+        if len(ranked := _ranking(row[name])) > 1:
+            reader.notes[
+                f"Each list in {name} is read as several replies, best first. If it is one reply, join it."
+            ] = None
+        for value in ranked if is_given(row[name]) or name == shape.rejected else ():
             whole = reader.turns(value, name, closed=True)
             is_transcript = isinstance(value, str) and not parse_list(value)
             if is_transcript and shape.prompt and prompt and not any(turn in whole for turn in prompt):
@@ -156,9 +168,20 @@ def _keys_of(item: Mapping[str, Any]) -> list[Any]:
     return [next((key for key in keys if key in item), None) for keys in (_TEXT_KEYS, _SCORE_KEYS)]
 
 
+def _replies_with_scores(row: Mapping[Any, Any], shape: Shape) -> Any:
+    assert shape.chosen
+    replies = row[shape.chosen]
+    if not shape.scores:
+        return replies if shape.chosen.casefold() in SCORED_COLUMNS else None
+    if not is_list(replies) or not is_list(scores := row[shape.scores]) or len(replies) != len(scores):
+        raise Unusable(f"whose {shape.scores} are not one for each reply")
+    key = "rank" if shape.scores.casefold().startswith("rank") else "score"
+    return [{"text": reply, key: score} for reply, score in zip(replies, scores, strict=True)]
+
+
 def _scored(value: Any, name: str, reader: TurnReader) -> dict[str, float]:
     """UltraFeedback's completions and their kin, best first."""
-    if name.casefold() not in SCORED_COLUMNS or not is_list(value) or not len(value):
+    if not is_list(value) or not len(value):
         return {}
     scores: dict[str, float] = {}
     for item in value:

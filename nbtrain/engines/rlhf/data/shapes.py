@@ -43,10 +43,21 @@ class Shape:
     context: tuple[str, ...] = ()
     media: tuple[str, ...] = ()
     has_json_replies: bool = False
+    scores: str | None = None
+    """A list with a number for each reply in a list of replies."""
 
     @property
     def columns(self) -> list[str]:
-        single = (self.prompt, self.chosen, self.rejected, self.label, self.system, self.history, self.tools)
+        single = (
+            self.prompt,
+            self.chosen,
+            self.rejected,
+            self.label,
+            self.system,
+            self.history,
+            self.tools,
+            self.scores,
+        )
         return [*filter(None, single), *self.context, *self.media]
 
     def described(self) -> str:
@@ -73,9 +84,15 @@ def recognise(table: Table, given: Shape) -> Shape:
             f"It holds {listing(dict.fromkeys(printed(spread(table.frame[label]))))}."
         )
     replies = spread(table.frame[shape.chosen]) if shape.chosen else ()
+    verdicts = (name for name in present(*_LABEL_COLUMNS) if _holds_verdicts(others[name]))
+    are_lists = not shape.rejected and len(replies) and all(is_list(cell) and not is_nested(cell) for cell in replies)
+    scores = [
+        name for name in present("scores", "ratings", "rewards", "ranks") if all(map(is_list, spread(others[name])))
+    ]
     return replace(
         shape,
-        label=label or next((name for name in present(*_LABEL_COLUMNS) if _holds_verdicts(others[name])), None),
+        label=label or next((name for name in verdicts if not _is_class(table.frame, shape, name)), None),
+        scores=scores[0] if are_lists and scores else None,
         system=first("system", "system_prompt", "system_message", "system_instruction", "systemInstruction"),
         history=first("history"),
         tools=first("tools", "functions"),
@@ -150,6 +167,14 @@ def _is_shown(table: Table, shape: Shape) -> bool:
 def _holds_verdicts(column: pd.Series) -> bool:
     values = {label_key(value) for value in set(printed(column.dropna())) if value.strip()}
     return bool(values) and values <= {*_BAD, *_GOOD}
+
+
+def _is_class(frame: pd.DataFrame, shape: Shape, name: str) -> bool:
+    """Whether instructions ask for a class, which the reply spells out and this column gives as a number."""
+    if (shape.prompt or "").casefold() != "instruction" or not shape.chosen or frame[name].dtype.kind not in "iuf":
+        return False
+    both = set(zip(printed(frame[shape.chosen]), frame[name].tolist(), strict=True))
+    return len(both) == len({reply for reply, _ in both}) == 2 < len(frame) / 2
 
 
 def is_bad(value: Any) -> bool:

@@ -21,7 +21,7 @@ from nbtrain.data.splits import hold_out, sample_positions
 from nbtrain.data.tables import Table, read_head
 from nbtrain.data.tables.columns import find_column, match_column, quoted
 from nbtrain.data.tables.fields import unused_fields
-from nbtrain.data.tables.marks import VERDICT, has_verdicts
+from nbtrain.data.tables.marks import VERDICT, has_verdicts, unheeded_marks
 from nbtrain.engines.rlhf.data.records import Record, read_records
 from nbtrain.engines.rlhf.data.shapes import Shape, possible_labels, recognise
 from nbtrain.engines.rlhf.data.turns import Markers, Reply, tools_of
@@ -69,13 +69,14 @@ def read(
         reasons = ", ".join(
             f"{counted(len(index), 'row')} {reason}" for reason, index in (dropped | unfit).items() if len(index)
         )
-        raise InputError(f"{source.name} has no usable row: {reasons or 'it is empty'}.")
+        raise InputError(f"{source.name}, read as {shape.described()}, has no usable row: {reasons or 'it is empty'}.")
     return records
 
 
 def _describe(table: Table, shape: Shape, keep: list[str], records: list[Record], findings: Findings) -> None:
     findings.notes += [f"Read {table.name} as {shape.described()}.", *table.notes]
     findings.add_unused(unused_fields(table, [*shape.columns, *keep, VERDICT if has_verdicts(table.frame) else None]))
+    findings.warnings += unheeded_marks(table.frame, findings.unused)
     if not shape.label and not shape.rejected and any(record.reply for record in records):
         for name in possible_labels(table, shape):
             findings.warnings.append(

@@ -36,7 +36,10 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
 }
 _SPEAKER_KEYS, _CONTENT_KEYS = ("role", "from"), ("content", "value", "text", "parts")
-_CALL_KEYS, _WEIGHT_KEYS = ("tool_calls", "function_call"), ("weight", "loss_weight", "loss_mask", "train", "loss")
+_CALL_KEYS, _WEIGHT_KEYS = (
+    ("tool_calls", "function_call"),
+    ("weight", "loss_weight", "loss_mask", "train", "training", "loss"),
+)
 _TOOL_RESULT_KEYS = ("tool_call_id", "name")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _PRIVATE_PARTS = ("reasoning", "thinking", "redacted_thinking")
@@ -89,6 +92,11 @@ class TurnReader:
             elif turn["content"] or "tool_calls" in turn or turn["role"] == "tool" or (closed and number == len(said)):
                 turns.append(turn)
         return turns
+
+    def quotes_a_dialogue(self, value: Any) -> bool:
+        """Whether a text opens like a transcript, but leaves the assistant no turn to take."""
+        said = _split_transcript(value, self.markers) if isinstance(value, str) else []
+        return bool(said) and said[-1][0] == "assistant" and bool(said[-1][1].strip())
 
     def text(self, value: Any, path: str) -> str:
         """Plain values as they are, parts on a line each, and any other object as JSON."""
@@ -181,8 +189,10 @@ def are_parts(value: Any) -> bool:
 
 
 def _kind_of(part: Mapping[str, Any]) -> str:
-    """Gemini's parts have no type, and one key."""
-    given = [key for key, item in part.items() if item is not None]
+    """Gemini's parts have no type, and one key besides what they say of thinking."""
+    if part.get("thought"):
+        return "thinking"
+    given = [key for key, item in part.items() if item is not None and not key.startswith("thought")]
     return str(part.get("type") or (given[0] if len(given) == 1 else ""))
 
 
