@@ -61,18 +61,18 @@ def test_arrays_of_tags_that_pandas_wrote_to_csv(check):
     pd.DataFrame({"tokens": [np.array(["mira", "flew", "in"])] * 30, "tags": [np.array([1, 0, 0])] * 30}).to_csv(
         "t.csv", index=False
     )
-    assert trained(check("t.csv", task="ner")) == ["1", "0", "0"]
+    assert trained(check("t.csv", task="ner")) == ["1 0 0"]
 
 
 def test_offsets_that_count_an_emoji_as_two(check):
     span = {"start": 5, "end": 9, "text": "mira", "label": "PER"}
     found = check(json_lines([{"text": f"😀😀 mira flew {n}", "spans": [span]} for n in range(30)]))
-    assert trained(found)[-3:] == ["B-PER", "O", "O"]
+    assert trained(found) == ["O O B-PER O O"]
 
 
 def test_the_outer_entities_of_two_columns_are_taken(check):
     found = check(text_file("t.conll", "1\tbayern\tB-ORG\tB-LOC\n2\tflew\tO\tO\n\n" * 30))
-    assert trained(found) == ["B-ORG", "O"]
+    assert trained(found) == ["B-ORG O"]
 
 
 def test_a_workbooks_cover_sheet_and_escapes(check):
