@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.metadata import version
 
 from nbtrain.api import functions, groups
@@ -31,22 +32,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A terminal that lacks a character must not end the command.
+    code = 0
     try:
         _dispatch(
             command.replace("-", "_") if command.replace("-", "_") in ENGINES else command,
             [Word(word) for word in rest],
         )
-        sys.stdout.flush()
     except BrokenPipeError:
-        # The reader has gone. Python would fail once more as it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        pass
     except (InputError, RunFailed) as error:
-        print(f"nbtrain: {without_escapes(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
+        code = 2 if isinstance(error, InputError) else 1
+        with suppress(BrokenPipeError):
+            print(f"nbtrain: {error}", file=sys.stderr)
     except KeyboardInterrupt:
         say("\nNo longer waiting. A run that had started goes on: see nbtrain runs.")
-        return 130
-    return 0
+        code = 130
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except BrokenPipeError:  # The reader has gone. Python would fail once more as it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    return code
 
 
 def _dispatch(command: str, words: list[Word]) -> None:

@@ -2,18 +2,21 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from nbtrain.core.errors import InputError
+from nbtrain.core.errors import InputError, listing
+from nbtrain.core.files import clear_abandoned, give_usual_mode, scratch_beside, write_bytes
+from nbtrain.core.text import say
 
 _MANIFEST = ".nbtrain-files"
 
 
 def export_target(path: str | os.PathLike[str]) -> Path:
     target = Path(path).expanduser().resolve()
+    if target.is_dir():
+        clear_abandoned(target)
     if target.exists() and (not target.is_dir() or (any(target.iterdir()) and not (target / _MANIFEST).exists())):
         raise InputError(f"{target} already holds something that is not an export. Give a new or empty folder.")
     return target
@@ -22,25 +25,45 @@ def export_target(path: str | os.PathLike[str]) -> Path:
 @contextmanager
 def replacing_export(target: Path) -> Iterator[Path]:
     """Yield a scratch folder whose files replace the earlier export's. Files that the user added stay."""
+    scratch = scratch_beside(target)
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
-            yield Path(scratch)
-            _move_in(Path(scratch), target)
+        scratch.mkdir(parents=True)
+        clear_abandoned(target.parent)
+        yield scratch
+        give_usual_mode(scratch)
+        _move_in(scratch, target)
     except OSError as error:
         raise InputError(f"{target} cannot be written: {error.strerror}. Give another folder.") from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _move_in(new: Path, target: Path) -> None:
     target.mkdir(exist_ok=True)
     manifest = target / _MANIFEST
-    old = manifest.read_text().splitlines() if manifest.exists() else []
-    names = sorted(entry.name for entry in new.iterdir())
-    for entry in target.iterdir():
-        if entry.name in old and entry.is_dir():
-            shutil.rmtree(entry)
-        elif entry.name in old and entry.name not in names:
-            entry.unlink()
-    manifest.write_text("\n".join(names))
-    for name in names:
-        (new / name).replace(target / name)
+    listed = set(manifest.read_text("utf-8").splitlines() if manifest.exists() else ())
+    present, names = _files_in(target), _files_in(new)
+    # The first manifests listed a subfolder as a whole, and do not say which of its files are ours.
+    unsure = {name for name in present - listed if name.partition("/")[0] in listed}
+    theirs = present - listed - unsure
+    if in_the_way := sorted(theirs & {str(part) for name in names for part in (name, *Path(name).parents)}):
+        raise InputError(
+            f"This export would overwrite {listing(in_the_way)} in {target}, which the earlier one did not write. "
+            "Move that away, or give another folder."
+        )
+    write_bytes(manifest, "\n".join(sorted(listed | names)).encode())  # Should this be killed, the next one tidies up.
+    for name in (present & listed) - names:
+        (target / name).unlink()
+        for parent in Path(name).parents[:-1]:
+            with suppress(OSError):
+                (target / parent).rmdir()
+    for path in sorted(new.rglob("*")):
+        place = target / path.relative_to(new)
+        place.mkdir(exist_ok=True) if path.is_dir() else path.replace(place)
+    write_bytes(manifest, "\n".join(sorted(names)).encode())
+    if kept := sorted(unsure - names):
+        say(f"{target} still holds {listing(kept)}. If the earlier export wrote that and you did not, delete it.")
+
+
+def _files_in(folder: Path) -> set[str]:
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()}

@@ -3,25 +3,26 @@
 import os
 from collections.abc import Mapping
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from nbtrain.api import notebook
+from nbtrain.api import colab, notebook
 from nbtrain.api.announcing import launch_notes
 from nbtrain.api.controls import Controls, all_options
 from nbtrain.api.run import Run
-from nbtrain.api.saved_model import SavedModel
-from nbtrain.core.errors import InputError
+from nbtrain.api.saved_model import SavedModel, open_saved
+from nbtrain.core.keywords import checking_keywords
 from nbtrain.core.options import convert_given, declared
 from nbtrain.core.text import figure, say, size_text
+from nbtrain.data.findings import Findings
+from nbtrain.engines.base import Engine
 from nbtrain.engines.registry import get_engine
-from nbtrain.kernels_support.execution.launch import launch
-from nbtrain.kernels_support.serving.model_client import ServedModel, end_servers
+from nbtrain.kernels_support.execution.launch import launch, prepare
+from nbtrain.kernels_support.serving.model_client import end_servers
 from nbtrain.kernels_support.store import catalog, housekeeping
-from nbtrain.models.notes import engine_of
-from nbtrain.training.options import RUN_PREFIX, Model
+from nbtrain.kernels_support.store.stored_options import with_runs_found
+from nbtrain.training.options import RUN_PREFIX
 
 
 def start(engine_name: str, given: Mapping[str, Any]) -> Any:
@@ -29,11 +30,10 @@ def start(engine_name: str, given: Mapping[str, Any]) -> Any:
     engine = get_engine(engine_name)
     values = convert_given(all_options(engine), given)
     controls = Controls(**{name: values.pop(name) for name in declared(Controls) if name in values})
-    options, findings = engine.check(engine.options(**values), thorough=controls.check)
-    findings.warnings += options.ignored_settings()
+    options, findings = checked(engine, values, thorough=controls.check)
     if controls.check:
+        prepare(engine, options)
         return findings
-    engine.require_packages(options)
     folder, messages = launch(
         engine, options, values, findings.choices, name=controls.name, fresh=controls.fresh, origin=notebook.origin()
     )
@@ -45,6 +45,14 @@ def start(engine_name: str, given: Mapping[str, Any]) -> Any:
     elif findings.choices:
         say(f"Chose {' '.join(findings.choices)}")
     return run.wait() if controls.wait else run
+
+
+def checked(engine: Engine, values: Mapping[str, Any], *, thorough: bool) -> tuple[Any, Findings]:
+    colab.share_token()
+    given = engine.options(**with_runs_found(declared(engine.options), values))
+    options, findings = engine.check(given, thorough=thorough)
+    findings.warnings += options.ignored_settings()
+    return options, findings
 
 
 def finetune(data: Any = None, **options: Any) -> Any:
@@ -88,6 +96,7 @@ def nmt_compress(data: Any = None, **options: Any) -> Any:
     return start("nmt_compress", {"data": data, **options})
 
 
+@checking_keywords
 def open_run(name: str | os.PathLike[str]) -> Run:
     """The run with this name, or in this folder."""
     folder = catalog.find_run(name)
@@ -95,6 +104,7 @@ def open_run(name: str | os.PathLike[str]) -> Run:
     return Run(folder)
 
 
+@checking_keywords
 def runs() -> pd.DataFrame:
     """The runs in this notebook's runs folder, newest first, indexed by name."""
     rows = []
@@ -106,7 +116,7 @@ def runs() -> pd.DataFrame:
                 "engine": record["engine"],
                 "status": folder.state()["status"],
                 "result": f"{headline[0]} {figure(headline[1])}" if headline else "",
-                "data": options["data"],
+                "data": options.get("data"),
                 "model": options.get("model") or "",
                 "started": datetime.fromtimestamp(round(record["created"])),
                 "disk_mb": round(housekeeping.disk_use(folder.path) / 1e6, 1),
@@ -117,6 +127,7 @@ def runs() -> pd.DataFrame:
     ).set_index("name")
 
 
+@checking_keywords
 def playground(model: Any, *, trust_remote_code: bool = False) -> Any:
     """A panel for trying a run, a hub model or a model folder, with no training."""
     if isinstance(model, Run):
@@ -130,25 +141,21 @@ def playground(model: Any, *, trust_remote_code: bool = False) -> Any:
     return open_model(model, trust_remote_code=trust_remote_code).playground()
 
 
+@checking_keywords
 def open_model(path: str | os.PathLike[str], *, trust_remote_code: bool = False) -> SavedModel:
-    """An exported folder, to predict with where its run is not at hand."""
-    try:
-        location = Model().convert(path)
-    except ValueError as error:
-        raise InputError(f"The model {error}") from None
-    engine = engine_of(Path(location)) or "finetune"
-    get_engine(engine).require_packages(None)
-    return SavedModel(str(path), ServedModel(location, engine, location, {"trust_remote_code": trust_remote_code}))
+    """An exported folder or a hub model, to predict with where there is no run."""
+    colab.share_token()
+    return open_saved(path, trust_remote_code)
 
 
 def remove_runs(*names: str) -> None:
     for folder in dict.fromkeys([catalog.find_run(name) for name in names]):
+        end_servers(f"{folder.path}/")  # First, since a Windows drive removes nothing that is open.
         housekeeping.remove(folder)
-        end_servers(f"{folder.path}/")
 
 
 def cache_size() -> str:
-    return size_text(housekeeping.disk_use(catalog.runs_root() / ".cache"))
+    return size_text(housekeeping.disk_use(*housekeeping.cached(catalog.runs_root())))
 
 
 def clear_cache() -> str:

@@ -9,12 +9,13 @@ from typing import Any
 
 import pandas as pd
 
-from nbtrain.api import functions, notebook
+from nbtrain.api import functions, notebook, scored_rows
 from nbtrain.api.announcing import launch_notes
 from nbtrain.api.controls import Controls, all_options
 from nbtrain.api.run import Run
 from nbtrain.api.waiting import wait_until_ended
 from nbtrain.core.errors import InputError, RunFailed, did_you_mean, listing
+from nbtrain.core.keywords import checking_keywords, members_checking_keywords
 from nbtrain.core.option_types import OptionType
 from nbtrain.core.options import Option, convert_given, declared, find_option
 from nbtrain.core.text import say
@@ -27,14 +28,19 @@ from nbtrain.training.progress import LOWER_IS_BETTER
 _MOST_RUNS = 200
 
 
+@members_checking_keywords
 class Group:
     def __init__(self, runs: Iterable[Run]) -> None:
         self.runs = list(runs)
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row for each run, as things stand: its status, the options that differ, and its final metrics."""
+        """A row for each run, as things stand: its status, the options that differ, and its final metrics.
+
+        If the runs were scored on different rows, `eval_set` or `test_set` has the same number for those that agree.
+        """
         runs = [run for run in self.runs if run._folder.exists()]
+        sets = _differing_sets(runs)
         options = [run.options for run in runs]
         # What a run settles for itself differs only from a run that has not started.
         differing = [
@@ -45,8 +51,9 @@ class Group:
         rows = [
             {"name": run.name, "status": run.status}
             | {name: _cell(own.get(name)) for name in differing}
+            | {column: numbers[place] for column, numbers in sets.items()}
             | run._folder.metrics()
-            for run, own in zip(runs, options, strict=True)
+            for place, (run, own) in enumerate(zip(runs, options, strict=True))
         ]
         return pd.DataFrame(rows, columns=None if rows else ["name"]).set_index("name")
 
@@ -61,6 +68,7 @@ class Group:
             raise RunFailed(f"None of these runs finished with a result. {''.join(causes[:1])}".strip())
         if len(names := {name for _, name, _ in results}) > 1:
             raise InputError(f"These runs go by different metrics ({listing(sorted(names))}). Choose from .table.")
+        _warn_of_different_rows([run for run, _, _ in results])
         if len({value for _, _, value in results}) == 1 < len(results):
             say(f"All have the same {results[0][1]}, so this is simply the first. .table has their other figures.")
         sign = -1 if results[0][1].rpartition("_")[2] in LOWER_IS_BETTER else 1
@@ -89,6 +97,22 @@ class Group:
         return f"<Group of {len(self.runs)} runs: {', '.join(f'{count} {status}' for status, count in counts.items())}>"
 
 
+def _differing_sets(runs: list[Run]) -> dict[str, list[int | None]]:
+    folders = [run._folder for run in runs]
+    sets = {"eval_set": scored_rows.evaluation_sets(folders), "test_set": scored_rows.test_sets(folders)}
+    return {column: numbers for column, numbers in sets.items() if len(set(numbers) - {None}) > 1}
+
+
+def _warn_of_different_rows(runs: list[Run]) -> None:
+    for column, numbers in _differing_sets(runs).items():
+        firsts = [runs[numbers.index(number)].name for number in dict.fromkeys(numbers) if number]
+        side, flag = ("evaluation", "--eval") if column == "eval_set" else ("test", "--test")
+        say(
+            f"Warning: {listing(firsts)} were scored on different {side} rows, so their figures cannot be compared. "
+            f"The table's {column} shows which runs agree. Give all the same {flag} data, or use run.evaluate(data)."
+        )
+
+
 def _given_to_some(runs: list[Run], name: str) -> bool:
     return len({run._folder.record()["options"].get(name) is None for run in runs}) > 1
 
@@ -97,12 +121,14 @@ def _cell(value: Any) -> Any:
     return str(value) if isinstance(value, list | dict) else value
 
 
+@checking_keywords
 def compare(*runs: Run | str | os.PathLike[str]) -> Group:
     """Runs side by side, by name or as they are. In a notebook, this shows their panel."""
     given: list[Any] = list(runs[0]) if len(runs) == 1 and isinstance(runs[0], list | tuple | pd.Index) else list(runs)
     if not given:
         raise InputError("Name the runs to compare. nbtrain.runs() lists them.")
     group = Group(run if isinstance(run, Run) else functions.open_run(run) for run in given)
+    _warn_of_different_rows([run for run in group.runs if run._folder.exists()])
     if notebook.is_present():
         notebook.show(group.panel())
     return group
@@ -145,7 +171,7 @@ def sweep(engine: Any, data: Any = None, *, over: Mapping[str, Iterable[Any]], *
         raise InputError(f"--check looks at the data once. Use it with %{chosen.name} itself.")
     # Every setting is checked before any starts.
     settings = [shared | setting for setting in _grid(declared(chosen.options), over, shared)]
-    checked = [chosen.check(chosen.options(**setting), thorough=False) for setting in settings]
+    checked = [functions.checked(chosen, setting, thorough=False) for setting in settings]
     chosen.require_packages(checked[0][0])
     runs, known, began, notes = [], 0, time.time(), dict[str, None]()
     for number, (setting, (resolved, findings)) in enumerate(zip(settings, checked, strict=True), 1):

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from nbtrain.api import colab, generating
 from nbtrain.api.announcing import with_unseen_labels_told
 from nbtrain.api.exports import export_target, replacing_export
 from nbtrain.api.waiting import wait_until_ended
-from nbtrain.core.errors import InputError, RunFailed
+from nbtrain.core.errors import RunFailed
 from nbtrain.core.events import EventKind
 from nbtrain.core.files import read_json
-from nbtrain.core.option_types import Texts
-from nbtrain.core.text import figure, say
+from nbtrain.core.keywords import checking_keywords, members_checking_keywords
+from nbtrain.core.text import figure, say, without_escapes
 from nbtrain.data import snapshots
 from nbtrain.data.sources import Source
 from nbtrain.engines.base import Engine
@@ -27,11 +28,12 @@ from nbtrain.kernels_support.serving.run_models import served_model
 from nbtrain.kernels_support.store.event_log import read_events
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.kernels_support.store.models import find_model, stage_of
+from nbtrain.kernels_support.store.relocation import resolved_options
 from nbtrain.training.checkpoints import Checkpoints
-from nbtrain.training.context import RESOLVED_OPTIONS
 from nbtrain.training.results import EVAL_ROWS, PREDICTIONS, SIZES
 
 
+@members_checking_keywords
 class Run:
     """A training run in the background.
 
@@ -53,11 +55,7 @@ class Run:
     @property
     def options(self) -> dict[str, Any]:
         """Every option, with what was inferred or defaulted filled in."""
-        record = self._folder.record()
-        options: dict[str, Any] = record["options"]
-        for stage in record["stages"]:
-            options |= read_json(self._folder.stage(stage["name"]) / RESOLVED_OPTIONS, {})
-        return options
+        return resolved_options(self._folder)
 
     @property
     def status(self) -> str:
@@ -82,7 +80,9 @@ class Run:
         """Go on from the last checkpoint, perhaps on another device, with a smaller batch or for more epochs."""
         if self._folder.stop_requested():
             wait_until_ended(self._folder, None)
-        launch.resume(self._folder, changes)
+        colab.share_token()
+        for note in launch.resume(self._folder, changes):
+            say(note)
         return self
 
     @property
@@ -141,18 +141,12 @@ class Run:
         return vectors
 
     def generate(self, prompt: Any, *, live: bool = False, variant: str | None = None, **decoding: Any) -> Any:
-        """A language model's continuation of a text, or a list of them for a list.
+        """A language model's continuation of a text or reply to a conversation, or a list of them for a list.
 
         The keywords are those of transformers' `generate`, plus `seed`. With `num_return_sequences` above 1,
         each continuation becomes a list.
         """
-        try:
-            prompts = Texts().convert(prompt)
-        except ValueError as error:
-            raise InputError(f"generate {error}") from None
-        results = self._model(live, variant).call("generate", prompts, **decoding)
-        texts = [several if len(several) > 1 else several[0] for several in results]
-        return texts[0] if isinstance(prompt, str) else texts
+        return generating.generate(lambda: self._model(live, variant), prompt, decoding)
 
     def panel(self) -> Any:
         """The live panel, with the run's whole history."""
@@ -178,7 +172,7 @@ class Run:
 
     def logs(self) -> str:
         """The workers' output."""
-        return _Output(self._folder.log_text())
+        return _Output(without_escapes(self._folder.log_text()))
 
     def export(
         self, path: str | os.PathLike[str], *, live: bool = False, variant: str | None = None, **options: Any
@@ -209,7 +203,7 @@ class Run:
             stages = self.wait()._folder.record()["stages"]
             return self._engine.attributes[name]([self._folder.stage(stage["name"]) for stage in stages])
         member = self._engine.members[name]
-        return update_wrapper(partial(member, self._call), member)
+        return update_wrapper(partial(checking_keywords(member, filled=1), self._call), member)
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self._engine.members, *self._engine.attributes]
@@ -236,6 +230,7 @@ class Run:
         stage_of(self._folder, variant)  # A misspelt variant should not cost a wait of hours.
         if not live:
             self.wait()
+        colab.share_token()  # An adapter's base may be private.
         model = served_model(self._folder, variant, live=live)
         if model.step is not None:
             which = "the weights" if live else "its best checkpoint,"

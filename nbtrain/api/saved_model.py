@@ -1,39 +1,92 @@
-"""An export, used without its run."""
+"""An export or a hub model, used without a run."""
 
+import os
+from functools import partial, update_wrapper
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from nbtrain.api import generating
 from nbtrain.api.announcing import with_unseen_labels_told
+from nbtrain.core.errors import InputError, did_you_mean, listing
+from nbtrain.core.keywords import checking_keywords, members_checking_keywords
+from nbtrain.engines.nmt_compress.files import ENGINE_NAME, export_format
 from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.serving.model_client import ServedModel
+from nbtrain.models.notes import engine_of
+from nbtrain.training.options import RUN_PREFIX, Model
 
 
+@members_checking_keywords
 class SavedModel:
-    """Its members mean what a run's do."""
+    """Its members mean what a run's do. `variant=` picks among the models of a whole %rlhf export."""
 
-    def __init__(self, name: str, hosted: ServedModel) -> None:
-        self._name, self._hosted, self._engine = name, hosted, get_engine(hosted.engine)
+    _variants: tuple[str, ...] = ()
 
-    def predict(self, inputs: Any, **options: Any) -> pd.DataFrame:
-        result: pd.DataFrame = self._hosted.call("predict", self._engine.inputs(inputs), **options)
+    def __init__(self, name: str, hosted: ServedModel, variants: tuple[str, ...] = ()) -> None:
+        """The `variants` are folders beside the `hosted` model, which is one of them."""
+        self._name, self._hosted, self._engine, self._variants = name, hosted, get_engine(hosted.engine), variants
+
+    def predict(self, inputs: Any, *, variant: str | None = None, **options: Any) -> pd.DataFrame:
+        result: pd.DataFrame = self._model(variant).call("predict", self._engine.inputs(inputs), **options)
         return result
 
-    def evaluate(self, data: Any) -> dict[str, Any]:
-        return with_unseen_labels_told(self._hosted.call("evaluate", self._engine.labelled(data)))
+    def evaluate(self, data: Any, *, variant: str | None = None) -> dict[str, Any]:
+        return with_unseen_labels_told(self._model(variant).call("evaluate", self._engine.labelled(data)))
 
-    def embed(self, inputs: Any) -> np.ndarray:
-        vectors: np.ndarray = self._hosted.call("embed", self._engine.inputs(inputs))
+    def embed(self, inputs: Any, *, variant: str | None = None) -> np.ndarray:
+        vectors: np.ndarray = self._model(variant).call("embed", self._engine.inputs(inputs))
         return vectors
 
-    def load(self) -> Any:
-        return self._engine.predictor(self._hosted.model, "cpu", self._hosted.settings).native()
+    def generate(self, prompt: Any, *, variant: str | None = None, **decoding: Any) -> Any:
+        return generating.generate(lambda: self._model(variant), prompt, decoding)
 
-    def playground(self) -> Any:
+    def load(self, *, variant: str | None = None) -> Any:
+        return self._engine.predictor(self._model(variant).model, "cpu", self._hosted.settings).native()
+
+    def playground(self, *, variant: str | None = None) -> Any:
         from nbtrain.widgets.playground import Playground
 
-        return Playground(self._name, lambda variant, cancelled: self._hosted, call=None)
+        self._model(variant)
+        offered = [] if variant else [name for name in self._variants if name not in self._engine.scoring_variants]
+        return Playground(self._name, lambda chosen, _: self._model(chosen or variant), call=None, variants=offered)
+
+    def __getattr__(self, name: str) -> Any:
+        """Members that only some engines' models have."""
+        if name.startswith("_") or name not in self._engine.members:
+            raise AttributeError(f"An opened model has no {name}.")
+        member = self._engine.members[name]
+        return update_wrapper(partial(checking_keywords(member, filled=1), self._call), member)
 
     def __repr__(self) -> str:
         return f"<%{self._engine.name} model in {self._name}>"
+
+    def _call(self, method: str, *arguments: Any, live: bool = False, variant: str | None = None) -> Any:
+        return self._model(variant if self._variants else None).call(method, *arguments)
+
+    def _model(self, variant: str | None) -> ServedModel:
+        if variant is None:
+            return self._hosted
+        if variant not in self._variants:
+            known = f"It has: {listing(self._variants)}." if self._variants else "It holds one model."
+            raise InputError(f"{self._name} has no variant {variant}.{did_you_mean(variant, self._variants)} {known}")
+        folder = str(Path(self._hosted.model).with_name(variant))
+        return ServedModel(folder, self._hosted.engine, folder, self._hosted.settings)
+
+
+def open_saved(path: str | os.PathLike[str], trust_remote_code: bool) -> SavedModel:
+    try:
+        location = Model(parts=("actor", "reward")).convert(path)
+    except ValueError as error:
+        raise InputError(f"The model {error}") from None
+    folder = Path(location)
+    if location.startswith(RUN_PREFIX) or (folder / "run.json").exists():
+        raise InputError(f"{path} is a run. Open it with nbtrain.open_run, or export it first.")
+    is_part = folder.is_absolute() and folder != Path(path).expanduser().resolve()
+    variants = tuple(sorted(part.name for part in folder.parent.iterdir() if engine_of(part))) if is_part else ()
+    engine = engine_of(folder) or (ENGINE_NAME if export_format(folder) else "finetune")
+    get_engine(engine).require_packages(None)
+    hosted = ServedModel(location, engine, location, {"trust_remote_code": trust_remote_code})
+    return SavedModel(str(path), hosted, variants)

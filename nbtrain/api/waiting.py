@@ -59,7 +59,7 @@ class _Bar:
             parts.append(f"{duration(header['seconds_left'])} left")
         parts += [f"{name} {figure(value)}" for name, value in header["latest"].items()]
         self._bar.n = header["fraction"]
-        self._bar.set_description_str("  ".join(parts))
+        self._bar.set_description_str(without_escapes("  ".join(parts)))
 
     def close(self) -> None:
         self.update()

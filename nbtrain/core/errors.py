@@ -3,8 +3,14 @@
 import difflib
 from collections.abc import Iterable
 
+from nbtrain.core.text import without_escapes
+
 
 class _PlainError(Exception):
+    def __str__(self) -> str:
+        """A message quotes the user's data, and Python prints it to the terminal as it is."""
+        return without_escapes(super().__str__())
+
     def _render_traceback_(self) -> list[str]:
         """IPython shows this instead of a traceback, which would only point into nbtrain."""
         return [f"{type(self).__name__}: {self}"]
@@ -21,8 +27,17 @@ class RunFailed(_PlainError, RuntimeError):
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence with a leading space that names the nearest choice, or nothing if none is near."""
     by_folded = {choice.casefold(): choice for choice in choices}
-    near = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.65)
-    return f" Did you mean {by_folded[near[0]]}?" if near else ""
+    folded = word.casefold()
+    for near in difflib.get_close_matches(folded, by_folded, cutoff=0.65):
+        shorter, longer = sorted((folded, near), key=len)
+        # Short words share many letters by chance, as loss and hosts do.
+        if shorter in longer or sorted(folded) == sorted(near) or _likeness(folded, near) >= 0.75:
+            return f" Did you mean {by_folded[near]}?"
+    return ""
+
+
+def _likeness(first: str, second: str) -> float:
+    return difflib.SequenceMatcher(None, first, second).ratio()
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:

@@ -4,19 +4,56 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
+import socket
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 PARTIAL = ".partial"
+_WRITER = re.compile(rf"\..*\.([0-9a-f]{{6}})-(\d{{1,9}})-[0-9a-f]{{8}}{re.escape(PARTIAL)}", re.DOTALL)
+
+
+def scratch_beside(path: Path) -> Path:
+    """A name for unfinished work. It says which process writes it, so that `clear_abandoned` can tell when that died."""
+    return path.with_name(f".{path.name[:50]}.{_machine()}-{os.getpid()}-{secrets.token_hex(4)}{PARTIAL}")
+
+
+def clear_abandoned(folder: Path) -> None:
+    """Remove the unfinished work in `folder` whose writer on this machine has gone."""
+    for path in folder.glob(f".*{PARTIAL}"):
+        if (writer := _WRITER.fullmatch(path.name)) and writer[1] == _machine() and not is_running(int(writer[2])):
+            discard(path)
+
+
+def discard(path: Path) -> None:
+    """Remove a file, a link or a folder, as far as that is possible."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with suppress(OSError):
+            path.unlink()
+
+
+def is_running(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+def _machine() -> str:
+    return digest(socket.gethostname())[:6]
 
 
 def write_bytes(path: Path, content: bytes, *, durable: bool = True) -> None:
     """Replace `path` atomically. A durable write also survives a power cut."""
-    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
+    scratch = scratch_beside(path)
     try:
         with scratch.open("wb") as file:
             file.write(content)
@@ -42,6 +79,7 @@ def read_json(path: Path, default: Any = None) -> Any:
 
 def publish_folder(scratch: Path, target: Path) -> None:
     """Flush a finished folder to disk, then give it its real name."""
+    give_usual_mode(scratch)
     for path in scratch.rglob("*"):
         if path.is_file():
             with path.open("rb") as file:
@@ -50,20 +88,32 @@ def publish_folder(scratch: Path, target: Path) -> None:
     scratch.rename(target)
 
 
+def give_usual_mode(folder: Path) -> None:
+    """safetensors writes files that only their owner can read. Give them the mode that any other new file gets."""
+    probe = scratch_beside(folder / "mode")
+    probe.touch()  # Reading the umask would mean setting it, under every other thread.
+    usual = stat.S_IMODE(probe.stat().st_mode)
+    probe.unlink()
+    for path in folder.rglob("*"):
+        if path.lstat().st_mode == stat.S_IFREG | 0o600:
+            with suppress(OSError):
+                path.chmod(usual)
+
+
 def remove_folder(path: Path) -> None:
     """Rename first, so that a crash part-way never leaves half a folder under its real name."""
-    doomed = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
+    doomed = scratch_beside(path)
     try:
         path.rename(doomed)
     except FileNotFoundError:
         return
-    shutil.rmtree(doomed, ignore_errors=True)
+    discard(doomed)
 
 
 @contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
     """Yield a scratch folder that becomes `target` if the block succeeds."""
-    scratch = target.with_name(f".{target.name}.{secrets.token_hex(4)}{PARTIAL}")
+    scratch = scratch_beside(target)
     scratch.mkdir(parents=True)
     try:
         yield scratch

@@ -2,8 +2,10 @@
 
 import re
 import sys
+from contextlib import suppress
 
-_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]")
+# U+009B is a terminal's ESC [ in one character, and its neighbours are controls too.
+_ESCAPES = re.compile(r"(?:\x1b\[|\x9b)[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def figure(value: object) -> str:
@@ -37,4 +39,6 @@ def without_escapes(text: str) -> str:
 def say(message: str) -> None:
     """Tell the user something. A notebook paints stderr red, while a script's stdout is its own."""
     ipython = sys.modules.get("IPython")
-    print(without_escapes(message), file=sys.stdout if ipython and ipython.get_ipython() else sys.stderr, flush=True)
+    stream = sys.stdout if ipython and ipython.get_ipython() else sys.stderr
+    with suppress(BrokenPipeError):  # That nobody listens is no reason to leave the work half done.
+        print(without_escapes(message), file=stream, flush=True)

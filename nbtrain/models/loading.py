@@ -1,6 +1,7 @@
 """Load and save Hugging Face models and tokenizers, with or without LoRA adapters."""
 
-import json
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,81 +9,38 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoTokenizer
 from transformers.activations import NewGELUActivation
 
-from nbtrain.core.errors import InputError, listing
-from nbtrain.models.network import use_the_cache_if_offline
+from nbtrain.core.errors import listing
+from nbtrain.core.files import read_json, write_json
+from nbtrain.models.revisions import revision_of
+from nbtrain.models.tokenizers import explained
+from nbtrain.models.tokenizers import length_limit as length_limit
+from nbtrain.models.tokenizers import load_config as load_config
+from nbtrain.models.tokenizers import load_tokenizer as load_tokenizer
 
 ADAPTER = "adapter"
+_BASE = "base.json"
 
 transformers.utils.logging.disable_progress_bar()
-
-
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    if not Path(name).is_dir():
-        use_the_cache_if_offline()
-    # A new head on a pretrained body is what fine-tuning is, and needs no page of warnings.
-    verbosity = transformers.utils.logging.get_verbosity()
-    transformers.utils.logging.set_verbosity_error()
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().split("\n")[0]
-        if "trust_remote_code" in str(error):
-            advice = "It runs its own Python code. If you trust its publisher, add --trust-remote-code."
-        elif Path(name).is_dir():
-            advice = "Give a folder made by save_pretrained or run.export."
-        else:
-            advice = "Check the spelling on huggingface.co and the network, or set HF_TOKEN for a private model."
-        raise InputError(f"The model {name} could not be loaded. {advice}\n{reason}") from error
-    finally:
-        transformers.utils.logging.set_verbosity(verbosity)
-
-
-def load_config(name: str, trust_remote_code: bool) -> Any:
-    with _explained(name):
-        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-
-
-def load_tokenizer(name: str, trust_remote_code: bool, **settings: Any) -> Any:
-    with _explained(name):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **settings)
-    # With no tokenizer files, transformers returns one that knows only its special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise InputError(f"{name} has no tokenizer files. Say where they are with --tokenizer.")
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
-    return tokenizer
-
-
-def length_limit(config: Any, tokenizer: Any) -> int:
-    """The most tokens that the model can take."""
-    positions = getattr(config, "max_position_embeddings", None)
-    if not positions or positions < 0:
-        return min(tokenizer.model_max_length, 1 << 20)
-    # RoBERTa's family numbers its positions from just after the padding id.
-    return int(positions - 2 if positions % 64 == 2 else positions)
 
 
 def load_model(auto_class: Any, name: str, config: Any, trust_remote_code: bool, *, keep_adapter: bool = False) -> Any:
     """In float32, whatever was saved. `model.new_modules` names the parts that the folder did not provide."""
     adapter = Path(name) / ADAPTER
-    base = (
-        json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"]
-        if adapter.is_dir()
-        else name
-    )
-    with _explained(base):
+    base, revision = _base_of(adapter) if adapter.is_dir() else (name, None)
+    revision = revision or revision_of(base)
+    with explained(base):
         model, loaded = auto_class.from_pretrained(
             base,
+            revision=revision,
             config=config,
             dtype=torch.float32,
             trust_remote_code=trust_remote_code,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
+    model.loaded_from = (base, revision)
     new_weights = [*loaded["missing_keys"], *(key for key, *_ in loaded["mismatched_keys"])]
     model.new_modules = sorted({key.rpartition(".")[0] for key in new_weights})
     _fuse_gelu(model)
@@ -92,8 +50,40 @@ def load_model(auto_class: Any, name: str, config: Any, trust_remote_code: bool,
         return model
     from peft import PeftModel
 
-    model = PeftModel.from_pretrained(model, adapter, is_trainable=keep_adapter)
+    with _without_outdated_torchao():
+        model = PeftModel.from_pretrained(model, adapter, is_trainable=keep_adapter)
     return model if keep_adapter else model.merge_and_unload()
+
+
+def _base_of(adapter: Path) -> tuple[str, str | None]:
+    """The model under an adapter, and its revision. A folder may have moved together with the adapter."""
+    kept = read_json(adapter / _BASE, {})
+    if "relative" in kept and Path(beside := os.path.normpath(adapter / kept["relative"]), "config.json").exists():
+        return beside, None
+    return kept.get("name") or read_json(adapter / "adapter_config.json")["base_model_name_or_path"], kept.get(
+        "revision"
+    )
+
+
+@contextmanager
+def _without_outdated_torchao() -> Iterator[None]:
+    """peft adapts nothing at all beside an old torchao, such as Colab has, though plain layers do not need it."""
+    from peft.import_utils import is_torchao_available
+
+    try:
+        is_torchao_available()
+        is_outdated = False
+    except ImportError:
+        is_outdated = True
+    before = {name: module for name, module in sys.modules.items() if name == "torchao"}
+    if is_outdated:
+        sys.modules["torchao"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        if is_outdated:
+            del sys.modules["torchao"]
+            sys.modules.update(before)
 
 
 def _fuse_gelu(model: Any) -> None:
@@ -130,7 +120,8 @@ def add_lora(model: Any, rank: int) -> Any:
         modules_to_save=in_full or None,
         fan_in_fan_out=isinstance(layers[adapted[0]], Conv1D),
     )
-    return get_peft_model(model, config)
+    with _without_outdated_torchao():
+        return get_peft_model(model, config)
 
 
 def has_adapter(model: Any) -> bool:
@@ -147,6 +138,9 @@ def save_model(model: Any, tokenizer: Any, folder: Path, weights: dict[str, Any]
     if has_adapter(model):
         model.save_pretrained(folder / ADAPTER, state_dict=weights, save_embedding_layers=False)
         model.config.save_pretrained(folder)
+        base, revision = getattr(without_wrapper(model), "loaded_from", (model.name_or_path, None))
+        relative = {"relative": os.path.relpath(base, folder / ADAPTER)} if Path(base).is_absolute() else {}
+        write_json(folder / ADAPTER / _BASE, {"name": base, "revision": revision} | relative)
     else:
         model.save_pretrained(folder, state_dict=weights)
     tokenizer.save_pretrained(folder)

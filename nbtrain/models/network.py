@@ -2,13 +2,13 @@
 
 from functools import cache
 
-import huggingface_hub
-from huggingface_hub import constants
-
 
 @cache
 def use_the_cache_if_offline() -> None:
     """Otherwise each of a model's files is tried for half a minute before the cached one is used."""
+    import huggingface_hub
+    from huggingface_hub import constants
+
     for _ in range(0 if constants.HF_HUB_OFFLINE else 2):
         try:
             huggingface_hub.get_session().head(constants.ENDPOINT, timeout=8)

@@ -17,7 +17,7 @@ def write_notes(folder: Path, engine: str, notes: dict[str, Any]) -> None:
 def read_notes(folder: Path, engine: str) -> dict[str, Any] | None:
     """None unless that engine wrote the folder."""
     notes: dict[str, Any] | None = read_json(folder / _FILE)
-    if notes is None or notes.pop("engine") != engine:
+    if notes is None or notes.pop("engine", None) != engine:
         return None
     if notes.pop("format") > FORMAT:
         raise InputError(f"{folder} was written by a newer nbtrain. Upgrade nbtrain to use it.")

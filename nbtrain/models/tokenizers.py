@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from nbtrain.core.errors import InputError
 from nbtrain.models.network import use_the_cache_if_offline
+from nbtrain.models.revisions import revision_of
 
 
 @contextmanager
@@ -36,12 +37,14 @@ def explained(name: str) -> Iterator[None]:
 
 def load_config(name: str, trust_remote_code: bool) -> Any:
     with explained(name):
-        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        return AutoConfig.from_pretrained(name, revision=revision_of(name), trust_remote_code=trust_remote_code)
 
 
 def load_tokenizer(name: str, trust_remote_code: bool, **settings: Any) -> Any:
     with explained(name):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **settings)
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, revision=revision_of(name), trust_remote_code=trust_remote_code, **settings
+        )
     # With no tokenizer files, transformers returns one that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise InputError(f"{name} has no tokenizer files. Say where they are with --tokenizer.")

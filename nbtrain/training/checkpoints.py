@@ -6,7 +6,7 @@ resume/ whatever else training needs to go on.
 
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -69,10 +69,12 @@ class Checkpoints:
     def _prune(self, last_step: int, best_step: int | None) -> None:
         newest = dict(sorted(self._names()))
         for step, serial in self._names():
-            if step not in (last_step, best_step) or serial != newest[step]:
-                remove_folder(self._path(step, serial))
-            elif step != last_step:
-                remove_folder(self._path(step, serial) / "resume")
+            # On a Windows drive, a folder that a model server is reading stays until the next time.
+            with suppress(PermissionError):
+                if step not in (last_step, best_step) or serial != newest[step]:
+                    remove_folder(self._path(step, serial))
+                elif step != last_step:
+                    remove_folder(self._path(step, serial) / "resume")
 
     def _open(self, step: int | None) -> Checkpoint | None:
         serials = [serial for known, serial in self._names() if known == step]

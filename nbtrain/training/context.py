@@ -61,12 +61,15 @@ class Context:
         stop_requested: Callable[[], bool] = lambda: False,
         cache: Path | None = None,
         device: str = "cpu",
+        insists_on_device: bool = False,
         rank: int = 0,
         world_size: int = 1,
         rendezvous: str | None = None,
     ) -> None:
         """`folder` is the stage's own, and is named after it. Earlier stages' folders lie beside it."""
         self.folder, self.device = folder, device
+        self.insists_on_device = insists_on_device
+        """The user named the device, so the CPU may not stand in for it."""
         self.rank, self.world_size, self.rendezvous = rank, world_size, rendezvous
         self.is_main = rank == 0
         self.cache = cache or folder.parent / "cache"

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,18 @@ from nbtrain.core.option_types import Duration, Integer, Names, Number, OptionTy
 from nbtrain.core.options import option
 from nbtrain.data.sources import Data, DataOrFraction, ReadHints, Source
 from nbtrain.data.splits import hold_out
-from nbtrain.training.placement import Hosts, SlurmSettings
+from nbtrain.training.placement import Hosts, SlurmSettings, gpu_count
 
 RUN_PREFIX = "run:"
+
+
+class RunReference(str):
+    """The text run:NAME[/variant], with what is known of the run that it names."""
+
+    path: Path
+    options: Mapping[str, Any]
+    model: Path | None = None
+    """The folder of its model, if it has saved one."""
 
 
 class Model(OptionType):
@@ -24,9 +34,17 @@ class Model(OptionType):
 
     metavar = "MODEL"
 
+    def __init__(self, parts: tuple[str, ...] = ("actor",)) -> None:
+        """An export that holds several models stands for the first of these `parts` that it has."""
+        self.parts = parts
+
     def convert(self, value: Any) -> str:
-        if type(value).__name__ == "Run":
-            return RUN_PREFIX + value.name
+        if isinstance(value, RunReference):
+            return value
+        if type(value).__name__ == "Run":  # Its name may be another run's here.
+            reference = RunReference(RUN_PREFIX + value.name)
+            reference.path = value.path
+            return reference
         if not isinstance(value, str | os.PathLike):
             raise ValueError(
                 f"takes a hub id, a folder or run:NAME. Save this {type(value).__name__} to a folder first."
@@ -35,7 +53,8 @@ class Model(OptionType):
         if text.startswith(RUN_PREFIX):
             return text
         if text and (folder := Path(text).expanduser()).is_dir():
-            return str(folder.resolve())
+            models = (folder / part for part in ("", *self.parts))
+            return str(next((model for model in models if any(model.glob("*config.json"))), folder).resolve())
         if isinstance(value, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text):
             return text
         raise ValueError(f"{text} is neither a folder (looked from {Path.cwd()}) nor a hub id such as owner/name.")
@@ -194,7 +213,7 @@ class Options:
         if self.hosts and self.slurm:
             raise InputError("--hosts and --slurm are two ways to choose machines. Keep one.")
         if self.slurm and self.procs == 1:
-            object.__setattr__(self, "procs", max(self.slurm.get("gpus", 1), 1))
+            object.__setattr__(self, "procs", max(gpu_count(self.slurm), 1))
         if self.group and self.split_by:
             raise InputError("--group and --split-by are two different ways to split. Keep one.")
         if self.split_column and isinstance(self.eval, Source):

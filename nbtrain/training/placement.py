@@ -8,6 +8,9 @@ from typing import Any
 
 from nbtrain.core.option_types import Duration, Integer, Names, OptionType
 
+_SWITCHES = ("exclusive", "contiguous", "oversubscribe", "overcommit", "requeue", "no-requeue", "spread-job", "no-kill")
+_GPUS = re.compile(r"(?:[\w.+-]+:)?(\d+)")
+
 
 class Hosts(Names):
     """Names, or a file with one on each line."""
@@ -31,32 +34,49 @@ class SlurmSettings(OptionType):
     metavar = '"KEY=VALUE ..."'
 
     def convert(self, value: Any) -> dict[str, Any]:
+        words = (word.partition("=") for word in str(value).split())
         pairs = (
-            value.items() if isinstance(value, Mapping) else (word.partition("=")[::2] for word in str(value).split())
+            value.items() if isinstance(value, Mapping) else ((key, rest if has else True) for key, has, rest in words)
         )
         settings: dict[str, Any] = {}
-        for name, given in pairs:
+        for key, given in pairs:
+            name = str(key).removeprefix("--").replace("_", "-")
+            name = {"cpus-per-task": "cpus", "gpus-per-node": "gpus"}.get(name, name)
+            if isinstance(given, bool) and name in _SWITCHES:
+                settings |= {name: True} if given else {}
+                continue
             # These end up in a batch script.
-            if not re.fullmatch(r"[a-z][a-z_-]*", name) or not re.fullmatch(r"[\w.,:@/+=&|\[\]-]+", str(given)):
-                raise ValueError(f'takes sbatch settings, as in "partition=gpu gpus=4 time=2h", not {name}={given}.')
-            name = {"cpus-per-task": "cpus", "gpus-per-node": "gpus"}.get(
-                name.replace("_", "-"), name.replace("_", "-")
-            )
+            is_plain = re.fullmatch(r"[a-z][a-z-]*", name) and re.fullmatch(r"[\w.,:@/+=&|\[\]-]+", str(given))
+            if not is_plain or given is True:
+                wrong = key if given is True else f"{key}={given}"
+                raise ValueError(f'takes sbatch settings, as in "partition=gpu gpus=4 time=2h", not {wrong}.')
             if name in ("nodes", "ntasks", "ntasks-per-node", "array"):
                 raise ValueError(f"runs one task on one node, so leave out {name}. For several machines, use --hosts.")
-            settings[name] = (
-                _minutes(str(given))
-                if name == "time"
-                else Integer(min=0).convert(given)
-                if name in ("gpus", "cpus")
-                else str(given)
-            )
+            settings[name] = _setting(name, str(given))
         if not settings:
             raise ValueError('needs at least one setting, as in "time=2h".')
         return settings
 
     def takes_variable(self, value: object) -> bool:
         return isinstance(value, Mapping)
+
+
+def gpu_count(settings: Mapping[str, Any]) -> int:
+    """In whichever of sbatch's ways they are asked for."""
+    if asked := settings.get("gpus") or settings.get("gpus-per-task"):
+        return sum(int(part.rpartition(":")[2]) for part in str(asked).split(","))
+    resources = (
+        part.removeprefix("gres/").removeprefix("gres:").split(":") for part in settings.get("gres", "").split(",")
+    )
+    return sum(int(parts[-1]) if parts[-1].isdigit() else 1 for parts in resources if parts[0] == "gpu")
+
+
+def _setting(name: str, text: str) -> Any:
+    if name in ("gpus", "gpus-per-task") and not all(map(_GPUS.fullmatch, text.split(","))):
+        raise ValueError(f"takes {name} as a number, or with their type as in {name}=a100:2, not {text}.")
+    if name == "cpus" or (name == "gpus" and text.isdigit()):
+        return Integer(min=0).convert(text)
+    return _minutes(text) if name == "time" else text
 
 
 def _minutes(text: str) -> int:

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from nbtrain.core.errors import InputError
 from nbtrain.training.context import Context, Due, EvaluationInterrupted, Ranks
+from nbtrain.training.cuda_check import cuda_problem
 
 # One rank may tokenise or write for hours while the others wait. The supervisor notices a dead rank.
 _PATIENCE = timedelta(days=1)
@@ -41,7 +43,7 @@ class TorchRanks(Ranks):
 
 
 def torch_device(wanted: str, rank: int = 0) -> torch.device:
-    if wanted == "cuda" and torch.cuda.is_available():
+    if wanted == "cuda" and not cuda_problem(rank):
         torch.cuda.set_device(rank)
         return torch.device("cuda", rank)
     return torch.device("mps" if wanted == "mps" else "cpu")
@@ -56,11 +58,14 @@ def has_bf16(device: torch.device) -> bool:
 
 def join(context: Context, *, even_alone: bool = False) -> torch.device:
     """Pick this rank's device and meet the others. On one machine they meet in a file, which opens no port."""
-    device = torch_device(context.device, int(os.environ.get("LOCAL_RANK", context.rank)))
-    if context.device == "cuda" and device.type != "cuda":
-        context.report.warning(
-            "This machine has a GPU that torch cannot use, so the CPU trains. Install a CUDA build of torch."
-        )
+    local_rank = int(os.environ.get("LOCAL_RANK", context.rank))
+    if context.device == "cuda" and (problem := cuda_problem(local_rank)):
+        if context.insists_on_device:
+            raise InputError(f'--device cuda cannot be used. {problem} run.resume(device="cpu") trains without it.')
+        context.report.warning(f"The CPU trains, since torch cannot use this machine's GPU. {problem}")
+    if context.device == "mps" and not torch.backends.mps.is_available():
+        raise InputError('--device mps needs a Mac whose GPU torch can use. run.resume(device="cpu") trains without.')
+    device = torch_device(context.device, local_rank)
     if (context.world_size > 1 or even_alone) and not dist.is_initialized():
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",

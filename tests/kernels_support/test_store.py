@@ -1,5 +1,6 @@
 """The event log and fingerprints."""
 
+import json
 import os
 from pathlib import Path
 
@@ -17,7 +18,9 @@ from nbtrain.widgets.view_model import RunView
 def test_the_log_survives_torn_lines_and_rewinds(actions):
     path = Path("events.jsonl")
     path.unlink(missing_ok=True)
-    Path("run.json").write_text('{"format": 1}')
+    Path("run.json").write_text(
+        json.dumps({"format": 1, "name": "a", "engine": "a", "created": 0, "options": {}, "stages": []})
+    )
     view, step = RunView(RunFolder(Path.cwd())), 0
     for action, lost in actions:
         if action == "read":

@@ -1,11 +1,11 @@
 """The process that supervises a run, or hands it to Slurm."""
 
 import os
-import signal
 import sys
 from pathlib import Path
 
 from nbtrain.kernels_support.execution import slurm
+from nbtrain.kernels_support.execution.signals import stop_on_signals
 from nbtrain.kernels_support.execution.supervisor import Supervisor
 from nbtrain.kernels_support.store.folder import RunFolder
 
@@ -15,8 +15,7 @@ def main() -> None:
     if os.fork():
         os._exit(0)
     folder = RunFolder(Path(sys.argv[1]))
-    # A scheduler or a shutdown sends SIGTERM first, and that is time enough to save.
-    signal.signal(signal.SIGTERM, lambda *_: folder.request_stop())
+    stop_on_signals(folder)
     slurm.submit_and_watch(folder) if folder.record()["options"].get("slurm") else Supervisor(folder).run()
 
 

@@ -76,10 +76,23 @@ def explain(codes: dict[int, int], records: dict[int, dict[str, Any]], options: 
     )
 
 
+def as_trained(options: dict[str, Any], resolved: dict[str, Any], stage: str) -> dict[str, Any]:
+    """With the stage's batch filled in, and `batch_option` naming the option by which to change it."""
+    own, merged = f"{stage}_batch_size", options | resolved
+    if own in options:
+        return merged | {"batch_size": merged[own] or merged["batch_size"], "batch_option": options[own] and own}
+    return merged
+
+
 def _use_less(options: dict[str, Any]) -> str:
     name = "batch_size" if options.get("batch_size") or "batch_tokens" not in options else "batch_tokens"
-    size = options.get(name) or (2048 if name == "batch_tokens" else 0)
+    size = options.get(name) or (2048 if name == "batch_tokens" else None)
+    if size is None:
+        return "Close other programs, choose a smaller model, or give run.resume() a small batch_size."
     if size < 2:
-        return "Close other programs or choose a smaller model; run.resume() tries again."
+        return (
+            "The batch is as small as can be. Close other programs or choose a smaller model; run.resume() tries again."
+        )
     same_step = f", grad_accum={2 * options['grad_accum']}" if "grad_accum" in options else ""
+    name = options.get("batch_option") or name
     return f"run.resume({name}={size // 2}{same_step}) goes on from the last checkpoint with less."

@@ -5,6 +5,7 @@ Training holds a GPU's lock exclusively. Model hosts share it, and leave when tr
 
 import fcntl
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -16,25 +17,63 @@ from pathlib import Path
 from nbtrain.core.errors import InputError, counted
 
 _WANTED_SECONDS = 3.0
+_FULL_MIB = 2048
 
 
 def visible_gpus() -> list[str]:
-    """UUIDs, in the order that CUDA_VISIBLE_DEVICES gives."""
+    """UUIDs, in the order that CUDA_VISIBLE_DEVICES gives. A GPU that is cut into MIG slices is there as those."""
     allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if allowed == "" or not (program := shutil.which("nvidia-smi")):
+    if allowed == "" or not (found := list(_memory())):
         return []
+    parts = {gpu: [gpu] for gpu in found} | _slices()
+    by_name = parts | {one: [one] for several in parts.values() for one in several}
+    chosen: list[str] = []
+    for name in found if allowed is None else map(str.strip, allowed.split(",")):
+        # As CUDA reads it: a UUID may be cut short, and the list ends at what names no device.
+        name = found[int(name)] if name.isdigit() and int(name) < len(found) else name
+        matching = [whole for whole in by_name if name.startswith(("GPU-", "MIG-")) and whole.startswith(name)]
+        if not matching and not name.startswith("MIG-"):
+            break
+        chosen += by_name[name if name in by_name else matching[0]] if matching else [name]
+    return list(dict.fromkeys(chosen))
+
+
+def with_room(gpus: list[str]) -> list[str]:
+    """Those that other programs have not filled, the emptiest first. A slice's memory is not known."""
+    memory = _memory()
+    sizes = {gpu: known for gpu in gpus if (known := memory.get(gpu))}
+    full = [gpu for gpu, (free, total) in sizes.items() if free < min(_FULL_MIB, total / 10)]
+    # By whole GiB, so that a desktop's few megabytes do not change the order.
+    return sorted((gpu for gpu in gpus if gpu not in full), key=lambda gpu: -(sizes.get(gpu, (0, 0))[0] // 1024))
+
+
+def _memory() -> dict[str, tuple[int, int] | None]:
+    """Each GPU's free and total MiB, where the driver tells them."""
+    text = _nvidia_smi("--query-gpu=uuid,memory.free,memory.total", "--format=csv,noheader,nounits")
+    rows = re.findall(r"^(GPU-[^,\s]+)(?:, *(\d+), *(\d+))?", text, re.MULTILINE)
+    return {gpu: (int(free), int(total)) if free else None for gpu, free, total in rows}
+
+
+def _slices() -> dict[str, list[str]]:
+    """The listing has each GPU's slices beneath it."""
+    slices: dict[str, list[str]] = {}
+    gpu = ""
+    for uuid in re.findall(r"\(UUID: (\S+)\)", _nvidia_smi("-L")):
+        if uuid.startswith("MIG-"):
+            slices.setdefault(gpu, []).append(uuid)
+        else:
+            gpu = uuid
+    return slices
+
+
+def _nvidia_smi(*arguments: str) -> str:
+    if not (program := shutil.which("nvidia-smi")):
+        return ""
     try:
-        query = subprocess.run(
-            [program, "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True, timeout=30
-        )
+        answer = subprocess.run([program, *arguments], capture_output=True, text=True, timeout=30)
     except (OSError, subprocess.TimeoutExpired):
-        return []
-    found = query.stdout.split() if query.returncode == 0 else []
-    if allowed is None:
-        return found
-    by_number = {str(number): uuid for number, uuid in enumerate(found)}
-    names = [by_number.get(name.strip(), name.strip()) for name in allowed.split(",")]
-    return [name for name in names if name.startswith(("GPU-", "MIG-"))]
+        return ""
+    return answer.stdout if answer.returncode == 0 else ""
 
 
 def candidates(device: str) -> list[str]:
@@ -48,14 +87,25 @@ def candidates(device: str) -> list[str]:
     return [gpus[number] for number in dict.fromkeys(numbers)] or gpus
 
 
-def check_placement(device: str, procs: int) -> None:
+def check_placement(device: str, procs: int, *, may_share: bool) -> None:
     if device == "mps" and procs > 1:
         raise InputError("--device mps takes one process. Leave out --procs.")
-    if (device != "auto" or procs > 1) and 0 < len(gpus := candidates(device)) < procs:
+    if device != "auto" or procs > 1:
+        for_processes(candidates(device), procs, may_share=may_share)
+
+
+def for_processes(gpus: list[str], procs: int, *, may_share: bool) -> list[str]:
+    """Those on which so many processes can train together. `may_share` says that they need not have one each."""
+    if procs == 1 or may_share or not gpus:
+        return gpus
+    whole = [gpu for gpu in gpus if not gpu.startswith("MIG-")]
+    if len(whole) < procs:
+        slices = " Processes on MIG slices cannot train together." if whole != gpus else ""
         raise InputError(
-            f"--procs {procs} needs a GPU each, and there is {counted(len(gpus), 'GPU')} to use. Lower it, "
+            f"--procs {procs} needs a GPU each, and there is {counted(len(whole), 'GPU')} to use.{slices} Lower it, "
             "or add --device cpu."
         )
+    return whole
 
 
 @dataclass

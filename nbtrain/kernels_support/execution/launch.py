@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,15 @@ from nbtrain.core.errors import InputError, listing
 from nbtrain.core.files import digest, new_folder, remove_folder, write_json
 from nbtrain.core.options import convert_given, declared
 from nbtrain.engines.base import Engine
-from nbtrain.engines.registry import get_engine
+from nbtrain.engines.registry import FRAMEWORKS, get_engine
+from nbtrain.kernels_support.execution import planning
 from nbtrain.kernels_support.execution.gpus import check_placement
-from nbtrain.kernels_support.store import catalog
+from nbtrain.kernels_support.store import catalog, earlier_runs, identity, relocation
+from nbtrain.kernels_support.store.event_log import FROM_SCRATCH, EventWriter
 from nbtrain.kernels_support.store.folder import ACTIVE, FORMAT, RunFolder
-from nbtrain.kernels_support.store.stored_options import Stored, check_data_unchanged, restore, same_inputs, store
+from nbtrain.kernels_support.store.stored_options import Stored, restore, store
+from nbtrain.models.revisions import superseded
+from nbtrain.training.placement import gpu_count
 
 _PACKAGES = (
     "nbtrain",
@@ -45,7 +50,6 @@ _KEPT_VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "PYTHONPATH", "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE"),
     *("NBTRAIN_SLURM_CLUSTER", "NBTRAIN_GPU_LOCKS"),
 )
-_LENGTHS = ("epochs", "episodes", "max_steps")
 
 
 def launch(
@@ -64,69 +68,81 @@ def launch(
     `given` are the options that the user typed, and `options` those after inference. `origin` says which
     notebook and cell asked, and `takes_turns` that the run must not share the CPU with others of its kind.
     """
-    _check_placement(options)
+    stored = prepare(engine, options)
     kept = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
     started = {
         "origin": {**origin, "folder": str(Path.cwd()), "python": sys.executable, "variables": kept},
         "takes_turns": takes_turns,
     }
     root, declarations = catalog.runs_root(), declared(engine.options)
-    stored = store(options, root)
     typed = {key: value for key, value in given.items() if declarations[key].identifies and key not in stored.inputs}
-    identity = digest([engine.name, name, typed])
+    line = digest([engine.name, name, typed])
     with catalog.changing(root):
         catalog.remember_root(root)
         runs = catalog.list_runs(root)
         for folder, record in [] if fresh else reversed(runs):
-            if record["identity"] == identity and same_inputs(stored.inputs, record["inputs"], folder.cache):
+            if record.get("identity") == line and identity.same_inputs(stored, record["inputs"], folder.cache):
                 renamed = _name(folder, name)
                 with suppress(OSError):
+                    relocation.settle(folder)
                     folder.update_record(**started)
                 placement = {key: stored.options[key] for key, option in declarations.items() if not option.identifies}
-                return folder, [_pick_up(folder, placement, stored), *renamed]
+                return folder, [_pick_up(folder, placement, stored), *renamed, *_revision_notes(record)]
         default = catalog.free_name(_stem(stored.options["data"], engine.name), {record["name"] for _, record in runs})
         record = {
             "format": FORMAT,
             "engine": engine.name,
             "name": default,
             "created": time.time(),
-            "identity": identity,
+            "identity": line,
+            "root": str(root),
             "fresh": fresh,
             "choices": choices,
             "headline": engine.headline(options),
             **started,
             "options": stored.options,
             "inputs": stored.inputs,
-            "stages": _plan(engine, options, stored.options, stored.inputs),
+            "stages": planning.plan(engine, options, stored.options, stored.inputs),
             "versions": dict(_versions()),
         }
         folder = RunFolder(root / f"{_slug(name or default)}-{secrets.token_hex(3)}")
         with new_folder(folder.path) as scratch:
             stored.write_contents(scratch)
             write_json(scratch / "run.json", record)
-            descriptor = RunFolder(scratch).claim()
-        _start(folder, descriptor)
-        return folder, _name(folder, name)
+            # A Windows drive renames no folder with an open file in it, so the lock is taken only afterwards.
+            RunFolder(scratch).write_state("running", launcher=os.getpid())
+        _start(folder, folder.claim())
+        borrowed = (earlier_runs.unfinished_note(one) for one in stored.inputs.values() if "run" in one)
+        return folder, [*filter(None, borrowed), *_name(folder, name)]
 
 
-def _check_placement(options: Any) -> None:
-    if options.slurm and 0 < options.slurm.get("gpus", 0) < options.procs:
+def prepare(engine: Engine, options: Any) -> Stored:
+    """All of a launch that can fail before anything is written, which `--check` goes through too."""
+    engine.require_packages(options)
+    _check_placement(engine, options)
+    return store(engine, options, catalog.runs_root())
+
+
+def _check_placement(engine: Engine, options: Any) -> None:
+    may_share = FRAMEWORKS[engine.name] == "tensorflow"
+    if options.slurm and 0 < gpu_count(options.slurm) < options.procs and not may_share:
         raise InputError(
             f"--procs {options.procs} needs a GPU each. Ask --slurm for gpus={options.procs}, or lower it."
         )
     if not options.hosts and not options.slurm:
-        check_placement(options.device, options.procs)
+        check_placement(options.device, options.procs, may_share=may_share)
     if options.slurm and not shutil.which("srun") and "NBTRAIN_SLURM_CLUSTER" not in os.environ:
         raise InputError("--slurm needs Slurm's sbatch and srun on PATH. Run the notebook on a machine that has them.")
 
 
-def resume(folder: RunFolder, changes: Mapping[str, Any]) -> None:
+def resume(folder: RunFolder, changes: Mapping[str, Any]) -> list[str]:
+    """Returns what the user should be told."""
     with catalog.changing(folder.path.parent):
         catalog.remember_root(folder.path.parent)
-        _resume(folder, convert_given(declared(get_engine(folder.record()["engine"]).options), changes))
+        return _resume(folder, convert_given(declared(get_engine(folder.record()["engine"]).options), changes))
 
 
-def _resume(folder: RunFolder, changes: Mapping[str, Any]) -> None:
+def _resume(folder: RunFolder, changes: Mapping[str, Any]) -> list[str]:
     record, status = folder.record(), folder.state()["status"]
     engine = get_engine(record["engine"])
     declarations = declared(engine.options)
@@ -136,42 +152,58 @@ def _resume(folder: RunFolder, changes: Mapping[str, Any]) -> None:
             f"resume cannot change {listing(fixed)}: start a new run for that. It can change {listing(allowed, 30)}."
         )
     if status in (*ACTIVE, "done") and not changes:
-        return
+        return []
     if status in ACTIVE:
         raise InputError(f"{record['name']} is still {status}. Stop it first, then resume it with the changes.")
-    if status == "done" and not any(name.endswith((*_LENGTHS, "max_time", "patience")) for name in changes):
-        raise InputError(f"{record['name']} is done. To train it further, give more epochs, max_steps or max_time.")
-    if status == "done" and any(name.endswith(_LENGTHS) for name in changes):
-        # The limit that ended the run would end it again.
-        changes = {name: None for name in (*_LENGTHS, "max_time") if name in declarations} | dict(changes)
+    restored = restore(engine, folder, with_functions=False)
+    replace(restored, **changes)  # A change that is a mistake is refused, even if it would have no effect.
+    amendment = planning.amend(folder, engine, restored, changes)
+    if status == "done" and not amendment.reopened:
+        return amendment.notes
+    changes = amendment.implied | amendment.changes
     if changes.get("slurm") and "procs" not in changes:
-        changes = {"procs": max(changes["slurm"].get("gpus", 1), 1), **changes}
-    check_data_unchanged(folder)
-    values = record["options"] | changes
-    options = type(restored := restore(engine, folder, with_functions=False))(**vars(restored) | changes)
+        changes["procs"] = max(gpu_count(changes["slurm"]), 1)
+    options = replace(restored, **changes)
+    identity.check_data_unchanged(folder)
+    identity.check_linked_unchanged(engine, options, folder)
     engine.require_packages(options)
-    _check_placement(options)
+    _check_placement(engine, options)
     descriptor = folder.claim()
     try:
-        stages = _plan(engine, options, values, record["inputs"])
-        if status == "done":
-            reopened = [stage for stage in stages if stage["variants"] and not stage["after"]][-1]
-            for stage in reversed(stages[stages.index(reopened) + 1 :]):
-                remove_folder(folder.stage(stage["name"]))
-            (folder.stage(reopened["name"]) / "done.json").unlink(missing_ok=True)
-        if any(declarations[name].identifies for name in changes):
+        relocation.settle(folder)
+        values = folder.record()["options"] | changes
+        stages = planning.plan(engine, options, values, record["inputs"])
+        if amendment.reopened:
+            _reopen(folder, amendment.reopened)
+        if changed := {name: value for name, value in amendment.changes.items() if declarations[name].identifies}:
             # What was trained under two sets of options is no other run's stage.
             for stage in stages:
                 stage["key"] = (folder.result(stage["name"]) or {"key": secrets.token_hex(10)})["key"]
-            changed = {
-                name: value for name, value in changes.items() if declarations[name].identifies and value is not None
-            }
             folder.update_record(stages=stages, changed=record.get("changed", {}) | changed)
         folder.update_record(options=values)
     except BaseException:
         os.close(descriptor)
         raise
     _start(folder, descriptor)
+    return amendment.notes
+
+
+def _reopen(folder: RunFolder, reopened: str) -> None:
+    names = [stage["name"] for stage in folder.record()["stages"]]
+    folder.write_state("stopped")  # Should this be cut short, the run does not pass for done.
+    with EventWriter(folder.events) as log:
+        for name in reversed(names[names.index(reopened) + 1 :]):
+            remove_folder(folder.stage(name))
+            log.rewind(name, FROM_SCRATCH)
+    (folder.stage(reopened) / "done.json").unlink(missing_ok=True)
+
+
+def _revision_notes(record: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{record['name']} started from {model} at revision {record['revisions'][model][:8]}, and that model is now at "
+        f"{commit[:8]}. --fresh would start from the new one."
+        for model, commit in superseded(record.get("revisions", {})).items()
+    ]
 
 
 def _pick_up(folder: RunFolder, placement: Mapping[str, Any], stored: Stored) -> str:
@@ -192,38 +224,6 @@ def _pick_up(folder: RunFolder, placement: Mapping[str, Any], stored: Stored) ->
 def _name(folder: RunFolder, name: str | None) -> list[str]:
     moved = name and catalog.give_name(folder, name)
     return [f"The earlier run called {name} is now {moved}."] if moved else []
-
-
-def _plan(engine: Engine, options: Any, values: Mapping[str, Any], inputs: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Each stage is keyed by its own options and the keys before it."""
-    declarations = declared(engine.options)
-    keyed = {
-        name: inputs[name]["key"] if name in inputs else value
-        for name, value in values.items()
-        if declarations[name].identifies
-    }
-    stages: list[dict[str, Any]] = []
-    key = engine.name
-    for stage in engine.stages(options):
-        key = digest(
-            [
-                [earlier["key"] for earlier in stages if earlier["name"] in stage.after] if stage.after else key,
-                stage.name,
-                {name: value for name, value in keyed.items() if name not in stage.ignores and value is not None},
-            ]
-        )
-        stages.append(
-            {
-                "name": stage.name,
-                "key": key,
-                "variants": list(stage.variants),
-                "parallel": stage.parallel,
-                "answers": stage.answers,
-                "launcher": stage.launcher,
-                "after": stage.after,
-            }
-        )
-    return stages
 
 
 def _start(folder: RunFolder, descriptor: int) -> None:

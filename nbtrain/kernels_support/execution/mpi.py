@@ -5,6 +5,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import sysconfig
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -17,6 +18,8 @@ from nbtrain.core.files import read_json, write_json
 from nbtrain.kernels_support.execution import children
 
 _RANK_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID")
+# A scheduler's warning reaches mpiexec too, which would end and take the ranks along before they have saved.
+_DEAF = ("/bin/sh", "-c", 'trap "" TERM USR2; exec "$@"', "sh")
 
 
 def start(
@@ -30,8 +33,11 @@ def start(
         raise InputError(
             f"--procs {count} needs MPI, and there is no {command[0]}. Run pip install mpich, or set NBTRAIN_MPIEXEC."
         )
-    local = {"UCX_TLS": "self,sm", "FI_PROVIDER": "shm"} if command[0] == str(ours) else {}
-    return children.start_child(module, arguments, {**local, **environment}, log, launcher=[*command, "-n", str(count)])
+    # The wheel for macOS has no shm provider, and needs none to be named.
+    is_wheel_on_linux = command[0] == str(ours) and sys.platform == "linux"
+    local = {"UCX_TLS": "self,sm", "FI_PROVIDER": "shm"} if is_wheel_on_linux else {}
+    launcher = [*_DEAF, *command, "-n", str(count)]
+    return children.start_child(module, arguments, {**local, **environment}, log, launcher=launcher)
 
 
 def own_rank() -> int:

@@ -2,20 +2,21 @@
 
 import os
 import secrets
-import signal
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import read_json, write_json
+from nbtrain.kernels_support.execution.signals import stop_on_signals
 from nbtrain.kernels_support.execution.supervisor import Supervisor
 from nbtrain.kernels_support.store.folder import ACTIVE, HEARTBEAT_SECONDS, RunFolder, tail
+from nbtrain.training.placement import gpu_count
 
 _DEFAULT_MINUTES, _WARNING_SECONDS = 720, 120
-_OWN_NAMES = {"gpus": "gpus_per_node", "cpus": "cpus_per_task", "time": "timeout_min"}
+_OWN_NAMES = {"cpus": "cpus_per_task", "time": "timeout_min"}
 _POLL_SECONDS, _ASK_SECONDS, _LOST_SECONDS = 0.2, 30.0, 600.0
 
 
@@ -27,9 +28,11 @@ def executor(folder: RunFolder, settings: Mapping[str, Any]) -> Any:
         made = submitit.AutoExecutor(folder.path / "slurm", cluster=os.environ.get("NBTRAIN_SLURM_CLUSTER", "slurm"))
     except RuntimeError as error:
         raise InputError(f"--slurm needs a machine that can submit jobs. {error}") from None
-    parameters = {"timeout_min": _DEFAULT_MINUTES, "cpus_per_task": 4 * max(settings.get("gpus", 1), 1)}
+    parameters = {"timeout_min": _DEFAULT_MINUTES, "cpus_per_task": 4 * max(gpu_count(settings), 1)}
     parameters |= {_OWN_NAMES[name]: value for name, value in settings.items() if name in _OWN_NAMES}
-    others = {name: value for name, value in settings.items() if name not in _OWN_NAMES}
+    # As sbatch's own text, since submitit takes no type of GPU.
+    others = {name: value for name, value in settings.items() if name not in (*_OWN_NAMES, "gpus")}
+    others |= {"gpus-per-node": settings["gpus"]} if settings.get("gpus") else {}
     made.update_parameters(
         name="nbtrain", slurm_signal_delay_s=_WARNING_SECONDS, slurm_additional_parameters=others, **parameters
     )
@@ -42,7 +45,8 @@ def submit_and_watch(folder: RunFolder) -> None:
         submitter = executor(folder, folder.record()["options"]["slurm"])
         claim.parent.mkdir(exist_ok=True)
         write_json(claim, {"ticket": ticket, "started": False})
-        job = submitter.submit(_supervise, str(folder.path), ticket)
+        with _outside_any_job():
+            job = submitter.submit(_supervise, str(folder.path), ticket)
     except Exception as error:  # submitit raises its own types, and sbatch's words are in them.
         folder.write_state("failed", cause=f"Slurm did not take the job. {error}")
         return
@@ -52,6 +56,21 @@ def submit_and_watch(folder: RunFolder) -> None:
             output = tail(Path(job.paths.stderr), 600).strip()
             cause = f"Slurm job {job.job_id} ended as {job.state}. run.resume() submits it again.\n{output}".strip()
             folder.write_state(ending, cause=cause if ending == "failed" else None)
+
+
+@contextmanager
+def _outside_any_job() -> Iterator[None]:
+    """A notebook may itself run in a job, whose variables would make the new job's srun ask for the old one's CPUs."""
+    from submitit.helpers import clean_env
+
+    if "SLURM_JOB_ID" not in os.environ:
+        yield
+        return
+    # These are the site's and the user's settings, and not the job's.
+    kept = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SBATCH_"))}
+    with clean_env(extra_names=("CUDA_VISIBLE_DEVICES",)):
+        os.environ.update(kept)
+        yield
 
 
 def _wait_in_queue(folder: RunFolder, job: Any, claim: Path) -> str | None:
@@ -89,8 +108,9 @@ def _supervise(path: str, ticket: str) -> None:
     folder, claim = RunFolder(Path(path)), Path(path, "slurm", "claim.json")
     if read_json(claim, {}).get("ticket") != ticket:
         return  # The run was resumed while this job was still queued, so it is another's now.
-    # Slurm sends the first shortly before the time limit, and the second on scancel.
-    for number in (signal.SIGUSR2, signal.SIGTERM):
-        signal.signal(number, lambda *_: folder.request_stop())
+    stop_on_signals(folder)
+    os.environ["NBTRAIN_SPARE_SECONDS"] = (
+        "0"  # A spare would not outlive the job, nor the signal that warns of its end.
+    )
     write_json(claim, {"ticket": ticket, "started": True})
     Supervisor(folder, in_job=True).run()

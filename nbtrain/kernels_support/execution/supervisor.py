@@ -1,12 +1,12 @@
 """The small detached process that takes a run through its stages and records how it ended."""
 
 import os
-import signal
 import tempfile
 import time
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +15,18 @@ import psutil
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import link_folder, read_json, remove_folder
 from nbtrain.engines.registry import FRAMEWORKS
-from nbtrain.kernels_support.execution import failures, gpus
+from nbtrain.kernels_support.execution import failures, gpus, signals, tensorflow_gpus
+from nbtrain.kernels_support.execution.stalls import StallWatch
 from nbtrain.kernels_support.execution.worker_group import WorkerGroup
-from nbtrain.kernels_support.store import catalog
+from nbtrain.kernels_support.store import catalog, earlier_runs, housekeeping, identity
 from nbtrain.kernels_support.store.event_log import FROM_SCRATCH, EventWriter, read_events
 from nbtrain.kernels_support.store.folder import ACTIVE, HEARTBEAT_SECONDS, RunFolder, tail
-from nbtrain.kernels_support.store.models import find_model
 from nbtrain.kernels_support.store.progress import latest_progress
+from nbtrain.models.revisions import superseded
 from nbtrain.training.checkpoints import Checkpoints
 
 _POLL_SECONDS = 0.05
-_TERMINATE_SECONDS = 5.0
+_GPU_POLL_SECONDS = 1.0
 
 
 class _Ended(Exception):
@@ -42,9 +43,11 @@ class Supervisor:
         self.lease: gpus.Lease | None = None
         self.stage: str | None = None
         self._beat: tuple[Any, float] = (None, 0.0)
+        self._stalls, self._is_stalled = StallWatch(folder, self.record["inputs"]), False
 
     def run(self) -> None:
         try:
+            housekeeping.clear_leftovers(self.folder)
             self.folder.reserve_space()
             self._borrow_models()
             for number, stage in enumerate(self.record["stages"], 1):
@@ -78,20 +81,16 @@ class Supervisor:
             target = self.folder.path / "inputs" / name
             if "run" not in described or target.exists():
                 continue
-            earlier = RunFolder(Path(described["run"]))
+            earlier = earlier_runs.folder_of(described, self.folder.path.parent)
             while earlier.state()["status"] in ACTIVE:
                 self._wait_in_queue(f"Waiting for {earlier.record()['name']} to finish")
-            if (found := find_model(earlier, described["variant"])) is None:
-                raise _Ended(
-                    "failed", f"{earlier.record()['name']} ended without a model. Resume that run, then this one."
-                )
-            link_folder(found.path, target)
+            link_folder(earlier_runs.promised_model(earlier, described).path, target)
 
     def _link_finished(self, stage: dict[str, Any]) -> bool:
         """Take over another run's finished stage with the same key, history included."""
         name = stage["name"]
         for other, record in [] if self.record["fresh"] else reversed(catalog.list_runs(self.folder.path.parent)):
-            if (other.result(name) or {}).get("key") == stage["key"]:
+            if (other.result(name) or {}).get("key") == stage["key"] and self._takes_over(record):
                 with EventWriter(self.folder.events) as log:
                     log.rewind(name, FROM_SCRATCH)
                     for event in read_events(other.events):
@@ -102,6 +101,20 @@ class Supervisor:
                 link_folder(other.stage(name), self.folder.stage(name))
                 return True
         return False
+
+    def _takes_over(self, other: dict[str, Any]) -> bool:
+        """Whether what a stage's key leaves out is the same too. If so, this run now has the other's hub models."""
+        if not identity.may_share(self.record["inputs"], other["inputs"], self.folder.cache):
+            return False
+        ours, theirs = self.folder.record().get("revisions", {}), other.get("revisions", {})
+        if any(ours[name] != theirs[name] for name in theirs.keys() & ours.keys()):
+            return False
+        if new := {name: commit for name, commit in theirs.items() if name not in ours}:
+            if superseded(new):
+                return False
+            with catalog.changing(self.folder.path.parent):
+                self.folder.update_record(revisions=ours | new)
+        return True
 
     def _run_stage(self, number: int, stage: dict[str, Any]) -> None:
         if self.folder.stop_requested():
@@ -129,6 +142,7 @@ class Supervisor:
                 else:
                     held = self.lease.gpus if self.lease else []
                     group.start_here(held, deepspeed=bool(self.options.get("deepspeed")))
+                self._stalls = StallWatch(self.folder, self.record["inputs"])
                 codes = self._watch(group.ranks, Checkpoints(self.folder.stage(stage["name"]) / "checkpoints"))
             finally:
                 group.end()
@@ -138,26 +152,41 @@ class Supervisor:
         if not self.folder.exists():
             raise _Ended("failed")
         remove_folder(self.folder.stage(stage["name"]) / "snapshots")
-        Checkpoints(self.folder.stage(stage["name"]) / "checkpoints").clear_leftovers()
+        housekeeping.clear_leftovers(self.folder)
         if self.folder.result(stage["name"]):
             return
-        if failures.STOPPED_CODE in codes.values() or not codes:
+        # A worker that is still starting has no handler yet for the signal that asks the run to stop.
+        was_warned = self.folder.stop_requested() and any(-code in signals.WARNINGS for code in codes.values())
+        if failures.STOPPED_CODE in codes.values() or not codes or was_warned:
             raise _Ended("stopped")
-        raise _Ended("failed", failures.explain(codes, records, self.options, tail(group.logs[min(codes)], 1000)))
+        options = failures.as_trained(self.options, self.folder.resolved(stage["name"]), stage["name"])
+        raise _Ended("failed", failures.explain(codes, records, options, tail(group.logs[min(codes)], 1000)))
+
+    @cached_property
+    def _gpus(self) -> list[str]:
+        """Those that the run may use."""
+        device, is_tensorflow = self.options["device"], FRAMEWORKS[self.record["engine"]] == "tensorflow"
+        found = [] if self.options.get("hosts") else gpus.candidates(device)
+        if found and is_tensorflow and not tensorflow_gpus.are_usable():
+            if device != "auto":
+                raise InputError(f"--device {device} cannot be used. {tensorflow_gpus.ADVICE}")
+            with EventWriter(self.folder.events) as log:  # Under no stage, since a stage's start rewinds its own.
+                text = f"The CPU trains. {tensorflow_gpus.ADVICE}"
+                log({"kind": "note", "stage": "", "step": None, "time": time.time(), "text": text})
+            return []
+        return gpus.for_processes(found, self.options["procs"], may_share=is_tensorflow)
 
     def _place(self) -> str:
-        """Wait for as many free GPUs as the run has processes. They are kept through all stages."""
-        hosts, procs = self.options.get("hosts"), self.options["procs"]
-        wanted = [] if self.lease or hosts else gpus.candidates(self.options["device"])
-        if 0 < len(wanted) < procs:
-            raise InputError(
-                f"--procs {procs} needs a GPU each, and this machine shows {len(wanted)}. Resume with fewer."
-            )
-        while wanted and not self.lease:
-            self.lease = gpus.Lease.take(wanted, procs)
+        """Wait for a free GPU for each process, or for all if there are fewer. They are kept through all stages."""
+        hosts, count = self.options.get("hosts"), min(self.options["procs"], len(self._gpus))
+        while count and not self.lease:
+            # Who names a GPU gets it, however full it is.
+            roomy = self._gpus if ":" in self.options["device"] else gpus.with_room(self._gpus)
+            self.lease = gpus.Lease.take(roomy, count)
             if not self.lease:
-                gpus.ask_for(wanted)
-                self._wait_in_queue("Waiting for a free GPU")
+                gpus.ask_for(self._gpus)
+                full = f": other programs fill {len(self._gpus) - len(roomy)} of {len(self._gpus)}"
+                self._wait_in_queue("Waiting for a free GPU" + (full if len(roomy) < count else ""), _GPU_POLL_SECONDS)
         # One run uses all of a machine's cores, so those of sweeps go one at a time.
         machines = [f"host-{host}" for host in hosts or ()] or ["cpu"]
         while self.record.get("takes_turns") and not (self.lease or self.turn or self.in_job):
@@ -180,30 +209,17 @@ class Supervisor:
                 deadline = deadline or time.monotonic() + grace
                 # Saving a large model is what a stop is for, and gets more time.
                 if time.monotonic() > deadline + (10 * grace if checkpoints.being_written() else 0):
-                    self._terminate(workers)
+                    print("The workers did not stop in time, so work since the last checkpoint is lost.", flush=True)
                     break
             self._heartbeat("running", workers)
             time.sleep(_POLL_SECONDS)
         return {}
 
-    def _terminate(self, workers: Sequence[Any]) -> None:
-        print(
-            "The workers did not answer the stop request in time, so work since the last checkpoint is lost.",
-            flush=True,
-        )
-        workers = [worker for worker in workers if worker.pid]
-        for worker in workers:
-            with suppress(ProcessLookupError):
-                os.kill(worker.pid, signal.SIGTERM)
-        deadline = time.monotonic() + _TERMINATE_SECONDS
-        while time.monotonic() < deadline and any(worker.poll() is None for worker in workers):
-            time.sleep(_POLL_SECONDS)
-
-    def _wait_in_queue(self, reason: str) -> None:
+    def _wait_in_queue(self, reason: str, seconds: float = 0.25) -> None:
         if self.folder.stop_requested() or not self.folder.exists():
             raise _Ended("stopped")
         self._heartbeat("queued", [], reason)
-        time.sleep(0.25)
+        time.sleep(seconds)
 
     def _heartbeat(self, status: str, workers: Sequence[Any], waiting: str | None = None) -> None:
         news = (status, self.stage, waiting)
@@ -214,6 +230,12 @@ class Supervisor:
         for pid in pids:
             with suppress(psutil.Error):
                 memory += psutil.Process(pid).memory_info().rss
+        latest = latest_progress(self.folder.events, self.stage)
+        warning = self._stalls.warning(latest.get("progress", {}).get("phase") if workers else None)
+        for pid in pids if warning and not self._is_stalled else ():
+            with suppress(OSError):
+                os.kill(pid, signals.SHOW_STACK)
+        self._is_stalled = bool(warning)
         with suppress(OSError):  # A full disk is for the worker to report.
             self.folder.write_state(
                 status,
@@ -223,5 +245,6 @@ class Supervisor:
                 supervisor=os.getpid(),
                 workers=pids,
                 in_job=self.in_job,
-                **latest_progress(self.folder.events, self.stage),
+                warning=warning,
+                **latest,
             )

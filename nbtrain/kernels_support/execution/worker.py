@@ -10,15 +10,17 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import write_json
-from nbtrain.kernels_support.execution import children, failures, gpus, mpi
-from nbtrain.kernels_support.store import fingerprints
+from nbtrain.kernels_support.execution import children, failures, gpus, mpi, signals
+from nbtrain.kernels_support.store import catalog, identity
 from nbtrain.kernels_support.store.event_log import FROM_SCRATCH, EventWriter
 from nbtrain.kernels_support.store.folder import RunFolder
+from nbtrain.models import revisions
 
 _PR_SET_PDEATHSIG = 1
 
@@ -33,7 +35,7 @@ def _work(
     leave: Callable[[int], None],
 ) -> int:
     from nbtrain.engines.registry import get_engine
-    from nbtrain.kernels_support.store.stored_options import check_data_unchanged, restore
+    from nbtrain.kernels_support.store.stored_options import restore
     from nbtrain.training.context import Context, Stopped
     from nbtrain.training.reporter import plain
 
@@ -45,6 +47,7 @@ def _work(
         stop_requested=folder.stop_requested,
         cache=folder.cache,
         device=device,
+        insists_on_device=record["options"]["device"] != "auto",
         rank=rank,
         world_size=world_size,
         rendezvous="env://" if "TORCHELASTIC_RUN_ID" in os.environ else f"file://{scratch / 'rendezvous'}",
@@ -55,21 +58,21 @@ def _work(
             time.sleep(0.1)
         leave(failures.STOPPED_CODE)
 
-    def hash_large_files() -> None:
-        for described in record["inputs"].values():
-            for stamp in described.get("files", ()):
-                fingerprints.remember_hash(stamp, folder.cache)
-
     threading.Thread(target=leave_if_nothing_to_save, daemon=True).start()
     if log:
         last = context.checkpoints.last()
         log.rewind(stage_name, last.step if last else FROM_SCRATCH)
-        check_data_unchanged(folder)
-        threading.Thread(target=hash_large_files, daemon=True).start()
+        identity.check_data_unchanged(folder)
     engine = get_engine(record["engine"])
     for module in () if "transformers" in sys.modules else _unneeded(record, engine.requires):
         sys.modules.setdefault(module, None)  # type: ignore[arg-type]
     options = restore(engine, folder)
+    if log:
+        identity.check_linked_unchanged(engine, options, folder)
+        for warning in identity.drift_warnings(options, folder):
+            context.report.warning(warning)
+        threading.Thread(target=identity.remember_hashes, args=(engine, options, folder), daemon=True).start()
+    revisions.pin(record.get("revisions", {}), partial(_record_revision, folder))
     stage = next(stage for stage in engine.stages(options) if stage.name == stage_name)
     try:
         metrics = stage.train(options, context)
@@ -79,6 +82,14 @@ def _work(
         key = next(planned["key"] for planned in record["stages"] if planned["name"] == stage_name)
         write_json(context.folder / "done.json", {"key": key, "metrics": plain(metrics)})
     return 0
+
+
+def _record_revision(folder: RunFolder, model: str, commit: str) -> str:
+    """The first rank to ask decides for all."""
+    with catalog.changing(folder.path.parent):
+        known: dict[str, str] = {model: commit} | folder.record().get("revisions", {})
+        folder.update_record(revisions=known)
+    return known[model]
 
 
 def _unneeded(record: dict[str, Any], required: tuple[str, ...]) -> list[str]:
@@ -129,12 +140,17 @@ def main() -> None:
     if under_mpi:
         threading.Thread(target=_die_with_supervisor, args=(RunFolder(Path(path)),), daemon=True).start()
         if visible := list(filter(None, os.environ["CUDA_VISIBLE_DEVICES"].split(","))):
-            os.environ["CUDA_VISIBLE_DEVICES"] = visible[rank % RunFolder(Path(path)).record()["options"]["procs"]]
+            local_rank = rank % RunFolder(Path(path)).record()["options"]["procs"]
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible[local_rank % len(visible)]
     else:
         children.die_with_parent()
     if sys.platform == "linux":  # The lifeline is a thread, which native code that holds the GIL can keep waiting.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     faulthandler.enable()
+    faulthandler.register(signals.SHOW_STACK)
+    # Between machines, a launcher ends the other ranks with SIGTERM when one has failed, and that is no stop.
+    if not RunFolder(Path(path)).record()["options"].get("hosts"):
+        signals.stop_on_signals(RunFolder(Path(path)))
     children.collect_rarely()
     os.nice(5)  # The notebook stays responsive on a busy machine.
     try:

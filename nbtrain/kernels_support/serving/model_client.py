@@ -44,7 +44,7 @@ class ServedModel:
     settings: Mapping[str, Any]
     step: int | None = None
 
-    def call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+    def call(self, method: str, /, *arguments: Any, **keywords: Any) -> Any:
         replies = self.stream(method, arguments, keywords)
         try:
             while True:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError
+from nbtrain.core.keywords import check_keywords
 from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.execution import children, gpus
 
@@ -64,7 +65,11 @@ class ModelServer:
         predictor.check_cancelled = check_cancelled
         if not hasattr(predictor, request["method"]):
             raise InputError(f"A {self._engine} model has no {request['method']}.")
-        result = getattr(predictor, request["method"])(*request["arguments"], **request["keywords"])
+        method = getattr(predictor, request["method"])
+        check_keywords(
+            method, request["keywords"], f"This model's {request['method']}", filled=len(request["arguments"])
+        )
+        result = method(*request["arguments"], **request["keywords"])
         if not inspect.isgenerator(result):
             return result
         with closing(result):
@@ -73,15 +78,22 @@ class ModelServer:
         return None
 
 
+def free_gpus(device: str) -> list[str]:
+    """Training has first call on them."""
+    try:
+        allowed = gpus.candidates(device)
+    except InputError:  # It was trained on another machine.
+        allowed = gpus.visible_gpus()
+    return [gpu for gpu in gpus.with_room(allowed) if not gpus.is_wanted(gpu)] if allowed else []
+
+
 def main() -> None:
     engine, wanted = sys.argv[1:]
     listener = socket.socket(fileno=children.passed_descriptors()[0])
     scratch = Path(listener.getsockname()).parent
     children.die_with_parent(lambda: shutil.rmtree(scratch, ignore_errors=True))
     children.collect_rarely()
-    # A GPU only if one is free: training has first call on them.
-    free = [gpu for gpu in gpus.visible_gpus() if not gpus.is_wanted(gpu)] if wanted not in ("cpu", "mps") else []
-    lease = gpus.Lease.take(free, 1, shared=True)
+    lease = gpus.Lease.take(free_gpus(wanted), 1, shared=True)
     os.environ["CUDA_VISIBLE_DEVICES"] = lease.gpus[0] if lease else ""
     server = ModelServer(engine, "cuda" if lease else "mps" if wanted == "mps" else "cpu")
     idle_seconds = float(os.environ.get("NBTRAIN_HOST_SECONDS", IDLE_SECONDS))

@@ -7,6 +7,7 @@ from nbtrain.core.errors import InputError, RunFailed
 from nbtrain.kernels_support.serving.model_client import ServedModel
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.kernels_support.store.models import find_model, stage_of
+from nbtrain.kernels_support.store.relocation import located_options
 from nbtrain.training.context import SNAPSHOT_REQUEST
 
 
@@ -24,7 +25,7 @@ def served_model(
             raise RunFailed(f"{record['name']} failed. {state['cause']}")
         raise InputError(f"{record['name']} has saved no model yet. run.resume() goes on training it.")
     return ServedModel(
-        f"{folder.path}/{found.path.name}", record["engine"], str(found.path), record["options"], found.step
+        f"{folder.path}/{found.path.name}", record["engine"], str(found.path), located_options(folder), found.step
     )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError, did_you_mean, listing
-from nbtrain.core.files import digest, locked, write_bytes
+from nbtrain.core.files import clear_abandoned, digest, locked, write_bytes
 from nbtrain.kernels_support.store.folder import RunFolder
 
 
@@ -26,6 +26,7 @@ def changing(root: Path) -> Iterator[None]:
         if not (root / ".gitignore").exists() and not any(root.iterdir()):
             (root / ".gitignore").write_text("*\n")
         with locked(root / ".lock"):
+            clear_abandoned(root)
             yield
     except OSError as error:
         raise InputError(
@@ -50,6 +51,11 @@ def find_run(name: str | os.PathLike[str]) -> RunFolder:
     if isinstance(name, str) and (
         named := [folder for folder, record in runs if name in (record["name"], folder.path.name)]
     ):
+        if len(named) > 1:
+            raise InputError(
+                f"{len(named)} runs in {root} answer to {name}, as a run and its copy do. "
+                f"Give one's folder instead: {listing(folder.path for folder in named)}."
+            )
         return named[0]
     if (folder := RunFolder(Path(name).expanduser().resolve())).exists():
         folder.record()

@@ -2,12 +2,14 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from nbtrain.core.files import digest, read_json, write_json
 
 _QUICK_BYTES = 100 << 20
+_SAMPLED_BLOCKS, _BLOCK_BYTES = 256, 4096
 
 Stamp = dict[str, Any]
 
@@ -28,8 +30,9 @@ def stamp_files(paths: tuple[Path, ...], base: Path) -> list[Stamp]:
 
 
 def locate(stamp: Stamp, base: Path) -> Path:
-    moved = Path(os.path.normpath(base / stamp["relative"]))
-    return Path(stamp["path"]) if Path(stamp["path"]).exists() or not moved.exists() else moved
+    """A copy of a project has its own data, even while the original is still there."""
+    beside = Path(os.path.normpath(base / stamp["relative"]))
+    return beside if beside.exists() else Path(stamp["path"])
 
 
 def content_key(stamp: Stamp) -> Any:
@@ -47,10 +50,53 @@ def has_content(path: Path, stamp: Stamp, cache: Path) -> bool:
     """Whether the file at `path` is the one that was stamped."""
     if not path.is_file() or path.stat().st_size != stamp["size"]:
         return False
-    if not stamp["sha256"] and str(path) == stamp["path"] and _is_untouched(stamp):
+    is_where_it_was = str(path) == stamp["path"] or not Path(stamp["path"]).exists()
+    if not stamp["sha256"] and is_where_it_was and path.stat().st_mtime_ns == stamp["mtime_ns"]:
         return True
     known = stamp["sha256"] or read_json(_memo(stamp, cache))
     return known is not None and known == _hash(path)
+
+
+def stamp_set(paths: Sequence[str]) -> Stamp:
+    """One stamp for all the files that some data refers to, such as images, wherever their folder lies."""
+    times, size = _times(paths)
+    return {"times": times, "sha256": _hash_set(paths) if size <= _QUICK_BYTES else None}
+
+
+def remember_set_hash(paths: Sequence[str], stamp: Stamp, cache: Path) -> None:
+    if not set_hash(stamp, cache) and _times(paths)[0] == stamp["times"]:
+        (cache / "hashes").mkdir(parents=True, exist_ok=True)
+        write_json(cache / "hashes" / stamp["times"], _hash_set(paths))
+
+
+def set_hash(stamp: Stamp, cache: Path) -> str | None:
+    known: str | None = stamp["sha256"] or read_json(cache / "hashes" / stamp["times"])
+    return known
+
+
+def set_has_content(paths: Sequence[str], stamp: Stamp, cache: Path) -> bool:
+    if not stamp["sha256"] and _times(paths)[0] == stamp["times"]:
+        return True
+    return (known := set_hash(stamp, cache)) is not None and known == _hash_set(paths)
+
+
+def _times(paths: Sequence[str]) -> tuple[str, int]:
+    described = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, paths)]
+    return digest(described), sum(size for size, _ in described)
+
+
+def _hash_set(paths: Sequence[str]) -> str:
+    return digest([_hash(Path(path)) if os.access(path, os.R_OK) else None for path in paths])
+
+
+def weights_sample(folder: Path) -> str:
+    """Tells other weights from a copy of the same ones, by a few blocks from all over each file."""
+    hasher = hashlib.sha256()
+    for path in sorted(path for kind in ("safetensors", "bin") for path in folder.glob(f"*.{kind}") if path.is_file()):
+        with path.open("rb") as file:
+            for block in range(_SAMPLED_BLOCKS):
+                hasher.update(os.pread(file.fileno(), _BLOCK_BYTES, path.stat().st_size * block // _SAMPLED_BLOCKS))
+    return hasher.hexdigest()[:20]
 
 
 def folder_key(folder: Path) -> str:

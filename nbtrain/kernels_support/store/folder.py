@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.files import digest, read_json, write_json
+from nbtrain.core.files import digest, is_running, read_json, write_json
 
 FORMAT = 1
 ACTIVE = ("queued", "running")
 HEARTBEAT_SECONDS = 2.0
 _SILENT_SECONDS = 30.0
 _RESERVE_BYTES = 32_768
+_FIELDS = {"name": str, "engine": str, "created": int | float, "options": dict, "stages": list}
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,20 @@ class RunFolder:
         return (self.path / "run.json").exists()
 
     def record(self) -> dict[str, Any]:
-        record: dict[str, Any] | None = read_json(self.path / "run.json")
-        if record is None:
+        try:
+            record = read_json(self.path / "run.json")
+        except (ValueError, RecursionError, IsADirectoryError):
+            record = {}
+        if record is None and not self.exists():
             raise InputError(
                 f"The run folder {self.path} is gone. If you moved it, use nbtrain.open_run(its new path)."
             )
-        if record["format"] > FORMAT:
+        is_numbered = isinstance(record, dict) and isinstance(record.get("format"), int)
+        if is_numbered and record["format"] > FORMAT:
             raise InputError(f"{self.path} was written by a newer nbtrain. Upgrade nbtrain to open it.")
-        return record
+        if not is_numbered or not all(isinstance(record.get(name), kind) for name, kind in _FIELDS.items()):  # type: ignore[arg-type]
+            raise InputError(f"{self.path} is not a run: its run.json is damaged, or was written by another program.")
+        return dict(record)
 
     def update_record(self, **changes: Any) -> None:
         write_json(self.path / "run.json", self.record() | changes)
@@ -64,6 +71,11 @@ class RunFolder:
         result: dict[str, Any] | None = read_json(self.stage(stage) / "done.json")
         return result
 
+    def resolved(self, stage: str) -> dict[str, Any]:
+        """The defaults that a stage has settled."""
+        chosen: dict[str, Any] = read_json(self.stage(stage) / "resolved.json", {})
+        return chosen
+
     def metrics(self) -> dict[str, Any]:
         results = (self.result(stage["name"]) for stage in self.record()["stages"])
         return {name: value for result in results if result for name, value in result["metrics"].items()}
@@ -71,9 +83,7 @@ class RunFolder:
     def headline(self) -> tuple[str, float] | None:
         """The metric by which runs are compared, and its value."""
         record, metrics = self.record(), self.metrics()
-        chosen = (
-            read_json(self.stage(stage["name"]) / "resolved.json", {}).get("best_by") for stage in record["stages"]
-        )
+        chosen = (self.resolved(stage["name"]).get("best_by") for stage in record["stages"])
         name = next((name for name in (record.get("headline"), *chosen, *metrics) if name in metrics), None)
         return (name, metrics[name]) if name and isinstance(metrics[name], int | float) else None
 
@@ -117,8 +127,9 @@ class RunFolder:
         # Locks do not cross every network file system, so another machine's run is judged by its heartbeat.
         state = self._written_state()
         elsewhere = state.get("host", socket.gethostname()) != socket.gethostname()
+        is_launching = "launcher" in state and is_running(state["launcher"])
         return (
-            (elsewhere or state.get("in_job", False))
+            (elsewhere or is_launching or state.get("in_job", False))
             and state["status"] in ACTIVE
             and time.time() - state["time"] < _SILENT_SECONDS
         )

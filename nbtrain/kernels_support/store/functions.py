@@ -2,11 +2,13 @@
 
 import dis
 import hashlib
+import importlib.util
 import inspect
+import json
 import pickle
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -16,46 +18,83 @@ import cloudpickle
 import pandas as pd
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.files import digest
+from nbtrain.core.files import digest, read_json
 from nbtrain.data import snapshots
+from nbtrain.kernels_support.store import user_modules
 
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+@dataclass(frozen=True)
+class Packed:
+    files: dict[str, bytes]
+    """By their suffix."""
+    key: str
+    """Of its code and the values that it uses. It is the same in any kernel."""
+    imports: str
+    """Of the user's modules that it uses as a whole, which `key` knows only by name."""
 
 
-def pack(function: Callable[..., Any], flag: str) -> tuple[bytes, str]:
-    """The bytes to store, and a key that is the same in any kernel."""
+@dataclass
+class _Modules:
+    """Those that a description comes across."""
+
+    defining: set[str] = field(default_factory=set)
+    used_whole: set[str] = field(default_factory=set)
+
+
+def pack(function: Callable[..., Any], flag: str) -> Packed:
+    modules = _Modules()
     try:
-        content, key = cloudpickle.dumps(function), digest(_describe(function, []))
+        content, key = cloudpickle.dumps(function), digest(_describe(function, [], modules))
     except Exception as error:
         raise InputError(
             f"{flag} cannot be sent to the worker, because of something that it uses ({error}). "
             "Create files, locks and connections inside the function."
         ) from None
     # The function may import the user's own modules.
-    return pickle.dumps(([str(Path(entry).resolve()) for entry in sys.path], content)), key
+    files = {".pickle": pickle.dumps(([str(Path(entry).resolve()) for entry in sys.path], content))}
+    used_whole = user_modules.sources_of(modules.used_whole)
+    if sources := user_modules.sources_of(modules.defining) | used_whole:
+        files[".json"] = json.dumps(sources).encode()
+    return Packed(files, key, digest({name: kept["source"] for name, kept in used_whole.items()}))
 
 
 def unpack(path: Path) -> Any:
     """This runs code from the run's folder, so only workers call it."""
     search_path, content = pickle.loads(path.read_bytes())
     sys.path += [entry for entry in search_path if entry not in sys.path]
+    if sources := read_json(path.with_suffix(".json")):
+        user_modules.import_from(sources)
     return pickle.loads(content)
 
 
-def _describe(value: Any, within: list[int]) -> Any:
+def differs_from(function: Callable[..., Any], key: str) -> bool:
+    """Whether a module has given this process another function than the one that the notebook held."""
+    modules = _Modules()
+    try:
+        own_key = digest(_describe(function, [], modules))
+    except Exception:
+        return False
+    return own_key != key and bool(user_modules.sources_of(modules.defining))
+
+
+def _describe(value: Any, within: list[int], modules: _Modules) -> Any:
     """A pickle will not do as a key: it holds the cell's file name, and sets in any order."""
     if value is None or isinstance(value, str | bytes | int | float):
         return repr(value)
     if id(value) in within:
         return within.index(id(value))
-    each = partial(_describe, within=[*within, id(value)])
+    each = partial(_describe, within=[*within, id(value)], modules=modules)
     match value:
         case ModuleType():
+            modules.used_whole.add(value.__name__)
             return value.__name__
         case CodeType():
             return [value.co_code.hex(), value.co_names, each(value.co_consts)]
         case FunctionType() if _is_users(value):
             used = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
+            modules.defining.add(value.__module__)
+            modules.used_whole.update(_imports(value.__code__, value.__globals__.get("__package__")))
+            modules.used_whole.update(name for item in used.values() for name in _submodules(item, value.__code__))
             return each(
                 [
                     value.__code__,
@@ -70,6 +109,7 @@ def _describe(value: Any, within: list[int]) -> Any:
         case partial():
             return each([value.func, value.args, value.keywords])
         case type() if _is_users(value):
+            modules.defining.add(value.__module__)
             return each(
                 [
                     value.__bases__,
@@ -96,16 +136,40 @@ def _describe(value: Any, within: list[int]) -> Any:
         and (_is_users(type(value)) or hasattr(value, "state_dict"))
     ):
         return each([type(value), vars(value)])
+    if inspect.isfunction(wrapped := getattr(value, "__wrapped__", None)) and _is_users(wrapped):
+        modules.used_whole.add(wrapped.__module__)  # As under functools.cache, whose pickle holds only the name.
     return hashlib.sha256(cloudpickle.dumps(value)).hexdigest()
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from _nested(constant)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    steps = (step for part in _nested(code) for step in dis.get_instructions(part))
+    return (step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+
+
+def _imports(code: CodeType, package: str | None) -> Iterator[str]:
+    """What import statements inside a function may name."""
+    steps = [step for part in _nested(code) for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
+    for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME" and (package or not level.argval):
+            module = importlib.util.resolve_name("." * level.argval + step.argval, package)
+            yield from (module, *(f"{module}.{member}" for member in members.argval or ()))
+
+
+def _submodules(package: Any, code: CodeType) -> Iterator[str]:
+    """Those that the code reaches as attributes, as in project.rewards.score(...)."""
+    for name in {name for part in _nested(code) for name in part.co_names} if isinstance(package, ModuleType) else ():
+        inner = vars(package).get(name)
+        if isinstance(inner, ModuleType) and inner.__name__ == f"{package.__name__}.{name}":
+            yield from (inner.__name__, *_submodules(inner, code))
 
 
 def _is_users(thing: Any) -> bool:
     file = getattr(inspect.getmodule(thing), "__file__", None)
-    return thing.__module__ == "__main__" or (file is not None and not file.startswith(_INSTALLED))
+    return thing.__module__ == "__main__" or (file is not None and not file.startswith(user_modules.INSTALLED))

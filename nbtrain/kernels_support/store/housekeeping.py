@@ -1,40 +1,66 @@
-"""What runs take on disk, and removing them."""
+"""What runs take on disk, and removing it. The runs may lie in a home folder, so only what is known as ours goes."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
 from nbtrain.core.errors import InputError, listing
-from nbtrain.core.files import remove_folder
+from nbtrain.core.files import PARTIAL, clear_abandoned, discard, remove_folder
 from nbtrain.kernels_support.store import catalog
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 
+CACHES = ("tokens", "features", "translations")
+"""The folders of .cache/ that can be made again. The hashes beside them cannot, once their files have been touched."""
 
-def disk_use(folder: Path) -> int:
+_ENTRY = re.compile(r"\.?[0-9a-f]{20}([-.].*)?")
+
+
+def disk_use(*paths: Path) -> int:
     """A file with several names, as a model and its checkpoint have, counts once."""
     sizes = {}
-    for parent, _, names in os.walk(folder):
-        for name in names:
+    for top in paths:
+        for path in [top] if top.is_file() else (Path(at, name) for at, _, names in os.walk(top) for name in names):
             with suppress(OSError):
-                status = Path(parent, name).lstat()
+                status = path.lstat()
                 sizes[status.st_ino] = status.st_size
     return sum(sizes.values())
 
 
 def remove(folder: RunFolder) -> None:
     with catalog.changing(folder.path.parent):
+        name = folder.record()["name"]
         if folder.state()["status"] in ACTIVE:
-            raise InputError(f"{folder.record()['name']} is still going. Stop it first.")
+            raise InputError(f"{name} is still going. Stop it first.")
         remove_folder(folder.path)
+
+
+def cached(root: Path) -> list[Path]:
+    return [path for kind in CACHES for path in (root / ".cache" / kind).glob("*") if _ENTRY.fullmatch(path.name)]
 
 
 def clear_cache(root: Path) -> int:
     """Returns the bytes freed."""
     with catalog.changing(root):
-        if going := [
-            record["name"] for folder, record in catalog.list_runs(root) if folder.state()["status"] in ACTIVE
-        ]:
+        runs = catalog.list_runs(root)
+        if going := [record["name"] for folder, record in runs if folder.state()["status"] in ACTIVE]:
             raise InputError(f"The cache is in use by {listing(going)}. Wait for that, or stop it.")
-        freed = disk_use(root / ".cache")
-        remove_folder(root / ".cache")
+        for folder, _ in runs:
+            clear_leftovers(folder)
+        entries = cached(root)
+        freed = disk_use(*entries)
+        for entry in entries:
+            remove_folder(entry)
+        for emptied in [*{entry.parent for entry in entries}, root / ".cache"] if entries else ():
+            with suppress(OSError):
+                emptied.rmdir()
         return freed
+
+
+def clear_leftovers(folder: RunFolder) -> None:
+    """What killed processes left half written. The run must have no workers."""
+    inside = [path for part in ("stages", "inputs") for path in (folder.path / part).rglob(f".*{PARTIAL}")]
+    for path in (*inside, *folder.path.glob(".nbtrain-*")):
+        discard(path)
+    for shared in (folder.path, *(folder.cache / kind for kind in CACHES)):
+        clear_abandoned(shared)

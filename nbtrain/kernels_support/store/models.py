@@ -34,6 +34,12 @@ def stage_of(folder: RunFolder, variant: str | None) -> tuple[str, str]:
     return by_variant[variant], variant
 
 
+def final_stage(folder: RunFolder, variant: str | None) -> str:
+    """What `stage_of` will give once the run is done."""
+    answering = [stage["name"] for stage in folder.record()["stages"] if stage["variants"] and stage["answers"]]
+    return str(answering[-1]) if variant is None else stage_of(folder, variant)[0]
+
+
 def find_model(folder: RunFolder, variant: str | None = None, *, latest: bool = False) -> FoundModel | None:
     stage, variant = stage_of(folder, variant)
     variant = variant_folder(variant)

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core.errors import InputError
 from nbtrain.core.files import write_bytes
-from nbtrain.core.options import declared
+from nbtrain.core.options import Option, declared
 from nbtrain.data import snapshots
 from nbtrain.data.sources import Source
 from nbtrain.engines.base import Engine
-from nbtrain.kernels_support.store import catalog, fingerprints, functions
-from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
-from nbtrain.kernels_support.store.models import find_model, stage_of
-from nbtrain.training.options import RUN_PREFIX, Model
+from nbtrain.kernels_support.store import catalog, earlier_runs, fingerprints, functions
+from nbtrain.kernels_support.store.folder import RunFolder
+from nbtrain.kernels_support.store.models import find_model
+from nbtrain.kernels_support.store.relocation import located_options
+from nbtrain.training.options import RUN_PREFIX, Model, RunReference
 
 
 @dataclass
@@ -23,9 +23,14 @@ class Stored:
     options: dict[str, Any] = field(default_factory=dict)
     """Plain JSON. Data is here by its name only."""
     inputs: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """What the options that stand for data or models really refer to. `key` identifies the content."""
+    """What the options that stand for data or models really refer to. `key` identifies the content.
+
+    `version` and `linked` identify more of it. Older runs lack them, so they count only where both sides have them.
+    """
     contents: dict[str, bytes] = field(default_factory=dict)
     """Files to write into the run's folder."""
+    linked: dict[str, list[str]] = field(default_factory=dict)
+    """The files that each option's data refers to."""
 
     def write_contents(self, folder: Path) -> None:
         for name, content in self.contents.items():
@@ -33,7 +38,7 @@ class Stored:
             write_bytes(folder / name, content)
 
 
-def store(options: Any, root: Path) -> Stored:
+def store(engine: Engine, options: Any, root: Path) -> Stored:
     stored = Stored()
     kind: type = type(options)
     for name, option in declared(kind).items():
@@ -43,12 +48,20 @@ def store(options: Any, root: Path) -> Stored:
             stored.inputs[name] = _store_source(name, value, root, stored)
         elif callable(value):
             stored.options[name] = getattr(value, "__name__", type(value).__name__)
-            stored.contents[f"inputs/{name}.pickle"], key = functions.pack(value, option.flag)
-            stored.inputs[name] = {"function": f"inputs/{name}.pickle", "key": key}
-        elif isinstance(option.type, Model) and value and value.startswith(RUN_PREFIX):
-            stored.inputs[name] = _earlier_run(value.removeprefix(RUN_PREFIX))
+            packed = functions.pack(value, option.flag)
+            stored.contents |= {f"inputs/{name}{suffix}": content for suffix, content in packed.files.items()}
+            stored.inputs[name] = {"function": f"inputs/{name}.pickle", "key": packed.key, "version": packed.imports}
+        elif _names_a_run(option, value):
+            stored.inputs[name] = earlier_runs.describe(RunFolder(_found(value).path), value.partition("/")[2])
         elif isinstance(option.type, Model) and value and Path(value).is_absolute():
-            stored.inputs[name] = {"key": fingerprints.folder_key(Path(value))}
+            folder = Path(value)
+            stored.inputs[name] = {
+                "key": fingerprints.folder_key(folder),
+                "weights": fingerprints.weights_sample(folder),
+            }
+    for name, sizes in getattr(engine, "linked_files", lambda _: {})(options).items():
+        stored.linked[name] = list(sizes)
+        stored.inputs[name]["linked"] = fingerprints.stamp_set(stored.linked[name])
     return stored
 
 
@@ -60,16 +73,21 @@ def _store_source(name: str, source: Source, root: Path, stored: Stored) -> dict
     return {"snapshot": f"inputs/{name}.parquet", "key": hashlib.sha256(content).hexdigest()}
 
 
-def _earlier_run(reference: str) -> dict[str, Any]:
-    name, _, variant = reference.partition("/")
-    earlier = catalog.find_run(name)
-    stage_of(earlier, variant or None)
-    record, status = earlier.record(), earlier.state()["status"]
-    found = None if status in (*ACTIVE, "done") else find_model(earlier, variant or None)
-    if status not in (*ACTIVE, "done") and found is None:
-        raise InputError(f"The run {name} {status} before it saved a model. Resume it first.")
-    key = [record["created"], record["stages"][-1]["key"], variant, found and found.step]
-    return {"run": str(earlier.path), "variant": variant or None, "key": key}
+def with_runs_found(declarations: Mapping[str, Option], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Each run:NAME becomes a `RunReference`, since an engine cannot look one up."""
+    return {name: _found(value) if _names_a_run(declarations[name], value) else value for name, value in values.items()}
+
+
+def _names_a_run(option: Option, value: Any) -> bool:
+    return isinstance(option.type, Model) and isinstance(value, str) and value.startswith(RUN_PREFIX)
+
+
+def _found(text: str) -> RunReference:
+    name, _, variant = text.removeprefix(RUN_PREFIX).partition("/")
+    earlier, reference = catalog.find_run(getattr(text, "path", name)), RunReference(text)
+    found = find_model(earlier, variant or None)
+    reference.path, reference.options, reference.model = earlier.path, earlier.record()["options"], found and found.path
+    return reference
 
 
 def borrowed_model(folder: RunFolder, name: str) -> Path:
@@ -77,20 +95,9 @@ def borrowed_model(folder: RunFolder, name: str) -> Path:
     return folder.path / "inputs" / name
 
 
-def check_data_unchanged(folder: RunFolder) -> None:
-    for described in folder.record()["inputs"].values():
-        for stamp in described.get("files", ()):
-            path = fingerprints.locate(stamp, folder.path.parent)
-            if not fingerprints.has_content(path, stamp, folder.cache):
-                raise InputError(
-                    f"{path} has {'changed' if path.exists() else 'gone'} since this run began, so it cannot go on. "
-                    "Put the file back, or run the line again to start a new run on the data as it is now."
-                )
-
-
 def restore(engine: Engine, folder: RunFolder, *, with_functions: bool = True) -> Any:
     record = folder.record()
-    values = dict(record["options"])
+    values = located_options(folder)
     for name, described in record["inputs"].items():
         if "files" in described:
             paths = tuple(fingerprints.locate(stamp, folder.path.parent) for stamp in described["files"])
@@ -102,17 +109,3 @@ def restore(engine: Engine, folder: RunFolder, *, with_functions: bool = True) -
         elif "run" in described:
             values[name] = str(borrowed_model(folder, name))
     return engine.options(**values)
-
-
-def same_inputs(new: Mapping[str, Any], old: Mapping[str, Any], cache: Path) -> bool:
-    def same(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
-        if ours["key"] == theirs["key"]:
-            return True
-        pairs = list(zip(ours.get("files", ()), theirs.get("files", ()), strict=False))
-        return len(pairs) == len(ours.get("files", [0])) == len(theirs.get("files", [0])) and all(
-            not (stamp["sha256"] and known["sha256"] and stamp["sha256"] != known["sha256"])
-            and fingerprints.has_content(Path(stamp["path"]), known, cache)
-            for stamp, known in pairs
-        )
-
-    return new.keys() == old.keys() and all(same(new[name], old[name]) for name in new)

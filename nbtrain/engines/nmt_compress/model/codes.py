@@ -100,15 +100,16 @@ def _fit_books(rows: torch.Tensor, codes: torch.Tensor, shape: tuple[int, int], 
     count = shape[0] * shape[1]
     offsets = torch.arange(shape[0], device=rows.device) * shape[1]
     # The ridge settles what the sum leaves free, such as a constant moved from one codebook to another.
-    gram = 0.01 * torch.eye(count, dtype=torch.float64, device=rows.device)
-    sums = rows.new_zeros((count, rows.shape[1]), dtype=torch.float64)
+    exact = "cpu" if rows.device.type == "mps" else rows.device  # Apple's GPUs have no float64.
+    gram = 0.01 * torch.eye(count, dtype=torch.float64, device=exact)
+    sums = torch.zeros((count, rows.shape[1]), dtype=torch.float64, device=exact)
     for start in range(0, len(rows), _CHUNK_ROWS):
         part = slice(start, start + _CHUNK_ROWS)
         used = rows.new_zeros((len(rows[part]), count)).scatter_(1, codes[part] + offsets, 1.0)
         weighted = (used * weights[part, None]).T
-        gram += weighted @ used
-        sums += weighted @ rows[part]
-    return torch.linalg.solve(gram, sums).float().reshape(*shape, -1)
+        gram += (weighted @ used).to(exact)
+        sums += (weighted @ rows[part]).to(exact)
+    return torch.linalg.solve(gram, sums).float().reshape(*shape, -1).to(rows.device)
 
 
 def pack_codes(codes: torch.Tensor, size: int) -> torch.Tensor:

@@ -100,11 +100,17 @@ def train_base(options: NmtOptions, split: Split, context: Context) -> Metrics:
     sources, references = sides(split.eval)
     scorer = Scorer(references)
     copied = scorer.bleu(sources)
-    context.report.verdict(
-        f"BLEU {figure(row['bleu'])} on the evaluation pairs; copying the source gives {figure(copied)}.",
-        good=row["bleu"] > copied + 1,
-    )
     values = {"bleu": row["bleu"], "chrf": row["chrf"], "baseline_bleu": copied, "bleu_signature": scorer.signature}
+    verdict = f"BLEU {figure(row['bleu'])} on the evaluation pairs; copying the source gives {figure(copied)}"
+    is_good = row["bleu"] > copied + 1
+    if options.model and trains:
+        context.report.progress("Scoring the model before training")
+        untuned = starting.pretrained_translator(options)
+        untuned = Translator(untuned.model.to(device), untuned.tokenizer, translator.spec)
+        values["bleu_before"] = before = scorer.bleu(untuned.translate(sources))
+        verdict += f", and the model before training {figure(before)}"
+        is_good = is_good and row["bleu"] > before
+    context.report.verdict(f"{verdict}.", good=is_good)
     return values | sizes | ({"loss": best.state["metrics"]["loss"], "best_step": best.step} if trains else {})
 
 

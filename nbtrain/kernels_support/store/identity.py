@@ -1,0 +1,111 @@
+"""Whether what a run was trained from is what is there now: for finding it again, sharing its stages and resuming."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nbtrain.core.errors import InputError
+from nbtrain.core.options import flag_of
+from nbtrain.kernels_support.store import fingerprints
+from nbtrain.kernels_support.store.folder import RunFolder
+
+if TYPE_CHECKING:  # The supervisor imports this module, and should not pay for pandas.
+    from nbtrain.engines.base import Engine
+    from nbtrain.kernels_support.store.stored_options import Stored
+
+_WAY_ON = "Put that back, or run the line again to start a new run on the data as it is now."
+
+
+def same_inputs(new: "Stored", old: Mapping[str, Any], cache: Path) -> bool:
+    def same(name: str, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
+        if ours["key"] == theirs["key"]:
+            if _differ(ours.get("version"), theirs.get("version")):
+                return False
+            if "linked" not in ours or "linked" not in theirs or _same_set(ours["linked"], theirs["linked"], cache):
+                return True
+            return fingerprints.set_has_content(new.linked[name], theirs["linked"], cache)
+        pairs = list(zip(ours.get("files", ()), theirs.get("files", ()), strict=False))
+        return len(pairs) == len(ours.get("files", [0])) == len(theirs.get("files", [0])) and all(
+            not _differ(stamp["sha256"], known["sha256"])
+            and fingerprints.has_content(Path(stamp["path"]), known, cache)
+            for stamp, known in pairs
+        )
+
+    return new.inputs.keys() == old.keys() and all(same(name, ours, old[name]) for name, ours in new.inputs.items())
+
+
+def may_share(ours: Mapping[str, Any], theirs: Mapping[str, Any], cache: Path) -> bool:
+    """For the inputs of two runs that have a stage's key in common. The stage ignores those whose keys differ."""
+    pairs = [(own, theirs[name]) for name, own in ours.items() if theirs.get(name, {}).get("key") == own["key"]]
+    return not any(
+        _differ(own.get("version"), other.get("version"))
+        or ("linked" in own and "linked" in other and not _same_set(own["linked"], other["linked"], cache))
+        for own, other in pairs
+    )
+
+
+def check_data_unchanged(folder: RunFolder) -> None:
+    for described in folder.record()["inputs"].values():
+        for stamp in described.get("files", ()):
+            path = fingerprints.locate(stamp, folder.path.parent)
+            if not fingerprints.has_content(path, stamp, folder.cache):
+                raise InputError(_changed(path))
+
+
+def check_linked_unchanged(engine: "Engine", options: Any, folder: RunFolder) -> None:
+    inputs = folder.record()["inputs"]
+    for name, sizes in getattr(engine, "linked_files", lambda _: {})(options).items():
+        for path, size in sizes.items():
+            if not os.path.exists(path) or os.path.getsize(path) != size:  # noqa: PTH110, PTH202 - there may be millions
+                raise InputError(_changed(Path(path)))
+        stamp = inputs[name].get("linked")
+        if stamp and not fingerprints.set_has_content(list(sizes), stamp, folder.cache):
+            raise InputError(
+                f"Some of the files that {getattr(options, name).name} names, in {os.path.commonpath(list(sizes))}, "
+                f"have changed since this run began, so it cannot go on. {_WAY_ON}"
+            )
+
+
+def remember_hashes(engine: "Engine", options: Any, folder: RunFolder) -> None:
+    """For what was too large to hash at launch."""
+    inputs = folder.record()["inputs"]
+    for stamp in (stamp for described in inputs.values() for stamp in described.get("files", ())):
+        fingerprints.remember_hash(stamp, folder.cache)
+    for name, sizes in getattr(engine, "linked_files", lambda _: {})(options).items():
+        if "linked" in inputs[name]:
+            fingerprints.remember_set_hash(list(sizes), inputs[name]["linked"], folder.cache)
+
+
+def drift_warnings(options: Any, folder: RunFolder) -> list[str]:
+    """For a worker: what it has that is not what the run was launched with, and may yet be harmless."""
+    from nbtrain.kernels_support.store import functions
+
+    warnings = []
+    for name, described in folder.record()["inputs"].items():
+        value = getattr(options, name)
+        if "function" in described and functions.differs_from(value, described["key"]):
+            warnings.append(
+                f"{flag_of(name)} comes from a module whose file gives other code or values than the notebook held at "
+                "launch, and this run uses the file's. Reload the module, and run the line again."
+            )
+        elif "weights" in described and Path(value).is_dir():
+            if fingerprints.weights_sample(Path(value)) != described["weights"]:
+                warnings.append(
+                    f"The weights in {value} have changed since this run began. Adapters and reference models now "
+                    "rest on the new ones. Put the old ones back, or run the line again for a clean result."
+                )
+    return warnings
+
+
+def _changed(path: Path) -> str:
+    return f"{path} has {'changed' if path.exists() else 'gone'} since this run began, so it cannot go on. {_WAY_ON}"
+
+
+def _differ(ours: Any, theirs: Any) -> bool:
+    return bool(ours and theirs and ours != theirs)
+
+
+def _same_set(ours: fingerprints.Stamp, theirs: fingerprints.Stamp, cache: Path) -> bool:
+    hashes = [fingerprints.set_hash(stamp, cache) for stamp in (ours, theirs)]
+    return bool(hashes[0] == hashes[1] if all(hashes) else ours["times"] == theirs["times"])

@@ -1,0 +1,35 @@
+"""A project that was moved or copied takes its folders of images and models along."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from nbtrain.kernels_support.store.folder import RunFolder
+
+
+def located_options(folder: RunFolder) -> dict[str, Any]:
+    """The stored options, with each folder where it lies now in relation to the run, if there is one there."""
+    record, root = folder.record(), folder.path.parent
+    options: dict[str, Any] = record["options"]
+    old_root = record.get("root") or str(Path((record.get("origin") or {}).get("folder", root.parent), root.name))
+    if old_root == str(root) or not ("root" in record or root.name == "nbtrain_runs"):
+        return options
+    for name, value in options.items():
+        is_model = name in record["inputs"] and record["inputs"][name].keys() <= {"key", "weights"}
+        if value and (is_model or name.endswith("images")):
+            beside = os.path.normpath(root / os.path.relpath(value, old_root))
+            options[name] = beside if Path(beside).is_dir() else value
+    return options
+
+
+def settle(folder: RunFolder) -> None:
+    """Record where things lie now. The caller holds `catalog.changing`."""
+    folder.update_record(options=located_options(folder), root=str(folder.path.parent))
+
+
+def resolved_options(folder: RunFolder) -> dict[str, Any]:
+    """With the defaults that the stages have settled."""
+    options = located_options(folder)
+    for stage in folder.record()["stages"]:
+        options |= folder.resolved(stage["name"])
+    return options

@@ -1,0 +1,49 @@
+"""A hub model's name may come to stand for other weights, so a run keeps to the commit that it first loaded."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from nbtrain.models.network import use_the_cache_if_offline
+
+_pinned: dict[str, str] = {}
+_recorders: list[Callable[[str, str], str]] = []
+
+
+def pin(known: Mapping[str, str], record: Callable[[str, str], str]) -> None:
+    """For this whole process. `record` gets any other model with its commit, and returns the commit to use."""
+    _pinned.update(known)
+    _recorders[:] = [record]
+
+
+def revision_of(name: str) -> str | None:
+    """None for a folder, and outside a run."""
+    if name not in _pinned and _recorders and not Path(name).is_dir():
+        import huggingface_hub
+
+        use_the_cache_if_offline()
+        try:
+            commit = _commit_of(huggingface_hub.hf_hub_download(name, "config.json"))
+        except Exception:  # Loading it will fail too, and explain.
+            return None
+        if commit:
+            _pinned[name] = _recorders[0](name, commit)
+    return _pinned.get(name)
+
+
+def cached_revision(name: str) -> str | None:
+    """The latest commit that this machine has heard of. It asks no server."""
+    try:
+        import huggingface_hub
+    except ImportError:
+        return None
+    return _commit_of(huggingface_hub.try_to_load_from_cache(name, "config.json"))
+
+
+def superseded(revisions: Mapping[str, str]) -> dict[str, str]:
+    """The models for which a new run would get another commit, with that commit."""
+    return {name: now for name, commit in revisions.items() if (now := cached_revision(name)) and now != commit}
+
+
+def _commit_of(cached_file: Any) -> str | None:
+    return Path(cached_file).parent.name if isinstance(cached_file, str) else None
