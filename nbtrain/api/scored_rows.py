@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -42,9 +43,9 @@ def test_sets(folders: Sequence[RunFolder]) -> list[int | None]:
 def _hashes(path: Path, changed: int) -> _Hashes:
     frame = snapshots.load(path)
     frame = frame.iloc[:: len(frame) // 20_000 + 1]
-    columns = {None: frame.index, **dict(frame.items())}
+    columns: dict[str | None, Any] = {None: frame.index, **{str(name): cells for name, cells in frame.items()}}
     return {
-        name and str(name): pd.util.hash_array(np.array([str(cell) for cell in cells], dtype=object))
+        name: pd.util.hash_array(np.array([str(cell) for cell in cells], dtype=object))
         for name, cells in columns.items()
     }
 

@@ -19,7 +19,7 @@ _WRITER = re.compile(rf"\..*\.([0-9a-f]{{6}})-(\d{{1,9}})-[0-9a-f]{{8}}{re.escap
 
 
 def scratch_beside(path: Path) -> Path:
-    """A name for unfinished work. It says which process writes it, so that `clear_abandoned` can tell when that died."""
+    """A name for unfinished work. It says who writes it, so that `clear_abandoned` can tell when that has died."""
     return path.with_name(f".{path.name[:50]}.{_machine()}-{os.getpid()}-{secrets.token_hex(4)}{PARTIAL}")
 
 

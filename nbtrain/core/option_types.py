@@ -1,5 +1,6 @@
 """The kinds of value that an option can hold. Each accepts typed text as well as a Python value."""
 
+import inspect
 import json
 import math
 import numbers
@@ -171,9 +172,24 @@ class Settings(OptionType):
 class Function(OptionType):
     metavar = "FUNCTION"
 
+    def __init__(self, *arguments: str) -> None:
+        """What it will be called with, in order."""
+        self.arguments = arguments
+
     def convert(self, value: Any) -> Any:
         if not callable(value):
             raise ValueError(f"takes a function defined in the notebook, and {value!r} is not one.")
+        try:
+            signature = inspect.signature(value)
+        except (ValueError, TypeError):  # Compiled functions may not say.
+            return value
+        try:
+            signature.bind(*self.arguments) if self.arguments else None
+        except TypeError:
+            raise ValueError(
+                f"is called as f({', '.join(self.arguments)}), and {getattr(value, '__name__', 'this one')} "
+                f"takes ({', '.join(signature.parameters)})."
+            ) from None
         return value
 
     def takes_variable(self, value: object) -> bool:

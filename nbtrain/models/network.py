@@ -2,6 +2,8 @@
 
 from functools import cache
 
+HUB_ADVICE = "Check the spelling on huggingface.co and the network, or set HF_TOKEN for a private model."
+
 
 @cache
 def use_the_cache_if_offline() -> None:

@@ -9,7 +9,7 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer
 
 from nbtrain.core.errors import InputError
-from nbtrain.models.network import use_the_cache_if_offline
+from nbtrain.models.network import HUB_ADVICE, use_the_cache_if_offline
 from nbtrain.models.revisions import revision_of
 
 
@@ -29,7 +29,7 @@ def explained(name: str) -> Iterator[None]:
         elif Path(name).is_dir():
             advice = "Give a folder made by save_pretrained or run.export."
         else:
-            advice = "Check the spelling on huggingface.co and the network, or set HF_TOKEN for a private model."
+            advice = HUB_ADVICE
         raise InputError(f"The model {name} could not be loaded. {advice}\n{reason}") from error
     finally:
         transformers.utils.logging.set_verbosity(verbosity)

@@ -59,7 +59,7 @@ class RunFolder:
         is_numbered = isinstance(record, dict) and isinstance(record.get("format"), int)
         if is_numbered and record["format"] > FORMAT:
             raise InputError(f"{self.path} was written by a newer nbtrain. Upgrade nbtrain to open it.")
-        if not is_numbered or not all(isinstance(record.get(name), kind) for name, kind in _FIELDS.items()):  # type: ignore[arg-type]
+        if not is_numbered or not all(isinstance(record.get(name), kind) for name, kind in _FIELDS.items()):
             raise InputError(f"{self.path} is not a run: its run.json is damaged, or was written by another program.")
         return dict(record)
 

@@ -89,12 +89,12 @@ def drift_warnings(options: Any, folder: RunFolder) -> list[str]:
                 f"{flag_of(name)} comes from a module whose file gives other code or values than the notebook held at "
                 "launch, and this run uses the file's. Reload the module, and run the line again."
             )
-        elif "weights" in described and Path(value).is_dir():
-            if fingerprints.weights_sample(Path(value)) != described["weights"]:
-                warnings.append(
-                    f"The weights in {value} have changed since this run began. Adapters and reference models now "
-                    "rest on the new ones. Put the old ones back, or run the line again for a clean result."
-                )
+        has_weights = "weights" in described and Path(value).is_dir()
+        if has_weights and fingerprints.weights_sample(Path(value)) != described["weights"]:
+            warnings.append(
+                f"The weights in {value} have changed since this run began. Adapters and reference models now rest on "
+                "the new ones. Put the old ones back, or run the line again for a clean result."
+            )
     return warnings
 
 

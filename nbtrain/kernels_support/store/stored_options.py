@@ -86,7 +86,8 @@ def _found(text: str) -> RunReference:
     name, _, variant = text.removeprefix(RUN_PREFIX).partition("/")
     earlier, reference = catalog.find_run(getattr(text, "path", name)), RunReference(text)
     found = find_model(earlier, variant or None)
-    reference.path, reference.options, reference.model = earlier.path, earlier.record()["options"], found and found.path
+    reference.path, reference.options = earlier.path, earlier.record()["options"]
+    reference.model = found.path if found else None
     return reference
 
 

@@ -74,7 +74,7 @@ def _imported_by(source: str, package: str) -> Iterator[str]:
             yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
 
 
-class _Importer(MetaPathFinder, SourceLoader):
+class _Importer(MetaPathFinder, SourceLoader):  # type: ignore[misc]
     def __init__(self, sources: Mapping[str, Mapping[str, Any]]) -> None:
         self._sources = sources
 

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from nbtrain.core.errors import InputError, did_you_mean, listing
-from nbtrain.data.labels import label_key
+from nbtrain.core.errors import InputError
 from nbtrain.engines.rlhf.data.dialogue import Dialogue
 from nbtrain.engines.rlhf.data.records import Turn, transcript
 from nbtrain.engines.rlhf.model.scoring import end_scores, pack
@@ -17,6 +16,7 @@ from nbtrain.engines.rlhf.setup import Setup, load_scorer
 from nbtrain.engines.rlhf.train.sft import INFERENCE_TOKENS, lengths_of
 from nbtrain.engines.rlhf.views import Scorer
 from nbtrain.models import loading
+from nbtrain.models.checks import label_number
 from nbtrain.models.notes import read_notes
 from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.objective import on_device
@@ -83,16 +83,9 @@ class _Classifier:
             raise InputError(
                 f"--reward {name} is not a trained classifier, so its scores would be random. Choose one that is."
             )
-        labels = [str(config.id2label[number]) for number in range(config.num_labels)]
-        wanted = setup.options.reward_label or labels[-1]
-        if label_key(wanted) not in map(label_key, labels):
-            raise InputError(
-                f"--reward-label {wanted} is not a label of {name}.{did_you_mean(wanted, labels)} It has "
-                f"{listing(labels)}."
-            )
-        self._good, self._plain = list(map(label_key, labels)).index(label_key(wanted)), setup.dialogue.plain
-        if len(labels) > 1:
-            setup.context.report.note(f"The reward is the probability of the label {labels[self._good]}.")
+        self._good, self._plain = label_number(config.id2label, setup.options.reward_label, name), setup.dialogue.plain
+        if config.num_labels > 1:
+            setup.context.report.note(f"The reward is the probability of the label {config.id2label[self._good]}.")
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Sequence[Turn]], replies: Sequence[str]) -> list[float]:

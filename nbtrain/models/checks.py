@@ -1,0 +1,112 @@
+"""What `--check` can tell of a Hugging Face model from its configuration, with no weights and no framework."""
+
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core import helper_process
+from nbtrain.core.errors import InputError, did_you_mean, listing
+from nbtrain.core.files import read_json
+from nbtrain.data.labels import label_key
+from nbtrain.models.network import HUB_ADVICE, use_the_cache_if_offline
+from nbtrain.training.options import RunReference
+
+_HEADS = {
+    "CAUSAL_LM": "a causal language model, such as distilbert/distilgpt2",
+    "MASKED_LM": "a masked language model, such as distilbert/distilbert-base-uncased",
+    "SEQUENCE_CLASSIFICATION": "a model that can classify text",
+    "TOKEN_CLASSIFICATION": "a model that can label tokens",
+}
+_WEIGHTS = ("*.safetensors", "*.bin", "adapter/*.safetensors")
+_TOKENIZERS = ("tokenizer.json", "*vocab*", "*.model", "*.spm", "tekken.json", "tokenizer_config.json")
+
+
+def saved_model(value: str | None) -> str | None:
+    """A hub id or a folder. None for a run that has saved nothing yet."""
+    if isinstance(value, RunReference):
+        return str(value.model) if value.model else None
+    return value
+
+
+def require_head(
+    flag: str, value: str | None, head: str, *, trusted: bool, needs_weights: bool = True
+) -> dict[str, Any] | None:
+    """Refuse a model that transformers could not load with this head. Returns its configuration."""
+    if (name := saved_model(value)) is None:
+        return None
+    config = _read_config(flag, name)
+    if needs_weights and Path(name).is_dir() and not _has_any(name, _WEIGHTS):
+        raise InputError(f"{flag} {value} has no weights. Give a folder made by save_pretrained or run.export.")
+    kind, families = config.get("model_type"), _families()
+    if "auto_map" in config and kind not in families["ANY"]:
+        if not trusted:
+            raise InputError(f"{flag} {value} runs its own Python code. If you trust it, add --trust-remote-code.")
+        return config
+    # transformers would build BERT as a "causal" model that sees the token it is to predict.
+    sees_ahead = head == "CAUSAL_LM" and kind in families["MASKED_LM"] and not config.get("is_decoder")
+    if kind and kind not in families["ANY"]:
+        raise InputError(f"{flag} {value} is a {kind} model, which this transformers does not know. Upgrade it.")
+    if (kind or "architecture" in config) and (kind not in families[head] or sees_ahead) and "auto_map" not in config:
+        raise InputError(f"{flag} {value} is a {kind or 'timm'} model, and this needs {_HEADS[head]}.")
+    return config
+
+
+def require_tokenizer(flag: str, value: str | None) -> None:
+    if (name := saved_model(value)) is None:
+        return
+    if not Path(name).is_dir():
+        _download(flag, name, "tokenizer_config.json" if flag == "--tokenizer" else "config.json")
+    elif not _has_any(name, _TOKENIZERS):
+        raise InputError(f"{value} has no tokenizer files. Say where they are with --tokenizer.")
+
+
+def label_number(labels: Mapping[Any, Any], wanted: str | None, name: str) -> int:
+    """Of a classifier's `id2label`: the one that --reward-label names, or else the last."""
+    names = [str(labels[number]) for number in sorted(labels, key=int)]
+    if wanted and label_key(wanted) not in map(label_key, names):
+        raise InputError(
+            f"--reward-label {wanted} is not a label of {name}.{did_you_mean(wanted, names)} It has {listing(names)}."
+        )
+    return list(map(label_key, names)).index(label_key(wanted)) if wanted else len(names) - 1
+
+
+def _has_any(folder: str, patterns: tuple[str, ...]) -> bool:
+    return any(any(Path(folder).glob(pattern)) for pattern in patterns)
+
+
+def _read_config(flag: str, name: str) -> dict[str, Any]:
+    path = Path(name, "config.json") if Path(name).is_dir() else _download(flag, name, "config.json")
+    try:
+        return dict(read_json(path))
+    except (ValueError, TypeError):
+        raise InputError(
+            f"{flag} {name} has no readable config.json. Give a folder made by save_pretrained or run.export."
+        ) from None
+
+
+def _download(flag: str, name: str, file: str) -> Path:
+    import huggingface_hub
+
+    use_the_cache_if_offline()
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, file))
+    except Exception as error:  # The hub's client raises many unrelated types.
+        if file != "config.json":  # Older models have a tokenizer without that file.
+            return _download(flag, name, "config.json")
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"{flag} {name} could not be loaded. {HUB_ADVICE}\n{reason}") from None
+
+
+@cache
+def _families() -> dict[str, set[str]]:
+    families: dict[str, set[str]] = helper_process.call(f"{__name__}:list_families", without=("torch", "torchvision"))
+    return families
+
+
+def list_families() -> dict[str, set[str]]:
+    """The model types that have each head."""
+    from transformers.models.auto import configuration_auto, modeling_auto
+
+    heads = {head: set(getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES")) for head in _HEADS}
+    return heads | {"ANY": set(configuration_auto.CONFIG_MAPPING_NAMES)}
