@@ -1,7 +1,6 @@
 """--hosts on two network namespaces that the test makes, and --slurm through submitit."""
 
 import json
-import os
 import secrets
 import shutil
 import signal
@@ -10,19 +9,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+from folders import bare_run, put_scripts_on_path, script, write
 from helpers import easy, last_step, need, processes_of, state_of, until
 
 import nbtrain
-from nbtrain.kernels_support.execution import slurm
-from nbtrain.training.placement import Hosts, SlurmSettings
-
-
-def script(name, text):
-    path = Path("bin", name).absolute()
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(f"#!/bin/sh\n{text}\n")
-    path.chmod(0o755)
-    return path
+from nbtrain.kernels_support.execution import children, mpi, slurm
+from nbtrain.training.placement import Hosts, SlurmSettings, gpu_count
 
 
 @pytest.fixture
@@ -116,31 +108,44 @@ def test_slurm_settings():
     for wrong in ("partition=a;b", {"comment": "x\nrm y"}, "nodes=2", "gpu"):
         with pytest.raises(ValueError, match=r"sbatch settings|--hosts"):
             SlurmSettings().convert(wrong)
+    counts = {"gpus=a100:2": 2, "gres=gpu:a100:4": 4, "gres=tmp:9,gpu": 1, "gpus-per-task=3": 3, "exclusive": 0}
+    assert {text: gpu_count(SlurmSettings().convert(text)) for text in counts} == counts
 
 
 def test_the_batch_script_and_stopping_in_the_queue(bert, monkeypatch):
     need(not shutil.which("sbatch"), "this machine has a real Slurm")
     for name, text in {
-        "sbatch": 'cp "$1" submitted.sh; echo Submitted batch job 41',
+        "sbatch": 'cp "$1" submitted.sh; env | grep -E "^S(LURM|BATCH)_" > inherited; echo Submitted batch job 41',
         "scancel": 'echo "$@" > cancelled',
         "srun": "",
         "sacct": "echo 'JobID|State|NodeList'; echo '41|PENDING|None'",
     }.items():
         script(name, text)
-    monkeypatch.setenv("PATH", f"{Path('bin').absolute()}:{os.environ['PATH']}")
-    run = nbtrain.finetune(easy(), model=bert, slurm="partition=gpu gpus=4 time=2h mem=32G")
+    put_scripts_on_path(monkeypatch)
+    for name in ("SLURM_JOB_ID", "SLURM_CPU_BIND", "SLURM_CONF", "SBATCH_ACCOUNT"):  # As in a notebook inside a job.
+        monkeypatch.setenv(name, "1")
+    run = nbtrain.finetune(easy(), model=bert, slurm="partition=gpu gpus=a100:4 time=2h mem=32G exclusive")
     until(lambda: run.status == "queued")
     assert (run.options["procs"], state_of(run)["waiting"]) == (4, "Waiting for Slurm job 41")
     wanted = {
         f"#SBATCH --{setting}"
-        for setting in ("partition=gpu", "gpus-per-node=4", "time=120", "mem=32G", "nodes=1", "signal=USR2@120")
+        for setting in (
+            "partition=gpu",
+            "gpus-per-node=a100:4",
+            "time=120",
+            "mem=32G",
+            "nodes=1",
+            "signal=USR2@120",
+            "exclusive",
+        )
     }
     assert wanted <= set(Path("submitted.sh").read_text().splitlines())
+    assert set(Path("inherited").read_text().split()) == {"SLURM_CONF=1", "SBATCH_ACCOUNT=1"}
     assert run.stop().status == "stopped" and Path("cancelled").read_text().strip() == "41"
 
     # Should the first job start after all, the run is no longer its own.
     old = json.loads((run.path / "slurm/claim.json").read_text())["ticket"]
-    run.resume(slurm="gpus=2")
+    run.resume(slurm="gres=gpu:a100:2")
     until(lambda: run.status == "queued")
     slurm._supervise(str(run.path), old)
     assert (run.options["procs"], run.status) == (2, "queued") and run.history.empty
@@ -152,10 +157,31 @@ def test_a_job_saves_at_its_time_limit_and_a_killed_one_fails(bert, monkeypatch)
     until(lambda: last_step(run) > 45)
     job = psutil.Process(state_of(run)["supervisor"])
     assert "submitit" in " ".join(job.cmdline())
-    job.send_signal(signal.SIGUSR2)
+    for process in (*job.children(recursive=True), job):  # Slurm signals them all.
+        process.send_signal(signal.SIGUSR2)
     assert run.wait(60).status == "stopped" and run.metrics["accuracy"] > 0.9
+    assert list(run.path.glob(f"stages/train/checkpoints/step-{last_step(run)}-*"))
     until(lambda: run.resume().status == "running" and state_of(run).get("workers"))
     psutil.Process(state_of(run)["supervisor"]).kill()
     with pytest.raises(nbtrain.RunFailed, match=r"Slurm job \d+ ended"):
         run.wait(60)
     until(lambda: not processes_of(run), 10)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR2])
+def test_mpiexec_outlasts_a_signal_to_the_whole_job_until_its_ranks_have_saved(number, monkeypatch):
+    """The ranks here only listen as workers do, since two that import TensorFlow would take half a minute."""
+    folder = bare_run("first", status="running")
+    code = "import os, pathlib, time\nfrom nbtrain.kernels_support.execution import mpi, signals\n"
+    code += f"folder = signals.RunFolder(pathlib.Path({str(folder.path)!r}))\nsignals.stop_on_signals(folder)\n"
+    code += "open(f'ready-{mpi.own_rank()}', 'w')\nwhile not folder.stop_requested(): time.sleep(0.02)\n"
+    write("modules/rank.py", code + "time.sleep(0.3)\nopen(f'saved-{mpi.own_rank()}', 'w')\n")
+    monkeypatch.setenv("PYTHONPATH", str(Path("modules").absolute()), prepend=":")
+    launcher = mpi.start("rank", [], {}, Path("log"), 2)
+    try:
+        until(lambda: len(list(Path().glob("ready-*"))) == 2, 30)
+        for process in (*psutil.Process(launcher.pid).children(recursive=True), launcher):
+            process.send_signal(number)
+        until(lambda: len(list(Path().glob("saved-*"))) == 2, 5)
+    finally:
+        children.end_child(launcher)

@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+from folders import write
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -62,3 +63,15 @@ def test_a_large_file_is_known_by_time_until_it_is_hashed(monkeypatch):
     path.write_text("abd")
     os.utime(path, (2, 2))
     assert not fingerprints.has_content(path, stamp, cache)
+
+
+def test_many_images_are_known_by_time_until_they_are_hashed(monkeypatch):
+    monkeypatch.setattr(fingerprints, "_QUICK_BYTES", 1)
+    paths, cache = [str(write(name, "abc")) for name in ("a.png", "b.png")], Path("cache")
+    stamp = fingerprints.stamp_set(paths)
+    assert stamp["sha256"] is None and fingerprints.set_has_content(paths, stamp, cache)
+    fingerprints.remember_set_hash(paths, stamp, cache)
+    os.utime("a.png", (1, 1))
+    assert fingerprints.set_has_content(paths, stamp, cache)
+    write("b.png", "abd")
+    assert not fingerprints.set_has_content(paths, stamp, cache)
