@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,12 @@ def require_tokenizer(flag: str, value: str | None) -> None:
         raise InputError(f"{value} has no tokenizer files. Say where they are with --tokenizer.")
 
 
+def require_timm_model(flag: str, name: str) -> None:
+    """`name` is a hub id or a folder."""
+    if "architecture" not in (config := _read_config(flag, name)):
+        raise InputError(f"{flag} {name} is a {config.get('model_type', 'different')} model, and must be a timm model.")
+
+
 def label_number(labels: Mapping[Any, Any], wanted: str | None, name: str) -> int:
     """Of a classifier's `id2label`: the one that --reward-label names, or else the last."""
     names = [str(labels[number]) for number in sorted(labels, key=int)]
@@ -106,7 +113,8 @@ def _families() -> dict[str, set[str]]:
 
 def list_families() -> dict[str, set[str]]:
     """The model types that have each head."""
-    from transformers.models.auto import configuration_auto, modeling_auto
-
-    heads = {head: set(getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES")) for head in _HEADS}
-    return heads | {"ANY": set(configuration_auto.CONFIG_MAPPING_NAMES)}
+    # By import_module, since without torch the package gives a placeholder in the module's place.
+    names = vars(import_module("transformers.models.auto.modeling_auto"))
+    return {head: set(names[f"MODEL_FOR_{head}_MAPPING_NAMES"]) for head in _HEADS} | {
+        "ANY": set(names["CONFIG_MAPPING_NAMES"])
+    }

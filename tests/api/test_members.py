@@ -152,7 +152,7 @@ def test_check_fails_whatever_launching_would_fail(bert, gpt2, made):
         (nbtrain.rlhf, pairs, {"reward": lambda a, b: unsendable}, "cannot be sent to the worker"),
         (nbtrain.widedeep, made / "clicks.csv", {"tower": lambda x: x}, r"f\(embeddings, numbers\)"),
         (nbtrain.caption, made / "captions.csv", {"model": bert}, "not a captioner"),
-        (nbtrain.caption, made / "captions.csv", {"encoder": bert}, "must be a timm model|is a bert model"),
+        (nbtrain.caption, made / "captions.csv", {"encoder": bert}, "must be a timm model"),
         (nbtrain.nmt_compress, made / "phrases.csv", {"model": gpt2}, "Marian or T5"),
     ]:
         with pytest.raises(InputError, match=hint):
@@ -163,12 +163,15 @@ def test_check_fails_whatever_launching_would_fail(bert, gpt2, made):
 
 def test_a_tuned_translator_is_compared_with_what_it_started_from(made):
     pairs = pd.read_csv(made / "phrases.csv")
-    given = {"data": pairs[10:60], "eval": pairs[:6], "model": made / "exports/translate", "num_beams": 1}
+    # The references are the model's own translations, so that it starts with a BLEU to lose.
+    held = pairs[:6].assign(de=nbtrain.open_model(made / "exports/translate").generate(pairs["en"][:6]))
+    given = {"data": pairs[10:60], "eval": held, "model": made / "exports/translate", "num_beams": 1}
     tuned = InProcess("nmt_compress", given | {"max_steps": 2, "lr": 0.3, "warmup": 0, "compress": "int8"})
     tuned.finished |= {"int8", "compare"}
-    before = nbtrain.open_model(made / "exports/translate").evaluate(pairs[:6])["bleu"]
-    assert tuned.train().metrics["bleu_before"] == pytest.approx(before) != tuned.metrics["bleu"]
+    before = nbtrain.open_model(made / "exports/translate").evaluate(held)["bleu"]
+    assert tuned.train().metrics["bleu_before"] == pytest.approx(before) and before > tuned.metrics["bleu"]
     assert "the model before training" in tuned.said("verdict")
+    assert not any(event["good"] for event in tuned.events if event["kind"] == "verdict")
 
 
 def test_runs_that_were_scored_on_different_rows_are_not_compared_in_silence(capsys):

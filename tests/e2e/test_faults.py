@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,8 +24,15 @@ def test_a_kill_in_every_stage(engine, bert, gpt2, resnet):
     options, example = cases(bert, gpt2, resnet)[engine]
     brief = options | {"test": None} | ({} if engine == "widedeep" else {"max_steps": 50})
     brief |= {"recovery_steps": 50} if engine == "nmt_compress" else {}
-    _, kills = kill_in_every_stage(engine, brief, example if engine == "finetune" else None, seed=engine)
-    assert kills.total() > 1
+    kills = Counter()
+    for attempt in range(4):  # On a busy machine, a stage may end before its kill lands.
+        run, landed = kill_in_every_stage(
+            engine, brief, example if engine == "finetune" else None, f"{engine}{attempt}"
+        )
+        kills += landed
+        if not (spared := set(run.history["stage"]) - {stage for _, stage, _ in kills}):
+            break
+    assert not spared and (engine != "finetune" or kills["model server", "", "answering"])
 
 
 @pytest.fixture

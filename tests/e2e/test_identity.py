@@ -51,7 +51,7 @@ def test_a_run_that_waited_for_another_takes_nothing_less_than_its_result(bert, 
 
 def test_an_earlier_stage_is_reopened_and_those_after_it_are_redone(gpt2, capsys):
     pairs = samples.make("preferences")[:60]
-    run = nbtrain.rlhf(pairs, model=gpt2, stages="sft,dpo", epochs=1, batch_size=8, eval=0.1, max_length=64, wait=True)
+    run = nbtrain.rlhf(pairs, model=gpt2, stages="sft,dpo", epochs=1, batch_size=8, eval=0.1, wait=True)
     before, actor = last_steps(run), run.path / "stages/dpo/models/actor/model.safetensors"
     old = actor.read_bytes()
     assert before["sft"] < 8

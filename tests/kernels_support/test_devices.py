@@ -117,6 +117,8 @@ def test_a_gpu_that_torch_cannot_use_is_explained(build, driver, card, expected,
 def test_codebooks_are_fitted_without_float64_on_an_apple_gpu():
     class AsMps(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.__getitem__:  # It would ask for the real device.
+                return args[0].new_empty(torch.empty(args[0].shape)[args[1]].shape)
             result = function(*args, **kwargs or {})
             assert not (torch.is_tensor(result) and result.device.type == "mps" and result.dtype == torch.float64)
             return result

@@ -7,21 +7,22 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 from helpers import processes_of, state_of, until
 
 import nbtrain
 from nbtrain.kernels_support.serving.model_client import _processes
+from nbtrain.kernels_support.store import catalog
 from nbtrain.kernels_support.store.event_log import read_events
 from nbtrain.training.schedule import logging_interval
 
 
 def cases(bert, gpt2, resnet):
     """For each engine: its options, and an input to predict. Every stage logs each step and saves often."""
-    often = {"checkpoint_every": 0.3, "patience": 0, "eval_every": 40, "max_steps": 120}
+    often = {"checkpoint_every": 0.1, "patience": 0, "eval_every": 40, "max_steps": 120}
     recovery = {"compress": "codes:4x4+prune:0.5", "recovery_steps": 120, "batch_tokens": 60, "num_beams": 1}
     small = {"embed_size": 8, "hidden_size": 16, "image_size": 64, "batch_size": 4}
     return {
@@ -45,14 +46,63 @@ def cases(bert, gpt2, resnet):
     }
 
 
-def start_in_a_doomed_kernel(engine, options):
-    code = f"import nbtrain, time; print(nbtrain.{engine}(**{options!r}, fresh=True).path, flush=True); time.sleep(600)"
+def start_in_a_doomed_kernel(engine, options, dice):
+    """The kernel dies somewhere in the launch, or while it waits. The same line then leads to one run. Also says when."""
+    given = options | {"name": f"doomed-{dice.getrandbits(32)}"}
+    code = f"import nbtrain; start = nbtrain.{engine}; print(flush=True); run = start(**{given!r}, fresh=True)"
+    known = set(catalog.runs_root().glob("*"))
     with subprocess.Popen(
-        [sys.executable, "-c", code], stdout=subprocess.PIPE, text=True, start_new_session=True
+        [sys.executable, "-c", f"{code}; print(flush=True); run.wait()"], stdout=subprocess.PIPE, start_new_session=True
     ) as kernel:
-        path = Path(kernel.stdout.readline().strip())
+        kernel.stdout.readline()
+        moment = dice.choice(["checking", "creating the run", "creating the run", "waiting"])
+        if moment == "creating the run":
+            while not any(path.is_dir() for path in set(catalog.runs_root().glob("*")) - known):
+                assert kernel.poll() is None
+        elif moment == "waiting":
+            kernel.stdout.readline()
+        time.sleep(dice.uniform(0, {"checking": 0.2, "creating the run": 0.01, "waiting": 1}[moment]))
         os.killpg(kernel.pid, signal.SIGKILL)
-    return nbtrain.open_run(path)
+    run = getattr(nbtrain, engine)(**given, fresh=set(_run_folders()) <= known)
+    assert set(_run_folders()) - known == {run.path} and not list(catalog.runs_root().glob(".*.partial"))
+    return run, moment
+
+
+def _run_folders():
+    return [folder.path for folder, _ in catalog.list_runs(catalog.runs_root())]
+
+
+def kill_the_model_server(run, example):
+    """Between two requests, and in the middle of one. Each time the answer is the same."""
+    before = run.predict(example)
+
+    def server():
+        [pid] = [process.child.pid for host, process in _processes.items() if host.startswith(str(run.path))]
+        return psutil.Process(pid)
+
+    server().kill()
+    assert run.predict(example).equals(before)
+    with ThreadPoolExecutor() as pool:
+        for _ in range(20):
+            victim = server()
+            until(lambda victim=victim: len(victim.net_connections("unix")) == 1)  # Only the one that it listens on.
+            was_killed = _kill_while_answering(victim, answer := pool.submit(run.predict, example))
+            assert answer.result().equals(before)
+            if was_killed:
+                break
+    return Counter({("model server", "", "idle"): 1, ("model server", "", "answering"): int(was_killed)})
+
+
+def _kill_while_answering(server, answer):
+    """It is looked at while suspended, so that it cannot finish between the look and the kill."""
+    while not answer.done():
+        server.suspend()
+        if len(server.net_connections("unix")) > 1 and not answer.done():
+            server.kill()
+            return True
+        server.resume()
+        time.sleep(0.0005)
+    return False
 
 
 def kill_in_every_stage(engine, options, example, seed, kills_a_stage=1):
@@ -60,8 +110,9 @@ def kill_in_every_stage(engine, options, example, seed, kills_a_stage=1):
 
     With an example to predict, the model's server is killed too.
     """
-    dice, run = random.Random(seed), start_in_a_doomed_kernel(engine, options)
-    kills = Counter({("kernel", "", "at launch"): 1})
+    dice = random.Random(seed)
+    run, moment = start_in_a_doomed_kernel(engine, options, dice)
+    kills = Counter({("kernel", "", moment): 1})
     for stage in [stage["name"] for stage in run._folder.record()["stages"]]:
         for _ in range(kills_a_stage):
             moment, victim = (
@@ -76,15 +127,8 @@ def kill_in_every_stage(engine, options, example, seed, kills_a_stage=1):
     assert run.wait(500).status == "done"
     until(lambda: not processes_of(run), 15)
     _check_history(run)
-
-    if example is None:
-        return run, kills
-    before = run.predict(example)
-    for server in list(_processes.values()):
-        os.kill(server.child.pid, signal.SIGKILL)
-    assert run.predict(example).equals(before)
-    kills["model server", "", "idle"] += 1
-    return run, kills
+    assert not list(run.path.rglob("*.partial"))
+    return run, kills if example is None else kills + kill_the_model_server(run, example)
 
 
 def _await(run, stage, moment, dice):
@@ -97,12 +141,12 @@ def _await(run, stage, moment, dice):
 
     until(lambda: is_over() or (state_of(run).get("stage") == stage and state_of(run).get("workers")), 500)
     if moment == "starting" or stage in ("test", "compare"):
-        time.sleep(dice.uniform(0, 3))
+        time.sleep(dice.uniform(0, 0.4))
         return not is_over()
     known = {path.name for path in folder.stage(stage).glob("checkpoints/step-*")}
     until(lambda: is_over() or {path.name for path in folder.stage(stage).glob("checkpoints/step-*")} - known, 500)
     if moment == "training":
-        time.sleep(dice.uniform(0, 0.4))
+        time.sleep(dice.uniform(0, 0.1))
     while (
         moment == "saving"
         and not (folder.stage(stage) / "checkpoints/.next.partial").exists()
