@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from nbtrain.api import colab
 from nbtrain.core.errors import did_you_mean
 from nbtrain.core.files import write_json
 from nbtrain.data import samples, snapshots
+from nbtrain.engines.nmt_compress.model.translator import Translator
 from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.serving import model_client
 from nbtrain.kernels_support.serving.model_server import ModelServer
@@ -163,13 +165,16 @@ def test_check_fails_whatever_launching_would_fail(bert, gpt2, made):
 
 def test_a_tuned_translator_is_compared_with_what_it_started_from(made):
     pairs = pd.read_csv(made / "phrases.csv")
-    # The references are the model's own translations, so that it starts with a BLEU to lose.
-    held = pairs[:6].assign(de=nbtrain.open_model(made / "exports/translate").generate(pairs["en"][:6]))
-    given = {"data": pairs[10:60], "eval": held, "model": made / "exports/translate", "num_beams": 1}
-    tuned = InProcess("nmt_compress", given | {"max_steps": 2, "lr": 0.3, "warmup": 0, "compress": "int8"})
+    # A model that says one word again and again, and references to match, so that it starts with a BLEU to lose.
+    start = Translator.load(str(made / "exports/translate"))
+    word = min(number for piece, number in start.tokenizer.get_vocab().items() if re.fullmatch(r"▁\w+", piece))
+    start.model.final_logits_bias[0, word] = 3
+    start.save(Path("start"))
+    held = pairs[:6].assign(de=start.translate(pairs["en"][:6].tolist()))
+    given = {"data": pairs[10:60], "eval": held, "model": "start", "num_beams": 1}
+    tuned = InProcess("nmt_compress", given | {"max_steps": 2, "lr": 3, "warmup": 0, "compress": "int8"})
     tuned.finished |= {"int8", "compare"}
-    before = nbtrain.open_model(made / "exports/translate").evaluate(held)["bleu"]
-    assert tuned.train().metrics["bleu_before"] == pytest.approx(before) and before > tuned.metrics["bleu"]
+    assert tuned.train().metrics["bleu_before"] > 50 > tuned.metrics["bleu"]
     assert "the model before training" in tuned.said("verdict")
     assert not any(event["good"] for event in tuned.events if event["kind"] == "verdict")
 

@@ -27,26 +27,26 @@ DECLARED = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]
 HERE = Path(__file__).parent
 
 
-def requirements(name, extras):
+def requirements(name, extras, pinned=None):
     if name == "nbtrain":
         listed = [
             *DECLARED["dependencies"],
             *(one for extra in extras for one in DECLARED["optional-dependencies"][extra]),
         ]
     else:
-        listed = metadata.requires(name) or []
+        listed = ((pinned or {}).get(name) or metadata.distribution(name)).requires or []
     parsed = map(Requirement, listed)
     return [one for one in parsed if not one.marker or any(one.marker.evaluate({"extra": x}) for x in ("", *extras))]
 
 
-def closure(*wanted):
+def closure(*wanted, pinned=None):
     """The distributions that pip would install."""
     seen, waiting = set(), list(map(Requirement, wanted))
     while waiting:
         one = waiting.pop()
         if (key := (canonicalize_name(one.name), tuple(sorted(one.extras)))) not in seen:
             seen.add(key)
-            waiting += requirements(*key)
+            waiting += requirements(*key, pinned)
     return {name for name, _ in seen} - {"nbtrain"}
 
 
@@ -57,7 +57,8 @@ def environment(*wanted, pins=()):
     if pins:
         install = ["-m", "pip", "--python", python, "install", "--quiet", "--no-deps", "--no-compile", *pins]
         subprocess.run([sys.executable, *install], check=True, env=bare_variables())
-    for name in closure(*wanted) - {canonicalize_name(Requirement(pin).name) for pin in pins}:
+    pinned = {canonicalize_name(one.name): one for one in metadata.distributions(path=[str(packages)])}
+    for name in closure(*wanted, pinned=pinned) - pinned.keys():
         # Below google/, each distribution has a folder of its own.
         tops = {Path(*file.parts[: 1 + (file.parts[0] == "google")]) for file in metadata.files(name)}
         for top in tops - {Path(".."), Path("__pycache__")}:
@@ -121,6 +122,7 @@ def test_the_lowest_versions_that_we_allow(bert, gpt2):
     pins = [f"{one.name}=={limit.version}" for one in bounds for limit in one.specifier if limit.operator == ">="]
     # The newest of these are too new for that transformers.
     pins += [pin for pin in colab_pins() if pin.startswith(("huggingface_hub", "tokenizers", "http"))]
+    pins.append("typer-slim")
     trains(environment("nbtrain[finetune]", pins=pins), *with_and_without_adapters(bert, gpt2))
 
 

@@ -47,7 +47,7 @@ def cases(bert, gpt2, resnet):
 
 
 def start_in_a_doomed_kernel(engine, options, dice):
-    """The kernel dies somewhere in the launch, or while it waits. The same line then leads to one run. Also says when."""
+    """The kernel dies during the launch or after it, and the same line then leads to one run. Also says when."""
     given = options | {"name": f"doomed-{dice.getrandbits(32)}"}
     code = f"import nbtrain; start = nbtrain.{engine}; print(flush=True); run = start(**{given!r}, fresh=True)"
     known = set(catalog.runs_root().glob("*"))
