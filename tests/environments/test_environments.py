@@ -54,11 +54,21 @@ def environment(*wanted, pins=()):
     """Returns its Python."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "env"], check=True)
     python, [packages] = Path("env/bin/python").absolute(), Path("env").glob("lib/*/site-packages")
+
+    def install(*arguments):
+        pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile"]
+        subprocess.run([*pip, *arguments], check=True, env=bare_variables())
+
     if pins:
-        install = ["-m", "pip", "--python", python, "install", "--quiet", "--no-deps", "--no-compile", *pins]
-        subprocess.run([sys.executable, *install], check=True, env=bare_variables())
-    pinned = {canonicalize_name(one.name): one for one in metadata.distributions(path=[str(packages)])}
-    for name in closure(*wanted, pinned=pinned) - pinned.keys():
+        install("--no-deps", *pins)
+    while True:
+        pinned = {canonicalize_name(one.name): one for one in metadata.distributions(path=[str(packages)])}
+        try:
+            linked = closure(*wanted, pinned=pinned) - pinned.keys()
+            break
+        except metadata.PackageNotFoundError as error:  # Only an older version needs it.
+            install(error.name)
+    for name in linked:
         # Below google/, each distribution has a folder of its own.
         tops = {Path(*file.parts[: 1 + (file.parts[0] == "google")]) for file in metadata.files(name)}
         for top in tops - {Path(".."), Path("__pycache__")}:
@@ -121,8 +131,7 @@ def test_the_lowest_versions_that_we_allow(bert, gpt2):
     ]
     pins = [f"{one.name}=={limit.version}" for one in bounds for limit in one.specifier if limit.operator == ">="]
     # The newest of these are too new for that transformers.
-    pins += [pin for pin in colab_pins() if pin.startswith(("huggingface_hub", "tokenizers", "http"))]
-    pins.append("typer-slim")
+    pins += [pin for pin in colab_pins() if pin.startswith(("huggingface_hub", "tokenizers", "datasets"))]
     trains(environment("nbtrain[finetune]", pins=pins), *with_and_without_adapters(bert, gpt2))
 
 
