@@ -1,6 +1,7 @@
 """What `--check` can tell of a Hugging Face model from its configuration, with no weights and no framework."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -57,7 +58,7 @@ def require_tokenizer(flag: str, value: str | None) -> None:
     if (name := saved_model(value)) is None:
         return
     if not Path(name).is_dir():
-        _download(flag, name, "tokenizer_config.json" if flag == "--tokenizer" else "config.json")
+        _hub_file(flag, name, ("config.json", "tokenizer_config.json", "tokenizer.json"))
     elif not _has_any(name, _TOKENIZERS):
         raise InputError(f"{value} has no tokenizer files. Say where they are with --tokenizer.")
 
@@ -83,7 +84,7 @@ def _has_any(folder: str, patterns: tuple[str, ...]) -> bool:
 
 
 def _read_config(flag: str, name: str) -> dict[str, Any]:
-    path = Path(name, "config.json") if Path(name).is_dir() else _download(flag, name, "config.json")
+    path = Path(name, "config.json") if Path(name).is_dir() else _hub_file(flag, name, ("config.json",))
     try:
         return dict(read_json(path))
     except (ValueError, TypeError):
@@ -92,17 +93,28 @@ def _read_config(flag: str, name: str) -> dict[str, Any]:
         ) from None
 
 
-def _download(flag: str, name: str, file: str) -> Path:
+def _hub_file(flag: str, name: str, files: tuple[str, ...]) -> Path:
+    """The first of these that the model has."""
+    import huggingface_hub
+
+    with suppress(ValueError):  # It is no name of a model, which the download will say.
+        for file in files:
+            if isinstance(cached := huggingface_hub.try_to_load_from_cache(name, file), str):
+                return Path(cached)
+    # In a helper, since finding the hub unreachable turns its client off for the rest of the process.
+    return Path(helper_process.call(f"{__name__}:download", flag, name, files))
+
+
+def download(flag: str, name: str, files: tuple[str, ...]) -> str:
     import huggingface_hub
 
     use_the_cache_if_offline()
-    try:
-        return Path(huggingface_hub.hf_hub_download(name, file))
-    except Exception as error:  # The hub's client raises many unrelated types.
-        if file != "config.json":  # Older models have a tokenizer without that file.
-            return _download(flag, name, "config.json")
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(f"{flag} {name} could not be loaded. {HUB_ADVICE}\n{reason}") from None
+    for file in files:
+        try:
+            return str(huggingface_hub.hf_hub_download(name, file))
+        except Exception as error:  # The hub's client raises many unrelated types.
+            reason = str(error).strip().partition("\n")[0]
+    raise InputError(f"{flag} {name} could not be loaded. {HUB_ADVICE}\n{reason}")
 
 
 @cache

@@ -56,7 +56,17 @@ def environment(*wanted, pins=()):
     python, [packages] = Path("env/bin/python").absolute(), Path("env").glob("lib/*/site-packages")
 
     def install(*arguments):
-        pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile"]
+        pip = [
+            sys.executable,
+            "-m",
+            "pip",
+            "--python",
+            python,
+            "install",
+            "--quiet",
+            "--no-compile",
+            "--no-warn-conflicts",
+        ]
         subprocess.run([*pip, *arguments], check=True, env=bare_variables())
 
     if pins:
