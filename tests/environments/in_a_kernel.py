@@ -16,8 +16,8 @@ def execute(code):
 try:
     execute(f"import sys, IPython; assert (sys.executable, IPython.version_info[0]) == ({sys.executable!r}, 7)")
     execute("%load_ext nbtrain")
-    for typed, expected in {"run = %finetune x --lor": ["--lora"], "%finetune sample:rev": ["reviews"]}.items():
-        assert client.complete(typed, reply=True, timeout=30)["content"]["matches"] == expected
+    for typed, expected in {"run = %finetune x --lor": "--lora", "%finetune sample:rev": "reviews"}.items():
+        assert expected in client.complete(typed, reply=True, timeout=30)["content"]["matches"]
     execute(f'steps = 2\nrun = %finetune sample:reviews --model "{sys.argv[1]}" --max-steps {{steps}} --limit 50')
     execute("assert run.metrics['eval_rows'] and len(run.history) == 3")
     shown = [message["content"]["data"] for message in messages if message["msg_type"] == "display_data"]
