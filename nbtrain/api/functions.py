@@ -33,6 +33,7 @@ def start(engine_name: str, given: Mapping[str, Any]) -> Any:
     options, findings = checked(engine, values, thorough=controls.check)
     if controls.check:
         prepare(engine, options)
+        engine.check_models(options, values.keys())
         return findings
     folder, messages = launch(
         engine, options, values, findings.choices, name=controls.name, fresh=controls.fresh, origin=notebook.origin()

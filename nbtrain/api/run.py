@@ -185,7 +185,7 @@ class Run:
             if not subfolders:
                 model.call("export", scratch, **options)
             for name, its_variant in subfolders.items():
-                # One host loads them in turn, which saves starting one for each.
+                # One server loads them in turn, which saves starting one for each.
                 its_model = replace(served_model(self._folder, its_variant, live=live), host=model.host)
                 its_model.call("export", scratch / name, **options)
         return target

@@ -21,7 +21,7 @@ class InputError(_PlainError, ValueError):
 
 
 class RunFailed(_PlainError, RuntimeError):
-    """A run or its model host ended in failure. The message gives the cause and a next step."""
+    """A run or its model server ended in failure. The message gives the cause and a next step."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

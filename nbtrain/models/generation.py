@@ -11,7 +11,7 @@ import torch
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 from nbtrain.core.errors import InputError, did_you_mean
-from nbtrain.models.loading import length_limit
+from nbtrain.models.tokenizers import length_limit
 from nbtrain.training.tokens import padded
 
 DEFAULT_NEW_TOKENS = 50
@@ -155,6 +155,17 @@ class Generator:
                 logits = self.model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[0, len(prompt) - 1 :]
             for count in range(len(row)):
                 yield {"sequence": number, "token": self.describe_token(prompt, row[: count + 1], logits[count])}
+
+    def stream_replies(
+        self, prompt: list[int], decoding: Mapping[str, Any], tidy: Callable[[str], str]
+    ) -> Iterator[dict[str, Any]]:
+        """As `stream`, and then {"replies"}: the texts as a chat is to keep them."""
+        replies: dict[int, str] = {}
+        for update in self.stream(prompt, decoding):
+            if "token" in update:
+                replies[update["sequence"]] = replies.get(update["sequence"], "") + update["token"]["text"]
+            yield update
+        yield {"replies": [tidy(replies[number]) for number in sorted(replies)]}
 
     def describe_token(self, prompt: list[int], new: list[int], logits: torch.Tensor) -> dict[str, Any]:
         """The last of `new`, with enough of its distribution for a browser to redo temperature, top-k and top-p."""

@@ -15,9 +15,6 @@ from nbtrain.core.errors import listing
 from nbtrain.core.files import read_json, write_json
 from nbtrain.models.revisions import revision_of
 from nbtrain.models.tokenizers import explained
-from nbtrain.models.tokenizers import length_limit as length_limit
-from nbtrain.models.tokenizers import load_config as load_config
-from nbtrain.models.tokenizers import load_tokenizer as load_tokenizer
 
 ADAPTER = "adapter"
 _BASE = "base.json"

@@ -130,7 +130,10 @@ class RunView:
             "latest": {name: latest[name] for name in headline} if active else {},
             "choices": " ".join(record["choices"]),
             "cause": without_escapes(state.get("cause") or ""),
-            "warnings": [warning["text"] for warning in self._kept[EventKind.WARNING].values()],
+            "warnings": [
+                *(warning["text"] for warning in self._kept[EventKind.WARNING].values()),
+                *filter(None, [active and state.get("warning")]),
+            ],
             "verdicts": [
                 {"text": verdict["text"], "good": verdict["good"]}
                 for verdict in self._kept[EventKind.VERDICT].values()

@@ -8,6 +8,7 @@ from kills import cases
 
 import nbtrain
 from nbtrain.engines.registry import ENGINES
+from nbtrain.kernels_support.execution import tensorflow_gpus
 from nbtrain.kernels_support.execution.gpus import visible_gpus
 from nbtrain.kernels_support.store.event_log import EventReader
 
@@ -17,6 +18,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not visible_gpus(), reason="th
 @pytest.mark.parametrize("engine", ENGINES)
 def test_an_engine_learns_on_the_gpu_and_gives_its_memory_back(engine, bert, gpt2, resnet):
     options, example = cases(bert, gpt2, resnet)[engine]
+    if engine == "widedeep" and not tensorflow_gpus.are_usable():
+        pytest.skip(tensorflow_gpus.ADVICE)
     run = getattr(nbtrain, engine)(**options | {"device": "cuda", "lr": 2e-3, "checkpoint_every": 300})
     workers = until(lambda: state_of(run).get("workers"))
     history = run.wait().history

@@ -84,7 +84,7 @@ class CaptionPredictor(Predictor):
         """A source is a run's own evaluation rows."""
         if isinstance(given, Source):
             assert given.frame is not None
-            return self.evaluate_rows(given.frame, given.name, Findings())
+            return self.evaluate_rows(self._moved(given.frame), given.name, Findings())
         return self.evaluate_rows(gather(*self._located(*given), given[0].name, Findings()), given[0].name, Findings())
 
     def _located(self, source: Source, start: Path) -> tuple[pd.DataFrame, str | None]:
@@ -154,7 +154,20 @@ class CaptionPredictor(Predictor):
     def _held(self) -> pd.DataFrame:
         """The evaluation rows of the stage that this model lies in. An export has none."""
         found = [parent / EVAL_ROWS for parent in self._folder.parents[:4] if (parent / EVAL_ROWS).exists()]
-        return snapshots.load(found[0]) if found else pd.DataFrame({"image": []})
+        return self._moved(snapshots.load(found[0])) if found else pd.DataFrame({"image": []})
+
+    def _moved(self, held: pd.DataFrame) -> pd.DataFrame:
+        """The rows name their images where they lay in training, and the project may have moved since."""
+
+        def found(image: Picture) -> Picture:
+            if not isinstance(image, str) or Path(image).exists():
+                return image
+            ends = [Path(*Path(image).parts[start:]) for start in range(1, len(Path(image).parts))]
+            places = (Path(folder, end) for end in ends for folder in folders)
+            return next((str(place) for place in places if place.is_file()), image)
+
+        folders = list(filter(None, [self._settings.get("eval_images") or self._settings.get("images")]))
+        return held.assign(image=pd.Series(list(map(found, held["image"])), dtype=object).to_numpy())
 
     def _pictures(self, source: Source) -> tuple[list[Picture], pd.Index]:
         """A name that the kernel could not find may be one of the run's own images."""

@@ -1,5 +1,5 @@
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from nbtrain.core.errors import InputError
@@ -13,7 +13,9 @@ from nbtrain.engines.finetune.data.inference import infer
 from nbtrain.engines.finetune.data.preview import pending_examples
 from nbtrain.engines.finetune.data.rows import Split, deciding_metric, joined_labels, prepare, read_data
 from nbtrain.engines.finetune.options import CORPUS_TASKS, FinetuneOptions
+from nbtrain.models.checks import require_head, require_tokenizer
 
+_HEADS = {"lm": "CAUSAL_LM", "mlm": "MASKED_LM", "ner": "TOKEN_CLASSIFICATION"}
 _TRAIN = Stage("train", "nbtrain.engines.finetune.stages:train", ignores=frozenset({"test"}), variants=("model",))
 _TEST = Stage("test", "nbtrain.engines.finetune.stages:test", parallel=False)
 
@@ -47,6 +49,13 @@ class Finetune(Engine):
         if thorough:
             findings.pending = pending_examples(options, split)
         return _with_defaults(options, split), findings
+
+    def check_models(self, options: FinetuneOptions, given: Collection[str]) -> None:
+        if "model" in given:
+            head, trusted = _HEADS.get(str(options.task), "SEQUENCE_CLASSIFICATION"), options.trust_remote_code
+            require_head("--model", options.model, head, trusted=trusted, needs_weights=not options.from_scratch)
+        if source := next((name for name in ("tokenizer", "model") if name in given), None):
+            require_tokenizer(f"--{source}", getattr(options, source))
 
     def stages(self, options: FinetuneOptions) -> list[Stage]:
         return [_TRAIN, _TEST] if options.test else [_TRAIN]

@@ -1,24 +1,26 @@
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
+from nbtrain.core import helper_process
 from nbtrain.core.files import read_json
 from nbtrain.core.options import declared
 from nbtrain.data.findings import EXAMPLES, Findings
 from nbtrain.data.parallel import read_pairs
-from nbtrain.data.sources import ReadHints
+from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.tables.columns import quoted
 from nbtrain.data.vectors import read_vectors
 from nbtrain.engines.base import Engine, Predictor, Stage, require_room
 from nbtrain.engines.examples import with_target
 from nbtrain.engines.nmt_compress.data import prepare, unused_of
-from nbtrain.engines.nmt_compress.files import ENGINE_NAME, ROW, TABLE
+from nbtrain.engines.nmt_compress.files import ENGINE_NAME, ROW, TABLE, export_format
 from nbtrain.engines.nmt_compress.options import METRICS, NmtOptions
 from nbtrain.engines.nmt_compress.recipes import Recipe
+from nbtrain.models.checks import saved_model
 from nbtrain.models.notes import read_notes
 from nbtrain.training.checkpoints import variant_folder
 from nbtrain.training.progress import choose_metric
@@ -70,6 +72,11 @@ class NmtCompress(Engine):
             read_pairs(options.data, options.src, options.tgt, options.read_hints)
         return dataclasses.replace(options, best_by=choose_metric(options.best_by, METRICS)), findings
 
+    def check_models(self, options: NmtOptions, given: Collection[str]) -> None:
+        if model := saved_model(options.model):
+            light = dataclasses.replace(options, model=model, data=Source(options.data.name), eval=None, test=None)
+            helper_process.call("nbtrain.engines.nmt_compress.model.starting:try_pretrained", light)
+
     def stages(self, options: NmtOptions) -> list[Stage]:
         module = f"nbtrain.engines.nmt_compress.{'vectors.stages' if options.embeddings else 'stages'}"
         recovering = {name for name in declared(NmtOptions) if name.startswith("recovery")}
@@ -98,7 +105,11 @@ class NmtCompress(Engine):
         ]
 
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
-        if "words" in (read_notes(Path(model), self.name) or {}):
+        if export_format(Path(model)) == "ctranslate2":
+            from nbtrain.engines.nmt_compress.converted import ConvertedPredictor
+
+            return ConvertedPredictor(Path(model), ReadHints.of(settings))
+        if export_format(Path(model)) == "vectors" or "words" in (read_notes(Path(model), self.name) or {}):
             from nbtrain.engines.nmt_compress.vectors.predict import VectorPredictor
 
             return VectorPredictor(Path(model))

@@ -1,5 +1,6 @@
 """Use a translator, compressed or not."""
 
+import dataclasses
 import shutil
 import tempfile
 import time
@@ -18,6 +19,7 @@ from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.vectors import Vectors
 from nbtrain.engines.base import Predictor
 from nbtrain.engines.nmt_compress.data import clean_pairs, sides, tidy
+from nbtrain.engines.nmt_compress.files import ENGINE_NAME
 from nbtrain.engines.nmt_compress.measuring import predictions_table
 from nbtrain.engines.nmt_compress.metrics import Scorer
 from nbtrain.engines.nmt_compress.model.codes import Coded
@@ -25,7 +27,9 @@ from nbtrain.engines.nmt_compress.model.storage import weight_bytes
 from nbtrain.engines.nmt_compress.model.translator import Translator
 from nbtrain.engines.nmt_compress.vectors.files import VECTOR_FORMATS, checked_format, write_vectors
 from nbtrain.engines.nmt_compress.views import differences
+from nbtrain.engines.prompts import Prompt, texts_only
 from nbtrain.models.generation import checked_settings, seeded
+from nbtrain.models.notes import write_notes
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import torch_device
 
@@ -46,8 +50,8 @@ class TranslationPredictor(Predictor):
         translations[present] = self._translate([texts[row] for row in present], decoding)
         return pd.DataFrame({"prediction": translations.tolist()}, index=index)
 
-    def generate(self, prompts: list[str], **decoding: Any) -> list[list[str]]:
-        source = Source("the input", frame=pd.DataFrame({"0": prompts}))
+    def generate(self, prompts: list[Prompt], **decoding: Any) -> list[list[str]]:
+        source = Source("the input", frame=pd.DataFrame({"0": texts_only(prompts, "it translates")}))
         return [[text] for text in self.predict(source, **decoding)["prediction"]]
 
     @torch.no_grad()
@@ -150,3 +154,4 @@ class TranslationPredictor(Predictor):
                 raise InputError(f"CTranslate2 could not convert the model: {error}") from error
         # Its own config.json takes the place of transformers', so the tokenizer gets a folder.
         self._translator.tokenizer.save_pretrained(folder / "tokenizer")
+        write_notes(folder, ENGINE_NAME, dataclasses.asdict(self._translator.spec))

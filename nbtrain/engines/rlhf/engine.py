@@ -1,5 +1,6 @@
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 from nbtrain.core.errors import InputError, listing
@@ -7,10 +8,13 @@ from nbtrain.core.options import declared
 from nbtrain.data.findings import Findings
 from nbtrain.data.sources import Source
 from nbtrain.engines.base import Engine, Predictor, Stage, require_room
+from nbtrain.engines.prompts import as_prompts, texts_only
 from nbtrain.engines.rlhf.data import splits
 from nbtrain.engines.rlhf.data.preview import pending_examples
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.options import METRICS, RlhfOptions, stage_of_option
+from nbtrain.models.checks import label_number, require_head, require_tokenizer, saved_model
+from nbtrain.models.notes import read_notes
 from nbtrain.training.progress import choose_metric
 
 _VARIANTS = {"sft": ("sft",), "rm": ("reward",), "ppo": ("actor", "actor_ema", "critic"), "dpo": ("actor",)}
@@ -19,7 +23,8 @@ _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def score(call: Callable[..., Any], prompts: Any, replies: Any, *, live: bool = False) -> list[float]:
     """The reward model's score of each reply to its prompt."""
-    prompts, replies = ([value] if isinstance(value, str) else list(value) for value in (prompts, replies))
+    prompts, replies = as_prompts(prompts, "score")[0], as_prompts(replies, "score")[0]
+    replies = texts_only(replies, "a reply is scored as text")
     if len(prompts) != len(replies):
         raise InputError(
             f"score takes a reply for each prompt, and got {len(prompts)} prompts and {len(replies)} replies."
@@ -40,7 +45,7 @@ class Rlhf(Engine):
         require_room(options)
         records = splits.read(options.data, options, findings, thorough=thorough)
         chosen: dict[str, Any] = {
-            "stages": options.stages or _possible_stages(options, records, findings.unused),
+            "stages": options.stages or _possible_stages(options, records, findings),
             "model": options.model or _DEFAULT_MODEL,
         }
         findings.choices += [
@@ -60,6 +65,19 @@ class Rlhf(Engine):
             findings.notes.append("The lengths of all records are checked when the run starts.")
             findings.pending = pending_examples(options, records)
         return options, findings
+
+    def check_models(self, options: RlhfOptions, given: Collection[str]) -> None:
+        trusted, only_scores = options.trust_remote_code, options.stages == ["rm"]
+        if "model" in given:
+            require_head(
+                "--model", options.model, "TOKEN_CLASSIFICATION" if only_scores else "CAUSAL_LM", trusted=trusted
+            )
+        if source := next((name for name in ("tokenizer", "model") if name in given), None):
+            require_tokenizer(f"--{source}", getattr(options, source))
+        require_head("--rm-model", options.rm_model, "TOKEN_CLASSIFICATION", trusted=trusted)
+        require_tokenizer("--rm-model", options.rm_model)
+        if isinstance(options.reward, str) and (reward := saved_model(options.reward)):
+            _check_reward(reward, options)
 
     def stages(self, options: RlhfOptions) -> list[Stage]:
         assert options.stages
@@ -97,13 +115,25 @@ class Rlhf(Engine):
         return folders if "actor" in folders or "sft" not in variants else {"actor": "sft", **folders}
 
 
-def _possible_stages(options: RlhfOptions, records: list[Record], unused: list[str]) -> list[str]:
+def _check_reward(name: str, options: RlhfOptions) -> None:
+    if (read_notes(Path(name), "rlhf") or {}).get("role") == "scorer":
+        return
+    config = require_head("--reward", name, "SEQUENCE_CLASSIFICATION", trusted=options.trust_remote_code) or {}
+    heads = config.get("architectures")
+    if heads and "auto_map" not in config and not any(head.endswith("ForSequenceClassification") for head in heads):
+        raise InputError(f"--reward {options.reward} is not a trained classifier, so its scores would be random.")
+    label_number(config.get("id2label") or {0: "LABEL_0", 1: "LABEL_1"}, options.reward_label, name)
+
+
+def _possible_stages(options: RlhfOptions, records: list[Record], findings: Findings) -> list[str]:
     has_replies = bool(options.sft_data or splits.usable(records, "sft"))
     if options.reward:
         return ["sft", "ppo"] if has_replies else ["ppo"]
     if options.rm_data or splits.usable(records, "rm"):
         return ["sft", "rm", "ppo"] if has_replies else ["rm", "ppo"]
-    if not has_replies and unused:
+    if not has_replies and findings.warnings:
+        raise InputError(f"{' '.join(findings.warnings)} For prompts alone, PPO needs --reward.")
+    if not has_replies and (unused := findings.unused):
         raise InputError(
             f"No replies were recognised in {options.data.name}. If they are in {listing(unused, 20)}, name them with "
             "--chosen and perhaps --rejected. For prompts alone, PPO needs --reward: a classifier, or a function "

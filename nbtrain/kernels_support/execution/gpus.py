@@ -1,6 +1,6 @@
 """The machine's GPUs and the queue for them, without importing a framework.
 
-Training holds a GPU's lock exclusively. Model hosts share it, and leave when training asks for it.
+Training holds a GPU's lock exclusively. Model servers share it, and leave when training asks for it.
 """
 
 import fcntl

@@ -55,7 +55,7 @@ def check_data_unchanged(folder: RunFolder) -> None:
 
 def check_linked_unchanged(engine: "Engine", options: Any, folder: RunFolder) -> None:
     inputs = folder.record()["inputs"]
-    for name, sizes in getattr(engine, "linked_files", lambda _: {})(options).items():
+    for name, sizes in engine.linked_files(options).items():
         for path, size in sizes.items():
             if not os.path.exists(path) or os.path.getsize(path) != size:  # noqa: PTH110, PTH202 - there may be millions
                 raise InputError(_changed(Path(path)))
@@ -72,7 +72,7 @@ def remember_hashes(engine: "Engine", options: Any, folder: RunFolder) -> None:
     inputs = folder.record()["inputs"]
     for stamp in (stamp for described in inputs.values() for stamp in described.get("files", ())):
         fingerprints.remember_hash(stamp, folder.cache)
-    for name, sizes in getattr(engine, "linked_files", lambda _: {})(options).items():
+    for name, sizes in engine.linked_files(options).items():
         if "linked" in inputs[name]:
             fingerprints.remember_set_hash(list(sizes), inputs[name]["linked"], folder.cache)
 

@@ -59,7 +59,7 @@ def store(engine: Engine, options: Any, root: Path) -> Stored:
                 "key": fingerprints.folder_key(folder),
                 "weights": fingerprints.weights_sample(folder),
             }
-    for name, sizes in getattr(engine, "linked_files", lambda _: {})(options).items():
+    for name, sizes in engine.linked_files(options).items():
         stored.linked[name] = list(sizes)
         stored.inputs[name]["linked"] = fingerprints.stamp_set(stored.linked[name])
     return stored

@@ -125,6 +125,10 @@ def pretrained_translator(options: NmtOptions) -> Translator:
     return translator
 
 
+def try_pretrained(options: NmtOptions) -> None:
+    pretrained_translator(options)
+
+
 def _task_prefix(translator: Translator, options: NmtOptions) -> str:
     tasks = getattr(translator.model.config, "task_specific_params", None) or {}
     known = {name: task["prefix"] for name, task in tasks.items() if name.startswith("translation_")}

@@ -6,7 +6,7 @@ import numpy as np
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.option_types import Choice
-from nbtrain.data.vectors import Vectors, write_rows
+from nbtrain.data.vectors import Vectors, read_vectors, write_rows
 from nbtrain.engines.nmt_compress.model.codes import Coded
 
 VECTOR_FORMATS = ("glove", "word2vec", "npy")
@@ -37,3 +37,10 @@ def write_vectors(folder: Path, format: str, vectors: Vectors, coded: Coded | No
             write_rows(folder / f"{name}.txt", labels, rows, rows.shape if format == "word2vec" else ())
     if format == "npy":
         (folder / "words.txt").write_text("".join(f"{word}\n" for word in vectors.words), encoding="utf-8")
+
+
+def read_exported(folder: Path) -> Vectors:
+    if (folder / "embeddings.txt").exists():
+        return read_vectors(folder / "embeddings.txt", "utf-8")
+    words = (folder / "words.txt").read_bytes().decode().split("\n")[:-1]
+    return Vectors(words, read_vectors(folder / "embeddings.npy", None).matrix)

@@ -19,7 +19,7 @@ from nbtrain.engines.nmt_compress.files import ENGINE_NAME
 from nbtrain.engines.nmt_compress.model import storage
 from nbtrain.engines.nmt_compress.model.codes import Coded, CodedEmbedding, pack_codes, unpack_codes
 from nbtrain.engines.nmt_compress.recipes import Recipe
-from nbtrain.engines.nmt_compress.vectors.files import VECTOR_FORMATS, checked_format, write_vectors
+from nbtrain.engines.nmt_compress.vectors.files import VECTOR_FORMATS, checked_format, read_exported, write_vectors
 from nbtrain.engines.nmt_compress.word_map import neighbours
 from nbtrain.models.notes import read_notes, write_notes
 
@@ -36,11 +36,15 @@ def save_vectors(folder: Path, words: list[str], content: torch.Tensor | Coded, 
 class VectorPredictor(Predictor):
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        notes, stored = read_notes(folder, ENGINE_NAME), storage.read(folder)[0]
-        assert notes
-        floats = storage.unpack("vectors", stored, torch.Size(notes["shape"]))
-        self._folder, self._packed, self.words = folder, stored.get("packed"), notes["words"]
-        self.coded = None if self._packed is None else Coded(unpack_codes(self._packed, *floats.shape[:2]), floats)
+        self._folder, self._packed, self.coded = folder, None, None
+        if notes := read_notes(folder, ENGINE_NAME):
+            stored = storage.read(folder)[0]
+            floats = storage.unpack("vectors", stored, torch.Size(notes["shape"]))
+            self._packed, self.words = stored.get("packed"), notes["words"]
+            self.coded = None if self._packed is None else Coded(unpack_codes(self._packed, *floats.shape[:2]), floats)
+        else:
+            exported = read_exported(folder)
+            self.words, floats = exported.words, torch.from_numpy(exported.matrix)
         self.table = self.coded.table() if self.coded else floats
         self._rows = {word: row for row, word in reversed(list(enumerate(self.words)))}
 

@@ -38,6 +38,8 @@ def slots_of(column: pd.Series, *, is_libfm: bool, forced: str | None) -> list[S
         return [*([slot("libfm")] if has_others else []), *numbers]
     if pd.api.types.infer_dtype(sample) in ("datetime64", "timedelta64") and forced != "category":
         return [slot("duration") if column.dtype.kind == "m" else slot("date", str(getattr(column.dtype, "tz", "UTC")))]
+    if pd.api.types.infer_dtype(sample) == "string" and not sample.str.contains(r"[\[|#;^, ]").any():
+        return [slot("text")]  # The usual case, and the tests below take time.
     if any(isinstance(cell, Mapping) for cell in sample):
         return [slot("field", path.removeprefix(f"{name}."), path) for path in fields_of(sample) if path != name]
     if any(map(is_nested, sample)):
@@ -165,7 +167,7 @@ def _vector_width(lists: pd.Series, name: str, forced: str | None) -> int | None
 def _matrix(column: pd.Series, key: str) -> np.ndarray:
     size, separator = re.fullmatch(r"\d+/(\d+)(.*)", key).groups()  # type: ignore[union-attr]
     matrix, lists = np.full((len(column), int(size)), np.nan), as_lists(column, separator)
-    for row in np.flatnonzero(~is_missing(column) & ~is_missing(lists)):
+    for row in np.flatnonzero(~is_missing(column) & ~is_missing(lists)).tolist():
         try:
             matrix[row] = np.array(lists.iloc[row], dtype=float).reshape(int(size))
         except (ValueError, TypeError):
@@ -244,7 +246,7 @@ def _seconds(cell: Any, zone: str, column: pd.Series) -> float:
             first, second = map(int, parts.groups())
             moment = moment if max(first, second) > 12 or first == second else None  # type: ignore[assignment]
     except ValueError:
-        moment = None  # type: ignore[assignment]
+        moment = None
     if moment is None:
         raise InputError(
             f"Row {column.index[(column == cell).to_numpy(dtype=bool, na_value=False)][0]}, column {column.name}: "

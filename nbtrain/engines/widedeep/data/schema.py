@@ -51,6 +51,8 @@ class Schema:
     optimizer: str
     arch: str = "widedeep"
     hidden_size: list[int] = field(default_factory=lambda: [512, 256, 256])
+    split: dict[str, str] = field(default_factory=dict)
+    """The option that shaped its split, with the column, for a run that goes on from it."""
 
     @cached_property
     def labels(self) -> Labels:
