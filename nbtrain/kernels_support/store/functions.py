@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import pandas as pd
@@ -23,8 +23,7 @@ from nbtrain.data import snapshots
 from nbtrain.kernels_support.store import user_modules
 
 
-@dataclass(frozen=True)
-class Packed:
+class Packed(NamedTuple):
     files: dict[str, bytes]
     """By their suffix."""
     key: str
