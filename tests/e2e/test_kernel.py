@@ -10,12 +10,10 @@ from pathlib import Path
 import nbformat
 import pytest
 from demos import demo
-from helpers import last_step, until
+from helpers import PROJECT, last_step, until
 from jupyter_client.manager import start_new_kernel
 
 import nbtrain
-
-PROJECT = Path(__file__).parents[1]
 
 
 @contextmanager
