@@ -10,7 +10,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.events import Event, EventKind
 from nbtrain.core.files import read_json
 from nbtrain.core.text import without_escapes
-from nbtrain.data.findings import UNUSED, UNUSED_FILE, unused_notes
+from nbtrain.data.unused import UNUSED, UNUSED_FILE, unused_notes
 from nbtrain.kernels_support.store.event_log import EventReader, is_undone
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.widgets.curves import Curves
