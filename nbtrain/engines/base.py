@@ -4,7 +4,7 @@ import glob
 import importlib.util
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib import import_module
@@ -79,7 +79,7 @@ class Predictor(ABC):
         raise InputError("This kind of model has no evaluate.")
 
     def generate(self, prompts: list[Any], **decoding: Any) -> list[list[str]]:
-        """The texts for each prompt."""
+        """The texts for each prompt, which is a text or a list of messages."""
         raise InputError("This kind of model has no generate. Use predict.")
 
     @abstractmethod
@@ -122,6 +122,13 @@ class Engine(ABC):
     @abstractmethod
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
         """Load a model folder that this engine wrote. `settings` are the run's options as JSON."""
+
+    def check_models(self, options: Any, given: Collection[str]) -> None:  # noqa: B027 - not every engine has any
+        """For --check: refuse the models among the `given` options that a worker could not use."""
+
+    def linked_files(self, options: Any) -> dict[str, dict[str, int]]:
+        """For each option whose data names further files: their paths, with the sizes that they had at launch."""
+        return {}
 
     def inputs(self, value: Any) -> Any:
         """What was passed to `predict`, in a form that can travel to the model server."""

@@ -156,6 +156,17 @@ class Generator:
             for count in range(len(row)):
                 yield {"sequence": number, "token": self.describe_token(prompt, row[: count + 1], logits[count])}
 
+    def stream_replies(
+        self, prompt: list[int], decoding: Mapping[str, Any], tidy: Callable[[str], str]
+    ) -> Iterator[dict[str, Any]]:
+        """As `stream`, and then {"replies"}: the texts as a chat is to keep them."""
+        replies: dict[int, str] = {}
+        for update in self.stream(prompt, decoding):
+            if "token" in update:
+                replies[update["sequence"]] = replies.get(update["sequence"], "") + update["token"]["text"]
+            yield update
+        yield {"replies": [tidy(replies[number]) for number in sorted(replies)]}
+
     def describe_token(self, prompt: list[int], new: list[int], logits: torch.Tensor) -> dict[str, Any]:
         """The last of `new`, with enough of its distribution for a browser to redo temperature, top-k and top-p."""
         log_p, ids = logits.float().log_softmax(-1).sort(descending=True)

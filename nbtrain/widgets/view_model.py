@@ -10,7 +10,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.events import Event, EventKind
 from nbtrain.core.files import read_json
 from nbtrain.core.text import without_escapes
-from nbtrain.data.findings import UNUSED, UNUSED_FILE, unused_notes
+from nbtrain.data.unused import UNUSED, UNUSED_FILE, unused_notes
 from nbtrain.kernels_support.store.event_log import EventReader, is_undone
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.widgets.curves import Curves
@@ -130,7 +130,10 @@ class RunView:
             "latest": {name: latest[name] for name in headline} if active else {},
             "choices": " ".join(record["choices"]),
             "cause": without_escapes(state.get("cause") or ""),
-            "warnings": [warning["text"] for warning in self._kept[EventKind.WARNING].values()],
+            "warnings": [
+                *(warning["text"] for warning in self._kept[EventKind.WARNING].values()),
+                *filter(None, [active and state.get("warning")]),
+            ],
             "verdicts": [
                 {"text": verdict["text"], "good": verdict["good"]}
                 for verdict in self._kept[EventKind.VERDICT].values()

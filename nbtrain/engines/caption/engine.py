@@ -2,14 +2,15 @@ import dataclasses
 import glob
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
-from nbtrain.core.errors import InputError
+from nbtrain.core import helper_process
+from nbtrain.core.errors import InputError, did_you_mean
 from nbtrain.core.options import declared
 from nbtrain.data.captions import Captions, holds_images, read_captions
 from nbtrain.data.findings import Findings, warn_of_leak
@@ -24,6 +25,8 @@ from nbtrain.engines.caption.data.locating import locate
 from nbtrain.engines.caption.data.splits import captions_by_image, choose_vocabulary, examples, prepare
 from nbtrain.engines.caption.data.words import Vocabulary
 from nbtrain.engines.caption.options import METRICS, VOCABULARY, CaptionOptions
+from nbtrain.models.checks import require_timm_model, saved_model
+from nbtrain.models.notes import read_notes
 from nbtrain.training.progress import choose_metric
 
 _TRAIN = Stage("train", "nbtrain.engines.caption.stages:train", ignores=frozenset({"test"}), variants=("model",))
@@ -87,6 +90,24 @@ class Caption(Engine):
             _look_closer(options, findings, thorough)
         return options, findings
 
+    def check_models(self, options: CaptionOptions, given: Collection[str]) -> None:
+        if (model := saved_model(options.model)) and read_notes(Path(model), self.name) is None:
+            raise InputError(f"--model {options.model} is not a captioner. Give a %caption run, or its export.")
+        if encoder := saved_model(options.encoder):
+            if "/" in encoder:
+                require_timm_model("--encoder", encoder)
+            else:
+                helper_process.call(f"{__name__}:require_timm_name", encoder)
+
+    def linked_files(self, options: CaptionOptions) -> dict[str, dict[str, int]]:
+        linked = {}
+        for name, folder in (("data", options.images), ("eval", options.eval_images), ("test", options.test_images)):
+            if isinstance(source := getattr(options, name), Source) and source.frame is not None and folder:
+                sizes = dict(zip(source.frame["image"].tolist(), source.frame["bytes"].tolist(), strict=True))
+                found = {image: size for image, size in sizes.items() if isinstance(image, str) and size >= 0}
+                linked[name] = {os.path.join(folder, image): size for image, size in found.items()}  # noqa: PTH118
+        return linked
+
     def stages(self, options: CaptionOptions) -> list[Stage]:
         return [_TRAIN, _TEST] if options.test else [_TRAIN]
 
@@ -117,6 +138,13 @@ class Caption(Engine):
         return source if source.frame is None else Source(
             source.name, frame=_portable(source.frame, Path.cwd())
         ), Path.cwd()
+
+
+def require_timm_name(name: str) -> None:
+    import timm
+
+    if not timm.is_model(name):
+        raise InputError(f"--encoder {name} is not a timm model.{did_you_mean(name, timm.list_models())}")
 
 
 def _column(items: Any) -> pd.DataFrame:

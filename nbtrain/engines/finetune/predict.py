@@ -1,6 +1,5 @@
 """Use a fine-tuned model, or any compatible one from the hub."""
 
-import inspect
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,19 +8,23 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError
+from nbtrain.core.keywords import check_keywords
 from nbtrain.data.corpus import corpus_hints, documents
 from nbtrain.data.findings import Findings
 from nbtrain.data.labels import UNKNOWN
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.tables import read_table
 from nbtrain.data.tables.columns import align_table
-from nbtrain.data.values import is_missing
+from nbtrain.data.values import as_texts, is_missing
 from nbtrain.engines.base import UNSEEN_LABEL_ROWS, Predictor
 from nbtrain.engines.finetune.data.entities import entities
 from nbtrain.engines.finetune.data.rows import read_labelled
 from nbtrain.engines.finetune.model.language import CausalLanguage, Language
 from nbtrain.engines.finetune.model.loading import open_task, save_task
+from nbtrain.engines.prompts import Prompt
 from nbtrain.models.attention import most_tokens, self_attention
+from nbtrain.models.chat import alternating, chat_ids
+from nbtrain.models.notes import engine_of
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import torch_device
 from nbtrain.training.reporter import plain
@@ -36,16 +39,18 @@ class FinetunePredictor(Predictor):
         self._task = open_task(model, torch_device(device), trust_remote_code)
         self._task.check_cancelled = lambda: self.check_cancelled()
         self._hints = hints
+        # What %finetune trained has learnt to continue plain text, whatever its tokenizer says.
+        has_template = isinstance(self._task, CausalLanguage) and bool(self._task.tokenizer.chat_template)
+        self._is_chat = has_template and engine_of(Path(model)) != "finetune"
 
     def predict(self, source: Source, **options: Any) -> pd.DataFrame:
         """A row with no text gets no prediction, and keeps its place."""
-        try:
-            inspect.signature(self._task.predict).bind(None, **options)
-        except TypeError:
-            raise InputError(f"A {self._task.spec.task} model's predict does not take {', '.join(options)}.") from None
+        check_keywords(self._task.predict, options, f"A {self._task.spec.task} model's predict", filled=1)
         frame, present = self._inputs(source)
         if present.any():
-            results = self._task.predict(frame[present], **options).set_axis(np.flatnonzero(present))
+            results = (self._replies if self._is_chat else self._task.predict)(frame[present], **options).set_axis(
+                np.flatnonzero(present)
+            )
         else:
             results = pd.DataFrame({"prediction": pd.Series(dtype=object)})
         if not present.all():
@@ -96,9 +101,9 @@ class FinetunePredictor(Predictor):
             examples = task.examples(read_labelled(source, task.spec, self._hints, Findings()))
         return task.evaluate_outputs(examples, task.run_alone(examples, task.infer))
 
-    def generate(self, prompts: list[str], **decoding: Any) -> list[list[str]]:
+    def generate(self, prompts: list[Prompt], **decoding: Any) -> list[list[str]]:
         generator = self._language_model().generator
-        return generator.continuations([generator.encode(prompt) for prompt in prompts], decoding)
+        return generator.continuations([self._prompt_ids(prompt) for prompt in prompts], decoding)
 
     def export(self, folder: Path) -> None:
         save_task(self._task, folder)
@@ -111,14 +116,17 @@ class FinetunePredictor(Predictor):
         spec = self._task.spec
         starters = {"lm": "Once upon a time", "mlm": "The weather today is [MASK]."}
         return {
-            "mode": "generate" if spec.task == "lm" else "predict",
+            "mode": "chat" if self._is_chat else "generate" if spec.task == "lm" else "predict",
             "fields": spec.text,
-            "starter": starters.get(spec.task, ""),
+            "starter": "" if self._is_chat else starters.get(spec.task, ""),
         }
 
     def play(self, texts: list[str], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """The playground's updates for what was typed."""
         task = self._task
+        if isinstance(task, CausalLanguage) and self._is_chat:
+            yield from task.generator.stream_replies(self._prompt_ids(alternating(texts)), decoding, str.strip)
+            return
         if isinstance(task, CausalLanguage):
             ids = task.generator.encode(texts[0])
             yield from task.generator.stream(ids, decoding)
@@ -132,6 +140,16 @@ class FinetunePredictor(Predictor):
         yield {
             "attention": self_attention(task.model, task.tokenizer, {name: ids[:most] for name, ids in inputs.items()})
         }
+
+    def _prompt_ids(self, prompt: Prompt) -> list[int]:
+        generator = self._language_model().generator
+        if isinstance(prompt, str) and not self._is_chat:
+            return generator.encode(prompt)
+        return chat_ids(generator.tokenizer, alternating([prompt]) if isinstance(prompt, str) else prompt)
+
+    def _replies(self, frame: pd.DataFrame, **decoding: Any) -> pd.DataFrame:
+        texts = self.generate(list(as_texts(frame.iloc[:, 0])), **decoding)
+        return pd.DataFrame({"prediction": [several if len(several) > 1 else several[0] for several in texts]})
 
     def _language_model(self) -> CausalLanguage:
         if not isinstance(self._task, CausalLanguage):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbtrain.core.errors import InputError, did_you_mean
-from nbtrain.core.option_types import Choice, Integer, Names, Number, Text
+from nbtrain.core.option_types import Choice, Function, Integer, Names, Number, Text
 from nbtrain.core.options import flag_of, option
 from nbtrain.data.sources import Data, Source
 from nbtrain.training.options import Model
@@ -63,7 +63,7 @@ class Reward(Model):
     metavar = "MODEL|FUNCTION"
 
     def convert(self, value: Any) -> Any:
-        return value if callable(value) else super().convert(value)
+        return Function("prompts", "replies").convert(value) if callable(value) else super().convert(value)
 
     def takes_variable(self, value: object) -> bool:
         return callable(value)
@@ -119,7 +119,7 @@ class RlhfOptions(PretrainedOptions):
     rm_model: str | None = option(None, Model(), "The reward model's backbone. Default: the SFT model.", group="Model")
     reward: str | Callable[..., Any] | None = option(
         None,
-        Reward(),
+        Reward(parts=("reward",)),
         "In place of a reward model: a classifier, run:NAME/reward, or a function f(prompts, replies).",
         group="PPO",
     )

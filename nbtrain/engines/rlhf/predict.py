@@ -13,6 +13,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.tables import Table, read_table
 from nbtrain.engines.base import Predictor
+from nbtrain.engines.prompts import Prompt, texts_only
 from nbtrain.engines.rlhf.data.dialogue import Dialogue, Encoded
 from nbtrain.engines.rlhf.data.records import Record, as_prompt, read_records
 from nbtrain.engines.rlhf.data.shapes import Shape, recognise
@@ -23,6 +24,7 @@ from nbtrain.engines.rlhf.setup import load_actor, save
 from nbtrain.engines.rlhf.train import sft
 from nbtrain.engines.rlhf.train.pairs import Pairs, accuracy
 from nbtrain.engines.rlhf.train.rewards import RewardModel
+from nbtrain.models.chat import alternating
 from nbtrain.models.generation import Generator, checked_settings
 from nbtrain.models.notes import read_notes
 from nbtrain.models.tokenizers import length_limit, load_tokenizer
@@ -95,7 +97,7 @@ class _DialoguePredictor(Predictor):
 
     def _prompt(self, value: Any) -> list[Turn]:
         if self.dialogue.plain:
-            return [{"role": "user", "content": str(value)}]
+            return alternating(texts_only([value], "it was trained on plain prompts"))
         if not (prompt := as_prompt(value, self.dialogue.markers)):
             raise InputError("A prompt is empty. Give the model something to answer.")
         return prompt
@@ -113,7 +115,7 @@ class ActorPredictor(_DialoguePredictor):
             self.model, self.dialogue.tokenizer, lambda: self.check_cancelled(), self.dialogue.stop_text
         )
 
-    def generate(self, prompts: list[str], **decoding: Any) -> list[list[str]]:
+    def generate(self, prompts: list[Prompt], **decoding: Any) -> list[list[str]]:
         return self._replies([self._prompt(prompt) for prompt in prompts], decoding)
 
     def predict(self, source: Source, **decoding: Any) -> pd.DataFrame:
@@ -165,14 +167,11 @@ class ActorPredictor(_DialoguePredictor):
 
     def play(self, texts: list[str], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """`texts` are the turns so far, the human's first. After the tokens come the replies as they are to be kept."""
-        turns = [{"role": "assistant" if number % 2 else "user", "content": text} for number, text in enumerate(texts)]
-        replies: dict[int, str] = {}
-        for update in self._generator.stream(self._ids(turns, decoding), decoding):
-            if "token" in update:
-                replies[update["sequence"]] = replies.get(update["sequence"], "") + update["token"]["text"]
-            yield update
-        if not self.dialogue.plain:
-            yield {"replies": [self.dialogue.cut(replies[number]) for number in sorted(replies)]}
+        ids = self._ids(alternating(texts), decoding)
+        if self.dialogue.plain:
+            yield from self._generator.stream(ids, decoding)
+        else:
+            yield from self._generator.stream_replies(ids, decoding, self.dialogue.cut)
 
     def _ids(self, prompt: list[Turn], decoding: Mapping[str, Any]) -> list[int]:
         """A long chat loses its oldest tokens."""

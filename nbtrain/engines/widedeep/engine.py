@@ -5,18 +5,20 @@ from typing import Any
 
 import pandas as pd
 
+from nbtrain.core.options import flag_of
 from nbtrain.data.findings import Findings, count_rows
 from nbtrain.data.labels import Labels
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.splits import default_fraction
 from nbtrain.data.tables import Table, TableReader
-from nbtrain.data.tables.columns import align, quoted
+from nbtrain.data.tables.columns import align, match_column, quoted
 from nbtrain.data.tables.fields import unused_fields
 from nbtrain.engines.base import Engine, Predictor, Stage
 from nbtrain.engines.widedeep.data import profile
 from nbtrain.engines.widedeep.data.schema import Schema
 from nbtrain.engines.widedeep.options import METRICS, MOST_HELD_OUT, WideDeepOptions
-from nbtrain.training.options import RUN_PREFIX
+from nbtrain.models.checks import saved_model
+from nbtrain.training.options import RunReference
 from nbtrain.training.progress import choose_metric
 
 _QUICK_ROWS = 2000
@@ -35,8 +37,13 @@ class WideDeep(Engine):
         options = dataclasses.replace(options, best_by=choose_metric(options.best_by, METRICS))
         table = profile.sample(options, profile.SAMPLE_ROWS if thorough else _QUICK_ROWS, findings)
         if options.model:  # The earlier model's slots and label hold, and it may still be training.
-            if not options.model.startswith(RUN_PREFIX):
-                schema = profile.continued(Schema.load(Path(options.model)), options)
+            earlier = Schema.load(Path(folder)) if (folder := saved_model(options.model)) else None
+            if isinstance(options.model, RunReference):
+                options = _split_as(options.model.options, options, table, findings)
+            elif earlier:
+                options = _split_as(earlier.split, options, table, findings)
+            if earlier:
+                schema = profile.continued(earlier, options)
                 _check_columns(options.data, schema, options.read_hints)
                 findings.add_unused(unused_fields(table, [*schema.inputs, schema.label, options.split_column]))
                 if thorough:
@@ -82,6 +89,21 @@ class WideDeep(Engine):
     def inputs(self, value: Any) -> Any:
         is_one_row = isinstance(value, Mapping) and not all(isinstance(item, list) for item in value.values())
         return super().inputs([value] if is_one_row else value)
+
+
+def _split_as(
+    earlier: Mapping[str, Any], options: WideDeepOptions, table: Table, findings: Findings
+) -> WideDeepOptions:
+    """A random split of data that was split by time would flatter the scores. An empty --split-by asks for one."""
+    name = next((name for name in ("split_by", "group") if earlier.get(name)), None)
+    if not name or options.split_by is not None or options.group is not None or isinstance(options.eval, Source):
+        return options
+    flags = f"{flag_of(name)} {quoted(earlier[name])}"
+    if not match_column(table.frame, earlier[name]):
+        findings.warnings.append(f"--model was split with {flags}, which this data lacks, so it is split at random.")
+        return options
+    findings.choices.append(flags)
+    return dataclasses.replace(options, **{name: earlier[name]})
 
 
 def _lenient(options: WideDeepOptions, table: Table, label: str) -> WideDeepOptions:

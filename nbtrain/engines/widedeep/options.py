@@ -61,7 +61,10 @@ class WideDeepOptions(Options):
         None, Choice("widedeep", "deepfm", "dcn"), "The dense part. Default: widedeep.", group="Model"
     )
     tower: Callable[..., Any] | None = option(
-        None, Function(), "In place of --arch: f(embeddings, numbers), from Keras tensors to a logit.", group="Model"
+        None,
+        Function("embeddings", "numbers"),
+        "In place of --arch: f(embeddings, numbers), from Keras tensors to a logit.",
+        group="Model",
     )
     embed_size: int | None = option(
         None, Integer(max=1024), "The length of each sign's vector. Default: 8.", group="Model"
@@ -99,6 +102,10 @@ class WideDeepOptions(Options):
         group="Evaluation",
         identifies=False,
     )
+
+    @property
+    def split(self) -> dict[str, str]:
+        return {name: column for name in ("split_by", "group") if (column := getattr(self, name))}
 
     def __post_init__(self) -> None:
         super().__post_init__()

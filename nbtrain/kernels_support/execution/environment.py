@@ -5,7 +5,7 @@ import os
 # By default glibc gives each large tensor back to the system, and a CPU then spends a third of a step on page faults.
 _KEEP_FREED_MEMORY = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=2147483648:glibc.malloc.hugetlb=1"
 # With the default, threads that wait for each other spin for so long that two runs at once both crawl.
-_SPIN_BRIEFLY = "20000"
+_SPIN_BRIEFLY = "6000"
 
 
 def cores() -> int:

@@ -17,6 +17,7 @@ from torchvision.transforms import InterpolationMode, v2
 from nbtrain.core.errors import InputError, did_you_mean
 from nbtrain.core.files import digest
 from nbtrain.models.network import use_the_cache_if_offline
+from nbtrain.models.revisions import revision_of
 from nbtrain.training.ranks import has_bf16
 
 _MOST_GRID = 14
@@ -71,6 +72,8 @@ class Encoder(torch.nn.Module):
                 f"The encoder {name} could not be loaded. It must be a timm model. Check the spelling and the network."
                 f"\n{str(error).strip().splitlines()[0] if str(error).strip() else repr(error)}"
             ) from error
+        if not Path(name).is_absolute() and (hub_id := body.pretrained_cfg.get("hf_hub_id")):
+            revision_of(hub_id)  # Only for the record, since the run keeps the encoder's weights.
         own = timm.data.resolve_model_data_config(body)
         settings = (own["crop_pct"], own["interpolation"], list(own["mean"]), list(own["std"]))
         return cls(

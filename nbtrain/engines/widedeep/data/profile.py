@@ -221,6 +221,7 @@ def build_schema(
         schema,
         arch="tower" if options.tower else options.arch or schema.arch,
         hidden_size=schema.hidden_size if options.hidden_size is None else options.hidden_size,
+        split=options.split,
     )
 
 
@@ -261,7 +262,7 @@ def continued(earlier: Schema, options: WideDeepOptions) -> Schema:
     for name, value in (kept | {"positive": earlier.labels.names[1]}).items():
         if getattr(options, name) is not None and label_key(getattr(options, name)) != label_key(value):
             raise InputError(f"--model has {flag_of(name)} {value}, which cannot change. Leave the flag out.")
-    return dataclasses.replace(earlier, optimizer=options.optimizer or earlier.optimizer)
+    return dataclasses.replace(earlier, optimizer=options.optimizer or earlier.optimizer, split=options.split)
 
 
 class _Column:
