@@ -7,7 +7,8 @@ from nbtrain.core.errors import counted
 from nbtrain.core.files import write_json
 from nbtrain.core.text import say
 from nbtrain.data.encodings import ENCODING_ADVICE
-from nbtrain.data.findings import UNUSED_FILE, Findings, unused_notes
+from nbtrain.data.findings import Findings
+from nbtrain.data.unused import UNUSED_FILE, unused_notes
 from nbtrain.engines.base import UNSEEN_LABEL_ROWS
 from nbtrain.kernels_support.store.folder import RunFolder
 

@@ -9,10 +9,10 @@ import pandas as pd
 
 from nbtrain.core.errors import counted, listing
 from nbtrain.core.text import without_escapes
+from nbtrain.data.unused import unused_notes
 
 EXAMPLES = 3
 EXAMPLES_TITLE = "The first records, as the model gets them"
-UNUSED, UNUSED_FILE = "Nothing reads", "unused.json"
 Example = list[tuple[str, bool]]
 """A record as the model gets it: pieces of text, and whether each is trained."""
 
@@ -75,12 +75,6 @@ class Findings:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A stored reward function may hold a report that has fewer fields."""
         vars(self).update(vars(Findings()) | state)
-
-
-def unused_notes(fields: list[str]) -> list[str]:
-    return (
-        [f"{UNUSED} {'this field' if len(fields) == 1 else 'these fields'}: {listing(fields, 30)}."] if fields else []
-    )
 
 
 def warn_of_leak(

@@ -14,7 +14,8 @@ import pandas as pd
 from nbtrain.core.events import Event, EventKind
 from nbtrain.core.files import write_bytes, write_json
 from nbtrain.core.text import shortened
-from nbtrain.data.findings import EXAMPLES_TITLE, Findings, unused_notes
+from nbtrain.data.findings import EXAMPLES_TITLE, Findings
+from nbtrain.data.unused import unused_notes
 
 _PROGRESS_SECONDS = 0.4
 

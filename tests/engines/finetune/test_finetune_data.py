@@ -219,7 +219,8 @@ def test_examples_are_the_text_as_written_and_truncated(check):
 
 
 def test_examples_do_without_a_tokenizer_that_cannot_be_loaded(check, tmp_path):
-    text_file("empty/config.json", "{}")
+    for name, text in (("config.json", "{}"), ("tokenizer.json", "{}"), ("model.safetensors", "")):
+        text_file(f"empty/{name}", text)
     findings = check(FRAME, model=str(tmp_path / "empty"))
     assert findings.examples[0] == "the soup was fine 0 → ⟦good⟧"
     assert "without template or truncation" in told(findings)
