@@ -179,6 +179,8 @@ class Function(OptionType):
     def convert(self, value: Any) -> Any:
         if not callable(value):
             raise ValueError(f"takes a function defined in the notebook, and {value!r} is not one.")
+        if inspect.iscoroutinefunction(value):
+            raise ValueError("takes a plain function, and this one is async. Wrap it in one that calls asyncio.run.")
         try:
             signature = inspect.signature(value)
         except (ValueError, TypeError):  # Compiled functions may not say.
@@ -186,9 +188,10 @@ class Function(OptionType):
         try:
             signature.bind(*self.arguments) if self.arguments else None
         except TypeError:
+            bare = [one.replace(annotation=one.empty, default=one.empty) for one in signature.parameters.values()]
             raise ValueError(
                 f"is called as f({', '.join(self.arguments)}), and {getattr(value, '__name__', 'this one')} "
-                f"takes ({', '.join(signature.parameters)})."
+                f"takes {inspect.Signature(bare)}."
             ) from None
         return value
 

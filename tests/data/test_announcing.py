@@ -5,11 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from checks import text_file
+from folders import bare_run
 from helpers import easy, finetune
 
 import nbtrain
-from nbtrain.api.announcing import with_unseen_labels_told
+from nbtrain.api.announcing import launch_notes, with_unseen_labels_told
+from nbtrain.data.findings import Findings
 from nbtrain.data.sources import to_source
 from nbtrain.kernels_support.store.folder import RunFolder
 from nbtrain.widgets.view_model import RunView
@@ -38,3 +41,14 @@ def test_a_check_ends_quietly_when_its_reader_has_gone():
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
         child.stdout.close()
         assert (child.stderr.read(), child.wait()) == (b"", 0)
+
+
+@pytest.mark.parametrize(
+    ("data", "key", "seed", "warns"),
+    [("a.csv", "1", 0, False), ("a.csv", "1", 5, True), ("a.csv", "grown", 0, True), ("b.csv", "2", 5, False)],
+)
+def test_a_launch_warns_when_the_run_before_it_may_have_trained_on_its_evaluation_rows(data, key, seed, warns):
+    first, second = bare_run("first", data="a.csv", seed=0), bare_run("second", data=data, seed=seed)
+    first.update_record(inputs={"data": {"key": "1"}})
+    second.update_record(inputs={"data": {"key": key}, "model": {"run": str(first.path)}})
+    assert ("first trained on another split" in " ".join(launch_notes(second, Findings()))) == warns

@@ -54,9 +54,9 @@ def test_edits_after_launch_do_not_reach_the_worker(rewards):
     assert in_a_worker(packed) == ["False", "111"]
 
 
-def test_a_file_that_was_edited_and_not_reloaded_is_noticed(rewards):
+def test_an_edit_that_was_not_reloaded_does_not_reach_the_worker(rewards):
     write("my_rewards.py", REWARDS.replace("1 +", "2 +"))
-    assert in_a_worker(functions.pack(rewards.reward, "--reward")) == ["True", "112"]
+    assert in_a_worker(functions.pack(rewards.reward, "--reward")) == ["False", "111"]
 
 
 @pytest.mark.parametrize(
@@ -67,3 +67,12 @@ def test_a_function_is_known_by_the_modules_that_it_calls_and_not_by_its_neighbo
     write(edited, Path(edited).read_text() + "\nOTHER = 1")
     after = functions.pack(rewards.reward, "--reward")
     assert (after.key, after.imports != before.imports) == (before.key, matters)
+
+
+def test_a_worker_gets_the_kernels_function_where_the_file_gives_another(rewards):
+    write("shop/weights.py", "WEIGHT = 1\ndef reward(): return 2 * WEIGHT")
+    importlib.invalidate_caches()
+    module = importlib.import_module("shop.weights")
+    module.WEIGHT = 7
+    write("shop/weights.py", "WEIGHT = 1\ndef reward(): return 5 * WEIGHT")
+    assert in_a_worker(functions.pack(module.reward, "--reward")) == ["False", "14"]

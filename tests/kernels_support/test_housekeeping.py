@@ -17,7 +17,7 @@ from nbtrain import InputError, cli
 from nbtrain.api import functions
 from nbtrain.api.exports import export_target, replacing_export
 from nbtrain.core.files import new_folder
-from nbtrain.kernels_support.store import catalog
+from nbtrain.kernels_support.store import catalog, housekeeping
 from nbtrain.training.tokens import cached_tokens
 
 
@@ -130,3 +130,13 @@ def test_a_run_starts_where_a_folder_with_an_open_file_cannot_be_renamed(bert, m
     monkeypatch.setattr(Path, "rename", as_windows_renames)
     run = nbtrain.finetune(easy(), model=bert)
     assert statuses == ["running"] and run.stop().status == "stopped"
+
+
+def test_a_run_that_holds_a_folder_of_the_users_is_not_removed():
+    folder = bare_run("kept")
+    mine = write(folder.path / "my export/config.json")
+    with pytest.raises(InputError, match="holds my export"):
+        housekeeping.remove(folder)
+    shutil.rmtree(mine.parent)
+    housekeeping.remove(folder)
+    assert not folder.path.exists()

@@ -8,6 +8,7 @@ import json
 import pickle
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -54,7 +55,19 @@ def pack(function: Callable[..., Any], flag: str) -> Packed:
     used_whole = user_modules.sources_of(modules.used_whole)
     if sources := user_modules.sources_of(modules.defining) | used_whole:
         files[".json"] = json.dumps(sources).encode()
+        if held := _by_value(function, (modules.defining & sources.keys()) - modules.used_whole):
+            files[".held"] = pickle.dumps((key, held))
     return Packed(files, key, digest({name: kept["source"] for name, kept in used_whole.items()}))
+
+
+def _by_value(function: Callable[..., Any], names: set[str]) -> bytes | None:
+    """As the kernel holds it, which its modules' files may no longer give."""
+    with ExitStack() as undo, suppress(Exception):  # Then the worker warns of any difference.
+        for name in names - cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            undo.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        return bytes(cloudpickle.dumps(function)) if names else None
+    return None
 
 
 def unpack(path: Path) -> Any:
@@ -63,7 +76,11 @@ def unpack(path: Path) -> Any:
     sys.path += [entry for entry in search_path if entry not in sys.path]
     if sources := read_json(path.with_suffix(".json")):
         user_modules.import_from(sources)
-    return pickle.loads(content)
+    function = pickle.loads(content)
+    if (path := path.with_suffix(".held")).exists():  # Only at need: multiprocessing cannot send such a function.
+        key, held = pickle.loads(path.read_bytes())
+        return pickle.loads(held) if differs_from(function, key) else function
+    return function
 
 
 def differs_from(function: Callable[..., Any], key: str) -> bool:

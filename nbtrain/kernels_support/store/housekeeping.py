@@ -13,6 +13,7 @@ from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 CACHES = ("tokens", "features", "translations")
 """The folders of .cache/ that can be made again. The hashes beside them cannot, once their files have been touched."""
 
+_RUN_FOLDERS = {"inputs", "logs", "slurm", "stages"}
 _ENTRY = re.compile(r"\.?[0-9a-f]{20}([-.].*)?")
 
 
@@ -32,6 +33,11 @@ def remove(folder: RunFolder) -> None:
         name = folder.record()["name"]
         if folder.state()["status"] in ACTIVE:
             raise InputError(f"{name} is still going. Stop it first.")
+        inside = (path.name for path in folder.path.iterdir() if path.is_dir() and not path.name.startswith("."))
+        if theirs := sorted(set(inside) - _RUN_FOLDERS):
+            raise InputError(
+                f"{folder.path} holds {listing(theirs)}, which is no part of the run. Move or delete it first."
+            )
         remove_folder(folder.path)
 
 

@@ -31,6 +31,7 @@ def rows_like(row):
 @pytest.fixture
 def check(gpt2):
     GPT2Config(n_positions=512).save_pretrained("roomy")
+    text_file("roomy/model.safetensors", "")  # A check opens no weights.
     given = {"model": "roomy", "tokenizer": gpt2, "human_text": "U:", "assistant_text": "A:"}
     return lambda data: nbtrain.rlhf(data, check=True, **given)
 
