@@ -47,9 +47,9 @@ class Reporter:
         """The result against a cheap baseline, and whether it beats that."""
         self._emit(EventKind.VERDICT, None, text=text, good=good)
 
-    def findings(self, findings: Findings) -> None:
+    def findings(self, findings: Findings, *, examples_title: str = EXAMPLES_TITLE) -> None:
         if findings.marked:
-            self.table(EXAMPLES_TITLE, pd.DataFrame({"the trained part is marked": pd.Series(findings.marked)}))
+            self.table(examples_title, pd.DataFrame({"the trained part is marked": pd.Series(findings.marked)}))
         for note in (*findings.notes, *unused_notes(findings.unused)):
             self.note(note)
         for warning in findings.warnings:

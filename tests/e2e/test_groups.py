@@ -16,7 +16,8 @@ def magic():
     shell = InteractiveShell.instance()
     shell.run_line_magic("load_ext", "nbtrain")
     shell.user_ns["frame"] = easy()
-    return shell.run_line_magic
+    yield shell.run_line_magic
+    InteractiveShell.clear_instance()
 
 
 def test_a_sweep_takes_turns_survives_a_kill_and_is_found_again(bert, magic):

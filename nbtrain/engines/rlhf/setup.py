@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, 
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import new_folder, read_json
-from nbtrain.data.findings import Findings
+from nbtrain.data.findings import EXAMPLES_TITLE, Findings
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.rlhf.data import splits
 from nbtrain.engines.rlhf.data.dialogue import Dialogue
@@ -82,7 +82,8 @@ class Setup(Encoder):
         parts = splits.of_stage(options, self.stage, self.context.folder, findings, self.fits)
         self.train, self.held = parts.train[self.stage], parts.held[self.stage]
         self.show(self.train, findings, [self.stage])
-        self.context.report.findings(findings)
+        title = EXAMPLES_TITLE if options.stages == [self.stage] else f"{EXAMPLES_TITLE} in the {self.stage} stage"
+        self.context.report.findings(findings, examples_title=title)
         if self.context.is_main:
             for name, records in zip(splits.FILES, (self.train, self.held), strict=True):
                 splits.write(records, self.stage, self.context.folder / name)

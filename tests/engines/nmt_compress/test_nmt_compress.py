@@ -180,7 +180,7 @@ def test_t5_is_compressed_without_training(tied, gpt2):
     model.save_pretrained("t5")
     tokenizer.save_pretrained("t5")
     batch = pair_batch(config, [[5, 6, 7]], [[8, 9]])
-    theirs = model(input_ids=batch["input_ids"], labels=batch["labels"][None]).loss
+    theirs = model(input_ids=batch["input_ids"], labels=batch["labels"]).loss
     assert Learner(model)(batch).item() == pytest.approx(2 * theirs.item(), rel=1e-5)
 
     given = QUICK | {"model": "t5", "max_steps": None, "compress": "codes:8x4+int8", "recovery_steps": 2}
