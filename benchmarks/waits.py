@@ -59,11 +59,11 @@ def _log_steps(folder: RunFolder, steps: range) -> None:
 def in_the_browser() -> None:
     from lab import command, evaluate, notebook_page
 
-    nbtrain.finetune(**SST2, max_steps=1, fresh=True).wait()  # So that the timed one is a second run.
     flags = " ".join(f'--{name} "{value}"' for name, value in SST2.items())
+    first_run = f"first = %finetune {flags} --max-steps 300 --fresh --wait --no-panel"
     with (
         chdir(_scratch("lab")),
-        notebook_page(f"import time; began = time.time()\nrun = %finetune {flags} --fresh") as page,
+        notebook_page(first_run, f"import time; began = time.time()\nrun = %finetune {flags} --fresh") as page,
     ):
         for name, selector, most in (("sign of life", ".nbt-status", 1), ("point on a curve", ".nbt-chart", 2.5)):
             page.wait_for_function(f"document.querySelector('.jp-Notebook {selector}')")
