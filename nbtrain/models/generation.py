@@ -1,6 +1,10 @@
-"""Text generation through transformers' own `generate`: in batches, or streamed with probabilities."""
+"""Text generation: in batches, or streamed with probabilities.
+
+Batches go through our rollout where it has the settings, and all else through transformers' own `generate`.
+"""
 
 import queue
+import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,6 +15,8 @@ import torch
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 from nbtrain.core.errors import InputError, did_you_mean
+from nbtrain.models.rollout.rollout import Rollout
+from nbtrain.models.rollout.sampling import Sampling
 from nbtrain.models.tokenizers import length_limit
 from nbtrain.training.tokens import padded
 
@@ -18,6 +24,9 @@ DEFAULT_NEW_TOKENS = 50
 _BATCH_SEQUENCES = 16
 _TOP_TOKENS = 20
 _TAIL_GROUPS = 60
+_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_WITHOUT_EFFECT = ("bos_token_id", "pad_token_id", "use_cache", "cache_implementation", "transformers_version")
+_MOST_TRIES = 8
 
 
 def checked_settings(decoding: Mapping[str, Any]) -> dict[str, Any]:
@@ -40,6 +49,28 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(seed) if seed is not None else torch.seed()
         yield
+
+
+def _as_sampling(given: Mapping[str, Any], effective: Mapping[str, Any], seed: int | None) -> Sampling | None:
+    """None for what only `generate` does. That includes refusing bad values, and sampling what a seed gives there."""
+    unset = GenerationConfig().to_dict()
+    settings = {name: value for name, value in effective.items() if value is not None and value != unset.get(name)}
+    others = settings.keys() - {*_SAMPLING, *_WITHOUT_EFFECT, "eos_token_id", "num_return_sequences"}
+    if "max_length" in given or any(
+        settings[name] not in (False, 1 if name == "num_beams" else 0)
+        for name in others - {"max_new_tokens", "max_length", "_from_model_config"}
+    ):
+        return None
+    ends, each = settings.get("eos_token_id", []), settings.get("num_return_sequences", 1)
+    chosen = {"do_sample": False, "top_k": 50} | {name: settings[name] for name in _SAMPLING if name in settings}
+    chosen |= {} if chosen["do_sample"] else {"temperature": 1.0}
+    sampling = Sampling(settings["max_new_tokens"], ends if isinstance(ends, list) else [ends], **chosen)
+    counts = (sampling.max_new_tokens, each, sampling.top_k)
+    shares = (sampling.temperature, sampling.repetition_penalty, sampling.top_p, sampling.min_p)
+    if not all(isinstance(count, int) for count in counts) or not all(isinstance(share, float) for share in shares):
+        return None
+    in_range = min(counts[:2] + shares[:3]) > 0 <= min(sampling.top_k, sampling.min_p) and max(shares[2:]) <= 1
+    return sampling if in_range and (seed is None if sampling.do_sample else each == 1) else None
 
 
 class Generator:
@@ -65,6 +96,8 @@ class Generator:
         settings = checked_settings(decoding)
         seed = settings.pop("seed", None)
         effective = self.model.generation_config.to_dict() | settings
+        if sampling := _as_sampling(settings, effective, seed):
+            return self._rolled_out(prompts, sampling, effective.get("num_return_sequences") or 1)
         # These settings count or search the padding too, and a seeded sample must not depend on its neighbours.
         alone = (
             "max_length" in settings
@@ -85,6 +118,24 @@ class Generator:
                 texts.append([self.text_after(prompt, row) for row in rows[number * each : (number + 1) * each]])
         return texts
 
+    def _rolled_out(self, prompts: Sequence[list[int]], sampling: Sampling, each: int) -> list[list[str]]:
+        self._require_room(max(map(len, prompts), default=0), sampling.max_new_tokens)
+        repeated, fresh = [prompt for prompt in prompts for _ in range(each)], secrets.randbits(64)
+        seeds = [(fresh, row) for row in range(len(repeated))]
+        replies = Rollout(self.model).sample(repeated, sampling, seeds, self.holds_stop_text, self.check_cancelled)
+        texts = [self.text_after(prompt, reply.tokens) for prompt, reply in zip(repeated, replies, strict=True)]
+        return [texts[start : start + each] for start in range(0, len(texts), each)]
+
+    def holds_stop_text(self, new: list[int]) -> bool:
+        return bool(self.stop_text and self.stop_text in self.tokenizer.decode(new[-len(self.stop_text.encode()) :]))
+
+    def _require_room(self, longest: int, new: int) -> None:
+        if longest + new > (limit := length_limit(self.model.config, self.tokenizer)):
+            raise InputError(
+                f"The prompt has {longest:,} tokens and max_new_tokens is {new:,}, but the model takes "
+                f"{limit:,} in all. Shorten the prompt or lower max_new_tokens."
+            )
+
     @torch.no_grad()
     def new_tokens(
         self, prompts: Sequence[list[int]], settings: Mapping[str, Any], watcher: Any = None
@@ -92,12 +143,7 @@ class Generator:
         """Each returned sequence's new tokens, through its first end-of-text token."""
         ids = torch.from_numpy(padded(list(prompts), self.tokenizer.pad_token_id, left=True)).to(self.model.device)
         mask = torch.from_numpy(padded([[1] * len(prompt) for prompt in prompts], 0, left=True)).to(ids.device)
-        limit, new = length_limit(self.model.config, self.tokenizer), settings.get("max_new_tokens", 1)
-        if ids.shape[1] + new > limit:
-            raise InputError(
-                f"The prompt has {ids.shape[1]:,} tokens and max_new_tokens is {new:,}, but the model takes "
-                f"{limit:,} in all. Shorten the prompt or lower max_new_tokens."
-            )
+        self._require_room(ids.shape[1], settings.get("max_new_tokens", 1))
         fixed = {"pad_token_id": self.tokenizer.pad_token_id, "use_cache": True}
         try:
             output = self.model.generate(
@@ -159,13 +205,25 @@ class Generator:
     def stream_replies(
         self, prompt: list[int], decoding: Mapping[str, Any], tidy: Callable[[str], str]
     ) -> Iterator[dict[str, Any]]:
-        """As `stream`, and then {"replies"}: the texts as a chat is to keep them."""
-        replies: dict[int, str] = {}
-        for update in self.stream(prompt, decoding):
-            if "token" in update:
-                replies[update["sequence"]] = replies.get(update["sequence"], "") + update["token"]["text"]
-            yield update
-        yield {"replies": [tidy(replies[number]) for number in sorted(replies)]}
+        """As `stream`, and then {"replies"}: the texts as a chat is to keep them.
+
+        Several replies are there to be chosen from, so while they are all the same, {"again"} starts them over.
+        """
+        seed, made = decoding.get("seed"), 0
+        for attempt in range(_MOST_TRIES if decoding.get("do_sample") else 1):
+            if attempt:
+                yield {"again": made}
+            said: dict[int, str] = {}
+            for update in self.stream(prompt, {**decoding, "seed": None if seed is None else seed + attempt}):
+                if "token" in update:
+                    said[update["sequence"]] = said.get(update["sequence"], "") + update["token"]["text"]
+                yield update
+            replies = [tidy(said[number]) for number in sorted(said)]
+            made += len(replies)
+            if len(replies) == 1 or len(set(replies)) > 1:
+                yield {"replies": replies}
+                return
+        yield {"replies": replies, "alike": made}
 
     def describe_token(self, prompt: list[int], new: list[int], logits: torch.Tensor) -> dict[str, Any]:
         """The last of `new`, with enough of its distribution for a browser to redo temperature, top-k and top-p."""
@@ -233,6 +291,5 @@ class _EachToken(StoppingCriteria):
             self._watcher.chosen(input_ids)
         ended = [bool(self._watcher and self._watcher.abandoned)] * len(input_ids)
         if generator.stop_text and not ended[0]:
-            recent = input_ids[:, self._prompt_length :][:, -len(generator.stop_text.encode()) :]
-            ended = [generator.stop_text in text for text in generator.tokenizer.batch_decode(recent)]
+            ended = [generator.holds_stop_text(new) for new in input_ids[:, self._prompt_length :].tolist()]
         return torch.tensor(ended, device=input_ids.device)

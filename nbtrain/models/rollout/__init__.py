@@ -1,0 +1,1 @@
+"""Sampling many replies quickly. `rollout.Rollout` is the way in."""

@@ -1,0 +1,139 @@
+"""Sample many replies: split them into batches, and decode each in the quickest way that the model takes."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from nbtrain.models.rollout.captured import CapturedDecoder, power_of_two
+from nbtrain.models.rollout.decoding import Decoder
+from nbtrain.models.rollout.fallback import decode_with_generate
+from nbtrain.models.rollout.sampling import Sampled, Sampler, Sampling, Seed, Stop
+from nbtrain.training.batching import batches_by_tokens
+
+_MOST_ROWS = {"cuda": 256}
+_MOST_ROWS_ELSEWHERE = 64
+_CACHE_BYTES, _SHARE_OF_GPU = 1 << 30, 1 / 8
+_FALLBACK_TOKENS = 8192
+_TRIAL_PROMPTS = ([1, 2, 3, 4, 5], [1, 2, 6], [1, 2, 6])
+_FLOAT32_TOLERANCE, _HALF_TOLERANCE = 1e-2, 0.5
+
+
+@dataclass(frozen=True)
+class _Trial:
+    refusal: str | None = None
+    token_bytes: int = 0
+    """Of one token's keys and values."""
+
+
+_trials: WeakKeyDictionary[Any, _Trial] = WeakKeyDictionary()
+
+
+class Rollout:
+    def __init__(self, model: Any, recorder: Any = None) -> None:
+        """With a `recorder`, steps are captured, and the cache keeps its memory from one call to the next."""
+        self.model, self.recorder = model, recorder
+        self.captured: CapturedDecoder | None = None
+        self._captured_for: Hashable = None
+
+    @property
+    def refusal(self) -> str | None:
+        """Why this model has to go through `generate`, if it does."""
+        return self._trial().refusal
+
+    @torch.no_grad()
+    def sample(
+        self,
+        prompts: Sequence[list[int]],
+        sampling: Sampling,
+        seeds: Sequence[Seed] | None = None,
+        stop: Stop | None = None,
+        check_cancelled: Callable[[], None] = lambda: None,
+    ) -> list[Sampled]:
+        """A reply to each prompt. For several replies, repeat a prompt: it is still read once."""
+        lengths = np.array([len(prompt) + sampling.max_new_tokens for prompt in prompts])
+        is_own = bool(prompts) and not self.refusal and lengths.max() <= _longest_cached(self.model.config)
+        tokens = self._cache_bytes() // self._trial().token_bytes if is_own else _FALLBACK_TOKENS
+        batches = batches_by_tokens(lengths, tokens, _MOST_ROWS.get(self.model.device.type, _MOST_ROWS_ELSEWHERE))
+        replies: dict[int, Sampled] = {}
+        while batches:
+            rows = batches.pop(0).tolist()
+            sampler = Sampler([prompts[row] for row in rows], sampling, seeds and [seeds[row] for row in rows], stop)
+            try:
+                if is_own:
+                    self._decoder(len(rows), int(lengths[rows[0]])).decode(sampler, check_cancelled)
+                else:
+                    decode_with_generate(self.model, sampler, check_cancelled)
+            except torch.OutOfMemoryError:
+                if len(rows) == 1:
+                    raise
+                self.captured = None
+                batches = [*np.array_split(rows, 2), *batches]
+            else:
+                replies.update(zip(rows, sampler.replies, strict=True))
+        return [replies[row] for row in range(len(prompts))]
+
+    def _decoder(self, rows: int, slots: int) -> Decoder:
+        if self.recorder is None or (self.captured and self.captured.failure):
+            return Decoder(self.model, rows, slots)
+        # A graph holds the weights' addresses and the precision in which it was captured.
+        state = (
+            torch.is_autocast_enabled(self.model.device.type),
+            *map(torch.Tensor.data_ptr, self.model.parameters()),
+        )
+        kept = self.captured.cache if self.captured and state == self._captured_for else None
+        if not kept or kept.rows < rows or kept.slots < slots:
+            kept = self.captured = None  # Frees its memory first.
+            self.captured = CapturedDecoder(self.model, power_of_two(rows), -(-slots // 64) * 64, self.recorder)
+            self._captured_for = state
+        assert self.captured
+        return self.captured
+
+    def _cache_bytes(self) -> int:
+        """From the device's size and not from what is free, so that a resumed run cuts the same batches."""
+        device = self.model.device
+        if device.type != "cuda":
+            return _CACHE_BYTES
+        return int(torch.cuda.get_device_properties(device).total_memory * _SHARE_OF_GPU)
+
+    def _trial(self) -> _Trial:
+        if self.model not in _trials:
+            try:
+                _trials[self.model] = _try_cache(self.model)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # Each family refuses in its own way.
+                _trials[self.model] = _Trial(f"it raised {type(error).__name__} under our attention")
+        return _trials[self.model]
+
+
+@torch.no_grad()
+def _try_cache(model: Any) -> _Trial:
+    """Decode a few tokens, and hold their probabilities to a plain pass."""
+    config = model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if getattr(model, "_is_stateful", False) or kinds - {"full_attention", "sliding_attention", "chunked_attention"}:
+        return _Trial("some of its layers keep a state of another kind than keys and values")
+    sampler, decoder = Sampler(_TRIAL_PROMPTS, Sampling(2, (), do_sample=False), None), Decoder(model, 3, 7)
+    decoder.decode(sampler)
+    tensors = decoder.cache.tensors
+    if len(tensors) < 2 * config.num_hidden_layers:
+        return _Trial("its attention does not go through transformers' interface")
+    ids = torch.tensor([_TRIAL_PROMPTS[-1] + sampler.replies[-1].tokens], device=model.device)
+    logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0, -3:-1]
+    plain = logits.float().log_softmax(-1).gather(1, ids[0, -2:, None])[:, 0].tolist()
+    tolerance = _FLOAT32_TOLERANCE if tensors[-1].dtype == torch.float32 else _HALF_TOLERANCE
+    if not np.allclose(plain, sampler.replies[-1].log_p, rtol=0, atol=tolerance):
+        return _Trial("its probabilities differed from a plain pass")
+    return _Trial(token_bytes=sum(tensor[0, :, 0].numel() * tensor.element_size() for tensor in tensors))
+
+
+def _longest_cached(config: Any) -> float:
+    """Beyond this, attention comes in chunks, or every position is encoded anew."""
+    config = config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    switch = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+    return min(filter(None, (switch, getattr(config, "attention_chunk_size", None))), default=np.inf)
