@@ -15,6 +15,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.data import legacy, limits
 from nbtrain.data.findings import Findings
 from nbtrain.data.sources import DATA_SUFFIXES, Source, suffix_of, to_source
+from nbtrain.models import revisions
 from nbtrain.training.context import Context
 from nbtrain.training.results import began_with_legacy_reading
 
@@ -47,6 +48,7 @@ class Stage:
 
     def train(self, options: Any, context: Context) -> Metrics:
         module, name = self.function.split(":")
+        revisions.request(options)
         with legacy.reading(context.report.warning) if began_with_legacy_reading(context) else nullcontext():
             metrics: Metrics = getattr(import_module(module), name)(options, context)
         return metrics
@@ -153,6 +155,7 @@ class Engine(ABC):
         trackers = set(getattr(options, "report_to", None) or ()) - {"none"}
         optional = {
             "deepspeed": getattr(options, "deepspeed", None) and "deepspeed",
+            "bitsandbytes": getattr(options, "quantize", None) and "quantize",
             "submitit": getattr(options, "slurm", None) and "slurm",
             "tensorboard": "tensorboard" in trackers and "tensorboard",
             "accelerate": trackers and "accelerate" not in self.requires and "tensorboard",

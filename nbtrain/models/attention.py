@@ -48,13 +48,15 @@ def token_texts(tokenizer: Any, ids: Sequence[int]) -> list[str]:
 
 def most_tokens(config: Any, wanted: int) -> int:
     """Fewer tokens for a model with many heads, so that an example stays small enough to send."""
+    config = config if config.is_encoder_decoder else config.get_text_config()
     heads = getattr(config, "num_hidden_layers", 12) * getattr(config, "num_attention_heads", 12)
     return max(min(wanted, int((_MOST_WEIGHTS / heads) ** 0.5)), 8)
 
 
 @torch.no_grad()
 def self_attention(model: Any, tokenizer: Any, inputs: dict[str, Sequence[int]]) -> dict[str, Any] | None:
-    """One row's attention example, or None if this model gives no weights."""
+    """One row's attention example, or None if this model gives no weights. Of T5 and its kin, the encoder's."""
+    model = model.get_encoder() if model.config.is_encoder_decoder else model
     ids = list(inputs["input_ids"])
     batch = {name: torch.tensor([list(values)], device=model.device) for name, values in inputs.items()}
     with eager_attention(model):

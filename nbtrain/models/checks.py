@@ -11,7 +11,9 @@ from nbtrain.core import helper_process
 from nbtrain.core.errors import InputError, did_you_mean, listing
 from nbtrain.core.files import read_json
 from nbtrain.data.labels import label_key
+from nbtrain.models.bases import ADAPTER_CONFIG, TOKENIZER_FILES, adapter_in, base_of
 from nbtrain.models.network import HUB_ADVICE, use_the_cache_if_offline
+from nbtrain.models.revisions import revision_of
 from nbtrain.training.options import RunReference
 
 _HEADS = {
@@ -21,7 +23,6 @@ _HEADS = {
     "TOKEN_CLASSIFICATION": "a model that can label tokens",
 }
 _WEIGHTS = ("*.safetensors", "*.bin", "adapter/*.safetensors")
-_TOKENIZERS = ("tokenizer.json", "*vocab*", "*.model", "*.spm", "tekken.json", "tokenizer_config.json")
 
 
 def saved_model(value: str | None) -> str | None:
@@ -37,7 +38,7 @@ def require_head(
     """Refuse a model that transformers could not load with this head. Returns its configuration."""
     if (name := saved_model(value)) is None:
         return None
-    config = _read_config(flag, name)
+    config = read_config(flag, name)
     if needs_weights and Path(name).is_dir() and not _has_any(name, _WEIGHTS):
         raise InputError(f"{flag} {value} has no weights. Give a folder made by save_pretrained or run.export.")
     kind, families = config.get("model_type"), _families()
@@ -58,14 +59,31 @@ def require_tokenizer(flag: str, value: str | None) -> None:
     if (name := saved_model(value)) is None:
         return
     if not Path(name).is_dir():
-        _hub_file(flag, name, ("config.json", "tokenizer_config.json", "tokenizer.json"))
-    elif not _has_any(name, _TOKENIZERS):
+        _hub_file(flag, name, ("config.json", "tokenizer_config.json", "tokenizer.json", ADAPTER_CONFIG))
+    elif _has_any(name, TOKENIZER_FILES):
+        return
+    elif adapter := adapter_in(name):
+        require_tokenizer(flag, base_of(adapter).name)
+    else:
         raise InputError(f"{value} has no tokenizer files. Say where they are with --tokenizer.")
+
+
+def require_trainable(name: str, config: Mapping[str, Any], *, has_lora: bool) -> None:
+    """Refuse a checkpoint whose quantisation stands in the way."""
+    if not (packed := config.get("quantization_config")):
+        return
+    if (method := packed.get("quant_method", "bitsandbytes")) != "bitsandbytes":
+        raise InputError(
+            f"{name} is quantised with {method}, which cannot be trained. Give the model that it was made from, and "
+            "add --quantize 4bit to keep it small."
+        )
+    if not has_lora:
+        raise InputError(f"{name} is quantised, so only adapters can be trained on it. Add --lora 16.")
 
 
 def require_timm_model(flag: str, name: str) -> None:
     """`name` is a hub id or a folder."""
-    if "architecture" not in (config := _read_config(flag, name)):
+    if "architecture" not in (config := read_config(flag, name)):
         raise InputError(f"{flag} {name} is a {config.get('model_type', 'different')} model, and must be a timm model.")
 
 
@@ -83,8 +101,12 @@ def _has_any(folder: str, patterns: tuple[str, ...]) -> bool:
     return any(any(Path(folder).glob(pattern)) for pattern in patterns)
 
 
-def _read_config(flag: str, name: str) -> dict[str, Any]:
-    path = Path(name, "config.json") if Path(name).is_dir() else _hub_file(flag, name, ("config.json",))
+def read_config(flag: str, name: str) -> dict[str, Any]:
+    """As it is on disk. An adapter's is its base's, unless it has its own."""
+    files = ("config.json", ADAPTER_CONFIG)
+    path = Path(name, "config.json") if Path(name).is_dir() else _hub_file(flag, name, files).with_name("config.json")
+    if not path.exists() and (adapter := adapter_in(str(path.parent))):
+        return read_config(flag, base_of(adapter).name)
     try:
         return dict(read_json(path))
     except (ValueError, TypeError):
@@ -97,23 +119,25 @@ def _hub_file(flag: str, name: str, files: tuple[str, ...]) -> Path:
     """The first of these that the model has."""
     import huggingface_hub
 
+    revision = revision_of(name)
     with suppress(ValueError):  # It is no name of a model, which the download will say.
         for file in files:
-            if isinstance(cached := huggingface_hub.try_to_load_from_cache(name, file), str):
+            if isinstance(cached := huggingface_hub.try_to_load_from_cache(name, file, revision=revision), str):
                 return Path(cached)
     # In a helper, since finding the hub unreachable turns its client off for the rest of the process.
-    return Path(helper_process.call(f"{__name__}:download", flag, name, files))
+    return Path(helper_process.call(f"{__name__}:download", flag, name, files, revision))
 
 
-def download(flag: str, name: str, files: tuple[str, ...]) -> str:
+def download(flag: str, name: str, files: tuple[str, ...], revision: str | None) -> str:
     import huggingface_hub
 
     use_the_cache_if_offline()
+    reason = ""
     for file in files:
         try:
-            return str(huggingface_hub.hf_hub_download(name, file))
+            return str(huggingface_hub.hf_hub_download(name, file, revision=revision))
         except Exception as error:  # The hub's client raises many unrelated types.
-            reason = str(error).strip().partition("\n")[0]
+            reason = reason or str(error).strip().partition("\n")[0]
     raise InputError(f"{flag} {name} could not be loaded. {HUB_ADVICE}\n{reason}")
 
 

@@ -1,86 +1,177 @@
-"""Load and save Hugging Face models and tokenizers, with or without LoRA adapters."""
+"""Load a Hugging Face model straight to its device: a whole one, or a base with its adapters."""
 
-import os
-import sys
+import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
 
-from nbtrain.core.errors import listing
-from nbtrain.core.files import read_json, write_json
+from nbtrain.core.errors import InputError, listing
+from nbtrain.models import frozen
+from nbtrain.models.adapters import Adapter
+from nbtrain.models.bases import Base, adapter_in, base_of
+from nbtrain.models.checks import require_trainable
+from nbtrain.models.lora import add_lora, has_adapter, resume_lora, without_wrapper
 from nbtrain.models.revisions import revision_of
-from nbtrain.models.tokenizers import explained
+from nbtrain.models.saving import EARLIER, GENERATION_CONFIG, save_model, standalone
+from nbtrain.models.tokenizers import explained, on_disk_if_adapter
+from nbtrain.training.context import Context
+from nbtrain.training.deepspeed_config import loading_config
+from nbtrain.training.precision import DTYPES, gpu_precision
+from nbtrain.training.sharding import is_sharded, sharded_loading
+from nbtrain.training.torch_options import PretrainedOptions
 
-ADAPTER = "adapter"
-_BASE = "base.json"
+__all__ = [
+    "TO_TRAIN",
+    "Use",
+    "add_lora",
+    "default_lr",
+    "fit_vocabulary",
+    "has_adapter",
+    "load_model",
+    "save_model",
+    "without_wrapper",
+]
 
 transformers.utils.logging.disable_progress_bar()
 
 
-def load_model(auto_class: Any, name: str, config: Any, trust_remote_code: bool, *, keep_adapter: bool = False) -> Any:
-    """In float32, whatever was saved. `model.new_modules` names the parts that the folder did not provide."""
-    adapter = Path(name) / ADAPTER
-    base, revision = _base_of(adapter) if adapter.is_dir() else (name, None)
-    revision = revision or revision_of(base)
-    with explained(base):
+@dataclass(frozen=True)
+class Use:
+    """What a model is loaded for. By default all of it trains, in float32 on the CPU."""
+
+    device: torch.device | str = "cpu"
+    is_frozen: bool = False
+    """Its weights stay in the precision of its checkpoint."""
+    predicts: bool = False
+    """No model that trains has to agree with it to the last digit."""
+    quantize: str | None = None
+    options: PretrainedOptions | None = None
+    """Given under DeepSpeed, which casts and shards a model itself."""
+    world_size: int = 1
+
+    @classmethod
+    def predicting(cls, device: torch.device | str) -> "Use":
+        return cls(device, is_frozen=True, predicts=True)
+
+    @classmethod
+    def training(cls, options: PretrainedOptions, context: Context, device: torch.device) -> "Use":
+        deepspeed = options if options.deepspeed else None
+        return cls(device, bool(options.lora), False, options.quantize, deepspeed, context.world_size)
+
+
+TO_TRAIN = Use()
+
+
+def load_model(
+    auto_class: Any,
+    name: str,
+    config: Any,
+    trust_remote_code: bool,
+    use: Use = TO_TRAIN,
+    *,
+    keep_adapter: bool = False,
+) -> Any:
+    """With `keep_adapter`, a checkpoint's own adapter goes on training.
+
+    The model gets `new_modules`, the parts that no file provided, `base`, and `earlier`, the adapters applied to that.
+    """
+    adapter = adapter_in(on_disk_if_adapter(name))
+    base = base_of(adapter) if adapter else Base(name, revision_of(name))
+    base = Base(base.name, base.revision, use.quantize or base.quantize)
+    earlier = Adapter.read(adapter / EARLIER) if adapter and (adapter / EARLIER).exists() else Adapter()
+    if adapter and not keep_adapter:
+        earlier = earlier.then(Adapter.read(adapter))
+    model, new_weights = _load_base(auto_class, base, config, trust_remote_code, use)
+    model.earlier = earlier.for_model(model, name)
+    model.earlier.apply(model)
+    if base.quantize and not use.is_frozen:
+        applied, model = model.earlier, standalone(model).to(use.device)
+        model.earlier = applied
+    model.base = base
+    model.new_modules = sorted({key.rpartition(".")[0] for key in new_weights if key not in model.earlier.whole})
+    _fuse_gelu(model)
+    if adapter and model.can_generate() and Path(name, GENERATION_CONFIG).exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(name)
+    if adapter and keep_adapter:
+        return resume_lora(model, adapter)
+    if model.new_modules:
+        print(f"Loaded {name}. Newly initialised: {listing(model.new_modules)}.", flush=True)
+    return model
+
+
+def _load_base(auto_class: Any, base: Base, config: Any, trust: bool, use: Use) -> tuple[Any, list[str]]:
+    with explained(base.name):
+        stored = transformers.AutoConfig.from_pretrained(base.name, revision=base.revision, trust_remote_code=trust)
+    config, settings = copy.deepcopy(config), {}
+    packed = getattr(stored, "quantization_config", None)
+    if packed and not use.predicts:
+        require_trainable(base.name, {"quantization_config": packed}, has_lora=use.is_frozen)
+    if packed or base.quantize:
+        vars(config).pop("quantization_config", None)
+        with torch.device("meta"):
+            skeleton = auto_class.from_config(copy.deepcopy(config), trust_remote_code=trust)
+    if packed:
+        config.quantization_config = _sparing_heads(packed, skeleton)
+    elif base.quantize:
+        settings["quantization_config"] = frozen.quantization_config(base.quantize, skeleton)
+    is_narrow = bool(base.quantize) or (use.is_frozen and not use.options)
+    dtype, zero3 = (stored.dtype or "auto") if is_narrow else torch.float32, None
+    if use.options:
+        precision = gpu_precision(use.options.precision, torch.device(use.device), [config.model_type])
+        dtype = DTYPES.get(precision, dtype)
+        # transformers cannot put a head of another size in place of a sharded one.
+        has_other_head = "Classification" in str(stored.architectures) and stored.num_labels != config.num_labels
+        zero3 = None if has_other_head else loading_config(use.options, precision, use.world_size)
+    with explained(base.name), sharded_loading(zero3), _read_and_let_go() if settings else nullcontext():
         model, loaded = auto_class.from_pretrained(
-            base,
-            revision=revision,
+            base.name,
+            revision=base.revision,
             config=config,
-            dtype=torch.float32,
-            trust_remote_code=trust_remote_code,
+            dtype=dtype,
+            device_map=None if zero3 else {"": str(use.device)},
+            trust_remote_code=trust,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
+            **settings,
         )
-    model.loaded_from = (base, revision)
-    new_weights = [*loaded["missing_keys"], *(key for key, *_ in loaded["mismatched_keys"])]
-    model.new_modules = sorted({key.rpartition(".")[0] for key in new_weights})
-    _fuse_gelu(model)
-    if not adapter.is_dir():
-        if model.new_modules:
-            print(f"Loaded {name}. Newly initialised: {listing(model.new_modules)}.", flush=True)
-        return model
-    from peft import PeftModel
-
-    with _without_outdated_torchao():
-        model = PeftModel.from_pretrained(model, adapter, is_trainable=keep_adapter)
-    return model if keep_adapter else model.merge_and_unload()
+    vars(model).pop("hf_device_map", None)  # Accelerate would take the model for one that is spread over devices.
+    if packed or base.quantize:
+        for name in (name for name, layer in skeleton.named_modules() if isinstance(layer, Conv1D)):
+            model.get_submodule(name).was_conv1d = True
+    is_foreign = packed and not any(map(frozen.is_quantised, model.modules()))
+    if is_narrow and not is_foreign and any(weight.dtype != torch.float32 for weight in model.parameters()):
+        frozen.keep_narrow(model, predicts=use.predicts)
+    return model, [*loaded["missing_keys"], *(key for key, *_ in loaded["mismatched_keys"])]
 
 
-def _base_of(adapter: Path) -> tuple[str, str | None]:
-    """The model under an adapter, and its revision. A folder may have moved together with the adapter."""
-    kept = read_json(adapter / _BASE, {})
-    if "relative" in kept and Path(beside := os.path.normpath(adapter / kept["relative"]), "config.json").exists():
-        return beside, None
-    return kept.get("name") or read_json(adapter / "adapter_config.json")["base_model_name_or_path"], kept.get(
-        "revision"
-    )
+def _sparing_heads(packed: dict[str, Any], skeleton: Any) -> dict[str, Any]:
+    """A quantised checkpoint's settings, for a model that may have a head which the checkpoint lacks."""
+    if packed.get("quant_method", "bitsandbytes") != "bitsandbytes" or skeleton.get_output_embeddings() is not None:
+        return packed
+    in_body = set(skeleton.base_model.modules())
+    heads = [name for name, one in skeleton.named_modules() if isinstance(one, frozen.LINEAR) and one not in in_body]
+    return packed | {"llm_int8_skip_modules": (packed.get("llm_int8_skip_modules") or []) + frozen.patterns_of(heads)}
 
 
 @contextmanager
-def _without_outdated_torchao() -> Iterator[None]:
-    """peft adapts nothing at all beside an old torchao, such as Colab has, though plain layers do not need it."""
-    from peft.import_utils import is_torchao_available
-
-    try:
-        is_torchao_available()
-        is_outdated = False
-    except ImportError:
-        is_outdated = True
-    before = {name: module for name, module in sys.modules.items() if name == "torchao"}
-    if is_outdated:
-        sys.modules["torchao"] = None  # type: ignore[assignment]
+def _read_and_let_go() -> Iterator[None]:
+    """Mapped files would keep every unquantised weight in this process's memory until the last one is loaded."""
+    module = transformers.modeling_utils
+    usual = module.safe_open
+    module.safe_open = lambda *given, **named: usual(
+        *given, **named | ({"backend": "pread"} if "backend" in named else {})
+    )
     try:
         yield
     finally:
-        if is_outdated:
-            del sys.modules["torchao"]
-            sys.modules.update(before)
+        module.safe_open = usual
 
 
 def _fuse_gelu(model: Any) -> None:
@@ -91,59 +182,22 @@ def _fuse_gelu(model: Any) -> None:
 
 
 def fit_vocabulary(model: Any, tokenizer: Any) -> None:
-    if len(tokenizer) > model.get_input_embeddings().num_embeddings:
-        model.resize_token_embeddings(len(tokenizer))
-
-
-def add_lora(model: Any, rank: int) -> Any:
-    """Adapt the body's linear layers. A task head trains in full; a vocabulary layer, often tied, not at all."""
-    from peft import LoraConfig, get_peft_model
-    from transformers.pytorch_utils import Conv1D
-
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear | Conv1D)}
-    in_body = {id(module) for module in model.base_model.modules()}
-    has_vocabulary_head = model.get_output_embeddings() is not None
-    in_full = [
-        name
-        for name, module in layers.items()
-        if module is not model.get_output_embeddings()
-        and (name in model.new_modules or not (id(module) in in_body or has_vocabulary_head))
-    ]
-    adapted = [name for name, module in layers.items() if id(module) in in_body and name not in in_full]
-    config = LoraConfig(
-        r=rank,
-        lora_alpha=2 * rank,
-        target_modules=adapted,
-        modules_to_save=in_full or None,
-        fan_in_fan_out=isinstance(layers[adapted[0]], Conv1D),
-    )
-    with _without_outdated_torchao():
-        return get_peft_model(model, config)
-
-
-def has_adapter(model: Any) -> bool:
-    return type(model).__name__.startswith("PeftModel")
-
-
-def without_wrapper(model: Any) -> Any:
-    """The transformers model inside a PEFT one, adapters still active."""
-    return model.get_base_model() if has_adapter(model) else model
-
-
-def save_model(model: Any, tokenizer: Any, folder: Path, weights: dict[str, Any] | None = None) -> None:
-    """`weights` are the gathered ones, where the model holds only shards."""
-    if has_adapter(model):
-        model.save_pretrained(folder / ADAPTER, state_dict=weights, save_embedding_layers=False)
-        model.config.save_pretrained(folder)
-        base, revision = getattr(without_wrapper(model), "loaded_from", (model.name_or_path, None))
-        relative = {"relative": os.path.relpath(base, folder / ADAPTER)} if Path(base).is_absolute() else {}
-        write_json(folder / ADAPTER / _BASE, {"name": base, "revision": revision} | relative)
-    else:
-        model.save_pretrained(folder, state_dict=weights)
-    tokenizer.save_pretrained(folder)
+    table = model.get_input_embeddings()
+    if len(tokenizer) <= table.num_embeddings:
+        return
+    if is_sharded(table.weight):
+        raise InputError(
+            "The tokenizer has more tokens than the model, whose embedding cannot grow under ZeRO-3. Call "
+            "resize_token_embeddings on the model and save it first, or use --deepspeed 2."
+        )
+    model.resize_token_embeddings(len(tokenizer))
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    grown = [name for name, module in model.named_modules() if module in tables]
+    model.new_modules = sorted({*getattr(model, "new_modules", ()), *grown})
 
 
 def default_lr(config: Any, *, lora: bool, from_scratch: bool = False) -> float:
     """5e-5 at BERT-base's width. Narrower models need more, and adapters and new weights more still."""
-    width = getattr(config, "hidden_size", None) or 768
+    text = config if config.is_encoder_decoder else config.get_text_config()
+    width = getattr(text, "hidden_size", None) or 768
     return float(f"{min(5e-5 * 768 / width * (8 if lora or from_scratch else 1), 2e-3):.2g}")

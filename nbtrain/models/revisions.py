@@ -7,6 +7,7 @@ from typing import Any
 from nbtrain.models.network import use_the_cache_if_offline
 
 _pinned: dict[str, str] = {}
+_requested: dict[str, str] = {}
 _recorders: list[Callable[[str, str], str]] = []
 
 
@@ -16,19 +17,26 @@ def pin(known: Mapping[str, str], record: Callable[[str, str], str]) -> None:
     _recorders[:] = [record]
 
 
+def request(options: Any) -> None:
+    """From now on, this process takes --model at its --revision."""
+    _requested.clear()
+    if revision := getattr(options, "revision", None):
+        _requested[options.model] = revision
+
+
 def revision_of(name: str) -> str | None:
-    """None for a folder, and outside a run."""
+    """None for a folder. Outside a run, only what was requested."""
     if name not in _pinned and _recorders and not Path(name).is_dir():
         import huggingface_hub
 
         use_the_cache_if_offline()
         try:
-            commit = _commit_of(huggingface_hub.hf_hub_download(name, "config.json"))
+            commit = _commit_of(huggingface_hub.hf_hub_download(name, "config.json", revision=_requested.get(name)))
         except Exception:  # Loading it will fail too, and explain.
-            return None
+            commit = None
         if commit:
             _pinned[name] = _recorders[0](name, commit)
-    return _pinned.get(name)
+    return _pinned.get(name) or _requested.get(name)
 
 
 def cached_revision(name: str) -> str | None:

@@ -1,14 +1,17 @@
 """Load a Hugging Face model's configuration and tokenizer. This needs no torch, so a check can do it quickly."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import transformers
 from transformers import AutoConfig, AutoTokenizer
+from transformers.utils import cached_file
 
 from nbtrain.core.errors import InputError
+from nbtrain.models.bases import ADAPTER_CONFIG, TOKENIZER_FILES, adapter_in, base_of
 from nbtrain.models.network import HUB_ADVICE, use_the_cache_if_offline
 from nbtrain.models.revisions import revision_of
 
@@ -35,15 +38,41 @@ def explained(name: str) -> Iterator[None]:
         transformers.utils.logging.set_verbosity(verbosity)
 
 
+def on_disk_if_adapter(name: str) -> str:
+    """The folder of a hub model that is only an adapter, fetched. Any other name stays as it is."""
+    if Path(name).is_dir():
+        return name
+    use_the_cache_if_offline()
+    ask = {"revision": revision_of(name), "_raise_exceptions_for_missing_entries": False}
+    with suppress(OSError, ValueError):  # Loading it will fail too, and explain.
+        is_known = isinstance(
+            huggingface_hub.try_to_load_from_cache(name, "config.json", revision=ask["revision"]), str
+        )
+        if not is_known and not cached_file(name, "config.json", **ask) and cached_file(name, ADAPTER_CONFIG, **ask):
+            return str(huggingface_hub.snapshot_download(name, revision=ask["revision"], ignore_patterns=["*/*"]))
+    return name
+
+
+def _holding(name: str, *patterns: str) -> tuple[str, str | None]:
+    """Where such files are, with the revision. An adapter may leave them to its base."""
+    folder = on_disk_if_adapter(name)
+    if (adapter := adapter_in(folder)) and not any(any(Path(folder).glob(pattern)) for pattern in patterns):
+        base = base_of(adapter)
+        return base.name, base.revision
+    return folder, revision_of(folder)
+
+
 def load_config(name: str, trust_remote_code: bool) -> Any:
+    name, revision = _holding(name, "config.json")
     with explained(name):
-        return AutoConfig.from_pretrained(name, revision=revision_of(name), trust_remote_code=trust_remote_code)
+        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
 
 
 def load_tokenizer(name: str, trust_remote_code: bool, **settings: Any) -> Any:
+    name, revision = _holding(name, *TOKENIZER_FILES)
     with explained(name):
         tokenizer = AutoTokenizer.from_pretrained(
-            name, revision=revision_of(name), trust_remote_code=trust_remote_code, **settings
+            name, revision=revision, trust_remote_code=trust_remote_code, **settings
         )
     # With no tokenizer files, transformers returns one that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
@@ -55,7 +84,8 @@ def load_tokenizer(name: str, trust_remote_code: bool, **settings: Any) -> Any:
 
 def length_limit(config: Any, tokenizer: Any) -> int:
     """The most tokens that the model can take."""
-    positions = getattr(config, "max_position_embeddings", None)
+    text = config if config.is_encoder_decoder else config.get_text_config()
+    positions = getattr(text, "max_position_embeddings", None)
     if not positions or positions < 0:
         return min(tokenizer.model_max_length, 1 << 20)
     # RoBERTa's family numbers its positions from just after the padding id.

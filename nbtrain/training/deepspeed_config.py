@@ -10,6 +10,20 @@ from nbtrain.training.torch_options import TorchOptions
 
 
 def deepspeed_plugin(options: TorchOptions, mixed_precision: str, world_size: int) -> Any:
+    return DeepSpeedPlugin(hf_ds_config=_config(options, mixed_precision, world_size))
+
+
+def loading_config(options: TorchOptions, mixed_precision: str, world_size: int) -> dict[str, Any] | None:
+    """What sharding a model as it loads needs to know. None unless this is ZeRO-3."""
+    if options.zero_stage != 3:
+        return None
+    # The rate is not settled yet, and DeepSpeed would stumble over a value that is still "auto".
+    config = _config(options, mixed_precision, world_size, with_optimizer=False)
+    config["zero_optimization"] = {key: one for key, one in config["zero_optimization"].items() if one != "auto"}
+    return {key: value for key, value in config.items() if key.startswith(("zero_opt", "train_", "bf16", "fp16"))}
+
+
+def _config(options: TorchOptions, mixed_precision: str, world_size: int, *, with_optimizer: bool = True) -> Any:
     import deepspeed
 
     # With ninja on PATH this would compile C++ for over a minute, to speed up inference on CPUs.
@@ -33,10 +47,10 @@ def deepspeed_plugin(options: TorchOptions, mixed_precision: str, world_size: in
         "eps": (options.setting("adam_epsilon", 1e-8), "--adam-epsilon"),
         "weight_decay": (options.weight_decay, "--weight-decay"),
     }
-    settings = config.get("optimizer", {}).get("params", {})
+    settings = config.get("optimizer", {}).get("params", {}) if with_optimizer else {}
     for name in ours.keys() & settings.keys():
         _agree(settings, name, *ours[name], "optimizer.params.")
-    return DeepSpeedPlugin(hf_ds_config=config)
+    return config
 
 
 def _agree(section: dict[str, Any], key: str, value: Any, flag: str, prefix: str = "") -> None:

@@ -1,5 +1,6 @@
 """The arithmetic that training uses."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -23,12 +24,21 @@ def choose_precision(asked: str, device: torch.device, model: Any) -> str:
     if asked != "auto":
         return asked
     if device.type == "cuda":
-        if has_bf16(device):
-            return "bf16"
         families = (getattr(getattr(part, "config", None), "model_type", "") for part in model.modules())
-        return "fp32" if any(family.startswith(_OVERFLOW_IN_FP16) for family in families) else "fp16"
+        return gpu_precision(asked, device, families)
     is_large = sum(weight.numel() for weight in model.parameters()) > _CPU_BF16_PARAMETERS
     return "bf16" if is_large and has_bf16(device) else "fp32"
+
+
+def gpu_precision(asked: str, device: torch.device, families: Iterable[str]) -> str:
+    """fp32 on any other device."""
+    if device.type != "cuda":
+        return "fp32"
+    if asked != "auto":
+        return asked
+    if has_bf16(device):
+        return "bf16"
+    return "fp32" if any(family.startswith(_OVERFLOW_IN_FP16) for family in families) else "fp16"
 
 
 def configure_tf32(options: TorchOptions, precision: str, device: torch.device, report: Reporter) -> None:

@@ -4,7 +4,9 @@ import io
 import math
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +44,17 @@ class Reporter:
     def warning(self, text: str, step: int | None = None, *, topic: str | None = None) -> None:
         """A sentence that says what to do. It replaces an earlier one on the same topic."""
         self._emit(EventKind.WARNING, step, text=text, topic=topic or text)
+
+    @contextmanager
+    def view(self, name: str) -> Iterator[None]:
+        """Around the work for something that is only shown, which must never fail a run."""
+        try:
+            yield
+        except Exception as error:  # Each family of models refuses in its own way.
+            traceback.print_exc()
+            reason = str(error).strip().partition("\n")[0][:200]
+            text = f"The {name} view could not be drawn, and training goes on: {type(error).__name__}: {reason}"
+            self.warning(text, topic=f"{name} view")
 
     def verdict(self, text: str, *, good: bool) -> None:
         """The result against a cheap baseline, and whether it beats that."""

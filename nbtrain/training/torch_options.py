@@ -10,11 +10,12 @@ from typing import Any, ClassVar
 from nbtrain.core.errors import InputError
 from nbtrain.core.option_types import Choice, Integer, Names, Number, OptionType, Switch, Text
 from nbtrain.core.options import flag_of, option
-from nbtrain.training.options import Model, Options
+from nbtrain.training.options import RUN_PREFIX, Model, Options
 from nbtrain.training.trainer_args import FLAGS, HONOURED, TrainerSettings
 
 FAST_PATHS = ("last-layer", "packed", "layers", "graphs", "used-rows", "mask-pool")
 """In the order in which they are tried. Those that are checked on trial rows come first."""
+_QLORA_RANK = 16
 
 
 class Compile(Names):
@@ -150,6 +151,11 @@ class TorchOptions(Options):
         return self.setting("adam_beta1", 0.9), self.setting("adam_beta2", self.default_beta2)
 
     @property
+    def zero_stage(self) -> int:
+        given = self.deepspeed
+        return int(given.get("zero_optimization", {}).get("stage", 0) if isinstance(given, dict) else given or 0)
+
+    @property
     def uses_adamw(self) -> bool:
         return self.setting("optim", "adamw") in ("adamw", "adamw_torch", "adamw_torch_fused")
 
@@ -223,8 +229,30 @@ class PretrainedOptions(TorchOptions):
         group="Model",
         aliases=("tokenizer_name",),
     )
+    revision: str | None = option(
+        None, Text("NAME"), "The branch, tag or commit of --model on the hub. Default: main.", group="Model"
+    )
     lora: int | None = option(
-        None, Integer(metavar="RANK"), "Train low-rank adapters only. The result is merged.", group="Model"
+        None, Integer(metavar="RANK"), "Train low-rank adapters only. An export merges them.", group="Model"
+    )
+    lora_alpha: float | None = option(
+        None, Number(above=0), "Adapters are scaled by this over their rank. Default: twice the rank.", group="Model"
+    )
+    lora_dropout: float | None = option(
+        None, Number(min=0, max=0.9), "Dropout on the adapters' inputs. Default: 0.", group="Model"
+    )
+    lora_targets: list[str] | None = option(
+        None,
+        Names("LAYER,LAYER"),
+        "The linear layers to adapt, such as q_proj,v_proj. Default: all in the model's body.",
+        group="Model",
+        aliases=("lora_target_modules",),
+    )
+    quantize: str | None = option(
+        None,
+        Choice("4bit", "8bit"),
+        "QLoRA: hold the frozen model in this many bits, under adapters of rank 16 unless --lora says otherwise.",
+        group="Model",
     )
     trust_remote_code: bool = option(False, Switch(), "Allow the model's own Python code to run.", group="Model")
     label_smoothing: float | None = option(
@@ -238,6 +266,15 @@ class PretrainedOptions(TorchOptions):
             raise InputError(
                 f"--model {folder} has no config.json. Give a folder made by save_pretrained or run.export."
             )
+        if self.revision and (not self.model or folder.is_absolute() or self.model.startswith(RUN_PREFIX)):
+            raise InputError("--revision is for a --model on the hub. Name one, or leave it out.")
+        if self.quantize and self.deepspeed:
+            raise InputError("--quantize does not work with --deepspeed. --procs alone trains it on several GPUs.")
+        if self.quantize and not self.lora:
+            object.__setattr__(self, "lora", _QLORA_RANK)
+        for name in ("lora_alpha", "lora_dropout", "lora_targets"):
+            if getattr(self, name) is not None and not self.lora:
+                raise InputError(f"{flag_of(name)} needs adapters. Add --lora 16, or leave it out.")
 
     def ignored_settings(self) -> list[str]:
         why = self.label_smoothing and self.why_not_smoothed()

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,7 @@ from safetensors.numpy import load_file
 
 from nbtrain.core.options import convert_given, declared
 from nbtrain.engines.registry import get_engine
+from nbtrain.models.notes import engine_of
 from nbtrain.training.context import Context
 
 PROJECT = Path(__file__).parents[2]
@@ -63,6 +65,15 @@ def state_of(run):
 
 
 def weights(folder):
+    """Of a model that is stored as an adapter, the merged ones."""
+    if (Path(folder) / "adapter").exists():
+        from nbtrain.models.saving import save_model
+        from nbtrain.models.tokenizers import load_tokenizer
+
+        predictor = get_engine(engine_of(Path(folder))).predictor(str(folder), "cpu", {})
+        with tempfile.TemporaryDirectory() as merged:
+            save_model(predictor.native(), load_tokenizer(str(folder), False), Path(merged))
+            return weights(merged)
     return {
         name: array for path in sorted(Path(folder).glob("*.safetensors")) for name, array in load_file(path).items()
     }

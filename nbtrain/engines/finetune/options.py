@@ -71,7 +71,8 @@ class FinetuneOptions(PretrainedOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.from_scratch and self.lora:
-            raise InputError("--lora adapts trained weights, and --from-scratch has none. Keep one.")
+            flag = "--quantize" if self.quantize else "--lora"
+            raise InputError(f"{flag} adapts trained weights, and --from-scratch has none. Keep one.")
         for name, tasks in _ONLY_FOR.items():
             if self.task and self.task not in tasks and getattr(self, name):
                 raise InputError(

@@ -6,10 +6,10 @@ from typing import Any
 
 import pandas as pd
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, set_seed
+from transformers import AutoModelForCausalLM, set_seed
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.files import new_folder, read_json
+from nbtrain.core.files import read_json
 from nbtrain.data.findings import EXAMPLES_TITLE, Findings
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.rlhf.data import splits
@@ -20,44 +20,54 @@ from nbtrain.engines.rlhf.data.turns import transcript
 from nbtrain.engines.rlhf.model.scoring import is_causal, without_dropout
 from nbtrain.engines.rlhf.options import METRICS, RlhfOptions
 from nbtrain.models import loading
-from nbtrain.models.notes import read_notes
-from nbtrain.models.tokenizers import load_config, load_tokenizer
+from nbtrain.models.frozen import share_weights
+from nbtrain.models.loading import TO_TRAIN, Use
+from nbtrain.models.scalar_head import scorer_class
+from nbtrain.models.tokenizers import load_config
 from nbtrain.training.context import Context
 from nbtrain.training.fit import fit
 from nbtrain.training.loop import Outcome
 from nbtrain.training.objective import Objective
 from nbtrain.training.ranks import join
 from nbtrain.training.results import SIZES, adopt, record_split
+from nbtrain.training.sharding import gathered
 
 _LR_FACTORS = {"sft": 1.0, "rm": 0.5, "dpo": 0.1, "ppo": 0.2}
 
 
-def load_actor(name: str, trust: bool, *, keep_adapter: bool = False) -> Any:
+def load_actor(name: str, trust: bool, use: Use = TO_TRAIN, *, keep_adapter: bool = False) -> Any:
     config = load_config(name, trust)
     if not is_causal(config):
         raise InputError(
             f"A {config.model_type} model cannot write replies. "
             "Give --model a causal language model; this one could be --rm-model."
         )
-    return loading.load_model(AutoModelForCausalLM, name, without_dropout(config), trust, keep_adapter=keep_adapter)
+    config = without_dropout(config)
+    return loading.load_model(AutoModelForCausalLM, name, config, trust, use, keep_adapter=keep_adapter)
 
 
-def load_scorer(name: str, trust: bool, *, keep_adapter: bool = False) -> Any:
+def load_scorer(name: str, trust: bool, use: Use = TO_TRAIN, *, keep_adapter: bool = False) -> Any:
     """A reward model or a critic: the backbone with one output at every token."""
-    config = without_dropout(load_config(name, trust))
-    config.num_labels = 1
-    model = loading.load_model(AutoModelForTokenClassification, name, config, trust, keep_adapter=keep_adapter)
-    if not (Path(name) / loading.ADAPTER).exists():
-        for module in (model.get_submodule(part) for part in model.new_modules):
-            if getattr(module, "out_features", None) == 1:  # Every reply starts out as good as any other.
+    auto_class, config = scorer_class(without_dropout(load_config(name, trust)), trust)
+    model = loading.load_model(auto_class, name, config, trust, use, keep_adapter=keep_adapter)
+    for module in () if loading.has_adapter(model) else map(model.get_submodule, model.new_modules):
+        if getattr(module, "out_features", None) == 1:  # Every reply starts out as good as any other.
+            with gathered(module.weight):
                 torch.nn.init.zeros_(module.weight)
     return model
 
 
-def save(model: Any, dialogue: Dialogue, folder: Path, role: str, weights: dict[str, Any] | None = None) -> None:
+def save(
+    model: Any,
+    dialogue: Dialogue,
+    folder: Path,
+    role: str,
+    weights: dict[str, Any] | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> None:
     if role == "actor":
         model.generation_config.eos_token_id = dialogue.end_ids
-    loading.save_model(model, dialogue.tokenizer, folder, weights)
+    loading.save_model(model, dialogue.tokenizer, folder, weights, dtype)
     dialogue.save(folder, role)
 
 
@@ -73,6 +83,7 @@ class Setup(Encoder):
         super().__init__(options, splits.has_only_bare_prompts(options))
         self.train: list[Record] = []
         self.held: list[Record] = []
+        self._loaded: list[Any] = []
         if stage in options.stages:
             self._split(options)
         set_seed(options.seed)
@@ -92,15 +103,34 @@ class Setup(Encoder):
     def trainable(self, load: Any, variant: str, start: str) -> Any:
         """The variant as the last checkpoint has it, or else the starting model with any adapters."""
         self.context.report.progress("Loading the model")
+        use = Use.training(self.options, self.context, self.device)
         if last := self.context.checkpoints.last():
-            return load(str(last.path / "models" / variant), self.trust, keep_adapter=True)
-        model = load(start, self.trust)
-        if load is load_actor:
-            loading.fit_vocabulary(model, self.dialogue.tokenizer)
-        return loading.add_lora(model, self.options.lora) if self.options.lora else model
+            model = load(str(last.path / "models" / variant), self.trust, use, keep_adapter=True)
+        else:
+            model = load(start, self.trust, use)
+            if variant != "reward" or not self.options.rm_model:
+                loading.fit_vocabulary(model, self.dialogue.tokenizer)
+            model = loading.add_lora(model, self.options) if self.options.lora else model
+        return self.sharing(model)
+
+    def reference(self) -> Any:
+        """The starting model, frozen. None with LoRA, where it is the actor with its adapter off."""
+        if self.options.lora:
+            return None
+        model = load_actor(self.start, self.trust, Use(self.device, is_frozen=True))
+        loading.fit_vocabulary(model, self.dialogue.tokenizer)
+        return model.eval().requires_grad_(False)
+
+    def sharing(self, model: Any) -> Any:
+        """Under LoRA the actor, the critic and the reward model rest on one base, which is then held once."""
+        if self.options.lora and not self.options.deepspeed:
+            for other in self._loaded:
+                share_weights(model, other)
+            self._loaded.append(model)
+        return model
 
     def fit(self, objective: Objective, config: Any, train_rows: int, held: list[Record]) -> tuple[Outcome, Metrics]:
-        """Train, and leave the best models with their adapters merged. Also returns the counts of rows."""
+        """Train, and leave the best models. Also returns the counts of rows."""
         options, context = self.options, self.context
         usual = loading.default_lr(config, lora=bool(options.lora))
         if self.stage == "ppo":  # Its gradients are mostly noise, and a narrow model takes noise no better.
@@ -119,14 +149,4 @@ class Setup(Encoder):
         outcome = fit(objective, options, context, self.device)
         if context.is_main:
             adopt(outcome.best, context.folder)
-            for folder in (outcome.best.path / "models").iterdir() if options.lora else ():
-                role = (read_notes(folder, "rlhf") or {})["role"]
-                merged = (load_actor if role == "actor" else load_scorer)(str(folder), self.trust)
-                with new_folder(context.folder / "models" / folder.name) as target:
-                    save(
-                        merged,
-                        Dialogue.saved_with(load_tokenizer(str(folder), self.trust), str(folder)),
-                        target,
-                        role,
-                    )
         return outcome, sizes

@@ -22,6 +22,7 @@ from nbtrain.kernels_support.store import catalog, earlier_runs, housekeeping, i
 from nbtrain.kernels_support.store.event_log import FROM_SCRATCH, EventWriter, read_events
 from nbtrain.kernels_support.store.folder import ACTIVE, HEARTBEAT_SECONDS, RunFolder, tail
 from nbtrain.kernels_support.store.progress import latest_progress
+from nbtrain.models.bases import link_model
 from nbtrain.models.revisions import superseded
 from nbtrain.training.checkpoints import Checkpoints
 
@@ -84,7 +85,7 @@ class Supervisor:
             earlier = earlier_runs.folder_of(described, self.folder.path.parent)
             while earlier.state()["status"] in ACTIVE:
                 self._wait_in_queue(f"Waiting for {earlier.record()['name']} to finish")
-            link_folder(earlier_runs.promised_model(earlier, described).path, target)
+            link_model(earlier_runs.promised_model(earlier, described).path, target, within=earlier.path)
 
     def _link_finished(self, stage: dict[str, Any]) -> bool:
         """Take over another run's finished stage with the same key, history included."""

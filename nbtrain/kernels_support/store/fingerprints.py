@@ -9,7 +9,6 @@ from typing import Any
 from nbtrain.core.files import digest, read_json, write_json
 
 _QUICK_BYTES = 100 << 20
-_SAMPLED_BLOCKS, _BLOCK_BYTES = 256, 4096
 
 Stamp = dict[str, Any]
 
@@ -87,16 +86,6 @@ def _times(paths: Sequence[str]) -> tuple[str, int]:
 
 def _hash_set(paths: Sequence[str]) -> str:
     return digest([_hash(Path(path)) if os.access(path, os.R_OK) else None for path in paths])
-
-
-def weights_sample(folder: Path) -> str:
-    """Tells other weights from a copy of the same ones, by a few blocks from all over each file."""
-    hasher = hashlib.sha256()
-    for path in sorted(path for kind in ("safetensors", "bin") for path in folder.glob(f"*.{kind}") if path.is_file()):
-        with path.open("rb") as file:
-            for block in range(_SAMPLED_BLOCKS):
-                hasher.update(os.pread(file.fileno(), _BLOCK_BYTES, path.stat().st_size * block // _SAMPLED_BLOCKS))
-    return hasher.hexdigest()[:20]
 
 
 def folder_key(folder: Path) -> str:

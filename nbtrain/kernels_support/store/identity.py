@@ -9,6 +9,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.options import flag_of
 from nbtrain.kernels_support.store import fingerprints
 from nbtrain.kernels_support.store.folder import RunFolder
+from nbtrain.models.bases import weights_sample
 
 if TYPE_CHECKING:  # The supervisor imports this module, and should not pay for pandas.
     from nbtrain.engines.base import Engine
@@ -90,10 +91,10 @@ def drift_warnings(options: Any, folder: RunFolder) -> list[str]:
                 "launch, and this run uses the file's. Reload the module, and run the line again."
             )
         has_weights = "weights" in described and Path(value).is_dir()
-        if has_weights and fingerprints.weights_sample(Path(value)) != described["weights"]:
+        if has_weights and weights_sample(Path(value)) != described["weights"]:
             warnings.append(
-                f"The weights in {value} have changed since this run began. Adapters and reference models now rest on "
-                "the new ones. Put the old ones back, or run the line again for a clean result."
+                f"The weights in {value} have changed since this run began. Reference models now rest on the new "
+                "ones. Put the old ones back, or run the line again for a clean result."
             )
     return warnings
 

@@ -15,6 +15,7 @@ from nbtrain.kernels_support.store import catalog, earlier_runs, fingerprints, f
 from nbtrain.kernels_support.store.folder import RunFolder
 from nbtrain.kernels_support.store.models import find_model
 from nbtrain.kernels_support.store.relocation import located_options
+from nbtrain.models.bases import weights_sample
 from nbtrain.training.options import RUN_PREFIX, Model, RunReference
 
 
@@ -57,7 +58,7 @@ def store(engine: Engine, options: Any, root: Path) -> Stored:
             folder = Path(value)
             stored.inputs[name] = {
                 "key": fingerprints.folder_key(folder),
-                "weights": fingerprints.weights_sample(folder),
+                "weights": weights_sample(folder),
             }
     for name, sizes in engine.linked_files(options).items():
         stored.linked[name] = list(sizes)

@@ -213,7 +213,7 @@ def test_entities_are_scored_whole():
 
 
 @pytest.mark.parametrize("model", ["bert", "gpt2"])
-def test_lora_is_merged_into_the_model_that_was_evaluated(model, request):
+def test_a_lora_run_predicts_as_the_model_that_was_evaluated(model, request):
     done = finetune(
         easy(),
         model=request.getfixturevalue(model),
@@ -224,7 +224,7 @@ def test_lora_is_merged_into_the_model_that_was_evaluated(model, request):
         gradient_checkpointing=True,
     )
     assert done.metrics["accuracy"] > 0.9
-    assert not (done.model() / "adapter").exists()
+    assert not (done.model() / "model.safetensors").exists()
     saved = snapshots.load(Path("work/train/predictions.parquet"))
     assert done.predict(saved)["score"].tolist() == pytest.approx(saved["score"].tolist(), abs=1e-4)
 

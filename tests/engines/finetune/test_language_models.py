@@ -115,7 +115,7 @@ def test_lora_adapts_conv1d_and_leaves_the_tied_embedding(storyteller):
         block_size=64,
     )
     assert done.metrics["perplexity"] < 0.5 * done.metrics["perplexity_before"]
-    before, after = (transformers.AutoModelForCausalLM.from_pretrained(run.model()) for run in (storyteller, done))
+    before, after = (run.predictor().native() for run in (storyteller, done))
     assert torch.equal(before.lm_head.weight, after.lm_head.weight)
     assert not torch.equal(before.transformer.h[0].attn.c_attn.weight, after.transformer.h[0].attn.c_attn.weight)
 
@@ -179,7 +179,7 @@ def capped_model(_):
     [
         ("gpt2", transformers.AutoModelForCausalLM.from_pretrained, True),
         ("bert", transformers.AutoModelForMaskedLM.from_pretrained, True),
-        ("gpt2", capped_model, False),
+        ("gpt2", capped_model, True),
     ],
 )
 def test_the_chunked_losses_equal_the_plain_ones(name, load, chunked, request, monkeypatch):

@@ -10,7 +10,7 @@ from nbtrain.engines.finetune.data.spec import Spec
 from nbtrain.engines.finetune.model.registry import TASKS
 from nbtrain.engines.finetune.model.regress import Regress
 from nbtrain.engines.finetune.model.task import Task
-from nbtrain.models.loading import load_model, save_model
+from nbtrain.models.loading import Use, load_model, save_model
 from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
 
 _TASK_OF_HEAD = {
@@ -23,17 +23,17 @@ _TASK_OF_HEAD = {
 
 
 def open_task(name: str, device: Any, trust_remote_code: bool) -> Task:
-    """The model stands alone: adapters are merged and a regressor speaks the user's units."""
+    """Any adapters are applied, and a regressor speaks the user's units."""
     config = load_config(name, trust_remote_code)
     saved = Spec.load(Path(name))
     spec = saved or _spec_of_foreign(name, config)
     kind = TASKS[spec.task]
     tokenizer = load_tokenizer(name, trust_remote_code, **tokenizer_settings(spec.task))
     task = kind(saved or dataclasses.replace(spec, max_length=min(length_limit(config, tokenizer), 1024)), tokenizer)
-    model = load_model(kind.auto_class, name, config, trust_remote_code)
+    model = load_model(kind.auto_class, name, config, trust_remote_code, Use.predicting(device))
     if isinstance(task, Regress):
         task.fold_scale(model)
-    task.attach(model.to(device).eval())
+    task.attach(model.eval())
     return task
 
 

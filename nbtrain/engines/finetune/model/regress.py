@@ -14,6 +14,7 @@ from nbtrain.engines.finetune.model.task import SHOWN_ROWS, Examples, Task, with
 from nbtrain.training.layout import Batch, model_inputs
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.reporter import Reporter, panel_table
+from nbtrain.training.sharding import gathered
 
 
 class Regress(Task):
@@ -108,6 +109,7 @@ def _last_layer(model: Any) -> tuple[str, Any]:
 
 @torch.no_grad()
 def _rescale(layer: Any, factor: float, shift: float) -> None:
-    layer.weight *= factor
-    if layer.bias is not None:
-        layer.bias.mul_(factor).add_(shift)
+    with gathered(*layer.parameters()):
+        layer.weight *= factor
+        if layer.bias is not None:
+            layer.bias.mul_(factor).add_(shift)

@@ -38,10 +38,13 @@ class FinetuneObjective(Objective):
         outputs = map_rows(task.inference_batches(held), lambda rows: task.infer(held, rows), self.context)
         evaluation = task.evaluate_outputs(held, outputs)
         if np.isfinite(evaluation.metrics["loss"]):
-            report.samples(step, task.sample_tables(held, outputs, evaluation, report))
-            views.report_attention(task, held, step, report)
+            with report.view("Samples"):
+                report.samples(step, task.sample_tables(held, outputs, evaluation, report))
+            with report.view("Attention"):
+                views.report_attention(task, held, step, report)
             if self.context.is_main and (colours := task.map_colours(held)):
-                views.report_map(task, held, step, report, self.seed, self.state, colours, outputs)
+                with report.view("Embeddings"):
+                    views.report_map(task, held, step, report, self.seed, self.state, colours, outputs)
         return evaluation
 
     def save(self, models: Path, weights: dict[str, Any] | None) -> None:

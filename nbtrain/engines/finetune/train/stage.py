@@ -67,10 +67,11 @@ def run(options: FinetuneOptions, split: Split | None, context: Context) -> Metr
 
     context.report.progress("Loading the model")
     set_seed(options.seed)
+    trust, use = options.trust_remote_code, loading.Use.training(options, context, device)
     if resumed:
-        model = loading.load_model(kind.auto_class, str(resumed), config, options.trust_remote_code, keep_adapter=True)
+        model = loading.load_model(kind.auto_class, str(resumed), config, trust, use, keep_adapter=True)
     else:
-        model = _starting_model(task, config, options)
+        model = _starting_model(task, config, options, use)
     task.attach(model)
     options = dataclasses.replace(options, best_by=deciding_metric(options, split))
     options = dataclasses.replace(
@@ -88,7 +89,7 @@ def run(options: FinetuneOptions, split: Split | None, context: Context) -> Metr
     if not context.is_main:
         return {}
     adopt(outcome.best, context.folder)
-    if options.lora or isinstance(task, Regress):
+    if isinstance(task, Regress) and not options.lora:
         finished = open_task(str(outcome.best.path / "models" / "model"), "cpu", options.trust_remote_code)
         with new_folder(context.folder / "models" / "model") as folder:
             save_task(finished, folder)
@@ -97,16 +98,16 @@ def run(options: FinetuneOptions, split: Split | None, context: Context) -> Metr
     return outcome.metrics | baseline | sizes | {"best_step": outcome.best.step}
 
 
-def _starting_model(task: Task, config: Any, options: FinetuneOptions) -> Any:
+def _starting_model(task: Task, config: Any, options: FinetuneOptions, use: loading.Use) -> Any:
     assert options.model
     if options.from_scratch:
         config.vocab_size = len(task.tokenizer) if options.tokenizer else max(config.vocab_size, len(task.tokenizer))
         model = task.auto_class.from_config(config, dtype="float32", trust_remote_code=options.trust_remote_code)
     else:
-        model = loading.load_model(task.auto_class, options.model, config, options.trust_remote_code)
+        model = loading.load_model(task.auto_class, options.model, config, options.trust_remote_code, use)
         loading.fit_vocabulary(model, task.tokenizer)
     if isinstance(task, Regress):
         if (earlier := Spec.load(Path(options.model))) and earlier.task == "regress" and not options.from_scratch:
             Regress(earlier, task.tokenizer).fold_scale(model)
         task.standardise(model)
-    return loading.add_lora(model, options.lora) if options.lora else model
+    return loading.add_lora(model, options) if options.lora else model
