@@ -13,12 +13,16 @@ from typing import Any
 import jinja2
 
 from nbtrain.core.errors import InputError
+from nbtrain.data import legacy
 from nbtrain.data.limits import clipped
 from nbtrain.engines.rlhf.data.turns import DEFAULT_MARKERS, Markers, Turn, as_json, as_turn, tools_of, written_out
 from nbtrain.models.notes import read_notes, write_notes
 
 _SLOT = "\ue000"
+_THINK, _THOUGHT = "<think>", "</think>"
 _QUESTION = {"role": "user", "content": "a"}
+
+Span = tuple[int, int]
 
 
 @dataclass
@@ -94,30 +98,66 @@ class Dialogue:
 
     def encode(self, dialogues: Sequence[tuple[Sequence[Turn], str]]) -> list[Encoded]:
         """Each prompt with its reply. Trained tokens are found by character position, so pad = EOS does no harm."""
-        ends = [as_turn(reply) for _, reply in dialogues]
-        rendered = [
-            self._render(
-                [*self._clipped(prompt), end | {"content": clipped(end["content"], self.most_tokens)}], ask=False
-            )
-            for (prompt, _), end in zip(dialogues, ends, strict=True)
-        ]
-        if not rendered:
+        if not (rendered := [self._answered(self._clipped(prompt), as_turn(reply)) for prompt, reply in dialogues]):
             return []
-        tokens = self.tokenizer(
-            [text for text, _ in rendered], add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
         results = []
-        for (_, spans), ids, offsets in zip(rendered, tokens["input_ids"], tokens["offset_mapping"], strict=True):
+        wholes, prompts = (
+            self._tokens([text[: asked if cut else None] for text, _, asked in rendered]) for cut in (0, 1)
+        )
+        for (text, spans, asked), (ids, offsets), prompt in zip(rendered, wholes, prompts, strict=True):
+            if ids[: len(prompt[0])] != prompt[0]:  # The reply's start changed how the prompt's end is cut into tokens.
+                [(rest, later)] = self._tokens([text[asked:]])
+                ids, offsets = prompt[0] + rest, prompt[1] + [(start + asked, end + asked) for start, end in later]
             trained = [int(any(end > first and start < last for first, last in spans)) for start, end in offsets]
             results.append(
                 Encoded(ids, trained, next((n for n, (_, end) in enumerate(offsets) if end > spans[-1][0]), len(ids)))
             )
         return results
 
+    def _tokens(self, texts: list[str]) -> list[tuple[list[int], list[Span]]]:
+        tokens = self.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        return list(zip(tokens["input_ids"], tokens["offset_mapping"], strict=True))
+
+    def _answered(self, prompt: list[Turn], turn: Turn) -> tuple[str, list[Span], int]:
+        """As `_render`, with the length of the prompt that the model is given when it has to answer.
+
+        Some templates write a finished dialogue differently from that prompt. The prompt decides, since whoever
+        serves the model will use it, and whatever has to follow it is trained.
+        """
+        turn = turn | {"content": clipped(turn["content"], self.most_tokens)}
+        text, spans = self._render([*prompt, turn], ask=False)
+        if self.plain or turn.get("weight") == 0:
+            return text, spans, 0
+        (asked, earlier), start = self._render(prompt, ask=True), spans[-1][0]
+        if text.startswith(asked) and text[len(asked) : start] in ("", " ") and not asked.rstrip().endswith(_THINK):
+            return text, spans, 0 if legacy.is_on() else len(asked)
+        if legacy.keeps("another start for replies than the chat template prompts with"):
+            return text, spans, 0
+        reply, lead = text[start:], self._lead
+        if _THOUGHT in reply and asked.rstrip().endswith(_THINK):
+            reply, lead = reply.removeprefix(_THINK).lstrip(), ""
+        elif _THOUGHT in reply:
+            lead = lead.partition(_THINK)[0].removesuffix(_THOUGHT)
+        return asked + lead + reply, [*earlier, (len(asked), len(asked + lead + reply))], len(asked)
+
+    @cached_property
+    def _lead(self) -> str:
+        """What lies between the prompt and a reply that has no reasoning, such as an empty <think> block."""
+        asked = self._skeleton([_QUESTION], True)
+        answered = self._skeleton([_QUESTION, {"role": "assistant", "content": ""}], False).partition(_SLOT)[0]
+        lead = answered[len(asked) :] if answered.startswith(asked) else ""
+        return f"\n{_THOUGHT}\n\n" if asked.rstrip().endswith(_THINK) and _THOUGHT not in lead else lead
+
+    @cached_property
+    def _shown_lead(self) -> str:
+        [(ids, _)] = self._tokens([self._lead])
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True)).strip()
+
     def cut(self, reply: str) -> str:
-        """A reply up to any human turn that the model invented."""
+        """A reply without what the template puts before each one, and up to any human turn that the model invented."""
         if self.plain:
             return reply
+        reply = reply.lstrip().removeprefix(self._shown_lead)
         return (reply.split(self.stop_text)[0] if self.stop_text else reply).strip()
 
     @property
@@ -127,7 +167,7 @@ class Dialogue:
     def _clipped(self, prompt: Sequence[Turn]) -> list[Turn]:
         return [turn | {"content": clipped(turn["content"], self.most_tokens, keep_end=True)} for turn in prompt]
 
-    def _render(self, turns: Sequence[Turn], *, ask: bool) -> tuple[str, list[tuple[int, int]]]:
+    def _render(self, turns: Sequence[Turn], *, ask: bool) -> tuple[str, list[Span]]:
         """The text, and the span of each reply through its end-of-turn token. A finished dialogue ends with that
         token.
         """
