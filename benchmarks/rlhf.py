@@ -1,4 +1,4 @@
-"""%rlhf on public data: whether PPO and the reward model learn, and each stage's speed beside TRL's."""
+"""%rlhf on public data: whether PPO, the reward model and KTO learn, and each stage's speed beside TRL's."""
 
 import os
 import statistics
@@ -72,6 +72,20 @@ def reward_model() -> None:
     )
     report("accuracy on its own evaluation pairs", run.metrics["rm_accuracy"])
     report(f"accuracy on the other {run.metrics['test_rows']} pairs", run.metrics["test_rm_accuracy"], least=0.6)
+
+
+def kto() -> None:
+    """KTO gets each side of a pair as a row of its own, in any order. Both are then judged on the same pairs."""
+    pairs = pd.read_json(HH, lines=True)
+    train, held, test = pairs[:1160], pairs[1160:1200], pairs[1200:]
+    rated = train.melt(var_name="label", value_name="conversation").sample(frac=1, random_state=0, ignore_index=True)
+    rated["label"] = rated["label"] == "chosen"
+    given = {"model": "EleutherAI/pythia-14m", "eval": held, "test": test, "eval_every": 10**6}
+    given |= {"max_length": 128, "prompt_max_length": 48, "overlong": "truncate"}
+    paired = nbtrain.rlhf(train, stages="dpo", batch_size=8, **given).metrics
+    report(f"DPO's accuracy on {paired['test_rows']} pairs", paired["test_dpo_accuracy"])
+    unpaired = nbtrain.rlhf(rated, stages="kto", batch_size=16, **given).metrics
+    report("KTO's", unpaired["test_kto_accuracy"], least=paired["test_dpo_accuracy"] - 0.03)
 
 
 def _race(stage: str, data: Any, least: float, quality: str, reward: Any = "", **given: Any) -> tuple[float, Any]:
@@ -152,4 +166,4 @@ def ppo_speed() -> None:
 
 
 if __name__ == "__main__":
-    main(ppo, reward_model, sft_speed, rm_speed, dpo_speed, ppo_speed)
+    main(ppo, reward_model, kto, sft_speed, rm_speed, dpo_speed, ppo_speed)

@@ -10,8 +10,8 @@ from nbtrain.core.option_types import Repeated, Switch
 from nbtrain.core.options import Option, find_option
 
 GROUPS = (
-    *("Data", "Task", "Vocabulary", "Model", "Training", "Stages", "PPO", "Compression", "Evaluation"),
-    *("Reading files", "Placement", "Run"),
+    *("Data", "Task", "Vocabulary", "Model", "Training", "Stages", "PPO and GRPO", "PPO", "Compression"),
+    *("Evaluation", "Reading files", "Placement", "Run"),
 )
 
 

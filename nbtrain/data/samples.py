@@ -164,6 +164,11 @@ def _preference(random: Random) -> dict[str, Any]:
     }
 
 
+def _sum(random: Random) -> dict[str, Any]:
+    first, second = random.randint(1, 49), random.randint(1, 49)
+    return {"question": f"What is {first} + {second}?", "answer": first + second}
+
+
 def _impression(random: Random) -> dict[str, Any]:
     """Ads differ in appeal, and each does best on sites of its own topic: a pattern that no linear model can learn."""
     user, ad, site = int(1000 * random.random() ** 2), int(80 * random.random() ** 1.5), random.randrange(10)
@@ -207,6 +212,7 @@ SAMPLES: dict[str, tuple[Callable[[Random], dict[str, Any]], int]] = {
     "trips": (_trip, 1500),
     "fables": (_fable, 600),
     "preferences": (_preference, 900),
+    "sums": (_sum, 2000),
     "clicks": (_impression, 40_000),
     "scenes": (scene, 700),
     "phrases": (_phrase, 3000),

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from nbtrain.core.errors import InputError
 from nbtrain.data import legacy, limits
@@ -54,6 +54,16 @@ class Stage:
         return metrics
 
 
+class OwnRun(Protocol):
+    """What a predictor may ask of the run that trained its model."""
+
+    def option(self, name: str) -> Any:
+        """As a worker has it. For a function, this runs code from the run's folder, so only `evaluate` asks."""
+
+    def model(self, variant: str) -> str | None:
+        """Its folder, once it has been saved."""
+
+
 class Predictor(ABC):
     """A trained model, as the model server calls it. A generator method streams.
 
@@ -63,6 +73,8 @@ class Predictor(ABC):
     def __init__(self) -> None:
         self.check_cancelled: Callable[[], None] = lambda: None
         """Long methods call this between batches. It raises once nobody is waiting for the answer."""
+        self.run: OwnRun | None = None
+        """Set by the model server. An export has none."""
 
     @abstractmethod
     def native(self) -> Any:
@@ -145,6 +157,14 @@ class Engine(ABC):
         """The final metric by which runs are compared. None stands for the first."""
         name: str | None = options.best_by
         return name
+
+    def has_base(self, options: Mapping[str, Any]) -> bool:
+        """Whether variant="base" stands for --model. Its predictor gets the trained folder as `prompted_as`."""
+        return False
+
+    def completed(self, predictions: "pd.DataFrame", stage: Path, call: Callable[..., Any]) -> "pd.DataFrame":
+        """A stage's saved predictions, or a new frame that adds what training skipped. `call` asks the predictor."""
+        return predictions
 
     def exports(self, variants: list[str]) -> dict[str, str]:
         """The subfolders of an export and the variant in each. With none, it holds the main model alone."""

@@ -15,6 +15,7 @@ import torch
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 from nbtrain.core.errors import InputError, did_you_mean
+from nbtrain.models.frozen import widened
 from nbtrain.models.rollout.rollout import Rollout
 from nbtrain.models.rollout.sampling import Sampling
 from nbtrain.models.tokenizers import length_limit
@@ -146,14 +147,15 @@ class Generator:
         self._require_room(ids.shape[1], settings.get("max_new_tokens", 1))
         fixed = {"pad_token_id": self.tokenizer.pad_token_id, "use_cache": True}
         try:
-            output = self.model.generate(
-                input_ids=ids,
-                attention_mask=mask,
-                tokenizer=self.tokenizer,
-                logits_processor=LogitsProcessorList([watcher] if watcher else []),
-                stopping_criteria=StoppingCriteriaList([_EachToken(self, ids.shape[1], watcher)]),
-                **fixed | dict(settings) | {"return_dict_in_generate": False},
-            )
+            with widened(self.model):
+                output = self.model.generate(
+                    input_ids=ids,
+                    attention_mask=mask,
+                    tokenizer=self.tokenizer,
+                    logits_processor=LogitsProcessorList([watcher] if watcher else []),
+                    stopping_criteria=StoppingCriteriaList([_EachToken(self, ids.shape[1], watcher)]),
+                    **fixed | dict(settings) | {"return_dict_in_generate": False},
+                )
         except (ValueError, TypeError) as error:
             raise InputError(f"These decoding settings do not work: {error}") from error
         ends = settings.get("eos_token_id", self.model.generation_config.eos_token_id)

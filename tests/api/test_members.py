@@ -150,7 +150,7 @@ def test_check_fails_whatever_launching_would_fail(bert, gpt2, made):
         (nbtrain.rlhf, pairs, {"model": bert}, "needs a causal language model"),
         (nbtrain.rlhf, pairs, {"reward": bert}, "not a trained classifier"),
         (nbtrain.rlhf, pairs, {"reward": made / "exports/classify", "reward_label": "x"}, "not a label"),
-        (nbtrain.rlhf, pairs, {"reward": lambda replies: [0]}, r"called as f\(prompts, replies\).*takes \(replies\)"),
+        (nbtrain.rlhf, pairs, {"reward": lambda texts: [0]}, r"called as f\(prompts, replies\).*takes \(texts\)"),
         (nbtrain.rlhf, pairs, {"reward": lambda a, b: unsendable}, "cannot be sent to the worker"),
         (nbtrain.widedeep, made / "clicks.csv", {"tower": lambda x: x}, r"f\(embeddings, numbers\)"),
         (nbtrain.caption, made / "captions.csv", {"model": bert}, "not a captioner"),

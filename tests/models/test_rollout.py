@@ -112,6 +112,16 @@ def test_a_capture_that_goes_wrong_gives_way_to_the_plain_step():
     assert "differed" in str(rollout.captured.failure)
 
 
+def test_mixed_precision_does_not_round_logits_that_share_an_offset():
+    model, sampling = model_of("llama"), Sampling(1, ())
+    model.lm_head.bias = torch.nn.Parameter(torch.full((608,), -100.0))
+    with torch.autocast("cpu"):
+        mixed = Rollout(model).sample(PROMPTS, sampling, SEEDS)
+    for prompt, reply in zip(PROMPTS, mixed, strict=True):
+        plain = model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)[reply.tokens]
+        assert reply.log_p == pytest.approx(plain.tolist(), abs=0.02)
+
+
 def test_a_batch_that_does_not_fit_is_halved(monkeypatch):
     rollout, sampling, usual = Rollout(model_of("llama")), Sampling(6, ENDS), Cache.forward
     whole = rollout.sample(PROMPTS, sampling, SEEDS)

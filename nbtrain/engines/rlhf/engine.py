@@ -3,21 +3,25 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+import pandas as pd
+
 from nbtrain.core.errors import InputError, listing
 from nbtrain.core.options import declared
 from nbtrain.data.findings import Findings
-from nbtrain.data.sources import Source
+from nbtrain.data.sources import Source, to_source
 from nbtrain.engines.base import Engine, Predictor, Stage, require_room
 from nbtrain.engines.prompts import as_prompts, texts_only
 from nbtrain.engines.rlhf.data import splits
 from nbtrain.engines.rlhf.data.preview import pending_examples
 from nbtrain.engines.rlhf.data.records import Record
-from nbtrain.engines.rlhf.options import METRICS, RlhfOptions, stage_of_option
+from nbtrain.engines.rlhf.options import METRICS, ONLINE, USUAL, RlhfOptions, stages_of_option
+from nbtrain.engines.rlhf.reward_specs import curve_names, is_model
+from nbtrain.engines.rlhf.rewards.trial import look_for_answers, try_rewards
 from nbtrain.models.checks import label_number, require_head, require_tokenizer, saved_model
 from nbtrain.models.notes import read_notes
 from nbtrain.training.progress import choose_metric
 
-_VARIANTS = {"sft": ("sft",), "rm": ("reward",), "ppo": ("actor", "actor_ema", "critic"), "dpo": ("actor",)}
+_VARIANTS = {"sft": ("sft",), "rm": ("reward",), "ppo": ("actor", "actor_ema", "critic")}
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -34,7 +38,7 @@ def score(call: Callable[..., Any], prompts: Any, replies: Any, *, live: bool = 
 
 class Rlhf(Engine):
     name = extra = "rlhf"
-    summary = "Tune a chat model on preferences: supervised tuning, then a reward model and PPO, or DPO."
+    summary = "Tune a chat model on preferences or on answers that can be checked: SFT, then PPO, GRPO, DPO or KTO."
     options = RlhfOptions
     requires = ("torch", "transformers", "accelerate", "peft")
     scoring_variants = ("reward", "critic")
@@ -53,15 +57,18 @@ class Rlhf(Engine):
             for name, value in chosen.items()
             if not getattr(options, name)
         ]
+        last = chosen["stages"][-1]
+        chosen |= {name: value for name, value in USUAL.items() if last != "grpo" and getattr(options, name) is None}
         options = dataclasses.replace(options, **chosen)
-        splits.split(options, records, findings, thorough=thorough)
+        rewarded = splits.split(options, records, findings, thorough=thorough).train[last]
+        look_for_answers(options.rewards, rewarded, findings)
         if isinstance(options.test, Source):
             splits.read(options.test, options, findings, thorough=thorough)
         if options.best_by:
-            options = dataclasses.replace(
-                options, best_by=choose_metric(options.best_by, METRICS[chosen["stages"][-1]])
-            )
+            curves = curve_names(options.rewards) if len(options.rewards) > 1 else []
+            options = dataclasses.replace(options, best_by=choose_metric(options.best_by, (*METRICS[last], *curves)))
         if thorough:
+            try_rewards(options.rewards, rewarded, findings)
             findings.notes.append("The lengths of all records are checked when the run starts.")
             findings.pending = pending_examples(options, records)
         return options, findings
@@ -76,16 +83,16 @@ class Rlhf(Engine):
             require_tokenizer(f"--{source}", getattr(options, source))
         require_head("--rm-model", options.rm_model, "TOKEN_CLASSIFICATION", trusted=trusted)
         require_tokenizer("--rm-model", options.rm_model)
-        if isinstance(options.reward, str) and (reward := saved_model(options.reward)):
-            _check_reward(reward, options)
+        for given_reward in map(str, filter(is_model, options.rewards)):
+            if reward := saved_model(given_reward):
+                _check_reward(reward, given_reward, options)
 
     def stages(self, options: RlhfOptions) -> list[Stage]:
         assert options.stages
         stages = []
         for name in options.stages:
-            ignores = {option for option in declared(RlhfOptions) if stage_of_option(option) not in (None, name)} | {
-                "test"
-            }
+            ignores = {option for option in declared(RlhfOptions) if name not in (stages_of_option(option) or [name])}
+            ignores |= {"test"}
             ignores |= set() if name == options.stages[-1] else {"best_by"}
             answers = name != "rm" or options.stages == ["rm"]
             stages.append(
@@ -93,7 +100,7 @@ class Rlhf(Engine):
                     name,
                     f"nbtrain.engines.rlhf.train.{name}:train",
                     frozenset(ignores),
-                    _VARIANTS[name],
+                    _VARIANTS.get(name, ("actor",)),
                     answers=answers,
                 )
             )
@@ -101,7 +108,7 @@ class Rlhf(Engine):
 
     def headline(self, options: RlhfOptions) -> str:
         assert options.stages
-        return {"sft": "sft_perplexity", "ppo": "reward_after"}.get(
+        return {"sft": "sft_perplexity", **dict.fromkeys(ONLINE, "reward_after")}.get(
             options.stages[-1], f"{options.stages[-1]}_accuracy"
         )
 
@@ -110,23 +117,36 @@ class Rlhf(Engine):
 
         return open_predictor(model, device, settings)
 
+    def has_base(self, options: Mapping[str, Any]) -> bool:
+        return bool(options["stages"] != ["rm"])
+
+    def completed(self, predictions: pd.DataFrame, stage: Path, call: Callable[..., Any]) -> pd.DataFrame:
+        """SFT is evaluated without generating, so its replies are written when they are first asked for."""
+        if "prediction" in predictions.columns:
+            return predictions
+        replies = call("likeliest_replies", to_source(stage / splits.FILES[1]))
+        return predictions.assign(prediction=replies)
+
     def exports(self, variants: list[str]) -> dict[str, str]:
         folders = {name: name for name in variants if name != "sft"}
         return folders if "actor" in folders or "sft" not in variants else {"actor": "sft", **folders}
 
 
-def _check_reward(name: str, options: RlhfOptions) -> None:
+def _check_reward(name: str, given: str, options: RlhfOptions) -> None:
     if (read_notes(Path(name), "rlhf") or {}).get("role") == "scorer":
         return
     config = require_head("--reward", name, "SEQUENCE_CLASSIFICATION", trusted=options.trust_remote_code) or {}
     heads = config.get("architectures")
     if heads and "auto_map" not in config and not any(head.endswith("ForSequenceClassification") for head in heads):
-        raise InputError(f"--reward {options.reward} is not a trained classifier, so its scores would be random.")
+        raise InputError(f"--reward {given} is not a trained classifier, so its scores would be random.")
     label_number(config.get("id2label") or {0: "LABEL_0", 1: "LABEL_1"}, options.reward_label, name)
 
 
 def _possible_stages(options: RlhfOptions, records: list[Record], findings: Findings) -> list[str]:
     has_replies = bool(options.sft_data or splits.usable(records, "sft"))
+    own = options.ppo_data is None and options.grpo_data is None
+    if options.grpo_data or options.generations or (own and any(record.read for record in records)):
+        return ["sft", "grpo"] if options.sft_data else ["grpo"]
     if options.reward:
         return ["sft", "ppo"] if has_replies else ["ppo"]
     if options.rm_data or splits.usable(records, "rm"):

@@ -1,37 +1,36 @@
 import dataclasses
-from collections.abc import Callable
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from nbtrain.core.errors import InputError, did_you_mean
-from nbtrain.core.option_types import Choice, Function, Integer, Names, Number, Text
+from nbtrain.core.errors import InputError, counted, did_you_mean
+from nbtrain.core.option_types import Choice, Integer, Names, Number, Text
 from nbtrain.core.options import flag_of, option
 from nbtrain.data.sources import Data, Source
+from nbtrain.engines.rlhf.reward_specs import CHECKS, Spec, arguments_of, check_of
 from nbtrain.training.options import Model
 from nbtrain.training.torch_options import PretrainedOptions
 
-STAGES = ("sft", "rm", "ppo", "dpo")
+STAGES = ("sft", "rm", "ppo", "dpo", "grpo", "kto")
+ONLINE = ("ppo", "grpo")
+"""The stages that sample replies and learn from their rewards."""
 METRICS = {
     "sft": ("perplexity", "loss"),
     "rm": ("accuracy", "loss"),
     "dpo": ("accuracy", "loss", "margin"),
+    "kto": ("accuracy", "loss", "margin"),
     "ppo": ("objective", "reward"),
+    "grpo": ("reward",),
 }
+USUAL = {"max_new_tokens": 64, "kl_coef": 0.05}
+"""The defaults that GRPO alone does not share. Every other run stores them, whatever its stages."""
+_BOTH = "PPO and GRPO"
 _PER_STAGE = ("lr", "epochs", "max_steps", "batch_size")
+_SAMPLING = ("episodes", "max_new_tokens", "kl_coef", "temperature", "missing_eos_penalty")
 _OWN_OPTIONS = {
-    "ppo": (
-        "reward",
-        "reward_label",
-        "episodes",
-        "max_new_tokens",
-        "kl_coef",
-        "score_clip",
-        "temperature",
-        "missing_eos_penalty",
-        "ema_decay",
-        "ptx_data",
-        "ptx_coef",
-    ),
+    "ppo": ("reward", "reward_label", "reward_weights", *_SAMPLING, "score_clip", "ema_decay", "ptx_data", "ptx_coef"),
+    "grpo": ("reward", "reward_label", "reward_weights", *_SAMPLING, "generations"),
 }
 
 
@@ -41,14 +40,21 @@ class Stages(Names):
         for name in names:
             if name not in STAGES:
                 raise ValueError(f"takes some of {', '.join(STAGES)}, not {name!r}.{did_you_mean(name, STAGES)}")
-        if not names or ("dpo" in names and {"rm", "ppo"} & set(names)):
-            raise ValueError("takes some of sft,rm,ppo, or dpo in place of the last two, as in sft,dpo.")
+        last = set(names) - {"sft", "rm"}
+        if not names or len(last) > 1 or ("rm" in names and last - set(ONLINE)):
+            raise ValueError(
+                "takes some of sft,rm,ppo, with grpo in place of ppo, or dpo or kto in place of the last two, "
+                "as in sft,dpo."
+            )
         return [name for name in STAGES if name in names]
 
 
+@dataclass
 class Weights(Names):
+    min: float | None = 0
+
     def convert(self, value: Any) -> list[Any]:
-        return [Number(min=0).convert(part) for part in super().convert(value)]
+        return [Number(min=self.min).convert(part) for part in super().convert(value)]
 
 
 class Marker(Text):
@@ -60,13 +66,35 @@ class Marker(Text):
 
 
 class Reward(Model):
-    metavar = "MODEL|FUNCTION"
+    """One reward, or a list of several."""
+
+    metavar = "REWARD"
+    repeats = True
 
     def convert(self, value: Any) -> Any:
-        return Function("prompts", "replies").convert(value) if callable(value) else super().convert(value)
+        if isinstance(value, list | tuple):
+            parts = [spec for part in value for spec in as_specs(self.convert(part))]
+            if not parts:
+                raise ValueError("was given an empty list.")
+            return parts if len(parts) > 1 else parts[0]
+        if callable(value):
+            arguments_of(value)
+            return value
+        if check := check_of(value):
+            if not check[1].strip():
+                raise ValueError(f"{value} needs a column, as in {check[0]}:answer.")
+            return value
+        if isinstance(value, str) and re.match(r"(?!run:)[a-z]{2,}:", value) and not Path(value).exists():
+            hint = did_you_mean(value.partition(":")[0], CHECKS)
+            raise ValueError(f"{value} is not exact:COLUMN, number:COLUMN or run:NAME.{hint}")
+        return super().convert(value)
 
     def takes_variable(self, value: object) -> bool:
-        return callable(value)
+        return callable(value) or (isinstance(value, list | tuple) and any(map(callable, value)))
+
+
+def as_specs(reward: Any) -> list[Spec]:
+    return reward if isinstance(reward, list) else [reward] if reward else []
 
 
 def _override(name: str, stage: str) -> Any:
@@ -88,7 +116,7 @@ class RlhfOptions(PretrainedOptions):
     )
     rejected: str | None = option(None, Text("COLUMN"), "The column of worse replies.", group="Data")
     label: str | None = option(
-        None, Text("COLUMN"), "The column that says whether a reply is good. SFT leaves out the others.", group="Data"
+        None, Text("COLUMN"), "The column that says whether a reply is good, for SFT and KTO.", group="Data"
     )
     data_split: list[float] | None = option(
         None, Weights("SFT,RM,PPO"), "The chosen stages' shares of DATA. Default: 2,4,4.", group="Data"
@@ -107,7 +135,11 @@ class RlhfOptions(PretrainedOptions):
     )
 
     stages: list[str] | None = option(
-        None, Stages("sft,rm,ppo|dpo"), "Default: sft,rm,ppo, or as many as the data allows.", group="Task"
+        None,
+        Stages("A,B"),
+        "sft, rm, and one of ppo, grpo, dpo and kto. Default: what the data allows of "
+        "sft,rm,ppo, or grpo if a reward reads a column.",
+        group="Task",
     )
     human_text: str | None = option(
         None, Marker(), r'The marker of human turns. Default: the chat template, else "\n\nHuman:".', group="Task"
@@ -117,39 +149,58 @@ class RlhfOptions(PretrainedOptions):
     )
 
     rm_model: str | None = option(None, Model(), "The reward model's backbone. Default: the SFT model.", group="Model")
-    reward: str | Callable[..., Any] | None = option(
+    reward: Spec | list[Spec] | None = option(
         None,
         Reward(parts=("reward",)),
-        "In place of a reward model: a classifier, run:NAME/reward, or a function f(prompts, replies).",
-        group="PPO",
+        "In place of a reward model: number:COLUMN, exact:COLUMN, a function of replies and any columns, a classifier "
+        "or run:NAME/reward. Repeat it for a sum.",
+        group=_BOTH,
+    )
+    reward_weights: list[float] | None = option(
+        None, Weights("X,Y", min=None), "The weight of each --reward. Default: 1.", group=_BOTH
     )
     reward_label: str | None = option(
-        None, Text("LABEL"), "The classifier's good label. Default: its last.", group="PPO"
+        None, Text("LABEL"), "The classifier's good label. Default: its last.", group=_BOTH
     )
     episodes: int | None = option(
-        None, Integer(), "Replies to sample and learn from. Default: one for each prompt.", group="PPO", changeable=True
+        None, Integer(), "Replies to sample and learn from. Default: an epoch's.", group=_BOTH, changeable=True
     )
-    max_new_tokens: int = option(64, Integer(), "The longest reply.", group="PPO")
-    kl_coef: float = option(
-        0.05, Number(min=0), "The penalty for each nat of drift from the reference.", group="PPO", changeable=True
+    max_new_tokens: int | None = option(None, Integer(), "The longest reply. Default: 64, or 256 in GRPO.", group=_BOTH)
+    kl_coef: float | None = option(
+        None,
+        Number(min=0),
+        "The penalty for each nat of drift from the reference. Default: 0.05, or 0 in GRPO.",
+        group=_BOTH,
+        changeable=True,
     )
     score_clip: float = option(
         5.0, Number(above=0), "Scores count as at most this far from zero.", group="PPO", changeable=True
     )
-    temperature: float = option(1.0, Number(above=0), "For sampling replies and for scoring them.", group="PPO")
+    temperature: float = option(1.0, Number(above=0), "For sampling replies and for scoring them.", group=_BOTH)
     missing_eos_penalty: float | None = option(
-        None, Number(min=0), "Taken off a reply that never ends. Default: 1, or 0 for plain prompts.", group="PPO"
+        None, Number(min=0), "Taken off a reply that never ends. Default: 1 for PPO's dialogues, else 0.", group=_BOTH
     )
     ppo_passes: int = option(2, Integer(), "Optimiser steps on each batch of replies.", group="PPO")
     ema_decay: float = option(0.992, Number(min=0, max=1), "How slowly actor_ema follows the actor.", group="PPO")
     ptx_data: Source | None = option(None, Data(), "Plain text for an added language-model loss.", group="PPO")
     ptx_coef: float = option(1.0, Number(min=0), "The weight of that loss.", group="PPO")
+    generations: int | None = option(
+        None, Integer(min=2), "Replies to each prompt in GRPO, which are compared. Default: 8.", group=_BOTH
+    )
+    grpo_passes: int | None = option(
+        None, Integer(), "Optimiser steps on each batch of replies in GRPO. Default: 1.", group=_BOTH
+    )
+    kto_beta: float | None = option(
+        None, Number(above=0), "How closely KTO keeps to the reference. Default: 0.1.", group="Stages"
+    )
     dpo_beta: float = option(0.1, Number(above=0), "How closely DPO keeps to the reference.", group="Stages")
 
     sft_data: Source | None = _replacement("sft")
     rm_data: Source | None = _replacement("rm")
     ppo_data: Source | None = _replacement("ppo")
     dpo_data: Source | None = _replacement("dpo")
+    grpo_data: Source | None = _replacement("grpo")
+    kto_data: Source | None = _replacement("kto")
     sft_lr: float | None = _override("lr", "sft")
     sft_epochs: float | None = _override("epochs", "sft")
     sft_max_steps: int | None = _override("max_steps", "sft")
@@ -166,6 +217,14 @@ class RlhfOptions(PretrainedOptions):
     dpo_epochs: float | None = _override("epochs", "dpo")
     dpo_max_steps: int | None = _override("max_steps", "dpo")
     dpo_batch_size: int | None = _override("batch_size", "dpo")
+    grpo_lr: float | None = _override("lr", "grpo")
+    grpo_epochs: float | None = _override("epochs", "grpo")
+    grpo_max_steps: int | None = _override("max_steps", "grpo")
+    grpo_batch_size: int | None = _override("batch_size", "grpo")
+    kto_lr: float | None = _override("lr", "kto")
+    kto_epochs: float | None = _override("epochs", "kto")
+    kto_max_steps: int | None = _override("max_steps", "kto")
+    kto_batch_size: int | None = _override("batch_size", "kto")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -177,45 +236,55 @@ class RlhfOptions(PretrainedOptions):
             raise InputError("--rejected needs --chosen too.")
         if self.prompt_max_length and self.prompt_max_length >= self.max_length:
             raise InputError("--prompt-max-length must be under --max-length, to leave room for a reply.")
+        if self.reward_weights and len(self.reward_weights) != max(len(self.rewards), 1):
+            raise InputError(
+                f"--reward-weights has {len(self.reward_weights)} numbers, and --reward is given "
+                f"{counted(len(self.rewards), 'time')}. Give one weight for each reward."
+            )
         if self.stages:
             self._check_stages(self.stages)
 
     def _check_stages(self, stages: list[str]) -> None:
-        if "ppo" in stages and ("rm" in stages) == bool(self.reward):
+        online = stages[-1].upper() if stages[-1] in ONLINE else None
+        if online and ("rm" in stages) == bool(self.reward):
             raise InputError(
-                "PPO takes its reward either from the rm stage or from --reward. Give exactly one of them."
+                f"{online} takes its reward either from the rm stage or from --reward. Give exactly one of them."
             )
         zero = (
             self.deepspeed.get("zero_optimization", {}).get("stage")
             if isinstance(self.deepspeed, dict)
             else self.deepspeed
         )
-        if "ppo" in stages and zero == 3:
+        if online and zero == 3:
             raise InputError(
-                "PPO does not run under ZeRO-3. Use --deepspeed 2, perhaps with --lora 16, or --stages sft,dpo."
+                f"{online} does not run under ZeRO-3. Use --deepspeed 2, perhaps with --lora 16, or --stages sft,dpo."
             )
         for field in dataclasses.fields(self):
             if (
-                (stage := stage_of_option(field.name))
-                and stage not in stages
-                and getattr(self, field.name) != field.default
+                (own := stages_of_option(field.name))
+                and not set(own) & set(stages)
+                and getattr(self, field.name) not in (field.default, USUAL.get(field.name, field.default))
             ):
                 raise InputError(
-                    f"{flag_of(field.name)} is for the {stage} stage, and the stages are {','.join(stages)}. "
-                    "Leave it out, or set --stages."
+                    f"{flag_of(field.name)} is for the {' or '.join(own)} stage, and the stages are "
+                    f"{','.join(stages)}. Leave it out, or set --stages."
                 )
         if not all(self.shares().values()):
             raise InputError("--data-split gives a chosen stage no data. Raise its share, or leave it out of --stages.")
+
+    @property
+    def rewards(self) -> list[Spec]:
+        return as_specs(self.reward)
 
     def why_not_smoothed(self) -> str | None:
         return None if "sft" in (self.stages or ["sft"]) else "it is for the sft stage."
 
     def shares(self) -> dict[str, float]:
-        """Three weights are for sft, rm and ppo, and dpo takes the last two. Otherwise there is one for each stage."""
+        """Three weights are for sft, rm and ppo, and dpo or kto takes the last two. Or each stage has one."""
         assert self.stages
         weights = self.data_split or [2, 4, 4]
         if len(weights) == 3:
-            by_stage = dict(zip(STAGES, [*weights, weights[1] + weights[2]], strict=True))
+            by_stage = dict(zip(STAGES, [*weights, sum(weights[1:]), weights[2], sum(weights[1:])], strict=True))
             return {stage: by_stage[stage] for stage in self.stages}
         if len(weights) != len(self.stages):
             raise InputError(f"--data-split takes three numbers, or one for each of {','.join(self.stages)}.")
@@ -231,7 +300,6 @@ class RlhfOptions(PretrainedOptions):
         return dataclasses.replace(self, max_time=self.max_time and self.max_time / len(self.stages), **own)
 
 
-def stage_of_option(name: str) -> str | None:
-    return next(
-        (stage for stage in STAGES if name.startswith(f"{stage}_") or name in _OWN_OPTIONS.get(stage, ())), None
-    )
+def stages_of_option(name: str) -> tuple[str, ...]:
+    """The only stages that read it. There are none for an option of all."""
+    return tuple(stage for stage in STAGES if name.startswith(f"{stage}_") or name in _OWN_OPTIONS.get(stage, ()))

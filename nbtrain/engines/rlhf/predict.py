@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +17,23 @@ from nbtrain.engines.base import Predictor
 from nbtrain.engines.prompts import Prompt, texts_only
 from nbtrain.engines.rlhf.data.dialogue import Dialogue, Encoded
 from nbtrain.engines.rlhf.data.records import Record, as_prompt, read_records
-from nbtrain.engines.rlhf.data.shapes import Shape, recognise
-from nbtrain.engines.rlhf.data.splits import usable
+from nbtrain.engines.rlhf.data.shapes import Shape, recognise, without_targets
+from nbtrain.engines.rlhf.data.splits import read_by, usable
 from nbtrain.engines.rlhf.data.turns import Turn
 from nbtrain.engines.rlhf.model.scoring import pack
+from nbtrain.engines.rlhf.options import ONLINE, as_specs
+from nbtrain.engines.rlhf.reward_specs import Spec, wanted_columns
 from nbtrain.engines.rlhf.setup import load_actor, save
 from nbtrain.engines.rlhf.train import sft
+from nbtrain.engines.rlhf.train.episodes import Player
+from nbtrain.engines.rlhf.train.kto import Rated
 from nbtrain.engines.rlhf.train.pairs import Pairs, accuracy
-from nbtrain.engines.rlhf.train.rewards import RewardModel
+from nbtrain.engines.rlhf.train.rewards import RewardModel, load_rewards
 from nbtrain.models.chat import alternating
 from nbtrain.models.generation import Generator, checked_settings
+from nbtrain.models.loading import Use, fit_vocabulary
 from nbtrain.models.notes import read_notes
+from nbtrain.models.saving import standalone
 from nbtrain.models.tokenizers import length_limit, load_tokenizer
 from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.layout import model_inputs
@@ -34,6 +41,8 @@ from nbtrain.training.losses import TokenScorer
 from nbtrain.training.objective import on_device
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import torch_device
+
+_LONGEST_SHOWN_REPLY = 256
 
 
 def open_predictor(model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
@@ -54,13 +63,13 @@ class _DialoguePredictor(Predictor):
         raise NotImplementedError
 
     def evaluate(self, source: Source) -> dict[str, Any]:
-        return self.evaluate_rows([record for record in self._rows(source)[1] if record]).with_rows()
+        return self.evaluate_rows(list(filter(None, self._rows(source)[1]))).with_rows()
 
     @torch.no_grad()
     def embed(self, source: Source) -> np.ndarray:
         """The last hidden state at the end of each prompt. NaN for a row that has none."""
         records = self._rows(source, prompts_only=True)[1]
-        vectors = np.full((len(records), self.model.config.hidden_size), np.nan, dtype=np.float32)
+        vectors = np.full((len(records), self.model.config.get_text_config().hidden_size), np.nan, dtype=np.float32)
         for number, record in enumerate(records):
             self.check_cancelled()
             if record:
@@ -73,24 +82,37 @@ class _DialoguePredictor(Predictor):
         save(self.model, self.dialogue, folder, self.role)
 
     def native(self) -> Any:
-        return self.model
+        return standalone(self.model)
 
     @property
     def _limit(self) -> int:
         return length_limit(self.model.config, self.dialogue.tokenizer)
 
-    def _rows(self, source: Source, *, prompts_only: bool = False) -> tuple[pd.Index, list[Record | None]]:
+    def _rows(
+        self, source: Source, *, prompts_only: bool = False, rewards: Sequence[Spec] = ()
+    ) -> tuple[pd.Index, list[Record | None]]:
         """A record for each row, or None where the row is unusable."""
         settings = self._settings
         given = [settings.get(name) for name in ("prompt", "chosen", "rejected", "label")]
-        table = read_table(source, ReadHints.of(settings), known_columns=filter(None, given))
+        table = read_table(
+            source, ReadHints.of(settings), known_columns=[*filter(None, given), *wanted_columns(rewards)]
+        )
         frame = table.as_written(table.frame.columns).reset_index(drop=True)
+        read = read_by(list(rewards), table)
         if list(frame.columns) in (["0", "1"], ["0", "1", "2"]):
             frame.columns = pd.Index(["prompt", "chosen", "rejected"][: frame.shape[1]])
         numbered = Table(table.name, frame)
         shape = recognise(numbered, Shape(*(name if name in frame.columns else None for name in given)))  # type: ignore[arg-type]
         shape = dataclasses.replace(shape, chosen=None, rejected=None) if prompts_only and shape.prompt else shape
-        found = {record.index: record for record in read_records(numbered, shape, self.dialogue.markers)[0]}
+        if rewards:  # They get columns with their types, as in training.
+            written = {name: column.reset_index(drop=True) for name, column in table.written.items()}
+            numbered = Table(
+                table.name, frame.assign(**{name: table.frame[name].array for name in written}), written=written
+            )
+        records = read_records(
+            numbered, without_targets(shape, read), self.dialogue.markers, (), read if rewards else None
+        )[0]
+        found = {record.index: record for record in records}
         for position, record in found.items():
             record.index = table.frame.index[position]
         return table.frame.index, [found.get(position) for position in range(len(frame))]
@@ -108,8 +130,12 @@ class ActorPredictor(_DialoguePredictor):
 
     def __init__(self, model: str, device: str, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
-        self.model = load_actor(model, self._trust).to(torch_device(device)).eval()
-        self.dialogue = Dialogue.saved_with(load_tokenizer(model, self._trust), model)
+        # A run that trained on a quantised base started from that, and its trained folders say so themselves.
+        self._use = dataclasses.replace(Use.predicting(torch_device(device)), quantize=settings.get("quantize"))
+        self.model = load_actor(model, self._trust, self._use).eval()
+        trained = settings.get("prompted_as", model)
+        self.dialogue = Dialogue.saved_with(load_tokenizer(trained, self._trust), trained)
+        fit_vocabulary(self.model, self.dialogue.tokenizer)
         self.model.generation_config.eos_token_id = self.dialogue.end_ids
         self._generator = Generator(
             self.model, self.dialogue.tokenizer, lambda: self.check_cancelled(), self.dialogue.stop_text
@@ -126,17 +152,34 @@ class ActorPredictor(_DialoguePredictor):
             {"prediction": [several if len(several) > 1 else several[0] for several in found]}, index=index
         )
 
-    def sample(self, prompts: Sequence[list[Turn]], most_tokens: int, temperature: float) -> list[str]:
-        decoding = {
-            "do_sample": True,
-            "top_k": 0,
-            "top_p": 1.0,
-            "temperature": temperature,
-            "max_new_tokens": most_tokens,
-            "seed": 0,
-        }
-        # A seed of its own for each prompt: with one for all, every reply would draw the same random numbers.
-        return [self._replies([prompt], decoding | {"seed": number})[0][0] for number, prompt in enumerate(prompts)]
+    def likeliest_replies(self, source: Source) -> list[str | None]:
+        """For `predictions`, with room for a reply somewhat longer than any of the data's."""
+        truths = [record.reply or "" for record in self._rows(source)[1] if record]
+        longest = max(map(len, self.dialogue.tokenizer(truths, verbose=False)["input_ids"]))
+        most = min(longest * 3 // 2 + 8, _LONGEST_SHOWN_REPLY, self._limit // 2)
+        return self.predict(source, do_sample=False, max_new_tokens=most)["prediction"].tolist()
+
+    def evaluate(self, source: Source) -> dict[str, Any]:
+        """The rewards of its own replies, if its run has any, and the perplexity of the data's replies."""
+        if not (specs := self._reward_specs):
+            return super().evaluate(source)
+        if not (records := list(filter(None, self._rows(source, rewards=specs)[1]))):
+            raise InputError(f"{source.name} has no prompt to answer.")
+        likelihood = self.evaluate_rows(records).metrics if usable(records, "sft") else {}
+        return self._player.evaluation(records).with_rows() | likelihood
+
+    @cached_property
+    def _reward_specs(self) -> list[Spec]:
+        if not self.run or self._settings["stages"][-1] not in ONLINE:
+            return []
+        return as_specs(self.run.option("reward") or self.run.model("reward"))
+
+    @cached_property
+    def _player(self) -> Player:
+        rewards = load_rewards(self._reward_specs, self._settings, self.model.device, plain=self.dialogue.plain)
+        player = Player(self.model, self.dialogue, rewards, self._settings, self._limit)
+        player.check_cancelled = lambda: self.check_cancelled()
+        return player
 
     def evaluate_rows(self, records: list[Record]) -> Evaluation:
         if not (records := usable(records, "sft")):
@@ -150,13 +193,23 @@ class ActorPredictor(_DialoguePredictor):
 
     def preference_accuracy(self, records: list[Record], reference: str) -> float:
         """How often the better reply has gained more probability than the worse, against the reference."""
-        dialogues = [(record.prompt, reply) for record in records for pair in record.pairs for reply in pair]
+        gains = self._gains(
+            [(record.prompt, one) for record in records for pair in record.pairs for one in pair], reference
+        )
+        return accuracy(gains[::2] - gains[1::2])
+
+    def rating_accuracy(self, records: list[Record], reference: str) -> float:
+        """The same for replies that are marked as good or bad."""
+        rated = Rated(usable(records, "kto"))
+        return rated.accuracy(self._gains(rated.dialogues(), reference))
+
+    def _gains(self, dialogues: list[tuple[list[Turn], str]], reference: str) -> np.ndarray:
         rows = [row.last_reply_only() for row in self._encode(dialogues)]
         ours, theirs = (
             np.array(self._log_probabilities(model, rows))[:, 0]
-            for model in (self.model, load_actor(reference, self._trust).to(self.model.device))
+            for model in (self.model, load_actor(reference, self._trust, self._use).eval())
         )
-        return accuracy((ours - theirs)[::2] - (ours - theirs)[1::2])
+        return np.asarray(ours - theirs)
 
     def playground(self) -> dict[str, Any]:
         return {

@@ -18,7 +18,7 @@ from nbtrain.engines.rlhf.data.encoding import Encoder
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import transcript
 from nbtrain.engines.rlhf.model.scoring import is_causal, without_dropout
-from nbtrain.engines.rlhf.options import METRICS, RlhfOptions
+from nbtrain.engines.rlhf.options import METRICS, ONLINE, RlhfOptions
 from nbtrain.models import loading
 from nbtrain.models.frozen import share_weights
 from nbtrain.models.loading import TO_TRAIN, Use
@@ -32,7 +32,7 @@ from nbtrain.training.ranks import join
 from nbtrain.training.results import SIZES, adopt, record_split
 from nbtrain.training.sharding import gathered
 
-_LR_FACTORS = {"sft": 1.0, "rm": 0.5, "dpo": 0.1, "ppo": 0.2}
+_LR_FACTORS = {"sft": 1.0, "rm": 0.5, "dpo": 0.1, "kto": 0.1, "ppo": 0.2, "grpo": 0.2}
 
 
 def load_actor(name: str, trust: bool, use: Use = TO_TRAIN, *, keep_adapter: bool = False) -> Any:
@@ -133,7 +133,7 @@ class Setup(Encoder):
         """Train, and leave the best models. Also returns the counts of rows."""
         options, context = self.options, self.context
         usual = loading.default_lr(config, lora=bool(options.lora))
-        if self.stage == "ppo":  # Its gradients are mostly noise, and a narrow model takes noise no better.
+        if self.stage in ONLINE:  # Their gradients are mostly noise, and a narrow model takes noise no better.
             usual = min(usual, 4e-4 if options.lora else 5e-5)
         lr = options.lr or float(f"{usual * _LR_FACTORS[self.stage]:.2g}")
         options = dataclasses.replace(options, lr=lr, batch_size=options.batch_size or 8)

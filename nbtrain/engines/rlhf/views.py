@@ -1,44 +1,45 @@
-"""The same few prompts answered by each model so far, side by side."""
+"""What the Samples tab shows: the same few prompts, as each model so far answers them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from nbtrain.core.files import read_json, write_json
 from nbtrain.core.text import shortened
-from nbtrain.engines.rlhf.data.turns import Turn, transcript
+from nbtrain.engines.rlhf.data.records import Record
+from nbtrain.engines.rlhf.data.turns import transcript
 from nbtrain.engines.rlhf.setup import Setup
 from nbtrain.models.generation import Generator
+from nbtrain.models.rollout.rollout import Rollout
+from nbtrain.models.rollout.sampling import Sampling
 from nbtrain.training.reporter import panel_table
-
-Scorer = Callable[[Sequence[Sequence[Turn]], Sequence[str]], list[float]]
 
 _FILE = "answers.json"
 _NEW_TOKENS = 40
+_COMPARED_ROWS, _REPLY_CHARACTERS = 6, 500
 
 
-def report_answers(setup: Setup, model: Any, step: int, score: Scorer | None = None) -> None:
+def report_answers(
+    setup: Setup, model: Any, step: int, score: Callable[[list[str]], list[float]] | None = None
+) -> None:
     """Step 0 is the model that the stage started from, and keeps its column from then on."""
+    with setup.context.report.view("Samples"):
+        _report_answers(setup, model, step, score)
+
+
+def _report_answers(setup: Setup, model: Any, step: int, score: Callable[[list[str]], list[float]] | None) -> None:
     context, dialogue = setup.context, setup.dialogue
-    prompts = [record.prompt for record in setup.shown]
-    new = min(_NEW_TOKENS, setup.options.max_new_tokens, setup.limit // 2)
-    decoding = {
-        "do_sample": True,
-        "top_p": 0.9,
-        "top_k": 0,
-        "temperature": 0.8,
-        "max_new_tokens": new,
-        "eos_token_id": dialogue.end_ids,
-        "seed": 0,
-    }
-    encoded = [dialogue.prompt_ids(prompt)[-min(setup.prompt_most, setup.limit - new) :] for prompt in prompts]
-    replies = [
-        dialogue.cut(texts[0]) for texts in Generator(model, dialogue.tokenizer).continuations(encoded, decoding)
-    ]
+    new = min(_NEW_TOKENS, setup.options.max_new_tokens or _NEW_TOKENS, setup.limit // 2)
+    prompts = [dialogue.prompt_ids(one.prompt)[-min(setup.prompt_most, setup.limit - new) :] for one in setup.shown]
+    sampling = Sampling(new, dialogue.end_ids, temperature=0.8, top_p=0.9)
+    sampled = Rollout(model).sample(prompts, sampling, [[number] for number in range(len(prompts))])
+    text_after = Generator(model, dialogue.tokenizer).text_after
+    replies = [dialogue.cut(text_after(prompt, one.tokens)) for prompt, one in zip(prompts, sampled, strict=True)]
     if not context.is_main:
         return
-    asked = [shortened(transcript(prompt)[::-1], 240)[::-1] for prompt in prompts]
+    asked = [_last_part(transcript(record.prompt)) for record in setup.shown]
     if step == 0:
         inherited = read_json(context.stage_folder("sft") / _FILE, {}) if "sft" in setup.earlier else {}
         inherited = inherited if inherited.get("prompt") == asked else {"prompt": asked}
@@ -47,13 +48,45 @@ def report_answers(setup: Setup, model: Any, step: int, score: Scorer | None = N
     del columns["prompt"]
     if score:
         columns = {
-            name: [
-                [[text + " ", None], [f"{value:+.2f}", True]]
-                for text, value in zip(texts, score(prompts, texts), strict=True)
-            ]
+            name: [_with_score(text, value) for text, value in zip(texts, score(texts), strict=True)]
             for name, texts in columns.items()
         }
     context.report.samples(
         step,
         [panel_table("Replies, with their scores" if score else "Replies", pd.DataFrame({"prompt": asked, **columns}))],
     )
+
+
+def group_table(record: Record, replies: Sequence[Mapping[str, Any]], advantages: np.ndarray) -> dict[str, Any]:
+    """One prompt's replies, best first. Each of `replies` is a row as `predictions` has it."""
+    frame = pd.DataFrame(list(replies)).rename(columns={"prediction": "reply", "score": "reward"})
+    frame["reply"] = [
+        _both_ends(text) + "…" * (not ended) for text, ended in zip(frame["reply"], frame["ended"], strict=True)
+    ]
+    frame = frame.drop(columns=["length", "ended"]).assign(advantage=advantages)
+    answers = "".join(f" · {name}: {_last_part(str(value), 60)}" for name, value in record.read.items())
+    title = f"Replies to: {_last_part(transcript(record.prompt))}{answers}"
+    return panel_table(title, frame.sort_values("advantage", ascending=False, kind="stable"))
+
+
+def before_and_now(setup: Setup, predictions: pd.DataFrame, step: int) -> dict[str, Any]:
+    rows, path = predictions.head(_COMPARED_ROWS), setup.context.folder / _FILE
+    now = [_with_score(_both_ends(text), score) for text, score in zip(rows["prediction"], rows["score"], strict=True)]
+    if step == 0:
+        write_json(path, {"sft" if "sft" in setup.earlier else "start": now})
+    columns = {"prompt": list(map(_last_part, rows["prompt"]))} | read_json(path) | ({setup.stage: now} if step else {})
+    return panel_table("The likeliest replies, with their rewards", pd.DataFrame(columns))
+
+
+def _with_score(text: str, score: float) -> list[list[Any]]:
+    return [[text + " ", None], ["no score" if np.isnan(score) else f"{score:+.2f}", True]]
+
+
+def _last_part(text: str, most: int = 240) -> str:
+    return shortened(text[::-1], most)[::-1]
+
+
+def _both_ends(text: str) -> str:
+    """An answer mostly comes last."""
+    half = _REPLY_CHARACTERS // 2
+    return text if len(text) <= _REPLY_CHARACTERS else f"{text[:half]} … {text[-half:]}"

@@ -17,7 +17,8 @@ _USUAL_PAUSES = 3
 class StallWatch:
     def __init__(self, folder: RunFolder, inputs: Mapping[str, Any]) -> None:
         self._folder, self._limit = folder, float(os.environ.get("NBTRAIN_STALL_SECONDS", "60"))
-        self._functions = [flag_of(name) for name, described in inputs.items() if "function" in described]
+        names = {name.partition(".")[0] for name, described in inputs.items() if "function" in described}
+        self._functions = sorted(map(flag_of, names))
         self._size, self._since, self._longest, self._was_busy = -1, time.monotonic(), 0.0, False
 
     def warning(self, phase: str | None) -> str | None:

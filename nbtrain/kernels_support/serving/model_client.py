@@ -43,6 +43,8 @@ class ServedModel:
     model: str
     settings: Mapping[str, Any]
     step: int | None = None
+    run: Path | None = None
+    """The folder of the run that trained it."""
 
     def call(self, method: str, /, *arguments: Any, **keywords: Any) -> Any:
         replies = self.stream(method, arguments, keywords)
@@ -65,6 +67,7 @@ class ServedModel:
             "model": self.model,
             "version": version,
             "settings": self.settings,
+            "run": self.run,
             "method": method,
             "arguments": arguments,
             "keywords": keywords,

@@ -2,13 +2,20 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 from nbtrain.core.errors import InputError, RunFailed
+from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.serving.model_client import ServedModel
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.kernels_support.store.models import find_model, stage_of
 from nbtrain.kernels_support.store.relocation import located_options
+from nbtrain.kernels_support.store.stored_options import restore_option
+from nbtrain.models import revisions
 from nbtrain.training.context import SNAPSHOT_REQUEST
+
+BASE = "base"
 
 
 def served_model(
@@ -16,6 +23,8 @@ def served_model(
 ) -> ServedModel:
     """With `live`, a run that is training is first asked for a snapshot of its weights."""
     record = folder.record()
+    if variant == BASE and has_base(folder):
+        return _base(folder, served_model(folder, live=live and not find_model(folder), cancelled=cancelled))
     if live:
         _await_snapshot(folder, variant, cancelled)
     found = find_model(folder, variant, latest=live)
@@ -24,9 +33,42 @@ def served_model(
         if state["status"] == "failed":
             raise RunFailed(f"{record['name']} failed. {state['cause']}")
         raise InputError(f"{record['name']} has saved no model yet. run.resume() goes on training it.")
-    return ServedModel(
-        f"{folder.path}/{found.path.name}", record["engine"], str(found.path), located_options(folder), found.step
-    )
+    host = f"{folder.path}/{found.path.name}"
+    return ServedModel(host, record["engine"], str(found.path), located_options(folder), found.step, folder.path)
+
+
+def has_base(folder: RunFolder) -> bool:
+    """Whether variant="base" is the model that the run started from."""
+    record = folder.record()
+    return get_engine(record["engine"]).has_base(record["options"])
+
+
+def check_variant(folder: RunFolder, variant: str | None) -> None:
+    if not (variant == BASE and has_base(folder)):
+        stage_of(folder, variant)
+
+
+def _base(folder: RunFolder, trained: ServedModel) -> ServedModel:
+    start, settings = restore_option(folder, "model"), {**trained.settings, "prompted_as": trained.model}
+    return replace(trained, host=f"{folder.path}/{BASE}", model=start, settings=settings, step=None)
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """A predictor's `OwnRun`."""
+
+    folder: RunFolder
+
+    def option(self, name: str) -> Any:
+        return restore_option(self.folder, name)
+
+    def model(self, variant: str) -> str | None:
+        found = find_model(self.folder, variant)
+        return str(found.path) if found else None
+
+    def pin_revisions(self) -> None:
+        """A hub model may have moved on since the run started from it."""
+        revisions.pin(self.folder.record().get("revisions", {}), lambda _, commit: commit)
 
 
 def _await_snapshot(folder: RunFolder, variant: str | None, cancelled: Callable[[], bool]) -> None:

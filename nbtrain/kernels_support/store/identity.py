@@ -83,8 +83,9 @@ def drift_warnings(options: Any, folder: RunFolder) -> list[str]:
     from nbtrain.kernels_support.store import functions
 
     warnings = []
-    for name, described in folder.record()["inputs"].items():
-        value = getattr(options, name)
+    for key, described in folder.record()["inputs"].items():
+        name, _, part = key.partition(".")
+        value = getattr(options, name)[int(part)] if part else getattr(options, name)
         if "function" in described and functions.differs_from(value, described["key"]):
             warnings.append(
                 f"{flag_of(name)} comes from a module whose file gives other code or values than the notebook held at "

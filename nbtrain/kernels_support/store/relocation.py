@@ -14,12 +14,18 @@ def located_options(folder: RunFolder) -> dict[str, Any]:
     old_root = record.get("root") or str(Path((record.get("origin") or {}).get("folder", root.parent), root.name))
     if old_root == str(root) or not ("root" in record or root.name == "nbtrain_runs"):
         return options
-    for name, value in options.items():
-        is_model = name in record["inputs"] and record["inputs"][name].keys() <= {"key", "weights"}
-        if value and (is_model or name.endswith("images")):
-            beside = os.path.normpath(root / os.path.relpath(value, old_root))
-            options[name] = beside if Path(beside).is_dir() else value
-    return options
+
+    def located(name: str, value: Any) -> Any:
+        described = record["inputs"].get(name, {})
+        if "parts" in described:
+            return [located(f"{name}.{number}", part) for number, part in enumerate(value)]
+        is_model = described and described.keys() <= {"key", "weights"}
+        if not value or not (is_model or name.endswith("images")):
+            return value
+        beside = os.path.normpath(root / os.path.relpath(value, old_root))
+        return beside if Path(beside).is_dir() else value
+
+    return {name: located(name, value) for name, value in options.items()}
 
 
 def settle(folder: RunFolder) -> None:

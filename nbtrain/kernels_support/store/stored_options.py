@@ -43,27 +43,41 @@ def store(engine: Engine, options: Any, root: Path) -> Stored:
     stored = Stored()
     kind: type = type(options)
     for name, option in declared(kind).items():
-        value = stored.options[name] = getattr(options, name)
-        if isinstance(value, Source):
-            stored.options[name] = value.name
-            stored.inputs[name] = _store_source(name, value, root, stored)
-        elif callable(value):
-            stored.options[name] = getattr(value, "__name__", type(value).__name__)
-            packed = functions.pack(value, option.flag)
-            stored.contents |= {f"inputs/{name}{suffix}": content for suffix, content in packed.files.items()}
-            stored.inputs[name] = {"function": f"inputs/{name}.pickle", "key": packed.key, "version": packed.imports}
-        elif _names_a_run(option, value):
-            stored.inputs[name] = earlier_runs.describe(RunFolder(_found(value).path), value.partition("/")[2])
-        elif isinstance(option.type, Model) and value and Path(value).is_absolute():
-            folder = Path(value)
-            stored.inputs[name] = {
-                "key": fingerprints.folder_key(folder),
-                "weights": weights_sample(folder),
-            }
+        value = getattr(options, name)
+        if not _has_parts(option, value):
+            stored.options[name] = _store_value(name, option, value, root, stored)
+            continue
+        parts = {f"{name}.{number}": part for number, part in enumerate(value)}
+        kept = {key: _store_value(key, option, part, root, stored) for key, part in parts.items()}
+        keys = [stored.inputs[key]["key"] if key in stored.inputs else plain for key, plain in kept.items()]
+        stored.options[name], stored.inputs[name] = list(kept.values()), {"key": keys, "parts": len(keys)}
     for name, sizes in engine.linked_files(options).items():
         stored.linked[name] = list(sizes)
         stored.inputs[name]["linked"] = fingerprints.stamp_set(stored.linked[name])
     return stored
+
+
+def _has_parts(option: Option, value: Any) -> bool:
+    """Several models or functions under one flag. Each is an input of its own, as NAME.0, NAME.1 and so on."""
+    return isinstance(option.type, Model) and isinstance(value, list)
+
+
+def _store_value(name: str, option: Option, value: Any, root: Path, stored: Stored) -> Any:
+    """Describe what the value refers to, and return what stands for it among the options."""
+    if isinstance(value, Source):
+        stored.inputs[name] = _store_source(name, value, root, stored)
+        return value.name
+    if callable(value):
+        packed = functions.pack(value, option.flag)
+        stored.contents |= {f"inputs/{name}{suffix}": content for suffix, content in packed.files.items()}
+        stored.inputs[name] = {"function": f"inputs/{name}.pickle", "key": packed.key, "version": packed.imports}
+        return getattr(value, "__name__", type(value).__name__)
+    if _names_a_run(option, value):
+        stored.inputs[name] = earlier_runs.describe(RunFolder(_found(value).path), value.partition("/")[2])
+    elif isinstance(option.type, Model) and value and Path(value).is_absolute():
+        folder = Path(value)
+        stored.inputs[name] = {"key": fingerprints.folder_key(folder), "weights": weights_sample(folder)}
+    return value
 
 
 def _store_source(name: str, source: Source, root: Path, stored: Stored) -> dict[str, Any]:
@@ -76,7 +90,13 @@ def _store_source(name: str, source: Source, root: Path, stored: Stored) -> dict
 
 def with_runs_found(declarations: Mapping[str, Option], values: Mapping[str, Any]) -> dict[str, Any]:
     """Each run:NAME becomes a `RunReference`, since an engine cannot look one up."""
-    return {name: _found(value) if _names_a_run(declarations[name], value) else value for name, value in values.items()}
+
+    def found(option: Option, value: Any) -> Any:
+        if _has_parts(option, value):
+            return [found(option, part) for part in value]
+        return _found(value) if _names_a_run(option, value) else value
+
+    return {name: found(declarations[name], value) for name, value in values.items()}
 
 
 def _names_a_run(option: Option, value: Any) -> bool:
@@ -98,16 +118,26 @@ def borrowed_model(folder: RunFolder, name: str) -> Path:
 
 
 def restore(engine: Engine, folder: RunFolder, *, with_functions: bool = True) -> Any:
-    record = folder.record()
-    values = located_options(folder)
-    for name, described in record["inputs"].items():
-        if "files" in described:
-            paths = tuple(fingerprints.locate(stamp, folder.path.parent) for stamp in described["files"])
-            values[name] = Source(values[name], paths=paths)
-        elif "snapshot" in described:
-            values[name] = Source(values[name], frame=snapshots.load(folder.path / described["snapshot"]))
-        elif "function" in described and with_functions:
-            values[name] = functions.unpack(folder.path / described["function"])
-        elif "run" in described:
-            values[name] = str(borrowed_model(folder, name))
-    return engine.options(**values)
+    values, inputs = located_options(folder), folder.record()["inputs"]
+    return engine.options(
+        **{name: _restored(folder, inputs, name, value, with_functions) for name, value in values.items()}
+    )
+
+
+def restore_option(folder: RunFolder, name: str) -> Any:
+    """One option as a worker has it. For a function, this runs code from the run's folder."""
+    return _restored(folder, folder.record()["inputs"], name, located_options(folder).get(name), True)
+
+
+def _restored(folder: RunFolder, inputs: Mapping[str, Any], name: str, value: Any, with_functions: bool) -> Any:
+    described = inputs.get(name, {})
+    if "parts" in described:
+        return [_restored(folder, inputs, f"{name}.{n}", part, with_functions) for n, part in enumerate(value)]
+    if "files" in described:
+        paths = tuple(fingerprints.locate(stamp, folder.path.parent) for stamp in described["files"])
+        return Source(value, paths=paths)
+    if "snapshot" in described:
+        return Source(value, frame=snapshots.load(folder.path / described["snapshot"]))
+    if "function" in described and with_functions:
+        return functions.unpack(folder.path / described["function"])
+    return str(borrowed_model(folder, name)) if "run" in described else value

@@ -1,6 +1,7 @@
 """Sample many replies: split them into batches, and decode each in the quickest way that the model takes."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -8,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
+from nbtrain.models.frozen import widened
 from nbtrain.models.rollout.captured import CapturedDecoder, power_of_two
 from nbtrain.models.rollout.decoding import Decoder
 from nbtrain.models.rollout.fallback import decode_with_generate
@@ -63,10 +65,11 @@ class Rollout:
             rows = batches.pop(0).tolist()
             sampler = Sampler([prompts[row] for row in rows], sampling, seeds and [seeds[row] for row in rows], stop)
             try:
-                if is_own:
-                    self._decoder(len(rows), int(lengths[rows[0]])).decode(sampler, check_cancelled)
-                else:
-                    decode_with_generate(self.model, sampler, check_cancelled)
+                with widened(self.model), _exact_logits(self.model):
+                    if is_own:
+                        self._decoder(len(rows), int(lengths[rows[0]])).decode(sampler, check_cancelled)
+                    else:
+                        decode_with_generate(self.model, sampler, check_cancelled)
             except torch.OutOfMemoryError:
                 if len(rows) == 1:
                     raise
@@ -102,12 +105,27 @@ class Rollout:
     def _trial(self) -> _Trial:
         if self.model not in _trials:
             try:
-                _trials[self.model] = _try_cache(self.model)
+                with _exact_logits(self.model):
+                    _trials[self.model] = _try_cache(self.model)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # Each family refuses in its own way.
                 _trials[self.model] = _Trial(f"it raised {type(error).__name__} under our attention")
         return _trials[self.model]
+
+
+@contextmanager
+def _exact_logits(model: Any) -> Iterator[None]:
+    """GPT-2's logits lie near -100, where bf16 steps by 0.5. Such probabilities would not be those that train."""
+    head, kind = model.get_output_embeddings(), model.device.type
+    if not torch.is_autocast_enabled(kind) or type(head) is not torch.nn.Linear or head.weight.dtype != torch.float32:
+        yield
+        return
+    head.forward = torch.autocast(kind, enabled=False)(lambda hidden: torch.nn.Linear.forward(head, hidden.float()))
+    try:
+        yield
+    finally:
+        del head.forward
 
 
 @torch.no_grad()

@@ -1,20 +1,26 @@
-// A multi-turn chat. It can offer two replies and record which one the user prefers.
+// A multi-turn chat. It can offer two replies to choose between, or set the starting model's reply beside one.
 import { choice, el, fill, tooltip } from "./dom.js";
 import { createControls } from "./controls.js";
 import { tokenSpan } from "./generation.js";
+import { createMarks } from "./marks.js";
+
+// Each offer of two replies gets seeds of its own, so that asking again brings others.
+const SEEDS_PER_OFFER = 100;
 
 export function createChat(setup, requests, _showAttention, model) {
   const controls = createControls({ onMove() {}, onSettle() {} }, { ...setup.controls, without: ["num_return_sequences"] });
-  const variant = choice("Model", () => {});
-  variant.offer(setup.variants ?? []);
-  const two = el("input", { type: "checkbox" });
+  const [variant, variants] = [choice("Model", () => {}), setup.variants ?? []];
+  variant.offer(variants);
+  const two = el("input", { type: "checkbox", onchange: () => (beside.checked = false) });
+  const beside = el("input", { type: "checkbox", onchange: () => (two.checked = false) });
   const message = el("textarea", { rows: 2, "aria-label": "Message", placeholder: "Enter sends, and Shift+Enter starts a new line", onkeydown: keys });
-  const [log, count] = [el("div.log", { role: "log" }), el("span.hint")];
+  const [log, marks] = [el("div.log", { role: "log" }), createMarks(model)];
   const [send, cancel] = [el("button.action", { onclick: say }, "Send"), el("button", { onclick: abandon }, "Cancel")];
-  const toolbar = el("div.row", {}, send, cancel, el("button", { onclick: clear }, "Clear"), el("label.field", {}, two, "Two replies"), variant.element, requests.status);
-  const element = el("div.generation", {}, el("div.split", {}, el("div.grow", {}, log, message, toolbar, count), controls.element));
+  const modes = [el("label.field", {}, two, "Two replies"), variants.includes("base") && el("label.field", {}, beside, "Beside base")];
+  const toolbar = el("div.row", {}, send, cancel, el("button", { onclick: clear }, "Clear"), modes, variant.element, requests.status);
+  const element = el("div.generation", {}, el("div.split", {}, el("div.grow", {}, log, message, toolbar, marks.element), controls.element));
   const tip = tooltip(element);
-  let turns = [], pending = null;
+  let turns = [], pending = null, offers = 0;
 
   function keys(event) {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -47,46 +53,14 @@ export function createChat(setup, requests, _showAttention, model) {
     fill(log);
   }
 
-  function prefer(asked, chosen, rejected) {
-    const preferences = [...model.get("_preferences"), { turns: asked, chosen, rejected }];
-    model.set("_preferences", preferences);
-    model.save_changes();
-    fill(count, `${preferences.length} recorded in this panel's `, el("code", {}, ".preferences"));
-  }
+  /** Stream one model's replies into `bubbles`, and pass them to `onReplies` once they are whole. */
+  function ask(content, bubbles, onReplies) {
+    let tokens = bubbles.map(() => []), whole;
 
-  function say() {
-    const text = message.value.trim();
-    if (!text || pending) return;
-    const asked = [...turns, text];
-    const settings = controls.settings();
-    if (two.checked) Object.assign(settings, { num_return_sequences: 2, do_sample: !settings.num_beams });
-    const bubbles = Array.from({ length: two.checked ? 2 : 1 }, () => el("div.bubble"));
-    const nodes = [el("div.bubble.mine", {}, text), el("div.replies", {}, bubbles)];
-    const tokens = bubbles.map(() => []);
-    log.append(...nodes);
-    message.value = "";
-    settle({ text, nodes });
-
-    function keep(replies, index) {
-      turns = [...asked, replies[index]];
-      nodes[1].querySelectorAll("button").forEach((button) => button.remove());
-      fill(nodes[1], bubbles[index]);
-      settle(null);
-    }
-
-    function finish(replies) {
-      replies.forEach((reply, index) => {
-        let said = "";
-        const within = tokens[index].filter((token) => reply.startsWith((said += token.text).trim()));
-        fill(bubbles[index], reply ? within.map((token) => tokenSpan(token, tip)) : el("span.hint", {}, "(an empty reply)"));
-      });
-      if (replies.length < 2 || replies[0] === replies[1]) return keep(replies, 0);
-      const button = (index) => el("button", { onclick: () => { prefer(asked, replies[index], replies[1 - index]); keep(replies, index); } }, "Prefer this");
-      bubbles.forEach((bubble, index) => bubble.append(button(index)));
-    }
-
-    function onUpdate({ draft, sequence, token, replies }) {
-      if (replies) finish(replies);
+    function onUpdate(update) {
+      const { draft, sequence, token, again, replies } = update;
+      if (replies) whole = update;
+      else if (again) tokens = bubbles.map(() => []);
       else if (draft !== undefined) fill(bubbles[0], draft);
       else if (token) {
         if (!tokens[sequence].length) fill(bubbles[sequence]);
@@ -97,8 +71,78 @@ export function createChat(setup, requests, _showAttention, model) {
       log.scrollTop = log.scrollHeight;
     }
 
-    const chosen = setup.variants?.length > 1 ? setup.variants[variant.index] : null;
-    requests.play({ texts: asked, decoding: settings, variant: chosen }, { onUpdate, onEnd: ({ error }) => error && withdraw() });
+    function onEnd({ error }) {
+      if (error || !whole) return withdraw();
+      whole.replies.forEach((reply, index) => {
+        let said = "";
+        const within = tokens[index].filter((token) => reply.startsWith((said += token.text).trim()));
+        fill(bubbles[index], reply ? within.map((token) => tokenSpan(token, tip)) : el("span.hint", {}, "(an empty reply)"));
+      });
+      onReplies(whole);
+    }
+
+    requests.play(content, { onUpdate, onEnd });
+  }
+
+  function keep(asked, reply) {
+    turns = [...asked, reply];
+    settle(null);
+  }
+
+  /** Wait for a verdict on two replies. Undoing it brings the chat back here. */
+  function offer(exchange, asked, replies, bubbles) {
+    const [, row, below] = exchange.nodes, before = [...log.children];
+    const button = (label, verdict) => el("button", { onclick: () => decide(verdict) }, label);
+    const preferring = [button("Prefer this", "first"), button("Prefer this", "second")];
+
+    function open() {
+      if (message.value === exchange.text) message.value = "";
+      turns = asked.slice(0, -1);
+      bubbles.forEach((bubble, index) => bubble.append(preferring[index]));
+      fill(row, bubbles);
+      fill(below, button("Tie", "tie"), button("Both bad", "both bad"));
+      fill(log, before);
+      settle(exchange);
+    }
+
+    function decide(verdict) {
+      marks.add({ turns: asked, replies, verdict }, () => { if (pending) abandon(); open(); });
+      if (verdict === "both bad") return withdraw();
+      const index = verdict === "second" ? 1 : 0;
+      preferring.forEach((one) => one.remove());
+      fill(row, bubbles[index]);
+      fill(below);
+      keep(asked, replies[index]);
+    }
+
+    open();
+  }
+
+  function say() {
+    const text = message.value.trim();
+    if (!text || pending) return;
+    const [asked, decoding] = [[...turns, text], controls.settings()];
+    const content = { texts: asked, decoding, variant: variants.length > 1 ? variants[variant.index] : null };
+    const bubbles = Array.from({ length: two.checked || beside.checked ? 2 : 1 }, () => el("div.bubble"));
+    const [row, below] = [el("div.replies", {}, bubbles), el("div.row.verdicts")];
+    const exchange = { text, nodes: [el("div.bubble.mine", {}, text), row, below] };
+    log.append(...exchange.nodes);
+    message.value = "";
+    settle(exchange);
+
+    if (beside.checked) {
+      ["base", content.variant].forEach((name, index) => (bubbles[index].dataset.model = name));
+      ask(content, [bubbles[1]], ({ replies }) => ask({ ...content, variant: "base" }, [bubbles[0]], () => keep(asked, replies[0])));
+    } else if (two.checked) {
+      const seed = decoding.num_beams ? undefined : (decoding.seed ?? 0) + SEEDS_PER_OFFER * offers++;
+      Object.assign(decoding, { num_return_sequences: 2, do_sample: !decoding.num_beams, seed });
+      ask(content, bubbles, ({ replies, alike }) => {
+        if (!alike) return offer(exchange, asked, replies, bubbles);
+        fill(row, bubbles[0]);
+        fill(below, el("span.hint", {}, `All ${alike} replies were the same, so there is nothing to choose. Sample with a higher temperature or top-p.`));
+        keep(asked, replies[0]);
+      });
+    } else ask(content, bubbles, ({ replies }) => keep(asked, replies[0]));
   }
 
   settle(null);

@@ -13,8 +13,9 @@ from nbtrain.data import samples
 from nbtrain.data.sources import to_source
 from nbtrain.engines.rlhf.data.dialogue import Encoded
 from nbtrain.engines.rlhf.model.pair_layout import lay_out_pairs, longest_joined, sum_by_reply
-from nbtrain.engines.rlhf.model.policy import Policy, lay_out
+from nbtrain.engines.rlhf.model.policy import Policy
 from nbtrain.engines.rlhf.model.scoring import end_scores, pack
+from nbtrain.engines.rlhf.model.tree_layout import lay_out
 from nbtrain.engines.rlhf.setup import load_actor, load_scorer
 from nbtrain.engines.rlhf.train import ppo_math
 from nbtrain.engines.rlhf.train.ppo import PpoObjective
@@ -142,7 +143,7 @@ def test_before_any_update_the_ratio_is_one_and_kl_is_zero(name, lora, request, 
     ratios, usual = [], PpoObjective.summed_loss
 
     def watched(job, model, batch):
-        ratios.append(float((model(batch)["log_p"] - batch["old"]["log_p"]).detach().abs().max()))
+        ratios.append(float((model(batch)["log_p"] - batch["old_log_p"]).detach().abs().max()))
         return usual(job, model, batch)
 
     monkeypatch.setattr(PpoObjective, "summed_loss", watched)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
+from typing import Any
 
 from nbtrain.core.text import shortened
 from nbtrain.data.findings import EXAMPLES, Example, Findings
@@ -12,7 +13,7 @@ from nbtrain.engines.examples import with_tokenizer
 from nbtrain.engines.rlhf.data import splits
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import DEFAULT_MARKERS, transcript
-from nbtrain.engines.rlhf.options import RlhfOptions
+from nbtrain.engines.rlhf.options import ONLINE, RlhfOptions
 
 _TRIED_RECORDS, _PLAIN_CHARACTERS = 100, 2000
 
@@ -23,14 +24,19 @@ def shown_replies(record: Record, stages: list[str]) -> list[tuple[str, str, boo
     if record.pairs and {"rm", "dpo"} & set(stages):
         better, worse = record.pairs[0]
         return [("Chosen:\n", better, is_imitated), ("\nRejected:\n", worse, False)]
-    return [("", record.reply or "", True)] if is_imitated else [] if "ppo" in stages else None
+    if record.rated and "kto" in stages:
+        return [
+            ("\n" * number + ("Good:\n" if is_good else "Bad:\n"), reply, is_imitated and is_good)
+            for number, (reply, is_good) in enumerate(record.rated)
+        ]
+    return [("", record.reply or "", True)] if is_imitated else [] if set(ONLINE) & set(stages) else None
 
 
 def pending_examples(options: RlhfOptions, records: list[Record]) -> Callable[[], Findings]:
     assert options.model and options.stages
     stages = options.stages
     first = list(islice((record for record in records if shown_replies(record, stages) is not None), _TRIED_RECORDS))
-    first = [dataclasses.replace(record, index=None, columns={}) for record in first]
+    first = [dataclasses.replace(record, index=None, columns={}, row={}, read={}) for record in first]
     plain: list[Example] = [
         [
             (shortened(transcript(record.prompt), _PLAIN_CHARACTERS), False),
@@ -47,7 +53,7 @@ def pending_examples(options: RlhfOptions, records: list[Record]) -> Callable[[]
     ]
     # The helper needs no data but these records.
     sources = {name: Source(value.name) for name, value in vars(options).items() if isinstance(value, Source)}
-    reward = options.reward and "reward"
-    arguments = (dataclasses.replace(options, **sources, reward=reward), splits.has_only_bare_prompts(options), first)  # type: ignore[arg-type]
+    changes: dict[str, Any] = {**sources, "reward": options.reward and "reward", "reward_weights": None}
+    arguments = (dataclasses.replace(options, **changes), splits.has_only_bare_prompts(options), first)
     function = "nbtrain.engines.rlhf.data.encoding:load_and_show"
     return partial(with_tokenizer, function, options.tokenizer or options.model, arguments, plain)

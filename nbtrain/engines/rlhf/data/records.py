@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError
 from nbtrain.data.tables import Table
 from nbtrain.data.tables.marks import marked_rows, without
 from nbtrain.data.values import is_list, parse_list
-from nbtrain.engines.rlhf.data.shapes import SCORED_COLUMNS, Shape, is_bad
+from nbtrain.engines.rlhf.data.shapes import SCORED_COLUMNS, Shape, is_bad, is_good
 from nbtrain.engines.rlhf.data.turns import (
     Markers,
     Turn,
@@ -42,6 +43,14 @@ class Record:
     """The prompt was plain text, with no markers or roles."""
     columns: dict[str, Any] = field(default_factory=dict)
     """Values of the columns that shape the split."""
+    rated: list[tuple[str, bool]] = field(default_factory=list)
+    """What KTO learns: replies, each with whether it is good."""
+    is_chat: bool = False
+    """The prompt was a list of messages."""
+    row: dict[str, Any] = field(default_factory=dict)
+    """Every column, where there is a reward."""
+    read: dict[str, Any] = field(default_factory=dict)
+    """The columns that rewards name, as the file has them."""
 
     @property
     def question(self) -> str:
@@ -49,23 +58,38 @@ class Record:
 
 
 def read_records(
-    table: Table, shape: Shape, markers: Markers | None, keep: Sequence[str] = ()
+    table: Table, shape: Shape, markers: Markers | None, keep: Sequence[str] = (), read: Sequence[str] | None = None
 ) -> tuple[list[Record], dict[str, pd.Index]]:
-    """The usable records, and the index of the others by reason. The table learns which nested fields went unread."""
+    """The usable records, and the index of the others by reason. The table learns which nested fields went unread.
+
+    `read` are the columns that rewards name, or None if there is no reward.
+    """
     frame = table.as_written(name for name in shape.columns if name != shape.label)
     usable, marked = without(frame, marked_rows(frame, [shape.prompt, shape.chosen, shape.rejected]))
     records, reader = [], TurnReader(markers)
     dropped: defaultdict[str, list[Any]] = defaultdict(list)
     frame = frame[usable][list(dict.fromkeys([*shape.columns, *keep]))]
-    for index, row in zip(frame.index, frame.to_dict("records"), strict=True):
+    whole = _plain(table.frame[usable].to_dict("records")) if read is not None else []
+    written = _plain(table.as_written(read)[usable][list(read)].to_dict("records")) if read else []
+    for number, (index, row) in enumerate(zip(frame.index, frame.to_dict("records"), strict=True)):
         try:
-            records.append(_record(index, row, shape, reader))
-            records[-1].columns = {name: row[name] for name in keep}
+            records.append(record := _record(index, row, shape, reader))
+            record.columns = {name: row[name] for name in keep}
+            record.row, record.read = (rows[number] if rows else {} for rows in (whole, written))
         except Unusable as reason:
             dropped[str(reason)].append(index)
     table.declared.skipped |= reader.unused
     table.declared.notes += reader.notes
     return records, marked | {reason: pd.Index(index) for reason, index in dropped.items()}
+
+
+def _plain(value: Any) -> Any:
+    """As JSON would have it, whatever the file's format: lists for arrays, and None for a gap."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if is_list(value):
+        return [_plain(item) for item in (value.tolist() if isinstance(value, np.ndarray) else value)]
+    return None if pd.isna(value) is True else value
 
 
 def as_prompt(value: Any, markers: Markers | None) -> list[Turn]:
@@ -124,7 +148,15 @@ def _record(index: Any, row: Mapping[Any, Any], shape: Shape, reader: TurnReader
         raise Unusable("whose replies are identical")
     pairs = [pair for pair in pairs if not scores or scores[pair[0]] > scores[pair[1]]]
     is_learned = bool(replies) and not (shape.label and is_bad(row[shape.label]))
-    return Record(index, prompt, replies[0] if is_learned else None, pairs, is_bare)
+    rated = [(pairs[0][0], True), (pairs[-1][1], False)] if pairs else []
+    if len(replies) == 1 and shape.label and (is_good(row[shape.label]) or not is_learned):
+        rated = [(replies[0], is_learned)]
+    is_chat = shape.prompt is not None and not is_bare and _holds_messages(row[shape.prompt])
+    return Record(index, prompt, replies[0] if is_learned else None, pairs, is_bare, rated=rated, is_chat=is_chat)
+
+
+def _holds_messages(cell: Any) -> bool:
+    return isinstance(cell, Mapping) or are_messages(parse_list(cell.strip()) if isinstance(cell, str) else cell)
 
 
 def _replies(

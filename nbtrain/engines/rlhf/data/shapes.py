@@ -181,6 +181,17 @@ def is_bad(value: Any) -> bool:
     return label_key(value) in _BAD
 
 
+def is_good(value: Any) -> bool:
+    return label_key(value) in _GOOD
+
+
+def without_targets(shape: Shape, read: Sequence[str]) -> Shape:
+    """A column that a reward reads is neither a reply to imitate nor a verdict on one."""
+    is_reply = shape.chosen in read and shape.prompt and not shape.rejected
+    shape = replace(shape, chosen=None, scores=None) if is_reply else shape
+    return replace(shape, label=None) if shape.label in read else shape
+
+
 def possible_labels(table: Table, shape: Shape) -> list[str]:
     """Unread columns that could say which replies are bad."""
     return [

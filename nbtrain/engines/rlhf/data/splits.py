@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbtrain.core.errors import InputError, counted
+from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.core.files import write_bytes
 from nbtrain.data import legacy
 from nbtrain.data.findings import Findings, count_rows
@@ -23,9 +23,10 @@ from nbtrain.data.tables.columns import find_column, match_column, quoted
 from nbtrain.data.tables.fields import unused_fields
 from nbtrain.data.tables.marks import VERDICT, has_verdicts, unheeded_marks
 from nbtrain.engines.rlhf.data.records import Record, read_records
-from nbtrain.engines.rlhf.data.shapes import Shape, possible_labels, recognise
+from nbtrain.engines.rlhf.data.shapes import Shape, possible_labels, recognise, without_targets
 from nbtrain.engines.rlhf.data.turns import Markers, Reply, tools_of
-from nbtrain.engines.rlhf.options import RlhfOptions, stage_of_option
+from nbtrain.engines.rlhf.options import ONLINE, RlhfOptions, stages_of_option
+from nbtrain.engines.rlhf.reward_specs import Spec, arguments_of, columns_read, wanted_columns
 
 Filter = Callable[[list[Record]], tuple[list[Record], dict[str, pd.Index]]]
 """Keeps the records that fit a model, and gives the others' index by reason."""
@@ -36,7 +37,9 @@ _NEEDS = {
     "sft": "replies to learn from",
     "rm": "pairs of a better and a worse reply",
     "dpo": "pairs of a better and a worse reply",
+    "kto": "replies marked as good or bad by a --label column, or pairs",
     "ppo": "prompts",
+    "grpo": "prompts",
 }
 
 
@@ -55,14 +58,27 @@ def read(
     source: Source, options: RlhfOptions, findings: Findings, fits: Filter | None = None, *, thorough: bool = True
 ) -> list[Record]:
     named = [options.prompt, options.chosen, options.rejected, options.label]
-    table = read_head(source, options.read_hints, known_columns=filter(None, named), thorough=thorough)
+    # Another stage's own data need not have what the rewards read.
+    is_rewarded = all(source is not getattr(options, f"{stage}_data") for stage in ("sft", "rm"))
+    rewards = options.rewards if is_rewarded else []
+    known = [*filter(None, named), *wanted_columns(rewards)]
+    table = read_head(source, options.read_hints, known_columns=known, thorough=thorough)
     is_main = source is options.data
     if not is_main:  # Other data may have its own shape, as the saved splits do.
         named = [name and match_column(table.frame, name) for name in named]
     keep = [find_column(table, options.split_column, "the split")] if options.split_column and is_main else []
     shape = recognise(table, Shape(*named))  # type: ignore[arg-type]
-    records, dropped = read_records(table, shape, markers_of(options), keep)
-    _describe(table, shape, keep, records, findings)
+    try:
+        rewarded = read_by(rewards, table)
+    except InputError:
+        if not (is_main and (options.ppo_data or options.grpo_data)):
+            raise
+        rewards, rewarded = [], []
+    shape = shape if "sft" in (options.stages or ()) else without_targets(shape, rewarded)
+    records, dropped = read_records(table, shape, markers_of(options), keep, rewarded if rewards else None)
+    takes_all = any(callable(spec) and arguments_of(spec).takes_any for spec in rewards)
+    _describe(table, shape, [*keep, *(table.frame.columns if takes_all else rewarded)], records, findings)
+    findings.notes += [f"The reward reads {listing(rewarded)} of {table.name}."] if rewarded else []
     records, unfit = fits(records) if fits else (records, {})
     count_rows(findings, source.name, len(table.frame), dropped | unfit)
     if not records:
@@ -71,6 +87,11 @@ def read(
         )
         raise InputError(f"{source.name}, read as {shape.described()}, has no usable row: {reasons or 'it is empty'}.")
     return records
+
+
+def read_by(rewards: list[Spec], table: Table) -> list[str]:
+    columns = [str(name) for name in table.frame.columns]
+    return list(dict.fromkeys(name for spec in rewards for name in columns_read(spec, columns, table.name)))
 
 
 def _describe(table: Table, shape: Shape, keep: list[str], records: list[Record], findings: Findings) -> None:
@@ -89,14 +110,16 @@ def _describe(table: Table, shape: Shape, keep: list[str], records: list[Record]
 
 
 def has_only_bare_prompts(options: RlhfOptions) -> bool:
-    """PPO alone, on plain texts, which a model with no chat template continues as they are."""
-    return options.stages == ["ppo"] and all(
-        record.is_bare for record in read(options.ppo_data or options.data, options, Findings(), thorough=False)
+    """PPO or GRPO alone, on plain texts, which a model with no chat template continues as they are."""
+    source = options.ppo_data or options.grpo_data or options.data
+    return options.stages in (["ppo"], ["grpo"]) and all(
+        record.is_bare for record in read(source, options, Findings(), thorough=False)
     )
 
 
 def usable(records: list[Record], stage: str) -> list[Record]:
-    return [record for record in records if stage == "ppo" or (record.reply if stage == "sft" else record.pairs)]
+    needed = {"sft": "reply", "kto": "rated"}.get(stage, "prompt" if stage in ONLINE else "pairs")
+    return [record for record in records if getattr(record, needed)]
 
 
 def split(
@@ -124,6 +147,8 @@ def split(
                 read(source, options, findings, fits, thorough=thorough), held, source.name, findings
             )
         train[stage] = usable(train[stage], stage)
+        if stage in ONLINE and source and any(record.read for record in train[stage]):
+            held_for[stage] = [record for record in held_for[stage] if record.read]
         if source and train[stage] and not held_for[stage]:
             own = dataclasses.replace(options, data=source, eval=None, group=None, split_by=None)
             train[stage], held_for[stage] = _divide(train[stage], own)
@@ -147,13 +172,15 @@ def split(
         findings.notes.append(
             f"Left out of SFT: {counted(unlearned, 'conversation')} labelled as bad or without a reply."
         )
+    if "kto" in options.stages and (unrated := sum(not record.rated for record in records)):
+        findings.notes.append(f"Left out of KTO: {counted(unrated, 'row')} marked neither as good nor as bad.")
     rated = {(_openings(record)[-1], *pair) for record in records for pair in record.pairs}
     if conflicts := sorted({prompt[:60] for prompt, better, worse in rated if (prompt, worse, better) in rated}):
         findings.notes.append(
             f"Training has conflicting preferences for {counted(len(conflicts), 'prompt')}, such as {conflicts[0]!r}."
         )
     sizes = {stage: [size(part, stage) for part in (train[stage], held_for[stage])] for stage in options.stages}
-    units = {"sft": "dialogues", "ppo": "prompts"}
+    units = {"sft": "dialogues", "ppo": "prompts", "grpo": "prompts", "kto": "replies"}
     findings.tables["Stages"] = pd.DataFrame(
         [[f"{stage} ({units.get(stage, 'pairs')})", *counts] for stage, counts in sizes.items()],
         columns=["stage", "train", "eval"],
@@ -163,6 +190,8 @@ def split(
 
 
 def size(records: list[Record], stage: str) -> int:
+    if stage == "kto":
+        return sum(len(record.rated) for record in records)
     return sum(len(record.pairs) for record in records) if stage in ("rm", "dpo") else len(records)
 
 
@@ -224,7 +253,7 @@ def of_stage(options: RlhfOptions, stage: str, folder: Path, findings: Findings,
     """`folder` is the stage's own, where its split was saved if it has begun before."""
     # Data for other stages is theirs to read, so that changing it leaves this stage's result alone.
     others: dict[str, Any] = {
-        name: None for name in vars(options) if name.endswith("_data") and stage_of_option(name) != stage
+        name: None for name in vars(options) if name.endswith("_data") and stage not in stages_of_option(name)
     }
     options = dataclasses.replace(options, **others)
     is_legacy = legacy.is_on() and all((folder / name).exists() for name in FILES)
@@ -240,7 +269,8 @@ def of_stage(options: RlhfOptions, stage: str, folder: Path, findings: Findings,
 
 def write(records: list[Record], stage: str, path: Path) -> None:
     """As JSON Lines that --sft-data and its kin read back."""
-    write_bytes(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in _as_rows(records, stage)).encode())
+    lines = (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in _as_rows(records, stage))
+    write_bytes(path, "".join(lines).encode())
 
 
 def _as_rows(records: list[Record], stage: str) -> list[dict[str, object]]:
@@ -250,12 +280,17 @@ def _as_rows(records: list[Record], stage: str) -> list[dict[str, object]]:
     rows: list[dict[str, object]] = []
     for record in records:
         turns = [{key: value for key, value in turn.items() if key != "tools"} for turn in record.prompt]
-        prompt: dict[str, object] = {"prompt": record.question if len(turns) == 1 else turns}
+        is_text = len(turns) == 1 and not (record.is_chat and stage == "grpo")
+        prompt: dict[str, object] = {"prompt": record.question if is_text else turns}
         prompt |= {"tools": tools} if (tools := tools_of(record.prompt)) else {}
         if stage in ("rm", "dpo"):
             rows += [{**prompt, "chosen": saved(better), "rejected": saved(worse)} for better, worse in record.pairs]
+        elif stage == "kto":
+            rows += [{**prompt, "chosen": saved(reply), "label": is_good} for reply, is_good in record.rated]
+        elif stage == "sft":
+            rows.append({**prompt, "chosen": saved(record.reply)})
         else:
-            rows.append({**prompt, "chosen": saved(record.reply)} if stage == "sft" else prompt)
+            rows.append(prompt | {name: record.row[name] for name in record.read if name not in prompt})
     return rows
 
 

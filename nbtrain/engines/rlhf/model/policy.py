@@ -1,52 +1,16 @@
-"""The actor with its reference and critic: sampling replies, and scoring their tokens."""
+"""The actor with its reference and any critic, which score the tokens of replies."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from nbtrain.engines.rlhf.data.dialogue import Dialogue
-from nbtrain.engines.rlhf.model.scoring import batch_of, token_values
-from nbtrain.models.generation import Generator
+from nbtrain.engines.rlhf.model.scoring import token_values
+from nbtrain.engines.rlhf.model.tree_layout import at_actions
 from nbtrain.models.loading import without_wrapper
-from nbtrain.training.layout import AS_THEY_COME, Batch, model_inputs
+from nbtrain.training.layout import Batch, model_inputs
 from nbtrain.training.losses import TokenScorer
-from nbtrain.training.tokens import padded
-
-# Replies must come from exactly the distribution that is scored, whatever the model's own defaults are.
-_PURE_SAMPLING = {
-    "do_sample": True,
-    "top_k": 0,
-    "top_p": 1.0,
-    "min_p": None,
-    "typical_p": 1.0,
-    "repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-    "num_beams": 1,
-    "min_length": 0,
-}
-
-
-def lay_out(prompts: Sequence[list[int]], replies: Sequence[list[int]], pad: int) -> Batch:
-    """Prompts padded on the left and replies on the right. Masks come from lengths, never from the pad id."""
-    ids, mask = (
-        torch.cat(
-            [torch.from_numpy(padded(list(asked), fill, left=True)), torch.from_numpy(padded(list(said), fill))], dim=1
-        )
-        for asked, said, fill in (
-            (prompts, replies, pad),
-            ([[1] * len(row) for row in prompts], [[1] * len(row) for row in replies], 0),
-        )
-    )
-    width = max(map(len, prompts))
-    in_reply = mask * (torch.arange(mask.shape[1]) >= width)
-    return AS_THEY_COME.with_places(batch_of(ids, mask, in_reply)) | {"mask": mask[:, width:].float()}
-
-
-def at_actions(values: torch.Tensor, batch: Batch) -> torch.Tensor:
-    """The positions that choose the reply's tokens."""
-    return values[:, -batch["mask"].shape[1] - 1 : -1]
 
 
 class Policy(torch.nn.Module):
@@ -64,8 +28,9 @@ class Policy(torch.nn.Module):
         )
 
     def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
-        log_p, entropy = self.log_probabilities(batch)
-        outputs = {"log_p": log_p, "entropy": entropy, "values": at_actions(token_values(self.critic, batch), batch)}
+        outputs = {"log_p": self.log_probabilities(batch)}
+        if self.critic is not None:
+            outputs["values"] = self.values(batch)
         if "text" in batch:
             inputs = {"input_ids": batch["text"], "attention_mask": batch["text_mask"]}
             outputs["text_loss"] = (
@@ -74,31 +39,23 @@ class Policy(torch.nn.Module):
             )
         return outputs
 
-    def log_probabilities(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        log_p, entropy, _ = self._scorer.log_probabilities(
-            self.actor, model_inputs(batch), batch["labels"], self.temperature, batch["places"]
-        )
-        return at_actions(log_p, batch), at_actions(entropy, batch)
+    def values(self, batch: Batch) -> torch.Tensor:
+        return at_actions(token_values(self.critic, batch), batch)
+
+    def log_probabilities(self, batch: Batch) -> torch.Tensor:
+        return self._log_probabilities(self.actor, self._scorer, batch)
 
     def reference_log_probabilities(self, batch: Batch) -> torch.Tensor:
         if self._reference is None:
             with self.actor.disable_adapter():
-                return self.log_probabilities(batch)[0]
-        model, scorer = self._reference
-        return at_actions(
-            scorer.log_probabilities(model, model_inputs(batch), batch["labels"], self.temperature, batch["places"])[0],
-            batch,
-        )
+                return self.log_probabilities(batch)
+        return self._log_probabilities(*self._reference, batch)
 
-    def sample(
-        self, prompts: Sequence[list[int]], dialogue: Dialogue, most_tokens: int
-    ) -> tuple[list[list[int]], list[str]]:
-        """The replies as tokens and as text. An empty reply is its end-of-turn token alone, still an action."""
-        generator = Generator(self.actor, dialogue.tokenizer)
-        settings = {"temperature": self.temperature, "max_new_tokens": most_tokens, "eos_token_id": dialogue.end_ids}
-        replies = generator.new_tokens(prompts, _PURE_SAMPLING | settings)
-        texts = [generator.text_after(prompt, reply) for prompt, reply in zip(prompts, replies, strict=True)]
-        return replies, texts if dialogue.plain else [text.strip() for text in texts]
+    def _log_probabilities(self, model: Any, scorer: TokenScorer, batch: Batch) -> torch.Tensor:
+        scores = scorer.log_probabilities(
+            model, model_inputs(batch), batch["labels"], self.temperature, batch["places"]
+        )
+        return at_actions(scores[0], batch)
 
 
 class MovingAverage:

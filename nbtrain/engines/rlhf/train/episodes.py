@@ -1,111 +1,122 @@
-"""Judge an actor by sampling a reply to each held-out prompt, and watch for the ways in which PPO goes wrong."""
+"""Reply to prompts and reward the replies: the same in training, in evaluation and on a user's data."""
 
-from collections import Counter
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
+from nbtrain.core.errors import InputError
+from nbtrain.engines.rlhf.data.dialogue import Dialogue
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import transcript
-from nbtrain.engines.rlhf.model.policy import Policy, lay_out
-from nbtrain.engines.rlhf.setup import Setup
-from nbtrain.engines.rlhf.views import Scorer
-from nbtrain.training.batching import batches_by_tokens
-from nbtrain.training.objective import on_device
+from nbtrain.engines.rlhf.options import USUAL
+from nbtrain.engines.rlhf.rewards.replies import Replies
+from nbtrain.engines.rlhf.rewards.weighted import WeightedRewards
+from nbtrain.models.generation import Generator
+from nbtrain.models.rollout.rollout import Rollout
+from nbtrain.models.rollout.sampling import Sampled, Sampling, Seed
 from nbtrain.training.progress import Evaluation
-from nbtrain.training.ranks import map_rows, seed_step
-from nbtrain.training.reporter import Reporter
 
-_BATCH_TOKENS = 8192
-_RUNAWAY_NATS_PER_TOKEN, _RUNAWAY_NATS = 1.0, 15.0
-
-
-def prompt_ids(setup: Setup, records: Sequence[Record]) -> list[list[int]]:
-    room = min(setup.prompt_most, setup.limit - setup.options.max_new_tokens)
-    return [setup.dialogue.prompt_ids(record.prompt)[-room:] for record in records]
+_GRPO_NEW_TOKENS = 256
+TRAINING, EVALUATION, SHOWING = range(3)
+"""The first number of a seed after the run's own."""
 
 
-def eos_penalty(setup: Setup) -> float:
-    given = setup.options.missing_eos_penalty
-    return given if given is not None else 0.0 if setup.dialogue.plain else 1.0
+@dataclass
+class Episode:
+    record: Record
+    prompt: list[int]
+    reply: Sampled
+    text: str
+    scores: dict[str, float]
+    """`reward`, and each of several rewards under its curve's name. NaN stands for None."""
+    extras: dict[str, Any]
+    per_token: dict[str, np.ndarray] = field(default_factory=dict)
+    """What the loss needs besides the tokens."""
+
+    @property
+    def reward(self) -> float:
+        return self.scores["reward"]
 
 
-@torch.no_grad()
-def play(setup: Setup, policy: Policy, reward: Scorer, records: Sequence[Record]) -> Evaluation:
-    """The seeds are the same at every evaluation, so that scores differ by the model and not by luck."""
-    prompts, options = prompt_ids(setup, records), setup.options
-
-    def work(rows: np.ndarray) -> list[Any]:
-        seed_step(setup.device, options.seed, int(rows[0]))
-        asked = [prompts[row] for row in rows]
-        replies, texts = policy.sample(asked, setup.dialogue, options.max_new_tokens)
-        batch = on_device(lay_out(asked, replies, setup.dialogue.tokenizer.pad_token_id), setup.device)
-        drift = (policy.log_probabilities(batch)[0] - policy.reference_log_probabilities(batch)).sum(1).tolist()
-        scores = reward([records[row].prompt for row in rows], texts)
-        return list(
-            zip(
-                texts,
-                scores,
-                drift,
-                map(len, replies),
-                (reply[-1] in setup.dialogue.end_ids for reply in replies),
-                strict=True,
-            )
+class Player:
+    def __init__(
+        self, model: Any, dialogue: Dialogue, rewards: WeightedRewards, options: Mapping[str, Any], limit: int
+    ) -> None:
+        """`options` are the run's, and `limit` is the most tokens that the model takes."""
+        self.dialogue, self.rewards, self.seed = dialogue, rewards, options["seed"]
+        self._is_grpo = options["stages"][-1] == "grpo"
+        new = options["max_new_tokens"] or (
+            min(_GRPO_NEW_TOKENS, limit // 2) if self._is_grpo else int(USUAL["max_new_tokens"])
         )
+        if new >= limit - 1:
+            raise InputError(f"--max-new-tokens {new} leaves no room for a prompt: the model takes {limit:,} tokens.")
+        most = min(options["max_length"], limit)
+        self._room = min(options["prompt_max_length"] or most * 3 // 4, most - 2, limit - new)
+        self.sampling = Sampling(new, dialogue.end_ids, temperature=options["temperature"])
+        self.rollout = Rollout(model)
+        self.check_cancelled: Callable[[], None] = lambda: None
+        self.step = self.total_steps = 0
+        self.logged: dict[str, list[float]] = {}
+        """What reward functions passed to `log_metric` in the last call."""
+        self._generator = Generator(model, dialogue.tokenizer, stop_text=dialogue.stop_text if self._is_grpo else None)
 
-    lengths = np.array([len(prompt) + options.max_new_tokens for prompt in prompts])
-    results = map_rows(batches_by_tokens(lengths, _BATCH_TOKENS, most_rows=64), work, setup.context)
-    frame = pd.DataFrame(
-        results, columns=["prediction", "score", "kl", "length", "ended"], index=[record.index for record in records]
-    )
+    def prompt_ids(self, records: Sequence[Record]) -> list[list[int]]:
+        return [self.dialogue.prompt_ids(record.prompt)[-self._room :] for record in records]
+
+    def play(
+        self, records: Sequence[Record], prompts: Sequence[list[int]], seeds: Sequence[Seed], *, greedy: bool = False
+    ) -> list[Episode]:
+        sampling = dataclasses.replace(self.sampling, do_sample=not greedy)
+        seeds = [(self.seed, *seed) for seed in seeds]
+        replies = self.rollout.sample(prompts, sampling, seeds, self._generator.holds_stop_text, self.check_cancelled)
+        return self.rewarded(records, prompts, replies)
+
+    def evaluate(self, records: Sequence[Record], numbers: Sequence[int]) -> list[Episode]:
+        """GRPO is judged by its likeliest reply. PPO's is sampled, with the same seeds every time, to estimate KL."""
+        seeds = [(EVALUATION, number) for number in numbers]
+        return self.play(records, self.prompt_ids(records), seeds, greedy=self._is_grpo)
+
+    def evaluation(self, records: Sequence[Record]) -> Evaluation:
+        """On one process."""
+        return evaluation_of(records, list(map(summary, self.evaluate(records, range(len(records))))))
+
+    def rewarded(
+        self, records: Sequence[Record], prompts: Sequence[list[int]], replies: Sequence[Sampled]
+    ) -> list[Episode]:
+        texts = [self._text(prompt, reply.tokens) for prompt, reply in zip(prompts, replies, strict=True)]
+        given = Replies(records, texts, [reply.tokens for reply in replies], self.step, self.total_steps)
+        scores, self.logged = self.rewards(given).to_dict("records"), given.metrics
+        extras = [
+            {name: values[number] for name, values in given.extras.items() if len(values) == len(texts)}
+            for number in range(len(texts))
+        ]
+        return [Episode(*parts) for parts in zip(records, prompts, replies, texts, scores, extras, strict=True)]
+
+    def _text(self, prompt: list[int], tokens: list[int]) -> str:
+        text = self._generator.text_after(prompt, tokens)
+        return self.dialogue.cut(text) if self._is_grpo else text if self.dialogue.plain else text.strip()
+
+
+def summary(episode: Episode) -> dict[str, Any]:
+    """An episode's part of a row of `predictions`."""
+    scores = {"score" if name == "reward" else name: score for name, score in episode.scores.items()}
+    facts = {"length": len(episode.reply.tokens), "ended": episode.reply.ended}
+    return {"prediction": episode.text, **scores, **facts} | {f"extra_{k}": v for k, v in episode.extras.items()}
+
+
+def evaluation_of(records: Sequence[Record], summaries: Sequence[Mapping[str, Any]]) -> Evaluation:
+    frame = pd.DataFrame(list(summaries), index=[record.index for record in records])
+    if frame["score"].isna().all():
+        raise InputError("--reward returned None for every evaluation row, so there is nothing to measure.")
+    averaged = ["score", *(name for name in frame.columns if name.startswith("reward_")), "length", "ended"]
+    metrics = {"reward" if name == "score" else name: float(frame[name].mean()) for name in averaged}
     frame.insert(0, "prompt", [transcript(record.prompt) for record in records])
-    # The mean log-ratio estimates KL without bias. Only noise takes it below zero.
-    metrics = {
-        "reward": frame["score"].mean(),
-        "kl": max(frame["kl"].mean(), 0.0),
-        "length": frame["length"].mean(),
-        "ended": frame["ended"].mean(),
-    }
-    metrics["objective"] = (
-        metrics["reward"] - options.kl_coef * metrics["kl"] - eos_penalty(setup) * (1 - metrics["ended"])
-    )
-    return Evaluation({name: float(value) for name, value in metrics.items()}, frame)
-
-
-def warn_of_clipping(evaluation: Evaluation, setup: Setup, step: int) -> None:
-    assert evaluation.predictions is not None
-    sizes, clip = evaluation.predictions["score"].abs(), setup.options.score_clip
-    if (sizes > clip).mean() > 0.5:
-        text = (
-            f"Most scores lie beyond ±{clip:g}, where they all count the same. Scale the reward down, "
-            f"or add --score-clip {sizes.max():.0f}."
-        )
-        setup.context.report.warning(text, step, topic="clipping")
-
-
-def warn(evaluation: Evaluation, report: Reporter, step: int) -> None:
-    frame, metrics = evaluation.predictions, evaluation.metrics
-    assert frame is not None
-    if metrics["kl"] > max(_RUNAWAY_NATS, _RUNAWAY_NATS_PER_TOKEN * metrics["length"]):
-        text = (
-            f"KL reached {metrics['kl']:.0f} at step {step:,}, so the actor may be gaming the reward. "
-            "Read the samples; raise --kl-coef or lower --ppo-lr."
-        )
-        report.warning(text, step, topic="runaway KL")
-    reply, count = Counter(frame["prediction"].str.strip()).most_common(1)[0]
-    if len(frame) >= 8 and count > len(frame) / 2:
-        text = (
-            f"At step {step:,}, {count} of {len(frame)} prompts got the same reply, {reply[:60]!r}. "
-            "Raise --kl-coef, or mend the reward."
-        )
-        report.warning(text, step, topic="collapse")
-    varied = len(frame) >= 16 and frame["score"].nunique() > 1 and frame["length"].nunique() > 1
-    if varied and abs(correlation := frame["score"].corr(frame["length"])) > 0.7:
-        text = (
-            f"The reward mostly follows the reply's length (correlation {correlation:.2f}). "
-            "Balance lengths in the preferences, or correct the reward for length."
-        )
-        report.warning(text, step, topic="length")
+    for name, column in (
+        pd.DataFrame([record.row for record in records]).drop(columns="prompt", errors="ignore").items()
+    ):
+        frame[f"data_{name}" if name in frame.columns else name] = column.array
+    return Evaluation(metrics, frame)

@@ -1,8 +1,5 @@
-"""PPO as an objective for the training loop: each step samples replies, then takes a few optimiser steps on them."""
+"""PPO: a critic values each token of a reply, and the actor moves towards the tokens that did better than that."""
 
-import dataclasses
-import math
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -13,83 +10,52 @@ from nbtrain.core.errors import InputError
 from nbtrain.data.corpus import documents
 from nbtrain.data.findings import Findings
 from nbtrain.engines.base import Metrics
-from nbtrain.engines.rlhf.model.policy import MovingAverage, Policy, lay_out
+from nbtrain.engines.rlhf.model.policy import MovingAverage
 from nbtrain.engines.rlhf.model.scoring import is_causal
-from nbtrain.engines.rlhf.options import RlhfOptions
+from nbtrain.engines.rlhf.options import USUAL, RlhfOptions
+from nbtrain.engines.rlhf.rewards.replies import Replies
 from nbtrain.engines.rlhf.setup import Setup, load_actor, load_scorer, save
-from nbtrain.engines.rlhf.train import episodes, ppo_math
-from nbtrain.engines.rlhf.train.rewards import open_reward, reward_folder
+from nbtrain.engines.rlhf.train import ppo_math, symptoms
+from nbtrain.engines.rlhf.train.episodes import Episode
+from nbtrain.engines.rlhf.train.online import OnlineObjective
+from nbtrain.engines.rlhf.train.rewards import reward_folder
 from nbtrain.engines.rlhf.views import report_answers
-from nbtrain.models import loading
+from nbtrain.models.loading import Use
+from nbtrain.models.rollout.fallback import decode_with_generate
+from nbtrain.models.rollout.sampling import Sampler
 from nbtrain.models.tokenizers import load_config, load_tokenizer
+from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.context import Context
 from nbtrain.training.layout import Batch
 from nbtrain.training.losses import next_token_labels
-from nbtrain.training.objective import Objective, on_device
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.tokens import Blocks, cached_tokens, padded, texts_key, tokenizer_key
 
-_EPISODES_PER_STEP, _TOKENS_PER_PASS = 32, 3000
 _TEXT_BLOCK = 128
 _VALUE_WEIGHT = 0.1
+_SCORED_TOKENS = 8192
 
 
 def train(options: RlhfOptions, context: Context) -> Metrics:
-    setup = Setup(options, context, "ppo")
-    objective = PpoObjective(setup)
-    outcome, sizes = setup.fit(objective, objective.model.config, len(setup.train), setup.held)
-    after, before, kl = outcome.metrics["reward"], outcome.before["reward"], outcome.metrics["kl"]
-    context.report.verdict(
-        f"PPO: reward {after:.3f} on held-out prompts, at KL {kl:.1f}; before PPO it was {before:.3f}",
-        good=after > before,
-    )
-    return {"reward_before": before} | objective.named(outcome.metrics) | sizes
+    return PpoObjective(Setup(options, context, "ppo")).run()
 
 
-class PpoObjective(Objective):
+class PpoObjective(OnlineObjective):
+    episodes_per_step = 32
     evaluation_effort = 0.2
-    samples_from_model = True
 
     def __init__(self, setup: Setup) -> None:
-        options = setup.options
-        if options.max_new_tokens >= setup.limit - 1:
-            raise InputError(
-                f"--max-new-tokens {options.max_new_tokens} leaves no room for a prompt: "
-                f"the model takes {setup.limit:,} tokens."
-            )
-        self.setup, self.pad, self.updates_per_batch = setup, setup.dialogue.tokenizer.pad_token_id, options.ppo_passes
-        self.prompts = episodes.prompt_ids(setup, setup.train)
-        self.lengths, self.eval_rows = np.array([len(prompt) for prompt in self.prompts]), len(setup.held)
-        self._size_steps()
-        self.reward = open_reward(setup)
-        actor = setup.trainable(load_actor, "actor", setup.start)
-        critic = setup.trainable(load_scorer, "critic", self._critic_start())
-        reference = None if options.lora else load_actor(setup.start, setup.trust).to(setup.device)
-        for model in (critic, reference) if reference else (critic,):
-            loading.fit_vocabulary(model, setup.dialogue.tokenizer)
-        self.model = Policy(actor, critic, reference, options.temperature)
-        last = setup.context.checkpoints.last()
-        self.average = MovingAverage(
-            actor, last and load_actor(str(last.path / "models" / "actor_ema"), setup.trust, keep_adapter=True)
-        )
+        options, last = setup.options, setup.context.checkpoints.last()
+        kl_coef = USUAL["kl_coef"] if options.kl_coef is None else options.kl_coef
+        super().__init__(setup, generations=1, kl_coef=kl_coef, needs_reference=True)
+        self.updates_per_batch = options.ppo_passes
+        use = Use.training(options, setup.context, setup.device)
+        saved = last and load_actor(str(last.path / "models" / "actor_ema"), setup.trust, use, keep_adapter=True)
+        self.average = MovingAverage(self.model.actor, saved)
         self.text = self._text_blocks()
-        self._experience: dict[int, Batch] = {}
-        self._sums: defaultdict[str, Any] = defaultdict(float)
 
-    def _size_steps(self) -> None:
-        """By default a step has 32 episodes on each process, in as many forward passes as their length calls for."""
-        options, accumulation = self.setup.options, self.setup.options.grad_accum
-        size = options.batch_size
-        if size is None:
-            fitting = _TOKENS_PER_PASS / (np.quantile(self.lengths, 0.9) + options.max_new_tokens)
-            size = int(min(2 ** max(math.floor(math.log2(fitting)), 0), _EPISODES_PER_STEP))
-            accumulation *= _EPISODES_PER_STEP // size
-        changes: dict[str, Any] = {"batch_size": size, "grad_accum": accumulation}
-        if options.episodes:
-            per_step = min(size * accumulation * self.setup.context.world_size, len(self.lengths))
-            steps_per_epoch = math.ceil(len(self.lengths) / per_step)
-            changes |= {"epochs": None, "max_steps": math.ceil(options.episodes / len(self.lengths) * steps_per_epoch)}
-        self.setup.options = dataclasses.replace(options, **changes)
+    def load_critic(self) -> Any:
+        return self.setup.trainable(load_scorer, "critic", self._critic_start())
 
     def _critic_start(self) -> str:
         """The reward model, if it reads the actor's tokens from left to right. Otherwise the actor's backbone."""
@@ -119,47 +85,41 @@ class PpoObjective(Objective):
             raise InputError(f"--ptx-data {source.name} is empty.")
         return Blocks(tokens, min(_TEXT_BLOCK, setup.limit), [], [])
 
-    @torch.no_grad()
-    def sample(self, parts: list[np.ndarray]) -> None:
-        """Sample, and score in the very batches that will be trained on, so that the ratio starts at exactly 1."""
-        setup, policy, rows = self.setup, self.model, np.unique(np.concatenate(parts))
-        with self.autocast():
-            replies, texts = policy.sample(
-                [self.prompts[row] for row in rows], setup.dialogue, setup.options.max_new_tokens
-            )
-        scores = torch.tensor(self.reward([setup.train[row].prompt for row in rows], texts), device=setup.device)
-        unended = torch.tensor([reply[-1] not in setup.dialogue.end_ids for reply in replies], device=setup.device)
-        self._experience = {}
-        for part in parts:
-            places = np.searchsorted(rows, part)
-            batch = lay_out([self.prompts[row] for row in part], [replies[place] for place in places], self.pad)
-            batch = on_device(batch | {"tokens": float(batch["mask"].sum())}, setup.device)
-            with self.autocast():
-                old = policy(batch)
-                drift = old["log_p"] - policy.reference_log_probabilities(batch)
-            penalties, options = episodes.eos_penalty(setup) * unended[places], setup.options
-            rewards = ppo_math.token_rewards(
-                scores[places], drift, batch["mask"], options.kl_coef, options.score_clip, penalties
-            )
-            advantages, returns = ppo_math.advantages_and_returns(rewards, old["values"], batch["mask"])
-            self._experience[int(part[0])] = batch | {"old": old, "advantages": advantages, "returns": returns}
-            self._add(
-                episodes=len(part),
-                reward=scores[places].sum(),
-                kl=drift.sum(),
-                tokens=batch["mask"].sum(),
-                entropy=old["entropy"].sum(),
-            )
-        self._whiten()
+    def play(self, rows: list[int]) -> list[Episode]:
+        """A run that began before replies had seeds of their own goes on drawing as it began."""
+        if self.state.setdefault("own_seeds", self.player.step == 0):
+            return super().play(rows)
+        sampler = Sampler([self.prompts[row] for row in rows], self.player.sampling, None)
+        decode_with_generate(self.model.actor, sampler, lambda: None)
+        return self.player.rewarded([self.setup.train[row] for row in rows], sampler.prompts, sampler.replies)
 
-    def _whiten(self) -> None:
-        own = torch.cat([batch["advantages"][batch["mask"] > 0] for batch in self._experience.values()]).cpu().numpy()
-        everyone = np.concatenate(self.setup.context.ranks.gather(own))
-        for batch in self._experience.values():
-            batch["advantages"] = (batch["advantages"] - float(everyone.mean())) / (float(everyone.std()) + 1e-8)
+    def compared(self, episodes: list[Episode]) -> list[list[Episode]]:
+        return [episodes]
+
+    def prepare(self, parts: list[list[Episode]]) -> None:
+        for episodes in filter(None, parts):
+            batch = self.on_device(episodes, ["old_log_p"])
+            values, mask = self.model.values(batch), batch["mask"]
+            drift = batch["old_log_p"] - self.model.reference_log_probabilities(batch)
+            outcomes = [[episode.reward, self.eos_penalty * (not episode.reply.ended)] for episode in episodes]
+            scores, penalties = torch.tensor(outcomes, device=mask.device).T
+            clip = self.setup.options.score_clip
+            rewards = ppo_math.token_rewards(scores, drift, mask, self.kl_coef, clip, penalties)
+            advantages, returns = ppo_math.advantages_and_returns(rewards, values, mask)
+            self.keep(episodes, old_values=values, advantages=advantages, returns=returns)
+            self.means.add({"kl": drift.sum()}, count=len(episodes))
+        self._whiten([episode.per_token for episodes in parts for episode in episodes])
+
+    def _whiten(self, episodes: list[dict[str, np.ndarray]]) -> None:
+        own = [episode["advantages"] for episode in episodes]
+        everyone = [values for part in self.setup.context.ranks.gather(own) for values in part]
+        joined = np.concatenate(everyone or [np.zeros(1)])
+        mean, spread = float(joined.mean()), float(joined.std()) + 1e-8
+        for episode in episodes:
+            episode["advantages"] = (episode["advantages"] - mean) / spread
 
     def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
-        batch = dict(self._experience[int(rows[0])])
+        batch = self.batch_of(self.episodes_of(rows), ["old_log_p", "old_values", "advantages", "returns"])
         if self.text:
             random = np.random.default_rng([self.setup.options.seed, step, int(rows[0])])
             blocks = [
@@ -169,47 +129,47 @@ class PpoObjective(Objective):
             batch["text_mask"] = torch.from_numpy(padded([[1] * len(block) for block in blocks], 0))
             batch["text_labels"] = next_token_labels(batch["text"], batch["text_mask"])
             batch["text_places"] = self.layout.with_places({"labels": batch["text_labels"]})["places"]
-        return batch, batch["tokens"]
+        return batch, float(batch["mask"].sum())
 
     def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
-        new, old, mask = model(batch), batch["old"], batch["mask"]
-        policy_loss, clipped = ppo_math.policy_loss(new["log_p"], old["log_p"], batch["advantages"], mask)
-        value_loss = ppo_math.value_loss(new["values"], old["values"], batch["returns"], mask)
-        self._add(clipped=clipped, trained_tokens=mask.sum())
+        new, mask = model(batch), batch["mask"]
+        policy_loss, clipped = ppo_math.policy_loss(new["log_p"], batch["old_log_p"], batch["advantages"], mask)
+        value_loss = ppo_math.value_loss(new["values"], batch["old_values"], batch["returns"], mask)
+        self.means.add({"clip_fraction": clipped}, count=mask.sum())
         text_loss = self.setup.options.ptx_coef * new["text_loss"] * mask.sum() if self.text else 0
         return policy_loss + _VALUE_WEIGHT * value_loss + text_loss
 
     def after_step(self, step: int, total: int) -> None:
+        super().after_step(step, total)
         # The decay starts low, or a short run's average would be little but its starting weights.
         self.average.update(min(self.setup.options.ema_decay**self.updates_per_batch, step / (step + 9)))
 
-    def _add(self, **amounts: Any) -> None:
-        for name, amount in amounts.items():
-            self._sums[name] += amount
-
-    def metrics(self) -> dict[str, float]:
-        everyone = self.setup.context.ranks.gather({name: float(amount) for name, amount in self._sums.items()})
-        sums = {name: sum(rank[name] for rank in everyone) for name in self._sums}
-        self._sums.clear()
-        return {
-            "train_reward": sums["reward"] / sums["episodes"],
-            "train_kl": max(sums["kl"] / sums["episodes"], 0.0),
-            "train_length": sums["tokens"] / sums["episodes"],
-            "train_entropy": sums["entropy"] / sums["tokens"],
-            "train_clip_fraction": sums["clipped"] / sums["trained_tokens"],
-        }
+    def summaries(self, episodes: list[Episode]) -> list[dict[str, Any]]:
+        rows = super().summaries(episodes)
+        lengths = np.array([len(episode.prompt) + len(episode.reply.tokens) for episode in episodes])
+        for part in batches_by_tokens(lengths, _SCORED_TOKENS):
+            reference = self.model.reference_log_probabilities(self.on_device([episodes[row] for row in part]))
+            for row, log_p in zip(part, reference.sum(1).tolist(), strict=True):
+                rows[row]["kl"] = sum(episodes[row].reply.log_p) - log_p
+        return rows
 
     def evaluate(self, step: int) -> Evaluation:
-        with self.autocast():
-            evaluation = episodes.play(self.setup, self.model, self.reward, self.setup.held)
-        report_answers(self.setup, self.model.actor, step, self.reward)
-        episodes.warn_of_clipping(evaluation, self.setup, step)
+        evaluation = super().evaluate(step)
+        metrics = evaluation.metrics
+        assert evaluation.predictions is not None
+        metrics["kl"] = max(float(evaluation.predictions["kl"].mean()), 0.0)
+        penalties = self.kl_coef * metrics["kl"] + self.eos_penalty * (1 - metrics["ended"])
+        metrics["objective"] = metrics["reward"] - penalties
+        report_answers(self.setup, self.model.actor, step, self._shown_scores)
+        symptoms.warn_of_clipping(evaluation, self.setup, step)
         if step:
-            episodes.warn(evaluation, self.setup.context.report, step)
+            symptoms.warn(evaluation, self.setup.context.report, step)
         return evaluation
 
-    def named(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        return {"reward_after": metrics["reward"], "kl": metrics["kl"], "ended": metrics["ended"]}
+    def _shown_scores(self, texts: list[str]) -> list[float]:
+        tokens = self.setup.dialogue.tokenizer(texts, add_special_tokens=False)["input_ids"]
+        replies = Replies(self.setup.shown, texts, tokens, self.player.step, self.player.total_steps)
+        return self.player.rewards(replies)["reward"].tolist()
 
     def save(self, models: Path, weights: dict[str, Any] | None) -> None:
         dialogue = self.setup.dialogue

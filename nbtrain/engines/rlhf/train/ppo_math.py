@@ -1,4 +1,4 @@
-"""PPO's formulas. Tensors are episodes x reply tokens, and `mask` marks real tokens, the end-of-turn one included."""
+"""The formulas of PPO and GRPO. Tensors are episodes x reply tokens. `mask` marks real tokens, end tokens included."""
 
 import torch
 
@@ -49,3 +49,11 @@ def value_loss(
     """Summed over tokens."""
     clipped = values.clamp(old_values - VALUE_CLIP, old_values + VALUE_CLIP)
     return 0.5 * (torch.maximum((values - returns) ** 2, (clipped - returns) ** 2) * mask).sum()
+
+
+def kl_loss(
+    log_p: torch.Tensor, old_log_p: torch.Tensor, reference_log_p: torch.Tensor, mask: torch.Tensor
+) -> torch.Tensor:
+    """GRPO's estimate of KL, which is never negative, summed over tokens. The ratio makes its gradient unbiased."""
+    gap = reference_log_p - log_p
+    return ((log_p - old_log_p).exp() * (gap.exp() - gap - 1) * mask).sum()

@@ -1,6 +1,6 @@
-"""Where PPO's scores come from: our reward model, anyone's classifier, or the user's function."""
+"""Open a run's rewards, among them those that are models: our reward model, or anyone's classifier."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,14 @@ from nbtrain.core.errors import InputError
 from nbtrain.engines.rlhf.data.dialogue import Dialogue
 from nbtrain.engines.rlhf.data.turns import Turn, transcript
 from nbtrain.engines.rlhf.model.scoring import end_scores, pack
+from nbtrain.engines.rlhf.reward_specs import Spec, is_model
+from nbtrain.engines.rlhf.rewards.replies import Reward
+from nbtrain.engines.rlhf.rewards.weighted import WeightedRewards
 from nbtrain.engines.rlhf.setup import Setup, load_scorer
 from nbtrain.engines.rlhf.train.sft import INFERENCE_TOKENS, lengths_of
-from nbtrain.engines.rlhf.views import Scorer
 from nbtrain.models import loading
 from nbtrain.models.checks import label_number
+from nbtrain.models.loading import Use
 from nbtrain.models.notes import read_notes
 from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
 from nbtrain.training.batching import batches_by_tokens
@@ -26,28 +29,52 @@ _CLASSIFIER_ROWS = 32
 
 
 def reward_folder(setup: Setup) -> str | None:
-    """The reward model, if it is one of ours."""
-    reward = setup.options.reward
-    if reward is None:
-        return str(setup.context.stage_folder("rm") / "models" / "reward")
-    return (
-        reward if isinstance(reward, str) and (read_notes(Path(reward), "rlhf") or {}).get("role") == "scorer" else None
-    )
+    """The reward model, if it is one of ours and the only reward."""
+    spec, *others = _specs(setup)
+    return str(spec) if not others and is_model(spec) and _is_ours(str(spec)) else None
 
 
-def open_reward(setup: Setup) -> Scorer:
-    reward = setup.options.reward
-    if folder := reward_folder(setup):
-        return RewardModel(folder, setup.device, setup.trust)
-    assert reward is not None
-    return _Classifier(reward, setup) if isinstance(reward, str) else _checked(reward)
+def open_rewards(setup: Setup) -> WeightedRewards:
+    options, plain, note = setup.options, setup.dialogue.plain, setup.context.report.note
+    return load_rewards(_specs(setup), vars(options), setup.device, plain=plain, note=note, share=setup.sharing)
+
+
+def load_rewards(
+    specs: Sequence[Spec],
+    options: Mapping[str, Any],
+    device: torch.device,
+    *,
+    plain: bool,
+    note: Callable[[str], None] = lambda _: None,
+    share: Callable[[Any], Any] = lambda _: None,
+) -> WeightedRewards:
+    trust = options["trust_remote_code"]
+
+    def open_model(name: str) -> Reward:
+        scorer: Callable[..., list[float]]
+        if _is_ours(name):
+            scorer = ours = RewardModel(name, device, trust)
+            share(ours.model)
+        else:
+            scorer = _Classifier(name, options["reward_label"], device, trust, plain=plain, note=note)
+        return lambda replies: scorer([record.prompt for record in replies.records], replies.texts)
+
+    return WeightedRewards(specs, options.get("reward_weights"), open_model)
+
+
+def _specs(setup: Setup) -> list[Spec]:
+    return setup.options.rewards or [str(setup.context.stage_folder("rm") / "models" / "reward")]
+
+
+def _is_ours(name: str) -> bool:
+    return bool((read_notes(Path(name), "rlhf") or {}).get("role") == "scorer")
 
 
 class RewardModel:
     """Reads text and not token ids, so its tokenizer need not be the actor's."""
 
     def __init__(self, folder: str, device: torch.device, trust: bool) -> None:
-        self.model = load_scorer(folder, trust).to(device).eval().requires_grad_(False)
+        self.model = load_scorer(folder, trust, Use.predicting(device)).eval().requires_grad_(False)
         self.dialogue = Dialogue.saved_with(load_tokenizer(folder, trust), folder)
         self.check_cancelled: Callable[[], None] = lambda: None
 
@@ -73,20 +100,29 @@ class RewardModel:
 class _Classifier:
     """The probability of the good label for the reply or, from a model with one output, that output for the pair."""
 
-    def __init__(self, name: str, setup: Setup) -> None:
-        config = load_config(name, setup.trust)
-        self._tokenizer = load_tokenizer(name, setup.trust)
+    def __init__(
+        self,
+        name: str,
+        label: str | None,
+        device: torch.device,
+        trust: bool,
+        *,
+        plain: bool,
+        note: Callable[[str], None],
+    ) -> None:
+        config = load_config(name, trust)
+        self._tokenizer = load_tokenizer(name, trust)
         config.pad_token_id = self._tokenizer.pad_token_id
-        self._model = (
-            loading.load_model(AutoModelForSequenceClassification, name, config, setup.trust).to(setup.device).eval()
-        )
+        self._model = loading.load_model(
+            AutoModelForSequenceClassification, name, config, trust, Use.predicting(device)
+        ).eval()
         if self._model.new_modules:
             raise InputError(
                 f"--reward {name} is not a trained classifier, so its scores would be random. Choose one that is."
             )
-        self._good, self._plain = label_number(config.id2label, setup.options.reward_label, name), setup.dialogue.plain
+        self._good, self._plain = label_number(config.id2label, label, name), plain
         if config.num_labels > 1:
-            setup.context.report.note(f"The reward is the probability of the label {config.id2label[self._good]}.")
+            note(f"The reward is the probability of the label {config.id2label[self._good]}.")
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Sequence[Turn]], replies: Sequence[str]) -> list[float]:
@@ -107,20 +143,3 @@ class _Classifier:
             logits = self._model(**inputs.to(self._model.device)).logits.float()
             scores += (logits if config.num_labels == 1 else logits.softmax(-1))[:, self._good].tolist()
         return scores
-
-
-def _checked(function: Callable[..., Any]) -> Scorer:
-    def score(prompts: Sequence[Sequence[Turn]], replies: Sequence[str]) -> list[float]:
-        result = function([transcript(prompt) for prompt in prompts], list(replies))
-        try:
-            scores = [float(value) for value in result]
-        except (TypeError, ValueError):
-            scores = []
-        if len(scores) != len(replies) or not np.isfinite(scores).all():
-            raise InputError(
-                "--reward must return a finite number for each reply. "
-                f"For {len(replies)} replies it returned {str(result)[:200]}"
-            )
-        return scores
-
-    return score
