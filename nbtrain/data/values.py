@@ -21,7 +21,7 @@ SPREADSHEET_ERRORS = (
     *("#NV", "#WERT!", "#BEZUG!", "#VALEUR!", "#NOM?", "#N/D", "#¡VALOR!", "#¡DIV/0!", "#¡REF!", "#¿NOMBRE?"),
 )
 # Missing only among numbers. Among words, "NA" may be North America and "null" a verdict.
-_NO_NUMBER = ("", "na", "n/a", "nan", "null", "none", "?", "-", *map(str.lower, SPREADSHEET_ERRORS))
+NO_NUMBER = ("", "na", "n/a", "nan", "null", "none", "?", "-", *map(str.lower, SPREADSHEET_ERRORS))
 # No leading zeros and at most 18 digits: anything else is a code, and must stay exact.
 _INTEGER = r"[+-]?(?:0|[1-9]\d{0,17})"
 _DECIMAL = r"[+-]?(?:(?:0|[1-9]\d{0,17})(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?"
@@ -46,7 +46,7 @@ def typed(column: pd.Series) -> pd.Series:
 def _convert(column: pd.Series) -> pd.Series | None:
     trimmed = column.fillna("").str.strip()
     folded = trimmed.str.lower()
-    missing = folded.isin(_NO_NUMBER)
+    missing = folded.isin(NO_NUMBER)
     present = trimmed[~missing]
     if present.str.fullmatch(_INTEGER).all():
         integers = trimmed.where(~missing, "0").astype("int64")
@@ -91,7 +91,7 @@ def as_numbers(column: pd.Series, advice: str) -> np.ndarray:
     numbers = pd.to_numeric(column, errors="coerce").to_numpy(dtype=np.float64, na_value=np.nan)
     if not pd.api.types.is_numeric_dtype(column):
         words = column[np.isnan(numbers) & ~is_missing(column)]
-        if len(bad := words[~words.astype(str).str.strip().str.lower().isin(_NO_NUMBER)]):
+        if len(bad := words[~words.astype(str).str.strip().str.lower().isin(NO_NUMBER)]):
             raise InputError(f"Row {bad.index[0]}, column {column.name}: {bad.iloc[0]!r} is not a number. {advice}.")
     return numbers
 

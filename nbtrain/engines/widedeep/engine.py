@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from nbtrain.core.errors import InputError
 from nbtrain.core.options import flag_of
 from nbtrain.data.findings import Findings, count_rows
 from nbtrain.data.labels import Labels
@@ -38,6 +39,8 @@ class WideDeep(Engine):
         table = profile.sample(options, profile.SAMPLE_ROWS if thorough else _QUICK_ROWS, findings)
         if options.model:  # The earlier model's slots and label hold, and it may still be training.
             earlier = Schema.load(Path(folder)) if (folder := saved_model(options.model)) else None
+            if folder and _is_only_served(Path(folder)):
+                raise InputError(f"--model {folder} is a SavedModel alone. To train on, export without format.")
             if isinstance(options.model, RunReference):
                 options = _split_as(options.model.options, options, table, findings)
             elif earlier:
@@ -83,8 +86,10 @@ class WideDeep(Engine):
 
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
         from nbtrain.engines.widedeep.predict import WideDeepPredictor
+        from nbtrain.engines.widedeep.serving.predict import SavedModelPredictor
 
-        return WideDeepPredictor(Path(model), ReadHints.of(settings))
+        kind = SavedModelPredictor if "runtime" in settings or _is_only_served(Path(model)) else WideDeepPredictor
+        return kind(Path(model), ReadHints.of(settings))
 
     def inputs(self, value: Any) -> Any:
         is_one_row = isinstance(value, Mapping) and not all(isinstance(item, list) for item in value.values())
@@ -104,6 +109,10 @@ def _split_as(
         return options
     findings.choices.append(flags)
     return dataclasses.replace(options, **{name: earlier[name]})
+
+
+def _is_only_served(folder: Path) -> bool:
+    return (folder / "saved_model.pb").exists() and not (folder / "dense").exists()
 
 
 def _lenient(options: WideDeepOptions, table: Table, label: str) -> WideDeepOptions:

@@ -16,10 +16,11 @@ from nbtrain.engines.widedeep.data.parts import aligned_chunks, label_ids
 from nbtrain.engines.widedeep.data.schema import Schema
 from nbtrain.engines.widedeep.data.signs import encode
 from nbtrain.engines.widedeep.evaluation import click_metrics, scored_rows
-from nbtrain.engines.widedeep.model.dense import open_saved
+from nbtrain.engines.widedeep.model.dense import DENSE_WEIGHTS, open_saved
 from nbtrain.engines.widedeep.model.pooling import pool, slot_roles
 from nbtrain.engines.widedeep.model.table import SignTable, distinct
 from nbtrain.engines.widedeep.options import WideDeepOptions
+from nbtrain.engines.widedeep.serving.graph import write_saved_model
 from nbtrain.training.context import Context
 from nbtrain.training.progress import Evaluation
 
@@ -66,9 +67,14 @@ class WideDeepPredictor(Predictor):
         metrics = click_metrics(labels, probabilities) | {"unseen_share": float(frame["unseen"].mean())}
         return Evaluation(metrics, scored_rows(self._schema, labels, probabilities, frame.index))
 
-    def export(self, folder: Path) -> None:
-        shutil.copytree(self._folder, folder, ignore=shutil.ignore_patterns("table", ".*"), dirs_exist_ok=True)
-        self.table.export(folder)
+    def export(self, folder: Path, format: str = "trainable") -> None:
+        """A SavedModel of the whole, and unless the `format` is "savedmodel" also the parts to train on from."""
+        write_saved_model(self._schema, *self.table.contents(), self._dense, folder)
+        self._schema.save(folder)
+        if format != "savedmodel":
+            shutil.copytree(self._folder / "dense", folder / "dense", dirs_exist_ok=True)
+            shutil.copy2(self._folder / DENSE_WEIGHTS, folder)
+            self.table.export(folder)
 
     def native(self) -> Any:
         return self._dense

@@ -97,9 +97,7 @@ def _values(column: pd.Series, slot: Slot) -> pd.Series:
         return field_values(objects, slot.key)
     if slot.form == "duration" and column.dtype.kind not in "mfiu":
         return _durations(column)
-    # A model from before slots had forms knows its dates only by the size of their seconds.
-    may_be_dates = slot.form != "text" and slot.kind == "number" and min(slot.edges, default=0) > _FIRST_EPOCH_SECOND
-    if slot.form == "date" or (may_be_dates and spread(column).astype(str).str.fullmatch(_ISO_DATE).any()):
+    if slot.form == "date" or (may_hold_dates(slot) and spread(column).astype(str).str.fullmatch(_ISO_DATE).any()):
         return _moments(column, slot.key or "UTC")
     if (
         slot.kind == "category"
@@ -108,6 +106,17 @@ def _values(column: pd.Series, slot: Slot) -> pd.Series:
     ):
         return _as_trained_text(column, slot.usual)
     return column
+
+
+def may_hold_dates(slot: Slot) -> bool:
+    """A model from before slots had forms knows its dates only by the size of their seconds."""
+    return slot.form != "text" and slot.kind == "number" and min(slot.edges, default=0) > _FIRST_EPOCH_SECOND
+
+
+def vector_form(key: str) -> tuple[int, str]:
+    """A vector's size and separator, from any of its slots' keys."""
+    size, separator = re.fullmatch(r"\d+/(\d+)(.*)", key).groups()  # type: ignore[union-attr]
+    return int(size), separator
 
 
 def _object(text: str) -> Any:
@@ -165,11 +174,11 @@ def _vector_width(lists: pd.Series, name: str, forced: str | None) -> int | None
 
 
 def _matrix(column: pd.Series, key: str) -> np.ndarray:
-    size, separator = re.fullmatch(r"\d+/(\d+)(.*)", key).groups()  # type: ignore[union-attr]
-    matrix, lists = np.full((len(column), int(size)), np.nan), as_lists(column, separator)
+    size, separator = vector_form(key)
+    matrix, lists = np.full((len(column), size), np.nan), as_lists(column, separator)
     for row in np.flatnonzero(~is_missing(column) & ~is_missing(lists)).tolist():
         try:
-            matrix[row] = np.array(lists.iloc[row], dtype=float).reshape(int(size))
+            matrix[row] = np.array(lists.iloc[row], dtype=float).reshape(size)
         except (ValueError, TypeError):
             raise InputError(
                 f"Row {column.index[row]}, column {column.name}: {str(column.iloc[row])[:60]!r} is not a list of "

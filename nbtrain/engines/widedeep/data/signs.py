@@ -14,10 +14,10 @@ from nbtrain.data.values import as_numbers, is_several
 from nbtrain.engines.widedeep.data.cells import slot_values
 from nbtrain.engines.widedeep.data.schema import Schema, Slot
 
-_FNV_BASIS, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
+FNV_BASIS, FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
 _MOST_LIST_VALUES = 65_535
 # pandas reads these as booleans and as missing, and a file must give the signs that its DataFrame gives.
-_SPELLINGS = [
+SPELLINGS = [
     (pa.array(spellings, pa.large_string()), meaning)
     for spellings, meaning in (
         (["True", "TRUE"], "true"),
@@ -25,7 +25,7 @@ _SPELLINGS = [
         (["NA", "N/A", "NaN", "nan", "null", "NULL", "None"], ""),
     )
 ]
-_ALL_SPELLINGS = pa.concat_arrays([spellings for spellings, _ in _SPELLINGS])
+_ALL_SPELLINGS = pa.concat_arrays([spellings for spellings, _ in SPELLINGS])
 
 
 @dataclass
@@ -47,15 +47,15 @@ def mix(value: Any) -> Any:
 
 @njit(cache=True, nogil=True)
 def _hash_texts(prefix: Any, offsets: Any, data: Any) -> Any:
-    start = _FNV_BASIS
+    start = FNV_BASIS
     for byte in prefix:
-        start = (start ^ np.uint64(byte)) * _FNV_PRIME
+        start = (start ^ np.uint64(byte)) * FNV_PRIME
     signs = np.empty(len(offsets) - 1, np.uint64)
     for row in range(len(signs)):
         first, end = offsets[row], _without_zero_decimals(data, offsets[row], offsets[row + 1])
         state = start
         for position in range(first, end):
-            state = (state ^ np.uint64(data[position])) * _FNV_PRIME
+            state = (state ^ np.uint64(data[position])) * FNV_PRIME
         signs[row] = mix(state)
     return signs
 
@@ -78,7 +78,7 @@ def _without_zero_decimals(data: Any, first: int, end: int) -> int:
 def hash_texts(slot: str, texts: Any) -> np.ndarray:
     array = pc.utf8_trim_whitespace(pc.fill_null(texts.cast(pa.large_string()), ""))
     is_usual = not pc.any(pc.is_in(array, _ALL_SPELLINGS)).as_py()
-    for spellings, meaning in [] if is_usual else _SPELLINGS:
+    for spellings, meaning in [] if is_usual else SPELLINGS:
         if pc.any(found := pc.is_in(array, spellings)).as_py():
             array = pc.if_else(found, pa.scalar(meaning, pa.large_string()), array)
     array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
@@ -124,7 +124,7 @@ def _cross(counts: Any, signs: Any, other_counts: Any, other_signs: Any) -> Any:
     for row in range(len(counts)):
         for sign in signs[mine : mine + counts[row]]:
             for other in other_signs[theirs : theirs + other_counts[row]]:
-                crossed[filled] = mix(sign * _FNV_PRIME + other)
+                crossed[filled] = mix(sign * FNV_PRIME + other)
                 filled += 1
         mine, theirs = mine + counts[row], theirs + other_counts[row]
     return crossed

@@ -18,7 +18,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.engines.widedeep.data.schema import Schema
 from nbtrain.engines.widedeep.options import WideDeepOptions
 
-_WEIGHTS = "dense-weights.npz"
+DENSE_WEIGHTS = "dense-weights.npz"
 _CROSS_LAYERS = 3
 _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
 
@@ -150,10 +150,10 @@ class Dense:
     def save(self, folder: Path) -> None:
         """A SavedModel to predict with, which needs none of the user's code, and the weights to train on from."""
         tf.saved_model.save(self._serving, str(folder / "dense"))
-        np.savez(folder / _WEIGHTS, *(variable.numpy() for variable in self._all))
+        np.savez(folder / DENSE_WEIGHTS, *(variable.numpy() for variable in self._all))
 
     def load(self, folder: Path) -> None:
-        if not _assign(self._all, folder / _WEIGHTS):
+        if not _assign(self._all, folder / DENSE_WEIGHTS):
             raise InputError("--model has another dense part than this --tower builds. Give the one that it had.")
 
     def save_optimizer(self, folder: Path) -> None:

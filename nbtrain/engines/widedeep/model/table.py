@@ -171,6 +171,10 @@ class SignTable:
         np.save(folder / "table" / f"signs-{rank}.npy", self._keys[: self._size])
         np.save(folder / "table" / f"rows-{rank}.npy", self._rows[: self._size])
 
+    def contents(self) -> tuple[np.ndarray, np.ndarray]:
+        """Every sign, and its weights."""
+        return self._keys[: self._size], self._rows[: self._size, WEIGHTS : WEIGHTS + self.width]
+
     def export(self, folder: Path) -> None:
         def arrow(keys: np.ndarray, rows: np.ndarray) -> Any:
             vectors = pa.FixedSizeListArray.from_arrays(

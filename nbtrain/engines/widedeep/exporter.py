@@ -1,0 +1,85 @@
+"""How a click model is handed over: as one SavedModel, with or without what it takes to train on."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from nbtrain.core.errors import InputError, did_you_mean, listing
+from nbtrain.data.sources import Source
+from nbtrain.engines.exporter import CHECKED_ROWS, Call, Chunk, Exporter, Trial, as_source, sampled
+from nbtrain.engines.widedeep.data.parts import aligned_chunks
+from nbtrain.engines.widedeep.data.schema import Schema
+from nbtrain.engines.widedeep.serving.inputs import input_names, numeric_columns, text_rows
+from nbtrain.models.exports.snippets import Usage
+
+FORMATS = ("trainable", "savedmodel")
+_SERVING = """\
+TF Serving takes this folder as one version of a model:
+
+```sh
+mkdir -p models/clicks && cp -r THIS_FOLDER models/clicks/1
+tensorflow_model_server --rest_api_port=8501 --model_name=clicks --model_base_path="$PWD/models/clicks"
+```
+
+The default signature takes each column as text, as a CSV file holds it, with `""` for a missing value. It gives the
+`probability`, and the share of the row's values that are `unseen`."""
+
+
+class WideDeepExporter(Exporter):
+    engine = "widedeep"
+
+    @cached_property
+    def schema(self) -> Schema:
+        return Schema.load(Path(self.model))
+
+    @staticmethod
+    def menu(options: Mapping[str, Any]) -> dict[str, Mapping[str, tuple[str, ...]]]:
+        return {format: {} for format in FORMATS}
+
+    def choose(self, format: str | None = None) -> dict[str, Any]:
+        if (format := str(format or FORMATS[0])) not in FORMATS:
+            raise InputError(
+                f"A click model has no format {format}.{did_you_mean(format, FORMATS)} Choose from {listing(FORMATS)}."
+            )
+        return {"format": format}
+
+    def read(self, source: Source) -> pd.DataFrame:
+        return next(aligned_chunks(source, self.schema, self.hints, labelled=True), pd.DataFrame())
+
+    def trial(self, rows: pd.DataFrame, most: int | None, format: str) -> Trial:
+        if rows.empty:
+            return Trial([], None)
+        self._rows = self.read(as_source(sampled(rows, most or CHECKED_ROWS)))
+        return Trial(text_rows(self._rows, self.schema), self._rows)
+
+    def ask(self, call: Call, inputs: list[Any], decoding: Mapping[str, Any], format: str) -> list[Any]:
+        """The run gets the trial's rows with their own types, so that turning them into text is checked too."""
+        return list(call("predict", as_source(self._rows))["prediction"].tolist())
+
+    def usage(self, export: Path, format: str) -> Usage:
+        names = input_names(self.schema)
+        code = f"""\
+import tensorflow as tf
+
+model = tf.saved_model.load(folder)
+INPUTS = {names!r}
+
+def predict(rows):
+    \"\"\"Each row is a dict of cells by column. A number, or a list of them, may be text or not.\"\"\"
+    cells = {{name: ["" if row[key] is None else str(row[key]) for row in rows] for key, name in INPUTS.items()}}
+    return model.signatures["serving_default"](**cells)["probability"].numpy().tolist()
+"""
+        has_numbers = bool(numeric_columns(self.schema))
+        numbers = " The signature `numbers` takes numeric columns as float64 instead, with NaN for a missing one."
+        notes = _SERVING + numbers * has_numbers
+        return Usage("TensorFlow", ("tensorflow",), code, dict.fromkeys(names), "tabular-classification", notes)
+
+    def chunks(self, source: Source) -> Iterator[Chunk]:
+        for chunk in aligned_chunks(source, self.schema, self.hints, labelled=False):
+            yield chunk, Source(source.name, frame=chunk[self.schema.inputs])
+
+
+EXPORTER = WideDeepExporter

@@ -1,0 +1,153 @@
+"""Put the readers, the hash, the table and the dense part into one SavedModel."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from nbtrain.engines.widedeep.data.cells import may_hold_dates, vector_form
+from nbtrain.engines.widedeep.data.schema import Schema, Slot
+from nbtrain.engines.widedeep.data.signs import bucket_signs
+from nbtrain.engines.widedeep.serving import hashing, parsing
+from nbtrain.engines.widedeep.serving.inputs import column_of, input_names, numeric_columns
+
+
+def write_saved_model(schema: Schema, signs: np.ndarray, weights: np.ndarray, dense: Any, folder: Path) -> None:
+    """`weights` has each sign's wide weight, and then its vector."""
+    model, names, numeric = _Model(schema, signs, weights, dense), input_names(schema), numeric_columns(schema)
+
+    def signature(as_numbers: list[str]) -> Any:
+        specs = {
+            name: tf.TensorSpec([None], tf.float64 if column in as_numbers else tf.string, name)
+            for column, name in names.items()
+        }
+        serve = tf.function(lambda **given: model.serve({key: given[names[key]] for key in names}), autograph=False)
+        return serve.get_concrete_function(**specs)
+
+    root = tf.Module()
+    root.dense, root.signs, root.weights = dense, model.signs, model.weights
+    tf.saved_model.save(root, str(folder), {"serving_default": signature([]), "numbers": signature(numeric)})
+
+
+class _Model:
+    def __init__(self, schema: Schema, signs: np.ndarray, weights: np.ndarray, dense: Any) -> None:
+        self._schema, self._dense = schema, dense
+        order = np.argsort(signs.view(np.int64))
+        # Variables, since a graph's constants may take 2 GB at most. The last row stands for all unseen signs.
+        self.signs = tf.Variable(np.append(signs.view(np.int64)[order], np.iinfo(np.int64).max), trainable=False)
+        self.weights = tf.Variable(np.concatenate([weights[order], np.zeros((1, weights.shape[1]), np.float32)]))
+
+    def serve(self, columns: dict[str, Any]) -> dict[str, Any]:
+        schema, rows = self._schema, tf.size(next(iter(columns.values())))
+        texts, values = _read(columns, schema)
+        number_signs, numbers = _bucketed(values, schema, rows)
+        signs = _hashed(texts) | number_signs
+        for slot in schema.slots:
+            for part in slot.parts:
+                signs[slot.name] = hashing.cross(signs[slot.name], signs[part]) if slot.name in signs else signs[part]
+
+        used = [signs[slot.name] for slot in schema.used]
+        flat, counts = tf.concat([one.values for one in used], 0), tf.stack([one.row_lengths() for one in used])
+        cells = tf.repeat(tf.range(tf.size(counts)), tf.reshape(counts, [-1]))
+        places = tf.searchsorted(self.signs, flat)
+        is_known = tf.gather(self.signs, places) == flat
+        found = tf.gather(self.weights, tf.where(is_known, places, self.signs.shape[0] - 1))
+        sums = tf.math.unsorted_segment_sum(found, cells, tf.size(counts))
+        sums = tf.reshape(sums, [len(used), rows, 1 + schema.embed_size])
+
+        wide, deep = (
+            tf.constant([number for number, slot in enumerate(schema.used) if getattr(slot, part)], tf.int32)
+            for part in ("wide", "deep")
+        )
+        vectors = tf.gather(sums[..., 1:] / tf.cast(counts, tf.float32)[..., None], deep)
+        probability = self._dense.serve(
+            tf.transpose(vectors, [1, 0, 2]), numbers, tf.reduce_sum(tf.gather(sums[..., 0], wide), 0)
+        )
+        unseen = tf.math.unsorted_segment_mean(tf.cast(~is_known, tf.float32), cells % tf.maximum(rows, 1), rows)
+        return {"probability": probability, "unseen": unseen}
+
+
+def _read(columns: dict[str, Any], schema: Schema) -> tuple[dict[str, Any], dict[str, Any]]:
+    """By slot: the categories' items as ragged text, and the numbers."""
+    by_column: defaultdict[str, list[Slot]] = defaultdict(list)
+    for slot in schema.slots:
+        if slot.kind != "cross":
+            by_column[column_of(slot)].append(slot)
+    texts, values, plain = {}, {}, {}
+    for column, slots in by_column.items():
+        cells, first = columns[column], slots[0]
+        if cells.dtype != tf.string:
+            values[first.name] = cells
+        elif first.form == "vector":
+            matrix = parsing.vectors(cells, *vector_form(first.key), column)
+            values |= {slot.name: matrix[int(slot.key.partition("/")[0])] for slot in slots}
+        elif first.form.startswith("libfm"):
+            numeric = [slot for slot in slots if slot.form == "libfm value"]
+            matrix, others = parsing.libfm(cells, [slot.key for slot in numeric], column)
+            values |= {slot.name: matrix[row] for row, slot in enumerate(numeric)}
+            texts |= {slot.name: others for slot in slots if slot.form == "libfm"}
+        elif first.kind == "category" and first.form == "text":
+            texts[first.name] = _one_each(cells)
+        elif first.kind == "category":
+            texts[first.name] = parsing.lists(cells, first.key if first.form == "list" else "", column)
+        elif first.form == "duration":
+            values[first.name] = parsing.durations(cells, column)
+        elif first.form == "date":
+            values[first.name] = parsing.moments(cells, first.key or "UTC", column)
+        elif may_hold_dates(first):
+            is_date = parsing.is_date(cells)
+            seconds = parsing.moments(tf.where(is_date, cells, ""), "UTC", column)
+            values[first.name] = tf.where(
+                is_date, seconds, parsing.numbers(tf.where(is_date, "", cells)[None], [column])[0]
+            )
+        else:
+            plain[first.name] = cells
+    if plain:  # Together, since a graph's time goes by its operations more than by their size.
+        values |= dict(
+            zip(plain, tf.unstack(parsing.numbers(tf.stack(list(plain.values())), list(plain))), strict=True)
+        )
+    return texts, values
+
+
+def _one_each(values: Any) -> Any:
+    return tf.RaggedTensor.from_row_splits(values, tf.range(tf.size(values, tf.int64) + 1), validate=False)
+
+
+def _hashed(texts: dict[str, Any]) -> dict[str, Any]:
+    if not texts:
+        return {}
+    sizes = tf.stack([tf.size(items.values) for items in texts.values()])
+    states = tf.repeat(tf.constant([hashing.start_of(name) for name in texts], tf.int64), sizes)
+    signs = tf.split(hashing.hash_texts(states, tf.concat([items.values for items in texts.values()], 0)), sizes)
+    return {name: items.with_values(own) for (name, items), own in zip(texts.items(), signs, strict=True)}
+
+
+def _bucketed(values: dict[str, Any], schema: Schema, rows: Any) -> tuple[dict[str, Any], Any]:
+    """Each number's sign, and the dense part's numbers."""
+    slots = [slot for slot in schema.slots if slot.kind == "number"]
+    if not slots:
+        return {}, tf.zeros([rows, 0])
+    width = max(len(slot.edges) for slot in slots) + 1
+
+    def table(each: list[Any], dtype: Any) -> Any:
+        """A row for each slot, filled up with its last value."""
+        padded = [np.pad(row, (0, width + 1 - len(row)), "edge") if len(row) else np.zeros(width + 1) for row in each]
+        return tf.constant(np.stack(padded), dtype)
+
+    given = tf.stack([values[slot.name] for slot in slots])
+    is_missing, counts = tf.math.is_nan(given), tf.constant([[len(slot.edges)] for slot in slots])
+    edges, ranks = (table([getattr(slot, name) for slot in slots], tf.float64) for name in ("edges", "ranks"))
+    buckets = tf.minimum(tf.searchsorted(edges, given, side="right"), counts)
+    each_sign = table([bucket_signs(slot).view(np.int64) for slot in slots], tf.int64)
+    signs = tf.gather(each_sign, tf.where(is_missing, counts + 1, buckets), batch_dims=1)
+
+    (left, right), (low, high) = (
+        [tf.gather(known, at, batch_dims=1) for at in (tf.maximum(buckets - 1, 0), buckets)] for known in (edges, ranks)
+    )
+    between = low + tf.math.divide_no_nan(tf.clip_by_value(given, left, right) - left, right - left) * (high - low)
+    numbers = tf.where(is_missing, 0.0, tf.cast(between, tf.float32))
+    deep = tf.constant([number for number, slot in enumerate(slots) if slot.deep], tf.int32)
+    each = {slot.name: _one_each(own) for slot, own in zip(slots, tf.unstack(signs, len(slots)), strict=True)}
+    return each, tf.transpose(tf.gather(numbers, deep))
