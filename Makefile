@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-quick lint lab docs bench extension check-extension
+.PHONY: demo test test-quick lint lab docs bench runtimes extension check-extension
 
 demo: $(INSTALLED)
 	$(BIN)/python scripts/run_notebook.py demo_notebooks/quickstart.ipynb
@@ -19,6 +19,17 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# What exports are tested in. Without these, those tests skip.
+runtimes: .venv/runtimes/bin/ollama .venv/transformers-4/transformers
+
+.venv/runtimes/bin/ollama: | $(INSTALLED)
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/runtimes" --override-channels --channel conda-forge \
+		"llama.cpp=*=cpu*" "ollama=*=cpu*"
+
+.venv/transformers-4/transformers: | $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --no-deps --target .venv/transformers-4 \
+		"transformers==4.57.*" "tokenizers==0.22.*" "huggingface_hub==0.36.*"
 
 lab: $(INSTALLED)
 	$(BIN)/jupyter lab demo_notebooks

@@ -19,7 +19,14 @@ class RunName(Text):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Controls:
+class ConfigFile:
+    config: str | None = option(
+        None, Text("FILE"), "Read flags from a YAML file. Those given beside it win.", group="Run"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Controls(ConfigFile):
     name: str | None = option(
         None, RunName("NAME"), "The run's name. An earlier run of that name gets a suffix.", group="Run"
     )

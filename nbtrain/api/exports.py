@@ -38,6 +38,14 @@ def replacing_export(target: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def is_theirs(path: Path) -> bool:
+    """Whether the user put this file into an export, or into one of its models' folders."""
+    for top in path.parents[:2]:
+        if (top / _MANIFEST).exists():
+            return path.exists() and str(path.relative_to(top)) not in (top / _MANIFEST).read_text("utf-8").splitlines()
+    return False
+
+
 def _move_in(new: Path, target: Path) -> None:
     target.mkdir(exist_ok=True)
     manifest = target / _MANIFEST

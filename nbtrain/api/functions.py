@@ -12,6 +12,7 @@ from nbtrain.api.announcing import launch_notes
 from nbtrain.api.controls import Controls, all_options
 from nbtrain.api.run import Run
 from nbtrain.api.saved_model import SavedModel, open_saved
+from nbtrain.core.config_file import with_config
 from nbtrain.core.keywords import checking_keywords
 from nbtrain.core.options import convert_given, declared
 from nbtrain.core.text import figure, say, size_text
@@ -28,7 +29,7 @@ from nbtrain.training.options import RUN_PREFIX
 def start(engine_name: str, given: Mapping[str, Any]) -> Any:
     """A Run or, with `check`, a report on the data."""
     engine = get_engine(engine_name)
-    values = convert_given(all_options(engine), given)
+    values = convert_given(all_options(engine), with_config(all_options(engine), given))
     controls = Controls(**{name: values.pop(name) for name in declared(Controls) if name in values})
     options, findings = checked(engine, values, thorough=controls.check)
     if controls.check:

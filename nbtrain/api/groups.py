@@ -14,6 +14,7 @@ from nbtrain.api.announcing import launch_notes
 from nbtrain.api.controls import Controls, all_options
 from nbtrain.api.run import Run
 from nbtrain.api.waiting import wait_until_ended
+from nbtrain.core.config_file import with_config
 from nbtrain.core.errors import InputError, RunFailed, did_you_mean, listing
 from nbtrain.core.keywords import checking_keywords, members_checking_keywords
 from nbtrain.core.option_types import OptionType
@@ -165,7 +166,10 @@ def sweep(engine: Any, data: Any = None, *, over: Mapping[str, Iterable[Any]], *
     `engine` is a name such as "finetune", or that function. The runs take turns, with or without a kernel.
     """
     chosen = get_engine(sweepable(str(getattr(engine, "__name__", engine))))
-    shared = convert_given(all_options(chosen), {"data": data, **options})
+    flags = all_options(chosen)
+    shared = convert_given(
+        flags, with_config(flags, {"data": data, **options}, over if isinstance(over, Mapping) else ())
+    )
     controls = Controls(**{name: shared.pop(name) for name in declared(Controls) if name in shared})
     if controls.check:
         raise InputError(f"--check looks at the data once. Use it with %{chosen.name} itself.")

@@ -1,6 +1,7 @@
 """The Run: a handle on a run's folder. It holds no state, so any number of them agree."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, update_wrapper
 from pathlib import Path
@@ -11,7 +12,9 @@ import pandas as pd
 
 from nbtrain.api import colab, generating
 from nbtrain.api.announcing import with_unseen_labels_told
-from nbtrain.api.exports import export_target, replacing_export
+from nbtrain.api.exporting.export import Checking, Destination, Part, export
+from nbtrain.api.exporting.hub import push
+from nbtrain.api.repeating import line_of, save_config
 from nbtrain.api.waiting import wait_until_ended
 from nbtrain.core.errors import RunFailed
 from nbtrain.core.events import EventKind
@@ -152,7 +155,10 @@ class Run:
         """The live panel, with the run's whole history."""
         from nbtrain.widgets.panel import Panel
 
-        return Panel(self._folder)
+        def export_to(path: str, keywords: dict[str, Any], tell: Callable[[str], None]) -> None:
+            self._export(replace(Destination.at(path), tell=tell), Checking.of(True, None, None), **keywords)
+
+        return Panel(self._folder, export_to)
 
     def playground(self, *, variant: str | None = None) -> Any:
         """A panel for trying the model. It works while the run is still training."""
@@ -175,20 +181,50 @@ class Run:
         return _Output(without_escapes(self._folder.log_text()))
 
     def export(
-        self, path: str | os.PathLike[str], *, live: bool = False, variant: str | None = None, **options: Any
+        self,
+        path: str | os.PathLike[str],
+        *,
+        live: bool = False,
+        variant: str | None = None,
+        check: bool = True,
+        check_data: Any = None,
+        check_rows: int | None = None,
+        **options: Any,
     ) -> Path:
-        """Write the model to a folder in its ecosystem's own format. An earlier export there is replaced."""
-        target = export_target(path)
-        model = self._model(live, variant)
-        subfolders = {} if variant else self._engine.exports(self._variants(saved_only=True))
-        with replacing_export(target) as scratch:
-            if not subfolders:
-                model.call("export", scratch, **options)
-            for name, its_variant in subfolders.items():
-                # One server loads them in turn, which saves starting one for each.
-                its_model = replace(served_model(self._folder, its_variant, live=live), host=model.host)
-                its_model.call("export", scratch / name, **options)
-        return target
+        """Write the model to a folder with its card, and check it in its own runtime. An earlier export is replaced.
+
+        `format`, `dtype` and `quantization` say how it is written. The check runs on some of the evaluation rows, or
+        of `check_data`.
+        """
+        to = Destination.at(path)
+        self._export(to, Checking.of(check, check_data, check_rows), live=live, variant=variant, **options)
+        return to.folder
+
+    def push_to_hub(
+        self,
+        repo: str,
+        *,
+        private: bool = True,
+        token: str | None = None,
+        commit_message: str = "Upload a model trained with nbtrain",
+        check: bool = True,
+        **options: Any,
+    ) -> str:
+        """Upload one model's export with its card, and return its address. The other keywords are those of `export`."""
+        checking = Checking.of(check, options.pop("check_data", None), options.pop("check_rows", None))
+        variant, live = options.pop("variant", None), options.pop("live", False)
+        part = Part.of_run(self._folder, self._model(live, variant), variant)
+        colab.share_token()
+        return push(part, repo, checking, options, private=private, token=token, message=commit_message)
+
+    @property
+    def line(self) -> str:
+        """The magic line that repeats this run."""
+        return _Output(line_of(self._folder))
+
+    def save_config(self, path: str | os.PathLike[str]) -> Path:
+        """Write the YAML file with which --config repeats this run."""
+        return save_config(self._folder, path)
 
     def load(self, *, live: bool = False, variant: str | None = None) -> Any:
         """The native model, in this process and on the CPU. This imports the framework."""
@@ -236,6 +272,18 @@ class Run:
             which = "the weights" if live else "its best checkpoint,"
             say(f"{self.name} is {self.status}, so this uses {which} from step {model.step:,}.")
         return model
+
+    def _export(
+        self, to: Destination, checking: Checking, *, live: bool = False, variant: str | None = None, **options: Any
+    ) -> None:
+        """Only the default format holds several models, since any other is read from the top of its folder."""
+        parts = {"": Part.of_run(self._folder, self._model(live, variant), variant)}
+        if not variant and options.get("format") in (None, "transformers"):
+            parts = {
+                name: Part.of_run(self._folder, served_model(self._folder, its_variant, live=live), its_variant)
+                for name, its_variant in self._engine.exports(self._variants(saved_only=True)).items()
+            } or parts
+        export(parts, to, checking, options)
 
     def _evaluate_held_out(self, model: ServedModel, stage: str) -> Any:
         """For a run that was stopped before its first evaluation."""

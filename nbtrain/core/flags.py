@@ -98,6 +98,11 @@ def grouped(options: Mapping[str, Option]) -> dict[str, list[Option]]:
 
 def help_text(command: str, summary: str, options: Mapping[str, Option]) -> str:
     lines = [f"{command} DATA [flags]", "", summary, "", *textwrap.wrap(f"DATA: {options['data'].help}", 110)]
+    return "\n".join([*lines, *flags_help(options)])
+
+
+def flags_help(options: Mapping[str, Option]) -> list[str]:
+    lines = []
     for group, members in grouped(options).items():
         lines += ["", f"{group}:"]
         for found in members:
@@ -106,4 +111,4 @@ def help_text(command: str, summary: str, options: Mapping[str, Option]) -> str:
                 lines.append(head)
                 head = ""
             lines += textwrap.wrap(description(found), 110, initial_indent=head.ljust(30), subsequent_indent=" " * 30)
-    return "\n".join(lines)
+    return lines

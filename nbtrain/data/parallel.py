@@ -21,7 +21,7 @@ from nbtrain.data.formats.reading import Declared
 from nbtrain.data.languages import is_chinese, language_code
 from nbtrain.data.limits import check_fits
 from nbtrain.data.sources import Data, DataOrFraction, Named, ReadHints, Source, refuse_mixed_splits
-from nbtrain.data.tables import Table, read_table
+from nbtrain.data.tables import Table, TableReader, read_table
 from nbtrain.data.tables.columns import find_column, holds_prose, match_column, quoted
 from nbtrain.data.tables.fields import unused_fields
 from nbtrain.data.tables.marks import VERDICT, has_verdicts
@@ -130,16 +130,30 @@ def read_pairs(
 
 def read_sentences(source: Source, src: str, hints: ReadHints) -> pd.Series:
     """The source side alone, for translating. Blank lines keep their place."""
-    files = [sides[src] for sides in _sides(source).values() if src in sides]
-    if not files and source.paths and all(_is_running_text(path, hints) for path in source.paths):
-        files = list(source.paths)
-    if files:
+    if files := _sentence_files(source, src, hints):
         return pd.Series([line for path in files for line in _sentences(path, hints.encoding)], dtype=object)
     table = _tatoeba(source, hints, None) or read_table(source, hints, known_columns=[src])
     table = _unnested(table)
     alone = table.frame.columns[0] if table.frame.shape[1] == 1 else None
     name = _language_column(table.frame, src) or alone or _columns(table, src, None, source)[0]
     return table.as_written([name])[name]
+
+
+def sentence_chunks(source: Source, src: str, hints: ReadHints, rows: int) -> Iterator[pd.DataFrame]:
+    """Tables from which `read_sentences` takes the same sentences, so that any number can be translated."""
+    if files := _sentence_files(source, src, hints):
+        lines = (line for path in files for line in _sentences(path, hints.encoding))
+        while batch := list(islice(lines, rows)):
+            yield pd.DataFrame({src: batch}, dtype=object)
+    elif _tatoeba(source, hints, 0):
+        yield read_sentences(source, src, hints).to_frame(src)
+    else:
+        yield from TableReader(source, hints, (src,), exact=True).chunks(rows)
+
+
+def _sentence_files(source: Source, src: str, hints: ReadHints) -> list[Path]:
+    files = [sides[src] for sides in _sides(source).values() if src in sides]
+    return files or (list(source.paths) if all(_is_running_text(path, hints) for path in source.paths) else [])
 
 
 def _is_running_text(path: Path, hints: ReadHints) -> bool:

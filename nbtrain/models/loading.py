@@ -17,6 +17,8 @@ from nbtrain.models import frozen
 from nbtrain.models.adapters import Adapter
 from nbtrain.models.bases import Base, adapter_in, base_of
 from nbtrain.models.checks import require_trainable
+from nbtrain.models.exports.onnx_runtime import OnnxModel
+from nbtrain.models.exports.record import format_of
 from nbtrain.models.lora import add_lora, has_adapter, resume_lora, without_wrapper
 from nbtrain.models.revisions import revision_of
 from nbtrain.models.saving import EARLIER, GENERATION_CONFIG, save_model, standalone
@@ -82,6 +84,10 @@ def load_model(
 
     The model gets `new_modules`, the parts that no file provided, `base`, and `earlier`, the adapters applied to that.
     """
+    if (format := format_of(Path(name))) == "onnx" and use.predicts:
+        return OnnxModel(Path(name), config)
+    if format in ("onnx", "gguf"):
+        raise InputError(f"{name} is an export in {format}, which only predicts. Give the run, or its default export.")
     adapter = adapter_in(on_disk_if_adapter(name))
     base = base_of(adapter) if adapter else Base(name, revision_of(name))
     base = Base(base.name, base.revision, use.quantize or base.quantize)

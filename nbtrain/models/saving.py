@@ -34,7 +34,7 @@ def save_model(
     with _generation_config_as_it_is(inner, folder):
         if has_adapter(model):
             model.save_pretrained(folder / ADAPTER, state_dict=weights, save_embedding_layers=False)
-            _plain_config(inner).save_pretrained(folder)
+            plain_config(inner).save_pretrained(folder)
             inner.base.record(folder / ADAPTER)
             if inner.earlier:
                 inner.earlier.write(folder / ADAPTER / EARLIER, inner.base)
@@ -68,17 +68,21 @@ def merged_weights(model: Any, dtype: torch.dtype = torch.float32) -> Iterator[t
 
 def standalone(model: Any) -> Any:
     """For the user's own code: a plain transformers model, which in float32 holds what its adapters learned."""
-    if not any(hasattr(layer, "update_up") or is_quantised(layer) for layer in model.modules()):
-        return model
+    has_parts = any(hasattr(layer, "update_up") or is_quantised(layer) for layer in model.modules())
+    return merged_copy(model) if has_parts else model
+
+
+def merged_copy(model: Any) -> Any:
+    """In float32 on the CPU, with none of our own layers or hooks."""
     merged = type(model).from_pretrained(
-        None, config=_plain_config(model), state_dict=dict(merged_weights(model)), dtype=torch.float32
+        None, config=plain_config(model), state_dict=dict(merged_weights(model)), dtype=torch.float32
     )
     if model.can_generate():
         merged.generation_config = model.generation_config
     return merged
 
 
-def _plain_config(model: Any) -> Any:
+def plain_config(model: Any) -> Any:
     config = copy.deepcopy(model.config)
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
         for name in ("quantization_config", "_is_quantized", "_pre_quantization_dtype"):
@@ -89,7 +93,7 @@ def _plain_config(model: Any) -> Any:
 def _save_merged(model: Any, folder: Path, dtype: torch.dtype) -> None:
     """A file at a time. transformers writes each, since only it knows the names that a family has on disk."""
     with torch.device("meta"):
-        skeleton = type(model)._from_config(_plain_config(model), dtype=dtype)
+        skeleton = type(model)._from_config(plain_config(model), dtype=dtype)
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=folder) as scratch:
         parts = []

@@ -12,6 +12,7 @@ from transformers.utils import cached_file
 
 from nbtrain.core.errors import InputError
 from nbtrain.models.bases import ADAPTER_CONFIG, TOKENIZER_FILES, adapter_in, base_of
+from nbtrain.models.exports.record import SOURCE, format_of
 from nbtrain.models.network import HUB_ADVICE, use_the_cache_if_offline
 from nbtrain.models.revisions import revision_of
 
@@ -63,7 +64,8 @@ def _holding(name: str, *patterns: str) -> tuple[str, str | None]:
 
 
 def load_config(name: str, trust_remote_code: bool) -> Any:
-    name, revision = _holding(name, "config.json")
+    is_converted = format_of(Path(name)) != "transformers"
+    name, revision = (str(Path(name, SOURCE)), None) if is_converted else _holding(name, "config.json")
     with explained(name):
         return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
 

@@ -1,5 +1,6 @@
 """The live panel of one run."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from nbtrain.kernels_support.execution import launch
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.training.results import EVAL_ROWS
 from nbtrain.widgets.base import bundle
+from nbtrain.widgets.exporting import Export, ExportControl
 from nbtrain.widgets.following import Following, lock
 from nbtrain.widgets.summary import summarise
 from nbtrain.widgets.view_model import RunView
@@ -26,10 +28,12 @@ class Panel(Following):
     _data = traitlets.Any().tag(sync=True)
     _logs = traitlets.Any().tag(sync=True)
     _selected = traitlets.Any().tag(sync=True)
+    _export = traitlets.Any().tag(sync=True)
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, export: Export | None = None) -> None:
         self._view = RunView(folder)
         super().__init__([folder])
+        self._exporting = export and ExportControl(folder, export, partial(setattr, self, "_export"))
 
     @property
     def selection(self) -> pd.DataFrame:
@@ -55,6 +59,13 @@ class Panel(Following):
 
     def _news(self) -> dict[str, Any]:
         return {name: self._view.section(name) for name in self._view.refresh()}
+
+    def _on_message(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
+        if message["action"] == "export" and self._exporting:
+            self._exporting.start(message)
+        elif message["action"] == "export status":
+            self.send_state("_export")
+        super()._on_message(_, message, buffers)
 
     def _act(self, action: str) -> str | None:
         folder = self._view.folder

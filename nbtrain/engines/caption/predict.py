@@ -3,7 +3,6 @@
 import base64
 import binascii
 import math
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -28,6 +27,7 @@ from nbtrain.engines.caption.data.words import join_words
 from nbtrain.engines.caption.evaluation import evaluate_outputs, scorer_of
 from nbtrain.engines.caption.model.captioner import Captioner
 from nbtrain.engines.caption.model.features import encoded
+from nbtrain.models.exports.record import copy_model
 from nbtrain.models.generation import seeded
 from nbtrain.training.options import RUN_PREFIX
 from nbtrain.training.progress import Evaluation
@@ -119,7 +119,7 @@ class CaptionPredictor(Predictor):
         )
 
     def export(self, folder: Path) -> None:
-        shutil.copytree(self._folder, folder, dirs_exist_ok=True)
+        copy_model(self._folder, folder)
 
     def native(self) -> Any:
         return self._model

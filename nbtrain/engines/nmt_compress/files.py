@@ -6,6 +6,8 @@ ENGINE_NAME = "nmt_compress"
 """As a model's nbtrain.json gives it."""
 ROW, TABLE = "variant.json", "variants.json"
 """A stage's own metrics, and the comparison of all."""
+VECTOR_FORMATS = ("glove", "word2vec", "npy")
+FORMATS = ("compact", "transformers", "ctranslate2", *VECTOR_FORMATS)
 SWAPPED = "swapped"
 """The folder of a variant before any recovery."""
 

@@ -1,7 +1,6 @@
 """Use a translator, compressed or not."""
 
 import dataclasses
-import shutil
 import tempfile
 import time
 from collections.abc import Iterator
@@ -25,15 +24,15 @@ from nbtrain.engines.nmt_compress.metrics import Scorer
 from nbtrain.engines.nmt_compress.model.codes import Coded
 from nbtrain.engines.nmt_compress.model.storage import weight_bytes
 from nbtrain.engines.nmt_compress.model.translator import Translator
-from nbtrain.engines.nmt_compress.vectors.files import VECTOR_FORMATS, checked_format, write_vectors
+from nbtrain.engines.nmt_compress.vectors.files import write_vectors
 from nbtrain.engines.nmt_compress.views import differences
 from nbtrain.engines.prompts import Prompt, texts_only
+from nbtrain.models.exports.compatibility import make_portable
+from nbtrain.models.exports.record import copy_model
 from nbtrain.models.generation import checked_settings, seeded
 from nbtrain.models.notes import write_notes
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import torch_device
-
-_FORMATS = ("compact", "transformers", "ctranslate2", *VECTOR_FORMATS)
 
 
 class TranslationPredictor(Predictor):
@@ -79,27 +78,28 @@ class TranslationPredictor(Predictor):
         metrics |= {"bleu_signature": scorer.signature, "rows": len(pairs)}
         return Evaluation(metrics, predictions_table(pairs, translations, scorer))
 
-    def export(self, folder: Path, format: str | None = None, quantization: str = "int8") -> None:
+    def export(
+        self, folder: Path, format: str | None = None, quantization: str = "int8", dtype: str = "float32"
+    ) -> None:
         """By default a compressed variant stays compact. `quantization` is CTranslate2's."""
-        translator = self._translator
-        format = checked_format(format or ("transformers" if translator.spec.recipe == "base" else "compact"), _FORMATS)
-        if format == "compact" or (format == "transformers" and translator.spec.recipe == "base"):
-            shutil.copytree(self._folder, folder, dirs_exist_ok=True)
+        translator, is_base = self._translator, self._translator.spec.recipe == "base"
+        format = format or ("transformers" if is_base else "compact")
+        if format == "compact":
+            copy_model(self._folder, folder)
         elif format == "transformers":
-            translator.plain().save(folder)
+            plain = translator.plain()
+            plain.model.to(getattr(torch, dtype))
+            plain.save(folder)
+            make_portable(folder)
         elif format == "ctranslate2":
             self._convert(folder, quantization)
         else:
-            layer = translator.model.get_input_embeddings()
-            words = translator.tokenizer.convert_ids_to_tokens(
-                list(range(min(layer.num_embeddings, len(translator.tokenizer))))
-            )
-            coded = (
-                Coded(layer.codes()[: len(words)].cpu(), layer.books.detach().cpu())
-                if hasattr(layer, "codes")
-                else None
-            )
-            write_vectors(folder, format, Vectors(words, layer.weight.detach().cpu().numpy()[: len(words)]), coded)
+            write_vectors(folder, format, *self._word_vectors())
+
+    def vectors_at(self, rows: list[int]) -> np.ndarray:
+        """For checking an export of the embedding. Rows beyond the last wrap around."""
+        matrix = self._word_vectors()[0].matrix
+        return np.asarray(matrix[np.mod(rows, len(matrix))])
 
     def native(self) -> Any:
         return self._translator.model
@@ -120,6 +120,14 @@ class TranslationPredictor(Predictor):
         yield {"translation": result}
         ids = translator.encode([sentence])[0], translator.encode([translation], target=True)[0]
         yield {"attention": translator.attention(*ids)}
+
+    def _word_vectors(self) -> tuple[Vectors, Coded | None]:
+        layer, tokenizer = self._translator.model.get_input_embeddings(), self._translator.tokenizer
+        words = tokenizer.convert_ids_to_tokens(list(range(min(layer.num_embeddings, len(tokenizer)))))
+        coded = (
+            Coded(layer.codes()[: len(words)].cpu(), layer.books.detach().cpu()) if hasattr(layer, "codes") else None
+        )
+        return Vectors(words, layer.weight.detach().cpu().numpy()[: len(words)]), coded
 
     def _sentences(self, source: Source) -> tuple[list[str], pd.Index]:
         column = read_sentences(source, self._translator.spec.src, self._hints)

@@ -11,18 +11,17 @@ import pandas as pd
 import torch
 
 from nbtrain.core.errors import InputError
-from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.tables import Table, read_table
+from nbtrain.data.sources import Source
 from nbtrain.engines.base import Predictor
 from nbtrain.engines.prompts import Prompt, texts_only
 from nbtrain.engines.rlhf.data.dialogue import Dialogue, Encoded
-from nbtrain.engines.rlhf.data.records import Record, as_prompt, read_records
-from nbtrain.engines.rlhf.data.shapes import Shape, recognise, without_targets
-from nbtrain.engines.rlhf.data.splits import read_by, usable
+from nbtrain.engines.rlhf.data.records import Record, as_prompt
+from nbtrain.engines.rlhf.data.rows import read_rows
+from nbtrain.engines.rlhf.data.splits import usable
 from nbtrain.engines.rlhf.data.turns import Turn
 from nbtrain.engines.rlhf.model.scoring import pack
 from nbtrain.engines.rlhf.options import ONLINE, as_specs
-from nbtrain.engines.rlhf.reward_specs import Spec, wanted_columns
+from nbtrain.engines.rlhf.reward_specs import Spec
 from nbtrain.engines.rlhf.setup import load_actor, save
 from nbtrain.engines.rlhf.train import sft
 from nbtrain.engines.rlhf.train.episodes import Player
@@ -91,31 +90,7 @@ class _DialoguePredictor(Predictor):
     def _rows(
         self, source: Source, *, prompts_only: bool = False, rewards: Sequence[Spec] = ()
     ) -> tuple[pd.Index, list[Record | None]]:
-        """A record for each row, or None where the row is unusable."""
-        settings = self._settings
-        given = [settings.get(name) for name in ("prompt", "chosen", "rejected", "label")]
-        table = read_table(
-            source, ReadHints.of(settings), known_columns=[*filter(None, given), *wanted_columns(rewards)]
-        )
-        frame = table.as_written(table.frame.columns).reset_index(drop=True)
-        read = read_by(list(rewards), table)
-        if list(frame.columns) in (["0", "1"], ["0", "1", "2"]):
-            frame.columns = pd.Index(["prompt", "chosen", "rejected"][: frame.shape[1]])
-        numbered = Table(table.name, frame)
-        shape = recognise(numbered, Shape(*(name if name in frame.columns else None for name in given)))  # type: ignore[arg-type]
-        shape = dataclasses.replace(shape, chosen=None, rejected=None) if prompts_only and shape.prompt else shape
-        if rewards:  # They get columns with their types, as in training.
-            written = {name: column.reset_index(drop=True) for name, column in table.written.items()}
-            numbered = Table(
-                table.name, frame.assign(**{name: table.frame[name].array for name in written}), written=written
-            )
-        records = read_records(
-            numbered, without_targets(shape, read), self.dialogue.markers, (), read if rewards else None
-        )[0]
-        found = {record.index: record for record in records}
-        for position, record in found.items():
-            record.index = table.frame.index[position]
-        return table.frame.index, [found.get(position) for position in range(len(frame))]
+        return read_rows(source, self._settings, self.dialogue.markers, prompts_only=prompts_only, rewards=rewards)
 
     def _prompt(self, value: Any) -> list[Turn]:
         if self.dialogue.plain:

@@ -95,6 +95,8 @@ def launch(
             "name": default,
             "created": time.time(),
             "identity": line,
+            "given": {key: typed.get(key, stored.options[key]) for key in given if declarations[key].identifies}
+            | ({"name": name} if name else {}),
             "root": str(root),
             "fresh": fresh,
             "choices": choices,

@@ -3,6 +3,7 @@
 Each call is one connection. Closing the connection cancels the call.
 """
 
+import gc
 import inspect
 import os
 import shutil
@@ -12,13 +13,14 @@ import threading
 import time
 import traceback
 from contextlib import closing, suppress
+from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.keywords import check_keywords
-from nbtrain.engines.registry import get_engine
+from nbtrain.engines.opening import open_predictor
 from nbtrain.kernels_support.execution import children, gpus
 
 IDLE_SECONDS = 600.0
@@ -57,9 +59,11 @@ class ModelServer:
                 raise _Cancelled
 
         check_cancelled()
+        if request["method"] in ("unload", "function"):
+            return self._without_model(*request["arguments"])
         if self._loaded[0] != request["version"]:
-            self._loaded = (None, None)  # Frees the old weights before the new ones arrive.
-            predictor = get_engine(self._engine).predictor(request["model"], self._device, request["settings"])
+            self._without_model()  # Frees the old weights before the new ones arrive.
+            predictor = open_predictor(self._engine, request["model"], self._device, request["settings"])
             self._loaded = (request["version"], predictor)
         predictor = self._loaded[1]
         predictor.check_cancelled = check_cancelled
@@ -76,6 +80,16 @@ class ModelServer:
             for part in result:
                 connection.send(("part", part))
         return None
+
+    def _without_model(self, function: str = "", *arguments: Any) -> Any:
+        """Let the model go, and then call any "module:name", which may load one of its own."""
+        if close := getattr(self._loaded[1], "close", None):
+            close()
+        if self._loaded[1] is not None:
+            self._loaded = (None, None)
+            gc.collect()  # A predictor and its task refer to each other.
+        module, _, name = function.partition(":")
+        return getattr(import_module(module), name)(*arguments) if function else None
 
 
 def free_gpus(device: str) -> list[str]:

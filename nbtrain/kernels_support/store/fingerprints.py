@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.files import digest, read_json, write_json
+from nbtrain.models.exports.record import descriptions_in
 
 _QUICK_BYTES = 100 << 20
 
@@ -52,8 +53,12 @@ def has_content(path: Path, stamp: Stamp, cache: Path) -> bool:
     is_where_it_was = str(path) == stamp["path"] or not Path(stamp["path"]).exists()
     if not stamp["sha256"] and is_where_it_was and path.stat().st_mtime_ns == stamp["mtime_ns"]:
         return True
-    known = stamp["sha256"] or read_json(_memo(stamp, cache))
-    return known is not None and known == _hash(path)
+    return (known := known_hash(stamp, cache)) is not None and known == _hash(path)
+
+
+def known_hash(stamp: Stamp, cache: Path) -> str | None:
+    known: str | None = stamp["sha256"] or read_json(_memo(stamp, cache))
+    return known
 
 
 def stamp_set(paths: Sequence[str]) -> Stamp:
@@ -90,7 +95,8 @@ def _hash_set(paths: Sequence[str]) -> str:
 
 def folder_key(folder: Path) -> str:
     """For a model's folder, whose weights are too large to hash at launch."""
-    files = sorted(path for path in folder.iterdir() if path.is_file())
+    # An export's card has timings, which differ each time that the same model is exported.
+    files = sorted(path for path in folder.iterdir() if path.is_file() and path.name not in descriptions_in(folder))
     return digest([[path.name, path.stat().st_size, _hash_or_time(path)] for path in files])
 
 

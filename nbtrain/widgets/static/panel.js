@@ -1,5 +1,6 @@
 // The live panel as a widget: wires the views to the kernel's traits.
 import { el, fill, root } from "./dom.js";
+import { createExport } from "./exporting.js";
 import { followModel } from "./following.js";
 import { SECTIONS, createRunView } from "./run-view.js";
 import { stopThroughServer } from "./server.js";
@@ -30,13 +31,15 @@ function render({ model, el: host }) {
     },
   };
   const view = createRunView(actions);
-  host.append(root(model.get("_summary_id"), view.elements, selected));
+  const exporting = createExport(model);
+  host.append(root(model.get("_summary_id"), view.elements, selected, exporting.element));
   model.on("msg:custom", ({ answered, error }) => {
-    if (answered === "poll") return;
+    if (answered === "poll" || answered === "export status") return;
     clearTimeout(unanswered);
     view.say(error);
   });
-  return followModel(model, SECTIONS, view.update);
+  const stopFollowing = followModel(model, SECTIONS, view.update);
+  return () => [stopFollowing, exporting.stop].forEach((stop) => stop());
 }
 
 export default { render };

@@ -11,9 +11,9 @@ from nbtrain.data.values import is_list, parse_list
 
 OUTSIDE = "O"
 UNTAGGED = (NO_TAG, "-100")
-_TAG = re.compile(r"([BIESLUM])-(.+)")
+TAG = re.compile(r"([BIESLUM])-(.+)")
 _NUMPY_INTEGERS = re.compile(r"\[\s*-?\d+(\s+-?\d+)+\s*\]")
-_WORD = re.compile(r"https?://\S+|[\u2e80-\u9fff]|[@#]?[^\W\u2e80-\u9fff]+(?:[-.][^\W\u2e80-\u9fff]+)*|['’]s\b|\S")
+WORD = re.compile(r"https?://\S+|[\u2e80-\u9fff]|[@#]?[^\W\u2e80-\u9fff]+(?:[-.][^\W\u2e80-\u9fff]+)*|['’]s\b|\S")
 
 
 class Entity(NamedTuple):
@@ -24,7 +24,7 @@ class Entity(NamedTuple):
 
 
 def is_tag(text: str) -> bool:
-    return text == OUTSIDE or bool(_TAG.fullmatch(text))
+    return text == OUTSIDE or bool(TAG.fullmatch(text))
 
 
 def as_words(value: Any) -> list[str]:
@@ -38,7 +38,7 @@ def as_words(value: Any) -> list[str]:
 def split_words(value: Any) -> tuple[str, list[tuple[int, int]]]:
     """The text and where its words lie. A list of words stands for those words joined by spaces."""
     if isinstance(value, str) and not parse_list(value):
-        return value, [match.span() for match in _WORD.finditer(value)]
+        return value, [match.span() for match in WORD.finditer(value)]
     spans, start = [], 0
     for word in (words := as_words(value)):
         spans.append((start, start + len(word)))
@@ -54,7 +54,7 @@ def entities(tags: Sequence[str]) -> list[Entity]:
         if tag in (OUTSIDE, "0", *UNTAGGED):
             is_open = False
             continue
-        prefix, kind = match.groups() if (match := _TAG.fullmatch(tag)) else ("I", tag)
+        prefix, kind = match.groups() if (match := TAG.fullmatch(tag)) else ("I", tag)
         if is_open and prefix not in "BSU" and found[-1].kind == kind:
             found[-1] = found[-1]._replace(end=position + 1)
         else:

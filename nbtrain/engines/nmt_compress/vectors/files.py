@@ -4,19 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from nbtrain.core.errors import InputError
-from nbtrain.core.option_types import Choice
 from nbtrain.data.vectors import Vectors, read_vectors, write_rows
 from nbtrain.engines.nmt_compress.model.codes import Coded
-
-VECTOR_FORMATS = ("glove", "word2vec", "npy")
-
-
-def checked_format(format: str, known: tuple[str, ...]) -> str:
-    try:
-        return Choice(*known).convert(format)
-    except ValueError as error:
-        raise InputError(f"format {error}") from None
 
 
 def write_vectors(folder: Path, format: str, vectors: Vectors, coded: Coded | None) -> None:

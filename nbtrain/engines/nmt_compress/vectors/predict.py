@@ -1,6 +1,5 @@
 """A matrix of word vectors in the compact format: save it, load it and look words up."""
 
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,8 +18,9 @@ from nbtrain.engines.nmt_compress.files import ENGINE_NAME
 from nbtrain.engines.nmt_compress.model import storage
 from nbtrain.engines.nmt_compress.model.codes import Coded, CodedEmbedding, pack_codes, unpack_codes
 from nbtrain.engines.nmt_compress.recipes import Recipe
-from nbtrain.engines.nmt_compress.vectors.files import VECTOR_FORMATS, checked_format, read_exported, write_vectors
+from nbtrain.engines.nmt_compress.vectors.files import read_exported, write_vectors
 from nbtrain.engines.nmt_compress.word_map import neighbours
+from nbtrain.models.exports.record import copy_model
 from nbtrain.models.notes import read_notes, write_notes
 
 
@@ -69,10 +69,14 @@ class VectorPredictor(Predictor):
     evaluate = evaluation
 
     def export(self, folder: Path, format: str = "compact") -> None:
-        if checked_format(format, ("compact", *VECTOR_FORMATS)) == "compact":
-            shutil.copytree(self._folder, folder, dirs_exist_ok=True)
+        if format == "compact":
+            copy_model(self._folder, folder)
         else:
             write_vectors(folder, format, Vectors(self.words, self.table.numpy()), self.coded)
+
+    def vectors_at(self, rows: list[int]) -> np.ndarray:
+        """For checking an export. Rows beyond the last wrap around."""
+        return np.asarray(self.table.numpy()[np.mod(rows, len(self.table))])
 
     def native(self) -> Any:
         if self.coded and self._packed is not None:

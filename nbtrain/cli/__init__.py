@@ -11,15 +11,20 @@ from importlib.metadata import version
 from nbtrain.api import functions, groups
 from nbtrain.api.chat import chat
 from nbtrain.api.controls import all_options
+from nbtrain.api.repeating import config_of
 from nbtrain.api.run import Run
+from nbtrain.cli import models
+from nbtrain.core.config_file import with_config
 from nbtrain.core.errors import InputError, RunFailed, did_you_mean
 from nbtrain.core.flags import Word, help_text, parse_flags, wants_help
+from nbtrain.core.option_types import Switch
 from nbtrain.core.text import say, without_escapes
 from nbtrain.engines.registry import ENGINES, get_engine
 
 _RUN_COMMANDS = {
     "wait": "Follow a run to its end, and print its metrics.",
     "logs": "Print the workers' output.",
+    "config": "Print the YAML file that repeats the run, with its line.",
     "stop": "Save a checkpoint and end the run.",
     "resume": "Go on from the last checkpoint. Takes flags such as --batch-size and --wait.",
     "chat": "Chat with a run's model, NAME/variant or an exported folder.",
@@ -45,7 +50,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with suppress(BrokenPipeError):
             print(f"nbtrain: {error}", file=sys.stderr)
     except KeyboardInterrupt:
-        say("\nNo longer waiting. A run that had started goes on: see nbtrain runs.")
+        is_training = command not in models.COMMANDS
+        say("\nNo longer waiting. A run that had started goes on: see nbtrain runs." if is_training else "\nStopped.")
         code = 130
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
@@ -58,6 +64,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _dispatch(command: str, words: list[Word]) -> None:
     if command in ENGINES:
         _train(command, words)
+    elif command in models.COMMANDS:
+        models.run_command(command, words)
     elif command in ("--help", "-h", "help") or wants_help(words):
         print(_usage())
     elif command == "--version":
@@ -76,7 +84,7 @@ def _dispatch(command: str, words: list[Word]) -> None:
             raise InputError(f"Give one run's name: nbtrain {command} NAME. nbtrain runs lists them.")
         chat(words[0].value) if command == "chat" else _manage(command, words[0].value, words[1:])
     else:
-        known = [*ENGINES, "runs", "sweep", "compare", "clean", *_RUN_COMMANDS]
+        known = [*ENGINES, "runs", "sweep", "compare", "clean", *models.COMMANDS, *_RUN_COMMANDS]
         raise InputError(f"There is no command {command}.{did_you_mean(command, known)}")
 
 
@@ -85,8 +93,8 @@ def _train(name: str, words: list[Word]) -> None:
     if wants_help(words):
         print(help_text(f"nbtrain {name}", engine.summary, all_options(engine)))
         return
-    given = parse_flags(words, all_options(engine), positional="data")
-    wait = given.pop("wait", sys.stderr.isatty())
+    given = with_config(all_options(engine), parse_flags(words, all_options(engine), positional="data"))
+    wait = Switch().convert(given.pop("wait", sys.stderr.isatty()))
     result = functions.start(name, given)
     if isinstance(result, Run):
         _follow(result, wait)
@@ -108,6 +116,8 @@ def _manage(command: str, name: str, words: list[Word]) -> None:
         _follow(run, wait=True)
     elif command == "logs":
         print(without_escapes(run.logs()))
+    elif command == "config":
+        print(config_of(run._folder), end="")
     elif command == "stop":
         print(f"{run.name} is {run.stop().status}.")
     elif command == "resume":
@@ -130,6 +140,7 @@ def _follow(run: Run, wait: bool) -> None:
 def _usage() -> str:
     commands = {f"{name} DATA [flags]": get_engine(name).summary for name in ENGINES}
     commands["sweep ENGINE DATA [flags]"] = "Start a run for each setting of --over NAME=A,B."
+    commands |= {f"{name} {arguments}": summary for name, (_, arguments, summary) in models.COMMANDS.items()}
     commands |= {"runs": "List the runs.", "compare A B ...": "Show how runs differ.", "clean": "Delete the caches."}
     commands |= {f"{name} NAME": summary for name, summary in _RUN_COMMANDS.items()}
-    return "\n".join(["Usage: nbtrain COMMAND", "", *(f"  {name:28}{summary}" for name, summary in commands.items())])
+    return "\n".join(["Usage: nbtrain COMMAND", "", *(f"  {name:32}{summary}" for name, summary in commands.items())])

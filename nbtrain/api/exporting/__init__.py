@@ -1,0 +1,1 @@
+"""Write an export, check it in its own runtime, and describe it."""

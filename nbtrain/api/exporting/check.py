@@ -1,0 +1,132 @@
+"""Run an export in its own runtime beside the model that it came from.
+
+The models take turns in one server, so that a large one is never in memory twice.
+"""
+
+import math
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from nbtrain.api.exporting.agreement import compare
+from nbtrain.core.errors import InputError, RunFailed, counted
+from nbtrain.core.text import figure
+from nbtrain.engines.exporter import Exporter, Trial
+from nbtrain.kernels_support.serving.model_client import ServedModel
+from nbtrain.models.exports.gguf_runtimes import PROGRAMS, installed_runtimes
+from nbtrain.models.exports.snippets import Usage
+
+Result = dict[str, Any]
+"""As JSON: the `runtime`, and why it was `skipped`, how it `failed`, or its figures."""
+
+
+@dataclass
+class Reference:
+    """What the run itself answers."""
+
+    trial: Trial
+    answers: list[Any]
+    metrics: dict[str, Any]
+
+
+@dataclass
+class Skipped:
+    """Why there is nothing to compare an export with."""
+
+    reason: str
+    detail: str = ""
+
+
+def ask_the_run(
+    exporter: Exporter, model: ServedModel, rows: pd.DataFrame, most: int | None, format: str
+) -> Reference | Skipped:
+    if format == "gguf" and not installed_runtimes():
+        return Skipped(f"neither {' nor '.join(PROGRAMS.values())} is on PATH")
+    try:
+        trial = exporter.trial(rows, most, format)
+        if not trial.inputs:
+            return Skipped("there are no evaluation rows to try it on", "Give some as check_data.")
+        answers = exporter.ask(model.call, [*trial.inputs, *trial.overlong], trial.decoding, format)
+    except (InputError, RunFailed) as error:
+        return Skipped("the run itself could not answer", str(error))
+    return Reference(trial, answers, _metrics(exporter, model, trial))
+
+
+def check_export(
+    exporter: Exporter, model: ServedModel, folder: Path, usage: Usage, format: str, reference: Reference | Skipped
+) -> list[Result]:
+    if isinstance(reference, Skipped):
+        return [{"skipped": reference.reason, "example": reference.detail}]
+    results = []
+    for runtime in installed_runtimes() if format == "gguf" else [usage.runtime]:
+        exported = replace(model, model=str(folder), settings={**model.settings, "runtime": runtime}, step=None)
+        try:
+            answers, seconds = _answers(exporter, exported, usage, format, reference.trial)
+            metrics = _metrics(exporter, exported, reference.trial) if reference.metrics else {}
+            results.append({"runtime": runtime} | _figures(reference, answers, seconds, metrics))
+        except (InputError, RunFailed) as error:
+            results.append({"runtime": runtime, "failed": True, "example": str(error)})
+        finally:
+            model.call("unload")
+    return results
+
+
+def _answers(
+    exporter: Exporter, exported: ServedModel, usage: Usage, format: str, trial: Trial
+) -> tuple[list[Any], float]:
+    if usage.is_standalone:
+        arguments = (usage.code, exported.model, trial.inputs, trial.overlong, trial.decoding)
+        answers, seconds = exported.call("function", "nbtrain.models.exports.snippets:run", *arguments)
+        return answers, seconds
+    exporter.ask(exported.call, trial.inputs[:1], trial.decoding, format)
+    began = time.perf_counter()
+    return exporter.ask(exported.call, trial.inputs, trial.decoding, format), time.perf_counter() - began
+
+
+def _metrics(exporter: Exporter, model: ServedModel, trial: Trial) -> dict[str, Any]:
+    """Prompts without replies have none, and Ollama cannot score."""
+    with suppress(InputError):
+        return {} if trial.labelled is None else exporter.metrics(model.call, trial.labelled)
+    return {}
+
+
+def _figures(reference: Reference, answers: list[Any], seconds: float, metrics: Mapping[str, Any]) -> Result:
+    rows, agreement = len(reference.trial.inputs), compare(reference.answers, answers)
+    result: Result = {"rows": rows, "same": sum(agreement.same[:rows]), "rows_per_second": rows / seconds}
+    result |= {"measure": agreement.measure, "example": agreement.example}
+    if reference.trial.overlong:
+        result["overlong_same"] = all(agreement.same[rows:])
+    for name, value in metrics.items():
+        if isinstance(value, float) and math.isfinite(value) and name in reference.metrics:
+            return result | {"metric": name, "export": value, "run": reference.metrics[name]}
+    return result
+
+
+def differs(result: Result) -> bool:
+    """The metric comes from the files as `open_model` reads them, so it may differ where the answers do not."""
+    if "rows" not in result:
+        return "failed" in result
+    is_exact = result.get("metric") not in (None, "reward")  # A reward is of sampled replies.
+    has_moved = is_exact and not math.isclose(result["export"], result["run"], rel_tol=0.01, abs_tol=1e-4)
+    return result["same"] < result["rows"] or not result.get("overlong_same", True) or has_moved
+
+
+def described(result: Result) -> str:
+    if "skipped" in result:
+        return f"Not checked: {result['skipped']}."
+    if "failed" in result:
+        return f"It failed in {result['runtime']}."
+    measure = f" ({result['measure']})" if result["measure"] else ""
+    text = f"In {result['runtime']}, {result['same']:,} of {counted(result['rows'], 'answer')} are the run's{measure}"
+    if "overlong_same" in result:
+        text += f", {'and so is' if result['overlong_same'] else 'but not'} that for a text longer than the model takes"
+    if "metric" in result:
+        text += f". On those rows its {result['metric']} is {figure(result['export'])}"
+        text += f", and the run's {figure(result['run'])}"
+    speed = result["rows_per_second"]
+    return f"{text}. It answers {f'{speed:,.0f}' if speed >= 10 else f'{speed:.2g}'} rows a second here."

@@ -1,0 +1,136 @@
+"""One export from start to finish, for a run or for an earlier export."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from nbtrain.api.exporting.card import card_text, kind_of, overview_text
+from nbtrain.api.exporting.check import Skipped, ask_the_run, check_export, described, differs
+from nbtrain.api.exporting.origin import origin_of
+from nbtrain.api.exports import export_target, is_theirs, replacing_export
+from nbtrain.core.errors import InputError
+from nbtrain.core.keywords import check_keywords
+from nbtrain.core.option_types import Integer, Switch
+from nbtrain.core.text import say, size_text
+from nbtrain.data.sources import Source, to_source
+from nbtrain.engines.exporter import Exporter, exporter_class
+from nbtrain.kernels_support.serving.model_client import ServedModel
+from nbtrain.kernels_support.store.folder import RunFolder
+from nbtrain.kernels_support.store.models import FoundModel, stage_of
+from nbtrain.models.exports.record import CARDS, read_record, write_record
+
+Tell = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Checking:
+    is_on: bool
+    data: Source | None
+    rows: int | None
+
+    @classmethod
+    def of(cls, check: Any, data: Any, rows: Any) -> "Checking":
+        try:
+            is_on, most = Switch().convert(check), None if rows is None else Integer().convert(rows)
+        except ValueError:
+            raise InputError("check is True or False, check_rows a number of rows, and check_data any data.") from None
+        return cls(is_on, None if data is None else to_source(data, splits=("test", "validation")), most)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A model to export."""
+
+    model: ServedModel
+    origin: dict[str, Any] | None
+    stages: tuple[Path, ...] = ()
+    """The folders that may hold its evaluation rows, the likeliest first."""
+
+    @classmethod
+    def of_run(cls, folder: RunFolder, model: ServedModel, variant: str | None) -> "Part":
+        if "prompted_as" in model.settings:
+            raise InputError("The variant base is the model that this run started from, so there is nothing to export.")
+        stage, names = stage_of(folder, variant)[0], [stage["name"] for stage in folder.record()["stages"]]
+        stages = tuple(folder.stage(name) for name in reversed(names[: names.index(stage) + 1]))
+        return cls(model, origin_of(folder, FoundModel(Path(model.model), stage, model.step)), stages)
+
+    @classmethod
+    def of_export(cls, model: ServedModel) -> "Part":
+        return cls(model, read_record(Path(model.model)).get("origin"))
+
+    @property
+    def exporter(self) -> Exporter:
+        return exporter_class(self.model.engine)(self.model.model, self.model.settings)
+
+    def choice(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        check_keywords(self.exporter.choose, options, "This model's export")
+        return self.exporter.choose(**options)
+
+
+@dataclass(frozen=True)
+class Destination:
+    folder: Path
+    name: str
+    """What the card calls it."""
+    on_hub: bool = False
+    tell: Tell = say
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> "Destination":
+        """It is named as code in the working folder would name it, with no more of this machine's paths."""
+        target = export_target(path)
+        return cls(target, os.path.relpath(target) if target.is_relative_to(Path.cwd()) else target.name)
+
+
+def export(parts: Mapping[str, Part], to: Destination, checking: Checking, options: Mapping[str, Any]) -> None:
+    """`parts` are by subfolder, and a single model is under ""."""
+    choices = {name: part.choice(options) for name, part in parts.items()}
+    first, told, records = next(iter(parts.values())).model, [], {}
+    with replacing_export(to.folder) as scratch:
+        for name, part in parts.items():
+            # One server loads them in turn, which saves starting one for each.
+            in_turn = replace(part, model=replace(part.model, host=first.host))
+            its_own = replace(to, folder=to.folder / name, name=f"{to.name}/{name}" if name else to.name)
+            records[name], said = _export_one(in_turn, scratch / name, its_own, choices[name], checking)
+            told += said
+        if "" not in parts:
+            write_record(scratch, {"parts": list(parts)})
+            (scratch / _card_name(to.folder)).write_text(overview_text(to.name, records, CARDS[0]), "utf-8")
+    for line in told:
+        to.tell(line)
+
+
+def _export_one(
+    part: Part, scratch: Path, to: Destination, choice: dict[str, Any], checking: Checking
+) -> tuple[dict[str, Any], list[str]]:
+    exporter, model, format = part.exporter, part.model, choice["format"]
+    rows = _rows(part, exporter, checking) if checking.is_on else None
+    reference = (
+        Skipped("check=False was given") if rows is None else ask_the_run(exporter, model, rows, checking.rows, format)
+    )
+    scratch.mkdir(exist_ok=True)
+    notes = exporter.write(model.call, scratch, choice)
+    usage, size = exporter.usage(scratch, format), sum(p.stat().st_size for p in scratch.rglob("*") if p.is_file())
+    checks = check_export(exporter, model, scratch, usage, format, reference)
+    told = [f"Exported {to.name}: {kind_of(choice)}, {size_text(size)}."]
+    for result in checks:  # An example may quote the user's data, so it is only said.
+        told.append(f"{'Warning: ' * differs(result)}{described(result)} {result.pop('example')}".strip())
+    record = {"engine": model.engine, **choice, "bytes": size, "origin": part.origin, "checks": checks, "notes": notes}
+    write_record(scratch, record)
+    (scratch / _card_name(to.folder)).write_text(card_text(scratch, to.name, record, usage, on_hub=to.on_hub), "utf-8")
+    return record, [*told, *notes]
+
+
+def _rows(part: Part, exporter: Exporter, checking: Checking) -> pd.DataFrame:
+    if checking.data:
+        return exporter.read(checking.data)
+    found = (exporter.held_out(stage) for stage in part.stages)
+    return next((rows for rows in found if rows is not None and len(rows)), pd.DataFrame())
+
+
+def _card_name(target: Path) -> str:
+    return CARDS[1] if is_theirs(target / CARDS[0]) else CARDS[0]

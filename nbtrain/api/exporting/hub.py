@@ -1,0 +1,76 @@
+"""Upload an export to a model hub."""
+
+import importlib.util
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from nbtrain.api.exporting.export import Checking, Destination, Part, export
+from nbtrain.core.errors import InputError
+from nbtrain.core.text import say
+from nbtrain.models.exports.record import RECORD
+
+# What an earlier export in another format or in shards would leave behind, for a loader to take in place of ours.
+_REPLACED = (
+    *("model*.safetensors*", "config.json", "adapter_model.safetensors", "adapter_config.json"),
+    *("model.onnx*", "model.gguf", "Modelfile", "source/*", "compact.safetensors", "model.bin", "table.parquet"),
+)
+
+
+def push(
+    part: Part,
+    repo: str,
+    checking: Checking,
+    options: Mapping[str, Any],
+    *,
+    private: bool,
+    token: str | None,
+    message: str,
+) -> str:
+    """Returns the repository's address."""
+    part.choice(options)
+    if importlib.util.find_spec("huggingface_hub") is None:
+        raise InputError("push_to_hub needs huggingface_hub, which is not installed. Run: pip install huggingface_hub")
+    if not isinstance(private, bool):
+        raise InputError(f"private is True or False, not {private!r}.")
+    import huggingface_hub
+
+    api = huggingface_hub.HfApi(token=token)
+    with _explained(repo):  # Before the export, which may take long.
+        address = api.create_repo(repo, private=private, exist_ok=True)
+        found = api.model_info(address.repo_id)
+    if private and not found.private:
+        raise InputError(
+            f"{address.repo_id} exists and is public. Give private=False to upload there, or another name."
+        )
+    present = {file.rfilename for file in found.siblings or ()} - {".gitattributes", "README.md"}
+    if present and RECORD not in present:
+        raise InputError(f"{address.repo_id} holds files that are not an export. Give a new or empty repository.")
+    with tempfile.TemporaryDirectory(prefix="nbtrain-upload-") as scratch:
+        folder = Path(scratch, "export")
+        export({"": part}, Destination(folder, address.repo_id, on_hub=True), checking, options)
+        with _explained(repo):
+            api.upload_folder(
+                repo_id=address.repo_id,
+                folder_path=folder,
+                commit_message=message,
+                ignore_patterns=[".*"],
+                delete_patterns=list(_REPLACED),
+            )
+    say(f"Uploaded to {address}, which is {'private' if found.private else 'public'}.")
+    return str(address)
+
+
+@contextmanager
+def _explained(repo: str) -> Iterator[Any]:
+    try:
+        yield
+    except Exception as error:  # The client's types differ between its versions.
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        advice = (
+            "Set HF_TOKEN to a token that may write there." if status in (401, 403) else "Check the name and network."
+        )
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise InputError(f"{repo} could not be uploaded to. {advice}\n{reason}") from None

@@ -1,0 +1,86 @@
+"""Predict a table of any size into a file, a chunk at a time."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+from tqdm import tqdm
+
+from nbtrain.core.errors import InputError, counted
+from nbtrain.core.text import say
+from nbtrain.data.sources import Source, suffix_of
+from nbtrain.data.tables import Table
+from nbtrain.data.tables.columns import find_column, match_column
+from nbtrain.data.tables.fields import with_fields
+from nbtrain.data.writing import table_target, write_table
+from nbtrain.engines.exporter import exporter_class
+from nbtrain.kernels_support.serving.model_client import ServedModel
+
+_LOG_SECONDS = 30.0
+
+
+def predict_to_file(
+    model: ServedModel, source: Source, path: str | os.PathLike[str], keep: Sequence[str], options: Mapping[str, Any]
+) -> Path:
+    """`keep` names the input's columns to carry over, and * stands for all."""
+    target, rows = table_target(path), 0
+    if any(target == file.resolve() for file in source.paths):
+        raise InputError(f"--out {path} is the input itself. Give another file.")
+    exporter = exporter_class(model.engine)(model.model, model.settings)
+
+    def results() -> Iterator[pd.DataFrame]:
+        nonlocal rows
+        seconds, has = 0.2 if sys.stderr.isatty() else _LOG_SECONDS, set[str]()
+        with tqdm(total=_rows_in(source), unit=" rows", mininterval=seconds, delay=1, file=sys.stderr) as progress:
+            for given, inputs in exporter.chunks(source):
+                kept = _kept(Table(source.name, with_fields(given, keep)), keep, has)
+                yield _beside(kept, model.call("predict", inputs, **options))
+                rows += len(given)
+                progress.update(len(given))
+        if not rows:
+            raise InputError(f"{source.name} has no rows.")
+
+    for note in write_table(results(), target):
+        say(note)
+    say(f"Wrote {counted(rows, 'row')} to {path}.")
+    return target
+
+
+def with_reading(model: ServedModel, hints: Mapping[str, Any]) -> ServedModel:
+    """The model, reading files as the `hints` say and not as its training data was read."""
+    return replace(model, settings={**model.settings, **hints})
+
+
+def _kept(table: Table, keep: Sequence[str], seen: set[str]) -> pd.DataFrame:
+    """A column that the first chunk had may be absent from a later one, since JSON leaves fields out."""
+    if "*" in keep:
+        return table.frame
+    names = [find_column(table, name, "--keep") for name in keep if name not in seen or match_column(table.frame, name)]
+    seen.update(keep)
+    return table.frame[list(dict.fromkeys(names))]
+
+
+def _beside(kept: pd.DataFrame, results: pd.DataFrame) -> pd.DataFrame:
+    """A kept column never takes the place of a result, nor the other way round."""
+    names = list(kept.columns)
+    for place in range(len(names)):
+        while names[place] in (*results.columns, *names[:place]):
+            names[place] = f"input_{names[place]}"
+    return pd.concat([kept.set_axis(names, axis=1).reset_index(drop=True), results.reset_index(drop=True)], axis=1)
+
+
+def _rows_in(source: Source) -> int | None:
+    """Where that is known without reading it."""
+    if source.frame is not None:
+        return len(source.frame)
+    try:
+        is_parquet = all(suffix_of(path) in (".parquet", ".pq") for path in source.paths)
+        return sum(pq.read_metadata(path).num_rows for path in source.paths) if is_parquet else None
+    except (pa.ArrowException, OSError):  # The reader will say what is wrong.
+        return None

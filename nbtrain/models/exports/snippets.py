@@ -1,0 +1,114 @@
+"""The code that a model card shows. It is also the code that checks the export, so it is known to run."""
+
+import json
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core.files import read_json
+from nbtrain.models.exports.record import ADAPTER_FILE, GGUF_FILE, MODELFILE, SOURCE
+
+QUANTIZATION_FILE = "quantization.json"
+
+
+@dataclass(frozen=True)
+class Usage:
+    runtime: str
+    """What the code runs the model in."""
+    packages: tuple[str, ...]
+    code: str
+    """Given a `folder`, it defines `predict`, which takes a list of inputs and gives a list of answers."""
+    example: Any
+    """An input that is made up, or text that stands for one."""
+    task: str | None = None
+    """The hub's name for it."""
+    notes: str = ""
+    """Markdown on other ways to serve it."""
+    is_standalone: bool = True
+    """False if the code starts processes of its own, so that the check opens the export as `open_model` does."""
+    tags: list[str] = field(default_factory=list)
+
+
+def through_nbtrain(example: Any, task: str | None, notes: str = "", runtime: str = "nbtrain") -> Usage:
+    code = """\
+import nbtrain
+
+model = nbtrain.open_model(folder)
+
+def predict(inputs, **settings):
+    return model.predict(inputs, **settings)["prediction"].tolist()
+"""
+    return Usage(runtime, ("nbtrain",), code, example, task, notes, is_standalone=False)
+
+
+def loading_code(export: Path, format: str, auto_class: str, trusted: bool) -> str:
+    """Defines `model` and `tokenizer`."""
+    trust = ", trust_remote_code=True" if trusted else ""
+    tokenizer = f"tokenizer = transformers.AutoTokenizer.from_pretrained(folder{trust})\n"
+    if format != "adapter":
+        return f"import transformers\n\n{tokenizer}model = transformers.{auto_class}.from_pretrained(folder{trust})\n"
+    adapter, settings = read_json(export / ADAPTER_FILE), read_json(export / SOURCE / QUANTIZATION_FILE)
+    arguments = [repr(adapter["base_model_name_or_path"])]
+    arguments += [f"revision={adapter['revision']!r}"] if adapter.get("revision") else []
+    arguments += [f'config=transformers.AutoConfig.from_pretrained(f"{{folder}}/{SOURCE}"{trust})']
+    if settings:
+        keywords = ", ".join(f"{name}={value!r}" for name, value in settings.items())
+        arguments.append(f"quantization_config=transformers.BitsAndBytesConfig({keywords})")
+    arguments.append(f'dtype="auto", ignore_mismatched_sizes=True{trust}')
+    listed = "".join(f"    {argument},\n" for argument in arguments)
+    code = (
+        f"import peft\nimport transformers\n\n{tokenizer}base = transformers.{auto_class}.from_pretrained(\n{listed})\n"
+    )
+    if (export / "generation_config.json").exists():
+        code += "base.generation_config = transformers.GenerationConfig.from_pretrained(folder)\n"
+    return f"{code}model = peft.PeftModel.from_pretrained(base, folder).get_base_model()\n"
+
+
+def pipeline_code(export: Path, format: str, auto_class: str, trusted: bool, task: str) -> str:
+    """Defines `pipe`."""
+    if format == "adapter":
+        loading = loading_code(export, format, auto_class, trusted)
+        return f'{loading}pipe = transformers.pipeline("{task}", model, tokenizer=tokenizer)\n'
+    trust = ", trust_remote_code=True" if trusted else ""
+    return f'import transformers\n\npipe = transformers.pipeline("{task}", folder{trust})\n'
+
+
+def generation_defaults(export: Path) -> dict[str, Any]:
+    """What makes the pipeline write as the run does. Left to itself it samples, whatever the model's settings say."""
+    samples = bool(read_json(export / "generation_config.json", {}).get("do_sample"))
+    return {
+        "max_new_tokens": 50,
+        "do_sample": samples,
+        "return_full_text": False,
+        "clean_up_tokenization_spaces": False,
+    }
+
+
+def packages_of(format: str) -> tuple[str, ...]:
+    return ("peft", "transformers", "torch") if format == "adapter" else ("transformers", "torch")
+
+
+def run(code: str, folder: str, inputs: list[Any], extra: list[Any], decoding: dict[str, Any]) -> tuple[Any, float]:
+    """The answers to all the inputs, and the seconds taken by those before the `extra` ones, once warm."""
+    names: dict[str, Any] = {"folder": folder}
+    exec(compile(code, "the card's code", "exec"), names)
+    names["predict"](inputs[:1], **decoding)
+    began = time.perf_counter()
+    answers = list(names["predict"](inputs, **decoding))
+    seconds = time.perf_counter() - began
+    answers += names["predict"](extra, **decoding) if extra else []
+    names.clear()  # Its functions refer to it, so it would hold the model until the next collection.
+    return answers, seconds
+
+
+def gguf_usage(example: Any, stop: str | None) -> Usage:
+    stopping = f"\n\nGive llama-server's requests `stop: {json.dumps([stop])}`. The Modelfile has that." if stop else ""
+    commands = f"""\
+It needs llama.cpp or Ollama. To serve it, in this folder:
+
+```sh
+llama-server --model {GGUF_FILE} --jinja
+ollama create my-model --file {MODELFILE} && ollama run my-model
+```{stopping}"""
+    return replace(through_nbtrain(example, "text-generation", commands, "llama.cpp"), tags=["gguf"])
