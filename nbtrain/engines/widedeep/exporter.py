@@ -10,7 +10,6 @@ import pandas as pd
 from nbtrain.core.errors import InputError, did_you_mean, listing
 from nbtrain.data.sources import Source
 from nbtrain.engines.exporter import CHECKED_ROWS, Call, Chunk, Exporter, Trial, as_source, sampled
-from nbtrain.engines.widedeep.data.parts import aligned_chunks
 from nbtrain.engines.widedeep.data.schema import Schema
 from nbtrain.engines.widedeep.serving.inputs import input_names, numeric_columns, text_rows
 from nbtrain.models.exports.snippets import Usage
@@ -47,7 +46,7 @@ class WideDeepExporter(Exporter):
         return {"format": format}
 
     def read(self, source: Source) -> pd.DataFrame:
-        return next(aligned_chunks(source, self.schema, self.hints, labelled=True), pd.DataFrame())
+        return next(self._aligned(source, labelled=True), pd.DataFrame())
 
     def trial(self, rows: pd.DataFrame, most: int | None, format: str) -> Trial:
         if rows.empty:
@@ -78,8 +77,13 @@ def predict(rows):
         return Usage("TensorFlow", ("tensorflow",), code, dict.fromkeys(names), "tabular-classification", notes)
 
     def chunks(self, source: Source) -> Iterator[Chunk]:
-        for chunk in aligned_chunks(source, self.schema, self.hints, labelled=False):
+        for chunk in self._aligned(source, labelled=False):
             yield chunk, Source(source.name, frame=chunk[self.schema.inputs])
+
+    def _aligned(self, source: Source, *, labelled: bool) -> Iterator[pd.DataFrame]:
+        from nbtrain.engines.widedeep.data.parts import aligned_chunks  # It loads numba, which a panel's menu need not.
+
+        return aligned_chunks(source, self.schema, self.hints, labelled=labelled)
 
 
 EXPORTER = WideDeepExporter

@@ -108,6 +108,15 @@ def _values(column: pd.Series, slot: Slot) -> pd.Series:
     return column
 
 
+def as_text(value: Any) -> str:
+    """7, 7.0 and "7" are one id."""
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if not is_several(value) and pd.isna(value):
+        return ""
+    return str(int(value)) if isinstance(value, float | np.floating) and float(value).is_integer() else str(value)
+
+
 def may_hold_dates(slot: Slot) -> bool:
     """A model from before slots had forms knows its dates only by the size of their seconds."""
     return slot.form != "text" and slot.kind == "number" and min(slot.edges, default=0) > _FIRST_EPOCH_SECOND

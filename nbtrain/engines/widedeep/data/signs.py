@@ -11,7 +11,7 @@ from numba import njit
 
 from nbtrain.core.errors import InputError
 from nbtrain.data.values import as_numbers, is_several
-from nbtrain.engines.widedeep.data.cells import slot_values
+from nbtrain.engines.widedeep.data.cells import as_text, slot_values
 from nbtrain.engines.widedeep.data.schema import Schema, Slot
 
 FNV_BASIS, FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
@@ -85,15 +85,6 @@ def hash_texts(slot: str, texts: Any) -> np.ndarray:
     _, offsets, data = array.buffers()
     offsets = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
     return _hash_texts(np.frombuffer(slot.encode() + b"\0", np.uint8), offsets, np.frombuffer(data or b"", np.uint8))
-
-
-def as_text(value: Any) -> str:
-    """7, 7.0 and "7" are one id."""
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    if not is_several(value) and pd.isna(value):
-        return ""
-    return str(int(value)) if isinstance(value, float | np.floating) and float(value).is_integer() else str(value)
 
 
 def _texts(column: pd.Series) -> Any:

@@ -7,9 +7,8 @@ from typing import Any
 import pandas as pd
 
 from nbtrain.data.values import is_several
-from nbtrain.engines.widedeep.data.cells import slot_values
+from nbtrain.engines.widedeep.data.cells import as_text, slot_values
 from nbtrain.engines.widedeep.data.schema import Schema, Slot
-from nbtrain.engines.widedeep.data.signs import as_text
 
 
 def column_of(slot: Slot) -> str:
