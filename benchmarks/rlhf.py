@@ -11,6 +11,7 @@ from common import DATA, main, report
 from side_by_side import ON_GPU, RACING, Turn, on_defaults_and_tuned, our_turn, peer_turn, race, report_share_of_peak
 
 import nbtrain
+from nbtrain.data import samples
 
 HH = DATA / "rlhf/hh_harmless_base/test.jsonl"
 GPT2 = "distilbert/distilgpt2"
@@ -88,12 +89,14 @@ def kto() -> None:
     report("KTO's", unpaired["test_kto_accuracy"], least=paired["test_dpo_accuracy"] - 0.03)
 
 
-def _race(stage: str, data: Any, least: float, quality: str, reward: Any = "", **given: Any) -> tuple[float, Any]:
+def _race(
+    stage: str, data: Any, least: float, quality: str, reward: Any = "", model: str = GPT2, **given: Any
+) -> tuple[float, Any]:
     """Both sides train the same rows in equal batches, in the same precision and without dropout."""
     runs = []
 
     def ours(seed: int) -> Turn:
-        runs.append(nbtrain.rlhf(data, stages=stage, model=GPT2, seed=seed, **RACING, reward=reward or None, **given))
+        runs.append(nbtrain.rlhf(data, stages=stage, model=model, seed=seed, **RACING, reward=reward or None, **given))
         return our_turn(
             runs[-1], quality, given.get("episodes"), "Scoring with the reference" if stage == "dpo" else None
         )
@@ -106,7 +109,7 @@ def _race(stage: str, data: Any, least: float, quality: str, reward: Any = "", *
             stage,
             setup,
             run.path / "stages" / stage,
-            GPT2,
+            model,
             run.options["precision"],
             given["lr"],
             reward,
@@ -147,23 +150,30 @@ def dpo_speed() -> None:
     _race("dpo", _shorter_wins(80), 2, "loss", eval=0.2, epochs=1, batch_size=8, lr=2e-5)
 
 
-def ppo_speed() -> None:
-    """The reward model is DistilGPT-2 with a random head, since TRL needs one that shares the policy's tokenizer."""
+def _ppo_race(model: str, prompts: pd.Series, episodes: int) -> None:
+    """The reward model is the policy with a random head, since TRL needs one that shares its tokenizer."""
     import transformers
 
     transformers.set_seed(0)
-    folder = Path(os.environ["NBTRAIN_DIR"], ".reward")
+    folder = Path(os.environ["NBTRAIN_DIR"], f".reward-{Path(model).name}")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model, pad_token="<|endoftext|>")
     transformers.AutoModelForSequenceClassification.from_pretrained(
-        GPT2, num_labels=1, pad_token_id=50256
+        model, num_labels=1, pad_token_id=tokenizer.pad_token_id, dtype="float32"
     ).save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(GPT2, pad_token="<|endoftext|>").save_pretrained(folder)
-    prompts = (
-        pd.read_csv(DATA / "finetune/sst2/dev.tsv", sep="\t", quoting=3)["sentence"].str.split().str[:6].str.join(" ")
-    )
-    _race(
-        "ppo", prompts[:80], 2, "train_reward", folder, eval=0.2, episodes=64, batch_size=16, max_new_tokens=16, lr=1e-5
-    )
+    tokenizer.save_pretrained(folder)
+    given = {"eval": prompts[-2:], "episodes": episodes, "batch_size": 16, "max_new_tokens": 16, "lr": 1e-5}
+    _race("ppo", prompts[:episodes], 3, "train_reward", folder, model, **given)
+
+
+def ppo_speed() -> None:
+    sentences = pd.read_csv(DATA / "finetune/sst2/dev.tsv", sep="\t", quoting=3)["sentence"]
+    _ppo_race(GPT2, sentences.str.split().str[:6].str.join(" "), 64)
+
+
+def ppo_chat_speed() -> None:
+    """A chat model, whose template opens every prompt with the same system turn."""
+    _ppo_race("HuggingFaceTB/SmolLM2-135M-Instruct", samples.make("sums")["question"], 32)
 
 
 if __name__ == "__main__":
-    main(ppo, reward_model, kto, sft_speed, rm_speed, dpo_speed, ppo_speed)
+    main(ppo, reward_model, kto, sft_speed, rm_speed, dpo_speed, ppo_speed, ppo_chat_speed)

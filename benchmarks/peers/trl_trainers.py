@@ -49,8 +49,12 @@ def ppo(settings: dict[str, Any]) -> tuple[float, float]:
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(model, pad_token="<|endoftext|>", padding_side="left")
     prompts = [row["prompt"] for row in records("train.jsonl")]
+    if tokenizer.chat_template:
+        chats = [turns(row) for row in records("train.jsonl")]
+        prompts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
+        settings |= {"stop_token": "eos", "missing_eos_penalty": 1.0}
     data = datasets.Dataset.from_dict({"input_ids": tokenizer(prompts)["input_ids"]})
-    policy, reference = (transformers.AutoModelForCausalLM.from_pretrained(model) for _ in range(2))
+    policy, reference = (transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32") for _ in range(2))
     reward, value = (transformers.AutoModelForSequenceClassification.from_pretrained(sys.argv[7]) for _ in range(2))
     settings |= {"per_device_train_batch_size": 16, "total_episodes": len(prompts), "num_sample_generations": 0}
     config = PPOConfig(**settings, num_ppo_epochs=2, response_length=16, temperature=1.0)

@@ -268,7 +268,7 @@ class _SummedLoss(torch.autograd.Function):
 
 
 class _Scores(torch.autograd.Function):
-    """Each token has its own weight in the loss, so the backward pass computes the logits again."""
+    """Each token has its own weight in the loss, so the backward pass needs the logits again. It keeps one chunk's."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Any, weight: Any, bias: Any, labels: Any, temperature: float, squash: Squash) -> Any:
@@ -278,7 +278,9 @@ class _Scores(torch.autograd.Function):
         scores = hidden.new_zeros((len(labels), 3), dtype=torch.float32)
         with torch.autocast(weight.device.type, enabled=False):
             for rows in _chunks(len(labels), len(weight)):
-                scores[rows] = _scores(layer.logits(rows).div_(temperature), labels[rows])
+                logits = layer.logits(rows)
+                scores[rows] = _scores(logits if temperature == 1 else logits / temperature, labels[rows])
+                ctx.kept = {rows.start: logits}
         return scores
 
     @staticmethod
@@ -286,8 +288,8 @@ class _Scores(torch.autograd.Function):
         hidden, weight, bias, labels = ctx.saved_tensors
         layer = _Layer(hidden, weight, bias, ctx.dtype, ctx.squash)
         layer.want_gradients(ctx.needs_input_grad)
-        for rows in _chunks(len(labels), len(weight)):
-            of_logits = layer.logits(rows)
+        for rows in reversed(list(_chunks(len(labels), len(weight)))):
+            of_logits = ctx.kept.pop(rows.start) if rows.start in ctx.kept else layer.logits(rows)
             slope, of_logits = ctx.squash.slope(of_logits), of_logits.div_(ctx.temperature).softmax(-1)
             of_logits[torch.arange(len(of_logits), device=labels.device), labels[rows]] -= 1
             layer.add_gradients(rows, of_logits, slope, of_scores[rows, :1] / -ctx.temperature)

@@ -39,6 +39,10 @@ class Policy(torch.nn.Module):
             )
         return outputs
 
+    def get_input_embeddings(self) -> Any:
+        """For the fast path used-rows. The critic's table is tied to nothing, and has no moving average."""
+        return self.critic and self.critic.get_input_embeddings()
+
     def values(self, batch: Batch) -> torch.Tensor:
         return at_actions(token_values(self.critic, batch), batch)
 

@@ -43,6 +43,7 @@ def train(options: RlhfOptions, context: Context) -> Metrics:
 class PpoObjective(OnlineObjective):
     episodes_per_step = 32
     evaluation_effort = 0.2
+    fast_paths = frozenset({"used-rows"})
 
     def __init__(self, setup: Setup) -> None:
         options, last = setup.options, setup.context.checkpoints.last()
