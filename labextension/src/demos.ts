@@ -7,7 +7,7 @@ import type { LabIcon } from "@jupyterlab/ui-components";
 import type { Api } from "./api";
 
 const COMMAND = "nbtrain:open-demo";
-const DEMOS = ["quickstart", "finetune", "rlhf", "caption", "widedeep", "nmt_compress"];
+const DEMOS = ["quickstart", "finetune", "rlhf", "grpo", "caption", "widedeep", "nmt_compress"];
 
 export function addDemos(app: JupyterFrontEnd, api: Api, icon: LabIcon, folder: () => string, palette: ICommandPalette | null, launcher: ILauncher | null): void {
   const { contents } = app.serviceManager;
