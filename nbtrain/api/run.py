@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial, update_wrapper
 from pathlib import Path
@@ -27,9 +28,10 @@ from nbtrain.engines.base import Engine
 from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.execution import launch
 from nbtrain.kernels_support.serving.model_client import ServedModel
-from nbtrain.kernels_support.serving.run_models import served_model
+from nbtrain.kernels_support.serving.run_models import BASE, check_variant, has_base, served_model
 from nbtrain.kernels_support.store.event_log import read_events
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
+from nbtrain.kernels_support.store.marks import MARKS
 from nbtrain.kernels_support.store.models import find_model, stage_of
 from nbtrain.kernels_support.store.relocation import resolved_options
 from nbtrain.training.checkpoints import Checkpoints
@@ -119,7 +121,11 @@ class Run:
         """Every evaluation row, under its own index, with the truth, the prediction and its score."""
         model = self._model(False, None)
         if (saved := Path(model.model).parent.parent / PREDICTIONS).exists():
-            return snapshots.load(saved)
+            stage, stored = self._folder.stage(stage_of(self._folder, None)[0]), snapshots.load(saved)
+            if (whole := self._engine.completed(stored, stage, model.call)) is not stored:
+                with suppress(OSError):  # In a read-only folder, they are made anew each time.
+                    snapshots.save(whole, saved)
+            return whole
         predictions: pd.DataFrame = self._evaluate_held_out(model, stage_of(self._folder, None)[0]).predictions
         return predictions
 
@@ -164,16 +170,16 @@ class Run:
         """A panel for trying the model. It works while the run is still training."""
         from nbtrain.widgets.playground import Playground
 
-        stage_of(self._folder, variant)
+        check_variant(self._folder, variant)
+        offered = [name for name in self._variants() if name not in self._engine.scoring_variants]
         return Playground(
             self.name,
             lambda chosen, cancelled: served_model(
                 self._folder, chosen or variant, live=self.status in ACTIVE, cancelled=cancelled
             ),
             call="run",
-            variants=[]
-            if variant
-            else [name for name in self._variants() if name not in self._engine.scoring_variants],
+            variants=[] if variant else offered + [BASE] * has_base(self._folder),
+            marks=self.path / MARKS,
         )
 
     def logs(self) -> str:
@@ -263,7 +269,7 @@ class Run:
         return self._model(live, variant).call(method, *arguments)
 
     def _model(self, live: bool, variant: str | None) -> ServedModel:
-        stage_of(self._folder, variant)  # A misspelt variant should not cost a wait of hours.
+        check_variant(self._folder, variant)  # A misspelt variant should not cost a wait of hours.
         if not live:
             self.wait()
         colab.share_token()  # An adapter's base may be private.

@@ -196,8 +196,18 @@ def test_the_chat_records_preferences_that_rlhf_accepts(gpt2):
             )
             == "2"
         )
+        for verdict, marks in [("Undo", 1), ("Both bad", 2), ("Undo", 1), ("Tie", 2)]:
+            chat.get_by_role("button", name=verdict).click()
+            expect(chat.get_by_text(f"{marks} saved")).to_be_visible()
+        assert evaluate(page, "run.playground().marks['verdict'].tolist()") == "['second', 'tie']"
         chat.get_by_role("button", name="Clear").click()
         expect(chat.locator(".nbt-bubble")).to_have_count(0)
+        chat.get_by_label("Beside base").check()
+        chat.get_by_role("textbox").fill("How?")
+        page.keyboard.press("Enter")
+        expect(chat.get_by_role("button", name="Send")).to_be_enabled()
+        for variant in ("base", "sft"):
+            expect(chat.locator(f".nbt-bubble[data-model={variant}]")).not_to_be_empty()
         assert page.evaluate("window.hacked") is None
 
 

@@ -22,6 +22,8 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.keywords import check_keywords
 from nbtrain.engines.opening import open_predictor
 from nbtrain.kernels_support.execution import children, gpus
+from nbtrain.kernels_support.serving.run_models import StoredRun
+from nbtrain.kernels_support.store.folder import RunFolder
 
 IDLE_SECONDS = 600.0
 
@@ -63,7 +65,11 @@ class ModelServer:
             return self._without_model(*request["arguments"])
         if self._loaded[0] != request["version"]:
             self._without_model()  # Frees the old weights before the new ones arrive.
+            run = StoredRun(RunFolder(request["run"])) if request.get("run") else None
+            if run and "prompted_as" in request["settings"]:
+                run.pin_revisions()
             predictor = open_predictor(self._engine, request["model"], self._device, request["settings"])
+            predictor.run = run
             self._loaded = (request["version"], predictor)
         predictor = self._loaded[1]
         predictor.check_cancelled = check_cancelled
