@@ -21,11 +21,11 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 # What exports are tested in. Without these, those tests skip.
-runtimes: .venv/runtimes/bin/ollama .venv/transformers-4/transformers
+runtimes: .venv/runtimes/llama.cpp/bin .venv/runtimes/ollama/bin .venv/transformers-4/transformers
 
-.venv/runtimes/bin/ollama: | $(INSTALLED)
-	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/runtimes" --override-channels --channel conda-forge \
-		"llama.cpp=*=cpu*" "ollama=*=cpu*"
+# Apart, since each has a ggml of its own and Ollama crashes on llama.cpp's.
+.venv/runtimes/%/bin: | $(INSTALLED)
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge "$*=*=cpu*"
 
 .venv/transformers-4/transformers: | $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --no-deps --target .venv/transformers-4 \

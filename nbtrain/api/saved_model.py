@@ -10,11 +10,13 @@ import pandas as pd
 
 from nbtrain.api import generating
 from nbtrain.api.announcing import with_unseen_labels_told
+from nbtrain.api.exporting.export import Checking, Destination, Part, export
 from nbtrain.core.errors import InputError, did_you_mean, listing
 from nbtrain.core.keywords import checking_keywords, members_checking_keywords
 from nbtrain.engines.nmt_compress.files import ENGINE_NAME, export_format
 from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.serving.model_client import ServedModel
+from nbtrain.models.exports.record import format_of
 from nbtrain.models.notes import engine_of
 from nbtrain.training.options import RUN_PREFIX, Model
 
@@ -44,7 +46,29 @@ class SavedModel:
         return generating.generate(lambda: self._model(variant), prompt, decoding)
 
     def load(self, *, variant: str | None = None) -> Any:
-        return self._engine.predictor(self._model(variant).model, "cpu", self._hosted.settings).native()
+        if format_of(Path(folder := self._model(variant).model)) == "gguf":
+            raise InputError("A GGUF model runs in llama.cpp's or Ollama's own process, so there is nothing to load.")
+        native = self._engine.predictor(folder, "cpu", self._hosted.settings).native()
+        return native.session if format_of(Path(folder)) == "onnx" else native
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        variant: str | None = None,
+        check: bool = True,
+        check_data: Any = None,
+        check_rows: int | None = None,
+        **options: Any,
+    ) -> Path:
+        """Convert it to another format. It holds no evaluation rows, so it is checked only on `check_data`."""
+        model, to = self._model(variant), Destination.at(path)
+        if not engine_of(source := Path(model.model)):
+            raise InputError(f"{self._name} is not a model that nbtrain exported, so its task is not known for sure.")
+        if to.folder == (source.parent if self._variants else source) or to.folder.is_relative_to(source):
+            raise InputError(f"{path} is the export itself, or lies in it. Give another folder.")
+        export({"": Part.of_export(model)}, to, Checking.of(check, check_data, check_rows), options)
+        return to.folder
 
     def playground(self, *, variant: str | None = None) -> Any:
         from nbtrain.widgets.playground import Playground

@@ -39,7 +39,7 @@ class GgufPredictor(Predictor):
         raise InputError("A GGUF export cannot be converted. Export the run, or its transformers export.")
 
     def native(self) -> Any:
-        raise InputError("A GGUF model runs in llama.cpp's or Ollama's own process, so there is nothing to load.")
+        return self.runtime
 
     def playground(self) -> dict[str, Any]:
         return {"mode": "predict", "fields": ["prompt"], "starter": ""}

@@ -22,7 +22,7 @@ from nbtrain.kernels_support.store.stored_options import restore
 from nbtrain.training.context import Context
 from nbtrain.training.reporter import plain
 
-RUNTIMES, VERSION_4 = PROJECT / ".venv/runtimes/bin", PROJECT / ".venv/transformers-4"
+RUNTIMES, VERSION_4 = PROJECT / ".venv/runtimes", PROJECT / ".venv/transformers-4"
 QUICK = {"max_steps": 8, "eval_every": 99, "precision": "fp32", "lr": 3e-3, "batch_size": 8}
 
 
@@ -59,7 +59,8 @@ def serve_here(monkeypatch):
 
 def put_on_path(monkeypatch, *programs):
     """These runtimes and no others."""
-    found = {name: shutil.which(name, path=f"{RUNTIMES}:{os.environ['PATH']}") for name in programs}
+    places = os.pathsep.join([*map(str, RUNTIMES.glob("*/bin")), os.environ["PATH"]])
+    found = {name: shutil.which(name, path=places) for name in programs}
     need(all(found.values()), f"{' and '.join(programs)} must be installed; run make runtimes")
     shutil.rmtree("runtimes", ignore_errors=True)
     Path("runtimes").mkdir()

@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from nbtrain.core.errors import InputError, did_you_mean, listing
 from nbtrain.data.values import as_numbers
-from nbtrain.engines.widedeep.data.cells import slot_values
+from nbtrain.engines.widedeep.data.cells import as_text, slot_values
 from nbtrain.engines.widedeep.data.schema import Schema, Slot
-from nbtrain.engines.widedeep.data.signs import as_text, bucket_signs, hash_texts
+from nbtrain.engines.widedeep.data.signs import bucket_signs, hash_texts
 from nbtrain.engines.widedeep.model.table import distinct
 
 _MOST_VALUES, _LEAST_ROWS, _SAMPLE_ROWS = 1000, 3, 20_000

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -102,8 +103,10 @@ class LlamaCpp(GgufRuntime):
         results = []
         for position in scored:
             asked = {"prompt": list(ids[:position]), "n_predict": 1, "temperature": 0, "cache_prompt": True}
-            found = self._written(asked, ids[position], 1)
-            if found is None:  # It says nothing of a token that is part of a character, so all are listed instead.
+            found = None
+            with suppress(InputError):
+                found = self._written(asked, ids[position], 1)
+            if found is None:  # It cannot write a token that is part of a character, so all are listed instead.
                 [letter] = self.server.request("/tokenize", {"content": "a"})["tokens"][-1:]
                 listed = (self._written(asked, letter, self._config["vocab_size"]) or {})["top_logprobs"]
                 found = next(one for one in listed if one["id"] == ids[position]) | {"top_logprobs": listed}

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 
 from nbtrain.core.errors import InputError
 from nbtrain.models.exports.record import ONNX_FILE
+from nbtrain.training.layers import after_last_attention
 
 Outputs = Callable[[Any, torch.Tensor], Mapping[str, torch.Tensor]]
 """From the model's output and the attention mask, the graph's outputs by name."""
@@ -27,6 +28,7 @@ def write_onnx(model: Any, tokenizer: Any, folder: Path, outputs: Outputs, max_l
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with torch.no_grad(), warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory(dir=folder) as scratch:
         path, names = Path(scratch if int8 else folder, ONNX_FILE), list(graph(*inputs.values()))
+        _skip_unread_tokens(graph, list(inputs.values()))
         try:
             program = torch.onnx.export(
                 graph,
@@ -59,6 +61,18 @@ class _Graph(torch.nn.Module):
         inputs = dict(zip(self._names, tensors, strict=True))
         no_cache = {"use_cache": False} if getattr(self.model.config, "use_cache", False) else {}
         return dict(self._outputs(self.model(**inputs, **no_cache), inputs["attention_mask"]))
+
+
+def _skip_unread_tokens(graph: _Graph, inputs: list[torch.Tensor]) -> None:
+    """Most classifiers read only the first token, so the last layer can drop the others. A trial shows that."""
+    if (module := after_last_attention(graph.model)) is None:
+        return
+    whole = graph(*inputs)
+    hook = module.register_forward_pre_hook(lambda _, arguments: tuple(states[:, :1] for states in arguments))
+    try:
+        torch.testing.assert_close(graph(*inputs), whole)
+    except (AssertionError, RuntimeError, IndexError):
+        hook.remove()
 
 
 def _quantize(source: Path, target: Path, is_large: bool) -> None:

@@ -1,12 +1,10 @@
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import PROJECT, InProcess
+from helpers import InProcess
 from inputs import widedeep, xor
 from sklearn.metrics import log_loss, roc_auc_score
 
@@ -22,7 +20,7 @@ from nbtrain.training.context import Context, Stopped
 CLICKS = samples.make("clicks")
 
 
-def test_it_learns_what_logistic_regression_cannot_and_an_export_serves_without_nbtrain():
+def test_it_learns_what_logistic_regression_cannot_and_an_export_serves_and_trains_on():
     done = widedeep(CLICKS, cross="site:device", hidden_size="64,64", lr=3e-3)
     assert done.metrics["auc"] > done.metrics["baseline_auc"] + 0.05
     assert "Left out impression_id" in done.said("note")
@@ -45,11 +43,8 @@ def test_it_learns_what_logistic_regression_cannot_and_an_export_serves_without_
     assert predictor.embed(to_source(strangers)).shape == (50, 6 * 8)
 
     predictor.export(Path("click-model"))
-    strangers.to_json("rows.json", orient="records")
-    recipe = re.search(r"```python\n(# serve\.py.*?)```", (PROJECT / "docs/widedeep.md").read_text(), re.DOTALL)[1]
-    script = f"import sys; sys.modules['nbtrain'] = None\n{recipe}\nprint(*predict(json.load(open('rows.json'))))"
-    served = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert list(map(float, served)) == pytest.approx(result["prediction"].tolist(), abs=1e-5)
+    served = done.engine.predictor("click-model", "cpu", {"runtime": "TensorFlow"}).predict(to_source(strangers))
+    assert served["prediction"].tolist() == pytest.approx(result["prediction"].tolist(), abs=1e-5)
 
     next_day = widedeep(rows[:2000], "next", eval=rows, model="click-model", hidden_size=None, max_steps=1)
     assert next_day.curve("auc")[0] == pytest.approx(done.metrics["auc"], abs=1e-5)

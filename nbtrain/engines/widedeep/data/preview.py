@@ -10,10 +10,9 @@ from nbtrain.core.text import shortened
 from nbtrain.data.findings import EXAMPLES, Example
 from nbtrain.data.values import as_numbers, is_several
 from nbtrain.engines.examples import with_target
-from nbtrain.engines.widedeep.data.cells import slot_values
+from nbtrain.engines.widedeep.data.cells import as_text, slot_values
 from nbtrain.engines.widedeep.data.parts import aligned_chunks, label_ids
 from nbtrain.engines.widedeep.data.schema import Schema, Slot
-from nbtrain.engines.widedeep.data.signs import as_text
 from nbtrain.engines.widedeep.options import WideDeepOptions
 
 _MOST_SLOTS = 60

@@ -1,4 +1,4 @@
-"""Values to 64-bit signs. docs/widedeep.md gives the same hash in plain Python, and exports depend on it."""
+"""Values to 64-bit signs. `serving/hashing.py` is the same hash in TensorFlow, and exports depend on it."""
 
 from dataclasses import dataclass
 from typing import Any

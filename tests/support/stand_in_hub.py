@@ -1,0 +1,89 @@
+"""As much of a model hub as an upload needs, on a loopback port."""
+
+import base64
+import json
+import re
+import socket
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+from huggingface_hub import constants
+
+TOKEN = "stand-in-token"
+
+
+class _Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        name, rest = re.match(r"/api/models/([^/]+/[^/?]+)(/\w+)?", self.path).groups()
+        repo = self.server.repos[name]
+        if rest == "/tree":
+            return self._send([{"type": "file", "path": path, "size": 1, "oid": "0"} for path in repo["files"]])
+        siblings = [{"rfilename": path} for path in repo["files"]]
+        self._send({"id": name, "private": repo["private"], "siblings": siblings, "sha": "0" * 40})
+
+    def do_POST(self):
+        body, repos = self.rfile.read(int(self.headers["Content-Length"])), self.server.repos
+        if self.headers.get("Authorization") != f"Bearer {TOKEN}":
+            return self._send({"error": "Invalid credentials"}, 401)
+        if self.path == "/api/repos/create":
+            asked = json.loads(body)
+            name = f"{asked.get('organization') or 'someone'}/{asked['name']}"
+            status = 409 if name in repos else 200
+            repos.setdefault(
+                name, {"private": asked.get("private") or asked.get("visibility") == "private", "files": {}}
+            )
+            return self._send({"url": f"{self.server.address}/{name}"}, status)
+        if "/preupload/" in self.path:
+            modes = [
+                {"path": one["path"], "uploadMode": "regular", "shouldIgnore": False}
+                for one in json.loads(body)["files"]
+            ]
+            return self._send({"files": modes})
+        if found := re.match(r"/api/models/(.+)/commit/", self.path):
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "file":
+                    repos[found[1]]["files"][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "deletedFile":
+                    del repos[found[1]]["files"][line["value"]["path"]]
+            return self._send({"commitUrl": f"{self.server.address}/{found[1]}/commit/1", "commitOid": "1" * 40})
+        self._send({})
+
+    def _send(self, value, status=200):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(content := json.dumps(value).encode())))
+        self.end_headers()
+        self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def stand_in_hub(monkeypatch, home):
+    """Yields its repositories by name. Meanwhile this process can look up and connect to nothing else."""
+    server = ThreadingHTTPServer(("127.0.0.1", 0), _Hub)
+    server.repos, server.address = {}, f"http://127.0.0.1:{server.server_port}"
+    connect, look_up = socket.socket.connect, socket.getaddrinfo
+
+    def only_to_it(address):
+        assert tuple(address[:2]) == server.server_address, f"{address} is not the stand-in"
+
+    with monkeypatch.context() as patch:
+        patch.setattr(socket.socket, "connect", lambda self, to: only_to_it(to) or connect(self, to))
+        patch.setattr(socket, "getaddrinfo", lambda *to, **how: only_to_it(to) or look_up(*to, **how))
+        # Xet has a client of its own, outside Python's sockets.
+        settings = {"ENDPOINT": server.address, "HF_HUB_DISABLE_XET": True, "HF_HUB_DISABLE_TELEMETRY": True}
+        for name, value in (settings | {"HF_HUB_OFFLINE": False, "HF_TOKEN_PATH": str(home / "token")}).items():
+            patch.setattr(constants, name, value)
+        for name, value in {"HF_TOKEN": TOKEN, "NO_PROXY": "*", "no_proxy": "*"}.items():
+            patch.setenv(name, value)
+        huggingface_hub.close_session()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server.repos
+        finally:
+            server.shutdown()
+            server.server_close()
+            huggingface_hub.close_session()
