@@ -30,10 +30,10 @@ def ppo() -> None:
         model=GPT2,
         reward=judge,
         max_new_tokens=12,
-        episodes=2048,
+        episodes=2304,
         kl_coef=0.02,
-        ppo_lr=5e-5,
-        eval_every=40,
+        ppo_lr=5.5e-5,
+        eval_every=24,
     )
     report("KL on the evaluation prompts", run.metrics["kl"], most=10)
     report("minutes", (time.monotonic() - began) / 60, most=15)

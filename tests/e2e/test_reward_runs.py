@@ -13,7 +13,9 @@ from nbtrain.data import samples
 SUMS = samples.make("sums")[:40]
 
 
-def test_grpo_on_two_ranks_and_a_quantised_base_with_two_rewards(llama):
+def test_grpo_on_two_ranks_and_a_quantised_base_with_two_rewards(llama, monkeypatch):
+    serve_here(monkeypatch)
+
     def brevity(replies, answer):
         return [-abs(len(reply) - truth % 7) for reply, truth in zip(replies, answer, strict=True)]
 

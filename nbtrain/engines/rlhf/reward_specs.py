@@ -55,6 +55,8 @@ class Arguments:
     required: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
     takes_any: bool = False
+    given: frozenset[str] = frozenset()
+    """Those that already have a value, by their place or from `functools.partial`."""
 
     @property
     def named(self) -> tuple[str, ...]:
@@ -76,9 +78,13 @@ def arguments_of(function: Callable[..., Any], columns: Collection[str] | None =
         leading = {}
     if any(one.name in REPLY_ARGUMENTS for one in named):
         first, second = [*leading, "", ""][:2]
-        # TRL could not call this one, since it passes more. It was written for two lists of texts.
-        is_pair = len(parameters) == 2 and second in ("replies", "completions") and first not in REPLY_ARGUMENTS
-        positional = is_pair and (first in ("prompts", "prompt") or first not in (columns or [first]))
+        needs_more = any(one.default is one.empty and one.name not in leading for one in named)
+        is_unknown = columns is not None and first not in OWN_ARGUMENTS and not column_for(first, columns)
+        # TRL passes more than these two, so a function that takes no more was written for two lists of texts.
+        is_plain = first in ("prompts", "prompt") and not takes_any
+        positional = second in ("replies", "completions") and not needs_more and (is_unknown or is_plain)
+    elif any(signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL for name in leading):
+        return Arguments(positional=True)  # A wrapper would hand any keywords on to what may not take them.
     elif leading or takes_any:
         positional = bool(leading)
     else:
@@ -87,9 +93,11 @@ def arguments_of(function: Callable[..., Any], columns: Collection[str] | None =
             f"is called as f(prompts, replies), or by the names prompts, replies and any columns, and "
             f"{name_of(function)} takes {inspect.Signature(bare)}."
         )
-    rest = [one for one in named if not (positional and one.name in leading)]
+    given = {*(leading if positional else ()), *(function.keywords if isinstance(function, partial) else ())}
+    rest = [one for one in named if one.name not in given]
     required = tuple(one.name for one in rest if one.default is one.empty)
-    return Arguments(positional, required, tuple(one.name for one in rest if one.name not in required), takes_any)
+    optional = tuple(one.name for one in rest if one.name not in required)
+    return Arguments(positional, required, optional, takes_any, frozenset(given))
 
 
 def wanted_columns(specs: Sequence[Spec]) -> list[str]:

@@ -102,6 +102,9 @@ async def awaited(completions, **kwargs):
         (lambda question, answer: [len(question[0]) - len(answer[0])], 4),
         (lambda prompts, completions: [len(prompts[0]) - len(completions[0])], 4),
         (lambda asked, replies: [len(asked[0]) - len(replies[0])], 4),
+        (lambda asked, replies, scale=2: [scale * len(asked[0])], 12),
+        (lambda *both, **more: [len(both) + len(more)], 2),
+        (partial(lambda replies, answer: [answer], answer=7), 7),
         (lambda *both: [len(both[0][0]) - len(both[1][0])], 4),
         (lambda question, said, **rest: [len(question[0]) - len(said[0]) + len(rest["answer"][0])], 13),
     ],
@@ -118,6 +121,11 @@ def test_a_column_that_a_reward_reads_is_no_target_unless_sft_is_asked_for():
     assert "--chosen answer" in " ".join(checked(SUMS, reward="number:answer", stages="sft,grpo")[1].notes)
     assert checked(SUMS, reward=lambda prompts, replies: [0])[0].stages == ["sft", "ppo"]
     assert checked(SUMS.assign(label=0, level=1), reward="exact:label")[1].unused == ["level"]
+
+
+def test_answers_that_look_like_an_annotators_verdicts_drop_no_row():
+    findings = checked(SUMS.assign(answer=["accept", "reject"] * 15), reward="exact:answer")[1]
+    assert findings.train_rows + findings.eval_rows == 30
 
 
 def test_the_flag_repeats():

@@ -65,7 +65,7 @@ def read_records(
     `read` are the columns that rewards name, or None if there is no reward.
     """
     frame = table.as_written(name for name in shape.columns if name != shape.label)
-    usable, marked = without(frame, marked_rows(frame, [shape.prompt, shape.chosen, shape.rejected]))
+    usable, marked = without(frame, marked_rows(frame, [shape.prompt, shape.chosen, shape.rejected, *(read or ())]))
     records, reader = [], TurnReader(markers)
     dropped: defaultdict[str, list[Any]] = defaultdict(list)
     frame = frame[usable][list(dict.fromkeys([*shape.columns, *keep]))]

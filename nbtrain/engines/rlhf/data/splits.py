@@ -172,6 +172,8 @@ def split(
         findings.notes.append(
             f"Left out of SFT: {counted(unlearned, 'conversation')} labelled as bad or without a reply."
         )
+    if options.stages == ["sft"] and unlearned and any(record.rated for record in records):
+        findings.notes.append("--stages kto would learn from the bad replies too.")
     if "kto" in options.stages and (unrated := sum(not record.rated for record in records)):
         findings.notes.append(f"Left out of KTO: {counted(unrated, 'row')} marked neither as good nor as bad.")
     rated = {(_openings(record)[-1], *pair) for record in records for pair in record.pairs}

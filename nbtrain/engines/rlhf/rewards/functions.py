@@ -68,7 +68,5 @@ class FunctionReward:
             name: [copy.deepcopy(record.row.get(column)) for record in records] for name, column in sources.items()
         }
         named |= {name: value for name, value in own.items() if arguments.takes_any or name in arguments.named}
-        if not arguments.positional:
-            return [], named
-        taken = list(inspect.signature(self._function).parameters)[:2] if arguments.takes_any else []
-        return [prompts, list(replies.texts)], {name: value for name, value in named.items() if name not in taken}
+        named = {name: value for name, value in named.items() if name not in arguments.given}
+        return [prompts, list(replies.texts)] if arguments.positional else [], named
