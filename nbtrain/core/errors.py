@@ -24,6 +24,13 @@ class RunFailed(_PlainError, RuntimeError):
     """A run or its model server ended in failure. The message gives the cause and a next step."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch and the libraries under it raise a RuntimeError that says so in their own words."""
+    signs = ("out of memory", "can't allocate memory", "bad_alloc", "cublas_status_alloc_failed")
+    is_named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return is_named or any(sign in str(error).lower() for sign in signs)
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence with a leading space that names the nearest choice, or nothing if none is near."""
     by_folded = {choice.casefold(): choice for choice in choices}

@@ -115,6 +115,19 @@ class Duration(OptionType):
         return seconds
 
 
+class Size(OptionType):
+    """Bytes, from text such as 16GB or 500MiB, or from a number of bytes."""
+
+    metavar = "SIZE"
+
+    def convert(self, value: Any) -> int:
+        found = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?", str(value).strip().lower())
+        size = found and float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+        if not size or size < 1e6:
+            raise ValueError(f"takes a size with its unit, such as 16GB or 500MB, not {value!r}.")
+        return int(size)
+
+
 @dataclass
 class Names(OptionType):
     """A list given as a,b,c or by repeating the flag."""

@@ -29,6 +29,10 @@ class Findings:
     unused: list[str] = field(default_factory=list)
     """The fields that nothing reads, nested ones as a.b."""
     marked: list[Example] = field(default_factory=list)
+    plan: dict[str, int] | None = None
+    """What `memory` gives."""
+    longest: int | None = None
+    """The tokens of the longest sequence that training will see, once a tokenizer has counted them."""
     pending: Callable[[], "Findings"] | None = None
     """Gives the examples where they need a tokenizer. That takes seconds, so it waits until they are looked at."""
 
@@ -38,15 +42,28 @@ class Findings:
         self._resolve()
         return ["".join(f"⟦{text}⟧" if trained else text for text, trained in pieces) for pieces in self.marked]
 
+    @property
+    def memory(self) -> dict[str, int] | None:
+        """The bytes that training needs at its peak: weights, optimizer, activations and total, and those available."""
+        self._resolve()
+        return self.plan
+
+    def add(self, other: "Findings") -> None:
+        """Take over what a later look found."""
+        self.marked, self.plan, self.longest = (
+            getattr(other, name) or getattr(self, name) for name in ("marked", "plan", "longest")
+        )
+        self.notes += other.notes
+        self.warnings += other.warnings
+        self.tables |= other.tables
+
     def add_unused(self, fields: Iterable[str]) -> None:
         self.unused = list(dict.fromkeys([*self.unused, *fields]))
 
     def _resolve(self) -> None:
         if self.pending:
             late, self.pending = self.pending(), None
-            self.marked = late.marked
-            self.notes += late.notes
-            self.warnings += late.warnings
+            self.add(late)
 
     def _sentences(self) -> list[str]:
         self._resolve()

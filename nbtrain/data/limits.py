@@ -34,6 +34,17 @@ def memory_bytes() -> int:
     return min(cap for cap in caps if cap > 0)
 
 
+def free_bytes(sharers: int = 1) -> int:
+    """What this process can still take, if so many like it share the machine."""
+    own, shared = psutil.Process().memory_info(), [psutil.virtual_memory().available]
+    with suppress(OSError, ValueError, KeyError):  # A container's cache of files gives way, so it is not counted.
+        group = dict(line.split() for line in Path("/sys/fs/cgroup/memory.stat").read_text().splitlines())
+        shared.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) - int(group["anon"]))
+    used = {resource.RLIMIT_AS: own.vms, resource.RLIMIT_DATA: getattr(own, "data", own.rss)}
+    left = [cap - size for kind, size in used.items() if (cap := resource.getrlimit(kind)[0]) > 0]
+    return int(max(min(min(shared) // sharers, memory_bytes(), *left), 0))
+
+
 def check_fits(name: str, size: int) -> None:
     """For data that is held in memory whole."""
     if size > (most := memory_bytes() // _COPIES):

@@ -16,11 +16,11 @@ from torch import nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from nbtrain.models.memory import WIDENED_BYTES
 from nbtrain.training.layers import repeated_layers
 from nbtrain.training.ranks import has_bf16
 
 LINEAR = (nn.Linear, Conv1D)
-WIDENED_BYTES = 2_000_000_000
 _HALF = (torch.bfloat16, torch.float16)
 
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from nbtrain.training.backends import Backend, open_backend
@@ -54,7 +55,7 @@ class TorchLoop(TrainingLoop):
         self.precision = backend.precision
         self.position = Position(**self.saved.get("position", {}))
         objective.state = self.saved.get("memory", {})
-        self._step = Step(objective, options, context, backend, fast_paths)
+        self._step = Step(objective, options, context, setup, backend, fast_paths)
 
         size = (objective.batch_tokens or options.batch_size or 1) * options.grad_accum * context.world_size
         self._plan = BatchPlan(objective.lengths, size, options.seed, by_tokens=bool(objective.batch_tokens))
@@ -75,6 +76,12 @@ class TorchLoop(TrainingLoop):
     def plan(self) -> Iterator[tuple[PlannedStep, PlannedStep]]:
         """Each step with the one after it, whose batch is built early."""
         self._fast_paths.start(self._unbroken_total / self._plan.steps_per_epoch, self.resumed)
+        objective, lengths = self.objective, self.objective.lengths
+        # Where every step is as heavy as any other, the first is the trial.
+        differ = lengths.min() < lengths.max() and not objective.samples_from_model
+        if self.options.tries_longest_first and differ and not self.options.deepspeed:
+            self.context.report.progress("Trying the longest batch")
+            self._step.try_longest(np.argsort(lengths, kind="stable")[-self._plan.size :])
         return pairwise(self._plan.steps(self.position))
 
     def train_step(self, rows: tuple[PlannedStep, PlannedStep]) -> int:

@@ -68,11 +68,23 @@ class ModelSetup:
         finally:
             self._use_cache(as_saved=False)
 
+    def start_checkpointing(self) -> bool:
+        """In the middle of a run. False if it is on already, or if this model cannot."""
+        parts = [part for part in self._parts if part.supports_gradient_checkpointing]
+        if not parts or any(part.is_gradient_checkpointing for part in parts):
+            return False
+        for part in parts:
+            self._recompute_activations(part)
+        return True
+
     def _use_cache(self, *, as_saved: bool) -> None:
         for config, saved in self._saved_use_cache:
             config.use_cache = as_saved and saved
 
     def _recompute_activations(self, part: Any) -> None:
+        if not part.supports_gradient_checkpointing:
+            self._context.report.warning(f"A {part.config.model_type} model cannot do gradient checkpointing.")
+            return
         given = self._options.checkpointing_settings
         own = {name: given.pop(name) for name in ("every_n_layers", "offload") if name in given}
         # The second is its name in older releases of transformers.

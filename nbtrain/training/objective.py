@@ -31,6 +31,8 @@ class Objective(ABC):
     """Weights that learn at a share of the rate, each list with its share."""
     samples_from_model = False
     """Whether batches come from `sample`. They then cannot be built early, and may be padded on the left."""
+    splits = True
+    """Whether a row's loss is the same in any company, so that a batch which does not fit may be cut in pieces."""
     fast_paths: frozenset[str] = frozenset()
     """Those of `torch_options.FAST_PATHS` that suit this objective. See `fast_paths.py` for what each asks of it."""
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from nbtrain.core.errors import InputError
 from nbtrain.training.context import Context, Due, EvaluationInterrupted, Ranks
 from nbtrain.training.cuda_check import cuda_problem
+from nbtrain.training.out_of_memory import in_pieces_that_fit
 
 # One rank may tokenise or write for hours while the others wait. The supervisor notices a dead rank.
 _PATIENCE = timedelta(days=1)
@@ -103,7 +104,7 @@ def map_rows(
         # Under ZeRO-3 a forward pass needs every rank, so one with nothing left repeats a batch and discards it.
         mine = start + context.rank
         rows = batches[min(mine, len(batches) - 1)]
-        outputs = work(rows)
+        outputs = in_pieces_that_fit(work, rows) if context.world_size == 1 else work(rows)
         if mine < len(batches):
             results.update(zip(rows.tolist(), outputs, strict=True))
     merged = {row: result for part in context.ranks.gather(results) for row, result in part.items()}

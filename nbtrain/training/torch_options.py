@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.option_types import Choice, Integer, Names, Number, OptionType, Switch, Text
+from nbtrain.core.option_types import Choice, Integer, Names, Number, OptionType, Size, Switch, Text
 from nbtrain.core.options import flag_of, option
 from nbtrain.training.options import RUN_PREFIX, Model, Options
 from nbtrain.training.trainer_args import FLAGS, HONOURED, TrainerSettings
@@ -134,6 +134,11 @@ class TorchOptions(Options):
         identifies=False,
     )
 
+    # These two are no options. A worker's memory plan sets them.
+    micro_batch: int | None = None
+    """The most rows of the greatest length in one forward pass, if fewer than a batch."""
+    tries_longest_first: bool = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
         for key, name in FLAGS.items():
@@ -253,6 +258,13 @@ class PretrainedOptions(TorchOptions):
         Choice("4bit", "8bit"),
         "QLoRA: hold the frozen model in this many bits, under adapters of rank 16 unless --lora says otherwise.",
         group="Model",
+    )
+    memory: int | None = option(
+        None,
+        Size(),
+        "Plan for this much memory in each process, such as 16GB. Default: what the device has free.",
+        group="Placement",
+        identifies=False,
     )
     trust_remote_code: bool = option(False, Switch(), "Allow the model's own Python code to run.", group="Model")
     label_smoothing: float | None = option(

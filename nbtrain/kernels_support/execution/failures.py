@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core.errors import InputError
+from nbtrain.core.errors import InputError, is_out_of_memory
 from nbtrain.core.text import without_escapes
 
 _FULL_BYTES = 1 << 20
@@ -19,9 +19,7 @@ def record_of(error: BaseException, folder: Path) -> dict[str, Any]:
     text = f"{type(error).__name__}: {error}"
     if isinstance(error, InputError):
         kind, text = "input", str(error)
-    elif isinstance(error, MemoryError) or any(
-        sign in text.lower() for sign in ("out of memory", "can't allocate memory")
-    ):
+    elif is_out_of_memory(error):
         kind = "memory"
     elif getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in text or _is_full(folder):
         kind = "disk"

@@ -47,6 +47,12 @@ def with_room(gpus: list[str]) -> list[str]:
     return sorted((gpu for gpu in gpus if gpu not in full), key=lambda gpu: -(sizes.get(gpu, (0, 0))[0] // 1024))
 
 
+def most_bytes(gpus: list[str], *, free: bool) -> int | None:
+    """Of the roomiest of these: what it has free, or what it has in all."""
+    memory = _memory()
+    return max((known[0 if free else 1] << 20 for gpu in gpus if (known := memory.get(gpu))), default=None)
+
+
 def _memory() -> dict[str, tuple[int, int] | None]:
     """Each GPU's free and total MiB, where the driver tells them."""
     text = _nvidia_smi("--query-gpu=uuid,memory.free,memory.total", "--format=csv,noheader,nounits")

@@ -1,0 +1,152 @@
+"""Fit a stage into the memory at hand: choose its micro-batch and checkpointing, or say what would fit."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from nbtrain.core.errors import InputError, counted
+from nbtrain.core.options import flag_of
+from nbtrain.core.text import size_text
+from nbtrain.data.findings import Findings
+from nbtrain.models.memory import Estimate, Machine, Workload, estimate
+from nbtrain.training.torch_options import PretrainedOptions
+
+Workloads = Callable[[Any, int], list[Workload]]
+"""The stages of a run with these options, if its longest sequence has this many tokens."""
+
+# The plan may be this much too high, so a run that is over the free memory by less is still tried.
+_DOUBT = 1.2
+_ROOMY = 0.6
+_SHORTEST = 64
+TABLE = "Memory at the peak, for each process"
+
+
+@dataclass(frozen=True)
+class Plan:
+    work: Workload
+    rows: int
+    checkpoints: bool
+    needs: Estimate
+    available: int
+
+    @property
+    def fits(self) -> bool:
+        return self.needs.total <= self.available
+
+    @property
+    def is_roomy(self) -> bool:
+        return self.needs.total < _ROOMY * self.available
+
+    def as_dict(self) -> dict[str, int]:
+        parts = {name: getattr(self.needs, name) for name in ("weights", "optimizer", "activations", "total")}
+        return parts | {"available": self.available}
+
+    def choices(self, options: PretrainedOptions) -> str | None:
+        """A sentence on what was changed to make it fit."""
+        split = f"passes of {counted(self.rows, 'row')} in place of {self.work.rows:,}" * (self.rows < self.work.rows)
+        checkpoints = "gradient checkpointing" * (self.checkpoints and not options.gradient_checkpointing)
+        if not (changes := " and ".join(filter(None, (split, checkpoints)))):
+            return None
+        return (
+            f"To fit in {size_text(self.available)}, {self.subject} takes {changes}, and then needs about "
+            f"{size_text(self.needs.total)}. Each step still learns from the same rows."
+        )
+
+    @property
+    def subject(self) -> str:
+        return f"the {self.work.stage} stage" if self.work.stage else "training"
+
+
+def plan(work: Workload, options: PretrainedOptions, machine: Machine) -> Plan:
+    """Smaller passes cost next to nothing, and checkpointing a third more time, so that comes last.
+
+    If nothing fits, this is the plan that needs least.
+    """
+    counts = sorted({math.ceil(work.rows / passes) for passes in range(1, work.rows + 1)}, reverse=True)
+    plans = [
+        Plan(work, rows, checkpoints, estimate(work, options, machine, rows, checkpoints), machine.available)
+        for checkpoints in dict.fromkeys((options.gradient_checkpointing, True))
+        for rows in (counts if work.splits else counts[:1])
+    ]
+    return next((one for one in plans if one.fits), None) or min(plans, key=lambda one: one.needs.total)
+
+
+def tightest(workloads: Workloads, options: PretrainedOptions, length: int, machine: Machine) -> Plan | None:
+    plans = [plan(work, options, machine) for work in workloads(options, length)]
+    return max(plans, key=lambda one: one.needs.total, default=None)
+
+
+def is_hopeless(one: Plan, options: PretrainedOptions) -> bool:
+    return one.needs.total > one.available * (1 if options.memory else _DOUBT)
+
+
+def refusal(one: Plan, workloads: Workloads, options: PretrainedOptions, length: int, machine: Machine) -> str:
+    """Adapters and quantisation change the result, so they are only ever suggested."""
+    limit = f"--memory is {size_text(one.available)}" if options.memory else f"there is {size_text(one.available)}"
+    text = (
+        f"This does not fit: {one.subject} needs at least {size_text(one.needs.total)}, of which the weights take "
+        f"{size_text(one.needs.weights)} and the optimiser {size_text(one.needs.optimizer)}, and {limit}."
+    )
+    least = one
+    for changes, shorter in _remedies(options, length):
+        tried = dataclasses.replace(options, **{name: value for name, value in changes.items() if name in _OURS})
+        least = tightest(workloads, tried, shorter, machine) or least
+        if least.fits:
+            flags = " ".join(f"{flag_of(name)} {value}" for name, value in changes.items())
+            return f"{text} The least change that fits is to add {flags}, which needs {size_text(least.needs.total)}."
+    return f"{text} Even at its smallest it needs {size_text(least.needs.total)}. Choose a smaller model."
+
+
+_OURS = ("lora", "quantize")
+
+
+def _remedies(options: PretrainedOptions, length: int) -> Iterator[tuple[dict[str, Any], int]]:
+    """From the one that changes the result least, each with the longest sequence that it leaves."""
+    last: dict[str, Any] = {}
+    if not getattr(options, "from_scratch", False):
+        steps: list[dict[str, Any]] = [] if options.lora else [{"lora": 16}]
+        kinds = {None: ("8bit", "4bit"), "8bit": ("4bit",)}.get(options.quantize, ())
+        steps += [{"quantize": kind} for kind in kinds if not options.deepspeed]
+        for last in steps:
+            yield last, length
+    name = "block_size" if getattr(options, "block_size", None) else "max_length"
+    while (length := 1 << (length - 1).bit_length() - 1 if length > 1 else 0) >= _SHORTEST:
+        yield last | {name: length}, length
+
+
+def require_fit(workloads: Workloads, options: PretrainedOptions, length: int, machine: Machine) -> None:
+    """For a launch, which knows only the most tokens that a row may have. It refuses what even short rows rule out."""
+    if (one := tightest(workloads, options, 1, machine)) and is_hopeless(one, options):
+        raise InputError(refusal(one, workloads, options, length, machine))
+
+
+def describe(workloads: Workloads, options: PretrainedOptions, length: int, machine: Machine) -> Findings:
+    """For --check: the stage that needs most, with the verdict."""
+    findings = Findings()
+    if (one := tightest(workloads, options, length, machine)) is None:
+        findings.notes.append("There is no memory plan, since the model's sizes are not known before it is loaded.")
+        return findings
+    needs = one.needs
+    rows = {
+        "weights": needs.weights,
+        "optimiser and gradients": needs.optimizer,
+        f"activations, for {counted(one.rows * one.work.sequences, 'sequence')} of {one.work.length:,} tokens": (
+            needs.activations
+        ),
+        "libraries": needs.libraries,
+        "total": needs.total,
+        "available": one.available,
+    }
+    findings.plan = one.as_dict()
+    findings.tables[TABLE] = pd.DataFrame({one.subject: list(rows), "size": list(map(size_text, rows.values()))})
+    if one.fits:
+        findings.notes.append(f"It fits: it needs about {size_text(needs.total)} of {size_text(one.available)}.")
+        chosen = (plan(work, options, machine).choices(options) for work in workloads(options, length))
+        findings.notes += filter(None, chosen)
+    else:
+        findings.warnings.append(refusal(one, workloads, options, length, machine))
+    return findings
