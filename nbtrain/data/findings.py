@@ -31,8 +31,8 @@ class Findings:
     marked: list[Example] = field(default_factory=list)
     plan: dict[str, int] | None = None
     """What `memory` gives."""
-    longest: int | None = None
-    """The tokens of the longest sequence that training will see, once a tokenizer has counted them."""
+    longest: tuple[int, int] | None = None
+    """The tokens of the longest sequence and of its prompt, once a tokenizer has counted them."""
     pending: Callable[[], "Findings"] | None = None
     """Gives the examples where they need a tokenizer. That takes seconds, so it waits until they are looked at."""
 

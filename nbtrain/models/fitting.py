@@ -9,7 +9,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.text import size_text
 from nbtrain.data import limits
 from nbtrain.models import memory_plan
-from nbtrain.models.memory import LIBRARIES, Machine
+from nbtrain.models.memory import LIBRARIES, Lengths, Machine
 from nbtrain.training.context import Context
 from nbtrain.training.ranks import has_bf16
 from nbtrain.training.torch_options import PretrainedOptions
@@ -18,16 +18,16 @@ AnyOptions = TypeVar("AnyOptions", bound=PretrainedOptions)
 
 
 def fitted(
-    workloads: memory_plan.Workloads, options: AnyOptions, length: int, context: Context, device: torch.device
+    workloads: memory_plan.Workloads, options: AnyOptions, lengths: Lengths, context: Context, device: torch.device
 ) -> AnyOptions:
     """The options with the micro-batch and the checkpointing that fit. The first of the `workloads` is this stage."""
     machine = _machine(options, context, device)
-    if not (stages := workloads(options, length)):
+    if not (stages := workloads(options, lengths)):
         return dataclasses.replace(options, tries_longest_first=True)
     # A later stage that cannot fit is better known now than in some hours.
     for one in (memory_plan.plan(work, options, machine) for work in stages):
         if memory_plan.is_hopeless(one, options):
-            advice = memory_plan.refusal(one, workloads, options, length, machine)
+            advice = memory_plan.refusal(one, workloads, options, lengths, machine)
             raise InputError(f"{advice} If more memory is free than that, say so with run.resume(memory=...).")
     plan = memory_plan.plan(stages[0], options, machine)
     if choices := plan.choices(options):

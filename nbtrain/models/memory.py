@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from nbtrain.models.sizes import Sizes
 from nbtrain.training.torch_options import PretrainedOptions
@@ -18,6 +19,16 @@ _EVALUATION_TOKENS = 4096
 _SLACK = {"cpu": 1.25, "cuda": 1.1}
 
 
+class Lengths(NamedTuple):
+    longest: int
+    """The tokens of the longest sequence in the data."""
+    prompt: int = 0
+    """Those of its prompt, which is read once for all the replies to it."""
+
+    def within(self, most: int) -> "Lengths":
+        return self if self.longest <= most else Lengths(most, min(self.prompt, most * 3 // 4))
+
+
 @dataclass(frozen=True)
 class Workload:
     """One stage, as its engine will run it."""
@@ -27,8 +38,8 @@ class Workload:
     """In a forward pass, as asked for."""
     length: int
     """The most tokens in one of its sequences."""
-    sequences: int = 1
-    """In a row: two in a pair, and a whole group in GRPO."""
+    tokens: int
+    """The most in one row, which may hold several replies to a prompt."""
     frozen: tuple[Sizes, ...] = ()
     """Reference and reward models."""
     shared: int = 0
@@ -85,7 +96,7 @@ def estimate(work: Workload, options: PretrainedOptions, machine: Machine, rows:
         for size, least in ((weights, 3), (gradients, 2), (moments, 1))
     )
 
-    tokens = rows * work.sequences * work.length
+    tokens = rows * work.tokens
     step = sum(_step(model, work, options, machine, tokens, checkpoints) for model in work.trained)
     step += _head(work, options, machine, tokens, learns=True)
     # In a step of one pass, gradients take the place of the activations that they were computed from.
@@ -168,7 +179,7 @@ def _head(work: Workload, options: PretrainedOptions, machine: Machine, tokens: 
 
 def _evaluation(work: Workload, options: PretrainedOptions, machine: Machine) -> float:
     model = work.trained[0]
-    tokens = min(max(_EVALUATION_TOKENS, work.length), (work.eval_rows or 10**6) * work.sequences * work.length)
+    tokens = min(max(_EVALUATION_TOKENS, work.length), (work.eval_rows or 10**6) * work.tokens)
     states = 0 if work.predicts_tokens else model.layers * model.width
     return 4.0 * tokens * (3 * model.inner + 6 * model.width + states) + _head(
         work, options, machine, tokens, learns=False

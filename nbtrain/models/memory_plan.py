@@ -12,17 +12,17 @@ from nbtrain.core.errors import InputError, counted
 from nbtrain.core.options import flag_of
 from nbtrain.core.text import size_text
 from nbtrain.data.findings import Findings
-from nbtrain.models.memory import Estimate, Machine, Workload, estimate
+from nbtrain.models.memory import Estimate, Lengths, Machine, Workload, estimate
 from nbtrain.training.torch_options import PretrainedOptions
 
-Workloads = Callable[[Any, int], list[Workload]]
-"""The stages of a run with these options, if its longest sequence has this many tokens."""
+Workloads = Callable[[Any, Lengths], list[Workload]]
+"""The stages of a run with these options. There are none if a model's sizes are not known."""
 
 # The plan may be this much too high, so a run that is over the free memory by less is still tried.
 _DOUBT = 1.2
 _ROOMY = 0.6
-_SHORTEST = 64
-TABLE = "Memory at the peak, for each process"
+_SHORTER = (16384, 8192, 4096, 2048, 1024, 512, 256, 128)
+_TABLE = "Memory at the peak, for each process"
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,8 @@ def plan(work: Workload, options: PretrainedOptions, machine: Machine) -> Plan:
     return next((one for one in plans if one.fits), None) or min(plans, key=lambda one: one.needs.total)
 
 
-def tightest(workloads: Workloads, options: PretrainedOptions, length: int, machine: Machine) -> Plan | None:
-    plans = [plan(work, options, machine) for work in workloads(options, length)]
+def tightest(workloads: Workloads, options: PretrainedOptions, lengths: Lengths, machine: Machine) -> Plan | None:
+    plans = [plan(work, options, machine) for work in workloads(options, lengths)]
     return max(plans, key=lambda one: one.needs.total, default=None)
 
 
@@ -84,7 +84,7 @@ def is_hopeless(one: Plan, options: PretrainedOptions) -> bool:
     return one.needs.total > one.available * (1 if options.memory else _DOUBT)
 
 
-def refusal(one: Plan, workloads: Workloads, options: PretrainedOptions, length: int, machine: Machine) -> str:
+def refusal(one: Plan, workloads: Workloads, options: PretrainedOptions, lengths: Lengths, machine: Machine) -> str:
     """Adapters and quantisation change the result, so they are only ever suggested."""
     limit = f"--memory is {size_text(one.available)}" if options.memory else f"there is {size_text(one.available)}"
     text = (
@@ -92,16 +92,13 @@ def refusal(one: Plan, workloads: Workloads, options: PretrainedOptions, length:
         f"{size_text(one.needs.weights)} and the optimiser {size_text(one.needs.optimizer)}, and {limit}."
     )
     least = one
-    for changes, shorter in _remedies(options, length):
-        tried = dataclasses.replace(options, **{name: value for name, value in changes.items() if name in _OURS})
-        least = tightest(workloads, tried, shorter, machine) or least
+    for changes, shorter in _remedies(options, lengths.longest):
+        tried = dataclasses.replace(options, **{name: changes[name] for name in {"lora", "quantize"} & set(changes)})
+        least = tightest(workloads, tried, lengths.within(shorter), machine) or least
         if least.fits:
             flags = " ".join(f"{flag_of(name)} {value}" for name, value in changes.items())
             return f"{text} The least change that fits is to add {flags}, which needs {size_text(least.needs.total)}."
     return f"{text} Even at its smallest it needs {size_text(least.needs.total)}. Choose a smaller model."
-
-
-_OURS = ("lora", "quantize")
 
 
 def _remedies(options: PretrainedOptions, length: int) -> Iterator[tuple[dict[str, Any], int]]:
@@ -114,39 +111,37 @@ def _remedies(options: PretrainedOptions, length: int) -> Iterator[tuple[dict[st
         for last in steps:
             yield last, length
     name = "block_size" if getattr(options, "block_size", None) else "max_length"
-    while (length := 1 << (length - 1).bit_length() - 1 if length > 1 else 0) >= _SHORTEST:
-        yield last | {name: length}, length
+    for shorter in (size for size in _SHORTER if size < length):
+        yield last | {name: shorter}, shorter
 
 
-def require_fit(workloads: Workloads, options: PretrainedOptions, length: int, machine: Machine) -> None:
+def require_fit(workloads: Workloads, options: PretrainedOptions, lengths: Lengths, machine: Machine) -> None:
     """For a launch, which knows only the most tokens that a row may have. It refuses what even short rows rule out."""
-    if (one := tightest(workloads, options, 1, machine)) and is_hopeless(one, options):
-        raise InputError(refusal(one, workloads, options, length, machine))
+    if (one := tightest(workloads, options, Lengths(1), machine)) and is_hopeless(one, options):
+        raise InputError(refusal(one, workloads, options, lengths, machine))
 
 
-def describe(workloads: Workloads, options: PretrainedOptions, length: int, machine: Machine) -> Findings:
+def describe(workloads: Workloads, options: PretrainedOptions, lengths: Lengths, machine: Machine) -> Findings:
     """For --check: the stage that needs most, with the verdict."""
     findings = Findings()
-    if (one := tightest(workloads, options, length, machine)) is None:
+    if (one := tightest(workloads, options, lengths, machine)) is None:
         findings.notes.append("There is no memory plan, since the model's sizes are not known before it is loaded.")
         return findings
     needs = one.needs
     rows = {
         "weights": needs.weights,
         "optimiser and gradients": needs.optimizer,
-        f"activations, for {counted(one.rows * one.work.sequences, 'sequence')} of {one.work.length:,} tokens": (
-            needs.activations
-        ),
+        f"activations, for {counted(one.rows, 'row')} of {one.work.tokens:,} tokens": (needs.activations),
         "libraries": needs.libraries,
         "total": needs.total,
         "available": one.available,
     }
     findings.plan = one.as_dict()
-    findings.tables[TABLE] = pd.DataFrame({one.subject: list(rows), "size": list(map(size_text, rows.values()))})
+    findings.tables[_TABLE] = pd.DataFrame({one.subject: list(rows), "size": list(map(size_text, rows.values()))})
     if one.fits:
         findings.notes.append(f"It fits: it needs about {size_text(needs.total)} of {size_text(one.available)}.")
-        chosen = (plan(work, options, machine).choices(options) for work in workloads(options, length))
+        chosen = (plan(work, options, machine).choices(options) for work in workloads(options, lengths))
         findings.notes += filter(None, chosen)
     else:
-        findings.warnings.append(refusal(one, workloads, options, length, machine))
+        findings.warnings.append(refusal(one, workloads, options, lengths, machine))
     return findings

@@ -1,12 +1,12 @@
 """How large a transformer is, worked out from its config.json with no weights and no framework."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from nbtrain.models.bases import adapter_in, base_of
-from nbtrain.models.checks import read_config
+from nbtrain.models.checks import read_config, saved_model
 
 _SPELLINGS = {
     "width": ("hidden_size", "n_embd", "d_model", "dim", "n_embed"),
@@ -52,6 +52,13 @@ class Sizes:
     @property
     def parameters(self) -> int:
         return self.matrices + self.experts + self.others
+
+    def without_vocabulary_layer(self) -> "Sizes":
+        """As under a classifier's head."""
+        return self if self.is_tied else replace(self, others=self.others - self.vocabulary * self.width, is_tied=True)
+
+    def in_float32(self) -> "Sizes":
+        return replace(self, stored_bytes=4, quantize=None)
 
     @classmethod
     def of(cls, config: Mapping[str, Any], quantize: str | None = None) -> "Sizes | None":
@@ -106,8 +113,10 @@ class Sizes:
         )
 
 
-def sizes_of(flag: str, name: str) -> Sizes | None:
-    """Of a hub model or a folder. An adapter counts as its base."""
+def sizes_of(flag: str, value: str | None) -> Sizes | None:
+    """Of a hub model, a folder or an earlier run's model. An adapter counts as its base."""
+    if (name := saved_model(value)) is None:
+        return None
     if adapter := adapter_in(name) if Path(name).is_dir() else None:
         base = base_of(adapter)
         return Sizes.of(read_config(flag, base.name), base.quantize)
