@@ -66,15 +66,19 @@ def our_turn(run: Any, quality: str, amount: float | None = None, preparing: str
     return Turn(rate, run.history[quality].dropna().iloc[-1], peak)
 
 
-def peer_turn(script: str, seed: int, *arguments: Any, trl: str | None = None) -> Turn:
-    """The script's last line of JSON has its `rate` and its `quality`. `trl` is the version that it needs."""
-    packages = PEER_PACKAGES / f"trl-{trl}"
-    if trl and not packages.exists():
+def peer_packages(trl: str) -> Path:
+    """The folder that holds this version of TRL."""
+    if not (packages := PEER_PACKAGES / f"trl-{trl}").exists():
         install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", packages, f"trl=={trl}"]
         subprocess.run(install, check=True)
+    return packages
+
+
+def peer_turn(script: str, seed: int, *arguments: Any, trl: str | None = None) -> Turn:
+    """The script's last line of JSON has its `rate` and its `quality`. `trl` is the version that it needs."""
     output, peak = Path(os.environ["NBTRAIN_DIR"], ".peer.log"), 0
     command = [sys.executable, Path(__file__).parent / "peers" / script, *map(str, arguments)]
-    variables = os.environ | {"SEED": str(seed)} | ({"PYTHONPATH": str(packages)} if trl else {})
+    variables = os.environ | {"SEED": str(seed)} | ({"PYTHONPATH": str(peer_packages(trl))} if trl else {})
     with output.open("w") as log, subprocess.Popen(command, env=variables, stdout=log, stderr=log) as peer:
         while peer.poll() is None:
             peak = max(peak, _memory(peer.pid))

@@ -10,19 +10,24 @@ import pandas as pd
 from nbtrain.api import colab, notebook
 from nbtrain.api.announcing import launch_notes
 from nbtrain.api.controls import Controls, all_options
+from nbtrain.api.repeating import line_with
 from nbtrain.api.run import Run
 from nbtrain.api.saved_model import SavedModel, open_saved
 from nbtrain.core.config_file import with_config
+from nbtrain.core.errors import InputError
 from nbtrain.core.keywords import checking_keywords
 from nbtrain.core.options import convert_given, declared
 from nbtrain.core.text import figure, say, size_text
 from nbtrain.data.findings import Findings
 from nbtrain.engines.base import Engine
 from nbtrain.engines.registry import get_engine
+from nbtrain.kernels_support.execution import room
 from nbtrain.kernels_support.execution.launch import launch, prepare
 from nbtrain.kernels_support.serving.model_client import end_servers
 from nbtrain.kernels_support.store import catalog, housekeeping
 from nbtrain.kernels_support.store.stored_options import with_runs_found
+from nbtrain.models import revisions
+from nbtrain.models.memory_plan import DoesNotFit
 from nbtrain.training.options import RUN_PREFIX
 
 
@@ -35,10 +40,21 @@ def start(engine_name: str, given: Mapping[str, Any]) -> Any:
     if controls.check:
         prepare(engine, options)
         engine.check_models(options, values.keys())
+        findings.pending = room.with_plan(engine, options, findings)
         return findings
-    folder, messages = launch(
-        engine, options, values, findings.choices, name=controls.name, fresh=controls.fresh, origin=notebook.origin()
-    )
+    try:
+        folder, messages = launch(
+            engine,
+            options,
+            values,
+            findings.choices,
+            name=controls.name,
+            fresh=controls.fresh,
+            origin=notebook.origin(),
+        )
+    except DoesNotFit as error:
+        line = f"\n{line_with(engine_name, values | error.changes)}" if error.changes else ""
+        raise InputError(f"{error}{line}") from None
     for message in (*messages, *launch_notes(folder, findings)):
         say(message)
     run = Run(folder)
@@ -52,6 +68,7 @@ def start(engine_name: str, given: Mapping[str, Any]) -> Any:
 def checked(engine: Engine, values: Mapping[str, Any], *, thorough: bool) -> tuple[Any, Findings]:
     colab.share_token()
     given = engine.options(**with_runs_found(declared(engine.options), values))
+    revisions.request(given)
     options, findings = engine.check(given, thorough=thorough)
     findings.warnings += options.ignored_settings()
     return options, findings

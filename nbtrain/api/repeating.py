@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.files import write_bytes
 from nbtrain.core.option_types import Switch
 from nbtrain.core.options import Option, declared, flag_of
+from nbtrain.data.sources import Source
 from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.store import fingerprints
 from nbtrain.kernels_support.store.folder import RunFolder
@@ -24,6 +26,22 @@ def line_of(folder: RunFolder, *, public: bool = False) -> str:
     for name, value in _flags(folder, "public" if public else "line").items():
         words += [_word(value)] if name == "data" else _words(name, options.get(name), value)
     return " ".join(words)
+
+
+def line_with(engine: str, values: Mapping[str, Any]) -> str:
+    """The line for options that no run has yet."""
+
+    def typed(value: Any) -> Any:
+        if isinstance(value, Source):
+            return "DATA" if value.name.startswith("the ") else value.name
+        if isinstance(value, list):
+            return list(map(typed, value))
+        return FunctionName(getattr(value, "__name__", "FUNCTION")) if callable(value) else value
+
+    options = declared(get_engine(engine).options)
+    values = {**values, **({"memory": f"{values['memory'] / 1e9:g}GB"} if "memory" in values else {})}
+    flags = (_words(name, options[name], typed(value)) for name, value in values.items() if name != "data")
+    return " ".join([f"%{engine}", _word(typed(values["data"])), *(word for words in flags for word in words)])
 
 
 def config_of(folder: RunFolder) -> str:

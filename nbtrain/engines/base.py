@@ -16,6 +16,7 @@ from nbtrain.data import legacy, limits
 from nbtrain.data.findings import Findings
 from nbtrain.data.sources import DATA_SUFFIXES, Source, suffix_of, to_source
 from nbtrain.models import revisions
+from nbtrain.models.memory import Lengths, Workload
 from nbtrain.training.context import Context
 from nbtrain.training.results import began_with_legacy_reading
 
@@ -139,6 +140,14 @@ class Engine(ABC):
 
     def check_models(self, options: Any, given: Collection[str]) -> None:  # noqa: B027 - not every engine has any
         """For --check: refuse the models among the `given` options that a worker could not use."""
+
+    def longest_allowed(self, options: Any) -> Lengths | None:
+        """For the memory plan, before any text is tokenised. None in an engine that has no plan."""
+        return None
+
+    def workloads(self, options: Any, lengths: Lengths) -> list[Workload]:
+        """What each stage holds in memory."""
+        return []
 
     def linked_files(self, options: Any) -> dict[str, dict[str, int]]:
         """For each option whose data names further files: their paths, with the sizes that they had at launch."""

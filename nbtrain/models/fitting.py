@@ -22,7 +22,11 @@ def fitted(
 ) -> AnyOptions:
     """The options with the micro-batch and the checkpointing that fit. The first of the `workloads` is this stage."""
     machine = _machine(options, context, device)
-    if not (stages := workloads(options, lengths)):
+    try:
+        stages = workloads(options, lengths)
+    except InputError:  # A run that resumes may no longer have its starting model, and any other will explain.
+        stages = []
+    if not stages:
         return dataclasses.replace(options, tries_longest_first=True)
     # A later stage that cannot fit is better known now than in some hours.
     for one in (memory_plan.plan(work, options, machine) for work in stages):

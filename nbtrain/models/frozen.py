@@ -4,7 +4,7 @@ Each is widened for the one product that needs it, forward and again backward. T
 float32, in whichever precision the step computes, and do not depend on the batch or on whether gradients are on.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from itertools import chain
@@ -73,6 +73,11 @@ def is_quantised(layer: Any) -> bool:
     return type(getattr(layer, "weight", None)).__name__ in ("Params4bit", "Int8Params")
 
 
+def count_weights(weights: Iterable[Any]) -> int:
+    """A byte holds two weights of 4 bits."""
+    return sum(weight.numel() * (2 if weight.dtype == torch.uint8 else 1) for weight in weights)
+
+
 def matrix_of(layer: Any, dtype: torch.dtype) -> torch.Tensor:
     """A linear layer's weight as outputs x inputs, however it is stored."""
     weight = layer.weight
@@ -125,7 +130,9 @@ def _in_layers(model: Any) -> set[nn.Module]:
     return {module for block in repeated_layers(model) for module in block.modules()}
 
 
-def _in_float32(module: nn.Module, inputs: Any, vectors: torch.Tensor) -> torch.Tensor:
+def _in_float32(table: Any, inputs: tuple[torch.Tensor, ...], vectors: torch.Tensor) -> torch.Tensor:
+    if scale := getattr(table, "scalar_embed_scale", None):  # Gemma has rounded the scale and the product to 16 bits.
+        return functional.embedding(inputs[0], table.weight, table.padding_idx).float() * scale
     return vectors.float()
 
 
@@ -161,7 +168,7 @@ def _runs(model: Any) -> bool:
 def widened(model: Any) -> Iterator[None]:
     """Around many passes over few tokens, as in sampling: a small model on a CPU is widened once for them all."""
     layers = [layer for layer in model.modules() if isinstance(layer, _Narrow) and layer.wide is None]
-    weights = sum(layer.weight.numel() * (2 if layer.weight.dtype == torch.uint8 else 1) for layer in layers)
+    weights = count_weights(layer.weight for layer in layers)
     if not layers or not layers[0].weight.is_cpu or 4 * weights > WIDENED_BYTES:
         layers = []
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32

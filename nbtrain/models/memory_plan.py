@@ -25,6 +25,11 @@ _SHORTER = (16384, 8192, 4096, 2048, 1024, 512, 256, 128)
 _TABLE = "Memory at the peak, for each process"
 
 
+class DoesNotFit(InputError):
+    changes: dict[str, Any] | None = None
+    """The options with which it would."""
+
+
 @dataclass(frozen=True)
 class Plan:
     work: Workload
@@ -84,7 +89,9 @@ def is_hopeless(one: Plan, options: PretrainedOptions) -> bool:
     return one.needs.total > one.available * (1 if options.memory else _DOUBT)
 
 
-def refusal(one: Plan, workloads: Workloads, options: PretrainedOptions, lengths: Lengths, machine: Machine) -> str:
+def refusal(
+    one: Plan, workloads: Workloads, options: PretrainedOptions, lengths: Lengths, machine: Machine
+) -> DoesNotFit:
     """Adapters and quantisation change the result, so they are only ever suggested."""
     limit = f"--memory is {size_text(one.available)}" if options.memory else f"there is {size_text(one.available)}"
     text = (
@@ -97,8 +104,10 @@ def refusal(one: Plan, workloads: Workloads, options: PretrainedOptions, lengths
         least = tightest(workloads, tried, lengths.within(shorter), machine) or least
         if least.fits:
             flags = " ".join(f"{flag_of(name)} {value}" for name, value in changes.items())
-            return f"{text} The least change that fits is to add {flags}, which needs {size_text(least.needs.total)}."
-    return f"{text} Even at its smallest it needs {size_text(least.needs.total)}. Choose a smaller model."
+            error = DoesNotFit(f"{text} The least change that fits is {flags}, with {size_text(least.needs.total)}.")
+            error.changes = changes
+            return error
+    return DoesNotFit(f"{text} Even at its smallest it needs {size_text(least.needs.total)}. Choose a smaller model.")
 
 
 def _remedies(options: PretrainedOptions, length: int) -> Iterator[tuple[dict[str, Any], int]]:
@@ -118,7 +127,7 @@ def _remedies(options: PretrainedOptions, length: int) -> Iterator[tuple[dict[st
 def require_fit(workloads: Workloads, options: PretrainedOptions, lengths: Lengths, machine: Machine) -> None:
     """For a launch, which knows only the most tokens that a row may have. It refuses what even short rows rule out."""
     if (one := tightest(workloads, options, Lengths(1), machine)) and is_hopeless(one, options):
-        raise InputError(refusal(one, workloads, options, lengths, machine))
+        raise refusal(one, workloads, options, lengths, machine)
 
 
 def describe(workloads: Workloads, options: PretrainedOptions, lengths: Lengths, machine: Machine) -> Findings:
@@ -143,5 +152,5 @@ def describe(workloads: Workloads, options: PretrainedOptions, lengths: Lengths,
         chosen = (plan(work, options, machine).choices(options) for work in workloads(options, lengths))
         findings.notes += filter(None, chosen)
     else:
-        findings.warnings.append(refusal(one, workloads, options, lengths, machine))
+        findings.warnings.append(str(refusal(one, workloads, options, lengths, machine)))
     return findings

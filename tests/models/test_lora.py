@@ -42,7 +42,7 @@ def narrow(name, **use):
     return load_actor(str(name), False, Use(is_frozen=True, predicts=True, **use))
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral", "opt"])
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gemma2"])
 def test_a_frozen_model_stays_in_bf16_and_computes_as_in_float32(family):
     name = families.build(family, "model", torch.bfloat16)
     model, wide = narrow(name), load_actor(name, False)

@@ -11,6 +11,7 @@ from nbtrain.data.findings import Findings
 from nbtrain.data.sources import Source, to_source
 from nbtrain.engines.base import Engine, Predictor, Stage, require_room
 from nbtrain.engines.prompts import as_prompts, texts_only
+from nbtrain.engines.rlhf import memory
 from nbtrain.engines.rlhf.data import splits
 from nbtrain.engines.rlhf.data.preview import pending_examples
 from nbtrain.engines.rlhf.data.records import Record
@@ -18,6 +19,7 @@ from nbtrain.engines.rlhf.options import METRICS, ONLINE, USUAL, RlhfOptions, st
 from nbtrain.engines.rlhf.reward_specs import curve_names, is_model
 from nbtrain.engines.rlhf.rewards.trial import look_for_answers, try_rewards
 from nbtrain.models.checks import label_number, require_head, require_tokenizer, saved_model
+from nbtrain.models.memory import Lengths, Workload
 from nbtrain.models.notes import read_notes
 from nbtrain.training.progress import choose_metric
 
@@ -76,9 +78,7 @@ class Rlhf(Engine):
     def check_models(self, options: RlhfOptions, given: Collection[str]) -> None:
         trusted, only_scores = options.trust_remote_code, options.stages == ["rm"]
         if "model" in given:
-            require_head(
-                "--model", options.model, "TOKEN_CLASSIFICATION" if only_scores else "CAUSAL_LM", trusted=trusted
-            )
+            require_head("--model", options.model, "TOKEN_CLASSIFICATION" if only_scores else "CAUSAL_LM", trusted=trusted)
         if source := next((name for name in ("tokenizer", "model") if name in given), None):
             require_tokenizer(f"--{source}", getattr(options, source))
         require_head("--rm-model", options.rm_model, "TOKEN_CLASSIFICATION", trusted=trusted)
@@ -86,6 +86,12 @@ class Rlhf(Engine):
         for given_reward in map(str, filter(is_model, options.rewards)):
             if reward := saved_model(given_reward):
                 _check_reward(reward, given_reward, options)
+
+    def longest_allowed(self, options: RlhfOptions) -> Lengths:
+        return memory.longest_allowed(options)
+
+    def workloads(self, options: RlhfOptions, lengths: Lengths) -> list[Workload]:
+        return memory.workloads(options, lengths)
 
     def stages(self, options: RlhfOptions) -> list[Stage]:
         assert options.stages

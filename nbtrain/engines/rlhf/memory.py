@@ -1,10 +1,10 @@
 """What each stage of %rlhf holds in memory."""
 
-import math
 from collections.abc import Iterable
 
 from nbtrain.engines.rlhf.options import ONLINE, RlhfOptions
 from nbtrain.engines.rlhf.reward_specs import is_model
+from nbtrain.engines.rlhf.step_size import GRPO_NEW_TOKENS, generations, step_size
 from nbtrain.models.memory import Lengths, Workload
 from nbtrain.models.sizes import Sizes, sizes_of
 
@@ -49,7 +49,8 @@ def _online(
 ) -> Workload:
     is_ppo, has_rm = stage == "ppo", "rm" in (options.stages or ())
     prompt = lengths.prompt or lengths.longest
-    prompts, passes = step_size(options, stage, prompt)
+    new, replies = options.max_new_tokens or GRPO_NEW_TOKENS, generations(options, stage)
+    prompts, passes = step_size(options, stage, prompt + replies * new)
     judges = [sizes_of("--reward", str(reward)) for reward in options.rewards if is_model(reward)]
     frozen = [judge.without_vocabulary_layer() for judge in judges if judge] + [scorer] * has_rm
     needs_reference = not options.lora and (is_ppo or bool(options.kl_coef))
@@ -61,31 +62,13 @@ def _online(
     return Workload(
         (actor, *[actor.without_vocabulary_layer()] * is_ppo),
         rows=prompts,
-        length=prompt + new_tokens(options, stage),
-        tokens=prompt + generations(options, stage) * new_tokens(options, stage),
+        length=prompt + new,
+        tokens=prompt + replies * new,
         frozen=tuple(frozen),
         shared=is_ppo + (has_rm and not options.rm_model),
-        sampled=prompts * passes * generations(options, stage),
+        sampled=prompts * passes * replies,
         has_average=is_ppo,
         has_dropout=False,
         eval_rows=eval_rows,
         stage=stage,
     )
-
-
-def generations(options: RlhfOptions, stage: str) -> int:
-    return 1 if stage == "ppo" else options.generations or 8
-
-
-def new_tokens(options: RlhfOptions, stage: str) -> int:
-    return options.max_new_tokens or (64 if stage == "ppo" else 256)
-
-
-def step_size(options: RlhfOptions, stage: str, prompt: float) -> tuple[int, int]:
-    """The prompts in a forward pass, and the passes in a step. By default, as many as the episodes' length calls for."""
-    if options.batch_size:
-        return options.batch_size, options.grad_accum
-    prompts = max({"ppo": 32, "grpo": 64}[stage] // generations(options, stage), 1)
-    tokens = prompt + generations(options, stage) * new_tokens(options, stage)
-    size = int(min(2 ** max(math.floor(math.log2(3000 / tokens)), 0), prompts))
-    return size, options.grad_accum * (prompts // size)

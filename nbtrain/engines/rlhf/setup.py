@@ -1,6 +1,7 @@
 """What every stage does first and last: prepare the data, load the models that it starts from, and finish."""
 
 import dataclasses
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.files import read_json
 from nbtrain.data.findings import EXAMPLES_TITLE, Findings
 from nbtrain.engines.base import Metrics
+from nbtrain.engines.rlhf import memory
 from nbtrain.engines.rlhf.data import splits
 from nbtrain.engines.rlhf.data.dialogue import Dialogue
 from nbtrain.engines.rlhf.data.encoding import Encoder
@@ -20,8 +22,10 @@ from nbtrain.engines.rlhf.data.turns import transcript
 from nbtrain.engines.rlhf.model.scoring import is_causal, without_dropout
 from nbtrain.engines.rlhf.options import METRICS, ONLINE, RlhfOptions
 from nbtrain.models import loading
+from nbtrain.models.fitting import fitted
 from nbtrain.models.frozen import share_weights
 from nbtrain.models.loading import TO_TRAIN, Use
+from nbtrain.models.memory import Lengths
 from nbtrain.models.scalar_head import scorer_class
 from nbtrain.models.tokenizers import load_config
 from nbtrain.training.context import Context
@@ -71,6 +75,11 @@ def save(
     dialogue.save(folder, role)
 
 
+def _workloads(given: RlhfOptions, stages: list[str], eval_rows: int, own: RlhfOptions, lengths: Lengths) -> Any:
+    """A stage's `own` options lack the other stages' batch sizes."""
+    return memory.workloads(dataclasses.replace(own, batch_size=given.batch_size), lengths, stages, eval_rows)
+
+
 class Setup(Encoder):
     def __init__(self, options: RlhfOptions, context: Context, stage: str) -> None:
         assert options.model and options.stages
@@ -86,6 +95,9 @@ class Setup(Encoder):
         self._loaded: list[Any] = []
         if stage in options.stages:
             self._split(options)
+            stages = options.stages[len(self.earlier) :]
+            workloads = partial(_workloads, options, stages, len(self.held))
+            self.options = fitted(workloads, self.options, self.lengths(self.train), context, self.device)
         set_seed(options.seed)
 
     def _split(self, options: RlhfOptions) -> None:

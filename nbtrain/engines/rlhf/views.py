@@ -14,6 +14,7 @@ from nbtrain.engines.rlhf.setup import Setup
 from nbtrain.models.generation import Generator
 from nbtrain.models.rollout.rollout import Rollout
 from nbtrain.models.rollout.sampling import Sampling
+from nbtrain.models.views import affords_views
 from nbtrain.training.reporter import panel_table
 
 _FILE = "answers.json"
@@ -26,7 +27,8 @@ def report_answers(
 ) -> None:
     """Step 0 is the model that the stage started from, and keeps its column from then on."""
     with setup.context.report.view("Samples"):
-        _report_answers(setup, model, step, score)
+        if affords_views(model, setup.context.report, step):
+            _report_answers(setup, model, step, score)
 
 
 def _report_answers(setup: Setup, model: Any, step: int, score: Callable[[list[str]], list[float]] | None) -> None:

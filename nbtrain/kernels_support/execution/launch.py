@@ -20,7 +20,7 @@ from nbtrain.core.files import digest, new_folder, remove_folder, write_json
 from nbtrain.core.options import convert_given, declared
 from nbtrain.engines.base import Engine
 from nbtrain.engines.registry import FRAMEWORKS, get_engine
-from nbtrain.kernels_support.execution import planning
+from nbtrain.kernels_support.execution import planning, room
 from nbtrain.kernels_support.execution.gpus import check_placement
 from nbtrain.kernels_support.store import catalog, earlier_runs, identity, relocation
 from nbtrain.kernels_support.store.event_log import FROM_SCRATCH, EventWriter
@@ -88,6 +88,7 @@ def launch(
                     folder.update_record(**started)
                 placement = {key: stored.options[key] for key, option in declarations.items() if not option.identifies}
                 return folder, [_pick_up(folder, placement, stored), *renamed, *_revision_notes(record)]
+        room.require_fit(engine, options, names_model="model" in given)
         default = catalog.free_name(_stem(stored.options["data"], engine.name), {record["name"] for _, record in runs})
         record = {
             "format": FORMAT,
@@ -205,6 +206,7 @@ def _revision_notes(record: Mapping[str, Any]) -> list[str]:
         f"{record['name']} started from {model} at revision {record['revisions'][model][:8]}, and that model is now at "
         f"{commit[:8]}. --fresh would start from the new one."
         for model, commit in superseded(record.get("revisions", {})).items()
+        if not (record["options"].get("revision") and model == record["options"]["model"])
     ]
 
 

@@ -11,10 +11,12 @@ from nbtrain.data.findings import EXAMPLES, Example, Findings
 from nbtrain.engines.examples import decoded
 from nbtrain.engines.rlhf.data import splits
 from nbtrain.engines.rlhf.data.dialogue import Dialogue, Encoded
-from nbtrain.engines.rlhf.data.preview import shown_replies
+from nbtrain.engines.rlhf.data.preview import longest_records, replies_of, shown_replies
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import as_turn
 from nbtrain.engines.rlhf.options import RlhfOptions
+from nbtrain.models import revisions
+from nbtrain.models.memory import Lengths
 from nbtrain.models.notes import read_notes
 from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
 
@@ -63,6 +65,15 @@ class Encoder:
     def encode(self, dialogues: list[tuple[Any, str]]) -> list[Encoded]:
         return [row.fitted(self.prompt_most, self.most) for row in self.dialogue.encode(dialogues)]
 
+    def lengths(self, records: list[Record]) -> Lengths:
+        """Of the longest of these records, as far as the limits let it be."""
+        found = [(0, 1)]
+        for record in longest_records(records):
+            prompt = min(len(self.dialogue.prompt_ids(record.prompt)), self.prompt_most)
+            rows = self.encode([(record.prompt, reply) for reply in replies_of(record)])
+            found.append((max((len(row.ids) for row in rows), default=prompt), prompt))
+        return Lengths(*max(found))
+
     def show(self, records: list[Record], findings: Findings, stages: list[str]) -> None:
         """`records` have been through `fits`."""
         shown = islice((record for record in records if shown_replies(record, stages) is not None), EXAMPLES)
@@ -87,8 +98,12 @@ class Encoder:
         return pieces
 
 
-def load_and_show(options: RlhfOptions, only_bare_prompts: bool, records: list[Record]) -> Findings:
+def load_and_show(
+    options: RlhfOptions, only_bare_prompts: bool, records: list[Record], longest: list[Record]
+) -> Findings:
+    revisions.request(options)
     encoder, findings = Encoder(options, only_bare_prompts), Findings()
+    findings.longest = encoder.lengths(longest)
     kept, unfit = encoder.fits(records)
     encoder.show(kept, findings, options.stages or [])
     for reason, index in unfit.items():

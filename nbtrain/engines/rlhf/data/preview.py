@@ -1,6 +1,7 @@
 """What `--check` shows of the first records. The tokenizer's part runs in a helper process."""
 
 import dataclasses
+import heapq
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
@@ -15,7 +16,7 @@ from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import DEFAULT_MARKERS, transcript
 from nbtrain.engines.rlhf.options import ONLINE, RlhfOptions
 
-_TRIED_RECORDS, _PLAIN_CHARACTERS = 100, 2000
+_TRIED_RECORDS, _LONGEST_RECORDS, _PLAIN_CHARACTERS = 100, 16, 2000
 
 
 def shown_replies(record: Record, stages: list[str]) -> list[tuple[str, str, bool]] | None:
@@ -32,11 +33,28 @@ def shown_replies(record: Record, stages: list[str]) -> list[tuple[str, str, boo
     return [("", record.reply or "", True)] if is_imitated else [] if set(ONLINE) & set(stages) else None
 
 
+def replies_of(record: Record) -> set[str]:
+    pairs = (reply for pair in record.pairs for reply in pair)
+    return {*filter(None, [record.reply]), *pairs, *(reply for reply, _ in record.rated)}
+
+
+def longest_records(records: list[Record]) -> list[Record]:
+    """By their characters, which spares the memory plan from tokenising them all."""
+
+    def characters(record: Record) -> int:
+        return sum(len(turn["content"]) for turn in record.prompt) + max(map(len, replies_of(record)), default=0)
+
+    return heapq.nlargest(_LONGEST_RECORDS, records, key=characters)
+
+
 def pending_examples(options: RlhfOptions, records: list[Record]) -> Callable[[], Findings]:
     assert options.model and options.stages
     stages = options.stages
     first = list(islice((record for record in records if shown_replies(record, stages) is not None), _TRIED_RECORDS))
-    first = [dataclasses.replace(record, index=None, columns={}, row={}, read={}) for record in first]
+    first, longest = (
+        [dataclasses.replace(record, index=None, columns={}, row={}, read={}) for record in some]
+        for some in (first, longest_records(records))
+    )
     plain: list[Example] = [
         [
             (shortened(transcript(record.prompt), _PLAIN_CHARACTERS), False),
@@ -54,6 +72,6 @@ def pending_examples(options: RlhfOptions, records: list[Record]) -> Callable[[]
     # The helper needs no data but these records.
     sources = {name: Source(value.name) for name, value in vars(options).items() if isinstance(value, Source)}
     changes: dict[str, Any] = {**sources, "reward": options.reward and "reward", "reward_weights": None}
-    arguments = (dataclasses.replace(options, **changes), splits.has_only_bare_prompts(options), first)
+    arguments = (dataclasses.replace(options, **changes), splits.has_only_bare_prompts(options), first, longest)
     function = "nbtrain.engines.rlhf.data.encoding:load_and_show"
     return partial(with_tokenizer, function, options.tokenizer or options.model, arguments, plain)

@@ -15,12 +15,12 @@ from nbtrain.engines.rlhf.data.turns import transcript
 from nbtrain.engines.rlhf.options import USUAL
 from nbtrain.engines.rlhf.rewards.replies import Replies
 from nbtrain.engines.rlhf.rewards.weighted import WeightedRewards
+from nbtrain.engines.rlhf.step_size import GRPO_NEW_TOKENS
 from nbtrain.models.generation import Generator
 from nbtrain.models.rollout.rollout import Rollout
 from nbtrain.models.rollout.sampling import Sampled, Sampling, Seed
 from nbtrain.training.progress import Evaluation
 
-_GRPO_NEW_TOKENS = 256
 TRAINING, EVALUATION, SHOWING = range(3)
 """The first number of a seed after the run's own."""
 
@@ -50,7 +50,7 @@ class Player:
         self.dialogue, self.rewards, self.seed = dialogue, rewards, options["seed"]
         self._is_grpo = options["stages"][-1] == "grpo"
         new = options["max_new_tokens"] or (
-            min(_GRPO_NEW_TOKENS, limit // 2) if self._is_grpo else int(USUAL["max_new_tokens"])
+            min(GRPO_NEW_TOKENS, limit // 2) if self._is_grpo else int(USUAL["max_new_tokens"])
         )
         if new >= limit - 1:
             raise InputError(f"--max-new-tokens {new} leaves no room for a prompt: the model takes {limit:,} tokens.")

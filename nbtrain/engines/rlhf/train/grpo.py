@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from nbtrain.engines.base import Metrics
+from nbtrain.engines.rlhf import step_size
 from nbtrain.engines.rlhf.options import RlhfOptions
 from nbtrain.engines.rlhf.setup import Setup, save
 from nbtrain.engines.rlhf.train import ppo_math
@@ -21,7 +22,6 @@ from nbtrain.training.context import Context
 from nbtrain.training.layout import Batch
 from nbtrain.training.progress import Evaluation
 
-_GENERATIONS = 8
 _SHOWN_GROUPS = 2
 
 
@@ -38,11 +38,9 @@ def group_advantages(rewards: np.ndarray) -> np.ndarray:
 
 
 class GrpoObjective(OnlineObjective):
-    episodes_per_step = 64
-
     def __init__(self, setup: Setup) -> None:
         options = setup.options
-        generations, kl_coef = options.generations or _GENERATIONS, options.kl_coef or 0.0
+        generations, kl_coef = step_size.generations(options, "grpo"), options.kl_coef or 0.0
         super().__init__(setup, generations=generations, kl_coef=kl_coef, needs_reference=kl_coef > 0)
         self.updates_per_batch, self.evaluation_effort = options.grpo_passes or 1, 0.6 / generations
         self.eval_rows += _SHOWN_GROUPS * generations

@@ -128,7 +128,7 @@ class KtoObjective(Objective):
     def sample(self, parts: list[np.ndarray]) -> None:
         """Measure the usual gain. Under ZeRO-3 all ranks must make equally many passes."""
         gains: dict[int, float] = {}
-        for number in range(self.setup.options.micro_batches):
+        for number in range(max(self.setup.context.ranks.gather(len(parts)))):
             rows = parts[min(number, len(parts) - 1)]
             found = np.array(self._score(self._pick("mismatched", rows))) - self._reference["mismatched"][rows]
             gains.update(zip(rows.tolist(), found.tolist(), strict=True))

@@ -14,6 +14,7 @@ from nbtrain.engines.rlhf.model.pair_layout import longest_joined
 from nbtrain.engines.rlhf.model.policy import Policy
 from nbtrain.engines.rlhf.model.tree_layout import lay_out
 from nbtrain.engines.rlhf.setup import Setup, load_actor
+from nbtrain.engines.rlhf.step_size import step_size
 from nbtrain.engines.rlhf.train.episodes import TRAINING, Episode, Player, evaluation_of, summary
 from nbtrain.engines.rlhf.train.means import Means
 from nbtrain.engines.rlhf.train.rewards import open_rewards
@@ -24,14 +25,11 @@ from nbtrain.training.objective import Objective, on_device
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import map_rows
 
-_TOKENS_PER_PASS = 3000
 _EVALUATION_ROWS = {"cuda": 256}
 
 
 class OnlineObjective(Objective):
     samples_from_model = True
-    episodes_per_step: int
-    """On each process, by default."""
 
     def __init__(self, setup: Setup, *, generations: int, kl_coef: float, needs_reference: bool) -> None:
         options = setup.options
@@ -81,12 +79,8 @@ class OnlineObjective(Objective):
 
     def _size_steps(self) -> None:
         """By default a step takes as many forward passes as the length of its episodes calls for."""
-        options, size, accumulation = self.setup.options, self.setup.options.batch_size, self.setup.options.grad_accum
-        if size is None:
-            prompts = max(self.episodes_per_step // self.generations, 1)
-            tokens = np.quantile(self.lengths, 0.9) + self.generations * self.player.sampling.max_new_tokens
-            size = int(min(2 ** max(math.floor(math.log2(_TOKENS_PER_PASS / tokens)), 0), prompts))
-            accumulation *= prompts // size
+        options, replies = self.setup.options, self.generations * self.player.sampling.max_new_tokens
+        size, accumulation = step_size(options, self.setup.stage, float(np.quantile(self.lengths, 0.9)) + replies)
         changes: dict[str, Any] = {"batch_size": size, "grad_accum": accumulation}
         per_step = min(size * accumulation * self.setup.context.world_size, len(self.lengths))
         steps_per_epoch = math.ceil(len(self.lengths) / per_step)

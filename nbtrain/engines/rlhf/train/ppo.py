@@ -41,7 +41,6 @@ def train(options: RlhfOptions, context: Context) -> Metrics:
 
 
 class PpoObjective(OnlineObjective):
-    episodes_per_step = 32
     evaluation_effort = 0.2
     fast_paths = frozenset({"used-rows"})
 
