@@ -32,7 +32,8 @@ def ppo() -> None:
         max_new_tokens=12,
         episodes=2304,
         kl_coef=0.02,
-        ppo_lr=5.5e-5,
+        ppo_passes=1,
+        ppo_lr=1.1e-4,
         eval_every=24,
     )
     report("KL on the evaluation prompts", run.metrics["kl"], most=10)
@@ -172,7 +173,7 @@ def ppo_speed() -> None:
 
 def ppo_chat_speed() -> None:
     """A chat model, whose template opens every prompt with the same system turn."""
-    _ppo_race("HuggingFaceTB/SmolLM2-135M-Instruct", samples.make("sums")["question"], 32)
+    _ppo_race("HuggingFaceTB/SmolLM2-135M-Instruct", samples.make("sums")["question"], 16)
 
 
 if __name__ == "__main__":
