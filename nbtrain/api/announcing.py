@@ -13,7 +13,7 @@ from nbtrain.data.unused import UNUSED_FILE, unused_notes
 from nbtrain.engines.base import UNSEEN_LABEL_ROWS
 from nbtrain.kernels_support.store.folder import RunFolder
 
-_SPLITTING = ("seed", "eval", "limit", "group", "split_by", "label")
+_SPLITTING = ("seed", "eval", "limit", "group", "split_by", "label", "stratify", "folds")
 _READINGS = ("--task", "--text", "--label", "--stages", "--src", "--tgt")
 
 

@@ -58,6 +58,10 @@ _MORALS = (
 )
 _CHORES = ("clean", "mend", "store", "paint", "move", "sell", "pack", "dry")
 _BELONGINGS = ("kettle", "bicycle", "tent", "guitar", "lamp", "rug", "desk", "clock", "jacket", "kite", "vase", "chair")
+_USES = (
+    *("boils water", "has two wheels", "we camp in", "I play songs on", "lights the room", "lies on the floor"),
+    *("I write at", "tells the time", "keeps me warm", "flies on a string", "holds flowers", "I sit on"),
+)
 _FIRST_STEPS = (
     "clear some space",
     "look it over for damage",
@@ -149,6 +153,46 @@ def _fable(random: Random) -> dict[str, Any]:
     }
 
 
+def _mentions(random: Random) -> dict[str, Any]:
+    """A review is about any of three things, or about none."""
+    things = random.sample(_THINGS, random.choice((0, 1, 2, 2, 3)))
+    remarks = ", and ".join(_remark(random, thing, random.random() < 0.5) for thing in things).capitalize()
+    kinds = {"service": "service", "staff": "service", "terrace": "setting", "music": "setting"}
+    text = " ".join(filter(None, [random.choice(_ASIDES[:4]), remarks and f"{remarks}.", random.choice(_ASIDES)]))
+    return {"text": text, "labels": sorted({kinds.get(thing, "food") for thing in things})}
+
+
+def _question(random: Random) -> dict[str, Any]:
+    """One question in five asks for what the story does not tell."""
+    hero, friend = random.sample(_ANIMALS, 2)
+    home, find = random.choice(_HOMES), random.choice(_FINDS)
+    facts = {
+        f"Where did the {hero} live?": (f"The {hero} lived {home}.", home),
+        f"What did the {hero} find?": (f"One morning the {hero} found {find}.", find),
+        f"Who came to see the {hero}?": (f"In the evening the {friend} came by.", friend),
+    }
+    question = random.choice(list(facts))
+    told = [asked for asked in random.sample(list(facts), 3) if asked != question or random.random() < 0.8]
+    context = " ".join([random.choice(_ASIDES[:4]), *(facts[asked][0] for asked in told)])
+    return {"context": context, "question": question, "answer": facts[question][1] if question in told else ""}
+
+
+def _summary(random: Random) -> dict[str, Any]:
+    story = _fable(random)["text"]
+    hero, find = story.split()[2], next(find for find in _FINDS if find in story)
+    return {"text": story, "summary": f"The {hero} found {find}. {story.partition('Moral: ')[2]}"}
+
+
+def _search(random: Random) -> dict[str, Any]:
+    """A query describes its thing, and the passage only names it, so matching words is not enough."""
+    number, verb = random.randrange(len(_BELONGINGS)), random.choice(_CHORES)
+    opening = random.choice(("How do I", "Best way to", "Help me", "I need to", "Who can", "Tips to", "Where to"))
+    return {
+        "query": f"{opening} {verb} the thing that {_USES[number]}",
+        "positive": f"To {verb} a {_BELONGINGS[number]}, first {_FIRST_STEPS[number % len(_FIRST_STEPS)]}.",
+    }
+
+
 def _preference(random: Random) -> dict[str, Any]:
     """Both replies give the same advice, and the better one ends more kindly."""
     verb, thing, step = random.choice(_CHORES), random.choice(_BELONGINGS), random.choice(_FIRST_STEPS)
@@ -211,6 +255,10 @@ SAMPLES: dict[str, tuple[Callable[[Random], dict[str, Any]], int]] = {
     "ratings": (_rating, 3000),
     "trips": (_trip, 1500),
     "fables": (_fable, 600),
+    "mentions": (_mentions, 2000),
+    "questions": (_question, 1200),
+    "summaries": (_summary, 600),
+    "searches": (_search, 600),
     "preferences": (_preference, 900),
     "sums": (_sum, 2000),
     "clicks": (_impression, 40_000),

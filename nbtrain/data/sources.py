@@ -189,6 +189,7 @@ class File(OptionType):
 class DataOrFraction(Data):
     metavar: str = "DATA|FRACTION"
     splits: tuple[str, ...] = ("validation", "valid", "dev", "test")
+    may_be_zero: bool = False
 
     def convert(self, value: Any) -> Any:
         given = value.value if isinstance(value, Named) else value
@@ -198,7 +199,7 @@ class DataOrFraction(Data):
             number = None
         if number is None:
             return super().convert(value)
-        if not 0 < number < 1:
+        if not 0 < number < 1 and not (number == 0 and self.may_be_zero):
             raise ValueError(f"takes data or a fraction between 0 and 1, such as 0.1, not {given}.")
         return number
 

@@ -20,6 +20,20 @@ def sample_positions(rows: int, limit: int | None, seed: int) -> np.ndarray:
     return np.sort(np.random.default_rng(seed).choice(rows, limit, replace=False))
 
 
+def held_count(rows: int, fraction: float) -> int:
+    if rows < 2:
+        raise InputError("One row is too few to split. Give more data, or separate evaluation data with --eval.")
+    return min(max(round(rows * fraction), 1), rows - 1)
+
+
+def group_numbers(groups: pd.Series) -> np.ndarray:
+    """A row with no value is a group of its own."""
+    codes = pd.factorize(groups.astype(str).where(groups.notna()))[0]
+    loners = codes < 0
+    codes[loners] = codes.max() + 1 + np.arange(loners.sum())
+    return codes
+
+
 def hold_out(
     rows: int,
     fraction: float,
@@ -30,10 +44,7 @@ def hold_out(
     times: pd.Series | None = None,
 ) -> np.ndarray:
     """A mask of the evaluation rows. Both sides get at least one row."""
-    if rows < 2:
-        raise InputError("One row is too few to split. Give more data, or separate evaluation data with --eval.")
-    wanted = min(max(round(rows * fraction), 1), rows - 1)
-    random = np.random.default_rng(seed)
+    wanted, random = held_count(rows, fraction), np.random.default_rng(seed)
     if times is not None:
         return _latest(times, wanted)
     if groups is not None:
@@ -58,9 +69,7 @@ def _stratified(strata: np.ndarray, wanted: int, random: np.random.Generator) ->
 
 
 def _whole_groups(groups: pd.Series, wanted: int, random: np.random.Generator) -> np.ndarray:
-    codes = pd.factorize(groups.astype(str).where(groups.notna()))[0]
-    loners = codes < 0
-    codes[loners] = codes.max() + 1 + np.arange(loners.sum())
+    codes = group_numbers(groups)
     sizes = np.bincount(codes)
     if len(sizes) < 2:
         raise InputError(f"--group {groups.name} has one value, so no group can be held out. Choose another column.")

@@ -21,6 +21,8 @@ _HEADS = {
     "MASKED_LM": "a masked language model, such as distilbert/distilbert-base-uncased",
     "SEQUENCE_CLASSIFICATION": "a model that can classify text",
     "TOKEN_CLASSIFICATION": "a model that can label tokens",
+    "QUESTION_ANSWERING": "a model that can point at an answer, such as distilbert/distilbert-base-cased",
+    "SEQ_TO_SEQ_CAUSAL_LM": "an encoder-decoder model, such as google/flan-t5-small",
 }
 _WEIGHTS = ("*.safetensors", "*.bin", "adapter/*.safetensors")
 

@@ -29,6 +29,7 @@ def add_lora(model: Any, options: PretrainedOptions) -> Any:
         if module is not model.get_output_embeddings()
         and (name in model.new_modules or not (id(module) in in_body or has_vocabulary_head))
     ]
+    in_body.discard(id(model.get_output_embeddings()))  # T5 is its own body.
     adaptable = [name for name, module in layers.items() if id(module) in in_body and name not in in_full]
     adapted = _targets(adaptable, options.lora_targets)
     # What is new and does not train could not be had from the base again.

@@ -10,7 +10,9 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, did_you_mean, listing
 
-LOWER_IS_BETTER = {"loss", "logloss", "perplexity", "rmse", "mae"}
+LOWER_IS_BETTER = {"loss", "logloss", "perplexity", "rmse", "mae", "ece"}
+LATEST = "the latest"
+"""In place of a metric, where no held-out rows may choose the checkpoint."""
 _WATCHED, _EXPLOSION = ("train_loss", "train_logloss"), 10
 
 
@@ -70,7 +72,7 @@ class BestSoFar:
 
     def consider(self, step: int, metrics: dict[str, float], best_by: str) -> bool:
         """Record an evaluation, and say whether it is the new best. Loss breaks ties."""
-        if self.step is None or _merit(metrics, best_by) > _merit(self.metrics, best_by):
+        if self.step is None or best_by == LATEST or _merit(metrics, best_by) > _merit(self.metrics, best_by):
             self.step, self.metrics, self.evaluations_since = step, metrics, 0
             return True
         self.evaluations_since += 1

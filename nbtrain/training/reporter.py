@@ -56,8 +56,8 @@ class Reporter:
             text = f"The {name} view could not be drawn, and training goes on: {type(error).__name__}: {reason}"
             self.warning(text, topic=f"{name} view")
 
-    def verdict(self, text: str, *, good: bool) -> None:
-        """The result against a cheap baseline, and whether it beats that."""
+    def verdict(self, text: str, *, good: bool | None) -> None:
+        """The result against a cheap baseline, and whether it beats that. None where there is no baseline."""
         self._emit(EventKind.VERDICT, None, text=text, good=good)
 
     def findings(self, findings: Findings, *, examples_title: str = EXAMPLES_TITLE) -> None:
@@ -75,6 +75,11 @@ class Reporter:
     ) -> None:
         """Replaces the earlier table of that title. `style` is as for `panel_table`."""
         self._emit(EventKind.TABLE, step, tab=tab, **panel_table(title, frame, style))
+
+    def results(self, tables: Sequence[Mapping[str, Any]]) -> None:
+        """Tables from `panel_table` about the finished model."""
+        for table in tables:
+            self._emit(EventKind.TABLE, None, tab="results", **table)
 
     def samples(self, step: int, tables: Sequence[Mapping[str, Any]]) -> None:
         """Tables from `panel_table`, for one position of the step slider."""
@@ -124,7 +129,8 @@ class Reporter:
 
 def panel_table(title: str, frame: pd.DataFrame, style: str = "plain", **extra: Any) -> dict[str, Any]:
     """A table as views take it. Styles: plain, bars (counts drawn as bars), matrix (a heat map), lines (curves),
-    gallery (a card for each row, whose first cell is {"image": data URI}) and tradeoff (name, bytes, score, low, high).
+    gallery (a card for each row, whose first cell is {"image": data URI}), tradeoff (name, bytes, score, low, high),
+    confusion (two places in `names`, a count and a cell) and coverage (threshold, share answered, accuracy, rows).
 
     A cell may be a list of [text, marked] pieces, which is shown as one text with parts highlighted.
     """

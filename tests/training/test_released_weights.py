@@ -12,6 +12,7 @@ from helpers import PROJECT, InProcess
 def test_the_plain_step_gives_the_released_weights(name, workspace):
     released.unpack(workspace)
     engine, options, _, model, _ = released.CASES[name]
+    options = options | ({"stratify": True} if name == "classify" else {})  # The split that it made.
     InProcess(engine, options | {"compile": "off"} | ({"compress": "none"} if "compress" in options else {})).train()
     (finished,) = Path("done", name).glob("*-*")
     released.assert_same_weights(name, Path("work", model), finished / "stages" / model)

@@ -49,6 +49,21 @@ def find_columns(table: Table, names: list[str], flag: str) -> list[str]:
     return [find_column(table, name, flag) for name in names]
 
 
+def named_as(columns: list[str], names: tuple[str, ...]) -> list[str]:
+    """The columns that have one of these names, in the order of the names."""
+    return sorted((name for name in columns if name.casefold() in names), key=lambda name: names.index(name.casefold()))
+
+
+def split_names(frame: pd.DataFrame, names: str) -> list[str]:
+    """a,b,c as columns, whose own names may hold commas."""
+    parts, found = names.split(","), []
+    while parts:
+        count = next((count for count in range(len(parts), 0, -1) if match_column(frame, ",".join(parts[:count]))), 1)
+        found.append(",".join(parts[:count]))
+        parts = parts[count:]
+    return found
+
+
 def quoted(*names: str) -> str:
     """Column names as they must be typed after a flag."""
     text = ",".join(names)

@@ -1,30 +1,46 @@
 import dataclasses
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from nbtrain.core.errors import InputError
 from nbtrain.data.corpus import documents
 from nbtrain.data.findings import Findings
 from nbtrain.data.formats.class_folders import files_of_classes
 from nbtrain.data.sources import ReadHints, Source
+from nbtrain.data.tables import Table
 from nbtrain.data.values import printed
 from nbtrain.engines.base import Engine, Predictor, Stage, require_room
-from nbtrain.engines.finetune.data.inference import infer
+from nbtrain.engines.finetune import attributes
+from nbtrain.engines.finetune.data.inference import SENTENCE_ENCODER, has_many_classes, infer
 from nbtrain.engines.finetune.data.preview import pending_examples
-from nbtrain.engines.finetune.data.rows import Split, deciding_metric, joined_labels, prepare, read_data
+from nbtrain.engines.finetune.data.rows import Split, deciding_metric, prepare, read_data
 from nbtrain.engines.finetune.options import CORPUS_TASKS, FinetuneOptions
 from nbtrain.models.checks import require_head, require_tokenizer
 
-_HEADS = {"lm": "CAUSAL_LM", "mlm": "MASKED_LM", "ner": "TOKEN_CLASSIFICATION"}
+_HEADS = {
+    "lm": "CAUSAL_LM",
+    "mlm": "MASKED_LM",
+    "ner": "TOKEN_CLASSIFICATION",
+    "qa": "QUESTION_ANSWERING",
+    "seq2seq": "SEQ_TO_SEQ_CAUSAL_LM",
+    "embed": "ANY",
+}
+_BATCH_SIZES = {"lm": 8, "mlm": 8, "seq2seq": 8, "qa": 16}
 _TRAIN = Stage("train", "nbtrain.engines.finetune.stages:train", ignores=frozenset({"test"}), variants=("model",))
 _TEST = Stage("test", "nbtrain.engines.finetune.stages:test", parallel=False)
 
 
 class Finetune(Engine):
     name = extra = "finetune"
-    summary = "Fine-tune a Hugging Face model as a classifier, regressor, entity tagger or language model."
+    summary = "Fine-tune a Hugging Face model to classify, score, tag, answer, summarise, embed or continue text."
     options = FinetuneOptions
     requires = ("torch", "transformers", "accelerate", "peft", "sklearn")
+    attributes: ClassVar = {
+        "suspects": attributes.suspects,
+        "corrected": attributes.corrected,
+        "by_class": attributes.by_class,
+        "folds": attributes.folds,
+    }
 
     def check(self, options: FinetuneOptions, *, thorough: bool) -> tuple[FinetuneOptions, Findings]:
         table = read_data(options, thorough=False)
@@ -39,9 +55,7 @@ class Finetune(Engine):
         if not table.whole and inferred.task not in CORPUS_TASKS and (thorough or is_doubtful):
             table = read_data(options)
             inferred, choices = infer(options, table) if is_doubtful else (inferred, choices)
-        if head is not None and (joined := joined_labels(table.frame[inferred.label])):
-            raise InputError(f"{table.name}: {joined} Keep one in each row. --task classify learns each combination.")
-        options, findings, split = inferred, Findings(choices), None
+        options, findings, split = _with_recipe(inferred, table), Findings(choices), None
         if options.task in CORPUS_TASKS:
             _check_corpus(options, findings, thorough)
         else:
@@ -58,7 +72,16 @@ class Finetune(Engine):
             require_tokenizer(f"--{source}", getattr(options, source))
 
     def stages(self, options: FinetuneOptions) -> list[Stage]:
-        return [_TRAIN, _TEST] if options.test else [_TRAIN]
+        folds = [
+            dataclasses.replace(_TRAIN, name=f"{attributes.FOLD}{number + 1}", variants=())
+            for number in range(options.folds or 0)
+        ]
+        return [*folds, _TRAIN, *([_TEST] if options.test else [])]
+
+    def packages(self, options: FinetuneOptions | None) -> dict[str, str]:
+        return super().packages(options) | (
+            {"rouge_score": self.extra} if options and options.task == "seq2seq" else {}
+        )
 
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
         from nbtrain.engines.finetune.predict import FinetunePredictor
@@ -82,13 +105,29 @@ def _check_corpus(options: FinetuneOptions, findings: Findings, thorough: bool) 
                 pass
 
 
+def _with_recipe(options: FinetuneOptions, table: Table) -> FinetuneOptions:
+    """These are settled here and stored with the run, so that one from before them goes on as it began."""
+    chosen: dict[str, Any] = {}
+    if options.task not in (*CORPUS_TASKS, "regress", "ner"):
+        chosen["stratify"] = bool(options.stratify)
+    is_fine_grained = options.task == "classify" and has_many_classes(table.frame[options.label])
+    # At the body's rate, a new layer for many labels is still learning when the run ends.
+    if (is_fine_grained or options.task == "multilabel") and not options.lr and not options.from_scratch:
+        chosen["head_lr"] = options.head_lr or 3e-3
+        if options.model == SENTENCE_ENCODER and not options.lora:
+            chosen["lr"] = 2e-4
+    if is_fine_grained and not options.epochs and not options.max_steps:
+        chosen["epochs"] = 4.0
+    return dataclasses.replace(options, **chosen)
+
+
 def _with_defaults(options: FinetuneOptions, split: Split | None) -> FinetuneOptions:
     is_settled = split or options.best_by or options.task != "classify"
     return dataclasses.replace(
         options,
         best_by=deciding_metric(options, split) if is_settled else None,
         epochs=options.epochs or (None if options.max_steps else 3.0),
-        batch_size=options.batch_size or (8 if options.task in CORPUS_TASKS else 32),
+        batch_size=options.batch_size or _BATCH_SIZES.get(str(options.task), 32),
     )
 
 

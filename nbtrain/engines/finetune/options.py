@@ -1,20 +1,36 @@
 from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.option_types import Choice, Integer, Names, Number, Switch, Text, Texts
-from nbtrain.core.options import flag_of, option
+from nbtrain.core.option_types import Choice, Function, Integer, Names, Number, Switch, Text, Texts
+from nbtrain.core.options import flag_of, option, redeclared
+from nbtrain.data.sources import DataOrFraction, Source
 from nbtrain.training.torch_options import PretrainedOptions
 
 CORPUS_TASKS = ("lm", "mlm")
 METRICS = {
-    "classify": ("accuracy", "f1", "mcc", "loss", "roc_auc", "pr_auc"),
+    "classify": ("accuracy", "f1", "mcc", "loss", "roc_auc", "pr_auc", "ece"),
+    "multilabel": ("f1", "micro_f1", "precision", "recall", "exact_match", "loss"),
     "regress": ("rmse", "pearson", "spearman", "mae", "loss"),
     "ner": ("f1", "precision", "recall", "loss"),
+    "qa": ("f1", "exact_match", "loss"),
+    "seq2seq": ("rouge_l", "rouge_1", "rouge_2", "exact_match", "loss"),
+    "embed": ("ndcg", "mrr", "recall", "accuracy", "loss"),
     "lm": ("perplexity", "accuracy", "loss"),
     "mlm": ("perplexity", "accuracy", "loss"),
 }
+WHOLE_TEXT_TASKS = ("classify", "multilabel", "regress")
+_MOST_TEXTS = {"classify": 2, "multilabel": 2, "regress": 2, "qa": 2, "embed": 3, "seq2seq": 100}
 _ONLY_FOR = {
-    "label": ("classify", "regress", "ner"),
+    **dict.fromkeys(("label", "folds"), tuple(task for task in METRICS if task not in CORPUS_TASKS)),
+    **dict.fromkeys(("weight", "loss", "head_lr"), WHOLE_TEXT_TASKS),
+    **dict.fromkeys(("max_target_length", "num_beams"), ("seq2seq",)),
+    "prefix": ("seq2seq", "embed"),
+    "stride": ("qa",),
+    "pooling": ("embed",),
+    "stratify": ("classify",),
     "positive": ("classify",),
     "class_weight": ("classify",),
     "block_size": CORPUS_TASKS,
@@ -24,18 +40,50 @@ _ONLY_FOR = {
 }
 
 
+class _Columns(Text):
+    def convert(self, value: Any) -> str:
+        return (
+            ",".join(Names().convert(value)) if isinstance(value, list | tuple | pd.Index) else super().convert(value)
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class FinetuneOptions(PretrainedOptions):
+    eval: Source | float | None = redeclared(
+        PretrainedOptions,
+        "eval",
+        type=DataOrFraction(may_be_zero=True),
+        help="Data that chooses the best checkpoint, or the share of DATA to hold out; 0 trains on every row. "
+        "Default: a tenth, up to 5,000 rows.",
+    )
+    folds: int | None = option(
+        None,
+        Integer(min=2, max=50, metavar="K"),
+        "Cross-validate: predict every row by a model that did not see it, then train one on all rows.",
+        group="Data",
+    )
+    stratify: bool | None = option(
+        None,
+        Switch(),
+        "Hold out the same share of each class. Correcting a label may then move rows across the split.",
+        group="Data",
+    )
     task: str | None = option(None, Choice(*METRICS), "What to learn. Default: inferred from the data.", group="Task")
     text: list[str] | None = option(
         None,
         Names("COLUMN[,COLUMN]"),
-        "The column of text or tokens, or two for a pair. Default: inferred.",
+        "The column of text or tokens; two for a pair or a question and its context; three for triplets. "
+        "Default: inferred.",
         group="Data",
     )
     label: str | None = option(
-        None, Text("COLUMN"), "The column of labels, numbers or tags. Default: inferred.", group="Data"
+        None,
+        _Columns("COLUMN[,COLUMN]"),
+        "The column of labels, numbers, tags, answers or targets, or a column of 0 and 1 for each label. "
+        "Default: inferred.",
+        group="Data",
     )
+    weight: str | None = option(None, Text("COLUMN"), "How much each row counts in the training loss.", group="Data")
     max_length: int | None = option(
         None,
         Integer(min=4),
@@ -48,6 +96,38 @@ class FinetuneOptions(PretrainedOptions):
     )
     class_weight: str | None = option(
         None, Choice("balanced"), "Weigh each class by the inverse of its frequency.", group="Task"
+    )
+    loss: Any = option(
+        None,
+        Function("logits", "labels"),
+        "Classifiers and regressors: train on f(logits, labels), which gives a loss for each row.",
+        group="Training",
+    )
+    head_lr: float | None = option(
+        None,
+        Number(above=0),
+        "The output layer's peak learning rate. Default: --lr, or more where there are many labels.",
+        group="Training",
+    )
+    prefix: str | None = option(
+        None, Text(), 'seq2seq and embed: put this before each text, such as "summarize: ".', group="Task"
+    )
+    max_target_length: int | None = option(
+        None, Integer(min=2), "seq2seq: the most tokens to learn and to write. Default: 128.", group="Task"
+    )
+    num_beams: int | None = option(None, Integer(), "seq2seq: beams in decoding. Default: 1.", group="Task")
+    stride: int | None = option(
+        None,
+        Integer(min=0),
+        "qa: the tokens by which the windows of a long context overlap. Default: 128.",
+        group="Task",
+        aliases=("doc_stride",),
+    )
+    pooling: str | None = option(
+        None,
+        Choice("mean", "cls", "lasttoken"),
+        "embed: how token vectors become one. Default: as the model says, else the mean.",
+        group="Task",
     )
     block_size: int | None = option(
         None, Integer(min=4), "Language models: tokens per block. Default: 256.", group="Task"
@@ -79,12 +159,23 @@ class FinetuneOptions(PretrainedOptions):
                     f"{flag_of(name)} is for --task {' or '.join(tasks)}, and this is {self.task}. "
                     "Leave it out, or set --task."
                 )
-        most = 2 if self.task in (None, "classify", "regress") else 1
-        if self.text and len(self.text) > most and self.task:
+        if self.task and self.text and len(self.text) > (most := _MOST_TEXTS.get(self.task, 1)):
+            allowed = {1: "one column", 2: "one or two columns"}.get(most, f"up to {most} columns")
+            raise InputError(f"--text takes {allowed} here. Join the others into it first.")
+        if self.folds and (self.eval or self.split_by):
             raise InputError(
-                f"--text takes {'one or two columns' if most == 2 else 'one column'} here. "
-                "Join the others into it first."
+                f"--folds evaluates every row in turn, and {'--eval' if self.eval else '--split-by'} names other rows. "
+                "Keep one. For data to score at the end, use --test."
             )
+        if self.eval == 0 and self.split_column and not self.folds:
+            raise InputError("--group and --split-by shape a split, and --eval 0 makes none. Keep one.")
+        if self.stratify and (self.split_column or isinstance(self.eval, Source)):
+            raise InputError("--stratify shapes a random split, which --group, --split-by and --eval DATA replace.")
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether the final model has evaluation rows."""
+        return self.eval != 0 and not self.folds
 
     def why_ignored(self, key: str) -> str | None:
         if key == "label_smoothing_factor":
@@ -94,4 +185,8 @@ class FinetuneOptions(PretrainedOptions):
         return super().why_ignored(key)
 
     def why_not_smoothed(self) -> str | None:
+        if self.loss:
+            return "--loss takes the place of the cross-entropy."
+        if self.task in ("qa", "embed"):
+            return f"--task {self.task} has no classes to smooth."
         return "a regression has no labels to smooth." if self.task == "regress" else None

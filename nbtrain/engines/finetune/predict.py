@@ -7,25 +7,31 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbtrain.core.errors import InputError
+from nbtrain.core.errors import InputError, listing
 from nbtrain.core.keywords import check_keywords
+from nbtrain.core.option_types import Integer, Number
 from nbtrain.data.corpus import corpus_hints, documents
 from nbtrain.data.findings import Findings
+from nbtrain.data.formats import squad
 from nbtrain.data.labels import UNKNOWN
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.tables import read_table
-from nbtrain.data.tables.columns import align_table
+from nbtrain.data.tables.columns import align_table, match_column
 from nbtrain.data.values import as_texts, is_missing
 from nbtrain.engines.base import UNSEEN_LABEL_ROWS, Predictor
 from nbtrain.engines.finetune.data.entities import entities
 from nbtrain.engines.finetune.data.rows import read_labelled
+from nbtrain.engines.finetune.model.embed import Embed
 from nbtrain.engines.finetune.model.language import CausalLanguage, Language
 from nbtrain.engines.finetune.model.loading import open_task, save_task
-from nbtrain.engines.prompts import Prompt
+from nbtrain.engines.finetune.model.seq2seq import Seq2Seq
+from nbtrain.engines.finetune.scores import Scored, intervals_of
+from nbtrain.engines.kept_columns import with_kept
+from nbtrain.engines.prompts import Prompt, texts_only
 from nbtrain.models.attention import most_tokens, self_attention
 from nbtrain.models.chat import alternating, chat_ids
 from nbtrain.models.notes import engine_of
-from nbtrain.training.progress import Evaluation
+from nbtrain.models.saving import standalone
 from nbtrain.training.ranks import torch_device
 from nbtrain.training.reporter import plain
 from nbtrain.training.tokens import Tokens
@@ -43,48 +49,53 @@ class FinetunePredictor(Predictor):
         has_template = isinstance(self._task, CausalLanguage) and bool(self._task.tokenizer.chat_template)
         self._is_chat = has_template and engine_of(Path(model)) != "finetune"
 
-    def predict(self, source: Source, **options: Any) -> pd.DataFrame:
+    @property
+    def headline(self) -> str:
+        return self._task.headline
+
+    def predict(self, source: Source, keep: Any = None, **options: Any) -> pd.DataFrame:
         """A row with no text gets no prediction, and keeps its place."""
-        check_keywords(self._task.predict, options, f"A {self._task.spec.task} model's predict", filled=1)
-        frame, present = self._inputs(source)
+        task = self._task
+        check_keywords(task.predict, options, f"A {task.spec.task} model's predict", filled=1)
+        if not task.writes:
+            options = {name: _checked(name, value) for name, value in options.items() if value is not None}
+        frame, columns, present = self._inputs(source)
         if present.any():
-            results = (self._replies if self._is_chat else self._task.predict)(frame[present], **options).set_axis(
-                np.flatnonzero(present)
-            )
+            predict = self._replies if self._is_chat else task.predict
+            results = predict(frame.loc[present, columns], **options).set_axis(np.flatnonzero(present))
         else:
             results = pd.DataFrame({"prediction": pd.Series(dtype=object)})
-        if not present.all():
-            results = results.astype(
-                {"prediction": results["prediction"].dtype if self._task.spec.task == "regress" else object}
-            )
-        return results.reindex(range(len(frame))).set_axis(frame.index)
+        if not present.all() and task.spec.task != "regress":
+            results = results.astype({"prediction": object})
+        results = with_kept(results.reindex(range(len(frame))).set_axis(frame.index), frame, keep, source.name)
+        if "confidence" in results:
+            results.attrs["calibrated"] = bool(task.spec.calibration)
+        return results
 
     def embed(self, source: Source) -> np.ndarray:
-        """The mean of the last hidden states over each text's tokens. NaN for a row with no text."""
-        task = self._task
-        frame, present = self._inputs(source)
-        if not present.any():
-            return np.full((len(frame), task.model.config.hidden_size), np.nan, dtype=np.float32)
-        examples = task.examples(frame[present], labelled=False)
-        found = np.stack(
-            task.run_alone(examples, lambda _, rows: list(task.forward(examples, rows, task.model.base_model)[1]))
-        )
+        """NaN for a row with no text."""
+        frame, columns, present = self._inputs(source)
+        width = self._task.model.config.get_text_config().hidden_size
+        found = self._task.embed(frame.loc[present, columns]) if present.any() else np.empty((0, width))
         vectors = np.full((len(frame), found.shape[1]), np.nan, dtype=np.float32)
         vectors[present] = found
         return vectors
 
     def evaluate(self, source: Source) -> dict[str, Any]:
-        evaluation, spec = self.evaluation(source), self._task.spec
-        assert evaluation.predictions is not None
+        scored, spec = self.evaluation(source), self._task.spec
+        assert scored.predictions is not None
         unseen = 0
         if spec.task == "classify":
-            unseen = int((spec.labels.ids(evaluation.predictions["truth"]) == UNKNOWN).sum())
+            unseen = int((scored.tally["truth"] == UNKNOWN).sum())
+        elif spec.task == "multilabel":
+            unseen = int((scored.tally["unseen"] > 0).sum())
         elif spec.task == "ner":
             kinds = {entity.kind for tag in spec.classes for entity in entities([tag])}
-            unseen = sum(any(span["label"] not in kinds for span in row) for row in evaluation.predictions["truth"])
-        return evaluation.with_rows() | ({UNSEEN_LABEL_ROWS: unseen} if unseen else {})
+            unseen = sum(any(span["label"] not in kinds for span in row) for row in scored.predictions["truth"])
+        metrics = scored.with_rows() | intervals_of(spec, scored.tally, self.headline)
+        return metrics | ({UNSEEN_LABEL_ROWS: unseen} if unseen else {})
 
-    def evaluation(self, source: Source) -> Evaluation:
+    def evaluation(self, source: Source) -> Scored:
         task = self._task
         if isinstance(task, Language):
             chunks = list(
@@ -102,6 +113,13 @@ class FinetunePredictor(Predictor):
         return task.evaluate_outputs(examples, task.run_alone(examples, task.infer))
 
     def generate(self, prompts: list[Prompt], **decoding: Any) -> list[list[str]]:
+        if isinstance(task := self._task, Seq2Seq):
+            if len(task.spec.text) > 1:
+                raise InputError(
+                    f"This model reads {listing(task.spec.text)}. Give predict a table with those columns."
+                )
+            texts = texts_only(prompts, "it was trained on texts and their targets")
+            return task.write(pd.DataFrame({task.spec.text[0]: texts}), decoding) if texts else []
         generator = self._language_model().generator
         return generator.continuations([self._prompt_ids(prompt) for prompt in prompts], decoding)
 
@@ -109,7 +127,7 @@ class FinetunePredictor(Predictor):
         save_task(self._task, folder)
 
     def native(self) -> Any:
-        return self._task.model
+        return standalone(self._task.model)
 
     def playground(self) -> dict[str, Any]:
         """How the playground should look for this model."""
@@ -117,7 +135,7 @@ class FinetunePredictor(Predictor):
         starters = {"lm": "Once upon a time", "mlm": "The weather today is [MASK]."}
         return {
             "mode": "chat" if self._is_chat else "generate" if spec.task == "lm" else "predict",
-            "fields": spec.text,
+            "fields": ["a text", "texts to compare it with, one a line"] if spec.task == "embed" else spec.text,
             "starter": "" if self._is_chat else starters.get(spec.task, ""),
         }
 
@@ -127,19 +145,25 @@ class FinetunePredictor(Predictor):
         if isinstance(task, CausalLanguage) and self._is_chat:
             yield from task.generator.stream_replies(self._prompt_ids(alternating(texts)), decoding, str.strip)
             return
+        most = min(most_tokens(task.model.config, _PLAYGROUND_ATTENTION_TOKENS), task.spec.max_length)
         if isinstance(task, CausalLanguage):
             ids = task.generator.encode(texts[0])
             yield from task.generator.stream(ids, decoding)
-            inputs = {"input_ids": ids}
+            yield {"attention": self_attention(task.model, task.tokenizer, {"input_ids": ids[:most]})}
+            return
+        frame = (
+            pd.DataFrame([texts[:1]], columns=task.spec.text[:1])
+            if isinstance(task, Embed)
+            else pd.DataFrame([texts], columns=task.spec.text)
+        )
+        result = task.predict(frame).iloc[0]
+        if isinstance(task, Embed):
+            yield {
+                "result": {"ranking": task.ranking(texts[0], [line for line in texts[1].splitlines() if line.strip()])}
+            }
         else:
-            frame = pd.DataFrame([texts], columns=task.spec.text)
-            yield {"result": plain(_as_shown(task.spec.task, texts[0], task.predict(frame).iloc[0]))}
-            shown = [text.replace("[MASK]", task.tokenizer.mask_token or "[MASK]") for text in texts]
-            inputs = dict(task.tokenizer(*shown, return_attention_mask=False, verbose=False))
-        most = min(most_tokens(task.model.config, _PLAYGROUND_ATTENTION_TOKENS), task.spec.max_length)
-        yield {
-            "attention": self_attention(task.model, task.tokenizer, {name: ids[:most] for name, ids in inputs.items()})
-        }
+            yield {"result": plain(task.shown(texts, result))}
+        yield {"attention": task.attention_of(frame, result, most)}
 
     def _prompt_ids(self, prompt: Prompt) -> list[int]:
         generator = self._language_model().generator
@@ -153,15 +177,20 @@ class FinetunePredictor(Predictor):
 
     def _language_model(self) -> CausalLanguage:
         if not isinstance(self._task, CausalLanguage):
-            raise InputError(f"generate is for --task lm, and this model does {self._task.spec.task}. Use predict.")
+            raise InputError(
+                f"generate is for --task lm and seq2seq, and this model does {self._task.spec.task}. Use predict."
+            )
         return self._task
 
-    def _inputs(self, source: Source) -> tuple[pd.DataFrame, np.ndarray]:
+    def _inputs(self, source: Source) -> tuple[pd.DataFrame, list[str], np.ndarray]:
+        """The table, the columns of it that the model reads, and which rows have them."""
         spec = self._task.spec
         hints = corpus_hints(self._hints, spec.text[0]) if isinstance(self._task, Language) else self._hints
         table = read_table(source, hints, known_columns=spec.text)
+        if spec.task == "qa" and squad.is_export(table.frame):
+            table.frame = squad.flattened(table.frame, table.name)
         if not len(table.frame):
-            return pd.DataFrame(columns=spec.text), np.zeros(0, dtype=bool)
+            return table.frame.reindex(columns=table.frame.columns.union(spec.text)), spec.text, np.zeros(0, dtype=bool)
         if (
             spec.task == "ner"
             and table.frame.shape[1] > 1
@@ -172,26 +201,18 @@ class FinetunePredictor(Predictor):
             table.frame = pd.DataFrame(
                 {"0": [row.dropna().tolist() for _, row in table.frame.iterrows()]}, index=table.frame.index
             )
-        table = align_table(table, spec.text, spec.columns or spec.text, spec.label, from_file=source.frame is None)
-        frame = table.as_written(spec.text)
-        return frame, ~np.any([is_missing(frame[name]) for name in spec.text], axis=0)
+        columns, names = spec.text, table.frame.columns
+        if spec.task == "embed":  # One text has a vector, and two also have a similarity.
+            is_pair = len(names) > 1 and (all(map(str.isdigit, names)) or match_column(table.frame, columns[:2][-1]))
+            columns = columns[: 2 if is_pair else 1]
+        known = columns if spec.task == "embed" and len(names) == 1 else spec.columns or columns
+        table = align_table(table, columns, known, spec.label, from_file=source.frame is None)
+        frame = table.as_written(columns)
+        return frame, columns, ~np.any([is_missing(frame[name]) for name in columns], axis=0)
 
 
-def _as_shown(task: str, text: str, result: pd.Series) -> dict[str, Any]:
-    """A prediction as a headline, marked text, and groups of bars."""
-    if task == "ner":
-        pieces: list[list[Any]] = []
-        done = 0
-        for span in result["prediction"]:
-            pieces += [[text[done : span["start"]], None], [span["text"], span["label"]]]
-            done = span["end"]
-        return {"pieces": [*pieces, [text[done:], None]]}
-    if task == "mlm":
-        return {
-            "headline": result["prediction"],
-            "bars": [[[fill["token"], fill["score"]] for fill in mask] for mask in result["fills"]],
-        }
-    if task == "regress":
-        return {"headline": f"{result['prediction']:.4g}"}
-    bars = [[str(name)[2:], value] for name, value in result.filter(regex="^p_").sort_values(ascending=False).items()]
-    return {"headline": bars[0][0], "bars": [bars[:10]]}
+def _checked(name: str, value: Any) -> Any:
+    try:
+        return (Number(min=0, max=1) if name == "threshold" else Integer()).convert(value)
+    except ValueError as error:
+        raise InputError(f"{name} {error}") from None

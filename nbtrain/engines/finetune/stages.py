@@ -1,14 +1,18 @@
-"""The two stages. Data is read and described before the slow imports, so that the panel fills at once."""
+"""The stages. Data is read and described before the slow imports, so that the panel fills at once."""
 
 from nbtrain.data.findings import Findings
 from nbtrain.engines.base import Metrics
+from nbtrain.engines.finetune.attributes import FOLD_RESULT
 from nbtrain.engines.finetune.data.rows import prepare, read_data
 from nbtrain.engines.finetune.options import CORPUS_TASKS, FinetuneOptions
+from nbtrain.training import intervals
 from nbtrain.training.context import Context
 
 
 def train(options: FinetuneOptions, context: Context) -> Metrics:
     """`options` must have been through the engine's `check`."""
+    if (context.folder / FOLD_RESULT).exists():
+        return {}
     context.report.progress("Reading the data")
     split = None
     if options.task not in CORPUS_TASKS:
@@ -30,4 +34,7 @@ def test(options: FinetuneOptions, context: Context) -> Metrics:
     predictor = FinetunePredictor(
         str(model), context.device, options.read_hints, trust_remote_code=options.trust_remote_code
     )
-    return {f"test_{name}": value for name, value in predictor.evaluate(options.test).items()}
+    metrics = predictor.evaluate(options.test)
+    name = predictor.headline
+    context.report.verdict(intervals.stated(metrics, name, metrics["rows"], called=f"test {name}"), good=None)
+    return {f"test_{name}": value for name, value in metrics.items()}

@@ -173,9 +173,15 @@ def test_one_bad_cell_does_not_change_the_task(check):
 
 
 @pytest.mark.parametrize("both", ["good|bad", "bad#good", "['good', 'bad']", '{"choices": ["good", "bad"]}'])
-def test_several_labels_are_refused_by_name(check, both):
-    with pytest.raises(InputError, match="holds several labels in a row"):
-        check(FRAME.assign(label=[both, "good", "bad", "good"] * 5))
+def test_several_labels_are_read_as_such(check, both):
+    findings = check(FRAME.assign(label=[both, "good", "bad", "good"] * 5))
+    assert ("--task multilabel" in findings.choices, classes_of(findings)) == (True, ["bad", "good"])
+    assert findings.examples[0].endswith("⟦bad, good⟧")
+
+
+def test_a_classifier_refuses_lists_of_labels(check):
+    with pytest.raises(InputError, match=r"holds several labels in a row.*--task multilabel"):
+        check(FRAME.assign(label=[["good", "bad"], ["good"]] * 10), task="classify")
 
 
 QUESTIONS = {

@@ -17,7 +17,8 @@ from nbtrain.data import snapshots
 from nbtrain.data.vectors import read_vectors
 from nbtrain.engines.nmt_compress.model import codes, starting, storage
 from nbtrain.engines.nmt_compress.model.translator import Translator
-from nbtrain.engines.nmt_compress.train.objective import Learner, pair_batch
+from nbtrain.engines.nmt_compress.train.objective import Learner
+from nbtrain.models.seq2seq import pair_batch
 from nbtrain.training.context import Stopped
 
 ALL = "codes:16x16+prune:0.6+int8"

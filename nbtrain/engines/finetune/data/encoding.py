@@ -16,6 +16,7 @@ from nbtrain.engines.finetune.data.spec import Spec
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.training.tokens import Blocks, Encoded, Rows
 
+_USUAL_LENGTHS = {"qa": 384}
 _LONGEST_CALL = 1_000_000
 """A longer document is tokenised in passages of about this many characters."""
 
@@ -33,7 +34,11 @@ def new_spec(options: FinetuneOptions, spec: Spec | None, limit: int, findings: 
             f"{options.model} takes at most {limit:,} tokens, so that is used instead of {asked:,}."
         )
     if spec:
-        return dataclasses.replace(spec, max_length=min(asked or 512, limit))
+        spec = dataclasses.replace(spec, max_length=min(asked or _USUAL_LENGTHS.get(spec.task, 512), limit))
+        if spec.task == "seq2seq":
+            most = min(options.max_target_length or spec.target_length, limit - 1)
+            return dataclasses.replace(spec, target_length=most, num_beams=options.num_beams or 1)
+        return spec if options.stride is None else dataclasses.replace(spec, stride=options.stride)
     return Spec(
         options.task,
         options.text,
@@ -44,10 +49,10 @@ def new_spec(options: FinetuneOptions, spec: Spec | None, limit: int, findings: 
 
 
 def tokenize_texts(tokenizer: Any, spec: Spec, frame: pd.DataFrame, **settings: Any) -> tuple[list[list[str]], Any]:
-    """Each column's texts, as far as they could matter, and the tokenizer's output."""
+    """The texts of the frame's one or two columns, as far as they could matter, and the tokenizer's output."""
     keep_end = tokenizer.truncation_side == "left"
     texts = [
-        [clipped(text, spec.max_length, keep_end=keep_end) for text in as_texts(frame[name])] for name in spec.text
+        [clipped(text, spec.max_length, keep_end=keep_end) for text in as_texts(column)] for _, column in frame.items()
     ]
     return texts, tokenizer(
         *texts, truncation=True, max_length=spec.max_length, return_attention_mask=False, **settings

@@ -11,15 +11,17 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, listing
 from nbtrain.data import legacy
-from nbtrain.data.formats import label_studio
+from nbtrain.data.formats import label_studio, squad
 from nbtrain.data.tables import Table
-from nbtrain.data.tables.columns import holds_prose, match_column, quoted, spread
+from nbtrain.data.tables.columns import holds_prose, match_column, named_as, quoted, spread
 from nbtrain.data.tables.marks import has_verdicts, rejected
 from nbtrain.data.values import is_missing, is_nested, is_several, parse_list, printed
 from nbtrain.engines.finetune.data.entities import OUTSIDE, is_tag
 from nbtrain.engines.finetune.data.spans import as_tagged_words, holds_spans
 
 TEXT_NAMES = ("text", "sentence", "review", "content", "comment", "message", "tokens", "words")
+QUESTION_NAMES, CONTEXT_NAMES = ("question", "query"), ("context", "passage", "paragraph", "document", "text")
+ANSWER_NAMES = ("answers", "answer", "answer_text")
 _SENTENCE_NAME = re.compile(r"(?i)sent(ence)?[\W_]*(id|idx|index|no|nr|num|number)?")
 
 
@@ -27,7 +29,12 @@ def in_shape(table: Table, task: str | None, text: list[str] | None, label: str 
     """The arguments are what is known so far. What the export settles goes into the table's declared roles."""
     if label_studio.is_export(table.frame):
         table = _from_label_studio(table, text, label)
+    if squad.is_export(table.frame):
+        table = dataclasses.replace(table, frame=squad.flattened(table.frame, table.name), written={})
     frame, roles = table.frame, table.declared.roles
+    has_answers = all(named_as(list(frame.columns), names) for names in (QUESTION_NAMES, CONTEXT_NAMES, ANSWER_NAMES))
+    if task in ("multilabel", "qa", "seq2seq") or (has_answers and not (task or label or has_verdicts(frame))):
+        return table
     label = label or roles.get("label")
     if label and not (label := match_column(frame, label)):
         return table

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import counted
@@ -17,6 +18,9 @@ from nbtrain.data.values import as_texts
 from nbtrain.engines.examples import decoded, with_target, with_tokenizer
 from nbtrain.engines.finetune.data import encoding
 from nbtrain.engines.finetune.data.entities import UNTAGGED, as_words
+from nbtrain.engines.finetune.data.label_sets import label_matrix, label_sets
+from nbtrain.engines.finetune.data.questions import START, answer_tokens, answers_of, encode_windows
+from nbtrain.engines.finetune.data.references import encode_targets, references_of, sources_of
 from nbtrain.engines.finetune.data.rows import Split, numbers_of
 from nbtrain.engines.finetune.data.spec import Spec
 from nbtrain.engines.finetune.options import CORPUS_TASKS, FinetuneOptions
@@ -29,7 +33,7 @@ def first_rows(options: FinetuneOptions, split: Split | None) -> pd.DataFrame:
     """Of a corpus, enough documents to fill the blocks that are shown."""
     assert options.text
     if split:
-        return split.first[[*split.spec.text, split.spec.label]]
+        return split.first[[name for name in split.first if name in (*split.spec.text, *split.spec.targets, START)]]
     chunk = next(
         documents(
             options.data, options.text[0], options.read_hints, line_by_line=options.line_by_line, findings=Findings()
@@ -50,10 +54,50 @@ def examples_of(tokenizer: Any, spec: Spec, rows: pd.DataFrame) -> list[Example]
     if spec.task == "ner":
         begins = encoding.encode_words(tokenizer, spec, rows)["begins_word"]
         return _tagged(spec, rows, [[word for word in row if word >= 0] for row in begins])
-    extra = {"return_offsets_mapping": True} if tokenizer.is_fast else {}
-    texts, encoded = encoding.tokenize_texts(tokenizer, spec, rows, **extra)
-    given = [_as_read(tokenizer, encoded, row, [column[row] for column in texts]) for row in range(len(rows))]
+    if spec.task == "qa":
+        return _first_windows(tokenizer, spec, rows)
+    if spec.task == "embed":
+        sides = (
+            _all_as_read(tokenizer, spec, [[spec.prefix + text for text in as_texts(rows[name])]]) for name in spec.text
+        )
+        return _matched(spec, rows, list(sides))
+    if spec.task == "seq2seq":
+        ids = encode_targets(tokenizer, spec, _targets(spec, rows))[0]
+        targets = [tokenizer.decode(row, clean_up_tokenization_spaces=False) for row in ids]
+        return list(map(with_target, _all_as_read(tokenizer, spec, [sources_of(rows, spec)]), targets))
+    given = _all_as_read(tokenizer, spec, [as_texts(rows[name]) for name in spec.text])
     return list(map(with_target, given, _targets(spec, rows)))
+
+
+def _all_as_read(tokenizer: Any, spec: Spec, columns: list[list[str]]) -> list[str]:
+    extra = {"return_offsets_mapping": True} if tokenizer.is_fast else {}
+    texts, encoded = encoding.tokenize_texts(tokenizer, spec, pd.DataFrame(dict(enumerate(columns))), **extra)
+    return [_as_read(tokenizer, encoded, row, [column[row] for column in texts]) for row in range(len(texts[0]))]
+
+
+def _first_windows(tokenizer: Any, spec: Spec, rows: pd.DataFrame) -> list[Example]:
+    """For each question, the first window that holds its answer."""
+    examples = []
+    for row, (answers, target) in enumerate(zip(answers_of(rows, spec), _targets(spec, rows), strict=True)):
+        windows = Tokens.of(encode_windows(tokenizer, spec, rows.iloc[[row]]))
+        offsets = [(windows.row(one, "starts"), windows.row(one, "ends")) for one in range(len(windows.lengths))]
+        window = next((one for one, places in enumerate(offsets) if answer_tokens(answers, *places)), 0)
+        (starts, ends), ids = offsets[window], windows.row(window).tolist()
+        inside = np.flatnonzero(starts >= 0)
+        context = as_texts(rows[spec.text[1]])[row][starts[inside[0]] : ends[inside[-1]]] if len(inside) else ""
+        around = (ids[: inside[0]], ids[inside[-1] + 1 :]) if len(inside) else (ids, [])
+        which = f" (window {window + 1} of {len(offsets)})" if len(offsets) > 1 else ""
+        examples.append(with_target(f" {context} ".join(map(tokenizer.decode, around)) + which, target))
+    return examples
+
+
+def _matched(spec: Spec, rows: pd.DataFrame, sides: list[list[str]]) -> list[Example]:
+    if spec.label:
+        return list(map(with_target, map(" | ".join, zip(*sides, strict=True)), _targets(spec, rows)))
+    return [
+        with_target(query, positive) + [(f", and not {text}", False) for text in negative]
+        for query, positive, *negative in zip(*sides, strict=True)
+    ]
 
 
 def pending_examples(options: FinetuneOptions, split: Split | None) -> Any:
@@ -63,6 +107,9 @@ def pending_examples(options: FinetuneOptions, split: Split | None) -> Any:
         plain = [[(shortened(text, _PLAIN_CHARACTERS), True)] for text in rows["text"][:EXAMPLES]]
     elif spec.task == "ner":
         plain = _tagged(spec, rows, [list(range(len(as_words(words))))[:512] for words in rows[spec.text[0]]])
+    elif spec.task == "embed":
+        sides = [[shortened(text, _PLAIN_CHARACTERS) for text in as_texts(rows[name])] for name in spec.text]
+        plain = _matched(spec, rows, sides)
     else:
         texts = zip(*(as_texts(rows[name]) for name in spec.text), strict=True)
         given = [" | ".join(shortened(text, _PLAIN_CHARACTERS) for text in row) for row in texts]
@@ -102,8 +149,15 @@ def _as_read(tokenizer: Any, encoded: Any, row: int, texts: list[str]) -> str:
 
 
 def _targets(spec: Spec, rows: pd.DataFrame) -> list[str]:
+    if spec.task == "multilabel":
+        matrix = label_matrix(label_sets(rows, spec), spec.labels)[0]
+        return [", ".join(np.array(spec.labels.names)[row]) or "(no label)" for row in matrix]
+    if spec.task == "qa":
+        return [answers[0].text if answers else "(no answer)" for answers in answers_of(rows, spec)]
     column = rows[spec.label]
-    if spec.task == "regress":
+    if spec.task == "seq2seq":
+        return [texts[0] for texts in references_of(column)]
+    if spec.task == "regress" or spec.pairing == "scored":
         return [f"{value:.10g}" for value in numbers_of(column)]
     return [
         spec.labels.names[number] if number >= 0 else str(cell)

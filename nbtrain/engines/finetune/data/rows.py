@@ -15,12 +15,13 @@ from nbtrain.data.findings import EXAMPLES, Findings, count_rows, warn_of_leak
 from nbtrain.data.formats.class_folders import files_of_classes
 from nbtrain.data.labels import UNKNOWN, Labels, label_key
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.splits import default_fraction, sample_positions
+from nbtrain.data.splits import sample_positions
 from nbtrain.data.tables import Table, format_of, read_head
-from nbtrain.data.tables.columns import align_table, quoted, spread
+from nbtrain.data.tables.columns import align_table, match_column, quoted, split_names, spread
 from nbtrain.data.tables.fields import unused_fields
 from nbtrain.data.tables.marks import VERDICT, has_verdicts, marked_rows, unheeded_marks, without
 from nbtrain.data.values import (
+    as_numbers,
     as_texts,
     is_blank,
     is_list,
@@ -31,6 +32,7 @@ from nbtrain.data.values import (
     printed,
     typed,
 )
+from nbtrain.engines.finetune.data import label_sets, pairs, questions, references, splitting
 from nbtrain.engines.finetune.data.entities import OUTSIDE, UNTAGGED, as_words, entities
 from nbtrain.engines.finetune.data.exports import in_shape, labels_in
 from nbtrain.engines.finetune.data.spec import Spec
@@ -41,6 +43,7 @@ from nbtrain.training.progress import choose_metric
 PROBABILITY_COLUMNS = 1000
 """With more classes, a run's stored predictions have no column for each."""
 _DOCUMENT_BYTES = 20_000
+_POSITION = "\0position"
 
 
 @dataclass
@@ -50,16 +53,37 @@ class Split:
     eval: pd.DataFrame
     first: pd.DataFrame
     """The first usable rows, to show."""
+    table: pd.DataFrame
+    """All of DATA, unusable rows too."""
+    positions: tuple[np.ndarray, np.ndarray]
+    """Of the training and the evaluation rows in `table`. Rows from --eval's own data have none."""
+    folds: np.ndarray | None = None
+    """Each training row's fold, under --folds."""
+
+    def of_fold(self, number: int) -> "Split":
+        assert self.folds is not None
+        rows, places, held = self.train, self.positions[0], self.folds == number
+        return dataclasses.replace(self, train=rows[~held], eval=rows[held], positions=(places[~held], places[held]))
 
 
 def spec_of(options: FinetuneOptions, table: Table) -> Spec:
     assert options.task and options.text
-    return Spec(options.task, options.text, options.label, list(table.frame.columns))
+    columns = [name for name in table.frame.columns if name != splitting.HELD_OUT]
+    spec = Spec(options.task, options.text, options.label, columns, prefix=options.prefix or "")
+    if spec.task == "embed":
+        return dataclasses.replace(spec, pairing=pairs.pairing_of(spec.text, spec.label), pooling=options.pooling)
+    if spec.task == "multilabel" and spec.label:
+        if len(names := split_names(table.frame, spec.label)) > 1:
+            return dataclasses.replace(spec, label_columns=names)
+        cells = table.as_written(names)[spec.label]
+        return dataclasses.replace(spec, separator=label_sets.separator_of(cells, sure=True))
+    return spec
 
 
 def read_data(options: FinetuneOptions, *, thorough: bool = True) -> Table:
     """DATA as far as the options say what it is, which may be not at all."""
-    named = [*(options.text or ()), *filter(None, [options.label, options.split_column])]
+    named = [*(options.text or ()), *filter(None, [options.label, options.split_column, options.weight])]
+    named += options.label.split(",") if options.label and "," in options.label else []
     if options.task in CORPUS_TASKS:
         hints = corpus_hints(options.read_hints, ",".join(options.text or ["text"]))
         return read_head(options.data, hints, known_columns=named)
@@ -88,46 +112,63 @@ def read_labelled(
     source: Source, spec: Spec, hints: ReadHints, findings: Findings, *, thorough: bool = True
 ) -> pd.DataFrame:
     """The usable rows of data other than the training table."""
-    assert spec.label
-    wanted = [*spec.text, spec.label]
+    wanted = [*spec.text, *spec.targets]
     table = read_head(source, _with_folders(source, hints, sure=True), known_columns=wanted, thorough=thorough)
     if not any(labels_in(name) is not None for name in spec.classes):  # An earlier release learned "['a']" as a class.
         table = in_shape(table, spec.task, spec.text, spec.label)
+    if spec.task == "seq2seq" and spec.label:
+        table = references.with_numbered_targets(table, spec.label)
     table = align_table(table, wanted, spec.columns, spec.label, from_file=source.frame is None)
-    return usable_rows(table, spec, findings)
+    return usable_rows(pairs.one_pair_a_row(table, spec) if spec.task == "embed" else table, spec, findings)
 
 
 def usable_rows(table: Table, spec: Spec, findings: Findings) -> pd.DataFrame:
-    assert spec.label
-    frame, used = table.as_written(spec.text), [*spec.text, spec.label]
-    labels = frame[spec.label]
+    frame, used = _as_written(table, spec), [*spec.text, *spec.targets]
     findings.notes += table.notes
     reasons = marked_rows(frame.assign(**table.written), used) | {
         "with no text": np.any([is_blank(frame[name]) for name in spec.text], axis=0),
-        "with no label": is_blank(typed(labels) if spec.task == "regress" else labels),
+        **_without_a_target(frame, spec, table.name, findings),
     }
-    for mark in ("-1", "-"):
-        if (rows := _unlabelled(labels, spec, mark)).any() and not legacy.keeps(f"{mark} as a label"):
-            reasons[f"labelled {mark}, which marks a row that has no label"] = rows
     kept, dropped = without(frame, reasons)
     count_rows(findings, table.name, len(frame), dropped)
     frame = frame[kept]
     if frame.empty and table.whole:
         why = ", ".join(f"{counted(len(index), 'row')} {reason}" for reason, index in dropped.items() if len(index))
         raise InputError(
-            f"No row of {table.name} has both a text in {quoted(*spec.text)} and a label in {quoted(spec.label)}: "
+            f"No row of {table.name} has both a text in {quoted(*spec.text)} and a label in {quoted(*used[-1:])}: "
             f"{why}."
         )
     for name in spec.text:
         if frame[name].dtype == object:
             as_texts(frame[name])  # Refuses objects.
-    if spec.task == "regress":
+    if spec.task == "regress" or spec.pairing == "scored":
         _check_numbers(frame[spec.label], table.name)
     elif spec.task == "ner":
         _check_tags(frame[spec.text[0]], frame[spec.label], table.name)
-    else:
+    elif spec.task == "classify" or spec.pairing == "labels":
         _check_single(frame[spec.label], table.name)
     return frame
+
+
+def _as_written(table: Table, spec: Spec) -> pd.DataFrame:
+    """An answer such as 1,200 and the labels 4,27 are no numbers."""
+    are_texts = spec.task in ("multilabel", "qa", "seq2seq") and not spec.label_columns
+    return table.as_written([*spec.text, *(spec.targets if are_texts else ())])
+
+
+def _without_a_target(frame: pd.DataFrame, spec: Spec, source: str, findings: Findings) -> dict[str, np.ndarray]:
+    if spec.task == "qa":
+        return questions.unusable(frame, spec, source, findings)
+    if spec.task == "multilabel":
+        return {"with no label": label_sets.unlabelled(frame, spec)}
+    if not spec.label:
+        return {}
+    labels = frame[spec.label]
+    reasons = {"with no label": is_blank(typed(labels) if spec.task == "regress" else labels)}
+    for mark in ("-1", "-"):
+        if (rows := _unlabelled(labels, spec, mark)).any() and not legacy.keeps(f"{mark} as a label"):
+            reasons[f"labelled {mark}, which marks a row that has no label"] = rows
+    return reasons
 
 
 def _unlabelled(labels: pd.Series, spec: Spec, mark: str) -> np.ndarray:
@@ -153,7 +194,7 @@ def _check_single(labels: pd.Series, source: str) -> None:
                 return
             raise InputError(
                 f"{source}: {quoted(str(labels.name))} holds several labels in a row, as {_most_labels(labels)}. "
-                "A classifier takes one. Keep one in each row or, for a tag on each word, use --task ner."
+                "A classifier takes one. Use --task multilabel or, for a tag on each word, --task ner."
             )
         if is_nested(cell):
             lines = (f"--label {name}" for name in leaves(cell, str(labels.name)))
@@ -179,6 +220,16 @@ def joined_labels(labels: pd.Series) -> str | None:
 
 def numbers_of(column: pd.Series) -> np.ndarray:
     return pd.to_numeric(typed(column), errors="coerce").to_numpy(dtype=np.float64, na_value=np.nan)
+
+
+def weights_of(column: pd.Series) -> np.ndarray:
+    advice = "--weight takes a number of 0 or more in every row"
+    weights = as_numbers(column, advice)
+    if len(bad := column[~(np.isfinite(weights) & (weights >= 0))]):
+        raise InputError(f"Row {bad.index[0]}, column {column.name}: {bad.iloc[0]} is no weight. {advice}.")
+    if len(weights) and not weights.any():
+        raise InputError(f"Every weight in {column.name} is 0, so nothing would be learned. Check --weight.")
+    return weights
 
 
 def _check_numbers(column: pd.Series, source: str) -> None:
@@ -208,10 +259,19 @@ def _check_tags(tokens: pd.Series, tags: pd.Series, source: str) -> None:
 def prepare(options: FinetuneOptions, table: Table, findings: Findings, *, thorough: bool = True) -> Split | None:
     """None if only the table's head was read, which shows too little to split or count."""
     spec = spec_of(options, table)
-    assert spec.label
-    rows = usable_rows(table, spec, findings)
+    table = pairs.one_pair_a_row(table, spec) if spec.task == "embed" else table
+    numbered = dataclasses.replace(table, frame=table.frame.assign(**{_POSITION: np.arange(len(table.frame))}))
+    rows = usable_rows(numbered, spec, findings)
+    rows, positions = rows.drop(columns=_POSITION), rows[_POSITION].to_numpy()
     marks = [VERDICT if has_verdicts(table.frame) else None, table.declared.roles.get("sentence")]
-    findings.add_unused(unused_fields(table, [*spec.text, spec.label, options.split_column, *marks]))
+    marks += [
+        options.weight,
+        splitting.HELD_OUT,
+        match_column(table.frame, questions.START) if spec.task == "qa" else None,
+    ]
+    findings.add_unused(unused_fields(table, [*spec.text, *spec.targets, options.split_column, *marks]))
+    if options.weight:
+        weights_of(rows[options.weight])
     findings.warnings += unheeded_marks(table.frame, findings.unused)
     is_judged = table.whole and spec.task == "classify" and has_verdicts(table.frame, [spec.label])
     if is_judged and len(Labels.of(rows[spec.label])) == 1:
@@ -234,21 +294,24 @@ def prepare(options: FinetuneOptions, table: Table, findings: Findings, *, thoro
         read_labelled(options.test, spec, options.read_hints, Findings(), thorough=False)
     if not table.whole:
         return None
-    rows = rows.iloc[sample_positions(len(rows), options.limit, options.seed)]
+    chosen = sample_positions(len(rows), options.limit, options.seed)
+    rows, positions = rows.iloc[chosen], positions[chosen]
+    folds = splitting.fold_numbers(rows, spec, options, findings) if options.folds else None
+    mask = np.zeros(len(rows), dtype=bool)
     if held is None:
-        mask = options.held_out(
-            len(rows),
-            options.eval if isinstance(options.eval, float) else default_fraction(len(rows)),
-            rows[options.split_column] if options.split_column else None,
-            strata=Labels.of(rows[spec.label]).ids(rows[spec.label]) if spec.task == "classify" else None,
-        )
+        mask = splitting.held_out(rows, spec, options, findings) if options.holds_out else mask
         rows, held = rows[~mask], rows[mask]
-    findings.train_rows, findings.eval_rows = len(rows), len(held)
-    describe = {"classify": _describe_classes, "regress": _describe_numbers, "ner": _describe_tags}[spec.task]
-    spec = describe(spec, rows[spec.label], held[spec.label], options, findings)
+    findings.train_rows, findings.eval_rows = len(rows), len(rows if options.folds else held)
+    if options.folds:
+        findings.notes.append(f"Each row is evaluated once, by one of {options.folds} models that did not train on it.")
+    if module := {"multilabel": label_sets, "qa": questions, "seq2seq": references, "embed": pairs}.get(spec.task):
+        spec = module.describe(spec, rows, held, findings)
+    else:
+        describe = {"classify": _describe_classes, "regress": _describe_numbers, "ner": _describe_tags}[spec.task]
+        spec = describe(spec, rows[spec.label], held[spec.label], options, findings)
     if thorough:
         _look_for_repeats(spec, rows, held, options, findings)
-    return Split(spec, rows, held, first)
+    return Split(spec, rows, held, first, _as_written(table, spec), (positions[~mask], positions[mask]), folds)
 
 
 def _describe_classes(
@@ -299,7 +362,7 @@ def _describe_classes(
         findings.warnings.append(
             f"The labels are {len(labels):,} different numbers. If they are quantities, add --task regress."
         )
-    if len(labels) == 2 and len(set(held_ids.tolist())) < 2:
+    if len(labels) == 2 and len(set(held_ids.tolist())) == 1:
         findings.warnings.append(
             "The evaluation rows all have one label, so their scores say little. Hold out more with --eval."
         )
@@ -369,7 +432,6 @@ def _look_for_repeats(
     def texts(frame: pd.DataFrame) -> list[tuple[str, ...]]:
         return list(zip(*([str(value).strip() for value in frame[name].tolist()] for name in spec.text), strict=True))
 
-    assert spec.label
     seen = texts(train)
     known = set(seen)
     repeats = held.index[[text in known for text in texts(held)]]
@@ -390,6 +452,8 @@ def _look_for_repeats(
 def deciding_metric(options: FinetuneOptions, split: Split | None) -> str:
     assert options.task
     metrics = METRICS[options.task]
+    if options.task == "embed" and options.text and pairs.pairing_of(options.text, options.label) == "scored":
+        metrics = ("spearman", "pearson", "ndcg", "loss")
     if split and options.task == "classify":
         share = split.train[split.spec.label].value_counts(normalize=True).iloc[0]
         # Where one class dominates, accuracy is best served by never predicting the others.

@@ -28,6 +28,32 @@ class Spec:
     """A regressor trains on (target - mean) / spread. A finished model has these folded into its last layer."""
     loss_scale: float | None = None
     """The spread that was folded in, so that `loss` means the same afterwards."""
+    calibration: list[float] | None = None
+    """A temperature and, for answers, a shift, that turn `score` into `confidence`. None if no rows were held out."""
+
+    label_columns: list[str] = field(default_factory=list)
+    """Where each of several labels has a column of its own."""
+    separator: str | None = None
+    """What joins several labels in a cell."""
+    thresholds: list[float] = field(default_factory=list)
+
+    prefix: str = ""
+    target_length: int = 128
+    num_beams: int | None = None
+    """None leaves a model from elsewhere its own way of decoding."""
+
+    stride: int = 128
+    longest_answer: int = 30
+    may_abstain: bool = False
+
+    pairing: str | None = None
+    """What an embedding model learned from: pairs, triplets, scored or labels."""
+    pooling: str | None = None
+
+    @property
+    def targets(self) -> list[str]:
+        """The columns that hold what is learned."""
+        return self.label_columns or ([self.label] if self.label else [])
 
     @cached_property
     def labels(self) -> Labels:

@@ -1,105 +1,93 @@
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from transformers import AutoModelForSequenceClassification
 
 from nbtrain.data.labels import UNKNOWN
+from nbtrain.engines.finetune import class_tables, decisions
 from nbtrain.engines.finetune.data.rows import PROBABILITY_COLUMNS
-from nbtrain.engines.finetune.model.task import SHOWN_ROWS, Examples, Task, with_row_names
-from nbtrain.training.layout import Batch, model_inputs
-from nbtrain.training.metrics import classification_metrics, confusion_table
-from nbtrain.training.progress import Evaluation
+from nbtrain.engines.finetune.model.task import SHOWN_ROWS, Examples, with_row_names
+from nbtrain.engines.finetune.model.whole_text import WholeText, with_best
+from nbtrain.engines.finetune.scores import Scored, Tally
+from nbtrain.training.layout import Batch
 from nbtrain.training.reporter import Reporter, panel_table
 
 
-class _Guesses(NamedTuple):
-    predicted: np.ndarray
-    score: np.ndarray
-    of_truth: np.ndarray
-    probabilities: np.ndarray
-
-    @classmethod
-    def of(cls, outputs: list[Any]) -> "_Guesses":
-        return cls(*map(np.array, zip(*(guess for guess, _ in outputs), strict=True)))
-
-
-class Classify(Task):
-    auto_class = AutoModelForSequenceClassification
-    fast_paths = ("last-layer",)
-
+class Classify(WholeText):
     def configure(self, config: Any) -> None:
         super().configure(config)
         config.problem_type = "single_label_classification"
-        config.pad_token_id = self.tokenizer.pad_token_id
 
-    def targets(self, column: pd.Series) -> np.ndarray:
-        return self.spec.labels.ids(column)
+    def targets(self, frame: pd.DataFrame) -> np.ndarray:
+        return self.spec.labels.ids(frame[self.spec.label])
 
-    def batch(self, examples: Examples, rows: np.ndarray, salt: Sequence[int]) -> tuple[Batch, float]:
-        labels = examples.targets[rows]
-        batch = self.inputs(examples, rows) | {"labels": torch.from_numpy(labels)}
-        if self.class_weights is None:
-            return batch, len(rows)
-        return batch | {"class_weights": torch.from_numpy(self.class_weights).float()}, self.class_weights[labels].sum()
+    def label_tensor(self, targets: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(targets)
 
-    def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
-        logits = model(**model_inputs(batch)).logits.float()
+    def losses(self, logits: torch.Tensor, labels: torch.Tensor, batch: Batch) -> torch.Tensor:
         return torch.nn.functional.cross_entropy(
-            logits, batch["labels"], batch.get("class_weights"), reduction="sum", label_smoothing=self.label_smoothing
+            logits, labels, batch.get("class_weights"), reduction="none", label_smoothing=self.label_smoothing
         )
 
-    def infer(self, examples: Examples, rows: np.ndarray) -> Sequence[Any]:
-        output, vectors = self.forward(examples, rows)
-        probabilities = output.logits.float().cpu().double().softmax(-1).numpy()
-        truth = np.full(len(rows), UNKNOWN) if examples.targets is None else examples.targets[rows]
-        of_truth = np.where(truth == UNKNOWN, 0, probabilities[np.arange(len(rows)), truth])
+    def doubt(self, logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Above a half where another class is likelier than the given one."""
+        probabilities = logits.softmax(-1)
+        is_given = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
+        of_rival, rival = probabilities.masked_fill(is_given, -1).max(-1)
+        return (1 + of_rival - (probabilities * is_given).sum(-1)) / 2, rival
+
+    def read(self, logits: torch.Tensor, targets: np.ndarray | None) -> Tally:
+        probabilities, top = logits.softmax(-1).numpy(), logits.topk(min(decisions.RIVALS, logits.shape[1])).values
+        kept = {
+            "predicted": probabilities.argmax(1),
+            "score": probabilities.max(1),
+            "gaps": (top - top[:, :1]).float().numpy(),
+        }
         # With many classes, the probabilities of all evaluation rows would take gigabytes.
-        is_kept = examples.targets is None or len(self.spec.classes) <= PROBABILITY_COLUMNS
-        kept = probabilities if is_kept else np.empty((len(rows), 0))
-        guesses = zip(probabilities.argmax(1), probabilities.max(1), of_truth, kept, strict=True)
-        return list(zip(guesses, vectors, strict=True))
+        if targets is None or len(self.spec.classes) <= PROBABILITY_COLUMNS:
+            kept["probabilities"] = probabilities
+        if targets is None:
+            return kept
+        of_truth = np.where(targets == UNKNOWN, 0, probabilities[np.arange(len(targets)), targets])
+        return kept | {"truth": targets, "of_truth": of_truth, "of_positive": probabilities[:, self.spec.positive or 0]}
 
-    def evaluate_outputs(self, examples: Examples, outputs: list[Any]) -> Evaluation:
-        guesses = _Guesses.of(outputs)
-        metrics = classification_metrics(
-            examples.targets, guesses.predicted, guesses.of_truth, self.spec.positive, guesses.probabilities
-        )
-        predictions = self.beside_texts(examples, self._results(guesses))
+    def predictions(self, examples: Examples, tally: Tally) -> pd.DataFrame:
         # In the training spelling, so that truth == prediction means what it says.
-        given = zip(examples.targets, predictions["truth"], strict=True)
-        predictions["truth"] = [truth if number == UNKNOWN else self.spec.classes[number] for number, truth in given]
-        return Evaluation(metrics, predictions)
+        given = zip(tally["truth"], examples.frame[self.spec.label], strict=True)
+        truth = [cell if number == UNKNOWN else self.spec.classes[number] for number, cell in given]
+        return self.beside_texts(examples, truth, self._results(tally))
 
-    def sample_tables(
-        self, examples: Examples, outputs: list[Any], evaluation: Evaluation, report: Reporter
-    ) -> list[dict[str, Any]]:
-        assert evaluation.predictions is not None
-        guesses = _Guesses.of(outputs)
-        worst = evaluation.predictions.loc[:, :"score"].iloc[np.argsort(guesses.of_truth, kind="stable")[:SHOWN_ROWS]]
+    def sample_tables(self, examples: Examples, scored: Scored, report: Reporter) -> list[dict[str, Any]]:
+        assert scored.predictions is not None
+        rows = np.argsort(scored.tally["of_truth"], kind="stable")[:SHOWN_ROWS]
+        worst = scored.predictions.loc[:, :"score"].iloc[rows].astype({"truth": str, "prediction": str})
         return [
-            confusion_table(examples.targets, guesses.predicted, self.spec.labels.names, report),
-            panel_table(
-                "Worst-scored evaluation rows", with_row_names(worst.astype({"truth": str, "prediction": str}))
-            ),
+            class_tables.confusion(self.spec, scored.tally, report),
+            panel_table("Worst-scored evaluation rows", with_row_names(worst)),
         ]
 
-    def verdict(
-        self, train: Examples, held: Examples, metrics: dict[str, Any], before: dict[str, Any]
-    ) -> tuple[dict[str, float], str]:
-        baseline = float((held.targets == np.bincount(train.targets).argmax()).mean())
-        sentence = f"accuracy {metrics['accuracy']:.3f}; always guessing the commonest label gives {baseline:.3f}"
-        return {"baseline_accuracy": baseline}, sentence
+    def baseline(self, train: Examples, held: Examples, before: dict[str, Any]) -> dict[str, tuple[float, str]]:
+        accuracy = float((held.targets == np.bincount(train.targets).argmax()).mean())
+        return {"baseline_accuracy": (accuracy, "always guessing the commonest label gives")}
 
-    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
-        return self._results(_Guesses.of(self.run_alone(self.examples(frame, labelled=False), self.infer)))
+    def predict(self, frame: pd.DataFrame, threshold: float | None = None, top_k: int | None = None) -> pd.DataFrame:
+        tally = self.tally_of(frame)
+        results = with_best(self._results(tally), tally["probabilities"], self.spec.classes, top_k)
+        if threshold is not None:
+            results["prediction"] = results["prediction"].astype(object).where(results["confidence"] >= threshold, None)
+        return results
+
+    def shown(self, texts: list[str], result: pd.Series) -> dict[str, Any]:
+        bars = class_tables.likeliest(result)
+        sure = f", confidence {result['confidence']:.0%}" if self.spec.calibration else ""
+        return {"headline": bars[0][0] + sure, "bars": [bars]}
 
     def map_colours(self, examples: Examples) -> dict[str, Any]:
         return {"classes": self.spec.labels.names, "values": examples.targets}
 
-    def _results(self, guesses: _Guesses) -> pd.DataFrame:
-        labels = self.spec.labels
-        each = {f"p_{name}": column for name, column in zip(labels.names, guesses.probabilities.T, strict=False)}
-        return pd.DataFrame({"prediction": labels.take(guesses.predicted), "score": guesses.score} | each)
+    def _results(self, tally: Tally) -> pd.DataFrame:
+        labels, probabilities = self.spec.labels, tally.get("probabilities", np.empty((0, 0)))
+        each = {f"p_{name}": column for name, column in zip(labels.names, probabilities.T, strict=False)}
+        best = {"prediction": labels.take(tally["predicted"]), "score": tally["score"]}
+        return pd.DataFrame(best | each | {"confidence": decisions.confidence(self.spec, tally)})

@@ -1,4 +1,3 @@
-import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -9,17 +8,16 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.text import figure
 from nbtrain.data.values import as_texts
 from nbtrain.engines.finetune.data import encoding
 from nbtrain.engines.finetune.model.task import Examples, Task
+from nbtrain.engines.finetune.scores import Scored, Tally
 from nbtrain.models.generation import Generator
 from nbtrain.models.loading import without_wrapper
 from nbtrain.models.tokenizers import length_limit
 from nbtrain.training.layout import IGNORED, Batch, model_inputs
 from nbtrain.training.losses import TokenScorer, next_token_labels
 from nbtrain.training.objective import on_device
-from nbtrain.training.progress import Evaluation
 from nbtrain.training.reporter import Reporter, panel_table
 from nbtrain.training.tokens import Encoded, Rows, padded
 
@@ -30,7 +28,7 @@ _SHOWN_PROMPTS = 3
 class Language(Task):
     """What causal and masked language models share. Their rows are blocks of a corpus, or its lines."""
 
-    predicts_tokens = True
+    predicts_tokens = writes = True
     prompts: Sequence[str] = ()
 
     def attach(self, model: Any) -> None:
@@ -64,29 +62,15 @@ class Language(Task):
         log_p, _, is_top = self.scorer.log_probabilities(self.model, inputs, labels)
         return torch.stack([-log_p.sum(1), (labels != IGNORED).sum(1), is_top.sum(1)], 1).tolist()
 
-    def evaluate_outputs(self, examples: Examples, outputs: list[Any]) -> Evaluation:
-        losses, counts, right = np.array(outputs).T
-        loss = float(losses.sum() / max(counts.sum(), 1))
-        metrics = {
-            "perplexity": math.exp(min(loss, 700)),
-            "accuracy": float(right.sum() / max(counts.sum(), 1)),
-            "loss": loss,
-        }
-        return Evaluation(
-            metrics, examples.frame.assign(tokens=counts.astype(int), score=np.exp(losses / counts.clip(1)))
-        )
+    def tally(self, examples: Examples, outputs: list[Any]) -> Tally:
+        return dict(zip(("loss", "tokens", "right"), np.array(outputs).T, strict=True))
 
-    def verdict(
-        self, train: Examples, held: Examples, metrics: dict[str, Any], before: dict[str, Any]
-    ) -> tuple[dict[str, float], str]:
-        values = {
-            "perplexity_before": before["perplexity"],
-            "train_tokens": int(train.tokens.lengths.sum(dtype=np.int64)),
-        }
-        return (
-            values,
-            f"perplexity {figure(metrics['perplexity'])}; before training it was {figure(before['perplexity'])}",
-        )
+    def predictions(self, examples: Examples, tally: Tally) -> pd.DataFrame:
+        counts = tally["tokens"]
+        return examples.frame.assign(tokens=counts.astype(int), score=np.exp(tally["loss"] / counts.clip(1)))
+
+    def baseline(self, train: Examples, held: Examples, before: dict[str, Any]) -> dict[str, tuple[float, str]]:
+        return {"perplexity_before": (before["perplexity"], "before training it was")}
 
     def _openings(self, examples: Examples, words: int) -> list[str]:
         """The starts of a few evaluation texts, from a sentence's beginning where a block starts in the middle of
@@ -124,9 +108,7 @@ class CausalLanguage(Language):
     def generator(self) -> Generator:
         return Generator(self.model, self.tokenizer, self.check_cancelled)
 
-    def sample_tables(
-        self, examples: Examples, outputs: list[Any], evaluation: Evaluation, report: Reporter
-    ) -> list[dict[str, Any]]:
+    def sample_tables(self, examples: Examples, scored: Scored, report: Reporter) -> list[dict[str, Any]]:
         prompts = list(self.prompts) or self._openings(examples, 4)
         limit = length_limit(self.model.config, self.tokenizer)
         new = min(48, limit // 2)
@@ -178,9 +160,7 @@ class MaskedLanguage(Language):
         ids[chosen[fate > 0.9]] = random.integers(len(self.tokenizer), size=(fate > 0.9).sum())
         return ids, labels
 
-    def sample_tables(
-        self, examples: Examples, outputs: list[Any], evaluation: Evaluation, report: Reporter
-    ) -> list[dict[str, Any]]:
+    def sample_tables(self, examples: Examples, scored: Scored, report: Reporter) -> list[dict[str, Any]]:
         prompts = [prompt if self._has_mask(prompt) else f"{prompt} [MASK]." for prompt in self.prompts]
         for opening in [] if prompts else self._openings(examples, 16):
             words = opening.split() or [""]
@@ -192,6 +172,14 @@ class MaskedLanguage(Language):
             for row in results["fills"]
         ]
         return [panel_table("Filled masks", pd.DataFrame({"text": prompts, "first choices": guesses}))]
+
+    def shown(self, texts: list[str], result: pd.Series) -> dict[str, Any]:
+        bars = [[[fill["token"], fill["score"]] for fill in mask] for mask in result["fills"]]
+        return {"headline": result["prediction"], "bars": bars}
+
+    def attention_of(self, frame: pd.DataFrame, result: pd.Series, most: int) -> Any:
+        masked = frame.map(lambda text: _ANY_MASK.sub(self.tokenizer.mask_token, text))
+        return super().attention_of(masked, result, most)
 
     def _has_mask(self, text: str) -> bool:
         return bool(_ANY_MASK.search(text)) or self.tokenizer.mask_token in text

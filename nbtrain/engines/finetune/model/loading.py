@@ -16,6 +16,7 @@ from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
 _TASK_OF_HEAD = {
     "ForSequenceClassification": "classify",
     "ForTokenClassification": "ner",
+    "ForQuestionAnswering": "qa",
     "ForMaskedLM": "mlm",
     "ForCausalLM": "lm",
     "LMHeadModel": "lm",
@@ -29,7 +30,8 @@ def open_task(name: str, device: Any, trust_remote_code: bool) -> Task:
     spec = saved or _spec_of_foreign(name, config)
     kind = TASKS[spec.task]
     tokenizer = load_tokenizer(name, trust_remote_code, **tokenizer_settings(spec.task))
-    task = kind(saved or dataclasses.replace(spec, max_length=min(length_limit(config, tokenizer), 1024)), tokenizer)
+    most = min(length_limit(config, tokenizer), spec.max_length if spec.task == "qa" else 1024)
+    task = kind(saved or dataclasses.replace(spec, max_length=most), tokenizer)
     model = load_model(kind.auto_class, name, config, trust_remote_code, Use.predicting(device))
     if isinstance(task, Regress):
         task.fold_scale(model)
@@ -40,10 +42,11 @@ def open_task(name: str, device: Any, trust_remote_code: bool) -> Task:
 def save_task(task: Task, folder: Path, weights: dict[str, Any] | None = None) -> None:
     save_model(task.model, task.tokenizer, folder, weights)
     task.spec.save(folder)
+    task.save_extras(folder)
 
 
 def _spec_of_foreign(name: str, config: Any) -> Spec:
-    from transformers import AutoModelForMaskedLM
+    from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
     heads = [
         task
@@ -51,10 +54,16 @@ def _spec_of_foreign(name: str, config: Any) -> Spec:
         for head, task in _TASK_OF_HEAD.items()
         if architecture.endswith(head)
     ]
-    if not heads and (config.is_encoder_decoder or type(config) not in AutoModelForMaskedLM._model_mapping):
-        raise InputError(f"{name} is not a language model, a classifier or a tagger, so there is nothing to try it on.")
+    if not heads and type(config) in AutoModelForSeq2SeqLM._model_mapping:
+        return Spec("seq2seq", ["text"], "target")
+    if not heads and type(config) not in AutoModelForMaskedLM._model_mapping:
+        raise InputError(f"{name} has no head for any of %finetune's tasks, so there is nothing to try it on.")
     task = heads[0] if heads else "mlm"
+    if task == "qa":
+        return Spec("qa", ["question", "context"], "answers", max_length=384)
+    if task == "classify" and config.problem_type == "multi_label_classification":
+        task = "multilabel"
     if task == "classify" and config.num_labels == 1:
         return Spec("regress", ["text"], "label")
-    classes = [config.id2label[number] for number in range(config.num_labels)] if task in ("classify", "ner") else []
+    classes = [config.id2label[number] for number in range(config.num_labels)] if task not in ("lm", "mlm") else []
     return Spec(task, ["text"], "label", classes=classes)

@@ -17,9 +17,9 @@ from nbtrain.engines.finetune.data.entities import (
     split_words,
 )
 from nbtrain.engines.finetune.model.task import SHOWN_ROWS, Examples, Task, with_row_names
+from nbtrain.engines.finetune.scores import Scored, Tally
 from nbtrain.training.layout import IGNORED, Batch, model_inputs
 from nbtrain.training.objective import on_device
-from nbtrain.training.progress import Evaluation
 from nbtrain.training.reporter import Reporter, panel_table
 from nbtrain.training.tokens import Encoded, padded
 
@@ -32,8 +32,8 @@ class Ner(Task):
     def encode(self, frame: pd.DataFrame) -> Encoded:
         return encode_words(self.tokenizer, self.spec, frame)
 
-    def targets(self, column: pd.Series) -> list[list[str]]:
-        return [as_words(value) for value in column]
+    def targets(self, frame: pd.DataFrame) -> list[list[str]]:
+        return [as_words(value) for value in frame[self.spec.label]]
 
     def batch(self, examples: Examples, rows: np.ndarray, salt: Sequence[int]) -> tuple[Batch, float]:
         labels = padded(
@@ -66,32 +66,29 @@ class Ner(Task):
             tags[word], scores[word] = self.spec.classes[probabilities.argmax()], probabilities.max()
         return tags, scores
 
-    def evaluate_outputs(self, examples: Examples, outputs: list[Any]) -> Evaluation:
-        tagged = [self._tags(len(truth), output) for truth, output in zip(examples.targets, outputs, strict=True)]
-        losses: list[float] = []
+    def tally(self, examples: Examples, outputs: list[Any]) -> Tally:
+        tagged, counts = [], []
         for truth, (words, probabilities) in zip(examples.targets, outputs, strict=True):
-            ids = self._tag_ids(truth)[words]
-            losses.extend(-np.log(probabilities[ids != IGNORED, ids[ids != IGNORED]].clip(1e-30)))
-        metrics = entity_scores(entity_counts(examples.targets, [tags for tags, _ in tagged])) | {
-            "loss": float(np.mean(losses))
-        }
+            tagged.append(self._tags(len(truth), (words, probabilities)))
+            true, found, ids = set(entities(truth)), set(entities(tagged[-1][0])), self._tag_ids(truth)[words]
+            losses = -np.log(probabilities[ids != IGNORED, ids[ids != IGNORED]].clip(1e-30))
+            counts.append([len(true), len(found), len(true & found), losses.sum(), len(losses)])
+        numbers = dict(zip(("true", "found", "right", "loss", "tokens"), np.array(counts, dtype=float).T, strict=True))
+        return numbers | {"tagged": np.fromiter(tagged, object)}
+
+    def predictions(self, examples: Examples, tally: Tally) -> pd.DataFrame:
         sentences = [split_words(as_words(value)) for value in examples.frame[self.spec.text[0]]]
         results = {
-            "prediction": [_spans(*sentence, *found) for sentence, found in zip(sentences, tagged, strict=True)],
-            "score": [float(scores.min()) for _, scores in tagged],
+            "prediction": [
+                _spans(*sentence, *found) for sentence, found in zip(sentences, tally["tagged"], strict=True)
+            ],
+            "score": [float(scores.min()) for _, scores in tally["tagged"]],
         }
-        predictions = self.beside_texts(examples, pd.DataFrame(results))
-        truths: list[Any] = [
-            _spans(*sentence, truth) for sentence, truth in zip(sentences, examples.targets, strict=True)
-        ]
-        predictions["truth"] = truths
-        return Evaluation(metrics, predictions)
+        truths = [_spans(*sentence, truth) for sentence, truth in zip(sentences, examples.targets, strict=True)]
+        return self.beside_texts(examples, truths, pd.DataFrame(results))
 
-    def sample_tables(
-        self, examples: Examples, outputs: list[Any], evaluation: Evaluation, report: Reporter
-    ) -> list[dict[str, Any]]:
-        truth = examples.targets
-        predicted = [self._tags(len(tags), output)[0] for tags, output in zip(truth, outputs, strict=True)]
+    def sample_tables(self, examples: Examples, scored: Scored, report: Reporter) -> list[dict[str, Any]]:
+        truth, predicted = examples.targets, [tags for tags, _ in scored.tally["tagged"]]
         counts = entity_counts(truth, predicted)
         by_kind = [
             {"kind": kind, "entities": count, **entity_scores(counts, kind)}
@@ -109,9 +106,7 @@ class Ner(Task):
             panel_table("Sentences with the most errors", with_row_names(pd.DataFrame(shown, index=words.index))),
         ]
 
-    def verdict(
-        self, train: Examples, held: Examples, metrics: dict[str, Any], before: dict[str, Any]
-    ) -> tuple[dict[str, float], str]:
+    def baseline(self, train: Examples, held: Examples, before: dict[str, Any]) -> dict[str, tuple[float, str]]:
         seen: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for row, tags in zip(train.frame[self.spec.text[0]], train.targets, strict=True):
             for word, tag in zip(as_words(row), tags, strict=True):
@@ -119,9 +114,15 @@ class Ner(Task):
         usual = {word: tags.most_common(1)[0][0] for word, tags in seen.items()}
         guesses = [[usual.get(word, OUTSIDE) for word in as_words(row)] for row in held.frame[self.spec.text[0]]]
         baseline = entity_scores(entity_counts(held.targets, guesses))["f1"]
-        return {
-            "baseline_f1": baseline
-        }, f"f1 {metrics['f1']:.3f}; giving each word its commonest tag in training gives {baseline:.3f}"
+        return {"baseline_f1": (baseline, "giving each word its commonest tag in training gives")}
+
+    def shown(self, texts: list[str], result: pd.Series) -> dict[str, Any]:
+        pieces: list[list[Any]] = []
+        done = 0
+        for span in result["prediction"]:
+            pieces += [[texts[0][done : span["start"]], None], [span["text"], span["label"]]]
+            done = span["end"]
+        return {"pieces": [*pieces, [texts[0][done:], None]]}
 
     def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
         """A text too long for the model is read in several windows."""

@@ -1,82 +1,66 @@
 import dataclasses
-import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from transformers import AutoModelForSequenceClassification
 
-from nbtrain.core.text import figure
 from nbtrain.engines.finetune.data.rows import numbers_of
-from nbtrain.engines.finetune.model.task import SHOWN_ROWS, Examples, Task, with_row_names
-from nbtrain.training.layout import Batch, model_inputs
-from nbtrain.training.progress import Evaluation
+from nbtrain.engines.finetune.model.task import SHOWN_ROWS, Examples, with_row_names
+from nbtrain.engines.finetune.model.whole_text import WholeText
+from nbtrain.engines.finetune.scores import Scored, Tally
+from nbtrain.training.layout import Batch
 from nbtrain.training.reporter import Reporter, panel_table
 from nbtrain.training.sharding import gathered
 
 
-class Regress(Task):
+class Regress(WholeText):
     """Trains on standardised targets, so that one learning rate suits stars and house prices alike."""
 
-    auto_class = AutoModelForSequenceClassification
-    fast_paths = ("last-layer",)
-
     def configure(self, config: Any) -> None:
+        super().configure(config)
         config.id2label, config.label2id = {0: self.spec.label}, {self.spec.label: 0}
         config.problem_type = "regression"
-        config.pad_token_id = self.tokenizer.pad_token_id
 
-    def targets(self, column: pd.Series) -> np.ndarray:
-        return numbers_of(column)
+    def targets(self, frame: pd.DataFrame) -> np.ndarray:
+        return numbers_of(frame[self.spec.label])
 
-    def batch(self, examples: Examples, rows: np.ndarray, salt: Sequence[int]) -> tuple[Batch, float]:
-        standard = (examples.targets[rows] - self.spec.target_mean) / self.spec.target_spread
-        return self.inputs(examples, rows) | {"labels": torch.from_numpy(standard).float()}, len(rows)
+    def label_tensor(self, targets: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy((targets - self.spec.target_mean) / self.spec.target_spread).float()
 
-    def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
-        return (model(**model_inputs(batch)).logits[:, 0].float() - batch["labels"]).square().sum()
+    def losses(self, logits: torch.Tensor, labels: torch.Tensor, batch: Batch) -> torch.Tensor:
+        return (logits[:, 0] - labels).square()
 
-    def infer(self, examples: Examples, rows: np.ndarray) -> Sequence[Any]:
-        output, vectors = self.forward(examples, rows)
-        values = output.logits[:, 0].float().cpu().double().numpy() * self.spec.target_spread + self.spec.target_mean
-        return list(zip(values, vectors, strict=True))
+    def for_own_loss(self, logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._in_units(logits[:, 0]), self._in_units(labels)
 
-    def evaluate_outputs(self, examples: Examples, outputs: list[Any]) -> Evaluation:
-        predicted, truth = pd.Series([value for value, _ in outputs]), pd.Series(examples.targets)
-        error = predicted.to_numpy() - truth.to_numpy()
-        with warnings.catch_warnings(action="ignore"):
-            metrics = {
-                "rmse": np.sqrt(np.mean(error**2)),
-                "pearson": predicted.corr(truth),
-                "spearman": predicted.rank().corr(truth.rank()),
-                "mae": np.mean(abs(error)),
-                "loss": np.mean(error**2) / (self.spec.loss_scale or self.spec.target_spread) ** 2,
-            }
-        predictions = self.beside_texts(examples, pd.DataFrame({"prediction": predicted, "score": abs(error)}))
-        return Evaluation(
-            {name: float(value) for name, value in metrics.items()}, predictions.assign(truth=examples.targets)
-        )
+    def doubt(self, logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return (logits[:, 0] - labels).abs(), self._in_units(logits[:, 0])
 
-    def sample_tables(
-        self, examples: Examples, outputs: list[Any], evaluation: Evaluation, report: Reporter
-    ) -> list[dict[str, Any]]:
-        assert evaluation.predictions is not None
-        worst = evaluation.predictions.sort_values("score", ascending=False).head(SHOWN_ROWS)
+    def read(self, logits: torch.Tensor, targets: np.ndarray | None) -> Tally:
+        return {"predicted": self._in_units(logits[:, 0]).numpy()} | ({} if targets is None else {"truth": targets})
+
+    def predictions(self, examples: Examples, tally: Tally) -> pd.DataFrame:
+        results = {"prediction": tally["predicted"], "score": abs(tally["predicted"] - tally["truth"])}
+        return self.beside_texts(examples, tally["truth"], pd.DataFrame(results))
+
+    def sample_tables(self, examples: Examples, scored: Scored, report: Reporter) -> list[dict[str, Any]]:
+        assert scored.predictions is not None
+        worst = scored.predictions.sort_values("score", ascending=False).head(SHOWN_ROWS)
         return [panel_table("Largest errors", with_row_names(worst.rename(columns={"score": "error"})))]
 
-    def verdict(
-        self, train: Examples, held: Examples, metrics: dict[str, Any], before: dict[str, Any]
-    ) -> tuple[dict[str, float], str]:
-        baseline = float(np.sqrt(np.mean((held.targets - train.targets.mean()) ** 2)))
-        return {
-            "baseline_rmse": baseline
-        }, f"rmse {figure(metrics['rmse'])}; always guessing the mean gives {figure(baseline)}"
+    def baseline(self, train: Examples, held: Examples, before: dict[str, Any]) -> dict[str, tuple[float, str]]:
+        rmse = float(np.sqrt(np.mean((held.targets - train.targets.mean()) ** 2)))
+        return {"baseline_rmse": (rmse, "always guessing the mean gives")}
 
     def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
-        outputs = self.run_alone(self.examples(frame, labelled=False), self.infer)
-        return pd.DataFrame({"prediction": [value for value, _ in outputs]})
+        return pd.DataFrame({"prediction": self.tally_of(frame)["predicted"]})
+
+    def shown(self, texts: list[str], result: pd.Series) -> dict[str, Any]:
+        return {"headline": f"{result['prediction']:.4g}"}
+
+    def _in_units(self, standard: torch.Tensor) -> torch.Tensor:
+        return standard * self.spec.target_spread + self.spec.target_mean
 
     def map_colours(self, examples: Examples) -> dict[str, Any]:
         return {"classes": None, "values": examples.targets}
@@ -93,7 +77,8 @@ class Regress(Task):
     def fold_scale(self, model: Any) -> None:
         """After training: make the last layer speak the user's units, so that the model needs nothing of ours."""
         spec = self.spec
-        _rescale(_last_layer(model)[1], spec.target_spread, spec.target_mean)
+        if (spec.target_spread, spec.target_mean) != (1, 0):
+            _rescale(_last_layer(model)[1], spec.target_spread, spec.target_mean)
         self.spec = dataclasses.replace(
             spec, target_mean=0.0, target_spread=1.0, loss_scale=spec.loss_scale or spec.target_spread
         )

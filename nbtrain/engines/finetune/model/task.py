@@ -3,23 +3,28 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 import torch
 
+from nbtrain.engines.finetune import decisions
 from nbtrain.engines.finetune.data.encoding import encode_texts
 from nbtrain.engines.finetune.data.spec import Spec
+from nbtrain.engines.finetune.options import METRICS
+from nbtrain.engines.finetune.scores import Scored, Tally, metrics_of
+from nbtrain.models.attention import most_tokens, self_attention
 from nbtrain.training.batching import batches_by_tokens
-from nbtrain.training.layout import Batch
-from nbtrain.training.objective import on_device
-from nbtrain.training.progress import Evaluation
+from nbtrain.training.layout import Batch, Layout
+from nbtrain.training.objective import Objective, on_device
 from nbtrain.training.reporter import Reporter
 from nbtrain.training.tokens import Encoded, Rows, Tokens, padded
 
 SHOWN_ROWS = 20
-_RESULT_COLUMNS = ("truth", "prediction", "score")
+_ATTENTION_EXAMPLES, _ATTENTION_TOKENS = 2, 24
 _INFERENCE_TOKENS = 4096
 
 
@@ -31,6 +36,13 @@ class Examples:
     targets: Any = None
     fields: tuple[str, ...] = ("input_ids",)
     """Those of the tokens' fields that the model takes."""
+    weights: np.ndarray | None = None
+
+    @cached_property
+    def owners(self) -> np.ndarray:
+        """For each row of tokens, its row of the frame. They differ where a text is read in windows."""
+        windows = getattr(self.tokens, "per_row", {}).get("window")
+        return np.arange(len(self.tokens.lengths)) if windows is None else np.cumsum(windows == 0) - 1
 
 
 class Task(ABC):
@@ -39,6 +51,9 @@ class Task(ABC):
     """Besides those that suit every task."""
     predicts_tokens: ClassVar[bool] = False
     """Whether the head is a vocabulary layer, which is applied only at a batch's `places`."""
+    writes: ClassVar[bool] = False
+    """Whether its samples are texts of its own, which are worth seeing even on training rows."""
+    evaluation_effort: ClassVar[float] = Objective.evaluation_effort
 
     def __init__(self, spec: Spec, tokenizer: Any) -> None:
         self.spec, self.tokenizer = spec, tokenizer
@@ -53,19 +68,42 @@ class Task(ABC):
             config.id2label = dict(enumerate(self.spec.labels.names))
             config.label2id = {name: number for number, name in config.id2label.items()}
 
+    @property
+    def headline(self) -> str:
+        """The metric that is set beside a baseline."""
+        return "spearman" if self.spec.pairing == "scored" else METRICS[self.spec.task][0]
+
+    def start(self, model: Any, train: Examples) -> None:  # noqa: B027 - optional
+        """Fit a model that has not trained yet, or the spec, to the training rows."""
+
+    def output_layer(self, model: Any) -> tuple[str, Any]:
+        """The last linear layer, by name. Under LoRA it is the copy that trains."""
+        return [(name, layer) for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)][-1]
+
+    def save_extras(self, folder: Path) -> None:  # noqa: B027 - optional
+        """Write what the task's usual library needs besides the model and its tokenizer."""
+
     def attach(self, model: Any) -> None:
         self.model = model
+
+    def texts(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """What is tokenised for these rows."""
+        return frame[self.spec.text]
 
     def encode(self, frame: pd.DataFrame) -> Encoded:
         return encode_texts(self.tokenizer, self.spec, frame)
 
     def examples(self, frame: pd.DataFrame, tokens: Tokens | None = None, *, labelled: bool = True) -> Examples:
-        tokens = tokens or Tokens.of(self.encode(frame))
+        tokens = tokens or Tokens.of(self.encode(self.texts(frame)))
         fields = tuple(name for name in tokens.per_token if name in self.tokenizer.model_input_names)
-        return Examples(tokens, frame, self.targets(frame[self.spec.label]) if labelled else None, fields)
+        return Examples(tokens, frame, self.targets(frame) if labelled else None, fields)
 
-    def targets(self, column: pd.Series) -> Any:
+    def targets(self, frame: pd.DataFrame) -> Any:
         return None
+
+    def lengths(self, examples: Examples) -> np.ndarray:
+        """Of the rows that training deals into batches."""
+        return examples.tokens.lengths
 
     def inputs(self, examples: Examples, rows: np.ndarray) -> Batch:
         """Padded on the right, so that positions count from each row's first token."""
@@ -84,33 +122,75 @@ class Task(ABC):
     def batch(self, examples: Examples, rows: np.ndarray, salt: Sequence[int]) -> tuple[Batch, float]:
         """The inputs with their `labels`, and the batch's weight. `salt` seeds anything random."""
 
+    def training_batch(
+        self, examples: Examples, rows: np.ndarray, salt: Sequence[int], layout: Layout, longest: int
+    ) -> tuple[Batch, float]:
+        batch, weight = self.batch(examples, rows, salt)
+        batch = layout.arrange(batch, self.tokenizer.pad_token_id, longest)
+        return (layout.with_places(batch) if self.predicts_tokens else batch), weight
+
     @abstractmethod
     def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor: ...
 
     @abstractmethod
     def infer(self, examples: Examples, rows: np.ndarray) -> Sequence[Any]:
-        """One output per row, for `evaluate_outputs`."""
+        """One output per row of tokens, for `tally`."""
 
     @abstractmethod
-    def evaluate_outputs(self, examples: Examples, outputs: list[Any]) -> Evaluation: ...
+    def tally(self, examples: Examples, outputs: list[Any]) -> Tally:
+        """For each row of the frame, what scores.py and `predictions` need."""
 
     @abstractmethod
-    def sample_tables(
-        self, examples: Examples, outputs: list[Any], evaluation: Evaluation, report: Reporter
-    ) -> list[dict[str, Any]]: ...
+    def predictions(self, examples: Examples, tally: Tally) -> pd.DataFrame: ...
+
+    def evaluate_outputs(self, examples: Examples, outputs: list[Any], *, tune: bool = False) -> Scored:
+        """With `tune`, the calibration or the thresholds are first fitted to these rows."""
+        tally = self.tally(examples, outputs)
+        if tune:
+            self.spec = decisions.tuned(self.spec, tally)
+        return Scored(metrics_of(self.spec, tally), self.predictions(examples, tally), tally)
 
     @abstractmethod
-    def verdict(
-        self, train: Examples, held: Examples, metrics: dict[str, Any], before: dict[str, Any]
-    ) -> tuple[dict[str, float], str]:
-        """A cheap baseline's figures, and a sentence that compares the model with it."""
+    def sample_tables(self, examples: Examples, scored: Scored, report: Reporter) -> list[dict[str, Any]]: ...
+
+    @abstractmethod
+    def baseline(self, train: Examples, held: Examples, before: dict[str, Any]) -> dict[str, tuple[float, str]]:
+        """What the headline is measured against: each figure by its name, with the words that lead up to it."""
 
     @abstractmethod
     def predict(self, frame: pd.DataFrame) -> pd.DataFrame: ...
 
+    def embed(self, frame: pd.DataFrame) -> np.ndarray:
+        """The mean of the last hidden states over each text's tokens, or over its first window."""
+        examples, model = self.examples(frame, labelled=False), self.model
+        body = model.get_encoder() if model.config.is_encoder_decoder else model.base_model
+        vectors = np.stack(self.run_alone(examples, lambda _, rows: list(self.forward(examples, rows, body)[1])))
+        return vectors[np.unique(examples.owners, return_index=True)[1]]
+
+    def shown(self, texts: list[str], result: pd.Series) -> dict[str, Any]:
+        """A prediction for the playground: a `headline`, marked `pieces` of text, and groups of `bars`."""
+        return {"headline": str(result["prediction"])}
+
+    def attention(self, examples: Examples, outputs: list[Any]) -> list[Any]:
+        """The same rows each time: those that come nearest to filling the view."""
+        most = most_tokens(self.model.config, _ATTENTION_TOKENS)
+        rows = np.argsort(np.abs(examples.tokens.lengths - (most - 4)), kind="stable")[:_ATTENTION_EXAMPLES]
+        return [self._self_attention(examples, row, most) for row in rows]
+
+    def attention_of(self, frame: pd.DataFrame, result: pd.Series, most: int) -> Any:
+        """For the playground's one row."""
+        return self._self_attention(self.examples(frame, labelled=False), 0, most)
+
+    def _self_attention(self, examples: Examples, row: int, most: int) -> Any:
+        inputs = {name: examples.tokens.row(row, name)[:most].tolist() for name in examples.fields}
+        return self_attention(self.model, self.tokenizer, inputs)
+
     def map_colours(self, examples: Examples) -> dict[str, Any] | None:
-        """How the embedding view colours the rows. A task that has colours returns (output, vector) from `infer`."""
+        """How the embedding view colours the rows. A task that has colours has `vectors` too."""
         return None
+
+    def vectors(self, examples: Examples, outputs: list[Any]) -> list[np.ndarray]:
+        return []
 
     def inference_batches(self, examples: Examples) -> list[np.ndarray]:
         return batches_by_tokens(examples.tokens.lengths, _INFERENCE_TOKENS, most_rows=256)
@@ -132,13 +212,11 @@ class Task(ABC):
         mask = inputs["attention_mask"][..., None]
         return output, ((states[-1].float() * mask).sum(1) / mask.sum(1)).cpu().numpy()
 
-    def beside_texts(self, examples: Examples, results: pd.DataFrame) -> pd.DataFrame:
+    def beside_texts(self, examples: Examples, truth: Any, results: pd.DataFrame) -> pd.DataFrame:
         """The evaluation rows' texts and truth, then the results."""
-        known = {name: examples.frame[name].to_numpy() for name in self.spec.text if name not in _RESULT_COLUMNS}
-        known["truth"] = examples.frame[self.spec.label].to_numpy()
-        return pd.DataFrame(
-            known | {name: column.to_numpy() for name, column in results.items()}, index=examples.frame.index
-        )
+        texts = [name for name in self.spec.text if name != "truth" and name not in results.columns]
+        known = {name: examples.frame[name].to_numpy() for name in texts} | {"truth": pd.Series(truth)}
+        return pd.concat([pd.DataFrame(known), results], axis=1).set_axis(examples.frame.index)
 
 
 def with_row_names(frame: pd.DataFrame) -> pd.DataFrame:

@@ -19,21 +19,25 @@ from nbtrain.training.context import Context
 from nbtrain.training.metrics import histogram
 from nbtrain.training.tokens import Encoded, Subset, Tokens, cached_tokens, texts_key, tokenizer_key
 
+WATCHED_ROWS = 32
+"""Where nothing is held out, the views follow this many training rows."""
 _CHUNK_ROWS = 2000
 _DEFAULT_EVAL_TOKENS = 50_000
 
 
 def labelled_examples(task: Task, frame: pd.DataFrame, context: Context) -> Examples:
+    texts, spec = task.texts(frame), task.spec
+
     def chunks() -> Iterator[pd.DataFrame]:
-        return (frame.iloc[start : start + _CHUNK_ROWS][task.spec.text] for start in range(0, len(frame), _CHUNK_ROWS))
+        return (texts.iloc[start : start + _CHUNK_ROWS] for start in range(0, len(texts), _CHUNK_ROWS))
 
     def encode() -> Iterator[Encoded]:
         for number, chunk in enumerate(chunks()):
-            context.report.progress("Tokenising", done=number * _CHUNK_ROWS, total=len(frame), unit="rows")
+            context.report.progress("Tokenising", done=number * _CHUNK_ROWS, total=len(texts), unit="rows")
             yield task.encode(chunk)
 
     key = [
-        task.spec.task == "ner",
+        ["windows", spec.stride] if spec.task == "qa" else spec.task == "ner",
         task.spec.max_length,
         tokenizer_key(task.tokenizer),
         texts_key(map(_as_lists, chunks())),
@@ -53,7 +57,9 @@ def corpus_examples(
     tokens, split_values = _corpus_tokens(task, options.data, options, context, findings, split_column)
     report_lengths(tokens, task, options, findings)
     chosen = sample_positions(len(tokens.lengths), options.limit if options.line_by_line else None, options.seed)
-    if isinstance(options.eval, Source):
+    if not options.holds_out:
+        held = None
+    elif isinstance(options.eval, Source):
         held = task.corpus_examples(
             _corpus_tokens(task, options.eval, options, context, findings)[0], options.eval.name
         )
@@ -67,14 +73,16 @@ def corpus_examples(
         mask = options.held_out(len(chosen), fraction, values)
         held, chosen = task.corpus_examples(Subset(tokens, chosen[mask]), "The held-out part"), chosen[~mask]
     train = task.corpus_examples(Subset(tokens, chosen), options.data.name)
+    held_rows = len(held.tokens.lengths) if held else 0
     if not options.line_by_line:
         blocks = Subset(train.tokens, sample_positions(len(train.tokens.lengths), options.limit, options.seed))
         train = dataclasses.replace(train, tokens=blocks)
         findings.notes.append(
             f"Packed into blocks of {task.spec.max_length:,} tokens: {len(blocks.lengths):,} to train on and "
-            f"{len(held.tokens.lengths):,} to evaluate. Each block counts as a row."
+            f"{held_rows:,} to evaluate. Each block counts as a row."
         )
-    return train, task.with_texts(held)
+    watched = Subset(train.tokens, sample_positions(len(train.tokens.lengths), WATCHED_ROWS, options.seed))
+    return train, task.with_texts(held or Examples(watched, pd.DataFrame()))
 
 
 def _corpus_tokens(
@@ -126,7 +134,22 @@ def _corpus_tokens(
     return cached_tokens(context.cache, key, encode), split_values
 
 
+def report_cut_targets(train: Examples, task: Task, findings: Findings) -> None:
+    share = train.targets.cut / len(train.frame)
+    message = f"{share:.1%} of the training targets were truncated to {task.spec.target_length:,} tokens."
+    if share > 0.05:
+        findings.warnings.append(f"{message} Raise --max-target-length, or the model cannot write them whole.")
+    else:
+        findings.notes.append(message)
+
+
 def report_lengths(tokens: Any, task: Task, options: FinetuneOptions, findings: Findings) -> None:
+    if "window" in tokens.per_row:
+        windows = np.asarray(tokens.per_row["window"])
+        findings.notes.append(
+            f"{(windows == 1).sum():,} of {(windows == 0).sum():,} training contexts are longer than "
+            f"{task.spec.max_length:,} tokens allow, and are read in overlapping windows: {len(windows):,} in all."
+        )
     if "cut" in tokens.per_row:
         findings.tables["Lengths"] = histogram(np.asarray(tokens.lengths), "tokens")
         share = float(tokens.per_row["cut"].mean())

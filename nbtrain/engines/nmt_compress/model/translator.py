@@ -15,12 +15,10 @@ from nbtrain.core.errors import InputError
 from nbtrain.engines.nmt_compress.files import ENGINE_NAME
 from nbtrain.engines.nmt_compress.model import compact, storage
 from nbtrain.engines.nmt_compress.recipes import Recipe
-from nbtrain.models import loading
-from nbtrain.models.attention import attention_example, eager_attention
+from nbtrain.models import loading, seq2seq
 from nbtrain.models.notes import read_notes, write_notes
 from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
 from nbtrain.training.batching import batches_by_tokens
-from nbtrain.training.tokens import padded
 
 _BATCH_TOKENS, _BATCH_ROWS, _ATTENTION_PIECES = 8000, 512, 40
 
@@ -120,14 +118,8 @@ class Translator:
         return batches_by_tokens(lengths, _BATCH_TOKENS // beams, most_rows or max(_BATCH_ROWS // beams, 1))
 
     def inputs(self, sources: Sequence[Sequence[int]]) -> dict[str, torch.Tensor]:
-        ids = padded(list(sources), self.model.config.pad_token_id)
-        mask = np.arange(ids.shape[1]) < np.array([len(row) for row in sources])[:, None]
-        return {
-            "input_ids": torch.from_numpy(ids).to(self.model.device),
-            "attention_mask": torch.from_numpy(mask).long().to(self.model.device),
-        }
+        return seq2seq.source_inputs(self.model, sources)
 
-    @torch.no_grad()
     def generate(self, sources: Sequence[Sequence[int]], **decoding: Any) -> list[list[int]]:
         """One batch's translations as ids, through the end mark."""
         limits = [
@@ -135,15 +127,8 @@ class Translator:
             for row in sources
         ]
         settings = {"num_beams": self.spec.num_beams, "max_length": None} | decoding | {"max_new_tokens": max(limits)}
-        try:
-            rows = self.model.generate(**self.inputs(sources), **settings)[:, 1:].tolist()
-        except (ValueError, TypeError) as error:
-            raise InputError(f"These decoding settings do not work: {error}") from error
-        end = self.model.config.eos_token_id
-        return [
-            row[: min(row.index(end) + 1 if end in row else limit, limit)]
-            for row, limit in zip(rows, limits, strict=True)
-        ]
+        rows = seq2seq.generate_ids(self.model, sources, **settings)
+        return [row[:limit] for row, limit in zip(rows, limits, strict=True)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(
@@ -166,16 +151,7 @@ class Translator:
                 translations[row] = self.decode(ids)
         return translations
 
-    @torch.no_grad()
     def attention(self, source: Sequence[int], translation: Sequence[int]) -> dict[str, Any]:
         """Where each piece of the translation looked in the source."""
         source, translation = source[:_ATTENTION_PIECES], translation[:_ATTENTION_PIECES]
-        before = torch.tensor([[self.model.config.decoder_start_token_id, *translation[:-1]]], device=self.model.device)
-        with eager_attention(self.model):
-            layers = self.model(**self.inputs([source]), decoder_input_ids=before, output_attentions=True)
-        weights = torch.cat(list(layers.cross_attentions)).float().cpu().numpy()
-        queries, keys = (
-            [piece.replace("▁", " ") for piece in self.tokenizer.convert_ids_to_tokens(list(ids))]
-            for ids in (translation, source)
-        )
-        return attention_example("".join(keys[:-1]).strip(), queries, keys, weights)
+        return seq2seq.cross_attention(self.model, self.tokenizer, source, translation)

@@ -19,13 +19,14 @@ from nbtrain.engines.nmt_compress.model.translator import Translator
 from nbtrain.engines.nmt_compress.options import NmtOptions
 from nbtrain.engines.nmt_compress.recipes import Recipe
 from nbtrain.engines.nmt_compress.views import Views
+from nbtrain.models.seq2seq import pair_batch
 from nbtrain.training.context import Context
-from nbtrain.training.layout import AS_THEY_COME, IGNORED, Batch, Layout
+from nbtrain.training.layout import Batch
 from nbtrain.training.losses import summed_cross_entropy
 from nbtrain.training.objective import Objective, on_device
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import map_rows
-from nbtrain.training.tokens import Rows, padded
+from nbtrain.training.tokens import Rows
 
 _WEIGHTS = "weights.safetensors"
 _MASK_STEPS, _PRUNING_SHARE = 10, 0.5
@@ -63,26 +64,6 @@ class Learner(torch.nn.Module):
             labels.flatten().index_select(0, batch["places"]),
             smoothing,
         )
-
-
-def pair_batch(
-    config: Any, sources: list[Any], targets: list[Any], layout: Layout = AS_THEY_COME, longest: int = 0
-) -> Batch:
-    width = 1
-    if layout.fixed_shapes:  # Both sides get one width, and rows that train nothing fill the batch.
-        width, spare = layout.size(max(map(len, sources + targets)), longest), layout.size(len(sources)) - len(sources)
-        sources, targets = sources + [[config.eos_token_id]] * spare, targets + [[]] * spare
-    ids, labels = padded(sources, IGNORED, width=width), padded(targets, IGNORED, width=width)
-    before = np.roll(labels, 1, axis=1)
-    before[:, 0] = config.decoder_start_token_id
-    arrays = {
-        "input_ids": np.where(ids < 0, config.pad_token_id, ids),
-        "attention_mask": (ids >= 0).astype(np.int64),
-        "before": np.where(before < 0, config.pad_token_id, before),
-        "target_mask": np.ones_like(labels),  # Padding on the right is hidden from a causal decoder anyway.
-        "labels": labels,
-    }
-    return layout.with_places({name: torch.from_numpy(array) for name, array in arrays.items()})
 
 
 class TranslationObjective(Objective):

@@ -1,0 +1,84 @@
+"""What a finished run can say of its labels and its folds. Each function reads the stages' folders."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.errors import InputError, listing
+from nbtrain.core.files import read_json
+from nbtrain.data import snapshots
+from nbtrain.engines.finetune.data.label_sets import as_cell
+from nbtrain.engines.finetune.data.spec import Spec
+from nbtrain.engines.finetune.options import WHOLE_TEXT_TASKS
+from nbtrain.training.review import read_decisions
+
+FOLD, FOLD_RESULT = "fold-", "fold.json"
+SUSPECTS, REVIEWED_ROWS, BY_CLASS = "suspects.parquet", "rows.parquet", "by_class.parquet"
+POSITION = "nbtrain_position"
+
+
+def suspects(stages: list[Path]) -> pd.DataFrame:
+    """The rows of DATA whose label is probably wrong, likeliest first, with any decision of yours."""
+    frame = _saved(stages, SUSPECTS, "suspects", WHOLE_TEXT_TASKS)
+    made = read_decisions(stages[0].parents[1])
+    decisions = [made[position]["action"] if position in made else None for position in frame.pop(POSITION)]
+    return frame.assign(decision=pd.Series(decisions, dtype=object).array)
+
+
+def corrected(stages: list[Path]) -> pd.DataFrame:
+    """DATA with the decisions of the Review tab applied, to train on again."""
+    frame = _saved(stages, REVIEWED_ROWS, "corrected", WHOLE_TEXT_TASKS)
+    spec, made = Spec.load(_train(stages) / "models" / "model"), read_decisions(stages[0].parents[1])
+    assert spec
+    changed = {position: one["label"] for position, one in made.items() if one["action"] == "relabel"}
+    for name in spec.targets if changed else ():
+        cells = frame[name].astype(object).to_numpy(copy=True)
+        for position, label in changed.items():
+            cells[position] = _new_cell(label, frame[name], cells[position], spec)
+        frame[name] = pd.Series(cells, dtype=object).infer_objects().array
+    dropped = [position for position, one in made.items() if one["action"] == "drop"]
+    return frame[~np.isin(np.arange(len(frame)), dropped)]
+
+
+def by_class(stages: list[Path]) -> pd.DataFrame:
+    """Precision, recall and F1 for each label, on the evaluation rows."""
+    return _saved(stages, BY_CLASS, "by_class", ("classify", "multilabel"))
+
+
+def folds(stages: list[Path]) -> pd.DataFrame:
+    """The metrics of each fold that has finished."""
+    if not (own := [stage for stage in stages if stage.name.startswith(FOLD)]):
+        raise InputError("This run has no folds. Add --folds 5 to its line.")
+    results = {number: read_json(stage / FOLD_RESULT) for number, stage in enumerate(own, 1)}
+    rows = {number: result["metrics"] | {"rows": result["rows"]} for number, result in results.items() if result}
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("fold")
+
+
+def _new_cell(label: Any, column: pd.Series, old: Any, spec: Spec) -> Any:
+    if spec.task == "regress":
+        return label
+    if spec.task == "classify":
+        return spec.classes[spec.labels.names.index(label)]
+    if not spec.label_columns:
+        return as_cell([spec.classes[spec.labels.names.index(name)] for name in label], old, spec)
+    is_given = column.name in label
+    return is_given if column.dtype.kind == "b" else int(is_given) if column.dtype.kind in "iuf" else str(int(is_given))
+
+
+def _train(stages: list[Path]) -> Path:
+    return next(stage for stage in stages if stage.name == "train")
+
+
+def _saved(stages: list[Path], file: str, name: str, tasks: tuple[str, ...]) -> pd.DataFrame:
+    if (path := _train(stages) / file).exists():
+        return snapshots.load(path)
+    if not (spec := Spec.load(_train(stages) / "models" / "model")):
+        raise InputError(f"run.{name} is made when training ends. Let the run finish with run.resume().")
+    if spec.task not in tasks:
+        raise InputError(f"run.{name} is for --task {listing(tasks)}, and this run's is {spec.task}.")
+    raise InputError(
+        f"This run has no {name}, since it held no rows out or an earlier nbtrain trained it. Run its line with "
+        "--fresh, and with --folds in place of any --eval 0."
+    )

@@ -1,0 +1,139 @@
+"""Find the rows whose label is probably wrong.
+
+A held-out row is judged by the finished model. A training row is judged by how much the model disagreed with it, on
+average, each time that it came up. That costs nothing, and it still shows after the model has learned the row by heart
+(Pleiss et al. 2020, "area under the margin").
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from nbtrain.core.files import write_json
+from nbtrain.core.text import shortened
+from nbtrain.data import snapshots
+from nbtrain.data.values import as_texts
+from nbtrain.engines.finetune.attributes import POSITION, REVIEWED_ROWS, SUSPECTS
+from nbtrain.engines.finetune.data.label_sets import label_sets
+from nbtrain.engines.finetune.data.rows import Split, numbers_of
+from nbtrain.engines.finetune.data.spec import Spec
+from nbtrain.engines.finetune.data.splitting import HELD_OUT
+from nbtrain.engines.finetune.scores import Tally
+from nbtrain.training.context import Context
+from nbtrain.training.reporter import plain
+from nbtrain.training.review import QUEUE
+
+_FILE = "doubts.npy"
+_SUSPECT_ABOVE = {"classify": 0.5, "multilabel": 0.9, "regress": 3.0}
+_FORMS = {"classify": "class", "multilabel": "set", "regress": "number"}
+_QUEUED_ROWS, _QUEUED_CHARACTERS = 5000, 1500
+_DEVIATIONS_PER_MEDIAN = 1.4826
+
+
+class TrainingDoubts:
+    """For each training row: its summed doubt, how often it came up, and what the model last put instead."""
+
+    def __init__(self, rows: int, context: Context) -> None:
+        last, self._ranks = context.checkpoints.last(), context.ranks
+        is_saved = last and (last.path / "resume" / _FILE).exists()
+        self._totals = np.load(last.path / "resume" / _FILE) if last and is_saved else np.zeros((3, rows))
+        self._recent: torch.Tensor | None = None
+
+    def add(self, rows: torch.Tensor, doubt: torch.Tensor, instead: torch.Tensor) -> None:
+        """On the device, so that a step never waits."""
+        if self._recent is None:
+            self._recent = doubt.new_zeros(self._totals.shape)
+        self._recent[:2].index_add_(1, rows, torch.stack([doubt, torch.ones_like(doubt)]))
+        self._recent[2].index_copy_(0, rows, instead.float())
+
+    def collect(self) -> None:
+        """Every rank calls this whenever metrics are logged, which is also before each checkpoint."""
+        if self._recent is None:
+            return
+        rows = self._recent[1].nonzero()[:, 0]
+        for seen, values in self._ranks.gather((rows.cpu().numpy(), self._recent[:, rows].cpu().numpy())):
+            self._totals[:2, seen] += values[:2]
+            self._totals[2, seen] = values[2]
+        self._recent.zero_()
+
+    def save(self, folder: Path) -> None:
+        np.save(folder / _FILE, self._totals)
+
+    def tally(self) -> Tally:
+        """NaN for a row that never came up."""
+        total, count, instead = self._totals
+        return {"doubt": total / np.where(count, count, np.nan), "instead": instead}
+
+
+def write_suspects(spec: Spec, split: Split, judged: dict[str, tuple[np.ndarray, Tally]], folder: Path) -> int:
+    """`judged` are positions in DATA with their doubts, by what judged them. Returns the number of suspects."""
+    parts = []
+    for name, (positions, tally) in judged.items():
+        score = tally["doubt"]
+        if spec.task == "regress":
+            score = score / max(_DEVIATIONS_PER_MEDIAN * float(np.nanmedian(score)), 1e-12)
+        parts.append(pd.DataFrame({POSITION: positions, "score": score, "instead": tally["instead"], "judged": name}))
+    found = pd.concat(parts).query(f"score > {_SUSPECT_ABOVE[spec.task]}").sort_values("score", ascending=False)
+    rows = split.table.iloc[found[POSITION].to_numpy()]
+    truth, suggested = _labels(spec, rows, found["instead"].to_numpy())
+    columns = {name: rows[name].to_numpy() for name in spec.text}
+    columns |= {"truth": pd.Series(truth).to_numpy(), "prediction": pd.Series(suggested).to_numpy()}
+    columns |= {name: found[name].to_numpy() for name in ("score", "judged", POSITION)}
+    suspects = pd.DataFrame(columns, index=rows.index)
+    snapshots.save(suspects, folder / SUSPECTS)
+    snapshots.save(_with_split(split), folder / REVIEWED_ROWS)
+    write_json(folder / QUEUE, plain(_queue(spec, suspects, rows[:_QUEUED_ROWS])), indent=None)
+    return len(suspects)
+
+
+def _labels(spec: Spec, rows: pd.DataFrame, instead: np.ndarray) -> tuple[list[Any], list[Any]]:
+    """Each row's label, and the one that the model suggests."""
+    if spec.task == "regress":
+        return numbers_of(rows[spec.label]).tolist(), instead.tolist()
+    if spec.task == "classify":
+        return _as_classes(spec, rows[spec.label].tolist()), spec.labels.take(instead.astype(int))
+    sets = [_as_classes(spec, labels) for labels in label_sets(rows, spec)]
+    return sets, [
+        [label for label in labels if label != odd] if odd in labels else [*labels, odd]
+        for labels, odd in zip(sets, spec.labels.take(instead.astype(int)), strict=True)
+    ]
+
+
+def _as_classes(spec: Spec, written: list[Any]) -> list[Any]:
+    ids = spec.labels.ids(pd.Series(written, dtype=object))
+    return [label if number < 0 else spec.classes[number] for label, number in zip(written, ids, strict=True)]
+
+
+def _with_split(split: Split) -> pd.DataFrame:
+    trained, held = split.positions
+    if not len(held):
+        return split.table
+    marks = pd.array([None] * len(split.table), dtype="boolean")
+    marks[trained], marks[held] = False, True
+    return split.table.assign(**{HELD_OUT: marks if marks.isna().any() else marks.to_numpy(bool)})
+
+
+def _queue(spec: Spec, suspects: pd.DataFrame, rows: pd.DataFrame) -> dict[str, Any]:
+    names = {repr(label): name for label, name in zip(spec.classes, spec.labels.names, strict=True)}
+
+    def named(label: Any) -> Any:
+        if spec.task == "regress":
+            return label
+        return [named(one) for one in label] if isinstance(label, list) else names.get(repr(label), str(label))
+
+    texts = zip(*(as_texts(rows[name]) for name in spec.text), strict=True)
+    queued = [
+        {
+            "position": row[POSITION],
+            "row": str(index),
+            "texts": [shortened(text, _QUEUED_CHARACTERS) for text in own],
+            "label": named(row["truth"]),
+            "suggestion": named(row["prediction"]),
+            "score": row["score"],
+        }
+        for index, own, row in zip(rows.index, texts, suspects[: len(rows)].to_dict("records"), strict=True)
+    ]
+    return {"form": _FORMS[spec.task], "classes": spec.labels.names, "total": len(suspects), "rows": queued}

@@ -1,0 +1,63 @@
+"""95% intervals for headline metrics. They cover the choice of evaluation rows, and not the chance in training."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from nbtrain.core.errors import counted
+from nbtrain.core.text import figure
+
+Interval = tuple[float, float]
+
+_Z, _RESAMPLES, _FEWEST_RESAMPLES = 1.959964, 400, 100
+_RESAMPLED_ROWS = 4_000_000
+_FEWEST_ROWS = 5
+"""Resampling fewer rows says nothing."""
+
+
+def of_share(share: float, rows: int) -> Interval | None:
+    """Wilson's interval, which stays wide for few rows and for a share of 0 or 1."""
+    if not rows or not 0 <= share <= 1:
+        return None
+    middle = share + _Z**2 / (2 * rows)
+    half = _Z * math.sqrt(share * (1 - share) / rows + _Z**2 / (4 * rows**2))
+    return max((middle - half) / (1 + _Z**2 / rows), 0.0), min((middle + half) / (1 + _Z**2 / rows), 1.0)
+
+
+def bootstrap(metric: Callable[[np.ndarray], float | None], rows: int, *, is_share: bool = False) -> Interval | None:
+    """`metric` scores the rows at the given positions. If it `is_share`, it lies between 0 and 1."""
+    value = metric(np.arange(rows)) if rows else None
+    if value is None or not math.isfinite(value):
+        return None
+    if is_share and (rows < _FEWEST_ROWS or value in (0, 1)):  # Every resample of all-right rows is all right.
+        return of_share(value, rows)
+    if rows < _FEWEST_ROWS:
+        return None
+    random, count = np.random.default_rng(0), min(max(_RESAMPLED_ROWS // rows, _FEWEST_RESAMPLES), _RESAMPLES)
+    with warnings.catch_warnings(action="ignore"):
+        values = np.array([metric(random.integers(rows, size=rows)) for _ in range(count)], dtype=float)
+        low, high = np.nanpercentile(values, [2.5, 97.5])
+    return (min(float(low), value), max(float(high), value)) if np.isfinite([low, high]).all() else None
+
+
+def of_mean(values: np.ndarray, *, is_share: bool = False) -> Interval | None:
+    return bootstrap(lambda rows: float(values[rows].mean()), len(values), is_share=is_share)
+
+
+def as_metrics(name: str, interval: Interval | None) -> dict[str, float]:
+    return {f"{name}_low": interval[0], f"{name}_high": interval[1]} if interval else {}
+
+
+def stated(metrics: Mapping[str, Any], name: str, rows: int, unit: str = "row", *, called: str | None = None) -> str:
+    """Such as "accuracy 0.925 (95% interval 0.915 to 0.934, on 3,080 rows)"."""
+    value, low, high = (metrics.get(name + end) for end in ("", "_low", "_high"))
+    on = f"on {counted(rows, unit)}"
+    support = f"{on}, too few for an interval" if low is None else f"95% interval {shown(low)} to {shown(high)}, {on}"
+    return f"{called or name} {shown(value)} ({support})"
+
+
+def shown(value: Any) -> str:
+    return "nan" if value is None else f"{value:.3f}" if 0.01 <= abs(value) <= 1 or not value else figure(value)
