@@ -116,7 +116,7 @@ def dialogsum() -> None:
 
 
 def retrieval() -> None:
-    """Each Banking77 text is paired with another of its intent, and each test text then searches the other test texts."""
+    """Each Banking77 text is paired with another of its intent. Each test text then searches the other ones."""
     train, test = (pd.read_csv(SETS / f"banking77/{name}.csv") for name in ("train", "test"))
     shuffled = train.sample(frac=1, random_state=0)
     partners = shuffled.groupby("category")["text"].transform(lambda texts: np.roll(texts, 1))

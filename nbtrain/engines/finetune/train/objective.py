@@ -38,6 +38,7 @@ class FinetuneObjective(Objective):
         self.fast_paths = frozenset({"used-rows", "layers", "graphs", *task.fast_paths})
         if options.loss or task.spec.task == "embed":  # The one may read the device, and the other has too many shapes.
             self.fast_paths -= {"graphs"}
+        self.splits = task.spec.task != "embed"  # A row's negatives are the rest of its batch.
         if options.head_lr:
             self.lr_groups = ((list(task.output_layer(task.model)[1].parameters()), options.head_lr / options.lr),)
         self.doubts: TrainingDoubts | None = None
