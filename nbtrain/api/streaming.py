@@ -23,6 +23,7 @@ from nbtrain.engines.exporter import exporter_class
 from nbtrain.kernels_support.serving.model_client import ServedModel
 
 _LOG_SECONDS = 30.0
+_KEPT = "\0kept "
 
 
 def predict_to_file(
@@ -40,13 +41,14 @@ def predict_to_file(
         with tqdm(total=_rows_in(source), unit=" rows", mininterval=seconds, delay=1, file=sys.stderr) as progress:
             for given, inputs in exporter.chunks(source):
                 kept = _kept(Table(source.name, with_fields(given, keep)), keep, has)
-                yield _beside(kept, model.call("predict", inputs, **options))
+                sides = (kept.add_prefix(_KEPT), model.call("predict", inputs, **options))
+                yield pd.concat([side.reset_index(drop=True) for side in sides], axis=1)
                 rows += len(given)
                 progress.update(len(given))
         if not rows:
             raise InputError(f"{source.name} has no rows.")
 
-    for note in write_table(results(), target):
+    for note in write_table(results(), target, _headings):
         say(note)
     say(f"Wrote {counted(rows, 'row')} to {path}.")
     return target
@@ -66,13 +68,16 @@ def _kept(table: Table, keep: Sequence[str], seen: set[str]) -> pd.DataFrame:
     return table.frame[list(dict.fromkeys(names))]
 
 
-def _beside(kept: pd.DataFrame, results: pd.DataFrame) -> pd.DataFrame:
+def _headings(columns: list[str]) -> list[str]:
     """A kept column never takes the place of a result, nor the other way round."""
-    names = list(kept.columns)
-    for place in range(len(names)):
-        while names[place] in (*results.columns, *names[:place]):
-            names[place] = f"input_{names[place]}"
-    return pd.concat([kept.set_axis(names, axis=1).reset_index(drop=True), results.reset_index(drop=True)], axis=1)
+    names = list(columns)
+    for place, name in enumerate(columns):
+        if name.startswith(_KEPT):
+            name = name.removeprefix(_KEPT)
+            while name in names:
+                name = f"input_{name}"
+            names[place] = name
+    return names
 
 
 def _rows_in(source: Source) -> int | None:

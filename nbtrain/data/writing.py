@@ -35,8 +35,13 @@ def table_target(path: str | os.PathLike[str]) -> Path:
     return target
 
 
-def write_table(chunks: Iterable[pd.DataFrame], target: Path) -> list[str]:
-    """Returns what the user should be told. Chunks wait on disk, since a later one may add a column or a type."""
+def write_table(
+    chunks: Iterable[pd.DataFrame], target: Path, headings: Callable[[list[Any]], list[str]] = list
+) -> list[str]:
+    """Chunks wait on disk, since a later one may add a column or a type. `headings` then names all their columns.
+
+    Returns what the user should be told.
+    """
     scratch, columns, count = scratch_beside(target), dict[str, None](), 0
     try:
         clear_abandoned(target.parent)
@@ -46,13 +51,16 @@ def write_table(chunks: Iterable[pd.DataFrame], target: Path) -> list[str]:
                 pickle.dump(chunk, spool)
                 count += 1
 
+            names = headings(list(columns))
+
             def again() -> Iterator[pd.DataFrame]:
                 spool.seek(0)
                 for chunk in (pickle.load(spool) for _ in range(count)):
-                    yield chunk.assign(**{name: None for name in columns if name not in chunk})[list(columns)]
+                    whole = chunk.assign(**{name: None for name in columns if name not in chunk})[list(columns)]
+                    yield whole.set_axis(names, axis=1)
 
             with scratch.open("wb") as file:
-                notes = _WRITERS[target.suffix.lower()](again, list(columns), file)
+                notes = _WRITERS[target.suffix.lower()](again, names, file)
                 file.flush()
                 os.fsync(file.fileno())
         scratch.replace(target)

@@ -97,9 +97,9 @@ class Predictor(ABC):
         """The texts for each prompt, which is a text or a list of messages."""
         raise InputError("This kind of model has no generate. Use predict.")
 
-    @abstractmethod
     def export(self, folder: Path, /, *arguments: Any, **options: Any) -> None:
-        """Write what `open_model` and the framework's own loaders read."""
+        """Write what `open_model` and the framework's own loaders read, unless the engine's `Exporter` does."""
+        raise InputError("This export cannot be converted. Export its run instead.")
 
     @abstractmethod
     def playground(self) -> dict[str, Any]:

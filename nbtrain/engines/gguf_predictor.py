@@ -35,9 +35,6 @@ class GgufPredictor(Predictor):
     def embed(self, source: Source) -> np.ndarray:
         raise InputError('A GGUF export gives no vectors. For those, export with format="transformers".')
 
-    def export(self, folder: Path, **options: Any) -> None:
-        raise InputError("A GGUF export cannot be converted. Export the run, or its transformers export.")
-
     def native(self) -> Any:
         return self.runtime
 

@@ -17,7 +17,8 @@ TOKEN = "stand-in-token"
 class _Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         name, rest = re.match(r"/api/models/([^/]+/[^/?]+)(/\w+)?", self.path).groups()
-        repo = self.server.repos[name]
+        if (repo := self.server.repos.get(name)) is None:
+            return self._send({"error": "Invalid credentials"}, 401)
         if rest == "/tree":
             return self._send([{"type": "file", "path": path, "size": 1, "oid": "0"} for path in repo["files"]])
         siblings = [{"rfilename": path} for path in repo["files"]]

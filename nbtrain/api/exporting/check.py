@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 
 from nbtrain.api.exporting.agreement import compare
-from nbtrain.core.errors import InputError, RunFailed, counted
+from nbtrain.core.errors import InputError, RunFailed
 from nbtrain.core.text import figure
 from nbtrain.engines.exporter import Exporter, Trial
 from nbtrain.kernels_support.serving.model_client import ServedModel
@@ -122,7 +122,7 @@ def described(result: Result) -> str:
     if "failed" in result:
         return f"It failed in {result['runtime']}."
     measure = f" ({result['measure']})" if result["measure"] else ""
-    text = f"In {result['runtime']}, {result['same']:,} of {counted(result['rows'], 'answer')} are the run's{measure}"
+    text = f"In {result['runtime']}, {result['same']:,} of {result['rows']:,} answers are the run's{measure}"
     if "overlong_same" in result:
         text += f", {'and so is' if result['overlong_same'] else 'but not'} that for a text longer than the model takes"
     if "metric" in result:

@@ -55,7 +55,9 @@ class FinetuneExporter(PretrainedExporter):
 
     def chunks(self, source: Source) -> Iterator[Chunk]:
         for chunk, _ in super().chunks(source):
-            yield chunk, Source(source.name, frame=self._aligned(chunk, source.name)[self.spec.text])
+            # A file's unnamed columns are in the order of the training data, and a frame's in that of the flags.
+            is_unnamed = chunk.shape[1] > 1 and all(map(str.isdigit, chunk.columns))
+            yield chunk, Source(source.name, frame=self._aligned(chunk, source.name) if is_unnamed else chunk)
 
     def read(self, source: Source) -> pd.DataFrame:
         return self._aligned(super().read(source), source.name)

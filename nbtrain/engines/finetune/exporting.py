@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from nbtrain.engines.finetune.model.embed import pooled
 from nbtrain.engines.finetune.model.loading import open_task
 from nbtrain.engines.finetune.model.task import Task
 from nbtrain.models.exports.choices import Choice
@@ -19,7 +20,7 @@ def export(source: str, settings: Mapping[str, Any], folder: Path, choice: Choic
     model, tokenizer, notes = task.model, task.tokenizer, []
     if choice.format == "transformers":
         write_transformers(model, tokenizer, folder, choice.dtype)
-        getattr(task, "save_extras", lambda _: None)(folder)
+        task.save_extras(folder)
     elif choice.format == "adapter":
         notes = write_adapter(model, tokenizer, folder, choice.dtype)
     elif choice.format == "gguf":
@@ -38,8 +39,6 @@ def _write_onnx(task: Task, folder: Path, *, int8: bool) -> None:
 
     def outputs(output: Any, mask: torch.Tensor) -> dict[str, torch.Tensor]:
         if task.spec.task == "embed":
-            from nbtrain.engines.finetune.model.embed import pooled
-
             states = output.last_hidden_state
             return {"embedding": pooled(states, mask, task.spec.pooling), "last_hidden_state": states}
         return {name: output[name] for name in ("logits", "start_logits", "end_logits") if name in output}

@@ -23,13 +23,14 @@ from nbtrain.engines.finetune.data.entities import entities
 from nbtrain.engines.finetune.data.rows import read_labelled
 from nbtrain.engines.finetune.model.embed import Embed
 from nbtrain.engines.finetune.model.language import CausalLanguage, Language
-from nbtrain.engines.finetune.model.loading import open_task, save_task
+from nbtrain.engines.finetune.model.loading import open_task
 from nbtrain.engines.finetune.model.seq2seq import Seq2Seq
 from nbtrain.engines.finetune.scores import Scored, intervals_of
 from nbtrain.engines.kept_columns import with_kept
 from nbtrain.engines.prompts import Prompt, texts_only
 from nbtrain.models.attention import most_tokens, self_attention
 from nbtrain.models.chat import alternating, chat_ids
+from nbtrain.models.exports.onnx_runtime import OnnxModel
 from nbtrain.models.notes import engine_of
 from nbtrain.models.saving import standalone
 from nbtrain.training.ranks import torch_device
@@ -123,9 +124,6 @@ class FinetunePredictor(Predictor):
         generator = self._language_model().generator
         return generator.continuations([self._prompt_ids(prompt) for prompt in prompts], decoding)
 
-    def export(self, folder: Path) -> None:
-        save_task(self._task, folder)
-
     def native(self) -> Any:
         return standalone(self._task.model)
 
@@ -163,7 +161,8 @@ class FinetunePredictor(Predictor):
             }
         else:
             yield {"result": plain(task.shown(texts, result))}
-        yield {"attention": task.attention_of(frame, result, most)}
+        if not isinstance(task.model, OnnxModel):
+            yield {"attention": task.attention_of(frame, result, most)}
 
     def _prompt_ids(self, prompt: Prompt) -> list[int]:
         generator = self._language_model().generator

@@ -22,7 +22,7 @@ from nbtrain.engines.rlhf.data.turns import Turn
 from nbtrain.engines.rlhf.model.scoring import pack
 from nbtrain.engines.rlhf.options import ONLINE, as_specs
 from nbtrain.engines.rlhf.reward_specs import Spec
-from nbtrain.engines.rlhf.setup import load_actor, save
+from nbtrain.engines.rlhf.setup import load_actor
 from nbtrain.engines.rlhf.train import sft
 from nbtrain.engines.rlhf.train.episodes import Player
 from nbtrain.engines.rlhf.train.kto import Rated
@@ -76,9 +76,6 @@ class _DialoguePredictor(Predictor):
                 batch = on_device(pack([Encoded(ids, [0] * len(ids), len(ids))], 0), self.model.device)
                 vectors[number] = self.model.base_model(**model_inputs(batch)).last_hidden_state[0, -1].cpu().numpy()
         return vectors
-
-    def export(self, folder: Path) -> None:
-        save(self.model, self.dialogue, folder, self.role)
 
     def native(self) -> Any:
         return standalone(self.model)

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from nbtrain.core.errors import InputError
 from nbtrain.core.files import read_json
+from nbtrain.core.text import shortened
 from nbtrain.models.exports.record import ADAPTER_FILE, GGUF_FILE, MODELFILE, SOURCE
 
 QUANTIZATION_FILE = "quantization.json"
@@ -92,13 +94,17 @@ def packages_of(format: str) -> tuple[str, ...]:
 def run(code: str, folder: str, inputs: list[Any], extra: list[Any], decoding: dict[str, Any]) -> tuple[Any, float]:
     """The answers to all the inputs, and the seconds taken by those before the `extra` ones, once warm."""
     names: dict[str, Any] = {"folder": folder}
-    exec(compile(code, "the card's code", "exec"), names)
-    names["predict"](inputs[:1], **decoding)
-    began = time.perf_counter()
-    answers = list(names["predict"](inputs, **decoding))
-    seconds = time.perf_counter() - began
-    answers += names["predict"](extra, **decoding) if extra else []
-    names.clear()  # Its functions refer to it, so it would hold the model until the next collection.
+    try:
+        exec(compile(code, "the card's code", "exec"), names)
+        names["predict"](inputs[:1], **decoding)
+        began = time.perf_counter()
+        answers = list(names["predict"](inputs, **decoding))
+        seconds = time.perf_counter() - began
+        answers += list(names["predict"](extra, **decoding)) if extra else []
+    except Exception as error:  # Whatever the runtime raises is a finding.
+        raise InputError(shortened(f"{type(error).__name__}: {error}", 500)) from None
+    finally:
+        names.clear()  # Its functions refer to it, so it would hold the model until the next collection.
     return answers, seconds
 
 
