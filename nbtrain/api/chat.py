@@ -8,6 +8,7 @@ from nbtrain.core.text import say, without_escapes
 from nbtrain.kernels_support.serving.model_client import ServedModel
 from nbtrain.kernels_support.serving.run_models import served_model
 from nbtrain.kernels_support.store.folder import ACTIVE
+from nbtrain.models.exports.record import format_of
 from nbtrain.models.notes import engine_of
 
 _DECODING = {"do_sample": True, "temperature": 0.8, "top_p": 0.95}
@@ -54,7 +55,9 @@ def _reply(model: ServedModel, turns: list[str], decoding: dict[str, object]) ->
 
 def _find(target: str) -> ServedModel:
     for folder in (Path(target).resolve(), Path(target).resolve() / "actor"):
-        if (folder / "config.json").exists():
+        if format_of(folder) == "gguf":
+            raise InputError(f"{target} is a GGUF export. Its README.md has the commands that chat with it.")
+        if (folder / "config.json").exists() or format_of(folder) == "adapter":
             return ServedModel(str(folder), engine_of(folder) or "rlhf", str(folder), {})
     name, _, variant = (target, "", "") if Path(target, "run.json").exists() else target.partition("/")
     run = open_run(name)

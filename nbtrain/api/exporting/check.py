@@ -52,9 +52,12 @@ def ask_the_run(
         if not trial.inputs:
             return Skipped("there are no evaluation rows to try it on", "Give some as check_data.")
         answers = exporter.ask(model.call, [*trial.inputs, *trial.overlong], trial.decoding, format)
-    except (InputError, RunFailed) as error:
-        return Skipped("the run itself could not answer", str(error))
-    return Reference(trial, answers, _metrics(exporter, model, trial))
+    except Exception as error:  # A check must never cost the user the export.
+        return Skipped("the run itself could not answer", _said(error))
+    metrics = {}
+    with suppress(InputError, RunFailed):  # Some rows have no metric, such as prompts without replies.
+        metrics = {} if trial.labelled is None else exporter.metrics(model.call, trial.labelled)
+    return Reference(trial, answers, metrics)
 
 
 def check_export(
@@ -67,10 +70,12 @@ def check_export(
         exported = replace(model, model=str(folder), settings={**model.settings, "runtime": runtime}, step=None)
         try:
             answers, seconds = _answers(exporter, exported, usage, format, reference.trial)
-            metrics = _metrics(exporter, exported, reference.trial) if reference.metrics else {}
+            rows, metrics = reference.trial.labelled, {}
+            if rows is not None and _can_score(runtime, reference.metrics):
+                metrics = exporter.metrics(exported.call, rows)
             results.append({"runtime": runtime} | _figures(reference, answers, seconds, metrics))
-        except (InputError, RunFailed) as error:
-            results.append({"runtime": runtime, "failed": True, "example": str(error)})
+        except Exception as error:
+            results.append({"runtime": runtime, "failed": True, "example": _said(error)})
         finally:
             model.call("unload")
     return results
@@ -88,11 +93,13 @@ def _answers(
     return exporter.ask(exported.call, trial.inputs, trial.decoding, format), time.perf_counter() - began
 
 
-def _metrics(exporter: Exporter, model: ServedModel, trial: Trial) -> dict[str, Any]:
-    """Prompts without replies have none, and Ollama cannot score."""
-    with suppress(InputError):
-        return {} if trial.labelled is None else exporter.metrics(model.call, trial.labelled)
-    return {}
+def _can_score(runtime: str, metrics: Mapping[str, Any]) -> bool:
+    """Of the GGUF runtimes, only llama.cpp gives a metric, and that is the perplexity."""
+    return runtime == "llama.cpp" and "perplexity" in metrics if runtime in PROGRAMS else bool(metrics)
+
+
+def _said(error: Exception) -> str:
+    return str(error) if isinstance(error, InputError | RunFailed) else repr(error)
 
 
 def _figures(reference: Reference, answers: list[Any], seconds: float, metrics: Mapping[str, Any]) -> Result:
