@@ -45,7 +45,7 @@ def sums() -> None:
 
 
 def speed() -> None:
-    train, runs = SUMS[:12], []
+    train, runs = SUMS[:8], []
 
     def ours(seed: int) -> Turn:
         runs.append(nbtrain.rlhf(train, eval=SUMS[-2:], seed=seed, **RACING, **SETTINGS))
