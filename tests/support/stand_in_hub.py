@@ -16,7 +16,8 @@ TOKEN = "stand-in-token"
 
 class _Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        name, rest = re.match(r"/api/models/([^/]+/[^/?]+)(/\w+)?", self.path).groups()
+        found = re.match(r"/api/models/([^/]+/[^/?]+)(/\w+)?", self.path)
+        name, rest = found.groups() if found else (None, None)
         if (repo := self.server.repos.get(name)) is None:
             return self._send({"error": "Invalid credentials"}, 401)
         if rest == "/tree":

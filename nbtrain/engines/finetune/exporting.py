@@ -40,7 +40,7 @@ def _write_onnx(task: Task, folder: Path, *, int8: bool) -> None:
     def outputs(output: Any, mask: torch.Tensor) -> dict[str, torch.Tensor]:
         if task.spec.task == "embed":
             states = output.last_hidden_state
-            return {"embedding": pooled(states, mask, task.spec.pooling), "last_hidden_state": states}
+            return {"sentence_embedding": pooled(states, mask, task.spec.pooling), "last_hidden_state": states}
         return {name: output[name] for name in ("logits", "start_logits", "end_logits") if name in output}
 
     write_source(task.model, task.tokenizer, folder)

@@ -158,7 +158,7 @@ def _in_onnx(spec: Spec) -> str:
             listed = _predict("[sorted(LABELS[number] for number in np.flatnonzero(row)) for row in chosen]", chosen)
             return f"{_ONNX_BATCHES}{labels}THRESHOLDS = {_thresholds(spec)!r}\n{listed}"
         case "embed":
-            return _ONNX_BATCHES + _predict(f'outputs_of({_prefixed(spec)}, "embedding")')
+            return _ONNX_BATCHES + _predict(f'outputs_of({_prefixed(spec)}, "sentence_embedding")')
         case "qa":
             return _answering(spec, "tokenizer")
     tagging = """
