@@ -171,7 +171,7 @@ def _head(work: Workload, options: PretrainedOptions, machine: Machine, tokens: 
         return 0.0
     model = work.trained[0]
     matrix = model.vocabulary * model.width * (2 if machine.is_mixed else 4)
-    is_copied = machine.is_mixed != (_is_narrow(model, options) and model.stored_bytes == 2)
+    is_copied = machine.is_mixed and not (options.lora and model.stored_bytes == 2)
     return 3 * 4.0 * min(tokens * model.vocabulary, _CHUNK_LOGITS) + matrix * (
         is_copied + (learns and not options.lora)
     )

@@ -16,7 +16,7 @@ from nbtrain.training.layout import IGNORED
 from nbtrain.training.sharding import is_sharded
 
 _CHUNK_LOGITS = 1 << 25
-_MEAN_ROWS = 2000
+_MEAN_ROWS, _BLOCK_WORDS = 2000, 4096
 # A sum over a chunk can pass fp16's largest number, and no loss scale would mend that: it is applied afterwards.
 _FP16_HEADROOM = 64
 
@@ -198,7 +198,13 @@ class _Layer:
     def __init__(
         self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype, squash: Squash
     ) -> None:
-        self.hidden, self.weight, self.squash = hidden.to(dtype), weight.to(dtype), squash
+        # A frozen layer in 16 bits is widened a block at a time, since all of it may take gigabytes.
+        self._in_blocks = weight.dtype != dtype and weight.dtype.itemsize == 2 and not weight.requires_grad
+        self.hidden, self.weight, self.squash = (
+            hidden.to(dtype),
+            weight if self._in_blocks else weight.to(dtype),
+            squash,
+        )
         self.bias = None if bias is None else bias.to(dtype)
         if dtype.itemsize < weight.dtype.itemsize and not squash.cap:
             # GPT-2's logits share an offset near -100, where bf16 steps by 0.5. Softmax ignores the offset, so drop it.
@@ -207,27 +213,39 @@ class _Layer:
 
     def want_gradients(self, needed: tuple[bool, ...]) -> None:
         parts = (self.hidden, self.weight, self.bias)
-        dtype = torch.float32 if self.weight.dtype == torch.float16 else None
+        dtype = torch.float32 if self.hidden.dtype == torch.float16 else None
         self.gradients = [
             torch.zeros_like(part, dtype=dtype) if need else None for part, need in zip(parts, needed[:3], strict=True)
         ]
 
     def logits(self, rows: slice) -> torch.Tensor:
-        return self.squash(functional.linear(self.hidden[rows], self.weight, self.bias).float())
+        hidden = self.hidden[rows]
+        if not self._in_blocks:
+            return self.squash(functional.linear(hidden, self.weight, self.bias).float())
+        logits = hidden.new_empty((len(hidden), len(self.weight)), dtype=torch.float32)
+        for block, words in zip(self.weight.split(_BLOCK_WORDS), logits.split(_BLOCK_WORDS, 1), strict=True):
+            words.copy_(functional.linear(hidden, block.to(hidden.dtype)))
+        return self.squash(logits if self.bias is None else logits.add_(self.bias))
+
+    def _times_weight(self, of_logits: torch.Tensor) -> torch.Tensor:
+        if not self._in_blocks:
+            return of_logits @ self.weight
+        blocks = zip(self.weight.split(_BLOCK_WORDS), of_logits.split(_BLOCK_WORDS, 1), strict=True)
+        return sum((words @ block.to(words.dtype)).float() for block, words in blocks)
 
     def add_gradients(
         self, rows: slice, of_logits: torch.Tensor, slope: torch.Tensor | None, scales: torch.Tensor
     ) -> None:
         """Each row's scale is applied to the narrow side of the products, which saves a pass over the logits."""
         of_hidden, of_weight, of_bias = self.gradients
-        dtype, scales = self.weight.dtype, scales.float() * self.squash.scale
+        dtype, scales = self.hidden.dtype, scales.float() * self.squash.scale
         of_logits = of_logits if slope is None else of_logits.mul_(slope)
         with torch.autocast(self.weight.device.type, enabled=False):
             if of_bias is not None:
                 of_bias += (scales.T @ of_logits)[0]
             of_logits = of_logits.to(dtype)
             if of_hidden is not None:
-                of_hidden[rows] = (of_logits @ self.weight) * scales
+                of_hidden[rows] = self._times_weight(of_logits) * scales
             if of_weight is not None and dtype == torch.float16:
                 shrunk = (self.hidden[rows] * (scales / _FP16_HEADROOM)).to(dtype)
                 of_weight.add_(of_logits.T @ shrunk, alpha=_FP16_HEADROOM)

@@ -19,6 +19,7 @@ from nbtrain.models import frozen, saving
 from nbtrain.models.loading import Use
 from nbtrain.models.lora import adapter_of
 from nbtrain.models.tokenizers import load_tokenizer
+from nbtrain.training import losses
 from nbtrain.training.context import Stopped
 
 IDS = torch.arange(10, 30)[None]
@@ -205,3 +206,14 @@ def test_a_temperature_without_sampling_is_saved_as_it_is(llama, lora):
     Path("model/generation_config.json").write_text('{"temperature": 0.6, "top_p": 0.9}')
     done = InProcess("rlhf", {"data": PAIRS, "model": "model", "stages": "sft", "max_steps": 1, "lora": lora}).train()
     assert done.predictor("sft", "sft").native().generation_config.temperature == 0.6
+
+
+def test_the_chunked_loss_widens_a_frozen_vocabulary_in_blocks(monkeypatch):
+    monkeypatch.setattr(losses, "_BLOCK_WORDS", 100)
+    name, results = families.build("llama", "model", torch.bfloat16), []
+    for model in (narrow(name).requires_grad_(False), load_actor(name, False)):
+        inputs = {"inputs_embeds": torch.linspace(-1, 1, 640).view(1, 20, 32).requires_grad_()}
+        scorer = losses.TokenScorer(model)
+        both = (scorer.summed_loss(model, inputs, IDS), scorer.log_probabilities(model, inputs, IDS)[0].sum())
+        results.append([(loss, torch.autograd.grad(loss, inputs["inputs_embeds"])) for loss in both])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
