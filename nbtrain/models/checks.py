@@ -21,6 +21,7 @@ _HEADS = {
     "MASKED_LM": "a masked language model, such as distilbert/distilbert-base-uncased",
     "SEQUENCE_CLASSIFICATION": "a model that can classify text",
     "TOKEN_CLASSIFICATION": "a model that can label tokens",
+    "SCORER": "a causal language model or an encoder",
     "QUESTION_ANSWERING": "a model that can point at an answer, such as distilbert/distilbert-base-cased",
     "SEQ_TO_SEQ_CAUSAL_LM": "an encoder-decoder model, such as google/flan-t5-small",
 }
@@ -153,6 +154,6 @@ def list_families() -> dict[str, set[str]]:
     """The model types that have each head."""
     # By import_module, since without torch the package gives a placeholder in the module's place.
     names = vars(import_module("transformers.models.auto.modeling_auto"))
-    return {head: set(names[f"MODEL_FOR_{head}_MAPPING_NAMES"]) for head in _HEADS} | {
-        "ANY": set(names["CONFIG_MAPPING_NAMES"])
-    }
+    known = {head: set(names[f"MODEL_FOR_{head}_MAPPING_NAMES"]) for head in _HEADS if head != "SCORER"}
+    scorers = known["CAUSAL_LM"] | known["TOKEN_CLASSIFICATION"]
+    return known | {"SCORER": scorers, "ANY": set(names["CONFIG_MAPPING_NAMES"])}

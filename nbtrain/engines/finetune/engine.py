@@ -10,12 +10,13 @@ from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.tables import Table
 from nbtrain.data.values import printed
 from nbtrain.engines.base import Engine, Predictor, Stage, require_room
-from nbtrain.engines.finetune import attributes
+from nbtrain.engines.finetune import attributes, memory
 from nbtrain.engines.finetune.data.inference import SENTENCE_ENCODER, has_many_classes, infer
 from nbtrain.engines.finetune.data.preview import pending_examples
 from nbtrain.engines.finetune.data.rows import Split, deciding_metric, prepare, read_data
 from nbtrain.engines.finetune.options import CORPUS_TASKS, FinetuneOptions
 from nbtrain.models.checks import require_head, require_tokenizer
+from nbtrain.models.memory import Lengths, Workload
 
 _HEADS = {
     "lm": "CAUSAL_LM",
@@ -70,6 +71,12 @@ class Finetune(Engine):
             require_head("--model", options.model, head, trusted=trusted, needs_weights=not options.from_scratch)
         if source := next((name for name in ("tokenizer", "model") if name in given), None):
             require_tokenizer(f"--{source}", getattr(options, source))
+
+    def longest_allowed(self, options: FinetuneOptions) -> Lengths:
+        return memory.longest_allowed(options)
+
+    def workloads(self, options: FinetuneOptions, lengths: Lengths) -> list[Workload]:
+        return memory.workloads(options, lengths)
 
     def stages(self, options: FinetuneOptions) -> list[Stage]:
         folds = [

@@ -78,12 +78,10 @@ class Rlhf(Engine):
     def check_models(self, options: RlhfOptions, given: Collection[str]) -> None:
         trusted, only_scores = options.trust_remote_code, options.stages == ["rm"]
         if "model" in given:
-            require_head(
-                "--model", options.model, "TOKEN_CLASSIFICATION" if only_scores else "CAUSAL_LM", trusted=trusted
-            )
+            require_head("--model", options.model, "SCORER" if only_scores else "CAUSAL_LM", trusted=trusted)
         if source := next((name for name in ("tokenizer", "model") if name in given), None):
             require_tokenizer(f"--{source}", getattr(options, source))
-        require_head("--rm-model", options.rm_model, "TOKEN_CLASSIFICATION", trusted=trusted)
+        require_head("--rm-model", options.rm_model, "SCORER", trusted=trusted)
         require_tokenizer("--rm-model", options.rm_model)
         for given_reward in map(str, filter(is_model, options.rewards)):
             if reward := saved_model(given_reward):

@@ -1,6 +1,7 @@
 """The first records as the model gets them, for `--check` and the Data tab."""
 
 import dataclasses
+import heapq
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -24,9 +25,11 @@ from nbtrain.engines.finetune.data.references import encode_targets, references_
 from nbtrain.engines.finetune.data.rows import Split, numbers_of
 from nbtrain.engines.finetune.data.spec import Spec
 from nbtrain.engines.finetune.options import CORPUS_TASKS, FinetuneOptions
+from nbtrain.models import revisions
 from nbtrain.training.tokens import Tokens
 
 _PLAIN_CHARACTERS = 2000
+_LONGEST_ROWS, _LONGEST_CHARACTERS = 16, 1_000_000
 
 
 def first_rows(options: FinetuneOptions, split: Split | None) -> pd.DataFrame:
@@ -115,20 +118,31 @@ def pending_examples(options: FinetuneOptions, split: Split | None) -> Any:
         given = [" | ".join(shortened(text, _PLAIN_CHARACTERS) for text in row) for row in texts]
         plain = list(map(with_target, given, _targets(spec, rows)))
     light = dataclasses.replace(options, data=Source(options.data.name), eval=None, test=None)
-    arguments = (light, spec, Source("the first rows", frame=rows))
+    arguments = (light, spec, Source("the first rows", frame=rows), _longest_texts(split) if split else [])
     return partial(with_tokenizer, f"{__name__}:load_and_show", options.tokenizer or options.model, arguments, plain)
 
 
-def load_and_show(options: FinetuneOptions, spec: Spec | None, first: Source) -> Findings:
+def load_and_show(options: FinetuneOptions, spec: Spec | None, first: Source, longest: list[str]) -> Findings:
     from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
 
     assert options.model and options.task and first.frame is not None
+    revisions.request(options)
     findings, trust = Findings(), options.trust_remote_code
     config = load_config(options.model, trust)
     tokenizer = load_tokenizer(options.tokenizer or options.model, trust, **encoding.tokenizer_settings(options.task))
     spec = encoding.new_spec(options, spec, length_limit(config, tokenizer), findings)
     findings.marked = examples_of(tokenizer, spec, first.frame)
+    counts = (len(tokenizer(clipped(text, spec.max_length), verbose=False)["input_ids"]) for text in longest)
+    findings.longest = min(max(counts, default=spec.max_length), spec.max_length), 0
     return findings
+
+
+def _longest_texts(split: Split) -> list[str]:
+    """By their characters, which spares the memory plan from tokenising them all."""
+    words = (lambda cell: " ".join(as_words(cell))) if split.spec.task == "ner" else str
+    rows = zip(*(map(words, split.train[name]) for name in split.spec.text), strict=True)
+    texts = (max(row, key=len) if split.spec.task == "embed" else " ".join(row) for row in rows)
+    return [text[:_LONGEST_CHARACTERS] for text in heapq.nlargest(_LONGEST_ROWS, texts, key=len)]
 
 
 def _as_read(tokenizer: Any, encoded: Any, row: int, texts: list[str]) -> str:

@@ -14,6 +14,7 @@ from nbtrain.engines.finetune.model.whole_text import WholeText
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.scores import Scored, Tally, save_tally
 from nbtrain.engines.finetune.train.doubts import TrainingDoubts
+from nbtrain.models.views import affords_views
 from nbtrain.training.context import Context
 from nbtrain.training.layout import Batch
 from nbtrain.training.objective import Objective
@@ -82,6 +83,8 @@ class FinetuneObjective(Objective):
 
     def _show(self, step: int, outputs: list[Any], scored: Scored) -> None:
         task, held, report = self.task, self.held, self.context.report
+        if (task.writes or task.predicts_tokens) and not affords_views(self.model, report, step):
+            return
         if self._is_held or task.writes:
             with report.view("Samples"):
                 report.samples(step, task.sample_tables(held, scored, report))

@@ -1,6 +1,7 @@
 """The train stage once the data is read: build the task and the model, fit, and leave the result."""
 
 import dataclasses
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from nbtrain.data.findings import Findings
 from nbtrain.data.labels import Labels
 from nbtrain.data.splits import sample_positions
 from nbtrain.engines.base import Metrics
+from nbtrain.engines.finetune import memory
 from nbtrain.engines.finetune.attributes import FOLD
 from nbtrain.engines.finetune.data.encoding import new_spec, tokenizer_settings
 from nbtrain.engines.finetune.data.preview import examples_of, first_rows
@@ -37,6 +39,8 @@ from nbtrain.engines.finetune.train.examples import (
 from nbtrain.engines.finetune.train.objective import FinetuneObjective
 from nbtrain.engines.finetune.train.results import conclude, keep_fold
 from nbtrain.models import loading
+from nbtrain.models.fitting import fitted
+from nbtrain.models.memory import Lengths
 from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
 from nbtrain.training.context import Context
 from nbtrain.training.fit import fit
@@ -85,6 +89,8 @@ def run(options: FinetuneOptions, split: Split | None, context: Context) -> Metr
     if isinstance(task, Language):
         sizes["train_tokens"] = int(train.tokens.lengths.sum(dtype=np.int64))
 
+    workloads = partial(memory.workloads, eval_rows=len(held.tokens.lengths))
+    options = fitted(workloads, options, Lengths(int(train.tokens.lengths.max())), context, device)
     context.report.progress("Loading the model")
     set_seed(options.seed)
     trust, use = options.trust_remote_code, loading.Use.training(options, context, device)
