@@ -9,8 +9,10 @@ from nbtrain.training.torch_options import PretrainedOptions
 
 WIDENED_BYTES = 2_000_000_000
 """A narrow model up to this size in float32 is widened as a whole while it samples on a CPU."""
+CPU_CACHE_BYTES, GPU_CACHE_SHARE = 1 << 30, 1 / 8
+"""The most keys and values that sampling holds at once."""
 
-LIBRARIES = {"cpu": 750_000_000, "cuda": 700_000_000}
+LIBRARIES = {"cpu": 950_000_000, "cuda": 700_000_000}
 # NF4 with double quantisation adds 0.127 bits a weight.
 _QUANTISED_BYTES = {"4bit": 0.516, "8bit": 1.002}
 _CHUNK_LOGITS = 1 << 25
@@ -193,7 +195,8 @@ def _sampling(work: Workload, options: PretrainedOptions, machine: Machine) -> f
     whole = 4 * model.parameters
     widened = whole if machine.device == "cpu" and _is_narrow(model, options) and whole <= WIDENED_BYTES else 0
     cache = 2 * model.layers * model.keys * work.length * (2 if machine.is_mixed else 4)
-    return widened + work.sampled * (cache + 12.0 * model.vocabulary)
+    most = CPU_CACHE_BYTES if machine.device == "cpu" else GPU_CACHE_SHARE * machine.available
+    return widened + min(work.sampled * cache, max(most, cache)) + 12.0 * work.sampled * model.vocabulary
 
 
 def _loading(model: Sizes, options: PretrainedOptions, machine: Machine) -> float:

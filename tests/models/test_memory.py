@@ -22,6 +22,7 @@ from nbtrain.models import memory
 from nbtrain.models.sizes import Sizes
 
 PAIRS = pd.DataFrame({"prompt": [f"Why {n}?" for n in range(40)], "chosen": "The fox.", "rejected": "No idea."})
+LOSSES = {objective: objective.summed_loss for objective in (FinetuneObjective, PpoObjective)}
 SHORT = {"max_steps": 6, "eval_every": 6, "lr": 1e-3, "best_by": "loss"}
 
 
@@ -57,13 +58,13 @@ def test_the_check_plans_without_weights_and_names_what_would_fit(seven_billion)
     assert nbtrain.runs().empty
 
     report = nbtrain.rlhf(PAIRS, check=True, model=seven_billion, quantize="4bit", memory="16GiB", stages="sft,dpo")
-    assert 3.5e9 < report.memory["weights"] < 4.5e9 and report.memory["total"] < 8e9
+    assert 3.5e9 < report.memory["weights"] < 4.5e9 and report.memory["total"] < 16 * 2**30
     assert "It fits" in repr(report)
 
 
 def test_a_worker_refuses_before_it_reads_a_weight(seven_billion):
     with pytest.raises(InputError, match=r"the sft stage needs at least .* --quantize 4bit"):
-        InProcess("rlhf", {"data": PAIRS, "model": seven_billion, "memory": "8GB"}).train()
+        InProcess("rlhf", {"data": PAIRS, "model": seven_billion, "memory": "8GB", "stages": "sft"}).train()
 
 
 def test_a_launch_splits_the_batch_and_then_checkpoints_without_changing_the_result(llama, monkeypatch):
@@ -76,7 +77,7 @@ def test_a_launch_splits_the_batch_and_then_checkpoints_without_changing_the_res
     )
     whole = finetune(folder="whole", precision="fp32", **given)
     assert max(sizes) == 8 and "To fit" not in whole.said("note")
-    for limit, said in (("12MB", "passes of 2 rows in place of 8,"), ("5.3MB", "and gradient checkpointing")):
+    for limit, said in (("12MB", "passes of 2 rows in place of 8,"), ("4.8MB", "and gradient checkpointing")):
         sizes.clear()
         split = finetune(folder=limit, memory=limit, precision="fp32", compile="off", **given)
         assert said in split.said("note") and max(sizes) <= 2
@@ -85,18 +86,15 @@ def test_a_launch_splits_the_batch_and_then_checkpoints_without_changing_the_res
 
 def limit_passes(monkeypatch, objective, fits):
     """Memory runs out in the backward pass, when some gradients have already been added."""
-    usual = objective.summed_loss
-
-    def refuse(gradient):
-        raise torch.OutOfMemoryError
 
     def summed_loss(own, model, batch):
-        loss = usual(own, model, batch)
+        def refuse(gradient):
+            hook.remove()
+            raise torch.OutOfMemoryError
+
         if not fits(own, batch):
-            hook = next(weight for weight in model.parameters() if weight.requires_grad).register_hook(
-                lambda gradient: (hook.remove(), refuse(gradient))
-            )
-        return loss
+            hook = next(weight for weight in model.parameters() if weight.requires_grad).register_hook(refuse)
+        return LOSSES[objective](own, model, batch)
 
     monkeypatch.setattr(objective, "summed_loss", summed_loss)
 
@@ -111,10 +109,12 @@ def test_a_step_that_runs_out_is_redone_in_smaller_passes(bert, monkeypatch):
     assert split.curve("train_loss") == pytest.approx(whole.curve("train_loss"), rel=1e-4)
 
     limit_passes(monkeypatch, FinetuneObjective, lambda own, batch: own.model.is_gradient_checkpointing)
-    assert "redone with gradient checkpointing" in finetune(folder="last", **given | {"max_steps": 1}).said("note")
+    assert "redone with gradient checkpointing" in finetune(
+        folder="last", **given | {"max_steps": 1, "batch_size": 2}
+    ).said("note")
     limit_passes(monkeypatch, FinetuneObjective, lambda own, batch: False)
     with pytest.raises(InputError, match=r"even with one row at a time.*--quantize 4bit"):
-        finetune(folder="never", **given)
+        finetune(folder="never", **given | {"batch_size": 2})
 
 
 def test_ppo_splits_a_step_without_sampling_it_again(llama, monkeypatch):

@@ -1,6 +1,7 @@
 """What each stage of %rlhf holds in memory."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from nbtrain.engines.rlhf.options import ONLINE, RlhfOptions
 from nbtrain.engines.rlhf.reward_specs import is_model
@@ -52,11 +53,13 @@ def _online(
     new, replies = options.max_new_tokens or GRPO_NEW_TOKENS, generations(options, stage)
     prompts, passes = step_size(options, stage, prompt + replies * new)
     judges = [sizes_of("--reward", str(reward)) for reward in options.rewards if is_model(reward)]
-    frozen = [judge.without_vocabulary_layer() for judge in judges if judge] + [scorer] * has_rm
+    frozen = [judge.without_vocabulary_layer() for judge in judges if judge]
+    # The run's own models are adapters over its base, or else saved in float32.
+    if has_rm:
+        frozen.append(
+            replace(scorer, quantize=scorer.quantize or options.quantize) if options.lora else scorer.in_float32()
+        )
     needs_reference = not options.lora and (is_ppo or bool(options.kl_coef))
-    # After SFT in full, the reference and the reward model are this run's own, which are saved in float32.
-    if not options.lora and has_rm:
-        frozen[-1] = frozen[-1].in_float32()
     if needs_reference:
         frozen.append(actor.in_float32() if "sft" in (options.stages or ()) else actor)
     return Workload(

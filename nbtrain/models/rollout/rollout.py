@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from nbtrain.models.frozen import widened
+from nbtrain.models.memory import CPU_CACHE_BYTES, GPU_CACHE_SHARE
 from nbtrain.models.rollout.captured import CapturedDecoder, power_of_two
 from nbtrain.models.rollout.decoding import Decoder
 from nbtrain.models.rollout.fallback import decode_with_generate
@@ -18,7 +19,6 @@ from nbtrain.training.batching import batches_by_tokens
 
 _MOST_ROWS = {"cuda": 256}
 _MOST_ROWS_ELSEWHERE = 64
-_CACHE_BYTES, _SHARE_OF_GPU = 1 << 30, 1 / 8
 _FALLBACK_TOKENS = 8192
 _TRIAL_PROMPTS = ([1, 2, 3, 4, 5], [1, 2, 6], [1, 2, 6])
 _FLOAT32_TOLERANCE, _HALF_TOLERANCE = 1e-2, 0.5
@@ -99,8 +99,8 @@ class Rollout:
         """From the device's size and not from what is free, so that a resumed run cuts the same batches."""
         device = self.model.device
         if device.type != "cuda":
-            return _CACHE_BYTES
-        return int(torch.cuda.get_device_properties(device).total_memory * _SHARE_OF_GPU)
+            return CPU_CACHE_BYTES
+        return int(torch.cuda.get_device_properties(device).total_memory * GPU_CACHE_SHARE)
 
     def _trial(self) -> _Trial:
         if self.model not in _trials:
