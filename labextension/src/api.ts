@@ -43,13 +43,17 @@ export class Api {
     return action === "delete" ? this.request("DELETE", `runs/${id}`) : this.request("POST", `runs/${id}/${action}`);
   }
 
+  decide(id: string, decision: unknown): Promise<unknown> {
+    return this.request("POST", `runs/${id}/decide`, "", JSON.stringify(decision));
+  }
+
   demo(name: string): Promise<unknown> {
     return this.request("GET", `demos/${name}`);
   }
 
-  private async request<T>(method: string, path: string, query = ""): Promise<T> {
+  private async request<T>(method: string, path: string, query = "", sent?: string): Promise<T> {
     const url = URLExt.join(this.settings.baseUrl, "nbtrain/api", path) + query;
-    const response = await ServerConnection.makeRequest(url, { method }, this.settings);
+    const response = await ServerConnection.makeRequest(url, { method, body: sent }, this.settings);
     const body = await response.json().catch(() => null);
     if (response.ok) return body;
     throw new Error(body?.message ?? "nbtrain's server extension does not answer. Restart Jupyter after installing it.");

@@ -6,7 +6,12 @@ import { createRunView } from "../../nbtrain/widgets/static/run-view.js";
 import { type Api, messageOf } from "./api";
 
 export class RunTab extends Widget {
-  private readonly view = createRunView({ stop: () => this.act("stop"), resume: () => this.act("resume"), select: () => undefined });
+  private readonly view = createRunView({
+    stop: () => this.act("stop"),
+    resume: () => this.act("resume"),
+    select: () => undefined,
+    decide: (decision: unknown) => this.api.decide(this.runId, decision),
+  });
   private readonly poll = new Poll({
     factory: () => this.load(),
     frequency: { interval: 1000, backoff: true, max: 10_000 },

@@ -19,6 +19,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.kernels_support.store import catalog, housekeeping
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.server.listing import Listing
+from nbtrain.training import review
 from nbtrain.widgets.view_model import RunView
 
 _MOST_VIEWS = 16
@@ -100,6 +101,19 @@ class StopHandler(_Handler):
         await self.finish({"status": status})
 
 
+class DecideHandler(_Handler):
+    @web.authenticated
+    @authorized
+    async def post(self, run_id: str) -> None:
+        """Save a decision of the Review tab."""
+        folder = await asyncio.to_thread(catalog.find_by_id, run_id) or await self.folder(run_id)
+        try:
+            await asyncio.to_thread(review.decide, folder.path, self.get_json_body())
+        except InputError as error:
+            return await self.refuse(str(error))
+        await self.finish({})
+
+
 class ResumeHandler(_Handler):
     @web.authenticated
     @authorized(action="execute")
@@ -145,6 +159,7 @@ def add_routes(application: Any, root: Path) -> None:
         "runs/([0-9a-f]+)": RunHandler,
         "runs/([0-9a-f]+)/stop": StopHandler,
         "runs/([0-9a-f]+)/resume": ResumeHandler,
+        "runs/([0-9a-f]+)/decide": DecideHandler,
         "demos/([a-z_]+)": DemoHandler,
     }
     base, shared = (

@@ -11,6 +11,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.data import snapshots
 from nbtrain.kernels_support.execution import launch
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
+from nbtrain.training import review
 from nbtrain.training.results import EVAL_ROWS
 from nbtrain.widgets.base import bundle
 from nbtrain.widgets.exporting import Export, ExportControl
@@ -22,6 +23,8 @@ from nbtrain.widgets.view_model import RunView
 class Panel(Following):
     _esm = bundle("panel.js")
     _curves = traitlets.Any().tag(sync=True)
+    _results = traitlets.Any().tag(sync=True)
+    _review = traitlets.Any().tag(sync=True)
     _samples = traitlets.Any().tag(sync=True)
     _attention = traitlets.Any().tag(sync=True)
     _embeddings = traitlets.Any().tag(sync=True)
@@ -65,7 +68,20 @@ class Panel(Following):
             self._exporting.start(message)
         elif message["action"] == "export status":
             self.send_state("_export")
+        elif message["action"] == "decide":
+            self._decide(message["decision"], message["request"])
+            return
         super()._on_message(_, message, buffers)
+
+    def _decide(self, decision: Any, request: Any) -> None:
+        error = None
+        try:
+            review.decide(self._view.folder.path, decision)
+        except InputError as refusal:
+            error = str(refusal)
+        self._push()
+        self.send_state("_review")  # Some front ends take only what answers them.
+        self.send({"answered": "decide", "request": request, "error": error})
 
     def _act(self, action: str) -> str | None:
         folder = self._view.folder

@@ -14,8 +14,9 @@ from nbtrain.data.unused import UNUSED, UNUSED_FILE, unused_notes
 from nbtrain.kernels_support.store.event_log import EventReader, is_undone
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.widgets.curves import Curves
+from nbtrain.widgets.reviewing import review_section, review_version
 
-SECTIONS = ("header", "curves", "samples", "attention", "embeddings", "data", "logs")
+SECTIONS = ("header", "curves", "results", "review", "samples", "attention", "embeddings", "data", "logs")
 _FRAME_KINDS = (EventKind.SAMPLES, EventKind.ATTENTION, EventKind.EMBEDDINGS)
 _MOST_FRAMES, _FRAME_BYTES = 16, 1_500_000
 _KEPT_FRAMES, _LOG_BYTES = 2000, 12_000
@@ -35,6 +36,7 @@ class RunView:
         self._record = folder.record()
         self._reader = EventReader(folder.events)
         self._is_new = True
+        self._review_version: object = None
         self.curves = Curves()
         self._progress: dict[str, Event] = {}
         self._kept: dict[str, dict[Any, Event]] = {kind: {} for kind in _IDENTITY}
@@ -47,6 +49,9 @@ class RunView:
         """Read what is new, and return the sections that it touches: at first, all of them."""
         touched = set(SECTIONS) if self._is_new else {"header", "logs"}
         self._is_new = False
+        with suppress(OSError):
+            if (version := review_version(self.folder.path)) != self._review_version:
+                self._review_version, touched = version, touched | {"review"}
         for event in self._reader.new_events(skim=True):
             with suppress(KeyError, TypeError):  # One malformed event must not hide the rest.
                 touched.update(self._take(event))
@@ -68,7 +73,7 @@ class RunView:
         kept = self._kept[kind]
         kept[tuple(event[field] for field in _IDENTITY[kind])] = event
         if kind not in _FRAME_KINDS:
-            return ["curves" if event.get("tab") == "metrics" else "data"]
+            return [{"metrics": "curves", "results": "results"}.get(event.get("tab", ""), "data")]
         if len(kept) > _KEPT_FRAMES:
             self._kept[kind] = dict(list(kept.items())[::2])
         return [str(kind)]
@@ -78,6 +83,10 @@ class RunView:
             return self._thinned_frames(name)
         if name == "curves":
             return {"charts": self.curves.charts(), "tables": self._tables_of("metrics")}
+        if name == "results":
+            return {"tables": self._tables_of("results")}
+        if name == "review":
+            return review_section(self.folder.path)
         if name == "data":
             notes = [note["text"] for note in self._kept[EventKind.NOTE].values()]
             if not any(note.startswith(UNUSED) for note in notes):

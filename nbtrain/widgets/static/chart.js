@@ -83,7 +83,7 @@ export function createChart() {
 
   function drawLine(line) {
     const path = line.points.map(([x, y], n) => `${n ? "L" : "M"}${scale.x(x).toFixed(1)},${scale.y(y).toFixed(1)}`).join("");
-    const dots = line.points.length < (line.training ? 2 : 40) ? line.points : [];
+    const dots = line.points.length < (line.training ? 2 : 40) ? line.points : line.points.filter(([x]) => x === chart.best && !line.training);
     return el(
       "g",
       {},

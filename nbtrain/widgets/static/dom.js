@@ -1,6 +1,6 @@
 // Building blocks. Strings only ever become text nodes, so users' text stays text.
 
-const SVG_TAGS = new Set(["svg", "g", "path", "line", "circle", "text"]);
+const SVG_TAGS = new Set(["svg", "g", "path", "line", "circle", "rect", "text"]);
 
 export const PALETTE = [
   "#2f7ed8", "#e8833a", "#2ca58d", "#d1495b", "#8e6bd1", "#b5a120", "#d667b4", "#3fb6dc", "#8c6d4f", "#7cb342",

@@ -53,7 +53,7 @@ export function createHeader(actions) {
       messages,
       choices && el("p.hint", {}, "Chose ", el("code", {}, choices)),
       cause && el("p.message.cause", { role: "alert" }, cause),
-      verdicts.map(({ text, good }) => el(good ? "p.message.verdict" : "p.message.warning", {}, text)),
+      verdicts.map(({ text, good }) => el(`p.message.${good ? "verdict" : good === null ? "neutral" : "warning"}`, {}, text)),
       warnings.map((text) => el("p.message.warning", {}, text)),
     );
   }

@@ -20,8 +20,9 @@ export function createPrediction(setup, requests, showAttention) {
 
   function onUpdate(update) {
     if (update.attention !== undefined) return showAttention(update.attention);
-    const { headline, pieces, bars: groups = [] } = update.result;
-    fill(result, headline && el("p.headline", {}, headline), pieces && el("p.output", {}, marked(pieces)), el("div.tables", {}, groups.map((group) => bars(group, undefined, percent))));
+    const { headline, pieces, ranking, bars: groups = [] } = update.result;
+    const ranked = ranking && el("table", {}, ranking.map(([text, score]) => el("tr", {}, el("td.number", {}, score.toFixed(3)), el("td", {}, text))));
+    fill(result, ranked, headline && el("p.headline", {}, headline), pieces && el("p.output", {}, marked(pieces)), el("div.tables", {}, groups.map((group) => bars(group, undefined, percent))));
   }
 
   function predict() {

@@ -4,7 +4,7 @@ import { TABS, createTabs } from "./tabs.js";
 
 export const SECTIONS = ["header", ...TABS.map((tab) => tab.section)];
 
-/** `actions` has stop(), resume() and select(what, caption). */
+/** `actions` has stop(), resume(), select(what, caption) and decide(decision). */
 export function createRunView(actions) {
   const [header, tabs] = [createHeader(actions), createTabs(actions)];
   const update = (section, data) => (section === "header" ? header.update(data) : tabs.update(section, data));

@@ -1,6 +1,8 @@
-// Tables in the styles that engines may ask for: plain, bars, matrix, lines, gallery and tradeoff.
+// Tables in the styles that engines may ask for: plain, bars, matrix, lines, gallery, tradeoff, confusion and coverage.
 import { PALETTE, el, figure, shade } from "./dom.js";
 import { createChart } from "./chart.js";
+import { confusionMap } from "./confusion.js";
+import { coverageCurve } from "./coverage.js";
 import { tradeoffChart } from "./tradeoff.js";
 
 const kindColours = new Map();
@@ -70,6 +72,8 @@ function gallery({ title, columns, rows }) {
 export function renderTable(table, actions) {
   if (table.style === "gallery") return gallery(table);
   if (table.style === "tradeoff") return tradeoffChart(table);
+  if (table.style === "confusion") return confusionMap(table, actions);
+  if (table.style === "coverage") return coverageCurve(table);
   if (table.style === "lines") return linesChart(table);
   const cell = cellsOf(table, actions);
   const numeric = (column) => table.style === "plain" && typeof table.rows[0]?.[column] === "number";

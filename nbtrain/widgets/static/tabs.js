@@ -2,6 +2,7 @@
 import { el, fill } from "./dom.js";
 import { createChart } from "./chart.js";
 import { renderTable } from "./tables.js";
+import { createReview } from "./review.js";
 import { createStepper } from "./stepper.js";
 import { createAttention } from "./attention.js";
 import { createEmbeddings } from "./embeddings.js";
@@ -29,6 +30,12 @@ export function createMetrics(actions) {
     }
   }
   return { element: el("div", {}, tables, curves), update };
+}
+
+function createResults(actions) {
+  const element = el("div.tables");
+  const render = (table) => renderTable(table, { select: (what, caption) => actions.select({ stage: table.stage, ...what }, caption) });
+  return { element, update: ({ tables }) => fill(element, tables.map(render)) };
 }
 
 function createSamples(actions) {
@@ -67,6 +74,8 @@ const hasFrames = (data) => data.frames.length;
 
 export const TABS = [
   { section: "curves", title: "Metrics", create: createMetrics, filled: (data) => data.charts.length + data.tables.length },
+  { section: "results", title: "Results", create: createResults, filled: (data) => data.tables.length },
+  { section: "review", title: "Review", create: createReview, filled: (data) => data.rows.length },
   { section: "samples", title: "Samples", create: createSamples, filled: hasFrames },
   { section: "attention", title: "Attention", create: createAttentionReplay, filled: hasFrames },
   { section: "embeddings", title: "Embeddings", create: createEmbeddings, filled: hasFrames },
@@ -76,7 +85,7 @@ export const TABS = [
 
 export function createTabs(actions) {
   const tabs = TABS.map((tab) => {
-    const button = el("button", { role: "tab", hidden: true, onclick: () => pick(tab.section) }, tab.title);
+    const button = el("button", { role: "tab", hidden: true, onclick: () => (pick(tab.section), view.focus?.()) }, tab.title);
     const view = tab.create(actions);
     return { ...tab, button, view, page: el("div.page", { role: "tabpanel", "aria-label": tab.title, hidden: true }, view.element), data: null, drawn: null };
   });
