@@ -14,9 +14,9 @@ from nbtrain.api.repeating import line_with
 from nbtrain.api.run import Run
 from nbtrain.api.saved_model import SavedModel, open_saved
 from nbtrain.core.config_file import with_config
-from nbtrain.core.errors import InputError
+from nbtrain.core.errors import InputError, OtherEngine, listing
 from nbtrain.core.keywords import checking_keywords
-from nbtrain.core.options import convert_given, declared
+from nbtrain.core.options import convert_given, declared, flag_of
 from nbtrain.core.text import figure, say, size_text
 from nbtrain.data.findings import Findings
 from nbtrain.engines.base import Engine
@@ -36,7 +36,12 @@ def start(engine_name: str, given: Mapping[str, Any]) -> Any:
     engine = get_engine(engine_name)
     values = convert_given(all_options(engine), with_config(all_options(engine), given))
     controls = Controls(**{name: values.pop(name) for name in declared(Controls) if name in values})
-    options, findings = checked(engine, values, thorough=controls.check)
+    try:
+        options, findings = checked(engine, values, thorough=controls.check)
+    except OtherEngine as other:
+        return start(
+            other.engine, handed_over(other, values) | {name: getattr(controls, name) for name in declared(Controls)}
+        )
     if controls.check:
         prepare(engine, options)
         engine.check_models(options, values.keys())
@@ -63,6 +68,15 @@ def start(engine_name: str, given: Mapping[str, Any]) -> Any:
     elif findings.choices:
         say(f"Chose {' '.join(findings.choices)}")
     return run.wait() if controls.wait else run
+
+
+def handed_over(other: OtherEngine, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The options for the engine that takes the data instead."""
+    values = {name: value for name, value in values.items() if name != "task" or value != "lm"}
+    if foreign := [flag_of(name) for name in values if name not in declared(get_engine(other.engine).options)]:
+        raise InputError(f"{other} That takes no {listing(foreign)}: leave it out, or see %{other.engine} --help.")
+    say(f"{other.reason}, so this runs {other.line}.")
+    return values | other.options
 
 
 def checked(engine: Engine, values: Mapping[str, Any], *, thorough: bool) -> tuple[Any, Findings]:

@@ -15,7 +15,7 @@ from nbtrain.api.controls import Controls, all_options
 from nbtrain.api.run import Run
 from nbtrain.api.waiting import wait_until_ended
 from nbtrain.core.config_file import with_config
-from nbtrain.core.errors import InputError, RunFailed, did_you_mean, listing
+from nbtrain.core.errors import InputError, OtherEngine, RunFailed, did_you_mean, listing
 from nbtrain.core.keywords import checking_keywords, members_checking_keywords
 from nbtrain.core.option_types import OptionType
 from nbtrain.core.options import Option, convert_given, declared, find_option
@@ -72,7 +72,14 @@ class Group:
         _warn_of_different_rows([run for run, _, _ in results])
         if len({value for _, _, value in results}) == 1 < len(results):
             say(f"All have the same {results[0][1]}, so this is simply the first. .table has their other figures.")
-        sign = -1 if results[0][1].rpartition("_")[2] in LOWER_IS_BETTER else 1
+        first, name = results[0][0].options, results[0][1]
+        is_own = first.get("metric") and name == first.get("best_by")
+        is_low = (
+            name in LOWER_IS_BETTER or first.get("lower_is_better")
+            if is_own
+            else name.rpartition("_")[2] in LOWER_IS_BETTER
+        )
+        sign = -1 if is_low else 1
         return max(results, key=lambda result: sign * result[2])[0]
 
     def wait(self, timeout: float | None = None) -> "Group":
@@ -175,7 +182,11 @@ def sweep(engine: Any, data: Any = None, *, over: Mapping[str, Iterable[Any]], *
         raise InputError(f"--check looks at the data once. Use it with %{chosen.name} itself.")
     # Every setting is checked before any starts.
     settings = [shared | setting for setting in _grid(declared(chosen.options), over, shared)]
-    checked = [functions.checked(chosen, setting, thorough=False) for setting in settings]
+    try:
+        checked = [functions.checked(chosen, setting, thorough=False) for setting in settings]
+    except OtherEngine as other:
+        steering = {name: getattr(controls, name) for name in declared(Controls)}
+        return sweep(other.engine, over=over, **functions.handed_over(other, shared), **steering)
     chosen.require_packages(checked[0][0])
     runs, known, began, notes = [], 0, time.time(), dict[str, None]()
     for number, (setting, (resolved, findings)) in enumerate(zip(settings, checked, strict=True), 1):

@@ -34,6 +34,7 @@ from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.kernels_support.store.marks import MARKS
 from nbtrain.kernels_support.store.models import find_model, stage_of
 from nbtrain.kernels_support.store.relocation import resolved_options
+from nbtrain.training import intervals
 from nbtrain.training.checkpoints import Checkpoints
 from nbtrain.training.results import EVAL_ROWS, PREDICTIONS, SIZES
 
@@ -253,7 +254,9 @@ class Run:
     def __repr__(self) -> str:
         if not self._folder.exists():
             return f"<Run in {self.path}, which is gone>"
-        result = self._folder.headline()
+        result, metrics = self._folder.headline(), self._folder.metrics()
+        if result and f"{result[0]}_low" in metrics:
+            return f"<Run {self.name}: {self.status}, {intervals.stated(metrics, result[0], metrics['eval_rows'])}>"
         return f"<Run {self.name}: {self.status}{f', {result[0]} {figure(result[1])}' if result else ''}>"
 
     @property

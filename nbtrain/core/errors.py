@@ -20,6 +20,15 @@ class InputError(_PlainError, ValueError):
     """A mistake in the data or the options. The message says where it is and what to type instead."""
 
 
+class OtherEngine(InputError):
+    """The data is for another engine, which does what was asked when it gets these further options."""
+
+    def __init__(self, reason: str, engine: str, options: dict[str, str]) -> None:
+        self.reason, self.engine, self.options = reason, engine, options
+        self.line = " ".join([f"%{engine}", *(f"--{name} {value}" for name, value in options.items())])
+        super().__init__(f"{reason}, which {self.line} trains on.")
+
+
 class RunFailed(_PlainError, RuntimeError):
     """A run or its model server ended in failure. The message gives the cause and a next step."""
 

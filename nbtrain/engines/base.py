@@ -18,6 +18,8 @@ from nbtrain.data.sources import DATA_SUFFIXES, Source, suffix_of, to_source
 from nbtrain.models import revisions
 from nbtrain.models.memory import Lengths, Workload
 from nbtrain.training.context import Context
+from nbtrain.training.own_metrics import own_metrics
+from nbtrain.training.progress import Evaluation
 from nbtrain.training.results import began_with_legacy_reading
 
 if TYPE_CHECKING:
@@ -76,6 +78,16 @@ class Predictor(ABC):
         """Long methods call this between batches. It raises once nobody is waiting for the answer."""
         self.run: OwnRun | None = None
         """Set by the model server. An export has none."""
+        self.metric: Callable[..., Any] | None = None
+        """A test stage sets its --metric here."""
+
+    @property
+    def metric_function(self) -> Callable[..., Any] | None:
+        """The run's --metric."""
+        return self.metric or (self.run.option("metric") if self.run else None)
+
+    def own_metrics(self, evaluation: Evaluation) -> Metrics:
+        return own_metrics(self.metric_function, evaluation)
 
     @abstractmethod
     def native(self) -> Any:

@@ -14,7 +14,7 @@ Interval = tuple[float, float]
 
 _Z, _RESAMPLES, _FEWEST_RESAMPLES = 1.959964, 400, 100
 _RESAMPLED_ROWS = 4_000_000
-_FEWEST_ROWS = 5
+FEWEST_ROWS = 5
 """Resampling fewer rows says nothing."""
 
 
@@ -32,9 +32,9 @@ def bootstrap(metric: Callable[[np.ndarray], float | None], rows: int, *, is_sha
     value = metric(np.arange(rows)) if rows else None
     if value is None or not math.isfinite(value):
         return None
-    if is_share and (rows < _FEWEST_ROWS or value in (0, 1)):  # Every resample of all-right rows is all right.
+    if is_share and (rows < FEWEST_ROWS or value in (0, 1)):  # Every resample of all-right rows is all right.
         return of_share(value, rows)
-    if rows < _FEWEST_ROWS:
+    if rows < FEWEST_ROWS:
         return None
     random, count = np.random.default_rng(0), min(max(_RESAMPLED_ROWS // rows, _FEWEST_RESAMPLES), _RESAMPLES)
     with warnings.catch_warnings(action="ignore"):
@@ -45,6 +45,23 @@ def bootstrap(metric: Callable[[np.ndarray], float | None], rows: int, *, is_sha
 
 def of_mean(values: np.ndarray, *, is_share: bool = False) -> Interval | None:
     return bootstrap(lambda rows: float(values[rows].mean()), len(values), is_share=is_share)
+
+
+def of_auc(positive: np.ndarray, scores: np.ndarray) -> Interval | None:
+    """DeLong's variance, on the logit scale. Resampling millions of clicks would take minutes."""
+    sides = scores[positive], scores[~positive]
+    if not (fewest := min(map(len, sides))):
+        return None
+    # For each row, the share of the other side that lies below it.
+    below = [
+        (np.searchsorted(other, own, "left") + np.searchsorted(other, own, "right")) / 2 / len(other)
+        for own, other in zip(sides, map(np.sort, sides[::-1]), strict=True)
+    ]
+    auc = float(below[0].mean())
+    if fewest < FEWEST_ROWS or not (variance := sum(float(shares.var(ddof=1)) / len(shares) for shares in below)):
+        return of_share(auc, fewest)
+    middle, half = math.log(auc / (1 - auc)), _Z * math.sqrt(variance) / (auc * (1 - auc))
+    return 1 / (1 + math.exp(half - middle)), 1 / (1 + math.exp(-half - middle))
 
 
 def as_metrics(name: str, interval: Interval | None) -> dict[str, float]:

@@ -8,12 +8,15 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from nbtrain.core.errors import listing
 from nbtrain.core.files import remove_folder
 from nbtrain.data import snapshots
 from nbtrain.training.checkpoints import Checkpoint
 from nbtrain.training.context import Context, Due, EvaluationInterrupted, Stopped
 from nbtrain.training.options import Options
-from nbtrain.training.progress import BestSoFar, Diverged, Evaluation, LossWatch, Throughput
+from nbtrain.training.own_metrics import PREFIX as OWN_PREFIX
+from nbtrain.training.own_metrics import own_metrics
+from nbtrain.training.progress import LATEST, BestSoFar, Diverged, Evaluation, LossWatch, Throughput, choose_metric
 from nbtrain.training.results import PREDICTIONS
 from nbtrain.training.schedule import logging_interval
 from nbtrain.training.trackers import Trackers
@@ -26,6 +29,8 @@ class Outcome:
     """Of the best checkpoint."""
     before: dict[str, Any]
     """Of the model before any training."""
+    own: dict[str, Any]
+    """Those of `metrics` that --metric gave."""
 
 
 class TrainingLoop(ABC):
@@ -44,6 +49,7 @@ class TrainingLoop(ABC):
         self.epoch: float = self.saved.get("epoch", 0.0)
         self._best = BestSoFar(**self.saved.get("standing", {}))
         self._before: dict[str, Any] = self.saved.get("before", {})
+        self._own_names: list[str] = self.saved.get("own_names", [])
         self._evaluated_step: int | None = self.saved.get("evaluated_step")
         self._throughput = Throughput(self.step)
         self._losses = LossWatch(self.saved.get("first_losses", {}))
@@ -63,7 +69,7 @@ class TrainingLoop(ABC):
         self.context.has_work_to_save = False
         best = self.context.checkpoints.best()
         assert best is not None
-        return Outcome(best, self._best.metrics, self._before)
+        return Outcome(best, self._best.metrics, self._before, self._own(self._best.metrics))
 
     def _train(self) -> None:
         self._throughput = Throughput(self.step)
@@ -112,9 +118,15 @@ class TrainingLoop(ABC):
         """Evaluate, and return the evaluation if it is the best so far."""
         self._log_training()
         self._show_progress("Evaluating")
-        evaluation = self.evaluate()
-        self._require(_losses_are_finite(evaluation.metrics))
-        is_best = self._best.consider(self.step, evaluation.metrics, self.best_by)
+        evaluation = self._evaluate_with_own_metrics()
+        self._require(
+            _losses_are_finite(
+                {name: value for name, value in evaluation.metrics.items() if name not in self._own_names}
+            )
+        )
+        best_by = own if (own := OWN_PREFIX + self.best_by) in self._own_names else self.best_by
+        lower = bool(self.options.lower_is_better) and best_by in self._own_names
+        is_best = self._best.consider(self.step, evaluation.metrics, best_by, lower=lower)
         self._publish("eval", evaluation.metrics, best=is_best)
         self._evaluated_step = self.step
         return evaluation if is_best else None
@@ -156,12 +168,29 @@ class TrainingLoop(ABC):
     def gpu_bytes(self) -> int | None:
         return None
 
+    def _evaluate_with_own_metrics(self) -> Evaluation:
+        evaluation = self.evaluate()
+        if not self.options.metric or not _losses_are_finite(evaluation.metrics):
+            return evaluation
+        # The first rank's count, since a function that asks a model may not give the same twice.
+        own = self.context.ranks.gather(own_metrics(self.options.metric, evaluation) if self.context.is_main else {})[0]
+        self._own_names = list(dict.fromkeys([*self._own_names, *own]))
+        evaluation.metrics = evaluation.metrics | own
+        return evaluation
+
+    def _own(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        return {name: metrics[name] for name in self._own_names if name in metrics}
+
     def _evaluate_untrained(self) -> None:
         self._show_progress("Evaluating")
         try:
-            self._before = self.evaluate().metrics
+            self._before = self._evaluate_with_own_metrics().metrics
         except EvaluationInterrupted:
             raise Stopped from None
+        if self._own_names and self.best_by != LATEST:
+            choose_metric(self.best_by, tuple(self._before))
+        if renamed := [name for name in self._own_names if name.startswith(OWN_PREFIX)]:
+            self.context.report.note(f"nbtrain uses the same name, so your --metric is logged as {listing(renamed)}.")
         self._publish("eval", self._before)
 
     def _log_training(self) -> None:
@@ -200,7 +229,8 @@ class TrainingLoop(ABC):
             "evaluated_step": self._evaluated_step,
             "epoch": self.epoch,
             "seconds": self.context.seconds,
-            "metrics": best and self.named(best.metrics),
+            "own_names": self._own_names,
+            "metrics": best and self.named(best.metrics) | self._own(best.metrics),
         }
         with self.context.checkpoint(self.step, self._best.step, state) as folder:
             self.save_models(folder)

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.option_types import Duration, Integer, Names, Number, OptionType, Switch, Text
+from nbtrain.core.option_types import Duration, Function, Integer, Names, Number, OptionType, Switch, Text
 from nbtrain.core.options import option
 from nbtrain.data.sources import Data, DataOrFraction, ReadHints, Source
 from nbtrain.data.splits import hold_out
@@ -134,6 +134,15 @@ class Options:
     best_by: str | None = option(
         None, Text("METRIC"), "The metric that chooses the best checkpoint.", group="Evaluation"
     )
+    metric: Any = option(
+        None,
+        Function("truth", "prediction"),
+        "Also score each evaluation by f(truth, prediction), which gives a number or a dict of numbers.",
+        group="Evaluation",
+    )
+    lower_is_better: bool | None = option(
+        None, Switch(), "The figure of your --metric that --best-by names should be low.", group="Evaluation"
+    )
     eval_every: int | None = option(
         None,
         Integer(),
@@ -214,6 +223,8 @@ class Options:
             raise InputError("--hosts and --slurm are two ways to choose machines. Keep one.")
         if self.slurm and self.procs == 1:
             object.__setattr__(self, "procs", max(gpu_count(self.slurm), 1))
+        if self.lower_is_better and not (self.metric and self.best_by):
+            raise InputError("--lower-is-better is for a --best-by that names a figure of your own --metric.")
         if self.group and self.split_by:
             raise InputError("--group and --split-by are two different ways to split. Keep one.")
         if self.split_column and isinstance(self.eval, Source):

@@ -55,6 +55,8 @@ class LossWatch:
 class Evaluation:
     metrics: dict[str, float]
     predictions: pd.DataFrame | None = None
+    compared: pd.DataFrame | None = None
+    """The `truth` and the `prediction` that --metric gets, if not those of `predictions`."""
 
     def with_rows(self) -> dict[str, Any]:
         """As `run.evaluate` gives it."""
@@ -70,21 +72,25 @@ class BestSoFar:
     metrics: dict[str, Any] = field(default_factory=dict)
     evaluations_since: int = 0
 
-    def consider(self, step: int, metrics: dict[str, float], best_by: str) -> bool:
+    def consider(self, step: int, metrics: dict[str, float], best_by: str, *, lower: bool = False) -> bool:
         """Record an evaluation, and say whether it is the new best. Loss breaks ties."""
-        if self.step is None or best_by == LATEST or _merit(metrics, best_by) > _merit(self.metrics, best_by):
+        if (
+            self.step is None
+            or best_by == LATEST
+            or _merit(metrics, best_by, lower) > _merit(self.metrics, best_by, lower)
+        ):
             self.step, self.metrics, self.evaluations_since = step, metrics, 0
             return True
         self.evaluations_since += 1
         return False
 
 
-def _merit(metrics: dict[str, Any], best_by: str) -> tuple[float, float]:
+def _merit(metrics: dict[str, Any], best_by: str, lower: bool = False) -> tuple[float, float]:
     def signed(name: str) -> float:
         value = metrics.get(name)
         if value is None or math.isnan(value):
             return -math.inf
-        return float(-value if name in LOWER_IS_BETTER else value)
+        return float(-value if name in LOWER_IS_BETTER or (lower and name == best_by) else value)
 
     return signed(best_by), max(signed("loss"), signed("logloss"))
 
@@ -100,10 +106,10 @@ def beats_baseline(metrics: dict[str, Any]) -> bool:
     return all(_merit(metrics, name)[0] > _merit({name: rival}, name)[0] for name, rival in pairs)
 
 
-def choose_metric(given: str | None, available: tuple[str, ...]) -> str:
-    """Check --best-by. The first available metric is the default."""
+def choose_metric(given: str | None, available: tuple[str, ...], own: Any = None) -> str:
+    """Check --best-by. The first available metric is the default. The names that `own` gives show once it has run."""
     name = (given or available[0]).removeprefix("eval_")
-    if name not in available:
+    if name not in available and not own:
         raise InputError(
             f"--best-by {given} is not a metric here.{did_you_mean(name, available)} Choose from {listing(available)}."
         )

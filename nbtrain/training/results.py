@@ -1,13 +1,16 @@
 """The files that a finished stage leaves for `Run` to read."""
 
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from nbtrain.core.files import link_file, link_folder, write_json
 from nbtrain.data import snapshots
+from nbtrain.training import intervals
 from nbtrain.training.checkpoints import Checkpoint
 from nbtrain.training.context import Context
+from nbtrain.training.reporter import Reporter
 
 PREDICTIONS = "predictions.parquet"
 EVAL_ROWS = "eval_rows.parquet"
@@ -30,6 +33,12 @@ def record_split(context: Context, train_rows: int, held: pd.DataFrame, eval_row
         snapshots.save(held, context.folder / EVAL_ROWS)
         write_json(context.folder / SIZES, sizes)
     return sizes
+
+
+def as_tested(metrics: dict[str, Any], headline: str, report: Reporter, unit: str = "row") -> dict[str, Any]:
+    """What a predictor's `evaluate` gave for --test, as the stage's metrics. The panel is told the headline."""
+    report.verdict(intervals.stated(metrics, headline, metrics["rows"], unit, called=f"Test {headline}"), good=None)
+    return {f"test_{name}": value for name, value in metrics.items()}
 
 
 def adopt(checkpoint: Checkpoint, stage_folder: Path) -> None:

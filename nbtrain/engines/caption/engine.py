@@ -85,7 +85,9 @@ class Caption(Engine):
             if name == "data":
                 findings.add_unused(field for field in captions.unused if field.casefold() not in wanted)
                 findings.choices += _choices(captions, options, found)
-        options = dataclasses.replace(options, **changes, best_by=choose_metric(options.best_by, METRICS))
+        options = dataclasses.replace(
+            options, **changes, best_by=choose_metric(options.best_by, METRICS, options.metric)
+        )
         if thorough or len(changes["data"].frame) <= _QUICK_CAPTIONS:
             _look_closer(options, findings, thorough)
         return options, findings

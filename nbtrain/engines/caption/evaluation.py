@@ -9,6 +9,7 @@ import pandas as pd
 from nbtrain.data.splits import sample_positions
 from nbtrain.engines.caption.data.words import join_words, split_words
 from nbtrain.engines.caption.metrics import Scorer
+from nbtrain.training import intervals
 from nbtrain.training.progress import Evaluation
 
 _CANDIDATES, _TRIAL_IMAGES = 60, 200
@@ -27,6 +28,10 @@ def evaluate_outputs(captioned: pd.DataFrame, scorer: Scorer, captions: Sequence
     )
     metrics = scorer.scores(captions) | {"variety": len(set(texts)) / len(texts)}
     return Evaluation(metrics, predictions.assign(score=scorer.ciders(captions)))
+
+
+def cider_interval(predictions: pd.DataFrame) -> dict[str, float]:
+    return intervals.as_metrics("cider", intervals.of_mean(predictions["score"].to_numpy()))
 
 
 def constant_caption(train: pd.DataFrame) -> list[str]:

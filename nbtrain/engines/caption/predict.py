@@ -24,7 +24,7 @@ from nbtrain.engines.base import Predictor
 from nbtrain.engines.caption.data.grouping import gather, label_of, without_broken
 from nbtrain.engines.caption.data.locating import locate
 from nbtrain.engines.caption.data.words import join_words
-from nbtrain.engines.caption.evaluation import evaluate_outputs, scorer_of
+from nbtrain.engines.caption.evaluation import cider_interval, evaluate_outputs, scorer_of
 from nbtrain.engines.caption.model.captioner import Captioner
 from nbtrain.engines.caption.model.features import encoded
 from nbtrain.models.exports.record import copy_model
@@ -76,9 +76,11 @@ class CaptionPredictor(Predictor):
         return vectors
 
     def evaluate(self, given: tuple[Source, Path]) -> dict[str, Any]:
-        evaluation = self.evaluation(given)
+        return self.metrics_of(self.evaluation(given))
+
+    def metrics_of(self, evaluation: Evaluation) -> dict[str, Any]:
         assert evaluation.predictions is not None
-        return evaluation.metrics | {"rows": len(evaluation.predictions)}
+        return evaluation.with_rows() | self.own_metrics(evaluation) | cider_interval(evaluation.predictions)
 
     def evaluation(self, given: tuple[Source, Path] | Source) -> Evaluation:
         """A source is a run's own evaluation rows."""

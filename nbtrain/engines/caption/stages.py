@@ -5,6 +5,7 @@ from nbtrain.engines.base import Metrics
 from nbtrain.engines.caption.data.splits import captions_by_image, prepare
 from nbtrain.engines.caption.options import CaptionOptions
 from nbtrain.training.context import Context
+from nbtrain.training.results import as_tested
 
 
 def train(options: CaptionOptions, context: Context) -> Metrics:
@@ -33,7 +34,5 @@ def test(options: CaptionOptions, context: Context) -> Metrics:
     )
     findings.tables.clear()
     context.report.findings(findings)
-    assert evaluation.predictions is not None
-    return {
-        f"test_{name}": value for name, value in (evaluation.metrics | {"rows": len(evaluation.predictions)}).items()
-    }
+    predictor.metric = options.metric
+    return as_tested(predictor.metrics_of(evaluation), "cider", context.report, "image")

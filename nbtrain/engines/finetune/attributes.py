@@ -72,9 +72,11 @@ def _train(stages: list[Path]) -> Path:
 
 
 def _saved(stages: list[Path], file: str, name: str, tasks: tuple[str, ...]) -> pd.DataFrame:
-    if (path := _train(stages) / file).exists():
+    # A run that is training on has its earlier suspects, which no longer describe its model.
+    is_current = (_train(stages) / "done.json").exists() or file == REVIEWED_ROWS
+    if (path := _train(stages) / file).exists() and is_current:
         return snapshots.load(path)
-    if not (spec := Spec.load(_train(stages) / "models" / "model")):
+    if not is_current or not (spec := Spec.load(_train(stages) / "models" / "model")):
         raise InputError(f"run.{name} is made when training ends. Let the run finish with run.resume().")
     if spec.task not in tasks:
         raise InputError(f"run.{name} is for --task {listing(tasks)}, and this run's is {spec.task}.")

@@ -33,6 +33,7 @@ from nbtrain.models.chat import alternating, chat_ids
 from nbtrain.models.exports.onnx_runtime import OnnxModel
 from nbtrain.models.notes import engine_of
 from nbtrain.models.saving import standalone
+from nbtrain.training.own_metrics import pairs_of
 from nbtrain.training.ranks import torch_device
 from nbtrain.training.reporter import plain
 from nbtrain.training.tokens import Tokens
@@ -93,7 +94,7 @@ class FinetunePredictor(Predictor):
         elif spec.task == "ner":
             kinds = {entity.kind for tag in spec.classes for entity in entities([tag])}
             unseen = sum(any(span["label"] not in kinds for span in row) for row in scored.predictions["truth"])
-        metrics = scored.with_rows() | intervals_of(spec, scored.tally, self.headline)
+        metrics = scored.with_rows() | self.own_metrics(scored) | intervals_of(spec, scored.tally, self.headline)
         return metrics | ({UNSEEN_LABEL_ROWS: unseen} if unseen else {})
 
     def evaluation(self, source: Source) -> Scored:
@@ -111,7 +112,10 @@ class FinetunePredictor(Predictor):
             )
         else:
             examples = task.examples(read_labelled(source, task.spec, self._hints, Findings()))
-        return task.evaluate_outputs(examples, task.run_alone(examples, task.infer))
+        scored = task.evaluate_outputs(examples, task.run_alone(examples, task.infer))
+        if isinstance(task, Language) and self.metric_function:
+            scored.compared = pairs_of(*zip(*task.run_alone(examples, task.guesses), strict=True))
+        return scored
 
     def generate(self, prompts: list[Prompt], **decoding: Any) -> list[list[str]]:
         if isinstance(task := self._task, Seq2Seq):

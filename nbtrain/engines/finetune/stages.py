@@ -5,8 +5,8 @@ from nbtrain.engines.base import Metrics
 from nbtrain.engines.finetune.attributes import FOLD_RESULT
 from nbtrain.engines.finetune.data.rows import prepare, read_data
 from nbtrain.engines.finetune.options import CORPUS_TASKS, FinetuneOptions
-from nbtrain.training import intervals
 from nbtrain.training.context import Context
+from nbtrain.training.results import as_tested
 
 
 def train(options: FinetuneOptions, context: Context) -> Metrics:
@@ -34,7 +34,5 @@ def test(options: FinetuneOptions, context: Context) -> Metrics:
     predictor = FinetunePredictor(
         str(model), context.device, options.read_hints, trust_remote_code=options.trust_remote_code
     )
-    metrics = predictor.evaluate(options.test)
-    name = predictor.headline
-    context.report.verdict(intervals.stated(metrics, name, metrics["rows"], called=f"test {name}"), good=None)
-    return {f"test_{name}": value for name, value in metrics.items()}
+    predictor.metric = options.metric
+    return as_tested(predictor.evaluate(options.test), predictor.headline, context.report)

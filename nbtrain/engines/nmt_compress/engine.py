@@ -70,7 +70,7 @@ class NmtCompress(Engine):
             prepare(options, findings)
         elif options.data.size <= 50 * _QUICK_BYTES:
             read_pairs(options.data, options.src, options.tgt, options.read_hints)
-        return dataclasses.replace(options, best_by=choose_metric(options.best_by, METRICS)), findings
+        return dataclasses.replace(options, best_by=choose_metric(options.best_by, METRICS, options.metric)), findings
 
     def check_models(self, options: NmtOptions, given: Collection[str]) -> None:
         if model := saved_model(options.model):

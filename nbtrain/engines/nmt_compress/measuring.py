@@ -17,6 +17,7 @@ from nbtrain.engines.nmt_compress.model import compact
 from nbtrain.engines.nmt_compress.model.storage import weight_bytes
 from nbtrain.engines.nmt_compress.model.translator import Translator
 from nbtrain.engines.nmt_compress.views import Views
+from nbtrain.training import intervals
 from nbtrain.training.checkpoints import variant_folder
 from nbtrain.training.context import Context
 from nbtrain.training.results import PREDICTIONS
@@ -39,6 +40,11 @@ def translated(folder: Path, sources: Sequence[str], device: torch.device, conte
 def predictions_table(held: pd.DataFrame, translations: list[str], scorer: Scorer) -> pd.DataFrame:
     columns = {"source": held.iloc[:, 0].to_numpy(), "truth": scorer.references, "prediction": translations}
     return pd.DataFrame(columns | {"score": scorer.sentence_scores(translations)}, index=held.index)
+
+
+def bleu_interval(predictions: pd.DataFrame) -> dict[str, float]:
+    low_and_high = Scorer(predictions["truth"].tolist()).interval(predictions["prediction"].tolist())
+    return intervals.as_metrics("bleu", low_and_high if len(predictions) >= intervals.FEWEST_ROWS else None)
 
 
 def finish_variant(

@@ -105,7 +105,9 @@ class NmtOptions(TorchOptions):
         if self.embeddings:
             if self.data and self.data.paths != self.embeddings.paths:
                 raise InputError("--embeddings compresses a matrix by itself. Leave out DATA, or --embeddings.")
-            if unused := [name for name in ("eval", "test", "model", "src", "tgt", "limit") if getattr(self, name)]:
+            if unused := [
+                name for name in ("eval", "test", "model", "src", "tgt", "limit", "metric") if getattr(self, name)
+            ]:
                 raise InputError(f"{flag_of(unused[0])} is for a translator, not for --embeddings. Leave it out.")
             object.__setattr__(self, "data", self.embeddings)
         if self.data is None:

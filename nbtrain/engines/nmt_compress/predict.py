@@ -19,7 +19,7 @@ from nbtrain.data.vectors import Vectors
 from nbtrain.engines.base import Predictor
 from nbtrain.engines.nmt_compress.data import clean_pairs, sides, tidy
 from nbtrain.engines.nmt_compress.files import ENGINE_NAME
-from nbtrain.engines.nmt_compress.measuring import predictions_table
+from nbtrain.engines.nmt_compress.measuring import bleu_interval, predictions_table
 from nbtrain.engines.nmt_compress.metrics import Scorer
 from nbtrain.engines.nmt_compress.model.codes import Coded
 from nbtrain.engines.nmt_compress.model.storage import weight_bytes
@@ -67,7 +67,9 @@ class TranslationPredictor(Predictor):
         return vectors
 
     def evaluate(self, source: Source) -> dict[str, Any]:
-        return self.evaluation(source).metrics
+        evaluation = self.evaluation(source)
+        assert evaluation.predictions is not None
+        return evaluation.metrics | self.own_metrics(evaluation) | bleu_interval(evaluation.predictions)
 
     def evaluation(self, source: Source) -> Evaluation:
         spec = self._translator.spec

@@ -26,6 +26,7 @@ METRICS = {
 USUAL = {"max_new_tokens": 64, "kl_coef": 0.05}
 """The defaults that GRPO alone does not share. Every other run stores them, whatever its stages."""
 _BOTH = "PPO and GRPO"
+FOR_THE_LAST_STAGE = ("best_by", "metric", "lower_is_better")
 _PER_STAGE = ("lr", "epochs", "max_steps", "batch_size")
 _SAMPLING = ("episodes", "max_new_tokens", "kl_coef", "temperature", "missing_eos_penalty")
 _OWN_OPTIONS = {
@@ -296,7 +297,7 @@ class RlhfOptions(PretrainedOptions):
         own: dict[str, Any] = {name: getattr(self, f"{stage}_{name}") or getattr(self, name) for name in _PER_STAGE}
         if own["epochs"] is None and own["max_steps"] is None:
             own["epochs"] = 2.0 if stage == "sft" else 1.0
-        own["best_by"] = self.best_by if stage == self.stages[-1] else None
+        own |= {name: getattr(self, name) if stage == self.stages[-1] else None for name in FOR_THE_LAST_STAGE}
         return dataclasses.replace(self, max_time=self.max_time and self.max_time / len(self.stages), **own)
 
 

@@ -21,12 +21,13 @@ from nbtrain.engines.rlhf.data.splits import usable
 from nbtrain.engines.rlhf.data.turns import Turn
 from nbtrain.engines.rlhf.model.scoring import pack
 from nbtrain.engines.rlhf.options import ONLINE, as_specs
+from nbtrain.engines.rlhf.own_metric import greedy_replies, room_for_replies
 from nbtrain.engines.rlhf.reward_specs import Spec
 from nbtrain.engines.rlhf.setup import load_actor
 from nbtrain.engines.rlhf.train import sft
-from nbtrain.engines.rlhf.train.episodes import Player
+from nbtrain.engines.rlhf.train.episodes import Player, reward_interval
 from nbtrain.engines.rlhf.train.kto import Rated
-from nbtrain.engines.rlhf.train.pairs import Pairs, accuracy
+from nbtrain.engines.rlhf.train.pairs import Pairs, accuracy, accuracy_interval
 from nbtrain.engines.rlhf.train.rewards import RewardModel, load_rewards
 from nbtrain.models.chat import alternating
 from nbtrain.models.generation import Generator, checked_settings
@@ -34,14 +35,14 @@ from nbtrain.models.loading import Use, fit_vocabulary
 from nbtrain.models.notes import read_notes
 from nbtrain.models.saving import standalone
 from nbtrain.models.tokenizers import length_limit, load_tokenizer
+from nbtrain.training import intervals
 from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.layout import model_inputs
 from nbtrain.training.losses import TokenScorer
 from nbtrain.training.objective import on_device
+from nbtrain.training.own_metrics import pairs_of
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import torch_device
-
-_LONGEST_SHOWN_REPLY = 256
 
 
 def open_predictor(model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
@@ -62,7 +63,10 @@ class _DialoguePredictor(Predictor):
         raise NotImplementedError
 
     def evaluate(self, source: Source) -> dict[str, Any]:
-        return self.evaluate_rows(list(filter(None, self._rows(source)[1]))).with_rows()
+        return self.metrics_of(list(filter(None, self._rows(source)[1])))
+
+    def metrics_of(self, records: list[Record]) -> dict[str, Any]:
+        raise NotImplementedError
 
     @torch.no_grad()
     def embed(self, source: Source) -> np.ndarray:
@@ -126,9 +130,7 @@ class ActorPredictor(_DialoguePredictor):
 
     def likeliest_replies(self, source: Source) -> list[str | None]:
         """For `predictions`, with room for a reply somewhat longer than any of the data's."""
-        truths = [record.reply or "" for record in self._rows(source)[1] if record]
-        longest = max(map(len, self.dialogue.tokenizer(truths, verbose=False)["input_ids"]))
-        most = min(longest * 3 // 2 + 8, _LONGEST_SHOWN_REPLY, self._limit // 2)
+        most = room_for_replies(self.dialogue.tokenizer, list(filter(None, self._rows(source)[1])), self._limit)
         return self.predict(source, do_sample=False, max_new_tokens=most)["prediction"].tolist()
 
     def evaluate(self, source: Source) -> dict[str, Any]:
@@ -138,7 +140,21 @@ class ActorPredictor(_DialoguePredictor):
         if not (records := list(filter(None, self._rows(source, rewards=specs)[1]))):
             raise InputError(f"{source.name} has no prompt to answer.")
         likelihood = self.evaluate_rows(records).metrics if usable(records, "sft") else {}
-        return self._player.evaluation(records).with_rows() | likelihood
+        played = self._player.evaluation(records)
+        assert played.predictions is not None
+        return played.with_rows() | self.own_metrics(played) | reward_interval(played.predictions) | likelihood
+
+    def metrics_of(self, records: list[Record]) -> dict[str, Any]:
+        evaluation = self.evaluate_rows(records)
+        assert evaluation.predictions is not None
+        own = self.own_metrics(self.with_replies(evaluation, records)) if self.metric_function else {}
+        return evaluation.with_rows() | own | sft.perplexity_interval(evaluation.predictions)
+
+    def with_replies(self, evaluation: Evaluation, records: list[Record]) -> Evaluation:
+        """For --metric."""
+        new = room_for_replies(self.dialogue.tokenizer, records, self._limit)
+        replies = greedy_replies(self.model, self.dialogue, records, new, self._limit, lambda: self.check_cancelled())
+        return dataclasses.replace(evaluation, compared=pairs_of((record.truth for record in records), replies))
 
     @cached_property
     def _reward_specs(self) -> list[Spec]:
@@ -163,17 +179,19 @@ class ActorPredictor(_DialoguePredictor):
             ),
         )
 
-    def preference_accuracy(self, records: list[Record], reference: str) -> float:
+    def preference_accuracy(self, records: list[Record], reference: str) -> tuple[float, intervals.Interval | None]:
         """How often the better reply has gained more probability than the worse, against the reference."""
         gains = self._gains(
             [(record.prompt, one) for record in records for pair in record.pairs for one in pair], reference
         )
-        return accuracy(gains[::2] - gains[1::2])
+        share = accuracy(gains[::2] - gains[1::2])
+        return share, accuracy_interval(share, usable(records, "dpo"))
 
-    def rating_accuracy(self, records: list[Record], reference: str) -> float:
+    def rating_accuracy(self, records: list[Record], reference: str) -> tuple[float, intervals.Interval | None]:
         """The same for replies that are marked as good or bad."""
         rated = Rated(usable(records, "kto"))
-        return rated.accuracy(self._gains(rated.dialogues(), reference))
+        gains = self._gains(rated.dialogues(), reference)
+        return rated.accuracy(gains), rated.interval(gains)
 
     def _gains(self, dialogues: list[tuple[list[Turn], str]], reference: str) -> np.ndarray:
         rows = [row.last_reply_only() for row in self._encode(dialogues)]
@@ -258,6 +276,13 @@ class RewardPredictor(_DialoguePredictor):
             for side in zip(*pairs.texts, strict=True)
         )
         return pairs.evaluate_outputs(better - worse)
+
+    def metrics_of(self, records: list[Record]) -> dict[str, Any]:
+        evaluation = self.evaluate_rows(records)
+        interval = accuracy_interval(evaluation.metrics["accuracy"], usable(records, "rm"))
+        # In a longer run, --metric is for the actor's replies.
+        own = self.own_metrics(evaluation) if self._settings.get("stages") == ["rm"] else {}
+        return evaluation.with_rows() | own | intervals.as_metrics("accuracy", interval)
 
     def playground(self) -> dict[str, Any]:
         return {"mode": "predict", "fields": ["prompt", "reply"], "starter": ""}

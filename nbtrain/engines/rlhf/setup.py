@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, set_seed
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import read_json
+from nbtrain.data import snapshots
 from nbtrain.data.findings import EXAMPLES_TITLE, Findings
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.rlhf import memory
@@ -33,7 +34,7 @@ from nbtrain.training.fit import fit
 from nbtrain.training.loop import Outcome
 from nbtrain.training.objective import Objective
 from nbtrain.training.ranks import join
-from nbtrain.training.results import SIZES, adopt, record_split
+from nbtrain.training.results import PREDICTIONS, SIZES, adopt, record_split
 from nbtrain.training.sharding import gathered
 
 _LR_FACTORS = {"sft": 1.0, "rm": 0.5, "dpo": 0.1, "kto": 0.1, "ppo": 0.2, "grpo": 0.2}
@@ -142,7 +143,7 @@ class Setup(Encoder):
         return model
 
     def fit(self, objective: Objective, config: Any, train_rows: int, held: list[Record]) -> tuple[Outcome, Metrics]:
-        """Train, and leave the best models. Also returns the counts of rows."""
+        """Train, and leave the best models. Also returns the counts of rows, and the figures of --metric."""
         options, context = self.options, self.context
         usual = loading.default_lr(config, lora=bool(options.lora))
         if self.stage in ONLINE:  # Their gradients are mostly noise, and a narrow model takes noise no better.
@@ -161,4 +162,7 @@ class Setup(Encoder):
         outcome = fit(objective, options, context, self.device)
         if context.is_main:
             adopt(outcome.best, context.folder)
-        return outcome, sizes
+        return outcome, outcome.own | sizes | {f"{self.stage}_eval_rows": len(held)}
+
+    def best_predictions(self, outcome: Outcome) -> pd.DataFrame:
+        return snapshots.load(outcome.best.path / PREDICTIONS)

@@ -35,7 +35,7 @@ class WideDeep(Engine):
 
     def check(self, options: WideDeepOptions, *, thorough: bool) -> tuple[WideDeepOptions, Findings]:
         findings = Findings()
-        options = dataclasses.replace(options, best_by=choose_metric(options.best_by, METRICS))
+        options = dataclasses.replace(options, best_by=choose_metric(options.best_by, METRICS, options.metric))
         table = profile.sample(options, profile.SAMPLE_ROWS if thorough else _QUICK_ROWS, findings)
         if options.model:  # The earlier model's slots and label hold, and it may still be training.
             earlier = Schema.load(Path(folder)) if (folder := saved_model(options.model)) else None

@@ -11,6 +11,7 @@ from nbtrain.engines.widedeep.data.feed import Feed
 from nbtrain.engines.widedeep.data.profile import auc
 from nbtrain.engines.widedeep.data.schema import Schema
 from nbtrain.engines.widedeep.model.table import distinct
+from nbtrain.training import intervals
 from nbtrain.training.reporter import panel_table
 
 _BASELINE_ROWS = 50_000
@@ -35,6 +36,11 @@ def scored_rows(schema: Schema, labels: np.ndarray, probabilities: np.ndarray, i
         {"truth": truth, "prediction": probabilities, "score": np.where(labels, probabilities, 1 - probabilities)},
         index=index,
     )
+
+
+def auc_interval(schema: Schema, scored: pd.DataFrame) -> dict[str, float]:
+    positive = (scored["truth"] == schema.classes[1]).to_numpy(dtype=bool)
+    return intervals.as_metrics("auc", intervals.of_auc(positive, scored["prediction"].to_numpy()))
 
 
 def curves(labels: np.ndarray, probabilities: np.ndarray) -> list[dict[str, Any]]:

@@ -15,7 +15,7 @@ from nbtrain.engines.widedeep.data.cells import as_lists, starter
 from nbtrain.engines.widedeep.data.parts import aligned_chunks, label_ids
 from nbtrain.engines.widedeep.data.schema import Schema
 from nbtrain.engines.widedeep.data.signs import encode
-from nbtrain.engines.widedeep.evaluation import click_metrics, scored_rows
+from nbtrain.engines.widedeep.evaluation import auc_interval, click_metrics, scored_rows
 from nbtrain.engines.widedeep.model.dense import DENSE_WEIGHTS, open_saved
 from nbtrain.engines.widedeep.model.pooling import pool, slot_roles
 from nbtrain.engines.widedeep.model.table import SignTable, distinct
@@ -23,13 +23,15 @@ from nbtrain.engines.widedeep.options import WideDeepOptions
 from nbtrain.engines.widedeep.serving.graph import write_saved_model
 from nbtrain.training.context import Context
 from nbtrain.training.progress import Evaluation
+from nbtrain.training.results import as_tested
 
 
 def test(options: WideDeepOptions, context: Context) -> Metrics:
     assert options.test
     context.report.progress("Scoring the test data")
     predictor = WideDeepPredictor(context.stage_folder("train") / "models" / "model", options.read_hints)
-    return {f"test_{name}": value for name, value in predictor.evaluate(options.test).items()}
+    predictor.metric = options.metric
+    return as_tested(predictor.evaluate(options.test), "auc", context.report)
 
 
 class WideDeepPredictor(Predictor):
@@ -54,7 +56,11 @@ class WideDeepPredictor(Predictor):
         return np.concatenate([np.zeros((0, width), np.float32), *vectors])
 
     def evaluate(self, source: Source) -> dict[str, Any]:
-        return self.evaluation(source).with_rows()
+        evaluation = self.evaluation(source)
+        assert evaluation.predictions is not None
+        return (
+            evaluation.with_rows() | self.own_metrics(evaluation) | auc_interval(self._schema, evaluation.predictions)
+        )
 
     def evaluation(self, source: Source) -> Evaluation:
         scored = [

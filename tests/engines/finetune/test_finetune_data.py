@@ -185,9 +185,6 @@ def test_a_classifier_refuses_lists_of_labels(check):
 
 
 QUESTIONS = {
-    r"%rlhf data.jsonl --stages sft": lambda: json_lines(
-        {"messages": [{"role": "user", "content": t}]} for t, _ in ROWS
-    ),
     "--label a or --label b, or train": lambda: FRAME.rename(columns={"label": "a"}).assign(b=[0, 1] * 10),
     "--label source, or train a language model": lambda: FRAME.rename(columns={"label": "source"}),
     r"begin with what look like labels \(0, 1\)": lambda: text_file("a.txt", "0 so bad\n1 so good\n" * 10),

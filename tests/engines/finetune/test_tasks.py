@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 import transformers
+from exported import assert_agrees, finished_run, serve_here
 from helpers import InProcess, easy, finetune, largest_difference, weights
 from sklearn import metrics as sklearn
 from sklearn.preprocessing import MultiLabelBinarizer
@@ -186,7 +187,7 @@ def test_grouping_by_length_leaves_the_loss_as_it_is(bert):
 
 
 @pytest.mark.parametrize("task", ["multilabel", "qa", "seq2seq", "embed"])
-def test_a_stopped_lora_run_ends_as_an_unbroken_one(bert, task):
+def test_a_stopped_lora_run_ends_as_an_unbroken_one_and_exports(bert, task, monkeypatch):
     data = {
         "multilabel": samples.make("mentions"),
         "qa": samples.make("questions"),
@@ -197,13 +198,15 @@ def test_a_stopped_lora_run_ends_as_an_unbroken_one(bert, task):
     given |= {"max_steps": 6, "eval_every": 99, "batch_size": 8} | (
         {"max_target_length": 6} if task == "seq2seq" else {}
     )
-    unbroken, broken = InProcess("finetune", given, "unbroken").train(), InProcess("finetune", given, "broken")
+    unbroken, broken = finished_run("runs", "finetune", **given), InProcess("finetune", given, "broken")
     with pytest.raises(Stopped):
         broken.train(stop_at=3)
     broken.train()
     assert not any("lm_head" in name for name in weights(broken.model() / "adapter"))
-    assert largest_difference(unbroken.model() / "adapter", broken.model() / "adapter") == 0
+    assert largest_difference(unbroken.path / "stages/train/models/model/adapter", broken.model() / "adapter") == 0
     assert broken.metrics == pytest.approx(unbroken.metrics, nan_ok=True)
     assert broken.metrics["loss"] != broken.curve("loss")[0]
     held = data.loc[saved("broken").index]
     assert broken.predictor().evaluate(to_source(held))["loss"] == pytest.approx(broken.metrics["loss"], rel=1e-4)
+    serve_here(monkeypatch)
+    assert_agrees(unbroken.export("merged"), "sentence-transformers" if task == "embed" else "transformers")

@@ -18,13 +18,14 @@ from nbtrain.engines.base import Metrics
 from nbtrain.engines.caption.data.grouping import without_broken
 from nbtrain.engines.caption.data.splits import Split, choose_vocabulary
 from nbtrain.engines.caption.data.words import join_words, split_words
-from nbtrain.engines.caption.evaluation import constant_caption, scorer_of
+from nbtrain.engines.caption.evaluation import cider_interval, constant_caption, scorer_of
 from nbtrain.engines.caption.model.captioner import ENCODER, Captioner, Spec
 from nbtrain.engines.caption.model.encoder import Encoder
 from nbtrain.engines.caption.model.features import FeatureCache
 from nbtrain.engines.caption.model.images import Images
 from nbtrain.engines.caption.options import CaptionOptions
 from nbtrain.engines.caption.train.objective import CaptionObjective, collapse_warning
+from nbtrain.training import intervals
 from nbtrain.training.context import Context
 from nbtrain.training.fit import fit
 from nbtrain.training.ranks import join
@@ -76,18 +77,21 @@ def run(options: CaptionOptions, split: Split, context: Context) -> Metrics:
         return {}
 
     adopt(outcome.best, context.folder)
-    if warning := collapse_warning(snapshots.load(context.folder / PREDICTIONS)):
+    predictions = snapshots.load(context.folder / PREDICTIONS)
+    metrics = outcome.metrics | cider_interval(predictions)
+    if warning := collapse_warning(predictions):
         context.report.warning(warning)
     constant = constant_caption(train.captioned)
     baseline, cider = (
         float(np.mean(scorer_of(held.captioned).ciders([constant] * len(held.captioned)))),
         outcome.metrics["cider"],
     )
+    reached = intervals.stated(metrics, "cider", len(predictions), "image", called="CIDEr")
     context.report.verdict(
-        f'CIDEr {figure(cider)}; always saying "{join_words(constant)}" gives {figure(baseline)}.',
+        f'{reached}; always saying "{join_words(constant)}" gives {figure(baseline)}.',
         good=cider > baseline,
     )
-    return outcome.metrics | {"baseline_cider": baseline} | sizes | {"best_step": outcome.best.step}
+    return metrics | {"baseline_cider": baseline} | sizes | {"best_step": outcome.best.step}
 
 
 def _captioner(options: CaptionOptions, train: pd.DataFrame, context: Context, findings: Findings) -> Captioner:

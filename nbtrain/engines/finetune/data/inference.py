@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from nbtrain.core.errors import InputError, listing
+from nbtrain.core.errors import InputError, OtherEngine, listing
 from nbtrain.core.files import read_json
 from nbtrain.data.features import NO_TAG
 from nbtrain.data.labels import Labels
@@ -35,7 +35,7 @@ from nbtrain.data.values import as_texts, is_list, is_missing, is_nested, list_s
 from nbtrain.engines.finetune.data.entities import as_words, is_tag
 from nbtrain.engines.finetune.data.exports import TEXT_NAMES, labels_in
 from nbtrain.engines.finetune.data.label_sets import holds_marks, holds_sets
-from nbtrain.engines.finetune.data.recognition import recognise
+from nbtrain.engines.finetune.data.recognition import recognise, writes_targets
 from nbtrain.engines.finetune.data.splitting import HELD_OUT
 from nbtrain.engines.finetune.options import CORPUS_TASKS, FinetuneOptions
 
@@ -48,6 +48,7 @@ _CLASS_ID = re.compile(r"(?i)(label|class|category|intent|topic|target|sentiment
 _LABELS = re.compile(r"(?i)label|class|categor|cats|sentiment|annotation|intent|entit")
 _METADATA = re.compile(r"(?i)source|url|split|subset|date|timestamp|file(_?name)?|path|licen[cs]e")
 _REPLY_NAMES = ("completion", "response", "output", "chosen")
+_PROMPTS_AND_REPLIES = [{prompt, reply} for prompt in ("prompt", "instruction") for reply in _REPLY_NAMES[:3]]
 _LABELLED_FORMATS = (".arff", ".xml", ".yaml", ".yml", ".vw")
 _LINE_LABELS = (r"^([+-]?\d\d?|[A-Z]+:[a-z]+)\s", r"(?:\s([+-]?\d\d?)|[.\s](@[a-z]+))\s*$")
 _TAG_NAMES = ("ner_tags", "tags", "ner", "labels", "label")
@@ -64,7 +65,7 @@ def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list
     labels = [find_column(table, name, "--label") for name in split_names(frame, given_label)] if given_label else []
     label = ",".join(labels) or None
     if not label:
-        _refuse_dialogues(table, text)
+        _hand_over_dialogues(table, text, options)
     splitting = {
         name: find_column(table, value, f"--{name.replace('_', '-')}")
         for name in ("group", "split_by", "weight")
@@ -111,7 +112,7 @@ def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list
         task = "multilabel"
     for name in text:
         as_texts(spread(frame[name]))  # Refuses objects.
-    is_fine_grained = task == "classify" and len(text) == 1 and has_many_classes(frame[label])
+    is_fine_grained = task == "classify" and len(text) == 1 and _has_many_classes(frame[label])
     model = options.model or _default_model(task, frame[text[0]], is_fine_grained)
 
     chosen: dict[str, Any] = {"task": task, "text": text, "label": label, "model": model}
@@ -124,7 +125,7 @@ def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list
     return dataclasses.replace(options, **chosen), flags
 
 
-def has_many_classes(labels: pd.Series) -> bool:
+def _has_many_classes(labels: pd.Series) -> bool:
     return len(Labels.of(pd.Series(printed(labels[~is_missing(labels)])))) > MOST_INTEGER_CLASSES
 
 
@@ -145,7 +146,7 @@ def _mark_columns(frame: pd.DataFrame, columns: list[str], *, sure: bool) -> lis
     return marks if len(marks) >= _FEWEST_LABEL_COLUMNS and not has_rival else []
 
 
-def _refuse_dialogues(table: Table, text: list[str] | None) -> None:
+def _hand_over_dialogues(table: Table, text: list[str] | None, options: FinetuneOptions) -> None:
     def is_dialogue(cell: Any) -> bool:
         cell = parse_list(cell) if isinstance(cell, str) and cell.startswith("[{") else cell
         first = cell[0] if cell is not None and is_list(cell) and len(cell) else None
@@ -154,10 +155,11 @@ def _refuse_dialogues(table: Table, text: list[str] | None) -> None:
     has_text = bool(named_as(list(table.frame.columns), TEXT_NAMES))
     for name in text or ([] if has_text else table.frame.columns):
         if any(map(is_dialogue, table.frame[name].iloc[:20])):
-            raise InputError(
-                f"{table.name} holds dialogues in {quoted(name)}. To train on their replies through the model's chat "
-                f"template, use: %rlhf {quoted(table.name) if ' ' not in table.name else 'DATA'} --stages sft"
-            )
+            raise OtherEngine(f"{table.name} holds conversations", "rlhf", {"stages": "sft"})
+    names = {name.casefold() for name in table.frame.columns if not is_named_as_id(name)}
+    is_plain = not (options.task or text or writes_targets(options.model))
+    if is_plain and names - {"system", "input", "history"} in _PROMPTS_AND_REPLIES:
+        raise OtherEngine(f"{table.name} holds prompts and replies", "rlhf", {"stages": "sft"})
 
 
 def _refuse_labelled_lines(table: Table, options: FinetuneOptions) -> None:

@@ -41,7 +41,10 @@ def recognise(
         (task in (None, "qa") and _questions(table, text, label, sure=task == "qa"))
         or (task == "embed" and _any_pairs(table, text, label, free))
         or (task is None and not label and _named_pairs(table.frame, text, free))
-        or (task in (None, "seq2seq") and _targets(table, text, label, free, sure=bool(task), writes=_writes(model)))
+        or (
+            task in (None, "seq2seq")
+            and _targets(table, text, label, free, sure=bool(task), writes=writes_targets(model))
+        )
         or None
     )
 
@@ -125,6 +128,6 @@ def _length(column: pd.Series) -> float:
     return sum(map(len, as_texts(spread(column)))) / max(len(spread(column)), 1)
 
 
-def _writes(model: str | None) -> bool:
+def writes_targets(model: str | None) -> bool:
     config = read_json(Path(model) / "config.json", {}) if model else {}
     return bool(config.get("is_encoder_decoder") or any(name in Path(model or "").name.lower() for name in _WRITERS))

@@ -462,4 +462,4 @@ def deciding_metric(options: FinetuneOptions, split: Split | None) -> str:
             first,
             *(name for name in metrics if name != first and (len(split.spec.classes) == 2 or "auc" not in name)),
         )
-    return choose_metric(options.best_by, metrics)
+    return choose_metric(options.best_by, metrics, options.metric)

@@ -1,4 +1,5 @@
 import re
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ from nbtrain.training.reporter import Reporter, panel_table
 from nbtrain.training.tokens import Encoded, Rows, padded
 
 _ANY_MASK = re.compile(r"\[MASK\]|<mask>", re.IGNORECASE)
-_SHOWN_PROMPTS = 3
+_SHOWN_PROMPTS, _GUESSED_TOKENS = 3, 32
 
 
 class Language(Task):
@@ -71,6 +72,10 @@ class Language(Task):
 
     def baseline(self, train: Examples, held: Examples, before: dict[str, Any]) -> dict[str, tuple[float, str]]:
         return {"perplexity_before": (before["perplexity"], "before training it was")}
+
+    @abstractmethod
+    def guesses(self, examples: Examples, rows: np.ndarray) -> list[tuple[Any, Any]]:
+        """For --metric: each row's truth and prediction."""
 
     def _openings(self, examples: Examples, words: int) -> list[str]:
         """The starts of a few evaluation texts, from a sentence's beginning where a block starts in the middle of
@@ -121,6 +126,18 @@ class CausalLanguage(Language):
             panel_table(
                 "Sampled with the same seed at each step", pd.DataFrame(rows, columns=["prompt and continuation"])
             )
+        ]
+
+    def guesses(self, examples: Examples, rows: np.ndarray) -> list[tuple[Any, Any]]:
+        generator, new = self.generator, min(_GUESSED_TOKENS, self.spec.max_length // 2)
+        halves = [
+            (ids[: (len(ids) + 1) // 2], ids[(len(ids) + 1) // 2 :])
+            for ids in (examples.tokens.row(row).tolist() for row in rows)
+        ]
+        texts = generator.continuations([first for first, _ in halves], {"do_sample": False, "max_new_tokens": new})
+        return [
+            (generator.text_after(first, rest[:new]), text[0])
+            for (first, rest), text in zip(halves, texts, strict=True)
         ]
 
     def predict(self, frame: pd.DataFrame, **decoding: Any) -> pd.DataFrame:
@@ -180,6 +197,14 @@ class MaskedLanguage(Language):
     def attention_of(self, frame: pd.DataFrame, result: pd.Series, most: int) -> Any:
         masked = frame.map(lambda text: _ANY_MASK.sub(self.tokenizer.mask_token, text))
         return super().attention_of(masked, result, most)
+
+    def guesses(self, examples: Examples, rows: np.ndarray) -> list[tuple[Any, Any]]:
+        inputs = on_device(self.batch(examples, rows, ())[0], self.model.device)
+        labels, names = inputs.pop("labels"), self.tokenizer.convert_ids_to_tokens
+        return [
+            (names(truth[truth != IGNORED].tolist()), names(guess[truth != IGNORED].tolist()))
+            for truth, guess in zip(labels, self.model(**inputs).logits.argmax(-1), strict=True)
+        ]
 
     def _has_mask(self, text: str) -> bool:
         return bool(_ANY_MASK.search(text)) or self.tokenizer.mask_token in text

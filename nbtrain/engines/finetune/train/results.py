@@ -21,7 +21,8 @@ from nbtrain.engines.finetune.train.objective import FinetuneObjective
 from nbtrain.training import intervals
 from nbtrain.training.context import Context
 from nbtrain.training.loop import Outcome
-from nbtrain.training.progress import beats_baseline
+from nbtrain.training.own_metrics import own_metrics
+from nbtrain.training.progress import Evaluation, beats_baseline
 from nbtrain.training.reporter import panel_table, plain
 from nbtrain.training.results import PREDICTIONS
 
@@ -107,9 +108,9 @@ def _pool_folds(
 
     table, sizes = attributes.folds(folders).astype(float), np.bincount(split.folds)
     each = table.drop(columns="rows")
-    # The user's own metrics are known only fold by fold.
-    means = {name: float(np.average(each[name], weights=sizes)) for name in each}
-    metrics = means | metrics_of(task.spec, tally) | {f"{name}_std": float(each[name].std()) for name in each}
+    metrics = metrics_of(task.spec, tally)
+    metrics |= own_metrics(options.metric, Evaluation(metrics, predictions))
+    metrics |= {f"{name}_std": float(each[name].std()) for name in each}
     baseline = {
         name: (float(np.average([np.float64(result["baseline"][name][0]) for result in results], weights=sizes)), words)
         for name, (_, words) in results[0]["baseline"].items()

@@ -15,18 +15,21 @@ from nbtrain.core.text import figure
 from nbtrain.data import snapshots
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.nmt_compress.data import Split, sides
-from nbtrain.engines.nmt_compress.measuring import finish_variant
+from nbtrain.engines.nmt_compress.measuring import bleu_interval, finish_variant
 from nbtrain.engines.nmt_compress.metrics import Scorer
 from nbtrain.engines.nmt_compress.model import starting
 from nbtrain.engines.nmt_compress.model.translator import Translator
-from nbtrain.engines.nmt_compress.options import NmtOptions
+from nbtrain.engines.nmt_compress.options import METRICS, NmtOptions
 from nbtrain.engines.nmt_compress.train.objective import BaseObjective
 from nbtrain.engines.nmt_compress.views import Views
+from nbtrain.training import intervals
 from nbtrain.training.context import Context
 from nbtrain.training.fit import fit
 from nbtrain.training.metrics import histogram
+from nbtrain.training.own_metrics import own_metrics
+from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import join
-from nbtrain.training.results import adopt, record_split
+from nbtrain.training.results import PREDICTIONS, adopt, record_split
 from nbtrain.training.tokens import Rows, Subset, cached_tokens, texts_key, tokenizer_key
 
 TRAIN_ROWS, HANDOVER = "train_rows.parquet", "handover.json"
@@ -101,7 +104,12 @@ def train_base(options: NmtOptions, split: Split, context: Context) -> Metrics:
     scorer = Scorer(references)
     copied = scorer.bleu(sources)
     values = {"bleu": row["bleu"], "chrf": row["chrf"], "baseline_bleu": copied, "bleu_signature": scorer.signature}
-    verdict = f"BLEU {figure(row['bleu'])} on the evaluation pairs; copying the source gives {figure(copied)}"
+    predictions = snapshots.load(context.folder / PREDICTIONS)
+    values |= own_metrics(options.metric, Evaluation(dict.fromkeys(METRICS, 0.0), predictions)) | bleu_interval(
+        predictions
+    )
+    reached = intervals.stated(values, "bleu", len(predictions), "evaluation pair", called="BLEU")
+    verdict = f"{reached}; copying the source gives {figure(copied)}"
     is_good = row["bleu"] > copied + 1
     if options.model and trains:
         context.report.progress("Scoring the model before training")

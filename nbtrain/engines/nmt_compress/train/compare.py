@@ -19,9 +19,11 @@ from nbtrain.engines.nmt_compress.files import ROW, SWAPPED, TABLE
 from nbtrain.engines.nmt_compress.measuring import translated
 from nbtrain.engines.nmt_compress.metrics import Scorer
 from nbtrain.engines.nmt_compress.model.translator import Translator
-from nbtrain.engines.nmt_compress.options import NmtOptions
+from nbtrain.engines.nmt_compress.options import METRICS, NmtOptions
 from nbtrain.training.checkpoints import variant_folder
 from nbtrain.training.context import Context
+from nbtrain.training.own_metrics import own_metrics, pairs_of
+from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import torch_device
 from nbtrain.training.results import EVAL_ROWS
 
@@ -39,7 +41,7 @@ def compare_variants(options: NmtOptions, context: Context) -> Metrics:
     else:
         pairs = snapshots.load(stages["base"] / EVAL_ROWS)
     sources, references = sides(pairs)
-    scorer, rows = Scorer(references), {}
+    scorer, rows, users = Scorer(references), {}, {}
     speeds = _speeds(
         folders, [sources[row] for row in sample_positions(len(sources), _TIMED_SENTENCES, 0)], device, context
     )
@@ -53,6 +55,10 @@ def compare_variants(options: NmtOptions, context: Context) -> Metrics:
             "sentences_per_second": speeds[name],
         }
         row["bleu_low"], row["bleu_high"] = scorer.interval(translations)
+        users[name] = own_metrics(
+            options.metric, Evaluation(dict.fromkeys(METRICS, 0.0), pairs_of(references, translations))
+        )
+        row |= users[name]
         swapped = stages[name] / SWAPPED
         row["bleu_before_recovery"] = (
             scorer.bleu(translated(swapped, sources, device, context)) if swapped.exists() else row["bleu"]
@@ -67,7 +73,8 @@ def compare_variants(options: NmtOptions, context: Context) -> Metrics:
     write_json(context.folder / TABLE, list(rows.values()))
     if len(names) > 1:
         _report(rows, smallest, options, context)
-    tested = {f"test_{name}": rows["base"][name] for name in ("bleu", "chrf")} | {"test_rows": len(sources)}
+    reported = ("bleu", "chrf", "bleu_low", "bleu_high", *users["base"])
+    tested = {f"test_{name}": rows["base"][name] for name in reported} | {"test_rows": len(sources)}
     return {
         "smallest": smallest,
         "smallest_bytes": rows[smallest]["bytes"],

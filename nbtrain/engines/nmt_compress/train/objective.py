@@ -24,6 +24,7 @@ from nbtrain.training.context import Context
 from nbtrain.training.layout import Batch
 from nbtrain.training.losses import summed_cross_entropy
 from nbtrain.training.objective import Objective, on_device
+from nbtrain.training.own_metrics import pairs_of
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import map_rows
 from nbtrain.training.tokens import Rows
@@ -126,7 +127,8 @@ class TranslationObjective(Objective):
             self.views.translations(step, evaluated, self._sources, outputs, translations)
             if self.shows_map:
                 self.state["places"] = self.views.vocabulary(step, evaluated, self.train, self.state.get("places"))
-        return Evaluation({"loss": loss, **self._scorer.scores(translations)})
+        compared = pairs_of(self._scorer.references, translations)
+        return Evaluation({"loss": loss, **self._scorer.scores(translations)}, compared=compared)
 
     def save_for_resume(self, folder: Path) -> None:
         save_file(self.resume_state(), folder / _WEIGHTS)

@@ -53,6 +53,11 @@ class Record:
     """The columns that rewards name, as the file has them."""
 
     @property
+    def truth(self) -> Any:
+        """For --metric: the answer that a reward checks, or else the best reply, if there is one."""
+        return next(iter(self.read.values()), self.reply)
+
+    @property
     def question(self) -> str:
         return self.prompt[-1]["content"]
 

@@ -11,6 +11,7 @@ from nbtrain.core.files import read_json, write_json
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.rlhf.model.pair_layout import sum_by_reply
 from nbtrain.engines.rlhf.options import RlhfOptions
+from nbtrain.engines.rlhf.own_metric import held_out_replies
 from nbtrain.engines.rlhf.setup import Setup, load_actor, save
 from nbtrain.engines.rlhf.train.pairs import PairObjective, Pairs
 from nbtrain.engines.rlhf.views import report_answers
@@ -52,6 +53,7 @@ class DpoObjective(PairObjective):
             evaluation = super().evaluate(step)
         if math.isfinite(evaluation.metrics["loss"]):
             report_answers(self.setup, self.model, step)
+            evaluation.compared = held_out_replies(self.setup, self.model)
         return evaluation
 
     def save(self, models: Path, weights: dict[str, Any] | None) -> None:

@@ -19,6 +19,8 @@ from nbtrain.engines.rlhf.step_size import GRPO_NEW_TOKENS
 from nbtrain.models.generation import Generator
 from nbtrain.models.rollout.rollout import Rollout
 from nbtrain.models.rollout.sampling import Sampled, Sampling, Seed
+from nbtrain.training import intervals
+from nbtrain.training.own_metrics import pairs_of
 from nbtrain.training.progress import Evaluation
 
 TRAINING, EVALUATION, SHOWING = range(3)
@@ -119,4 +121,9 @@ def evaluation_of(records: Sequence[Record], summaries: Sequence[Mapping[str, An
         pd.DataFrame([record.row for record in records]).drop(columns="prompt", errors="ignore").items()
     ):
         frame[f"data_{name}" if name in frame.columns else name] = column.array
-    return Evaluation(metrics, frame)
+    return Evaluation(metrics, frame, pairs_of((record.truth for record in records), frame["prediction"]))
+
+
+def reward_interval(predictions: pd.DataFrame, name: str = "reward") -> dict[str, float]:
+    scores = predictions["score"].dropna().to_numpy()
+    return intervals.as_metrics(name, intervals.of_mean(scores, is_share=bool(np.isin(scores, (0, 1)).all())))

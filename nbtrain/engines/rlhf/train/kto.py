@@ -21,12 +21,14 @@ from nbtrain.engines.rlhf.data.turns import transcript
 from nbtrain.engines.rlhf.model.pair_layout import longest_joined
 from nbtrain.engines.rlhf.model.tree_layout import at_actions, lay_out
 from nbtrain.engines.rlhf.options import RlhfOptions
+from nbtrain.engines.rlhf.own_metric import held_out_replies
 from nbtrain.engines.rlhf.setup import Setup, load_actor, save
 from nbtrain.engines.rlhf.train.means import Means
 from nbtrain.engines.rlhf.train.pairs import accuracy
 from nbtrain.engines.rlhf.train.sft import INFERENCE_TOKENS, lengths_of
 from nbtrain.engines.rlhf.views import report_answers
 from nbtrain.models.loading import without_wrapper
+from nbtrain.training import intervals
 from nbtrain.training.context import Context
 from nbtrain.training.layout import Batch, model_inputs
 from nbtrain.training.losses import TokenScorer
@@ -45,12 +47,15 @@ def train(options: RlhfOptions, context: Context) -> Metrics:
     outcome, sizes = setup.fit(objective, objective.model.config, len(objective.lengths), held.records)
     longer_wins = objective.train.accuracy(objective.train.reply_lengths) > 0.5
     reached, baseline = outcome.metrics["accuracy"], held.accuracy(held.reply_lengths * (1 if longer_wins else -1))
+    interval = held.interval(setup.best_predictions(outcome)["score"].to_numpy())
+    metrics = objective.named(outcome.metrics) | intervals.as_metrics("kto_accuracy", interval)
     if math.isnan(baseline):
         context.report.warning("KTO has no accuracy, since the held-out replies are all of one kind. Give --eval data.")
     else:
         rule = f'"the {"longer" if longer_wins else "shorter"} reply wins"'
-        context.report.verdict(f"KTO: accuracy {reached:.3f}; {rule} gives {baseline:.3f}", good=reached > baseline)
-    return objective.named(outcome.metrics) | {"kto_baseline_accuracy": baseline} | sizes
+        stated = intervals.stated(metrics, "kto_accuracy", len(held.replies), called="accuracy")
+        context.report.verdict(f"KTO: {stated}; {rule} gives {baseline:.3f}", good=reached > baseline)
+    return metrics | {"kto_baseline_accuracy": baseline} | sizes
 
 
 def class_weights(good: int, bad: int) -> tuple[float, float]:
@@ -85,6 +90,11 @@ class Rated:
             return accuracy(good - scores[~self.is_good])
         below = np.searchsorted(bad, good, "left") + np.searchsorted(bad, good, "right")
         return float(below.mean() / 2 / len(bad)) if len(good) and len(bad) else math.nan
+
+    def interval(self, scores: np.ndarray) -> intervals.Interval | None:
+        if self._are_pairs:
+            return intervals.of_share(self.accuracy(scores), len(scores) // 2)
+        return intervals.of_auc(self.is_good, scores)
 
 
 class KtoObjective(Objective):
@@ -174,7 +184,8 @@ class KtoObjective(Objective):
             "prediction": gains > np.quantile(gains, 1 - self.train.is_good.mean()),
             "score": scores.to_numpy(),
         }
-        return Evaluation(metrics, pd.DataFrame(rows, index=[record.index for record in held.records]))
+        replies = held_out_replies(self.setup, self.model) if math.isfinite(metrics["loss"]) else None
+        return Evaluation(metrics, pd.DataFrame(rows, index=[record.index for record in held.records]), replies)
 
     def named(self, metrics: dict[str, Any]) -> dict[str, Any]:
         return {"kto_accuracy": metrics["accuracy"]}

@@ -15,10 +15,11 @@ from nbtrain.engines.rlhf.model.policy import Policy
 from nbtrain.engines.rlhf.model.tree_layout import lay_out
 from nbtrain.engines.rlhf.setup import Setup, load_actor
 from nbtrain.engines.rlhf.step_size import step_size
-from nbtrain.engines.rlhf.train.episodes import TRAINING, Episode, Player, evaluation_of, summary
+from nbtrain.engines.rlhf.train.episodes import TRAINING, Episode, Player, evaluation_of, reward_interval, summary
 from nbtrain.engines.rlhf.train.means import Means
 from nbtrain.engines.rlhf.train.rewards import open_rewards
 from nbtrain.engines.rlhf.train.symptoms import FirstSteps
+from nbtrain.training import intervals
 from nbtrain.training.graphs import CudaRecorder
 from nbtrain.training.layout import Batch
 from nbtrain.training.objective import Objective, on_device
@@ -71,11 +72,13 @@ class OnlineObjective(Objective):
         outcome, sizes = setup.fit(self, self.model.config, len(setup.train), setup.held)
         after, before = outcome.metrics["reward"], outcome.before["reward"]
         drift = f", at KL {outcome.metrics['kl']:.1f}" if "kl" in outcome.metrics else ""
+        metrics = self.named(outcome.metrics) | reward_interval(setup.best_predictions(outcome), "reward_after")
+        stated = intervals.stated(metrics, "reward_after", len(setup.held), "held-out prompt", called="reward")
         setup.context.report.verdict(
-            f"{title}: reward {after:.3f} on held-out prompts{drift}; before {title} it was {before:.3f}",
+            f"{title}: {stated}{drift}; before {title} it was {before:.3f}",
             good=after > before,
         )
-        return {"reward_before": before} | self.named(outcome.metrics) | sizes
+        return {"reward_before": before} | metrics | sizes
 
     def _size_steps(self) -> None:
         """By default a step takes as many forward passes as the length of its episodes calls for."""

@@ -16,6 +16,7 @@ from nbtrain.engines.rlhf.data.turns import Turn, transcript
 from nbtrain.engines.rlhf.model.pair_layout import Pair, joined_length, lay_out_pairs, longest_joined
 from nbtrain.engines.rlhf.setup import Setup
 from nbtrain.engines.rlhf.train.sft import INFERENCE_TOKENS
+from nbtrain.training import intervals
 from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.layout import AS_THEY_COME, Batch, Layout
 from nbtrain.training.objective import Objective, on_device
@@ -79,6 +80,11 @@ def accuracy(margins: np.ndarray) -> float:
     return float(np.mean((margins > 0) + 0.5 * (margins == 0)))
 
 
+def accuracy_interval(share: float, records: Sequence[Record]) -> intervals.Interval | None:
+    """A prompt's pairs share their replies, so they count as one."""
+    return intervals.of_share(share, len(records))
+
+
 class PairObjective(Objective):
     fast_paths = frozenset({"used-rows", "last-layer", "layers", "graphs"})
 
@@ -138,10 +144,13 @@ class PairObjective(Objective):
         reached, report = outcome.metrics["accuracy"], setup.context.report
         title = "Reward model" if setup.stage == "rm" else "DPO"
         rule = f'"the {"longer" if longer_wins else "shorter"} reply wins"'
-        report.verdict(f"{title}: accuracy {reached:.3f}; {rule} gives {baseline:.3f}", good=reached > baseline)
+        name = f"{setup.stage}_accuracy"
+        metrics = self.named(outcome.metrics) | intervals.as_metrics(name, accuracy_interval(reached, setup.held))
+        stated = intervals.stated(metrics, name, len(self.held.records), "pair", called="accuracy")
+        report.verdict(f"{title}: {stated}; {rule} gives {baseline:.3f}", good=reached > baseline)
         if outcome.metrics["train_accuracy"] > reached + 0.2:
             report.warning(
                 f"{title}: accuracy is {outcome.metrics['train_accuracy']:.2f} on its training pairs and "
                 f"{reached:.2f} on others. Give it more pairs, or fewer --{setup.stage}-epochs."
             )
-        return self.named(outcome.metrics) | {f"{setup.stage}_baseline_accuracy": baseline} | sizes
+        return metrics | {f"{setup.stage}_baseline_accuracy": baseline} | sizes

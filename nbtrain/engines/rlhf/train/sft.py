@@ -16,9 +16,11 @@ from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import transcript
 from nbtrain.engines.rlhf.model.scoring import pack
 from nbtrain.engines.rlhf.options import RlhfOptions
+from nbtrain.engines.rlhf.own_metric import held_out_replies
 from nbtrain.engines.rlhf.setup import Setup, load_actor, save
 from nbtrain.engines.rlhf.views import report_answers
 from nbtrain.models.loading import without_wrapper
+from nbtrain.training import intervals
 from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.context import Context
 from nbtrain.training.layout import IGNORED, Batch, model_inputs
@@ -35,10 +37,19 @@ def train(options: RlhfOptions, context: Context) -> Metrics:
     objective = SftObjective(setup)
     outcome, sizes = setup.fit(objective, objective.model.config, len(setup.train), setup.held)
     after, before = outcome.metrics["perplexity"], outcome.before["perplexity"]
-    context.report.verdict(
-        f"SFT: perplexity of replies {figure(after)}; before training it was {figure(before)}", good=after < before
-    )
-    return objective.named(outcome.metrics) | {"sft_perplexity_before": before} | sizes
+    metrics = objective.named(outcome.metrics) | perplexity_interval(setup.best_predictions(outcome), "sft_")
+    reached = intervals.stated(metrics, "sft_perplexity", len(setup.held), called="perplexity of replies")
+    context.report.verdict(f"SFT: {reached}; before training it was {figure(before)}", good=after < before)
+    return metrics | {"sft_perplexity_before": before} | sizes
+
+
+def perplexity_interval(predictions: pd.DataFrame, prefix: str = "") -> Metrics:
+    """Nothing for predictions that an earlier nbtrain saved, which do not count their tokens."""
+    if "tokens" not in predictions:
+        return {}
+    losses, tokens = np.log(predictions["score"].to_numpy()), predictions["tokens"].to_numpy()
+    interval = intervals.bootstrap(lambda rows: np.exp(np.average(losses[rows], weights=tokens[rows])), len(tokens))
+    return intervals.as_metrics(f"{prefix}perplexity", interval)
 
 
 def lengths_of(rows: Sequence[Encoded]) -> np.ndarray:
@@ -61,6 +72,7 @@ def evaluate_outputs(records: Sequence[Record], outputs: Sequence[tuple[float, i
         "prompt": [transcript(record.prompt) for record in records],
         "truth": [record.reply for record in records],
         "score": np.exp(-log_p / counts),
+        "tokens": counts.astype(int),
     }
     return Evaluation(
         {"perplexity": math.exp(min(loss, 700)), "loss": loss},
@@ -98,6 +110,9 @@ class SftObjective(Objective):
         evaluation = evaluate_outputs(self.setup.held, outputs)
         if math.isfinite(evaluation.metrics["loss"]):
             report_answers(self.setup, self.model, step)
+            evaluation.compared = held_out_replies(self.setup, self.model)
+        if evaluation.compared is not None and evaluation.predictions is not None:
+            evaluation.predictions["prediction"] = evaluation.compared["prediction"].to_numpy()
         return evaluation
 
     def named(self, metrics: dict[str, Any]) -> dict[str, Any]:

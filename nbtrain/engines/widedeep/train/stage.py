@@ -10,6 +10,7 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, counted
 from nbtrain.core.files import remove_folder
+from nbtrain.data import snapshots
 from nbtrain.data.findings import Findings, count_rows
 from nbtrain.data.sources import Source
 from nbtrain.engines.base import Metrics
@@ -24,8 +25,9 @@ from nbtrain.engines.widedeep.model.optimizers import DEFAULT_LR
 from nbtrain.engines.widedeep.model.table import SignTable
 from nbtrain.engines.widedeep.options import WideDeepOptions
 from nbtrain.engines.widedeep.views import slot_map
+from nbtrain.training import intervals
 from nbtrain.training.context import Context
-from nbtrain.training.results import adopt, record_split
+from nbtrain.training.results import PREDICTIONS, adopt, record_split
 
 _KEPT_EVAL_ROWS = 200_000
 
@@ -79,13 +81,15 @@ def train(options: WideDeepOptions, context: Context) -> Metrics:
     context.report.progress("Fitting the baseline")
     baseline, used = evaluation.logistic_regression(rows, held, options.seed)
     reached, on = outcome.metrics["auc"], f" on {counted(used, 'row')}" if used < rows.rows else ""
+    metrics = outcome.metrics | evaluation.auc_interval(schema, snapshots.load(context.folder / PREDICTIONS))
     if reached is not None and math.isfinite(reached):
         context.report.verdict(
-            f"auc {reached:.3f}; logistic regression{on} gives {baseline:.3f}", good=reached > baseline - 0.001
+            f"{intervals.stated(metrics, 'auc', held.rows)}; logistic regression{on} gives {baseline:.3f}",
+            good=reached > baseline - 0.001,
         )
     remove_folder(context.folder / "encoded")
     signs = sum(len(np.load(path, mmap_mode="r")) for path in outcome.best.path.glob("models/model/table/signs-*.npy"))
-    return outcome.metrics | {"baseline_auc": baseline, "signs": signs} | sizes | {"best_step": outcome.best.step}
+    return metrics | {"baseline_auc": baseline, "signs": signs} | sizes | {"best_step": outcome.best.step}
 
 
 def _new_schema(options: WideDeepOptions, findings: Findings) -> Schema:

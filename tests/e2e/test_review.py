@@ -1,0 +1,50 @@
+"""The Results and Review tabs of a real cross-validated run, in JupyterLab."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import FOODS, HOSTILE, WEATHER, until
+from lab import evaluate, notebook_page
+from playwright.sync_api import expect
+
+import nbtrain
+
+pytestmark = pytest.mark.browser
+
+
+def test_labels_are_reviewed_by_keyboard(bert):
+    random, things = np.random.default_rng(0), np.array([*FOODS, *WEATHER, "fox", "owl", "hare", "map", "boot", "bell"])
+    about = random.choice(things, 560)
+    labels = np.where(np.arange(560) % 12, about, np.roll(about, 1))
+    frame = pd.DataFrame({"text": [f"the {thing} was fine {HOSTILE[:4]}" for thing in about], "label": labels})
+    given = {"model": bert, "folds": 2, "epochs": 6, "lr": 5e-3, "eval_every": 999, "name": "noisy"}
+    run = nbtrain.finetune(frame, **given).wait()
+    suspects = run.suspects
+
+    with notebook_page("import nbtrain; panel = nbtrain.open_run('noisy').panel(); panel") as page:
+        panel = page.locator(".jp-Notebook .nbt").first
+        expect(panel.locator(".nbt-verdict")).to_contain_text("on 560 rows) out of fold")
+        panel.get_by_role("tab", name="Results").click()
+        panel.get_by_role("slider", name="Confidence threshold").fill("3")
+        threshold = float(panel.locator(".nbt-coverage pre").inner_text().rpartition("=")[2].rstrip(")"))
+        expect(panel.locator(".nbt-coverage output")).to_contain_text(
+            f"({(run.predictions['confidence'] >= threshold).sum()})"
+        )
+        pair = panel.locator(".nbt-confusion + .nbt-scroll tbody tr").first
+        truth, prediction = pair.locator("td").all_inner_texts()[:2]
+        pair.get_by_role("button").click()
+        rows = run.predictions.query(f"truth == {truth!r} and prediction == {prediction!r}").index.tolist()
+        until(lambda: evaluate(page, "panel.selection.index.tolist()") == str(rows))
+
+        panel.get_by_role("tab", name="Review").click()
+        expect(panel.locator(".nbt-review .nbt-output")).to_have_text(suspects["text"].iloc[0])
+        page.keyboard.type("rkddu")
+        until(lambda: run.suspects["decision"][:4].fillna("").tolist() == ["relabel", "keep", "drop", ""])
+        page.route("**/nbtrain/api/**", lambda route: route.abort())  # The kernel then saves them.
+        page.keyboard.type("lbel\n")
+        until(lambda: run.suspects["decision"].iloc[3] == "relabel")
+        expect(panel.locator(".nbt-review")).to_contain_text("1 kept, 2 relabelled, 1 dropped")
+
+    corrected = run.corrected
+    assert corrected["label"][suspects.index[[0, 3]]].tolist() == [suspects["prediction"].iloc[0], "bell"]
+    assert corrected.index.equals(frame.index.drop(suspects.index[2]))
