@@ -72,7 +72,7 @@ def write_table(
 
 
 def _write_parquet(chunks: _Chunks, columns: list[str], file: IO[bytes]) -> list[str]:
-    types, mixed = dict.fromkeys(columns, pa.null()), set()
+    types, mixed = dict.fromkeys(columns, pa.null()), set[str]()
     for chunk in chunks():
         for name in types.keys() - mixed:
             try:

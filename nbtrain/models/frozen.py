@@ -104,10 +104,11 @@ def keep_narrow(model: Any, *, predicts: bool) -> None:
     in_layers = _in_layers(model)
     kept: set[int] = set()
     for module in model.modules():
-        weight = getattr(module, "weight", None)
+        weight: Any = getattr(module, "weight", None)
+        kind: type = type(module)
         is_large = any(weight is getattr(table, "weight", False) for table in vocabulary) or module in in_layers
-        if is_quantised(module) or (is_large and type(module) in LINEAR and weight.dtype in _HALF):
-            module.__class__, module.computes_in = _narrow_class(type(module)), native
+        if is_quantised(module) or (is_large and kind in LINEAR and weight.dtype in _HALF):
+            module.__class__, module.computes_in = _narrow_class(kind), native
         elif is_large and isinstance(module, nn.Embedding) and weight.dtype in _HALF:
             module.register_forward_hook(_in_float32)
         else:

@@ -63,7 +63,8 @@ def _as_sampling(given: Mapping[str, Any], effective: Mapping[str, Any], seed: i
     ):
         return None
     ends, each = settings.get("eos_token_id", []), settings.get("num_return_sequences", 1)
-    chosen = {"do_sample": False, "top_k": 50} | {name: settings[name] for name in _SAMPLING if name in settings}
+    chosen: dict[str, Any] = {"do_sample": False, "top_k": 50}
+    chosen |= {name: settings[name] for name in _SAMPLING if name in settings}
     chosen |= {} if chosen["do_sample"] else {"temperature": 1.0}
     sampling = Sampling(settings["max_new_tokens"], ends if isinstance(ends, list) else [ends], **chosen)
     counts = (sampling.max_new_tokens, each, sampling.top_k)

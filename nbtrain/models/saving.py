@@ -101,7 +101,8 @@ def _save_merged(model: Any, folder: Path, dtype: torch.dtype) -> None:
             skeleton.save_pretrained(Path(scratch, str(number)), state_dict=weights)
             parts.append(Path(scratch, str(number), "model.safetensors"))
             weights.clear()
-        places, size = {}, sum(part.stat().st_size for part in parts)
+        places: dict[str, str] = {}
+        size = sum(part.stat().st_size for part in parts)
         for number, part in enumerate(parts, 1):
             name = f"model-{number:05}-of-{len(parts):05}.safetensors" if len(parts) > 1 else part.name
             with safe_open(part.rename(folder / name), "pt") as file:

@@ -64,7 +64,7 @@ class Sizes:
     def of(cls, config: Mapping[str, Any], quantize: str | None = None) -> "Sizes | None":
         """None for an architecture that does not describe itself as a transformer does."""
         text = config.get("text_config") or config
-        text = _DEFAULTS.get(text.get("model_type"), {}) | dict(text)
+        text = _DEFAULTS.get(str(text.get("model_type")), {}) | dict(text)
         width, layers, heads = (_find(text, name) for name in ("width", "layers", "heads"))
         if not all(isinstance(size, int) for size in (width, layers, heads, text.get("vocab_size"))):
             return None

@@ -100,8 +100,10 @@ def _hub_card(name: str, revision: str | None) -> Path | None:
 
 def _licence(card: Path | None) -> dict[str, str]:
     """From the YAML at the head of a model card."""
+    if not card:
+        return {}
     try:
-        _, head, _ = card.read_text("utf-8-sig").split("---", 2) if card else ()
+        _, head, _ = card.read_text("utf-8-sig").split("---", 2)
         fields = yaml.safe_load(head)
         return {key: str(fields[key]) for key in ("license", "license_name", "license_link") if fields.get(key)}
     except (OSError, ValueError, AttributeError, yaml.YAMLError):

@@ -79,5 +79,5 @@ def _confused_together(mistakes: pd.DataFrame, classes: int) -> list[int]:
     counts = np.zeros((len(shown), len(shown)))
     counts[places[inside["truth"]], places[inside["predicted"]]] = inside["rows"]
     order = leaves_list(linkage(squareform(1 / (1 + counts + counts.T), checks=False), "average"))
-    is_confused = (counts + counts.T).any(axis=1)[order]
+    is_confused = (counts + counts.T).sum(axis=1)[order] > 0
     return [int(number) for number in shown[np.concatenate([order[is_confused][::-1], order[~is_confused]])]]

@@ -72,9 +72,9 @@ class FinetuneExporter(PretrainedExporter):
         rows = sampled(rows, most or (GENERATED_ROWS if spec.task == "seq2seq" else CHECKED_ROWS))
         names = spec.text[:1] if spec.task == "embed" else spec.text
         texts = [[split_words(cell)[0] for cell in rows[names[0]]]] if spec.task == "ner" else None
-        inputs = list(map(list, zip(*texts or [as_texts(rows[name]) for name in names], strict=True)))
-        overlong = [[*row[:-1], self._lengthened(row[-1])] for row in inputs[:1]]
-        inputs, overlong = ([row if len(row) > 1 else row[0] for row in part] for part in (inputs, overlong))
+        cells = list(map(list, zip(*texts or [as_texts(rows[name]) for name in names], strict=True)))
+        longer = [[*row[:-1], self._lengthened(row[-1])] for row in cells[:1]]
+        inputs, overlong = ([row if len(row) > 1 else row[0] for row in part] for part in (cells, longer))
         return Trial(inputs, rows, overlong)
 
     def ask(self, call: Call, inputs: list[Any], decoding: Mapping[str, Any], format: str) -> list[Any]:

@@ -32,7 +32,10 @@ class NmtExporter(Exporter):
     @staticmethod
     def menu(options: Mapping[str, Any]) -> dict[str, Mapping[str, tuple[str, ...]]]:
         vectors: dict[str, Mapping[str, tuple[str, ...]]] = {format: {} for format in ("compact", *VECTOR_FORMATS)}
-        models = {"transformers": {"dtype": DTYPES}, "ctranslate2": {"dtype": (), "quantization": _QUANTIZATIONS[:4]}}
+        models: dict[str, Mapping[str, tuple[str, ...]]] = {
+            "transformers": {"dtype": DTYPES},
+            "ctranslate2": {"dtype": (), "quantization": _QUANTIZATIONS[:4]},
+        }
         return vectors if options.get("embeddings") else models | vectors
 
     def choose(self, format: str | None = None, dtype: Any = None, quantization: str | None = None) -> dict[str, Any]:

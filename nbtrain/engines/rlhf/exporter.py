@@ -63,11 +63,11 @@ class RlhfExporter(PretrainedExporter):
         replies = [str(reply).strip()[:_SCORED_CHARACTERS].strip() for reply in said]
         if self._is_scorer:  # A critic's rows have no replies, and any will do to compare its values.
             pairs = [[chat, *record.pairs[0]] for chat, record in zip(chats, records, strict=True) if record.pairs]
-            inputs = [
+            scored = [
                 [*chat, {"role": "assistant", "content": reply or "Yes."}]
                 for chat, reply in zip(chats, replies, strict=True)
             ]
-            return Trial(inputs, _frame(pairs, "prompt", "chosen", "rejected"))
+            return Trial(scored, _frame(pairs, "prompt", "chosen", "rejected"))
         answered = [[chat, reply] for chat, reply in zip(chats, replies, strict=True) if reply]
         inputs = [chat[-1]["content"] for chat in chats] if self._is_plain else chats
         if self.settings.get("stages", [""])[-1] in ONLINE:  # Its rewards may read any of the columns.
@@ -84,9 +84,8 @@ class RlhfExporter(PretrainedExporter):
         if format == "gguf":
             return gguf_usage(example, stop or None)
         if self._is_scorer and self.config["architectures"] == ["ScalarHeadModel"]:
-            example = [_CHAT[0]["content"], "Pour boiling water over the leaves."]
             notes = "transformers has no token classifier for this family, so the head is nbtrain's own."
-            return through_nbtrain(tuple(example), None, notes)
+            return through_nbtrain((_CHAT[0]["content"], "Pour boiling water over the leaves."), None, notes)
         if self._is_scorer:
             code = loading_code(export, format, "AutoModelForTokenClassification", self.is_trusted) + self._scoring()
             example = [*_CHAT, {"role": "assistant", "content": "Pour boiling water over the leaves."}]

@@ -105,7 +105,7 @@ class Vocabulary:
 
 def _steps(part: dict[str, Any] | None) -> list[dict[str, Any]]:
     if part and part["type"] == "Sequence":
-        return [step for inner in part.get("normalizers", part.get("pretokenizers")) for step in _steps(inner)]
+        return [step for inner in part.get("normalizers") or part.get("pretokenizers", ()) for step in _steps(inner)]
     return [part] if part else []
 
 

@@ -55,7 +55,8 @@ class LocalServer:
             raise self._failure("has ended")
         connection = http.client.HTTPConnection(LOOPBACK, self.port)
         try:
-            connection.request("GET" if body is None else "POST", path, body and json.dumps(body), self.headers)
+            method, payload = ("GET", None) if body is None else ("POST", json.dumps(body))
+            connection.request(method, path, payload, self.headers)
             response = connection.getresponse()
             text = response.read().decode(errors="replace")
         except (OSError, http.client.HTTPException):

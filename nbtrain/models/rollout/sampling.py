@@ -45,7 +45,7 @@ class Sampler:
         """Without `seeds`, all draw from torch's random state as transformers' `generate` does."""
         self.prompts, self.sampling, self._stop = prompts, sampling, stop
         self.replies = [Sampled() for _ in prompts]
-        self._draws = seeds and [np.random.default_rng(seed) for seed in seeds]
+        self._draws = [np.random.default_rng(seed) for seed in seeds or ()]
         self._filters = [
             kind(value)
             for kind, value, off in (

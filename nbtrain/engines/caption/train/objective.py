@@ -75,8 +75,10 @@ class CaptionObjective(Objective):
         evaluation.metrics["loss"] = sum(losses) / words
         if self.context.is_main and np.isfinite(evaluation.metrics["loss"]):
             assert evaluation.predictions is not None
-            self._views.gallery(step, captions, evaluation.predictions)
-            self._views.map(step, self.state, vectors, evaluation.predictions["score"].to_numpy())
+            with self.context.report.view("Samples"):
+                self._views.gallery(step, captions, evaluation.predictions)
+            with self.context.report.view("Embeddings"):
+                self._views.map(step, self.state, vectors, evaluation.predictions["score"].to_numpy())
         return evaluation
 
     def save(self, models: Path, weights: dict[str, Any] | None) -> None:

@@ -71,7 +71,8 @@ def run(options: CaptionOptions, split: Split, context: Context) -> Metrics:
     )
     options = dataclasses.replace(options, **chosen)  # type: ignore[arg-type]
     objective = CaptionObjective(captioner, train, held, frozen, options, context)
-    objective.report_batch()
+    with context.report.view("Data"):
+        objective.report_batch()
     outcome = fit(objective, options, context, device)
     if not context.is_main:
         return {}

@@ -112,7 +112,7 @@ def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list
         task = "multilabel"
     for name in text:
         as_texts(spread(frame[name]))  # Refuses objects.
-    is_fine_grained = task == "classify" and len(text) == 1 and _has_many_classes(frame[label])
+    is_fine_grained = task == "classify" and len(text) == 1 and has_many_classes(frame[label])
     model = options.model or _default_model(task, frame[text[0]], is_fine_grained)
 
     chosen: dict[str, Any] = {"task": task, "text": text, "label": label, "model": model}
@@ -125,7 +125,7 @@ def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list
     return dataclasses.replace(options, **chosen), flags
 
 
-def _has_many_classes(labels: pd.Series) -> bool:
+def has_many_classes(labels: pd.Series) -> bool:
     return len(Labels.of(pd.Series(printed(labels[~is_missing(labels)])))) > MOST_INTEGER_CLASSES
 
 

@@ -76,7 +76,7 @@ def _parsed(text: str) -> Any:
 
 
 def _located(text: str, start: Any, context: str) -> Answer:
-    wanted = pd.to_numeric(start, errors="coerce") if isinstance(start, str | int | float | np.number) else np.nan
+    wanted = pd.to_numeric(str(start), errors="coerce")
     is_given, trimmed = bool(np.isfinite(wanted) and wanted >= 0), text.strip()
     place = int(wanted) + text.index(trimmed) if is_given else 0
     if is_given and context.startswith(trimmed, place):

@@ -61,7 +61,7 @@ class Multilabel(WholeText):
 
     def predictions(self, examples: Examples, tally: Tally) -> pd.DataFrame:
         labels, truth = self.spec.labels, self._lists(tally["truth"])
-        for row in np.flatnonzero(tally["unseen"]):
+        for row in np.flatnonzero(tally["unseen"]).tolist():
             written = pd.Series(label_sets(examples.frame.iloc[[row]], self.spec)[0], dtype=object)
             truth[row] += written[labels.ids(written) < 0].tolist()
         results = self._results(tally["probabilities"], decisions.chosen_labels(tally["probabilities"], self.spec))

@@ -79,7 +79,7 @@ class QuestionAnswering(Task):
             sums = np.where(
                 (lengths >= 0) & (lengths < self.spec.longest_answer), starts[inside, None] + ends[inside], -np.inf
             ).ravel()
-            best = np.argpartition(-sums, min(_KEPT_SPANS, len(sums) - 1))[:_KEPT_SPANS] if len(sums) else []
+            best = np.argpartition(-sums, min(_KEPT_SPANS, len(sums) - 1))[:_KEPT_SPANS].tolist() if len(sums) else []
             found = [(starts[null] + ends[null], -1, -1)] + [
                 (sums[flat], begins[inside[flat // len(inside)]], finishes[inside[flat % len(inside)]])
                 for flat in best

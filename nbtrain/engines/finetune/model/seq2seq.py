@@ -134,7 +134,8 @@ class Seq2Seq(Task):
     def write(self, frame: pd.DataFrame, decoding: Mapping[str, Any]) -> list[list[str]]:
         """For each row, the text of each returned sequence."""
         examples, settings = self.examples(frame, labelled=False), self._settings(decoding)
-        seed, texts = settings.pop("seed", None), {}
+        seed = settings.pop("seed", None)
+        texts: dict[int, list[str]] = {}
         batches = self.inference_batches(
             examples, max(settings.get(name, 0) for name in ("num_beams", "num_return_sequences"))
         )

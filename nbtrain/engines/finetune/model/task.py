@@ -148,7 +148,7 @@ class Task(ABC):
         tally = self.tally(examples, outputs)
         if tune:
             self.spec = decisions.tuned(self.spec, tally)
-        return Scored(metrics_of(self.spec, tally), self.predictions(examples, tally), tally)
+        return Scored(metrics_of(self.spec, tally), self.predictions(examples, tally), tally=tally)
 
     @abstractmethod
     def sample_tables(self, examples: Examples, scored: Scored, report: Reporter) -> list[dict[str, Any]]: ...

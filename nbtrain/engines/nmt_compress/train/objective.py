@@ -124,9 +124,11 @@ class TranslationObjective(Objective):
         )
         translations = [evaluated.decode(ids) for ids in outputs]
         if self.context.is_main:
-            self.views.translations(step, evaluated, self._sources, outputs, translations)
+            with self.context.report.view("Samples"):
+                self.views.translations(step, evaluated, self._sources, outputs, translations)
             if self.shows_map:
-                self.state["places"] = self.views.vocabulary(step, evaluated, self.train, self.state.get("places"))
+                with self.context.report.view("Embeddings"):
+                    self.state["places"] = self.views.vocabulary(step, evaluated, self.train, self.state.get("places"))
         compared = pairs_of(self._scorer.references, translations)
         return Evaluation({"loss": loss, **self._scorer.scores(translations)}, compared=compared)
 

@@ -60,9 +60,11 @@ def make_variant(options: NmtOptions, context: Context) -> Metrics:
         error = relative_error(original.cpu(), saved.model.get_input_embeddings().weight)
     extra = {"sparsity": sparsity_of(saved) if recipe.prune else 0.0, "reconstruction_error": error}
     _, translations = finish_variant(recipe.name, held, device, context, None, **extra)
-    views.changes(step, recipe.name, snapshots.load(base / PREDICTIONS)["prediction"].tolist(), translations)
+    with context.report.view("Samples"):
+        views.changes(step, recipe.name, snapshots.load(base / PREDICTIONS)["prediction"].tolist(), translations)
     if recipe.codes:
-        views.vocabulary(step, saved, train, handover["places"])
+        with context.report.view("Embeddings"):
+            views.vocabulary(step, saved, train, handover["places"])
     return {}
 
 

@@ -75,7 +75,8 @@ def _read(columns: dict[str, Any], schema: Schema) -> tuple[dict[str, Any], dict
     for slot in schema.slots:
         if slot.kind != "cross":
             by_column[column_of(slot)].append(slot)
-    texts, values, plain = {}, {}, {}
+    texts: dict[str, Any] = {}
+    values, plain = {}, {}
     for column, slots in by_column.items():
         cells, first = columns[column], slots[0]
         if cells.dtype != tf.string:

@@ -172,7 +172,7 @@ def _offsets(zone: str) -> tuple[Any, Any]:
     days = pd.date_range("1970", "2100", freq="D")
     daily = offsets_at(days)
     starts, offsets = [-math.inf], [daily[0], daily[0]]
-    for day in np.flatnonzero(np.diff(daily)):
+    for day in np.flatnonzero(np.diff(daily)).tolist():
         times = pd.date_range(days[day], days[day + 1], freq="15min")
         starts.append(times[np.argmax(offsets_at(times) == daily[day + 1])].timestamp())
         offsets.append(daily[day + 1])

@@ -155,16 +155,13 @@ class WideDeepLoop(TrainingLoop):
         vectors = self.exchange.pull(self.map.signs, add=False)[0] if self.map else None
         if not context.is_main or not self.step or not np.isfinite(probabilities).all():
             return
-        slots = evaluation.importance(self.schema, sample[0], sample[1], self._predict)
-        context.report.samples(
-            self.step,
-            [
-                *evaluation.curves(self._truth, probabilities),
-                slots,
-                panel_table("Table by rank", pd.DataFrame(shards), "bars"),
-            ],
-        )
-        if self.map and vectors is not None:
+        with context.report.view("Samples"):
+            slots = evaluation.importance(self.schema, sample[0], sample[1], self._predict)
+            by_rank = panel_table("Table by rank", pd.DataFrame(shards), "bars")
+            context.report.samples(self.step, [*evaluation.curves(self._truth, probabilities), slots, by_rank])
+        if not self.map or vectors is None:
+            return
+        with context.report.view("Embeddings"):
             if self._map_state.get("texts") != self.map.points["texts"][:3]:
                 self._map_state = {
                     "texts": self.map.points["texts"][:3],
