@@ -1,6 +1,7 @@
 """Load a Hugging Face model straight to its device: a whole one, or a base with its adapters."""
 
 import copy
+import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -178,6 +179,9 @@ def _read_and_let_go() -> Iterator[None]:
         yield
     finally:
         module.safe_open = usual
+    # Quantising leaves gaps between its small results, which are of no use to larger tensors.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _fuse_gelu(model: Any) -> None:

@@ -10,7 +10,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Self
 
 import numpy as np
@@ -180,7 +180,9 @@ class FastPaths:
         objective, backend = self.objective, self.backend
         self._batch = on_device(self._trial_batch(), backend.device)
         objective.model.eval()
+        is_tight = self.options.gradient_checkpointing or self.options.micro_batch
         with (
+            layers.recomputed(objective.model) if is_tight else nullcontext(),
             training_attention(right_padded=True),
             torch.autocast("cpu", enabled=False) if self._device == "cpu" else objective.autocast(),
         ):

@@ -1,11 +1,13 @@
 """Fast paths that change a model's repeated layers. They leave evaluation alone, and return how to undo them."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from nbtrain.training.model_setup import pretrained_parts
 
@@ -85,6 +87,19 @@ def compile_layers(model: nn.Module) -> Callable[[], None]:
             del block.forward
 
     return undo
+
+
+@contextmanager
+def recomputed(model: nn.Module) -> Iterator[None]:
+    """Gradient checkpointing for a model in evaluation mode, where transformers leaves its own off."""
+    with ExitStack() as undo:
+        for block in repeated_layers(model):
+            if "forward" in vars(block):
+                undo.callback(setattr, block, "forward", block.forward)
+            else:
+                undo.callback(delattr, block, "forward")
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        yield
 
 
 def _when_training(fast: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:

@@ -84,6 +84,20 @@ def test_a_launch_splits_the_batch_and_then_checkpoints_without_changing_the_res
         assert usual_difference(whole.model(), split.model()) < 1e-6
 
 
+def test_checking_the_fast_paths_keeps_no_more_activations_than_a_step(llama, monkeypatch):
+    kept = []
+
+    def summed_loss(own, model, batch):
+        kept.append(0)
+        with torch.autograd.graph.saved_tensors_hooks(lambda one: kept.append(kept.pop() + 1) or one, lambda one: one):
+            return LOSSES[FinetuneObjective](own, model, batch)
+
+    monkeypatch.setattr(FinetuneObjective, "summed_loss", summed_loss)
+    done = finetune(samples.make("fables")[:200], task="lm", model=llama, gradient_checkpointing=True, max_steps=1)
+    assert "in use (--compile): last-layer" in done.said("note")
+    assert len(kept) > 2 and max(kept) < 1.5 * kept[-1]
+
+
 def limit_passes(monkeypatch, objective, fits):
     """Memory runs out in the backward pass, when some gradients have already been added."""
 

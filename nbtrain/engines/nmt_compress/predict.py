@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 
 from nbtrain.core.errors import InputError
+from nbtrain.core.files import read_json, write_json
 from nbtrain.data.findings import Findings
 from nbtrain.data.parallel import read_sentences
 from nbtrain.data.sources import ReadHints, Source
@@ -162,6 +163,9 @@ class TranslationPredictor(Predictor):
                 TransformersConverter(scratch).convert(str(folder), quantization=quantization, force=True)
             except ValueError as error:
                 raise InputError(f"CTranslate2 could not convert the model: {error}") from error
+        # CTranslate2 cannot read the null that it writes for a tokenizer of bytes, which knows every text.
+        config = read_json(folder / "config.json")
+        write_json(folder / "config.json", config | {"unk_token": config["unk_token"] or config["eos_token"]})
         # Its own config.json takes the place of transformers', so the tokenizer gets a folder.
         self._translator.tokenizer.save_pretrained(folder / "tokenizer")
         write_notes(folder, ENGINE_NAME, dataclasses.asdict(self._translator.spec))

@@ -89,7 +89,7 @@ def _read(columns: dict[str, Any], schema: Schema) -> tuple[dict[str, Any], dict
             matrix, others = parsing.libfm(cells, [slot.key for slot in numeric], column)
             values |= {slot.name: matrix[row] for row, slot in enumerate(numeric)}
             texts |= {slot.name: others for slot in slots if slot.form == "libfm"}
-        elif first.kind == "category" and first.form == "text":
+        elif first.kind == "category" and _is_whole_text(first):
             texts[first.name] = _one_each(cells)
         elif first.kind == "category":
             texts[first.name] = parsing.lists(cells, first.key if first.form == "list" else "", column)
@@ -110,6 +110,11 @@ def _read(columns: dict[str, Any], schema: Schema) -> tuple[dict[str, Any], dict
             zip(plain, tf.unstack(parsing.numbers(tf.stack(list(plain.values())), list(plain))), strict=True)
         )
     return texts, values
+
+
+def _is_whole_text(slot: Slot) -> bool:
+    """A model from before slots had forms learned a list that a CSV file had printed as one category."""
+    return slot.form == "text" or (not slot.form and slot.usual.startswith("["))
 
 
 def _one_each(values: Any) -> Any:
