@@ -61,7 +61,7 @@ def test_a_name_that_is_taken_replaces_nothing(bert):
 def test_a_chat_models_stages(short_run, stage):
     given = {"stages": stage, "max_steps": 1, "eval": 0.08, "metric": shapes, "test": samples.make("preferences")[-6:]}
     if stage == "grpo":
-        given |= {"reward": lambda prompts, replies: list(map(len, replies)), "max_new_tokens": 3, "generations": 2}
+        given |= {"reward": lambda prompts, replies: list(map(len, prompts)), "max_new_tokens": 3, "generations": 2}
     done = short_run("dpo", **given).train()
     assert done.metrics["seen"] >= 5 and (done.metrics["texts"], done.metrics["test_seen"]) == (1, 6)
     assert_interval(done.metrics, done.engine.headline(done.options))

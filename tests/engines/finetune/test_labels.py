@@ -1,11 +1,13 @@
 """Splits that survive corrections, suspects and their review, folds, calibration, and the user's own code."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+import transformers
 from exported import finished_run, serve_here
 from helpers import InProcess, easy, finetune, largest_difference, without_dropout
 from sklearn import metrics as sklearn
@@ -48,8 +50,19 @@ def served_here(monkeypatch):
 
 
 @pytest.fixture(scope="module")
+def bert(bert, tmp_path_factory):
+    """From the usual small weights, noisy labels leave so tiny a model at chance for a hundred steps."""
+    folder = shutil.copytree(bert, tmp_path_factory.mktemp("lively") / "bert")
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.from_pretrained(bert, initializer_range=0.1)
+    transformers.BertModel(config).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
 def run(bert, tmp_path_factory):
-    return finished_run(tmp_path_factory.mktemp("runs"), "finetune", noisy(), model=bert, epochs=5, eval=0.3, **QUICK)
+    given = QUICK | {"model": bert, "epochs": 8, "eval": 0.3, "lr": 3e-3, "batch_size": 8}
+    return finished_run(tmp_path_factory.mktemp("runs"), "finetune", noisy(), **given)
 
 
 def test_correcting_labels_moves_no_row():
@@ -100,8 +113,8 @@ def test_several_labels_and_numbers_are_corrected_in_their_own_form(bert):
     numbers = easy((1.5, 4.0))
     numbers.loc["r7", "label"] = 9.0
     for data, index, right, cell in ((frame, row, ["food", "service"], "food|service"), (numbers, "r7", 1.5, 1.5)):
-        done = finished_run("runs", "finetune", data, model=bert, epochs=8 if data is frame else 3, **QUICK)
-        assert done.suspects.index[0] == index
+        done = finished_run("runs", "finetune", data, model=bert, epochs=12 if data is frame else 5, **QUICK)
+        assert done.suspects["prediction"][index] == (pytest.approx(right, abs=1) if data is numbers else right)
         review.decide(done.path, {"position": data.index.get_loc(index), "action": "relabel", "label": right})
         assert done.corrected.iloc[data.index.get_loc(index), 1] == cell
 

@@ -209,4 +209,4 @@ def test_a_stopped_lora_run_ends_as_an_unbroken_one_and_exports(bert, task, monk
     held = data.loc[saved("broken").index]
     assert broken.predictor().evaluate(to_source(held))["loss"] == pytest.approx(broken.metrics["loss"], rel=1e-4)
     serve_here(monkeypatch)
-    assert_agrees(unbroken.export("merged"), "sentence-transformers" if task == "embed" else "transformers")
+    assert_agrees(unbroken.export("merged"), "transformers' pipeline" if task == "multilabel" else "transformers")

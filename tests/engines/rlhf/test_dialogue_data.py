@@ -105,7 +105,7 @@ def test_a_template_that_knows_tools_writes_them_itself(gpt2):
     tokenizer.chat_template = (
         "{% for tool in tools or [] %}has {{ tool.function.name }};{% endfor %}{% for turn in messages %}"
         "[{{ turn.role }}]{{ turn.content }}{% for call in turn.tool_calls %}run {{ call.function.name }}{% endfor %}"
-        "{{ eos_token if turn.role == 'assistant' }}{% endfor %}"
+        "{{ eos_token if turn.role == 'assistant' }}{% endfor %}{{ '[assistant]' if add_generation_prompt }}"
     )
     calling = say("assistant", "", tool_calls=[{"function": {"name": "sum", "arguments": {}}}])
     prompt = [ASK | {"tools": [{"function": {"name": "sum"}}]}, calling, say("tool", "7")]

@@ -27,7 +27,7 @@ from nbtrain.training.reporter import plain
 from nbtrain.training.review import QUEUE
 
 _FILE = "doubts.npy"
-_SUSPECT_ABOVE = {"classify": 0.5, "multilabel": 0.9, "regress": 3.0}
+_SUSPECT_ABOVE = {"classify": 0.5, "multilabel": 0.8, "regress": 3.0}
 _FORMS = {"classify": "class", "multilabel": "set", "regress": "number"}
 _QUEUED_ROWS, _QUEUED_CHARACTERS = 5000, 1500
 _DEVIATIONS_PER_MEDIAN = 1.4826

@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 
 from nbtrain.engines.finetune import views
+from nbtrain.engines.finetune.model.language import Language
 from nbtrain.engines.finetune.model.loading import save_task
 from nbtrain.engines.finetune.model.task import Examples, Task
 from nbtrain.engines.finetune.model.whole_text import WholeText
@@ -18,6 +19,7 @@ from nbtrain.models.views import affords_views
 from nbtrain.training.context import Context
 from nbtrain.training.layout import Batch
 from nbtrain.training.objective import Objective
+from nbtrain.training.own_metrics import pairs_of
 from nbtrain.training.progress import LATEST, Evaluation
 from nbtrain.training.ranks import map_rows
 
@@ -47,6 +49,7 @@ class FinetuneObjective(Objective):
             self.doubts = TrainingDoubts(len(self.lengths), context)
             task.on_doubt = self.doubts.add
         self._tally: Tally = {}
+        self._has_own_metric = bool(options.metric)
 
     def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
         return self.task.training_batch(self.train, rows, (self.seed, step + 1), self.layout, self._longest)
@@ -68,6 +71,9 @@ class FinetuneObjective(Objective):
         if not self._is_held:
             assert scored.predictions is not None
             return Evaluation({SAMPLE_LOSS: scored.metrics["loss"]}, pd.DataFrame(columns=scored.predictions.columns))
+        if isinstance(task, Language) and self._has_own_metric:
+            guesses = map_rows(task.inference_batches(held), lambda rows: task.guesses(held, rows), self.context)
+            scored.compared = pairs_of(*zip(*guesses, strict=True))
         self._tally = scored.tally
         return scored
 
