@@ -194,8 +194,8 @@ def test_runs_that_were_scored_on_different_rows_are_not_compared_in_silence(cap
 
 
 def test_a_suggestion_is_made_only_when_it_is_close():
-    with pytest.raises(InputError, match=r"no option loss\.$"):
-        nbtrain.finetune(easy(), loss="mse")
+    with pytest.raises(InputError, match=r"no option cost\.$"):
+        nbtrain.finetune(easy(), cost="mse")
     choices = ["label", "dpo", "max_steps", "hosts"]
     for typed, meant in {"lable": "label", "dop": "dpo", "steps": "max_steps", "HOST": "hosts"}.items():
         assert meant in did_you_mean(typed, choices)

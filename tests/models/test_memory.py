@@ -93,8 +93,8 @@ def test_checking_the_fast_paths_keeps_no_more_activations_than_a_step(llama, mo
             return LOSSES[FinetuneObjective](own, model, batch)
 
     monkeypatch.setattr(FinetuneObjective, "summed_loss", summed_loss)
-    done = finetune(samples.make("fables")[:200], task="lm", model=llama, gradient_checkpointing=True, max_steps=1)
-    assert "in use (--compile): last-layer" in done.said("note")
+    done = finetune(easy(), task="lm", line_by_line=True, model=llama, gradient_checkpointing=True, max_steps=1)
+    assert "in use (--compile): packed" in done.said("note")
     assert len(kept) > 2 and max(kept) < 1.5 * kept[-1]
 
 

@@ -7,9 +7,16 @@ import pytest
 import released
 from helpers import PROJECT, InProcess
 
+from nbtrain.engines.rlhf.train.ppo import PpoObjective
+
 
 @pytest.mark.parametrize("name", [name for name, case in released.CASES.items() if case[0] != "widedeep"])
-def test_the_plain_step_gives_the_released_weights(name, workspace):
+def test_the_plain_step_gives_the_released_weights(name, workspace, monkeypatch):
+    def play_as_released(own, rows, play=PpoObjective.play):
+        own.state["own_seeds"] = False
+        return play(own, rows)
+
+    monkeypatch.setattr(PpoObjective, "play", play_as_released)
     released.unpack(workspace)
     engine, options, _, model, _ = released.CASES[name]
     options = options | ({"stratify": True} if name == "classify" else {})  # The split that it made.
