@@ -127,7 +127,10 @@ def test_help_lists_every_flag(shell, capsys):
 @pytest.mark.parametrize(
     ("typed", "expected"),
     [
-        ("%finetune reviews --max-", {"--max-steps", "--max-time", "--max-length", "--max-grad-norm"}),
+        (
+            "%finetune reviews --max-",
+            {"--max-steps", "--max-time", "--max-length", "--max-grad-norm", "--max-target-length"},
+        ),
         ("run = %finetune reviews --bat", {"--batch-size"}),
         ("%%finetune reviews\n--wait\n--task c", {"classify"}),
         ("%finetune reviews --text ", {"text", "label"}),

@@ -79,7 +79,7 @@ def write_suspects(spec: Spec, split: Split, judged: dict[str, tuple[np.ndarray,
     found = pd.concat(parts).query(f"score > {_SUSPECT_ABOVE[spec.task]}").sort_values("score", ascending=False)
     rows = split.table.iloc[found[POSITION].to_numpy()]
     truth, suggested = _labels(spec, rows, found["instead"].to_numpy())
-    columns = {name: rows[name].to_numpy() for name in spec.text}
+    columns: dict[str, Any] = {name: rows[name].array for name in spec.text}
     columns |= {"truth": pd.Series(truth).to_numpy(), "prediction": pd.Series(suggested).to_numpy()}
     columns |= {name: found[name].to_numpy() for name in ("score", "judged", POSITION)}
     suspects = pd.DataFrame(columns, index=rows.index)
@@ -125,6 +125,7 @@ def _queue(spec: Spec, suspects: pd.DataFrame, rows: pd.DataFrame) -> dict[str, 
         return [named(one) for one in label] if isinstance(label, list) else names.get(repr(label), str(label))
 
     texts = zip(*(as_texts(rows[name]) for name in spec.text), strict=True)
+    judged = suspects[[POSITION, "truth", "prediction", "score"]][: len(rows)].to_dict("records")
     queued = [
         {
             "position": row[POSITION],
@@ -134,6 +135,6 @@ def _queue(spec: Spec, suspects: pd.DataFrame, rows: pd.DataFrame) -> dict[str, 
             "suggestion": named(row["prediction"]),
             "score": row["score"],
         }
-        for index, own, row in zip(rows.index, texts, suspects[: len(rows)].to_dict("records"), strict=True)
+        for index, own, row in zip(rows.index, texts, judged, strict=True)
     ]
     return {"form": _FORMS[spec.task], "classes": spec.labels.names, "total": len(suspects), "rows": queued}
