@@ -35,6 +35,8 @@ _SETTINGS = [
     ("500M", "full", "sft", 1, 96, False),
     ("500M", "LoRA", "sft", 2, 128, False),
     ("500M", "4-bit", "dpo", 1, 128, False),
+    ("30M", "4-bit", "sft", 16, 128, True),
+    ("30M", "4-bit", "ppo", 8, 96, False),
 ]
 
 

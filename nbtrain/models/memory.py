@@ -19,6 +19,8 @@ _CHUNK_LOGITS = 1 << 25
 _EVALUATION_TOKENS = 4096
 # An allocator cannot reuse every gap that it is given back.
 _SLACK = {"cpu": 1.25, "cuda": 1.1}
+# Dequantising a matrix for each product leaves more of them in a CPU's heap. This is measured.
+_QUANTISED_GAPS = {"cpu": 450_000_000, "cuda": 0}
 
 
 class Lengths(NamedTuple):
@@ -112,6 +114,7 @@ def estimate(work: Workload, options: PretrainedOptions, machine: Machine, rows:
         _loading(work.trained[0], options, machine) + held[0] * bool(twins) - gradients - moments,
     )
     activations = max(passing) * _SLACK[machine.device]
+    activations += _QUANTISED_GAPS[machine.device] if _quantize(work.trained[0], options) else 0
     return Estimate(int(weights), int(gradients + moments), int(activations), LIBRARIES[machine.device])
 
 

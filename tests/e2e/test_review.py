@@ -34,7 +34,7 @@ def test_labels_are_reviewed_by_keyboard(bert):
         truth, prediction = pair.locator("td").all_inner_texts()[:2]
         pair.get_by_role("button").click()
         rows = run.predictions.query(f"truth == {truth!r} and prediction == {prediction!r}").index.tolist()
-        until(lambda: evaluate(page, "panel.selection.index.tolist()") == str(rows))
+        until(lambda: evaluate(page, "str(panel.selection.index.tolist())") == repr(str(rows)))
 
         panel.get_by_role("tab", name="Review").click()
         expect(panel.locator(".nbt-review .nbt-output")).to_have_text(suspects["text"].iloc[0])
