@@ -20,6 +20,7 @@ from nbtrain.data.tables.columns import find_column, match_column
 from nbtrain.data.tables.fields import with_fields
 from nbtrain.data.writing import table_target, write_table
 from nbtrain.engines.exporter import exporter_class
+from nbtrain.engines.kept_columns import kept_names
 from nbtrain.kernels_support.serving.model_client import ServedModel
 
 _LOG_SECONDS = 30.0
@@ -69,15 +70,10 @@ def _kept(table: Table, keep: Sequence[str], seen: set[str]) -> pd.DataFrame:
 
 
 def _headings(columns: list[str]) -> list[str]:
-    """A kept column never takes the place of a result, nor the other way round."""
-    names = list(columns)
-    for place, name in enumerate(columns):
-        if name.startswith(_KEPT):
-            name = name.removeprefix(_KEPT)
-            while name in names:
-                name = f"input_{name}"
-            names[place] = name
-    return names
+    kept = [name for name in columns if name.startswith(_KEPT)]
+    names = kept_names([name.removeprefix(_KEPT) for name in kept], set(columns) - set(kept))
+    headings = dict(zip(kept, names, strict=True))
+    return [headings.get(name, name) for name in columns]
 
 
 def _rows_in(source: Source) -> int | None:

@@ -1,10 +1,10 @@
 """`predict(keep=...)`: carry columns of the input over to the result."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
 
-from nbtrain.core.errors import InputError, listing
 from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import find_columns
 
@@ -15,7 +15,16 @@ def with_kept(results: pd.DataFrame, inputs: pd.DataFrame, keep: Any, source: st
         return results
     asked = keep.split(",") if isinstance(keep, str) else keep if hasattr(keep, "__iter__") else [keep]
     names = list(inputs.columns) if keep is True else find_columns(Table(source, inputs), list(map(str, asked)), "keep")
-    if taken := [name for name in names if name in results.columns]:
-        raise InputError(f"keep= names {listing(taken)}, which the predictions have too. Rename that in the input.")
-    both = pd.concat([frame.reset_index(drop=True) for frame in (inputs[list(dict.fromkeys(names))], results)], axis=1)
-    return both.set_axis(results.index)
+    kept = inputs[list(dict.fromkeys(names))].set_axis(kept_names(list(dict.fromkeys(names)), results.columns), axis=1)
+    return pd.concat([frame.reset_index(drop=True) for frame in (kept, results)], axis=1).set_axis(results.index)
+
+
+def kept_names(names: list[str], results: Iterable[str]) -> list[str]:
+    """A kept column never takes the place of a result, nor the other way round."""
+    taken, chosen = set(results), []
+    for name in names:
+        while name in taken:
+            name = f"input_{name}"
+        taken.add(name)
+        chosen.append(name)
+    return chosen

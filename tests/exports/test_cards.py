@@ -47,6 +47,21 @@ def test_a_card_has_the_base_the_line_and_the_datas_hash_but_no_rows(bert, tmp_p
     assert record_of(later.export("later", check=False))["origin"]["base"]["license"] == "apache-2.0"
 
 
+def test_a_card_says_what_its_metrics_were_measured_on(bert):
+    for given, said in (({"folds": 2}, "come from 2 other models"), ({"eval": 0}, "Nothing was held out")):
+        run = finished_run("runs", "finetune", easy(rows=40), model=bert, max_steps=1, **given)
+        card = (run.export("out", check=False) / "README.md").read_text()
+        assert said in card and "chose the checkpoint" not in card
+
+
+def test_a_regressor_is_refused_a_precision_that_cannot_hold_its_predictions(bert):
+    run = finished_run("runs", "finetune", easy((5400.5, 5410.0), 40), task="regress", model=bert, max_steps=1)
+    for dtype in ("float16", "bfloat16"):
+        with pytest.raises(InputError, match="16 bits cannot hold"):
+            run.export("out", dtype=dtype)
+    assert not Path("out").exists()
+
+
 def test_an_export_that_differs_or_fails_is_told_and_kept(run_of, monkeypatch, capsys):
     def spoiled(model, tokenizer, folder, dtype):
         write_transformers(model, tokenizer, folder, dtype)

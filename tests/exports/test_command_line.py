@@ -47,6 +47,16 @@ def test_predict_goes_chunk_by_chunk_and_keeps_columns_as_they_are(suffix, run_o
     assert [str(label).lstrip("'") for label in out["prediction"][7:]] == list(map(str, expected["prediction"][7:]))
 
 
+def test_a_single_column_keeps_its_missing_rows_and_its_spaces(run_of):
+    Path("rows.csv").write_text('text\nthe soup, then\n""\nthe rain\n\nthe fog\nthe bread\n')
+    assert shell("predict", run_of("classify").path, "rows.csv", "--out", "out.parquet", "--keep", "text") == 0
+    out = pd.read_parquet("out.parquet")
+    assert out["text"].tolist() == ["the soup, then", "", "the rain", "the fog", "the bread"]
+    assert out["prediction"].isna().tolist() == [False, True, False, False, False]
+    kept = run_of("classify").predict(pd.DataFrame({"text": ["the soup"], "score": [7]}), keep=True)
+    assert kept["input_score"].item() == 7 > kept["score"].item()
+
+
 def test_text_stays_text_in_a_spreadsheet():
     texts = ["=1+1", "+cmd|x", "-2+3", "@SUM(A1)", "\t=1", "  =1", "＝1", "a;=1", "-3.5", '北京\n"x"']
     [note] = write_table([pd.DataFrame({"=name": texts, "number": -1.5})], Path("out.csv").absolute())

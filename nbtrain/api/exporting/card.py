@@ -108,10 +108,21 @@ def _metrics(origin: Mapping[str, Any]) -> list[str]:
     ]
     if not rows:
         return ["## Metrics", "The run did not measure these weights."] if origin else []
-    count = origin["sizes"].get("eval_rows")
-    where = f"its {counted(count, 'evaluation row')}" if count else "its evaluation rows"
-    intro = f"The run measured these on {where}, which also chose the checkpoint. Those named `test_` are on test data."
+    intro = f"{_measured_on(origin)} Those named `test_` are on test data."
     return ["## Metrics", intro, "\n".join(["| Metric | Value | 95% interval |", "|---|---|---|", *rows])]
+
+
+def _measured_on(origin: Mapping[str, Any]) -> str:
+    count = origin["sizes"].get("eval_rows")
+    if origin.get("folds"):
+        return (
+            f"These come from {origin['folds']} other models, each scored on the fold that it left out. This model "
+            "then trained on every row, so the check's metric is no estimate for new data unless it was given some."
+        )
+    if count == 0:
+        return "Nothing was held out, so these are from training and say nothing of new data."
+    where = f"its {counted(count, 'evaluation row')}" if count else "its evaluation rows"
+    return f"The run measured these on {where}, which also chose the checkpoint."
 
 
 def _interval(metrics: Mapping[str, float], name: str) -> str:

@@ -131,7 +131,8 @@ def described(result: Result) -> str:
     measure = f" ({result['measure']})" if result["measure"] else ""
     text = f"In {result['runtime']}, {result['same']:,} of {result['rows']:,} answers are the run's{measure}"
     if "overlong_same" in result:
-        text += f", {'and so is' if result['overlong_same'] else 'but not'} that for a text longer than the model takes"
+        which = "the same" if result["overlong_same"] else "another"
+        text += f". A text longer than the model takes gets {which} answer"
     if "metric" in result:
         text += f". On those rows its {result['metric']} is {figure(result['export'])}"
         text += f", and the run's {figure(result['run'])}"

@@ -28,6 +28,7 @@ def origin_of(folder: RunFolder, found: FoundModel) -> dict[str, Any]:
         "data": {name: data for name, given in record["inputs"].items() if (data := _data(folder, given))},
         "sizes": read_json(folder.stage(found.stage) / SIZES, {}),
         "step": found.step,
+        "folds": record["options"].get("folds"),
         "metrics": {
             name: value
             for name, value in _metrics(folder, found).items()

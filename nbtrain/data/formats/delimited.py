@@ -81,6 +81,8 @@ def sniff(path: Path, hints: ReadHints, known_columns: tuple[str, ...] = ()) -> 
     dialect = Dialect(separator, _is_quoted(body, separator, whole), padded, undecided='"' not in body)
     records = _first_records(body, dialect)
     width, regularity = _usual_width(records)
+    if width == 1 and not legacy.is_on():  # Its commas are part of the text, and so are the spaces after them.
+        dialect = replace(dialect, padded=False)
     start = table_start(records, width, known_columns)
     first = records[start]
     headed = has_header(first, records[start + 1 :], known_columns) if hints.header is None else hints.header
@@ -186,7 +188,9 @@ class _Body:
             while reader.line_num < len(block):
                 record = next(reader)
                 line, self._line = self._line + 1, start + reader.line_num
-                if not any(record) or (len(record) == 1 and record[0].isspace()):
+                # pandas writes "" for a missing value in a single column, to tell it from a blank line.
+                is_row = record == [""] and len(self._layout.columns) == 1 and not (self._to_skip or legacy.is_on())
+                if not is_row and (not any(record) or (len(record) == 1 and record[0].isspace())):
                     continue
                 if self._to_skip:
                     self._to_skip -= 1

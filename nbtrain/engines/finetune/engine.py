@@ -57,6 +57,10 @@ class Finetune(Engine):
             table = read_data(options)
             inferred, choices = infer(options, table) if is_doubtful else (inferred, choices)
         options, findings, split = _with_recipe(inferred, table), Findings(choices), None
+        if options.eval == 0 and not options.folds and (options.metric or options.best_by):
+            findings.warnings.append(
+                "--eval 0 holds nothing out, so --best-by has no effect, and --metric scores only --test and evaluate."
+            )
         if options.task in CORPUS_TASKS:
             _check_corpus(options, findings, thorough)
         else:

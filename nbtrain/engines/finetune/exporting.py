@@ -8,6 +8,7 @@ import torch
 
 from nbtrain.engines.finetune.model.embed import pooled
 from nbtrain.engines.finetune.model.loading import open_task
+from nbtrain.engines.finetune.model.regress import Regress
 from nbtrain.engines.finetune.model.task import Task
 from nbtrain.models.exports.choices import Choice
 from nbtrain.models.exports.writing import write_adapter, write_source, write_transformers
@@ -18,6 +19,8 @@ def export(source: str, settings: Mapping[str, Any], folder: Path, choice: Choic
     """Returns what the user must know about the result."""
     task = open_task(source, "cpu", settings.get("trust_remote_code", False))
     model, tokenizer, notes = task.model, task.tokenizer, []
+    if isinstance(task, Regress) and choice.dtype:
+        task.require_room_in(getattr(torch, choice.dtype))
     if choice.format == "transformers":
         write_transformers(model, tokenizer, folder, choice.dtype)
         task.save_extras(folder)

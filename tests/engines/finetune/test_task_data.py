@@ -206,3 +206,48 @@ def test_rouge_is_the_usual_one_and_reads_other_scripts():
     usual = RougeScorer(["rougeL"], use_stemmer=True).score(reference, text)["rougeL"].fmeasure
     scores = rouge([text, "今天下雨", "Привет, мир"], [[reference], ["没有", "今天晴天"], ["привет мир"]])["rouge_l"]
     assert scores.tolist() == pytest.approx([usual, 0.5, 1])
+
+
+def label_counts(report):
+    return report.tables["Labels"].set_index("label").sum(axis=1).to_dict()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda labels: "{" + ",".join(labels) + "}",
+        lambda labels: str(set(labels)),
+        " + ".join,
+        "/".join,
+        "\n".join,
+        " ".join,
+    ],
+)
+def test_rarer_ways_to_write_several_labels(check, write):
+    written = csv(MENTIONS.assign(labels=MENTIONS["labels"].map(write)))
+    assert label_counts(check(written, task="multilabel")) == label_counts(check(MENTIONS))
+
+
+@pytest.mark.parametrize("kind", [int, float, bool])
+def test_lists_of_0_and_1_are_read_by_position(check, kind):
+    frame = MENTIONS.assign(labels=[[kind(name in row) for name in KINDS] for row in MENTIONS["labels"]])
+    expected = {str(place): label_counts(check(MENTIONS))[name] for place, name in enumerate(KINDS)}
+    assert label_counts(check(frame)) == label_counts(check(csv(frame))) == expected
+    with pytest.raises(InputError, match="has 2 values, and there are 3 labels"):
+        check(frame, eval=frame[:5].assign(labels=[[0, 1]] * 5))
+
+
+def test_pairs_that_may_not_match_are_never_taken_as_matches(check):
+    pairs = SEARCHES.iloc[:, :2].set_axis(["query", "passage"], axis=1)
+    assert chosen(pairs.assign(relevant=[0, 1] * 30), task="embed") == ("embed", ["query", "passage"], "relevant")
+    with pytest.raises(InputError, match=r"--label clicked\. If every row is a match, add --text query,passage"):
+        chosen(pairs.assign(clicked=[0, 1] * 30), task="embed")
+    listed = pairs.assign(neg=[[f"a wrong one {n}", f"another {n}"] for n in range(60)])
+    listed = listed.rename(columns={"passage": "pos"})
+    assert check(csv(listed)).examples == check(listed).examples
+    assert "negative_1 is not used" in told(check(listed.drop(columns="neg").assign(negative_1=pairs["query"])))
+
+
+def test_a_class_beside_a_summary_is_not_passed_over():
+    tickets = SUMMARIES.set_axis(["Description", "Summary"], axis=1).assign(Priority=["high", "low"] * 30)
+    assert chosen(tickets) == ("classify", ["Description", "Summary"], "Priority")

@@ -1,5 +1,6 @@
 """Several labels a row: as lists, as joined cells such as a|b, or as a column of 0 and 1 for each label."""
 
+import csv
 import dataclasses
 import re
 from itertools import chain
@@ -13,12 +14,23 @@ from nbtrain.data import limits
 from nbtrain.data.findings import Findings
 from nbtrain.data.labels import UNKNOWN, Labels, label_key
 from nbtrain.data.tables.columns import quoted, spread
-from nbtrain.data.values import is_blank, is_nested, list_separator, printed
-from nbtrain.engines.finetune.data.exports import labels_in
+from nbtrain.data.values import is_blank, is_nested, list_separator, parse_list, printed
+from nbtrain.engines.finetune.data import exports
 from nbtrain.engines.finetune.data.spec import Spec
 
 _YES, _NO = {"1", "true", "yes", "x"}, {"0", "false", "no"}
 _SEPARATORS = "|;,#"
+_RARER_SEPARATORS = "\n/+ "
+
+
+def labels_in(cell: Any) -> list[Any] | None:
+    """Also those of a Python set or a Postgres array, as a CSV file holds them."""
+    if cell == "set()" if isinstance(cell, str) else isinstance(cell, set | frozenset):
+        return [] if isinstance(cell, str) else sorted(cell, key=str)
+    if isinstance(cell, str) and re.fullmatch(r"\{[^{}:\n]*\}", cell):
+        inside = cell[1:-1]
+        return parse_list(f"[{inside}]") or next(csv.reader([inside], skipinitialspace=True))
+    return exports.labels_in(cell)
 
 
 def holds_sets(column: pd.Series) -> bool:
@@ -42,6 +54,25 @@ def separator_of(column: pd.Series, *, sure: bool = False) -> str | None:
     return found or next((mark for mark in _SEPARATORS[:3] if sure and any(mark in text for text in texts)), None)
 
 
+def with_form(spec: Spec, column: pd.Series) -> Spec:
+    """How the training data's cells hold their labels."""
+    lists = [found for cell in spread(column) if (found := labels_in(cell)) is not None]
+    # A list of names never repeats one.
+    if len({len(found) for found in lists}) == 1 and all(map(_is_multi_hot, lists)) and any(map(_repeats, lists)):
+        return dataclasses.replace(spec, multi_hot=len(lists[0]))
+    texts = {cell for cell in column.tolist() if isinstance(cell, str) and labels_in(cell) is None}
+    separator = separator_of(column, sure=True) or list_separator(texts, _RARER_SEPARATORS)
+    return dataclasses.replace(spec, separator=separator)
+
+
+def _is_multi_hot(values: list[Any]) -> bool:
+    return all(label_key(str(value)) in _YES | _NO for value in values)
+
+
+def _repeats(values: list[Any]) -> bool:
+    return len(set(values)) < len(values)
+
+
 def unlabelled(frame: pd.DataFrame, spec: Spec) -> np.ndarray:
     """Rows whose labels are unknown. An empty list, or a blank among joined cells, says that none applies."""
     if spec.label_columns:
@@ -61,7 +92,15 @@ def label_sets(frame: pd.DataFrame, spec: Spec) -> list[list[Any]]:
     has_own = any(mark in name for name in map(str, spec.classes) for mark in _SEPARATORS)
     separator = spec.separator if has_own or not spec.classes else separator_of(column, sure=True) or spec.separator
     for index, cell, blank in zip(column.index, column.tolist(), is_blank(column), strict=True):
-        if (several := labels_in(cell)) is not None:
+        several = labels_in(cell)
+        if several and spec.multi_hot and _is_multi_hot(several) and len(several) > 1:
+            if len(several) != spec.multi_hot:
+                raise InputError(
+                    f"Row {index}, column {column.name} has {len(several)} values, and there are {spec.multi_hot} "
+                    "labels. Give a 0 or a 1 for each."
+                )
+            sets.append([place for place, value in enumerate(several) if label_key(str(value)) in _YES])
+        elif several is not None:
             sets.append([label for label in several if label is not None and str(label).strip()])
         elif is_nested(cell):
             raise InputError(f"Row {index}, column {column.name} holds objects. Name the field that lists the labels.")
@@ -83,6 +122,7 @@ def label_matrix(sets: list[list[Any]], labels: Labels) -> tuple[np.ndarray, np.
 
 def as_cell(labels: list[Any], like: Any, spec: Spec) -> Any:
     """These labels in the form of the cell that they replace."""
+    labels = [int(place in labels) for place in range(spec.multi_hot)] if spec.multi_hot else labels
     if labels_in(like) is not None or not (spec.separator or len(labels) == 1):
         return str(labels) if isinstance(like, str) else labels
     return (spec.separator or "").join(map(str, labels))
@@ -96,7 +136,8 @@ def describe(spec: Spec, train: pd.DataFrame, held: pd.DataFrame, findings: Find
         raise InputError(f"No training row has any label in {name}. Check --label.")
     if all(isinstance(label, str) and re.fullmatch(r"0|[1-9]\d{0,8}", label) for label in flat):
         flat = list(map(int, flat))
-    labels = Labels(spec.label_columns) if spec.label_columns else Labels.of(pd.Series(flat, dtype=object))
+    given: list[Any] = spec.label_columns or list(range(spec.multi_hot or 0))
+    labels = Labels(given) if given else Labels.of(pd.Series(flat, dtype=object))
     if len(labels) > limits.CLASSES or len(labels) > max(len(flat) / 2, 50):
         raise InputError(
             f"{name} has {len(labels):,} different labels in {len(train):,} rows, too many. Check --label."
@@ -115,6 +156,8 @@ def describe(spec: Spec, train: pd.DataFrame, held: pd.DataFrame, findings: Find
             f"Merged labels that differ only in case, spaces or a final dot: {listing(labels.merged)}."
         )
     per_row, counts = matrix.sum(axis=1), matrix.sum(axis=0)
+    if spec.multi_hot:
+        findings.notes.append(f"Each list has a 0 or a 1 for each label, which are named 0 to {spec.multi_hot - 1}.")
     if spec.separator:
         findings.notes.append(f"Labels are split at {spec.separator!r}.")
     findings.notes.append(f"A row has {per_row.mean():.2f} labels on average, and up to {per_row.max()}.")
@@ -124,7 +167,8 @@ def describe(spec: Spec, train: pd.DataFrame, held: pd.DataFrame, findings: Find
         )
     if (per_row == 1).all():
         findings.warnings.append(
-            "Every row has exactly one label. With those in one column, --task classify suits better."
+            "Every row has exactly one label. If a text has a row for each of its labels, gather them first, as "
+            "frame.groupby(text)[label].agg(list) does. Otherwise --task classify suits better."
         )
     if rare := [name for name, count in zip(labels.names, counts, strict=True) if count < 2]:
         findings.warnings.append(f"At most one training row has the label {listing(rare)}. Mend a typo, or add rows.")
@@ -145,6 +189,6 @@ def _marks(frame: pd.DataFrame, spec: Spec) -> np.ndarray:
         if len(bad := frame[name][np.isnan(marks[:, place]) & ~blanks[:, place] & (keys != "-1")]):
             raise InputError(
                 f"Row {bad.index[0]}, column {name}: {bad.iloc[0]} is neither 0 nor 1. Mend it, or leave the column "
-                "out of --label."
+                "out of --label. If the columns hold the labels' names, join them into one column of lists."
             )
     return marks if (marks == 0).any() else np.where(blanks, 0, marks)

@@ -1,6 +1,7 @@
 """What an embedding model learns from: pairs, triplets, scored pairs or labelled texts, and which texts match."""
 
 import dataclasses
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle, islice
@@ -13,8 +14,8 @@ from nbtrain.core.errors import InputError, counted
 from nbtrain.data.findings import Findings
 from nbtrain.data.labels import Labels
 from nbtrain.data.tables import Table
-from nbtrain.data.tables.columns import holds_lists, quoted
-from nbtrain.data.values import as_numbers, as_texts, is_several
+from nbtrain.data.tables.columns import quoted, spread
+from nbtrain.data.values import as_numbers, as_texts, is_several, parse_list
 from nbtrain.engines.finetune.data.spec import Spec
 from nbtrain.training.metrics import histogram
 
@@ -31,12 +32,25 @@ def pairing_of(text: list[str], label: str | None) -> str:
     return forms[len(text), bool(label)]
 
 
+def holds_passages(column: pd.Series) -> bool:
+    """Lists of texts, also as a CSV file prints them."""
+    sample = spread(column)
+    return len(sample) > 0 and all(_passages(cell) is not None for cell in sample)
+
+
+def _passages(cell: Any) -> list[Any] | None:
+    if not isinstance(cell, str):
+        return list(cell) if is_several(cell) else None
+    found = parse_list(cell)
+    return found if all(isinstance(text, str) for text in found or ()) else None
+
+
 def one_pair_a_row(table: Table, spec: Spec) -> Table:
     """A query with lists of positives or negatives becomes as many rows as the longer list, under the query's index."""
-    listed = [name for name in spec.text[1:] if holds_lists(table.frame[name])]
+    listed = [name for name in spec.text[1:] if holds_passages(table.frame[name])]
     if not listed:
         return table
-    cells = [[list(cell) if is_several(cell) else [cell] for cell in table.frame[name]] for name in listed]
+    cells = [[[cell] if (found := _passages(cell)) is None else found for cell in table.frame[name]] for name in listed]
     counts = [max(1, *map(len, row)) for row in zip(*cells, strict=True)]
     filled = {
         name: [
@@ -142,6 +156,8 @@ def describe(spec: Spec, train: pd.DataFrame, held: pd.DataFrame, findings: Find
             )
     elif len(set(matches.texts[:, 1].tolist())) < 2 and spec.pairing == "pairs":
         raise InputError(f"Every pair has the same {spec.text[1]}, so there are no negatives. Check --text.")
+    if further := [name for name in spec.columns if name not in spec.text and re.match(r"(?i)(hard.)?neg", name)]:
+        findings.warnings.append(f"{quoted(*further)} is not used. To train on it, gather all negatives in one column.")
     findings.notes.append(
         {
             "pairs": f"Each {spec.text[0]} is drawn to its {spec.text[-1]}, and away from others in its batch.",

@@ -8,7 +8,16 @@ import pandas as pd
 from nbtrain.core.errors import InputError, listing
 from nbtrain.core.files import read_json
 from nbtrain.data.tables import Table
-from nbtrain.data.tables.columns import column_names, holds_lists, holds_prose, is_named_as_id, named_as, quoted, spread
+from nbtrain.data.tables.columns import (
+    column_names,
+    holds_lists,
+    holds_prose,
+    is_identifier,
+    is_named_as_id,
+    named_as,
+    quoted,
+    spread,
+)
 from nbtrain.data.values import as_texts, printed
 from nbtrain.engines.finetune.data.exports import ANSWER_NAMES, CONTEXT_NAMES, QUESTION_NAMES, TEXT_NAMES
 from nbtrain.engines.finetune.data.label_sets import holds_sets
@@ -19,7 +28,8 @@ _ANCHORS = ("anchor", "query", "question")
 _POSITIVES = ("positive", "pos", "positives", "positive_passage")
 _NEGATIVES = ("negative", "neg", "negatives", "hard_negative", "negative_passage")
 _DOCUMENTS = ("passage", "document", "doc")
-_GRADES = ("label", "labels", "score", "similarity", "similarity_score", "relevance", "is_duplicate", "quality")
+_RELEVANCE = ("relevance", "relevant", "is_relevant", "is_duplicate")
+_GRADES = ("label", "labels", "score", "similarity", "similarity_score", *_RELEVANCE, "quality")
 _SOURCES = ("source", "source_text", "src", "input", "input_text", "article", "document", "dialogue", *TEXT_NAMES)
 _TARGETS = ("summary", "highlights", "target", "target_text", "tgt", "correction", "translation")
 _REPLIES = ("output", "output_text", "completion", "response", "answer", "label", "title", "headline", "abstract")
@@ -68,6 +78,11 @@ def _questions(table: Table, text: list[str] | None, label: str | None, *, sure:
         columns = columns[::-1]
     is_plain = not sure and [*columns, answers] == [*question, *context, *answer]
     is_qa = sure or (is_plain and are_extractive(frame, Spec("qa", columns, answers)))
+    if is_plain and not (is_qa or text or label):
+        raise InputError(
+            f"Most answers in {table.name} are not pieces of their contexts, as --task qa needs. Make them so, or "
+            f"learn to write them with --task seq2seq --text {quoted(*columns)} --label {quoted(answers)}."
+        )
     return Reading("qa", columns, answers) if is_qa else None
 
 
@@ -87,10 +102,26 @@ def _any_pairs(table: Table, text: list[str] | None, label: str | None, free: li
     if not label and (named := _named_pairs(frame, text, free)):
         return named
     prose = [name for name in free if _is_varied(frame[name], 0.1) or holds_lists(frame[name])]
-    text = text or (prose if len(prose) in (2, 3) and not named_as(prose, _GRADES) else None)
-    if not text or len(text) == 1:
+    found = text or (prose if len(prose) in (2, 3) and not named_as(prose, _GRADES) else None)
+    if not found or len(found) == 1:
         return None
-    return Reading("embed", text, label or next(iter(named_as(free, _GRADES) if len(text) == 2 else ()), None))
+    label = label or next(iter(named_as(free, _GRADES) if len(found) == 2 else ()), None)
+    grades = [name for name in free if name not in found and _may_be_label(frame[name], numbers=True)]
+    if grades and len(found) == 2 and not (label or text):
+        raise InputError(
+            f"Does {quoted(grades[0])} say how well the texts of {table.name} match? If so, add --label "
+            f"{quoted(grades[0])}. If every row is a match, add --text {quoted(*found)}."
+        )
+    return Reading("embed", found, label)
+
+
+def _may_be_label(column: pd.Series, *, numbers: bool = False) -> bool:
+    """A few values that repeat or, with `numbers`, a measurement."""
+    sample = printed(spread(column))
+    if is_named_as_id(str(column.name)) or is_identifier(column):
+        return False
+    is_measured = numbers and pd.api.types.is_numeric_dtype(column)
+    return 1 < len(set(sample)) <= (len(sample) if is_measured else min(20, len(sample) // 2))
 
 
 def _targets(
@@ -102,7 +133,10 @@ def _targets(
     if not target and sure and len(prose) == (1 if text else 2) and (text or named_as(prose, _SOURCES)):
         target = next(name for name in prose if text or name != named_as(prose, _SOURCES)[0])
     # A short summary beside a review and its stars is no target.
-    is_labelled = not label and bool(named_as(free, ("label", "labels", "score", "rating", "stars", "sentiment")))
+    is_labelled = not label and bool(
+        named_as(free, ("label", "labels", "score", "rating", "stars", "sentiment"))
+        or (not writes and any(_may_be_label(frame[name]) for name in free if name != target))
+    )
     if not sure and (not target or is_labelled or not _is_varied(frame[target], 0.5) or holds_sets(frame[target])):
         return None
     others = [name for name in prose if name != target] or [name for name in free if name != target and sure]

@@ -75,8 +75,7 @@ def spec_of(options: FinetuneOptions, table: Table) -> Spec:
     if spec.task == "multilabel" and spec.label:
         if len(names := split_names(table.frame, spec.label)) > 1:
             return dataclasses.replace(spec, label_columns=names)
-        cells = table.as_written(names)[spec.label]
-        return dataclasses.replace(spec, separator=label_sets.separator_of(cells, sure=True))
+        return label_sets.with_form(spec, table.as_written(names)[spec.label])
     return spec
 
 

@@ -35,6 +35,8 @@ class Spec:
     """Where each of several labels has a column of its own."""
     separator: str | None = None
     """What joins several labels in a cell."""
+    multi_hot: int | None = None
+    """The number of labels, where a cell lists a 0 or a 1 for each."""
     thresholds: list[float] = field(default_factory=list)
 
     prefix: str = ""

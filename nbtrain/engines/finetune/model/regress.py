@@ -5,6 +5,8 @@ import numpy as np
 import pandas as pd
 import torch
 
+from nbtrain.core.errors import InputError
+from nbtrain.core.text import figure
 from nbtrain.engines.finetune.data.rows import numbers_of
 from nbtrain.engines.finetune.model.task import SHOWN_ROWS, Examples, with_row_names
 from nbtrain.engines.finetune.model.whole_text import WholeText
@@ -73,6 +75,16 @@ class Regress(WholeText):
             self.spec = dataclasses.replace(self.spec, target_mean=0.0, target_spread=spread)
         if name not in getattr(model, "new_modules", [name]):
             _rescale(layer, 1 / self.spec.target_spread, -self.spec.target_mean / self.spec.target_spread)
+
+    def require_room_in(self, dtype: torch.dtype) -> None:
+        """After `fold_scale`. A narrow output would round away the differences between large predictions."""
+        bias, spread, limits = _last_layer(self.model)[1].bias, self.spec.loss_scale, torch.finfo(dtype)
+        usual = 0.0 if bias is None else abs(float(bias))
+        if spread and limits.bits == 16 and (usual * limits.eps > 0.05 * spread or usual + 4 * spread > limits.max):
+            raise InputError(
+                f"This model predicts about {figure(usual)} ± {figure(spread)}, which 16 bits cannot hold closely "
+                'enough. Leave out dtype, or for a small file use format="onnx" with quantization="int8".'
+            )
 
     def fold_scale(self, model: Any) -> None:
         """After training: make the last layer speak the user's units, so that the model needs nothing of ours."""
