@@ -94,20 +94,25 @@ def refusal(
 ) -> DoesNotFit:
     """Adapters and quantisation change the result, so they are only ever suggested."""
     limit = f"--memory is {size_text(one.available)}" if options.memory else f"there is {size_text(one.available)}"
+    needs = one.needs
     text = (
-        f"This does not fit: {one.subject} needs at least {size_text(one.needs.total)}, of which the weights take "
-        f"{size_text(one.needs.weights)} and the optimiser {size_text(one.needs.optimizer)}, and {limit}."
+        f"This does not fit: {one.subject} needs at least {size_text(needs.total)}, and {limit}. The weights take "
+        f"{size_text(needs.weights)}, the optimiser {size_text(needs.optimizer)}, and activations and libraries "
+        f"{size_text(needs.activations + needs.libraries)}."
     )
-    least = one
+    least = needs.total
     for changes, shorter in _remedies(options, lengths.longest):
-        tried = dataclasses.replace(options, **{name: changes[name] for name in {"lora", "quantize"} & set(changes)})
-        least = tightest(workloads, tried, lengths.within(shorter), machine) or least
-        if least.fits:
+        others = {name: value for name, value in changes.items() if name not in ("block_size", "max_length")}
+        # With no memory at all, a plan is the one that needs least.
+        starved = dataclasses.replace(machine, available=0)
+        smallest = tightest(workloads, dataclasses.replace(options, **others), lengths.within(shorter), starved) or one
+        least = min(least, smallest.needs.total)
+        if least <= one.available:
             flags = " ".join(f"{flag_of(name)} {value}" for name, value in changes.items())
-            error = DoesNotFit(f"{text} The least change that fits is {flags}, with {size_text(least.needs.total)}.")
+            error = DoesNotFit(f"{text} The least change that fits is {flags}, which needs {size_text(least)}.")
             error.changes = changes
             return error
-    return DoesNotFit(f"{text} Even at its smallest it needs {size_text(least.needs.total)}. Choose a smaller model.")
+    return DoesNotFit(f"{text} With adapters and short rows it still needs {size_text(least)}. Choose a smaller model.")
 
 
 def _remedies(options: PretrainedOptions, length: int) -> Iterator[tuple[dict[str, Any], int]]:
@@ -119,6 +124,8 @@ def _remedies(options: PretrainedOptions, length: int) -> Iterator[tuple[dict[st
         steps += [{"quantize": kind} for kind in kinds if not options.deepspeed]
         for last in steps:
             yield last, length
+    for smaller in options.smaller_steps():
+        yield (last := last | smaller), length
     name = "block_size" if getattr(options, "block_size", None) else "max_length"
     for shorter in (size for size in _SHORTER if size < length):
         yield last | {name: shorter}, shorter

@@ -60,6 +60,8 @@ def test_the_check_plans_without_weights_and_names_what_would_fit(seven_billion)
     report = nbtrain.rlhf(PAIRS, check=True, model=seven_billion, quantize="4bit", memory="16GiB", stages="sft,dpo")
     assert 3.5e9 < report.memory["weights"] < 4.5e9 and report.memory["total"] < 16 * 2**30
     assert "It fits" in repr(report)
+    given = {"model": seven_billion, "quantize": "4bit", "memory": "8GB", "reward": lambda replies: [0] * len(replies)}
+    assert "fits is --generations 4" in nbtrain.rlhf(PAIRS[["prompt"]], check=True, stages="grpo", **given).warnings[0]
 
 
 def test_a_worker_refuses_before_it_reads_a_weight(seven_billion):

@@ -277,6 +277,12 @@ class RlhfOptions(PretrainedOptions):
     def rewards(self) -> list[Spec]:
         return as_specs(self.reward)
 
+    def smaller_steps(self) -> list[dict[str, int]]:
+        if "grpo" not in (self.stages or ()):
+            return []
+        fewer = min(self.generations or 4, 4)
+        return [{"generations": fewer}, {"generations": fewer, "max_new_tokens": min(self.max_new_tokens or 128, 128)}]
+
     def why_not_smoothed(self) -> str | None:
         return None if "sft" in (self.stages or ["sft"]) else "it is for the sft stage."
 

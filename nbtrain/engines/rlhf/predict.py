@@ -106,9 +106,11 @@ class ActorPredictor(_DialoguePredictor):
 
     def __init__(self, model: str, device: str, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
-        # A run that trained on a quantised base started from that, and its trained folders say so themselves.
-        self._use = dataclasses.replace(Use.predicting(torch_device(device)), quantize=settings.get("quantize"))
-        self.model = load_actor(model, self._trust, self._use).eval()
+        # A run that trained on a quantised base started from that. Its trained folders say so themselves, and the
+        # merged weights of its export must not be quantised again.
+        use = Use.predicting(torch_device(device))
+        self._base_use = dataclasses.replace(use, quantize=settings.get("quantize"))
+        self.model = load_actor(model, self._trust, self._base_use if "prompted_as" in settings else use).eval()
         trained = settings.get("prompted_as", model)
         self.dialogue = Dialogue.saved_with(load_tokenizer(trained, self._trust), trained)
         fit_vocabulary(self.model, self.dialogue.tokenizer)
@@ -197,7 +199,7 @@ class ActorPredictor(_DialoguePredictor):
         rows = [row.last_reply_only() for row in self._encode(dialogues)]
         ours, theirs = (
             np.array(self._log_probabilities(model, rows))[:, 0]
-            for model in (self.model, load_actor(reference, self._trust, self._use).eval())
+            for model in (self.model, load_actor(reference, self._trust, self._base_use).eval())
         )
         return np.asarray(ours - theirs)
 

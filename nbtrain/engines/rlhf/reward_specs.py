@@ -125,6 +125,19 @@ def columns_read(spec: Spec, columns: Sequence[str], source: str) -> list[str]:
     return list(dict.fromkeys(filter(None, found)))
 
 
+def misleading_name(spec: Spec, columns: Sequence[str]) -> str | None:
+    """A warning, if the argument that gets the replies by its place is named as a column is."""
+    if isinstance(spec, str) or not (arguments := arguments_of(spec, columns)).positional:
+        return None
+    names = list(inspect.signature(spec).parameters)[:2] if arguments.given else []
+    if len(names) < 2 or not column_for(names[1], columns):
+        return None
+    return (
+        f"--reward {name_of(spec)} is called as f(prompts, replies), so {names[0]} gets the prompts and {names[1]} the "
+        f"model's replies. To give {names[1]} its column, name the other argument replies."
+    )
+
+
 def column_for(name: str, columns: Collection[str]) -> str | None:
     """An argument cannot have spaces, so `ground_truth` also finds "Ground Truth"."""
 

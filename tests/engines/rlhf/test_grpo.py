@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 import transformers
+from exported import finished_run, record_of, serve_here
 from helpers import InProcess, largest_difference, usual_difference
 
 from nbtrain.data import samples, snapshots
@@ -182,3 +183,16 @@ def test_kto_takes_pairs_apart(gpt2):
     pairs = samples.make("preferences")[:60].assign(rejected="No idea.")
     done = rlhf(pairs, model=gpt2, stages="kto", lr=2e-3, eval=0.2, eval_every=99)
     assert (done.metrics["train_rows"] + done.metrics["eval_rows"], done.metrics["kto_accuracy"]) == (120, 1)
+
+
+def test_an_export_of_a_quantised_run_earns_the_runs_reward(llama, monkeypatch):
+    def size(replies):
+        return [sum(map(ord, reply)) for reply in replies]
+
+    serve_here(monkeypatch)
+    given = {"model": llama, "stages": "grpo", "quantize": "4bit", "max_steps": 3, "max_new_tokens": 4, "lr": 1e-2}
+    given |= {"generations": 2, "batch_size": 2, "reward": [size, lambda replies: [None] * len(replies)]}
+    run = finished_run("runs", "rlhf", samples.make("sums")[:60], **given)
+    assert "has given None for all 12 replies" in rlhf(samples.make("sums")[:60], **given).said("warning")
+    [check] = record_of(run.export("out", variant="actor"))["checks"]
+    assert (check["metric"], check["export"]) == ("reward", check["run"])

@@ -173,3 +173,22 @@ def test_check_tries_the_rewards_on_two_rows(gpt2):
         checked(SUMS, True, reward=lambda replies: [int(reply) for reply in replies])
     with pytest.raises(InputError, match="a finite number for each reply"):
         scores(SUMS, ["a"], reward=lambda replies: [math.inf])
+
+
+def test_what_a_reward_would_misread_is_a_warning():
+    def warnings(data, reward):
+        return " ".join(checked(data, reward=reward)[1].warnings)
+
+    assert "answer the model's replies" in warnings(SUMS, lambda solution_str, answer: [0] * len(answer))
+    assert not warnings(SUMS, lambda replies, answer: [0] * len(answer)) + warnings(SUMS, "number:answer")
+    for fraction in ("5/42", r"$\frac{5}{42}$"):
+        assert "in 1 row (index 0) is a fraction" in warnings(SUMS.replace("So #### 1", fraction), "number:answer")
+
+
+@pytest.mark.parametrize(
+    "marks", [(1, -1, 0), ("up", "down", None), ("👍", "👎", ""), ("thumbsUp", "thumbsDown", "neutral")]
+)
+def test_thumbs_as_products_export_them(marks):
+    options = options_of(SUMS.assign(vote=list(marks) * 10), label="vote", stages="kto")
+    records = splits.read(options.data, options, Findings(), thorough=True)
+    assert [[is_good for _, is_good in record.rated] for record in records] == [[True], [False], []] * 10

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError
+from nbtrain.data.labels import label_key
 from nbtrain.data.tables import Table
 from nbtrain.data.tables.marks import marked_rows, without
 from nbtrain.data.values import is_list, parse_list
@@ -154,7 +155,8 @@ def _record(index: Any, row: Mapping[Any, Any], shape: Shape, reader: TurnReader
     pairs = [pair for pair in pairs if not scores or scores[pair[0]] > scores[pair[1]]]
     is_learned = bool(replies) and not (shape.label and is_bad(row[shape.label]))
     rated = [(pairs[0][0], True), (pairs[-1][1], False)] if pairs else []
-    if len(replies) == 1 and shape.label and (is_good(row[shape.label]) or not is_learned):
+    is_unrated = shape.zero_is_unrated and label_key(row[shape.label]) == "0"
+    if len(replies) == 1 and shape.label and (is_good(row[shape.label]) or not (is_learned or is_unrated)):
         rated = [(replies[0], is_learned)]
     is_chat = shape.prompt is not None and not is_bare and _holds_messages(row[shape.prompt])
     return Record(index, prompt, replies[0] if is_learned else None, pairs, is_bare, rated=rated, is_chat=is_chat)

@@ -1,5 +1,6 @@
 """Which columns of a table are the prompt, the replies and what goes with them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,6 +29,10 @@ _PAIR_COLUMNS = (
 _LABEL_COLUMNS = ("label", "kto_tag", "is_good", "good", "desirable", "is_correct", "thumbs_up", "weight")
 _BAD = ("false", "0", "-1", "no", "bad", "undesirable", "thumbs_down")
 _GOOD = ("true", "1", "yes", "good", "desirable", "thumbs_up")
+# These may as well be classes that a reply names, so only --label takes a column of them.
+_ALSO_BAD = ("down", "thumbsdown", "👎", "dislike", "disliked", "negative", "unhelpful", "nothelpful", "downvote")
+_ALSO_GOOD = ("+1", "up", "thumbsup", "👍", "like", "liked", "positive", "helpful", "upvote")
+_UNRATED = ("neutral", "none", "n/a", "unrated", "skip", "skipped")
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,8 @@ class Shape:
     rejected: str | None
     label: str | None = None
     """Says whether the reply is one to learn."""
+    zero_is_unrated: bool = False
+    """The label also has -1."""
     system: str | None = None
     history: str | None = None
     tools: str | None = None
@@ -80,18 +87,21 @@ def recognise(table: Table, given: Shape) -> Shape:
     label = given.label and find_column(table, given.label, "--label")
     if label and not _holds_verdicts(table.frame[label]):
         raise InputError(
-            f"--label {quoted(label)} must say whether each reply is good, as true and false, 1 and 0, or 1 and -1. "
-            f"It holds {listing(dict.fromkeys(printed(spread(table.frame[label]))))}."
+            f"--label {quoted(label)} must say whether each reply is good, as true and false, 1 and 0, 1 and -1, or up "
+            f"and down. It holds {listing(dict.fromkeys(printed(spread(table.frame[label]))))}. Map those to True, "
+            "False and None first."
         )
     replies = spread(table.frame[shape.chosen]) if shape.chosen else ()
-    verdicts = (name for name in present(*_LABEL_COLUMNS) if _holds_verdicts(others[name]))
+    verdicts = (name for name in present(*_LABEL_COLUMNS) if _holds_verdicts(others[name], plain=True))
     are_lists = not shape.rejected and len(replies) and all(is_list(cell) and not is_nested(cell) for cell in replies)
     scores = [
         name for name in present("scores", "ratings", "rewards", "ranks") if all(map(is_list, spread(others[name])))
     ]
+    label = label or next((name for name in verdicts if not _is_class(table.frame, shape, name)), None)
     return replace(
         shape,
-        label=label or next((name for name in verdicts if not _is_class(table.frame, shape, name)), None),
+        label=label,
+        zero_is_unrated=bool(label and {"-1", "0"} <= _keys(table.frame[label])),
         scores=scores[0] if are_lists and scores else None,
         system=first("system", "system_prompt", "system_message", "system_instruction", "systemInstruction"),
         history=first("history"),
@@ -164,9 +174,15 @@ def _is_shown(table: Table, shape: Shape) -> bool:
     return any(mark in cell for cell in cells for mark in ("<image>", "<video>", "<audio>"))
 
 
-def _holds_verdicts(column: pd.Series) -> bool:
-    values = {label_key(value) for value in set(printed(column.dropna())) if value.strip()}
-    return bool(values) and values <= {*_BAD, *_GOOD}
+def _holds_verdicts(column: pd.Series, *, plain: bool = False) -> bool:
+    values = _keys(column)
+    if plain:
+        return bool(values) and values <= {*_BAD, *_GOOD}
+    return bool(rated := values - set(_UNRATED)) and all(is_bad(value) or is_good(value) for value in rated)
+
+
+def _keys(column: pd.Series) -> set[str]:
+    return {label_key(value) for value in set(printed(column.dropna())) if value.strip()}
 
 
 def _is_class(frame: pd.DataFrame, shape: Shape, name: str) -> bool:
@@ -178,11 +194,15 @@ def _is_class(frame: pd.DataFrame, shape: Shape, name: str) -> bool:
 
 
 def is_bad(value: Any) -> bool:
-    return label_key(value) in _BAD
+    return label_key(value) in _BAD or _joined(value) in _ALSO_BAD
 
 
 def is_good(value: Any) -> bool:
-    return label_key(value) in _GOOD
+    return label_key(value) in _GOOD or _joined(value) in _ALSO_GOOD
+
+
+def _joined(value: Any) -> str:
+    return re.sub(r"[ _-]", "", label_key(value))
 
 
 def without_targets(shape: Shape, read: Sequence[str]) -> Shape:

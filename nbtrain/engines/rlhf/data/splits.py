@@ -26,7 +26,7 @@ from nbtrain.engines.rlhf.data.records import Record, read_records
 from nbtrain.engines.rlhf.data.shapes import Shape, possible_labels, recognise, without_targets
 from nbtrain.engines.rlhf.data.turns import Markers, Reply, tools_of
 from nbtrain.engines.rlhf.options import ONLINE, RlhfOptions, stages_of_option
-from nbtrain.engines.rlhf.reward_specs import Spec, arguments_of, columns_read, wanted_columns
+from nbtrain.engines.rlhf.reward_specs import Spec, arguments_of, columns_read, misleading_name, wanted_columns
 
 Filter = Callable[[list[Record]], tuple[list[Record], dict[str, pd.Index]]]
 """Keeps the records that fit a model, and gives the others' index by reason."""
@@ -79,6 +79,7 @@ def read(
     takes_all = any(callable(spec) and arguments_of(spec).takes_any for spec in rewards)
     _describe(table, shape, [*keep, *(table.frame.columns if takes_all else rewarded)], records, findings)
     findings.notes += [f"The reward reads {listing(rewarded)} of {table.name}."] if rewarded else []
+    findings.warnings += filter(None, (misleading_name(spec, list(map(str, table.frame.columns))) for spec in rewards))
     records, unfit = fits(records) if fits else (records, {})
     count_rows(findings, source.name, len(table.frame), dropped | unfit)
     if not records:
@@ -103,6 +104,8 @@ def _describe(table: Table, shape: Shape, keep: list[str], records: list[Record]
             findings.warnings.append(
                 f"Every reply is learned, whatever {name} says. If it marks the good ones, add --label {quoted(name)}."
             )
+    if shape.zero_is_unrated:
+        findings.notes.append(f"{table.name}: {shape.label} has both -1 and 0, so a 0 is neither good nor bad.")
     if shape.label and records and not any(record.reply or record.pairs for record in records):
         findings.warnings.append(f"{table.name}: {shape.label} marks every reply as bad, so none is learned.")
     if masked := sum(turn.get("weight") == 0 for record in records for turn in record.prompt):

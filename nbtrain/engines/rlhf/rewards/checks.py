@@ -17,6 +17,7 @@ _NUMBER = re.compile(
     r"(?P<minus>(?<![A-Za-z\d)])[-\u2212][$€£¥]?)?"
     r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?P<power>[eE][-+]?\d{1,3}(?!\d))?"
 )
+_ENDS_IN_FRACTION = re.compile(r"(\d ?/ ?|frac\{[^{}]*\}\{)\d+\D*$")
 
 
 def last_number(value: Any) -> Decimal | None:
@@ -48,7 +49,13 @@ class Check:
         ]
 
     def answers(self, record: Record) -> list[Any]:
+        return [one for item in self._cells(record) if (one := self._read(item)) not in (None, "")]
+
+    def has_fraction(self, record: Record) -> bool:
+        return any(isinstance(item, str) and _ENDS_IN_FRACTION.search(item) for item in self._cells(record))
+
+    def _cells(self, record: Record) -> list[Any]:
         column = column_for(self._column, record.row) or self._column
         # The table's reader knows whether 1,5 has a decimal comma, but 007 is not 7 as a text.
         value = (record.row if self._read is last_number else record.read)[column]
-        return [one for item in (value if is_list(value) else [value]) if (one := self._read(item)) not in (None, "")]
+        return list(value) if is_list(value) else [value]

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import inspect
 import math
+import traceback
 from collections.abc import Callable
 from functools import cached_property
 from types import SimpleNamespace
@@ -22,9 +23,17 @@ class FunctionReward:
 
     def __call__(self, replies: Replies) -> list[float | None]:
         positional, named = self._arguments(replies)
-        result = self._function(*positional, **named)
-        if inspect.isawaitable(result):
-            result = self._loop.run_until_complete(result)
+        try:
+            result = self._function(*positional, **named)
+            if inspect.isawaitable(result):
+                result = self._loop.run_until_complete(result)
+        except Exception as error:  # The user's code may raise anything.
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            raise InputError(
+                f"--reward {name_of(self._function)} raised {type(error).__name__}: {error} (line {place.lineno} of "
+                f"{place.name}) for replies such as {shortened(replies.texts[0], 100)!r}. It must give a score to any "
+                "text that the model may write. A mended function makes a new run."
+            ) from error
         try:
             scores = [None if value is None else float(value) for value in result]
         except (TypeError, ValueError):

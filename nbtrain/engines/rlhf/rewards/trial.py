@@ -3,7 +3,6 @@
 import dataclasses
 import pickle
 import sys
-import traceback
 from collections.abc import Sequence
 
 import cloudpickle
@@ -31,6 +30,11 @@ def look_for_answers(specs: Sequence[Spec], records: list[Record], findings: Fin
         if len(lacking) == len(records):
             other = f", or use exact:{column}" if kind == "number" else ""
             raise InputError(f"--reward {kind}:{column} finds no {what} in {column}. Name another column{other}.")
+        if kind == "number" and (rows := [record.index for record in records if check.has_fraction(record)]):
+            findings.warnings.append(
+                f"number:{column} reads only the last number, which in {counted(len(rows), 'row')} (index "
+                f"{listing(rows)}) is a fraction's denominator. Write those as decimals, or use a function."
+            )
         if lacking:
             text = f"{kind}:{column} skips {counted(len(lacking), 'row')} with no {what} (index {listing(lacking)})."
             (findings.warnings if len(lacking) > len(records) / 5 else findings.notes).append(text)
@@ -60,18 +64,7 @@ def try_rewards(specs: Sequence[Spec], records: list[Record], findings: Findings
 
 def in_helper(search_path: list[str], packed: bytes) -> list[float | None]:
     sys.path += search_path
-    function, replies = pickle.loads(packed)
-    try:
-        return _scores(function, replies)
-    except InputError:
-        raise
-    except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        raise InputError(
-            f"--reward {name_of(function)} raised {type(error).__name__}: {error} (line {place.lineno} of "
-            f"{place.name}) for the first two rows and the replies {list(_REPLIES)}. It must give a score to any text "
-            "that the model may write."
-        ) from None
+    return _scores(*pickle.loads(packed))
 
 
 def _scores(spec: Spec, replies: Replies) -> list[float | None]:

@@ -117,8 +117,9 @@ def evaluation_of(records: Sequence[Record], summaries: Sequence[Mapping[str, An
     averaged = ["score", *(name for name in frame.columns if name.startswith("reward_")), "length", "ended"]
     metrics = {"reward" if name == "score" else name: float(frame[name].mean()) for name in averaged}
     frame.insert(0, "prompt", [transcript(record.prompt) for record in records])
+    repeated = [] if any(record.is_chat for record in records) else ["prompt"]
     for name, column in (
-        pd.DataFrame([record.row for record in records]).drop(columns="prompt", errors="ignore").items()
+        pd.DataFrame([record.row for record in records]).drop(columns=repeated, errors="ignore").items()
     ):
         frame[f"data_{name}" if name in frame.columns else name] = column.array
     return Evaluation(metrics, frame, pairs_of((record.truth for record in records), frame["prediction"]))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from nbtrain.engines.rlhf.reward_specs import curve_names, name_of
 from nbtrain.engines.rlhf.setup import Setup
 from nbtrain.engines.rlhf.train.episodes import Episode
 from nbtrain.training.progress import Evaluation
@@ -23,12 +24,15 @@ class FirstSteps:
         self._groups: list[list[float]] = []
         self._ended: list[bool] = []
         self._has_spoken = False
+        self._scoring: set[str] = set()
 
     def add(self, groups: Sequence[Sequence[Episode]]) -> None:
         """A group holds the replies whose rewards are compared with each other."""
         if not self._has_spoken:
             self._groups += [[episode.reward for episode in group] for group in groups]
             self._ended += [episode.reply.ended for group in groups for episode in group]
+            scores = (episode.scores.items() for group in groups for episode in group)
+            self._scoring |= {name for own in scores for name, score in own if not np.isnan(score)}
 
     def warn(self, step: int, total: int) -> None:
         """Called on every rank after each step."""
@@ -43,6 +47,11 @@ class FirstSteps:
         scores = [np.unique(group[~np.isnan(group)]) for group in groups]
         if all(len(distinct) <= 1 for distinct in scores):
             setup.context.report.warning(_all_equal(np.unique(np.concatenate(scores)), len(ended)), step, topic="equal")
+        scoring, specs = set().union(*ranks.gather(self._scoring)), setup.options.rewards
+        for spec, curve in zip(specs, curve_names(specs), strict=True):
+            if len(specs) > 1 and curve not in scoring:
+                text = f"--reward {name_of(spec)} has given None for all {len(ended)} replies so far. Check it."
+                setup.context.report.warning(text, step)
         if ended.mean() < 0.5 and not (setup.stage == "ppo" and setup.dialogue.plain):
             text = (
                 f"Most replies ({len(ended) - ended.sum()} of {len(ended)}) were cut off at {self._longest_reply} "
