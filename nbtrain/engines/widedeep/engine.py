@@ -86,7 +86,7 @@ class WideDeep(Engine):
 
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
         from nbtrain.engines.widedeep.predict import WideDeepPredictor
-        from nbtrain.engines.widedeep.serving.predict import SavedModelPredictor
+        from nbtrain.engines.widedeep.saved_model_predict import SavedModelPredictor
 
         kind = SavedModelPredictor if "runtime" in settings or _is_only_served(Path(model)) else WideDeepPredictor
         return kind(Path(model), ReadHints.of(settings))

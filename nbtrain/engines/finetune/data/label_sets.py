@@ -87,7 +87,8 @@ def label_sets(frame: pd.DataFrame, spec: Spec) -> list[list[Any]]:
     """Each row's labels, as they were written."""
     if spec.label_columns:
         return [[spec.label_columns[place] for place in np.flatnonzero(row == 1)] for row in _marks(frame, spec)]
-    column, sets = frame[spec.label], []
+    column = frame[spec.label]
+    sets: list[list[Any]] = []
     # Other data may join its labels in another way than the training data did.
     has_own = any(mark in name for name in map(str, spec.classes) for mark in _SEPARATORS)
     separator = spec.separator if has_own or not spec.classes else separator_of(column, sure=True) or spec.separator

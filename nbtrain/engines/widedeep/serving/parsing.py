@@ -174,7 +174,7 @@ def _offsets(zone: str) -> tuple[Any, Any]:
     starts, offsets = [-math.inf], [daily[0], daily[0]]
     for day in np.flatnonzero(np.diff(daily)).tolist():
         times = pd.date_range(days[day], days[day + 1], freq="15min")
-        starts.append(times[np.argmax(offsets_at(times) == daily[day + 1])].timestamp())
+        starts.append(times[int(np.argmax(offsets_at(times) == daily[day + 1]))].timestamp())
         offsets.append(daily[day + 1])
     return tf.constant(starts, tf.float64), tf.constant(offsets, tf.float64)
 
