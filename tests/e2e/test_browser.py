@@ -82,7 +82,7 @@ def test_the_panel_from_first_point_to_reopened_notebook(bert):
         playground.get_by_role("textbox").fill(f"the winter was fine {HOSTILE}")
         expect(playground.locator(".nbt-headline")).to_be_visible()
         playground.get_by_role("textbox").fill("the soup was fine <script>window.hacked=1</script>")
-        expect(playground.locator(".nbt-headline")).to_have_text(HOSTILE)
+        expect(playground.locator(".nbt-headline")).to_contain_text(f"{HOSTILE}, confidence ")
 
         panel.get_by_role("button", name="Resume").click()
         expect(panel.locator(".nbt-status")).to_have_text("running")
