@@ -42,7 +42,7 @@ def test_a_whole_run(bert, capsys, monkeypatch):
         run.wait(timeout=0.01)
 
     assert run.predict(["the soup was fine", "the winter was fine"])["prediction"].tolist() == ["food", "weather"]
-    assert run.predict("the soup was fine").shape == (1, 4)
+    assert run.predict("the soup was fine").shape == (1, 5)
     assert len(run.predict([])) == 0
     assert run.predict(frame[:2].assign(own=type("Own", (), {})())).index.tolist() == ["r0", "r1"]
     with pytest.raises(InputError, match="no column 'text'"):

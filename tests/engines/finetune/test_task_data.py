@@ -248,6 +248,13 @@ def test_pairs_that_may_not_match_are_never_taken_as_matches(check):
     assert "negative_1 is not used" in told(check(listed.drop(columns="neg").assign(negative_1=pairs["query"])))
 
 
+def test_summaries_that_repeat_are_not_classes():
+    assert chosen(samples.make("summaries"))[0] == "seq2seq"
+    few = SUMMARIES[:20].copy()
+    few.iloc[1, 1] = few.iloc[0, 1]
+    assert chosen(few)[0] == "seq2seq"
+
+
 def test_a_class_beside_a_summary_is_not_passed_over():
     tickets = SUMMARIES.set_axis(["Description", "Summary"], axis=1).assign(Priority=["high", "low"] * 30)
     assert chosen(tickets) == ("classify", ["Description", "Summary"], "Priority")

@@ -32,6 +32,8 @@ _RELEVANCE = ("relevance", "relevant", "is_relevant", "is_duplicate")
 _GRADES = ("label", "labels", "score", "similarity", "similarity_score", *_RELEVANCE, "quality")
 _SOURCES = ("source", "source_text", "src", "input", "input_text", "article", "document", "dialogue", *TEXT_NAMES)
 _TARGETS = ("summary", "highlights", "target", "target_text", "tgt", "correction", "translation")
+_WRITTEN = ("summary", "highlights", "target_text", "correction", "translation")
+"""These names say that the column is written text, even where its values repeat."""
 _REPLIES = ("output", "output_text", "completion", "response", "answer", "label", "title", "headline", "abstract")
 _WRITERS = ("t5", "bart", "pegasus", "marian", "opus-mt", "m2m", "nllb")
 
@@ -137,7 +139,8 @@ def _targets(
         named_as(free, ("label", "labels", "score", "rating", "stars", "sentiment"))
         or (not writes and any(_may_be_label(frame[name]) for name in free if name != target))
     )
-    if not sure and (not target or is_labelled or not _is_varied(frame[target], 0.5) or holds_sets(frame[target])):
+    share = 0.1 if target and named_as([target], _WRITTEN) else 0.5
+    if not sure and (not target or is_labelled or not _is_varied(frame[target], share) or holds_sets(frame[target])):
         return None
     others = [name for name in prose if name != target] or [name for name in free if name != target and sure]
     text = text or (others if len(others) == 1 else named_as(others, _SOURCES)[:1])
@@ -155,7 +158,7 @@ def _targets(
 def _is_varied(column: pd.Series, share: float) -> bool:
     """Long class names read as prose too, but they repeat."""
     sample = printed(spread(column))
-    return holds_prose(column) and len(set(sample)) > max(share * len(sample), min(20, len(sample) - 1))
+    return holds_prose(column) and len(set(sample)) > max(share * len(sample), min(20, 0.7 * len(sample)))
 
 
 def _length(column: pd.Series) -> float:
