@@ -37,7 +37,7 @@ from nbtrain.training.ranks import join
 from nbtrain.training.results import PREDICTIONS, SIZES, adopt, record_split
 from nbtrain.training.sharding import gathered
 
-_LR_FACTORS = {"sft": 1.0, "rm": 0.5, "dpo": 0.1, "kto": 0.1, "ppo": 0.2, "grpo": 0.2}
+_LR_FACTORS = {"sft": 1.0, "rm": 0.5, "dpo": 0.1, "kto": 0.025, "ppo": 0.2, "grpo": 0.2}
 
 
 def load_actor(name: str, trust: bool, use: Use = TO_TRAIN, *, keep_adapter: bool = False) -> Any:

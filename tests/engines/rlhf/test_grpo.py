@@ -179,6 +179,13 @@ def test_kto_learns_from_thumbs_and_leaves_out_rows_without_one(gpt2):
     assert cut.curve("train_loss") == pytest.approx(done.curve("train_loss"), abs=1e-3)
 
 
+def test_kto_warns_when_good_replies_sink_with_the_bad(gpt2):
+    given = {"model": gpt2, "stages": "kto", "eval": 0.2, "eval_every": 99, "kto_beta": 1}
+    mostly_bad = RATED[:60].assign(label=[True, False, False] * 20)
+    assert "lower --kto-lr" in rlhf(mostly_bad, lr=1.0, **given).said("warning")
+    assert "lower --kto-lr" not in rlhf(mostly_bad, "gentle", lr=1e-5, **given).said("warning")
+
+
 def test_kto_takes_pairs_apart(gpt2):
     pairs = samples.make("preferences")[:60].assign(rejected="No idea.")
     done = rlhf(pairs, model=gpt2, stages="kto", lr=2e-3, eval=0.2, eval_every=99)

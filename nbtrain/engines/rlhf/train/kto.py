@@ -38,6 +38,8 @@ from nbtrain.training.ranks import map_rows
 
 _BETA = 0.1
 _MOST_FAVOUR = 4 / 3
+_SATURATED = -2.0
+"""Below this score, the sigmoid has lost most of its slope."""
 
 
 def train(options: RlhfOptions, context: Context) -> Metrics:
@@ -47,7 +49,13 @@ def train(options: RlhfOptions, context: Context) -> Metrics:
     outcome, sizes = setup.fit(objective, objective.model.config, len(objective.lengths), held.records)
     longer_wins = objective.train.accuracy(objective.train.reply_lengths) > 0.5
     reached, baseline = outcome.metrics["accuracy"], held.accuracy(held.reply_lengths * (1 if longer_wins else -1))
-    interval = held.interval(setup.best_predictions(outcome)["score"].to_numpy())
+    scores = setup.best_predictions(outcome)["score"].to_numpy()
+    interval = held.interval(scores)
+    if held.is_good.any() and scores[held.is_good].mean() < _SATURATED:
+        context.report.warning(
+            "KTO has made good replies far less likely along with the bad ones, and its loss no longer pulls them "
+            "back. Train again with a lower --kto-lr."
+        )
     metrics = objective.named(outcome.metrics) | intervals.as_metrics("kto_accuracy", interval)
     if math.isnan(baseline):
         context.report.warning("KTO has no accuracy, since the held-out replies are all of one kind. Give --eval data.")
