@@ -70,7 +70,7 @@ def _flags(folder: RunFolder, purpose: str) -> dict[str, Any]:
         for name, value in located.items()
         if name in options and options[name].identifies and value not in (None, options[name].default)
     }
-    flags = {"data": given["data"]} | given | record.get("changed", {})
+    flags = ({"data": given["data"]} if "data" in given else {}) | given | record.get("changed", {})
     for name, value in flags.items():
         described = record["inputs"].get(name, {})
         if "parts" in described:

@@ -78,6 +78,11 @@ def count_weights(weights: Iterable[Any]) -> int:
     return sum(weight.numel() * (2 if weight.dtype == torch.uint8 else 1) for weight in weights)
 
 
+def largest_matrix(model: Any) -> int:
+    """The most weights in one of the repeated layers' linear maps."""
+    return max((count_weights([one.weight]) for one in _in_layers(model) if isinstance(one, LINEAR)), default=0)
+
+
 def matrix_of(layer: Any, dtype: torch.dtype) -> torch.Tensor:
     """A linear layer's weight as outputs x inputs, however it is stored."""
     weight = layer.weight

@@ -1,7 +1,6 @@
 """Load a Hugging Face model straight to its device: a whole one, or a base with its adapters."""
 
 import copy
-import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import transformers
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from nbtrain.core import heap
 from nbtrain.core.errors import InputError, listing
 from nbtrain.models import frozen
 from nbtrain.models.adapters import Adapter
@@ -43,6 +43,9 @@ __all__ = [
 ]
 
 transformers.utils.logging.disable_progress_bar()
+
+_LARGE_MATRIX = 8_000_000
+"""Widening one of more weights than this, between activations that are kept, would leave gigabytes of gaps."""
 
 
 @dataclass(frozen=True)
@@ -155,6 +158,8 @@ def _load_base(auto_class: Any, base: Base, config: Any, trust: bool, use: Use) 
     is_foreign = packed and not any(map(frozen.is_quantised, model.modules()))
     if is_narrow and not is_foreign and any(weight.dtype != torch.float32 for weight in model.parameters()):
         frozen.keep_narrow(model, predicts=use.predicts)
+        if not use.predicts and frozen.largest_matrix(model) > _LARGE_MATRIX:
+            heap.give_back_from_now_on()
     return model, [*loaded["missing_keys"], *(key for key, *_ in loaded["mismatched_keys"])]
 
 
@@ -176,12 +181,10 @@ def _read_and_let_go() -> Iterator[None]:
         *given, **named | ({"backend": "pread"} if "backend" in named else {})
     )
     try:
-        yield
+        with heap.giving_back():
+            yield
     finally:
         module.safe_open = usual
-    # Quantising leaves gaps between its small results, which are of no use to larger tensors.
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _fuse_gelu(model: Any) -> None:

@@ -18,6 +18,7 @@ def test_a_plain_matrix_as_a_run():
     assert run.variants.ratio["codes:8x8"] > 7 and run.variants.reconstruction_error["codes:8x8"] < 0.1
     model = nbtrain.open_model(run.export("out", variant="codes:8x8"))
     assert {int(word[1:]) % 40 for word in model.predict(["w3"])["prediction"][0]} == {3}
+    assert "%nmt_compress --embeddings glove.txt" in Path("out/README.md").read_text()
     assert np.isnan(model.embed(["w3", "nothing"])).all(axis=1).tolist() == [False, True]
 
 

@@ -2,8 +2,8 @@
 
 import os
 
-# By default glibc gives each large tensor back to the system, and a CPU then spends a third of a step on page faults.
-_KEEP_FREED_MEMORY = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=2147483648:glibc.malloc.hugetlb=1"
+from nbtrain.core import heap
+
 # With the default, threads that wait for each other spin for so long that two runs at once both crawl.
 _SPIN_BRIEFLY = "6000"
 
@@ -15,7 +15,7 @@ def cores() -> int:
 def anywhere(framework: str) -> dict[str, str]:
     ours = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "GOMP_SPINCOUNT": _SPIN_BRIEFLY}
     if framework == "torch":  # A sign table grows in place, which needs the usual allocator.
-        ours["GLIBC_TUNABLES"] = _KEEP_FREED_MEMORY
+        ours["GLIBC_TUNABLES"] = heap.KEEP_FREED
     return {name: os.environ.get(name, value) for name, value in ours.items()}
 
 
