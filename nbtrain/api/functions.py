@@ -18,7 +18,7 @@ from nbtrain.core.errors import InputError, OtherEngine, listing
 from nbtrain.core.keywords import checking_keywords
 from nbtrain.core.options import convert_given, declared, flag_of
 from nbtrain.core.text import figure, say, size_text
-from nbtrain.data.findings import Findings
+from nbtrain.data.findings import Findings, Report
 from nbtrain.engines.base import Engine
 from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.execution import room
@@ -45,8 +45,7 @@ def start(engine_name: str, given: Mapping[str, Any]) -> Any:
     if controls.check:
         prepare(engine, options)
         engine.check_models(options, values.keys())
-        findings.pending = room.with_plan(engine, options, findings)
-        return findings
+        return Report(**vars(findings) | {"pending": room.with_plan(engine, options, findings)})
     try:
         folder, messages = launch(
             engine,

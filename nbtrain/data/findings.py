@@ -94,6 +94,19 @@ class Findings:
         vars(self).update(vars(Findings()) | state)
 
 
+class Report(Findings):
+    """What `--check` hands to the user, whose warnings include those of the memory plan whenever they are read."""
+
+    @property
+    def warnings(self) -> list[str]:
+        self._resolve()
+        return vars(self)["warnings"]  # type: ignore[no-any-return]
+
+    @warnings.setter
+    def warnings(self, warnings: list[str]) -> None:
+        vars(self)["warnings"] = warnings
+
+
 def warn_of_leak(
     findings: Findings, seen: pd.Index, rows: int, side: str = "evaluation", advice: str = "Remove them from one side."
 ) -> None:

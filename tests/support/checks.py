@@ -31,4 +31,5 @@ def json_lines(rows, name="data.jsonl"):
 
 
 def told(findings):
-    return " ".join([*findings.notes, *findings.warnings])
+    """What was found in the data. Reading `warnings` would also load a tokenizer, for the memory plan."""
+    return " ".join([*findings.notes, *vars(findings)["warnings"]])

@@ -79,7 +79,7 @@ class Regress(WholeText):
     def require_room_in(self, dtype: torch.dtype) -> None:
         """After `fold_scale`. A narrow output would round away the differences between large predictions."""
         bias, spread, limits = _last_layer(self.model)[1].bias, self.spec.loss_scale, torch.finfo(dtype)
-        usual = 0.0 if bias is None else abs(float(bias))
+        usual = 0.0 if bias is None else abs(bias.item())
         if spread and limits.bits == 16 and (usual * limits.eps > 0.05 * spread or usual + 4 * spread > limits.max):
             raise InputError(
                 f"This model predicts about {figure(usual)} ± {figure(spread)}, which 16 bits cannot hold closely "
