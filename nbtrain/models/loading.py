@@ -21,6 +21,7 @@ from nbtrain.models.checks import require_trainable
 from nbtrain.models.exports.onnx_runtime import OnnxModel
 from nbtrain.models.exports.record import format_of
 from nbtrain.models.lora import add_lora, has_adapter, resume_lora, without_wrapper
+from nbtrain.models.memory import LARGE_MATRIX
 from nbtrain.models.revisions import revision_of
 from nbtrain.models.saving import EARLIER, GENERATION_CONFIG, save_model, standalone
 from nbtrain.models.tokenizers import explained, on_disk_if_adapter
@@ -43,9 +44,6 @@ __all__ = [
 ]
 
 transformers.utils.logging.disable_progress_bar()
-
-_LARGE_MATRIX = 8_000_000
-"""Widening one of more weights than this, between activations that are kept, would leave gigabytes of gaps."""
 
 
 @dataclass(frozen=True)
@@ -158,7 +156,7 @@ def _load_base(auto_class: Any, base: Base, config: Any, trust: bool, use: Use) 
     is_foreign = packed and not any(map(frozen.is_quantised, model.modules()))
     if is_narrow and not is_foreign and any(weight.dtype != torch.float32 for weight in model.parameters()):
         frozen.keep_narrow(model, predicts=use.predicts)
-        if not use.predicts and frozen.largest_matrix(model) > _LARGE_MATRIX:
+        if not use.predicts and frozen.largest_matrix(model) > LARGE_MATRIX:
             heap.give_back_from_now_on()
     return model, [*loaded["missing_keys"], *(key for key, *_ in loaded["mismatched_keys"])]
 

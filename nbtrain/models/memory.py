@@ -11,6 +11,8 @@ WIDENED_BYTES = 2_000_000_000
 """A narrow model up to this size in float32 is widened as a whole while it samples on a CPU."""
 CPU_CACHE_BYTES, GPU_CACHE_SHARE = 1 << 30, 1 / 8
 """The most keys and values that sampling holds at once."""
+LARGE_MATRIX = 8_000_000
+"""Widening a matrix of more weights would leave gigabytes of gaps in the heap, so a worker gives its memory back."""
 
 LIBRARIES = {"cpu": 950_000_000, "cuda": 700_000_000}
 # NF4 with double quantisation adds 0.127 bits a weight.
@@ -114,7 +116,8 @@ def estimate(work: Workload, options: PretrainedOptions, machine: Machine, rows:
         _loading(work.trained[0], options, machine) + held[0] * bool(twins) - gradients - moments,
     )
     activations = max(passing) * _SLACK[machine.device]
-    activations += _QUANTISED_GAPS[machine.device] if _quantize(work.trained[0], options) else 0
+    if _quantize(first := work.trained[0], options) and first.width * first.inner <= LARGE_MATRIX:
+        activations += _QUANTISED_GAPS[machine.device]
     return Estimate(int(weights), int(gradients + moments), int(activations), LIBRARIES[machine.device])
 
 
