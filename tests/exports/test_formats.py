@@ -124,6 +124,13 @@ def test_each_model_of_a_released_rlhf_run_is_checked(released_runs):
     assert isinstance(predict_of_card(folder / "reward")([[*CHAT, {"role": "assistant", "content": "So."}]])[0], float)
 
 
+def test_the_critic_of_a_run_on_plain_prompts_is_checked(gpt2):
+    given = {"model": gpt2, "stages": "ppo", "episodes": 16, "batch_size": 8, "max_new_tokens": 4, "lr": 1e-2}
+    prompts = [f"Once a fox saw {number}" for number in range(40)]
+    run = finished_run("runs", "rlhf", prompts, reward=lambda replies: list(map(len, replies)), **given)
+    assert_agrees(run.export("out", variant="critic"), "transformers")
+
+
 def test_a_released_captioner_and_its_matrices_are_checked(released_runs):
     assert_agrees(released_runs("caption").export("captioner"), "nbtrain")
     assert_agrees(released_runs("translate").export("compact", variant="prune:0.5+int8", check_rows=3), "nbtrain")

@@ -76,7 +76,8 @@ class RlhfExporter(PretrainedExporter):
 
     def ask(self, call: Call, inputs: list[Any], decoding: Mapping[str, Any], format: str) -> list[Any]:
         if self._is_scorer:
-            return list(call("score", [chat[:-1] for chat in inputs], [chat[-1]["content"] for chat in inputs]))
+            prompts = [chat[-2]["content"] if self._is_plain else chat[:-1] for chat in inputs]
+            return list(call("score", prompts, [chat[-1]["content"] for chat in inputs]))
         return [replies[0] for replies in call("generate", inputs, **decoding)]
 
     def usage(self, export: Path, format: str) -> Usage:
@@ -102,10 +103,12 @@ def predict(prompts, **settings):
         return Usage(runtime, packages_of(format), code, example, "text-generation")
 
     def _scoring(self) -> str:
-        return """
+        plain = 'chat[-2]["content"] + chat[-1]["content"] + tokenizer.eos_token'
+        text = plain if self._is_plain else "tokenizer.apply_chat_template(chat, tokenize=False).rstrip()"
+        return f"""
 def score(chat):
     \"\"\"The model's output at the token that ends the reply.\"\"\"
-    text = tokenizer.apply_chat_template(chat, tokenize=False).rstrip()
+    text = {text}
     ids = tokenizer(text, add_special_tokens=False, return_tensors="pt")["input_ids"].to(model.device)
     return model(ids).logits[0, -1, 0].item()
 
