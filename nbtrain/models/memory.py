@@ -21,8 +21,8 @@ _CHUNK_LOGITS = 1 << 25
 _EVALUATION_TOKENS = 4096
 # An allocator cannot reuse every gap that it is given back.
 _SLACK = {"cpu": 1.25, "cuda": 1.1}
-# Dequantising a matrix for each product leaves more of them in a CPU's heap. This is measured.
-_QUANTISED_GAPS = {"cpu": 450_000_000, "cuda": 0}
+# Dequantising a matrix for each product leaves more of them in a CPU's heap. This is measured, for each layer.
+_QUANTISED_GAPS = {"cpu": 15_000_000, "cuda": 0}
 
 
 class Lengths(NamedTuple):
@@ -117,7 +117,7 @@ def estimate(work: Workload, options: PretrainedOptions, machine: Machine, rows:
     )
     activations = max(passing) * _SLACK[machine.device]
     if _quantize(first := work.trained[0], options) and first.width * first.inner <= LARGE_MATRIX:
-        activations += _QUANTISED_GAPS[machine.device]
+        activations += _QUANTISED_GAPS[machine.device] * first.layers
     return Estimate(int(weights), int(gradients + moments), int(activations), LIBRARIES[machine.device])
 
 
