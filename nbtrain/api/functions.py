@@ -45,7 +45,8 @@ def start(engine_name: str, given: Mapping[str, Any]) -> Any:
     if controls.check:
         prepare(engine, options)
         engine.check_models(options, values.keys())
-        return Report(**vars(findings) | {"pending": room.with_plan(engine, options, findings)})
+        findings.pending = room.with_plan(engine, options, findings)
+        return Report(**vars(findings))
     try:
         folder, messages = launch(
             engine,

@@ -100,7 +100,7 @@ class Report(Findings):
     @property
     def warnings(self) -> list[str]:
         self._resolve()
-        return vars(self)["warnings"]  # type: ignore[no-any-return]
+        return vars(self)["warnings"]
 
     @warnings.setter
     def warnings(self, warnings: list[str]) -> None:
