@@ -22,8 +22,9 @@ from nbtrain.engines.finetune.data.entities import UNTAGGED, as_words
 from nbtrain.engines.finetune.data.label_sets import label_matrix, label_sets
 from nbtrain.engines.finetune.data.questions import START, answer_tokens, answers_of, encode_windows
 from nbtrain.engines.finetune.data.references import encode_targets, references_of, sources_of
-from nbtrain.engines.finetune.data.rows import Split, numbers_of
+from nbtrain.engines.finetune.data.rows import Split
 from nbtrain.engines.finetune.data.spec import Spec
+from nbtrain.engines.finetune.data.targets import numbers_of
 from nbtrain.engines.finetune.options import CORPUS_TASKS, FinetuneOptions
 from nbtrain.models import revisions
 from nbtrain.training.tokens import Tokens

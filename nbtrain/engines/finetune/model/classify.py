@@ -6,7 +6,7 @@ import torch
 
 from nbtrain.data.labels import UNKNOWN
 from nbtrain.engines.finetune import class_tables, decisions
-from nbtrain.engines.finetune.data.rows import PROBABILITY_COLUMNS
+from nbtrain.engines.finetune.data.targets import PROBABILITY_COLUMNS
 from nbtrain.engines.finetune.model.task import SHOWN_ROWS, Examples, with_row_names
 from nbtrain.engines.finetune.model.whole_text import WholeText, with_best
 from nbtrain.engines.finetune.scores import Scored, Tally

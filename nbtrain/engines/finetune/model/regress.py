@@ -7,7 +7,7 @@ import torch
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.text import figure
-from nbtrain.engines.finetune.data.rows import numbers_of
+from nbtrain.engines.finetune.data.targets import numbers_of
 from nbtrain.engines.finetune.model.task import SHOWN_ROWS, Examples, with_row_names
 from nbtrain.engines.finetune.model.whole_text import WholeText
 from nbtrain.engines.finetune.scores import Scored, Tally
