@@ -41,7 +41,8 @@ def test_labels_are_reviewed_by_keyboard(bert):
         page.keyboard.type("rkddu")
         until(lambda: run.suspects["decision"][:4].fillna("").tolist() == ["relabel", "keep", "drop", ""])
         page.route("**/nbtrain/api/**", lambda route: route.abort())  # The kernel then saves them.
-        page.keyboard.type("lbel\n")
+        with page.expect_event("requestfailed"):  # Playwright runs a route only while it is being waited on.
+            page.keyboard.type("lbel\n")
         until(lambda: run.suspects["decision"].iloc[3] == "relabel")
         expect(panel.locator(".nbt-review")).to_contain_text("1 kept, 2 relabelled, 1 dropped")
 
