@@ -100,7 +100,7 @@ def xquad() -> None:
 
 def dialogsum() -> None:
     """Trains on the 500 dev dialogues. Scores are greedy, and against the closest of a test dialogue's summaries."""
-    model, prefix, lr, batch_size, epochs = "google/flan-t5-small", "summarize: ", 3e-4, 8, 2
+    model, prefix, lr, batch_size, epochs = "google/flan-t5-small", "summarize: ", 5e-4, 8, 1
     train, test = (pd.read_json(SETS / f"dialogsum/dialogsum.{name}.jsonl", lines=True) for name in ("dev", "test"))
     test["summary"] = test[["summary1", "summary2", "summary3"]].to_numpy().tolist()
     train, test = train[["dialogue", "summary"]], test[["dialogue", "summary"]]

@@ -25,7 +25,12 @@ from nbtrain.data.values import is_several, leaves, parse_list
 
 _TOKEN_LINE = re.compile(r"(\S[^\t]*?)#\d+[\t ](.*)", re.DOTALL)
 _TEXT_NAMES = ("caption", "captions", "text", "comment", "description", "sentences", "sentence", "alt_text")
-_OBJECT_KEYS = ("raw", *_TEXT_NAMES, "tokens")
+_OBJECT_KEYS = ("raw", *_TEXT_NAMES, "tokens", "answer")
+PROMPT_NAMES = ("prompt", "question", "instruction", "query")
+_ANSWER_NAMES = ("answer", "answers", "response", "output")
+FIRST_PROMPT = "first prompt"
+"""The column that a table of conversations gains."""
+_ASKING = ("human", "user")
 _REPLYING = ("gpt", "assistant", "model")
 
 
@@ -239,6 +244,19 @@ def _texts(cell: Any, path: str, unused: dict[str, None]) -> list[Any]:
     return [" ".join(cell[key])] if key == "tokens" else _texts(cell[key], f"{path}.{key}", unused)
 
 
+def _first_prompt(cell: Any) -> str | None:
+    """What the user says first in a conversation, without LLaVA's mark for the image."""
+    if isinstance(cell, str) and cell.startswith("[{"):
+        cell = parse_list(cell)
+    for turn in cell if is_several(cell) else ():
+        if isinstance(turn, Mapping) and turn.get("from", turn.get("role")) in _ASKING:
+            content = turn.get("value", turn.get("content"))
+            parts = content if is_several(content) else [content]
+            texts = (part.get("text") if isinstance(part, Mapping) else part for part in parts)
+            return " ".join(map(str, filter(None, texts))).replace("<image>", "").strip()
+    return None
+
+
 def _from_table(table: Table, near: list[Path], image: str | None, text: str | None) -> Captions:
     # Flickr's name.jpg#0, once a spreadsheet has saved the token file.
     frame = table.frame = table.frame.replace(r"(?i)^(\S+\.(?:jpe?g|png))#\d+$", r"\1", regex=True)
@@ -248,6 +266,8 @@ def _from_table(table: Table, near: list[Path], image: str | None, text: str | N
     marks = [VERDICT] if has_verdicts(frame, [text]) else []
     others = [name for name in frame.columns if name not in (image, *marks)]
     named = [name for wanted in _TEXT_NAMES if (name := match_column(frame[others], wanted))]
+    if any(match_column(frame[others], name) for name in PROMPT_NAMES):
+        named += [name for wanted in _ANSWER_NAMES if (name := match_column(frame[others], wanted))]
     wordy = [
         name for name in others if len(spread(frame[name])) and (holds_prose(frame[name]) or holds_lists(frame[name]))
     ]
@@ -268,7 +288,9 @@ def _from_table(table: Table, near: list[Path], image: str | None, text: str | N
         [caption for name, cell in zip(texts, cells, strict=True) for caption in _texts(cell, name, fields)]
         for cells in zip(*(written[name] for name in texts), strict=True)
     ]
-    columns = {"image": [as_picture(cell) for cell in frame[image]], "caption": captions}
+    columns: dict[str, list[Any]] = {"image": [as_picture(cell) for cell in frame[image]], "caption": captions}
+    if any(prompts := [_first_prompt(cell) for cell in written[texts[0]]]):
+        columns[FIRST_PROMPT] = prompts
     tidy = rest.assign(**{name: pd.Series(values, dtype=object).to_numpy() for name, values in columns.items()})
     if (refused := rejected(frame, texts)).any():
         table.declared.note(

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from nbtrain.core.errors import InputError, did_you_mean, listing
+from nbtrain.data.orders import order
 from nbtrain.data.scenes import scene
 
 _THINGS = (
@@ -264,6 +265,7 @@ SAMPLES: dict[str, tuple[Callable[[Random], dict[str, Any]], int]] = {
     "clicks": (_impression, 40_000),
     "scenes": (scene, 700),
     "phrases": (_phrase, 3000),
+    "orders": (order, 4000),
 }
 
 

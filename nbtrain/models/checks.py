@@ -23,6 +23,7 @@ _HEADS = {
     "TOKEN_CLASSIFICATION": "a model that can label tokens",
     "SCORER": "a causal language model or an encoder",
     "QUESTION_ANSWERING": "a model that can point at an answer, such as distilbert/distilbert-base-cased",
+    "IMAGE_TEXT_TO_TEXT": "a vision-language model, such as HuggingFaceTB/SmolVLM-256M-Instruct",
     "SEQ_TO_SEQ_CAUSAL_LM": "an encoder-decoder model, such as google/flan-t5-small",
 }
 _WEIGHTS = ("*.safetensors", "*.bin", "adapter/*.safetensors")

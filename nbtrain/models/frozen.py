@@ -167,6 +167,8 @@ def _runs(model: Any) -> bool:
         model.base_model(input_ids=ids, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}))
     except RuntimeError as error:
         return "dtype" not in str(error) and "scalar type" not in str(error)
+    except TypeError:  # BLIP runs only with an image.
+        return True
     return True
 
 

@@ -1,7 +1,7 @@
 """Adapters that train, through peft."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,17 @@ from nbtrain.training.sharding import gathered
 from nbtrain.training.torch_options import PretrainedOptions
 
 
-def add_lora(model: Any, options: PretrainedOptions) -> Any:
-    """Adapt the body's linear layers. A task head trains in full; a vocabulary layer, often tied, not at all."""
+def add_lora(model: Any, options: PretrainedOptions, spared: Collection[Any] = ()) -> Any:
+    """Adapt the body's linear layers. A task head trains in full; a vocabulary layer, often tied, not at all.
+
+    Nor do the `spared` modules.
+    """
     from peft import LoraConfig, get_peft_model
 
     assert options.lora
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, LINEAR)}
+    layers = {
+        name: module for name, module in model.named_modules() if isinstance(module, LINEAR) and module not in spared
+    }
     in_body = {id(module) for module in model.base_model.modules()}
     has_vocabulary_head = model.get_output_embeddings() is not None
     in_full = [

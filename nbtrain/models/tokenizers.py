@@ -54,7 +54,7 @@ def on_disk_if_adapter(name: str) -> str:
     return name
 
 
-def _holding(name: str, *patterns: str) -> tuple[str, str | None]:
+def holding(name: str, *patterns: str) -> tuple[str, str | None]:
     """Where such files are, with the revision. An adapter may leave them to its base."""
     folder = on_disk_if_adapter(name)
     if (adapter := adapter_in(folder)) and not any(any(Path(folder).glob(pattern)) for pattern in patterns):
@@ -65,13 +65,13 @@ def _holding(name: str, *patterns: str) -> tuple[str, str | None]:
 
 def load_config(name: str, trust_remote_code: bool) -> Any:
     is_converted = format_of(Path(name)) != "transformers"
-    name, revision = (str(Path(name, SOURCE)), None) if is_converted else _holding(name, "config.json")
+    name, revision = (str(Path(name, SOURCE)), None) if is_converted else holding(name, "config.json")
     with explained(name):
         return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
 
 
 def load_tokenizer(name: str, trust_remote_code: bool, **settings: Any) -> Any:
-    name, revision = _holding(name, *TOKENIZER_FILES)
+    name, revision = holding(name, *TOKENIZER_FILES)
     with explained(name):
         tokenizer = AutoTokenizer.from_pretrained(
             name, revision=revision, trust_remote_code=trust_remote_code, **settings

@@ -85,12 +85,17 @@ class BestSoFar:
         return False
 
 
+def is_lower_better(name: str) -> bool:
+    """With several labels, a metric's name ends in its label."""
+    return name in LOWER_IS_BETTER or name.startswith(("logloss_", "rmse_", "mae_"))
+
+
 def _merit(metrics: dict[str, Any], best_by: str, lower: bool = False) -> tuple[float, float]:
     def signed(name: str) -> float:
         value = metrics.get(name)
         if value is None or math.isnan(value):
             return -math.inf
-        return float(-value if name in LOWER_IS_BETTER or (lower and name == best_by) else value)
+        return float(-value if is_lower_better(name) or (lower and name == best_by) else value)
 
     return signed(best_by), max(signed("loss"), signed("logloss"))
 

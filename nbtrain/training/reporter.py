@@ -129,8 +129,9 @@ class Reporter:
 
 def panel_table(title: str, frame: pd.DataFrame, style: str = "plain", **extra: Any) -> dict[str, Any]:
     """A table as views take it. Styles: plain, bars (counts drawn as bars), matrix (a heat map), lines (curves),
-    gallery (a card for each row, whose first cell is {"image": data URI}), tradeoff (name, bytes, score, low, high),
-    confusion (two places in `names`, a count and a cell) and coverage (threshold, share answered, accuracy, rows).
+    gallery (a card for each row, whose first cell is {"image": data URI}), tradeoff (name, bytes, score, low, high,
+    speed), confusion (two places in `names`, a count and a cell) and coverage (threshold, share answered, accuracy,
+    rows).
 
     A cell may be a list of [text, marked] pieces, which is shown as one text with parts highlighted.
     """

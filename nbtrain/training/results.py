@@ -35,6 +35,12 @@ def record_split(context: Context, train_rows: int, held: pd.DataFrame, eval_row
     return sizes
 
 
+def held_rows(model: Path) -> pd.DataFrame:
+    """The evaluation rows of the stage that a model's folder lies in. An export has none."""
+    found = [parent / EVAL_ROWS for parent in model.parents[:4] if (parent / EVAL_ROWS).exists()]
+    return snapshots.load(found[0]) if found else pd.DataFrame()
+
+
 def as_tested(metrics: dict[str, Any], headline: str, report: Reporter, unit: str = "row") -> dict[str, Any]:
     """What a predictor's `evaluate` gave for --test, as the stage's metrics. The panel is told the headline."""
     report.verdict(intervals.stated(metrics, headline, metrics["rows"], unit, called=f"Test {headline}"), good=None)

@@ -220,6 +220,9 @@ class TorchOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainedOptions(TorchOptions):
+    model_files: ClassVar[tuple[str, ...]] = ("*config.json",)
+    """A model's folder has one of these."""
+
     model: str | None = option(
         None,
         Model(),
@@ -274,7 +277,7 @@ class PretrainedOptions(TorchOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         folder = Path(self.model or "")
-        if folder.is_absolute() and folder.is_dir() and not any(folder.glob("*config.json")):
+        if folder.is_absolute() and folder.is_dir() and not any(any(folder.glob(name)) for name in self.model_files):
             raise InputError(
                 f"--model {folder} has no config.json. Give a folder made by save_pretrained or run.export."
             )

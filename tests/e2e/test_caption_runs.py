@@ -3,7 +3,9 @@ import json
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
+import vision_models
 from helpers import InProcess
 from inputs import SCENES, quick_caption
 from PIL import Image
@@ -46,3 +48,31 @@ def test_a_run_on_two_ranks_and_its_export(resnet):
         "caption", {"data": "c.json", "eval": 0.3, "model": "elsewhere", "max_steps": 1}, "further"
     ).train()
     assert further.curve("loss")[0] == pytest.approx(alone.metrics["loss"], rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "given", "formats"),
+    [
+        ("smolvlm", {"lora": 8, "image_size": 48, "prompt_column": "ask"}, ["transformers", "adapter"]),
+        ("blip", {"prompt": "what is it"}, ["transformers"]),
+        ("git", {}, ["transformers"]),
+    ],
+)
+def test_a_pretrained_model_exports_to_plain_transformers(family, given, formats, tmp_path):
+    model = vision_models.saved(getattr(vision_models, family), tmp_path / family)
+    for number in range(30):
+        Image.new("RGB", (40 + number, 50), ("red", "blue")[number % 2]).save(f"{number}.png")
+    data = pd.DataFrame({"image": [f"{n}.png" for n in range(30)], "caption": ["A red square.", "A blue square."] * 15})
+    asks = {"ask": "What is it?"} if "prompt_column" in given else {}
+    run = nbtrain.caption(
+        data.assign(**asks), test=data[:6].assign(**asks), model=model, lr=1e-2, max_steps=60, eval_every=60, **given
+    )
+    inputs = data[["image"]][:2].assign(**asks)
+    said = run.predict(inputs)["prediction"]
+    assert said.str.lower().tolist() == ["a red square.", "a blue square."] and run.metrics["test_bleu1"] == 1
+    assert (run.predict(inputs, variant="base")["prediction"] != said).all()
+    for format in formats:
+        folder = run.export(format, format=format)
+        [check] = json.loads((folder / "nbtrain-export.json").read_text())["checks"]
+        assert check["runtime"] == "transformers" and check["same"] == check["rows"] == 3
+        assert nbtrain.open_model(folder).predict(inputs)["prediction"].equals(said)

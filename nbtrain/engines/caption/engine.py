@@ -11,7 +11,7 @@ import pandas as pd
 
 from nbtrain.core import helper_process
 from nbtrain.core.errors import InputError, did_you_mean
-from nbtrain.core.options import declared
+from nbtrain.core.options import declared, flag_of
 from nbtrain.data.captions import Captions, holds_images, read_captions
 from nbtrain.data.findings import Findings, warn_of_leak
 from nbtrain.data.images import as_picture, files_under, is_image_name, unreadable
@@ -22,10 +22,18 @@ from nbtrain.data.tables.columns import quoted
 from nbtrain.engines.base import Engine, Predictor, Stage
 from nbtrain.engines.caption.data.grouping import without_broken
 from nbtrain.engines.caption.data.locating import locate
-from nbtrain.engines.caption.data.splits import captions_by_image, choose_vocabulary, examples, prepare
+from nbtrain.engines.caption.data.prompts import are_short_answers, with_prompts
+from nbtrain.engines.caption.data.splits import (
+    captions_by_image,
+    choose_vocabulary,
+    examples,
+    prepare,
+    prompted_examples,
+)
 from nbtrain.engines.caption.data.words import Vocabulary
-from nbtrain.engines.caption.options import METRICS, VOCABULARY, CaptionOptions
-from nbtrain.models.checks import require_timm_model, saved_model
+from nbtrain.engines.caption.options import METRICS, OF_OWN_TRAINING, OF_PRETRAINED, VOCABULARY, CaptionOptions
+from nbtrain.engines.caption.spec import PRETRAINED, is_pretrained
+from nbtrain.models.checks import require_head, require_timm_model, require_trainable, saved_model
 from nbtrain.models.notes import read_notes
 from nbtrain.training.progress import choose_metric
 
@@ -49,14 +57,14 @@ def _coco_results(
 
 class Caption(Engine):
     name = extra = "caption"
-    summary = "Train an image captioner, and see where it looks for each word."
+    summary = "Train a model to caption images or answer questions on them, and see where it looks for each word."
     options = CaptionOptions
     requires = ("torch", "torchvision", "timm", "transformers", "accelerate")
     members: ClassVar[Mapping[str, Callable[..., Any]]] = {"write_coco_results": _coco_results}
 
     def check(self, options: CaptionOptions, *, thorough: bool) -> tuple[CaptionOptions, Findings]:
         """Each source becomes a table of captions with its images' names and sizes, which identifies the run."""
-        findings = Findings()
+        findings, options = Findings(), _for_its_model(options)
         changes: dict[str, Any] = {}
         sources = {"data": options.data, "eval": options.eval, "test": options.test}
         for name, role, folder in (
@@ -73,7 +81,13 @@ class Caption(Engine):
                 place for known in filter(None, [changes.get("images")]) for place in (known, str(Path(known).parent))
             ]
             frame, found = locate(captions, getattr(options, folder), f"--{folder.replace('_', '-')}", role, near)
-            kept = ["image", "caption", "bytes", "image_id", options.group, options.split_by]
+            if options.decoder == PRETRAINED:
+                frame, column = with_prompts(
+                    frame, captions, options, changes.get("prompt_column"), is_first=name == "data"
+                )
+                changes["prompt_column"] = column
+            asked = ["prompt", changes["prompt_column"]] if changes.get("prompt_column") else []
+            kept = [*asked[:1], "image", "caption", "bytes", "image_id", options.group, options.split_by]
             wanted = {column.casefold() for column in filter(None, kept)}
             changes |= {
                 name: Source(
@@ -83,17 +97,27 @@ class Caption(Engine):
             }
             findings.notes += captions.notes
             if name == "data":
-                findings.add_unused(field for field in captions.unused if field.casefold() not in wanted)
+                findings.add_unused(
+                    field for field in captions.unused if field.casefold() not in wanted and field not in asked
+                )
+                findings.choices += [f"--prompt-column {quoted(one)}" for one in asked[1:] if not options.prompt_column]
                 findings.choices += _choices(captions, options, found)
+        metrics: tuple[str, ...] = METRICS
+        if changes.get("prompt_column"):
+            is_short = are_short_answers(changes["data"].frame["caption"])
+            metrics = ("exact_match", *METRICS) if is_short else (*METRICS, "exact_match")
         options = dataclasses.replace(
-            options, **changes, best_by=choose_metric(options.best_by, METRICS, options.metric)
+            options, **changes, best_by=choose_metric(options.best_by, metrics, options.metric)
         )
         if thorough or len(changes["data"].frame) <= _QUICK_CAPTIONS:
             _look_closer(options, findings, thorough)
         return options, findings
 
     def check_models(self, options: CaptionOptions, given: Collection[str]) -> None:
-        if (model := saved_model(options.model)) and read_notes(Path(model), self.name) is None:
+        if options.decoder == PRETRAINED:
+            config = require_head("--model", options.model, "IMAGE_TEXT_TO_TEXT", trusted=options.trust_remote_code)
+            require_trainable(str(options.model), config or {}, has_lora=bool(options.lora))
+        elif (model := saved_model(options.model)) and read_notes(Path(model), self.name) is None:
             raise InputError(f"--model {options.model} is not a captioner. Give a %caption run, or its export.")
         if encoder := saved_model(options.encoder):
             if "/" in encoder:
@@ -110,13 +134,16 @@ class Caption(Engine):
                 linked[name] = {os.path.join(folder, image): size for image, size in found.items()}  # noqa: PTH118
         return linked
 
+    def has_base(self, options: Mapping[str, Any]) -> bool:
+        return options.get("decoder") == PRETRAINED
+
     def stages(self, options: CaptionOptions) -> list[Stage]:
         return [_TRAIN, _TEST] if options.test else [_TRAIN]
 
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
         from nbtrain.engines.caption.predict import CaptionPredictor
 
-        return CaptionPredictor(Path(model), device, settings)
+        return CaptionPredictor(model, device, settings)
 
     def inputs(self, value: Any) -> Source:
         """A table in which images are whole paths or bytes."""
@@ -140,6 +167,24 @@ class Caption(Engine):
         return source if source.frame is None else Source(
             source.name, frame=_portable(source.frame, Path.cwd())
         ), Path.cwd()
+
+
+def _for_its_model(options: CaptionOptions) -> CaptionOptions:
+    """With the defaults of its kind of model. The other kind's flags are refused."""
+    is_tuned, known = is_pretrained(options.model), declared(CaptionOptions)
+    for name in OF_OWN_TRAINING if is_tuned else OF_PRETRAINED:
+        if getattr(options, name) != known[name].default:
+            raise InputError(
+                f"{flag_of(name)} is for nbtrain's own decoders, and {options.model} is pretrained. Leave it out."
+                if is_tuned
+                else f"{flag_of(name)} needs a pretrained model. Add --model HuggingFaceTB/SmolVLM-256M-Instruct."
+            )
+    if is_tuned:
+        return dataclasses.replace(options, decoder=PRETRAINED, max_length=options.max_length or 256)
+    if options.model and options.image_size:
+        raise InputError("--model already settles --image-size. Keep one.")
+    smoothing = 0.1 if options.label_smoothing is None else options.label_smoothing
+    return dataclasses.replace(options, max_length=options.max_length or 50, label_smoothing=smoothing)
 
 
 def require_timm_name(name: str) -> None:
@@ -204,7 +249,9 @@ def _look_closer(options: CaptionOptions, findings: Findings, thorough: bool) ->
         warn_of_leak(findings, test.index[test["image"].isin(split.train["image"]).to_numpy()], len(test), "test")
     for name, captioned in (("Training", split.train), ("Evaluation", split.eval)) if thorough else ():
         without_broken(captioned, unreadable(captioned["image"].tolist()), name, findings)
-    if not options.model:
+    if options.decoder == PRETRAINED:
+        findings.marked = prompted_examples(split.train, options.prompt)
+    elif not options.model:
         choose_vocabulary(split.train, options, findings)
     else:
         saved = Path(options.model, VOCABULARY)

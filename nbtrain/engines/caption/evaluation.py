@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from nbtrain.data.splits import sample_positions
-from nbtrain.engines.caption.data.words import join_words, split_words
+from nbtrain.engines.caption.data.words import split_words
 from nbtrain.engines.caption.metrics import Scorer
 from nbtrain.training import intervals
 from nbtrain.training.progress import Evaluation
@@ -19,19 +19,29 @@ def scorer_of(captioned: pd.DataFrame) -> Scorer:
     return Scorer([[split_words(text) for text in several] for several in captioned["captions"]])
 
 
-def evaluate_outputs(captioned: pd.DataFrame, scorer: Scorer, captions: Sequence[list[str]]) -> Evaluation:
-    texts = [join_words(words) for words in captions]
+def evaluate_outputs(captioned: pd.DataFrame, scorer: Scorer, texts: Sequence[str]) -> Evaluation:
+    """Captions are compared in lower case and without punctuation."""
+    captions = [split_words(text) for text in texts]
     columns = {"image": [name if isinstance(name, str) else None for name in captioned["image"]]}
     columns |= {"image_id": captioned["image_id"].tolist()} if "image_id" in captioned else {}
+    columns |= {"prompt": captioned["prompt"].tolist()} if "prompt" in captioned else {}
     predictions = pd.DataFrame(
-        columns | {"truth": captioned["captions"].tolist(), "prediction": texts}, index=captioned.index
+        columns | {"truth": captioned["captions"].tolist(), "prediction": list(texts)}, index=captioned.index
     )
     metrics = scorer.scores(captions) | {"variety": len(set(texts)) / len(texts)}
+    if "prompt" in captioned:
+        predictions["correct"] = [words in several for words, several in zip(captions, scorer.references, strict=True)]
+        metrics["exact_match"] = float(predictions["correct"].mean())
     return Evaluation(metrics, predictions.assign(score=scorer.ciders(captions)))
 
 
-def cider_interval(predictions: pd.DataFrame) -> dict[str, float]:
-    return intervals.as_metrics("cider", intervals.of_mean(predictions["score"].to_numpy()))
+def headline_intervals(predictions: pd.DataFrame) -> dict[str, float]:
+    found = intervals.as_metrics("cider", intervals.of_mean(predictions["score"].to_numpy()))
+    if "correct" in predictions:
+        found |= intervals.as_metrics(
+            "exact_match", intervals.of_share(predictions["correct"].mean(), len(predictions))
+        )
+    return found
 
 
 def constant_caption(train: pd.DataFrame) -> list[str]:

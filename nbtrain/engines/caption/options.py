@@ -1,18 +1,22 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.option_types import Choice, Integer, Number, OptionType, Switch, Text
 from nbtrain.core.options import flag_of, option, redeclared
 from nbtrain.data.captions import CaptionData, CaptionDataOrFraction
 from nbtrain.data.sources import File, Source
+from nbtrain.engines.caption.spec import PRETRAINED
 from nbtrain.training.options import Model
-from nbtrain.training.torch_options import TorchOptions
+from nbtrain.training.torch_options import PretrainedOptions, TorchOptions
 
 METRICS = ("cider", "bleu1", "bleu2", "bleu3", "bleu4", "rouge_l", "loss")
 VOCABULARY = "vocabulary.json"
+OF_PRETRAINED = ("prompt", "prompt_column", "quantize", "lora", "revision")
+OF_OWN_DECODERS = ("encoder", "decoder", "embed_size", "hidden_size", "vocab", "vocab_threshold")
+OF_OWN_TRAINING = ("dropout", "augment", "tune_encoder", "attention_penalty")
 
 
 class Folder(OptionType):
@@ -51,7 +55,9 @@ def _folder(help: str) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CaptionOptions(TorchOptions):
+class CaptionOptions(PretrainedOptions):
+    model_files: ClassVar[tuple[str, ...]] = ("*config.json", "nbtrain.json")
+
     data: Source = redeclared(
         TorchOptions,
         "data",
@@ -66,7 +72,18 @@ class CaptionOptions(TorchOptions):
     test_images: str | None = _folder("Where the images of --test are.")
     image: str | None = option(None, Text("COLUMN"), "A table's column of images. Default: inferred.", group="Data")
     text: str | None = option(None, Text("COLUMN"), "A table's column of captions. Default: inferred.", group="Data")
-    max_length: int = option(50, Integer(min=2), "Cut training captions to this many words.", group="Data")
+    prompt: str | None = option(
+        None, Text(), "What a pretrained --model is told with every image. Default: to describe it.", group="Data"
+    )
+    prompt_column: str | None = option(
+        None, Text("COLUMN"), "A table's column of prompts or questions. Default: inferred.", group="Data"
+    )
+    max_length: int | None = option(
+        None,
+        Integer(min=2),
+        "Cut training captions to 50 words, or 256 tokens of a pretrained --model, or to this many.",
+        group="Data",
+    )
 
     vocab_threshold: int | None = option(
         None, Integer(), "Keep words that occur this often. Default: 5.", group="Vocabulary"
@@ -75,13 +92,15 @@ class CaptionOptions(TorchOptions):
         None, VocabularyFile(), "An export, its vocabulary.json, or a word on each line.", group="Vocabulary"
     )
 
-    model: str | None = option(None, Model(), "An export or run:NAME to go on from.", group="Model")
-    trust_remote_code: bool = option(False, Switch(), "Allow --model's own decoder class to run.", group="Model")
+    model: str | None = option(
+        None, Model(), "A pretrained vision-language model, or an export or run:NAME to go on from.", group="Model"
+    )
+    trust_remote_code: bool = option(False, Switch(), "Allow --model's own Python code to run.", group="Model")
     encoder: str | None = option(
         None, Model(), "A timm model's name, hub id or folder. Default: resnet50.", group="Model"
     )
     image_size: int | None = option(
-        None, Integer(min=32, max=2048), "Pixels a side. Default: the encoder's own.", group="Model"
+        None, Integer(min=32, max=2048), "Pixels a side. Default: the model's own.", group="Model"
     )
     decoder: Any = option(
         None, Decoder("attention", "lstm"), "Or your own module class. Default: attention.", group="Model"
@@ -94,20 +113,25 @@ class CaptionOptions(TorchOptions):
     )
     tune_encoder: bool = option(False, Switch(), "Train the encoder too, at a tenth of the rate.", group="Training")
     attention_penalty: float = option(1.0, Number(min=0), "The weight of the doubly stochastic term.", group="Training")
-    label_smoothing: float = option(0.1, Number(min=0, max=0.9), "Label smoothing.", group="Training")
+    label_smoothing: float | None = redeclared(
+        PretrainedOptions, "label_smoothing", help="Default: 0.1, or none for a pretrained --model."
+    )
     num_beams: int = option(
         3, Integer(max=64), "Beams in evaluation and predict.", group="Evaluation", aliases=("beams",)
     )
 
-    # The decoders are small, and are not transformers' models.
+    # Sharding would get in the way of a vision tower that runs apart, and the memory plan knows only text.
     deepspeed: None = None
-    gradient_checkpointing: bool = False
+    memory: None = None
+    tokenizer: None = None
 
     def __post_init__(self) -> None:
         if self.data is None:
             raise InputError("Say what to train on: a captions file, a table, a folder, or sample:scenes.")
         super().__post_init__()
-        settled = ("encoder", "image_size", "decoder", "embed_size", "hidden_size", "vocab", "vocab_threshold")
+        if self.prompt is not None and self.prompt_column:
+            raise InputError("--prompt is one text for all images, and --prompt-column gives each its own. Keep one.")
+        settled = () if self.decoder == PRETRAINED else OF_OWN_DECODERS
         for given, unused in (("model", settled), ("vocab", ("vocab_threshold",))):
             if getattr(self, given) and (clash := [name for name in unused if getattr(self, name)]):
                 raise InputError(f"{flag_of(given)} already settles {flag_of(clash[0])}. Keep one.")

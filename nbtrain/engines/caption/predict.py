@@ -4,6 +4,7 @@ import base64
 import binascii
 import math
 from collections.abc import Iterator, Mapping
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ import pandas as pd
 import torch
 
 from nbtrain.core.errors import InputError
-from nbtrain.data import snapshots
 from nbtrain.data.captions import image_column, read_captions
 from nbtrain.data.findings import Findings
 from nbtrain.data.images import BadImage, Picture, data_uri, load_ahead, load_image
@@ -21,46 +21,63 @@ from nbtrain.data.splits import sample_positions
 from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import match_column
 from nbtrain.engines.base import Predictor
-from nbtrain.engines.caption.data.grouping import gather, label_of, without_broken
-from nbtrain.engines.caption.data.locating import locate
-from nbtrain.engines.caption.data.words import join_words
-from nbtrain.engines.caption.evaluation import cider_interval, evaluate_outputs, scorer_of
+from nbtrain.engines.caption.data.grouping import gather, label_of, prompts_of, without_broken
+from nbtrain.engines.caption.data.locating import locate, relocated
+from nbtrain.engines.caption.data.prompts import read_prompts
+from nbtrain.engines.caption.evaluation import evaluate_outputs, headline_intervals, scorer_of
 from nbtrain.engines.caption.model.captioner import Captioner
-from nbtrain.engines.caption.model.features import encoded
+from nbtrain.engines.caption.model.interface import Describer, OwnDescriber
+from nbtrain.engines.caption.model.pretrained import PretrainedCaptioner
+from nbtrain.engines.caption.spec import PretrainedSpec
 from nbtrain.models.exports.record import copy_model
 from nbtrain.models.generation import seeded
 from nbtrain.training.options import RUN_PREFIX
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import torch_device
 from nbtrain.training.reporter import plain
-from nbtrain.training.results import EVAL_ROWS
+from nbtrain.training.results import held_rows
 
 _EXAMPLES = 8
 
 
 class CaptionPredictor(Predictor):
-    def __init__(self, folder: Path, device: str, settings: Mapping[str, Any]) -> None:
+    def __init__(self, model: str, device: str, settings: Mapping[str, Any]) -> None:
         super().__init__()
-        self._folder, self._settings = folder, settings
+        self._folder, self._settings, self._device = (
+            Path(settings.get("prompted_as", model)),
+            settings,
+            torch_device(device),
+        )
+        self._batch_size = 8 if self._device.type == "cpu" else 64
         self._image_folders = [
             settings[name] for name in ("test_images", "eval_images", "images") if settings.get(name)
         ]
+        self._played: tuple[bytes, Any] = b"", None
+        self._model: Describer
+        if PretrainedSpec.load(self._folder):
+            trusted = bool(settings.get("trust_remote_code"))
+            self._model = PretrainedCaptioner.load(model, self._device, trusted, settings.get("prompted_as"))
+            self._batch_size = 16
+            return
         # A decoder class of this run or of the one that it went on from is the user's own code.
         trusted = any(map(settings.get, ("trust_remote_code", "decoder"))) or str(settings.get("model")).startswith(
             RUN_PREFIX
         )
-        self._model = Captioner.load(folder, trusted).to(torch_device(device))
+        self._model = OwnDescriber(Captioner.load(self._folder, trusted).to(self._device))
 
-    def predict(self, source: Source, **decoding: Any) -> pd.DataFrame:
+    def predict(self, source: Source, prompt: Any = None, **decoding: Any) -> pd.DataFrame:
         """An image that cannot be read keeps its place, with no prediction and the reason under `error`."""
         pictures, index = self._pictures(source)
-        results = self._write(pictures, decoding)
+        assert source.frame is not None
+        prompts = self._prompts(Table(source.name, source.frame.rename(columns=str)), prompt)
+        results = self._write(pictures, prompts, decoding, scored=True)
         problems = [str(result) if isinstance(result, BadImage) else None for result in results]
         if results and all(problems):
             raise InputError(f"The image {label_of(pictures[0], index[0])} {problems[0]}.")
         table = {
             "image": [picture if isinstance(picture, str) else None for picture in pictures],
-            "prediction": [None if isinstance(result, BadImage) else join_words(result[0]) for result in results],
+            **({"prompt": prompts} if prompt is not None or self._model.prompt is None else {}),
+            "prediction": [None if isinstance(result, BadImage) else result[0] for result in results],
             "score": [math.nan if isinstance(result, BadImage) else math.exp(result[1]) for result in results],
         }
         errors = {"error": [problem and f"The image {problem}." for problem in problems]} if any(problems) else {}
@@ -68,35 +85,42 @@ class CaptionPredictor(Predictor):
 
     def embed(self, source: Source) -> np.ndarray:
         """The mean of the encoder's features. NaN for an image that cannot be read."""
-        pictures, encoder = self._pictures(source)[0], self._model.encoder
-        vectors = np.full((len(pictures), encoder.width), np.nan, dtype=np.float32)
-        for row, features in enumerate(item for batch in encoded(encoder, pictures, True) for item in batch):
-            self.check_cancelled()
-            vectors[row] = np.nan if isinstance(features, BadImage) else features[0].float().numpy()
-        return vectors
+        batches = map(self._unless_cancelled, self._model.encoded(self._pictures(source)[0]))
+        means = [
+            None if isinstance(one, BadImage) else one.float().mean(0).numpy() for batch in batches for one in batch
+        ]
+        width = next((len(mean) for mean in means if mean is not None), 0) or self._model.width
+        return np.array([np.full(width, np.nan) if mean is None else mean for mean in means], np.float32).reshape(
+            -1, width
+        )
 
     def evaluate(self, given: tuple[Source, Path]) -> dict[str, Any]:
         return self.metrics_of(self.evaluation(given))
 
     def metrics_of(self, evaluation: Evaluation) -> dict[str, Any]:
         assert evaluation.predictions is not None
-        return evaluation.with_rows() | self.own_metrics(evaluation) | cider_interval(evaluation.predictions)
+        return evaluation.with_rows() | self.own_metrics(evaluation) | headline_intervals(evaluation.predictions)
 
     def evaluation(self, given: tuple[Source, Path] | Source) -> Evaluation:
         """A source is a run's own evaluation rows."""
         if isinstance(given, Source):
             assert given.frame is not None
-            return self.evaluate_rows(self._moved(given.frame), given.name, Findings())
+            return self.evaluate_rows(relocated(given.frame, self._settings), given.name, Findings())
         return self.evaluate_rows(gather(*self._located(*given), given[0].name, Findings()), given[0].name, Findings())
 
     def _located(self, source: Source, start: Path) -> tuple[pd.DataFrame, str | None]:
         hints, columns = ReadHints.of(self._settings), {name: self._settings.get(name) for name in ("image", "text")}
         captions = read_captions(source, hints, role="test", **columns)
         captions.near = [start if place == Path.cwd() else place for place in captions.near]
-        return locate(captions, None, "whole paths, or in a run with --test-images", "test", self._image_folders)
+        frame, folder = locate(
+            captions, None, "whole paths, or in a run with --test-images", "test", self._image_folders
+        )
+        if self._model.prompt is None:
+            return frame.assign(prompt=self._prompts(Table(source.name, frame))), folder
+        return frame.drop(columns="prompt", errors="ignore"), folder
 
     def evaluate_rows(self, captioned: pd.DataFrame, name: str, findings: Findings) -> Evaluation:
-        results = self._write(captioned["image"].tolist(), {})
+        results = self._write(captioned["image"].tolist(), prompts_of(captioned, self._model.prompt), {})
         problems = {row: str(result) for row, result in enumerate(results) if isinstance(result, BadImage)}
         captioned = without_broken(captioned, problems, name, findings)
         return evaluate_outputs(
@@ -111,10 +135,12 @@ class CaptionPredictor(Predictor):
         names = [
             Path(cell).name if isinstance(cell, str) else row for cell, row in zip(pictures, rows.index, strict=True)
         ]
-        results = zip(rows.get("image_id", names), self._write(pictures, {}), strict=True)
+        results = zip(
+            rows.get("image_id", names), self._write(pictures, prompts_of(rows, self._model.prompt), {}), strict=True
+        )
         return plain(
             [
-                {"image_id": number, "caption": join_words(result[0])}
+                {"image_id": number, "caption": result[0]}
                 for number, result in results
                 if not isinstance(result, BadImage)
             ]
@@ -124,52 +150,51 @@ class CaptionPredictor(Predictor):
         copy_model(self._folder, folder)
 
     def native(self) -> Any:
-        return self._model
+        return self._model.native()
 
     def playground(self) -> dict[str, Any]:
-        spec, held = self._model.spec, self._held()
-        pictures = held["image"].iloc[sample_positions(len(held), _EXAMPLES, 0)].tolist()
-        images = [image for batch in load_ahead(pictures, _EXAMPLES, 320) for image in batch]
+        usual, held = self._model.decoding(), self._held()
+        held = held.iloc[sample_positions(len(held), _EXAMPLES, 0)]
+        images = [image for batch in load_ahead(held["image"].tolist(), _EXAMPLES, 320) for image in batch]
+        prompts = prompts_of(held, self._model.prompt) if len(held) else []
+        shown = [pair for pair in zip(images, prompts, strict=True) if not isinstance(pair[0], BadImage)]
         start = {
-            "strategy": "beam" if spec.num_beams > 1 else "greedy",
-            "num_beams": max(spec.num_beams, 2),
-            "max_new_tokens": spec.max_words + 1,
+            "strategy": "beam" if usual.num_beams > 1 else "greedy",
+            "num_beams": max(usual.num_beams, 2),
+            "max_new_tokens": usual.max_new_tokens,
         }
-        return {
+        setup = {
             "mode": "caption",
-            "examples": [data_uri(image, 320) for image in images if not isinstance(image, BadImage)],
+            "examples": [data_uri(image, 320) for image, _ in shown],
             "controls": {"start": start, "without": ["num_return_sequences"]},
         }
+        if isinstance(self._model, PretrainedCaptioner):
+            setup |= {
+                "prompt": self._model.prompt or "",
+                "prompts": None if self._model.prompt is not None else [prompt for _, prompt in shown],
+            }
+        return setup
 
     def play(self, texts: list[str], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """The text is an image as a data URI, and never a path."""
+        """The texts are an image as a data URI, and never a path, and perhaps a prompt."""
         model, settings = self._model, self._model.decoding(**{"num_beams": 1} | decoding)
+        prompt = texts[1] if texts[1:] else model.prompt or ""
         try:
-            image = load_image(base64.b64decode(texts[0].partition(",")[2]), model.encoder.spec.size)
+            content = base64.b64decode(texts[0].partition(",")[2])
+            image = load_image(content, model.image_side)
         except (BadImage, binascii.Error) as problem:
             raise InputError(f"The image {problem}.") from None
-        features = model.encoder.features(model.encoder.pixels([image]))
-        with seeded(settings.seed, model.device):
-            [(words, _)] = model.write(features, settings)
-        yield {"caption": join_words(words), "looks": model.looks(features[0], words, image, "")}
+        if self._played[0] != content:  # A new prompt or setting need not wait for the vision tower.
+            self._played = content, next(model.encoded([content]))[0]
+        features = self._played[1]
+        with seeded(settings.seed, self._device):
+            [caption] = model.write(features[None], [prompt], settings)
+        looks = model.looks(features, prompt, caption, image, "")
+        yield {"caption": caption, "looks": looks}
 
     def _held(self) -> pd.DataFrame:
-        """The evaluation rows of the stage that this model lies in. An export has none."""
-        found = [parent / EVAL_ROWS for parent in self._folder.parents[:4] if (parent / EVAL_ROWS).exists()]
-        return self._moved(snapshots.load(found[0])) if found else pd.DataFrame({"image": []})
-
-    def _moved(self, held: pd.DataFrame) -> pd.DataFrame:
-        """The rows name their images where they lay in training, and the project may have moved since."""
-
-        def found(image: Picture) -> Picture:
-            if not isinstance(image, str) or Path(image).exists():
-                return image
-            ends = [Path(*Path(image).parts[start:]) for start in range(1, len(Path(image).parts))]
-            places = (Path(folder, end) for end in ends for folder in folders)
-            return next((str(place) for place in places if place.is_file()), image)
-
-        folders = list(filter(None, [self._settings.get("eval_images") or self._settings.get("images")]))
-        return held.assign(image=pd.Series(list(map(found, held["image"])), dtype=object).to_numpy())
+        held = held_rows(self._folder)
+        return relocated(held, self._settings) if len(held) else pd.DataFrame({"image": []})
 
     def _pictures(self, source: Source) -> tuple[list[Picture], pd.Index]:
         """A name that the kernel could not find may be one of the run's own images."""
@@ -185,13 +210,55 @@ class CaptionPredictor(Predictor):
             found(cell) if isinstance(cell, str) else cell if isinstance(cell, bytes) else "" for cell in cells
         ], cells.index
 
-    def _write(self, pictures: list[Picture], decoding: dict[str, Any]) -> list[tuple[list[str], float] | BadImage]:
+    def _prompts(self, table: Table, given: Any = None) -> list[str]:
+        rows, model = len(table.frame), self._model
+        if given is not None:
+            if not isinstance(model, PretrainedCaptioner):
+                raise InputError(
+                    "This captioner takes no prompt. Only one that started from a pretrained --model does."
+                )
+            prompts = [given] * rows if isinstance(given, str) else list(map(str, given))
+            if len(prompts) != rows:
+                raise InputError(f"prompt has {len(prompts):,} texts for {rows:,} images. Give one, or one for each.")
+            return prompts
+        if model.prompt is not None:
+            return [model.prompt] * rows
+        assert isinstance(model, PretrainedCaptioner) and model.spec.prompt_column
+        if table.frame.shape[1] == 1:
+            raise InputError(
+                'This model was trained with a prompt for each image. Add prompt="...", '
+                f"or give a table with the column {model.spec.prompt_column}."
+            )
+        is_pairs = list(map(str, table.frame.columns)) == ["0", "1"]
+        return read_prompts(table, "1" if is_pairs else model.spec.prompt_column)
+
+    def _write(
+        self, pictures: list[Picture], prompts: list[str], decoding: dict[str, Any], *, scored: bool = False
+    ) -> list[tuple[str, float] | BadImage]:
+        """An image that follows itself, as with several questions, is encoded once."""
         model, settings = self._model, self._model.decoding(**decoding)
-        results: list[tuple[list[str], float] | BadImage] = []
-        with seeded(settings.seed, model.device):
-            for batch in encoded(model.encoder, pictures, model.pooled):
-                self.check_cancelled()
-                good = [features for features in batch if not isinstance(features, BadImage)]
-                written = iter(model.write(torch.stack(good), settings) if good else ())
-                results += [features if isinstance(features, BadImage) else next(written) for features in batch]
+        runs = [(picture, len(list(same))) for picture, same in groupby(pictures)]
+        encoded = (
+            one for batch in model.encoded([picture for picture, _ in runs]) for one in self._unless_cancelled(batch)
+        )
+        rows = zip(
+            (one for one, (_, count) in zip(encoded, runs, strict=True) for _ in range(count)), prompts, strict=True
+        )
+        results: list[tuple[str, float] | BadImage] = []
+        with seeded(settings.seed, self._device):
+            while batch := list(islice(rows, self._batch_size)):
+                good = [row for row in batch if not isinstance(row[0], BadImage)]
+                written: list[tuple[str, float]] = []
+                if good:
+                    arguments = torch.stack([one for one, _ in good]), [prompt for _, prompt in good], settings
+                    written = (
+                        model.write_scored(*arguments)
+                        if scored
+                        else [(text, math.nan) for text in model.write(*arguments)]
+                    )
+                results += [one if isinstance(one, BadImage) else written.pop(0) for one, _ in batch]
         return results
+
+    def _unless_cancelled(self, batch: list[Any]) -> list[Any]:
+        self.check_cancelled()
+        return batch

@@ -4,6 +4,7 @@ from nbtrain.data.findings import Findings
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.caption.data.splits import captions_by_image, prepare
 from nbtrain.engines.caption.options import CaptionOptions
+from nbtrain.engines.caption.spec import PRETRAINED
 from nbtrain.training.context import Context
 from nbtrain.training.results import as_tested
 
@@ -15,9 +16,9 @@ def train(options: CaptionOptions, context: Context) -> Metrics:
     split = prepare(options, findings)
     context.report.findings(findings)
     context.report.progress("Loading the model")
-    from nbtrain.engines.caption.train.stage import run
+    from nbtrain.engines.caption.train import pretrained, stage
 
-    return run(options, split, context)
+    return (pretrained if options.decoder == PRETRAINED else stage).run(options, split, context)
 
 
 def test(options: CaptionOptions, context: Context) -> Metrics:
@@ -27,7 +28,9 @@ def test(options: CaptionOptions, context: Context) -> Metrics:
     assert options.test
     findings = Findings()
     predictor = CaptionPredictor(
-        context.stage_folder("train") / "models" / "model", context.device, {"trust_remote_code": True}
+        str(context.stage_folder("train") / "models" / "model"),
+        context.device,
+        {"trust_remote_code": options.trust_remote_code or options.decoder != PRETRAINED},
     )
     evaluation = predictor.evaluate_rows(
         captions_by_image(options.test, options.test_images, findings), options.test.name, findings
@@ -35,4 +38,7 @@ def test(options: CaptionOptions, context: Context) -> Metrics:
     findings.tables.clear()
     context.report.findings(findings)
     predictor.metric = options.metric
-    return as_tested(predictor.metrics_of(evaluation), "cider", context.report, "image")
+    headline = "exact_match" if options.best_by == "exact_match" else "cider"
+    return as_tested(
+        predictor.metrics_of(evaluation), headline, context.report, "row" if options.prompt_column else "image"
+    )

@@ -8,8 +8,10 @@ import pandas as pd
 from nbtrain.core.text import shortened
 from nbtrain.data.images import data_uri
 from nbtrain.data.splits import sample_positions
-from nbtrain.engines.caption.model.captioner import Captioner
+from nbtrain.engines.caption.data.grouping import prompts_of
 from nbtrain.engines.caption.model.images import Images
+from nbtrain.engines.caption.model.interface import Describer
+from nbtrain.training.progress import Evaluation
 from nbtrain.training.projection import project
 from nbtrain.training.reporter import Reporter, panel_table
 
@@ -17,27 +19,48 @@ _GALLERY, _LOOKS, _MAP_POINTS = 8, 6, 400
 
 
 class Views:
-    def __init__(self, model: Captioner, held: Images, seed: int, report: Reporter) -> None:
+    def __init__(self, model: Describer, held: Images, seed: int, report: Reporter) -> None:
         self._model, self._held, self._seed, self._report = model, held, seed, report
         self._shown = sample_positions(len(held.captioned), _GALLERY, seed)
-        self._shown_images = held.load(self._shown, model.encoder.spec.size)
+        self._shown_images = held.load(self._shown, model.image_side)
 
-    def gallery(self, step: int, captions: tuple[list[str], ...], predictions: pd.DataFrame) -> None:
-        shown, report = predictions.iloc[self._shown], self._report
+    def show(self, step: int, state: dict[str, Any], evaluation: Evaluation, vectors: tuple[np.ndarray, ...]) -> None:
+        assert evaluation.predictions is not None
+        if not np.isfinite(evaluation.metrics["loss"]):
+            return
+        shown = evaluation.predictions.iloc[self._shown]
+        with self._report.view("Samples"):
+            self._gallery(step, shown)
+        with self._report.view("Attention"):
+            self._attention(step, shown[:_LOOKS])
+        with self._report.view("Embeddings"):
+            self._map(step, state, vectors, evaluation.predictions["score"].to_numpy())
+
+    def _gallery(self, step: int, shown: pd.DataFrame) -> None:
         table = {
             "image": [{"image": data_uri(image, 200)} for image in self._shown_images],
             "caption": shown["prediction"].tolist(),
+            **({"prompt": shown["prompt"].tolist()} if "prompt" in shown else {}),
             "references": ["\n".join(several[:3]) for several in shown["truth"]],
             "CIDEr": shown["score"].tolist(),
         }
-        report.samples(step, [panel_table("Evaluation images", pd.DataFrame(table), "gallery")])
-        features = self._held.features(self._shown[:_LOOKS], self._model)
-        parts = zip(features, self._shown, self._shown_images, shown["truth"], strict=False)
-        looks = [self._model.looks(own, captions[row], image, truth[0]) for own, row, image, truth in parts]
-        if any(looks):
-            report.attention(step, list(filter(None, looks)))
+        self._report.samples(step, [panel_table("Evaluation images", pd.DataFrame(table), "gallery")])
 
-    def map(self, step: int, state: dict[str, Any], vectors: tuple[np.ndarray, ...], ciders: np.ndarray) -> None:
+    def _attention(self, step: int, shown: pd.DataFrame) -> None:
+        rows, model = self._shown[: len(shown)], self._model
+        if self._held.cached:
+            features = list(self._held.cached_features(rows))
+        else:
+            pictures = self._held.captioned["image"].iloc[rows].tolist()
+            features = [one for batch in model.encoded(pictures) for one in batch]
+        titles = shown["prompt"] if "prompt" in shown else [several[0] for several in shown["truth"]]
+        parts = zip(
+            features, prompts_of(shown, model.prompt), shown["prediction"], self._shown_images, titles, strict=False
+        )
+        if looks := list(filter(None, (model.looks(*part) for part in parts))):
+            self._report.attention(step, looks)
+
+    def _map(self, step: int, state: dict[str, Any], vectors: tuple[np.ndarray, ...], ciders: np.ndarray) -> None:
         rows, report = sample_positions(len(self._held.captioned), _MAP_POINTS, self._seed), self._report
         if "points" not in state:
             points = {

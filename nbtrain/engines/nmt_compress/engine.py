@@ -20,6 +20,7 @@ from nbtrain.engines.nmt_compress.data import prepare, unused_of
 from nbtrain.engines.nmt_compress.files import ENGINE_NAME, ROW, TABLE, export_format
 from nbtrain.engines.nmt_compress.options import METRICS, NmtOptions
 from nbtrain.engines.nmt_compress.recipes import Recipe
+from nbtrain.engines.nmt_compress.sizes import SIZES, require_fewer_layers
 from nbtrain.models.checks import saved_model
 from nbtrain.models.notes import read_notes
 from nbtrain.training.checkpoints import variant_folder
@@ -41,7 +42,7 @@ def _variants(stages: list[Path]) -> pd.DataFrame:
 
 class NmtCompress(Engine):
     name, extra = ENGINE_NAME, "nmt"
-    summary = "Train or load a translator, shrink it, and see what each byte costs in BLEU."
+    summary = "Train or load a translator, make it smaller and faster, and see what that costs in BLEU."
     options = NmtOptions
     requires = ("torch", "transformers", "accelerate", "sentencepiece", "sacrebleu")
     attributes: ClassVar[Mapping[str, Callable[[list[Path]], Any]]] = {"variants": _variants}
@@ -59,6 +60,10 @@ class NmtCompress(Engine):
             ]
             return options, findings
         require_room(options)
+        if not options.model:
+            require_fewer_layers(
+                options, SIZES[options.size][0] if options.size else max(size[0] for size in SIZES.values())
+            )
         heads = [options.data, *(source for source in (options.eval, options.test) if hasattr(source, "paths"))]
         for source in heads:
             pairs = read_pairs(source, options.src, options.tgt, options.read_hints, _QUICK_ROWS)  # type: ignore[arg-type]
@@ -84,7 +89,7 @@ class NmtCompress(Engine):
         stages = [Stage("base", f"{module}:base", _COMPARING | recovering, ("base",), parallel=trains)]
         for name in options.compress or ():
             recipe = Recipe.parse(name)
-            recovers = trains and bool(recipe.codes or recipe.prune)
+            recovers = trains and recipe.recovers
             ignores = _COMPARING if recovers else _COMPARING | recovering
             stages.append(
                 Stage(

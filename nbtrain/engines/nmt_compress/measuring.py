@@ -23,13 +23,17 @@ from nbtrain.training.context import Context
 from nbtrain.training.results import PREDICTIONS
 
 
-def translated(folder: Path, sources: Sequence[str], device: torch.device, context: Context) -> list[str]:
-    """Cached by the files' content, so that adding a variant does not translate everything again."""
+def content_of(folder: Path) -> list[str]:
     hashes = []
     for path in sorted(folder.iterdir()):
         with path.open("rb") as file:
             hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
-    cached = context.cache / "translations" / digest([hashes, list(sources)])
+    return hashes
+
+
+def translated(folder: Path, sources: Sequence[str], device: torch.device, context: Context) -> list[str]:
+    """Cached by the files' content, so that adding a variant does not translate everything again."""
+    cached = context.cache / "translations" / digest([content_of(folder), list(sources)])
     if not cached.exists():
         cached.parent.mkdir(exist_ok=True)
         write_json(cached, Translator.load(str(folder), device).translate(sources), indent=None)
@@ -62,6 +66,6 @@ def finish_variant(
         Views(held, context).translations(views_at, translator, *ids, translations)
     tables = tuple(f"{layer}." for layers in compact.vocabulary_tables(translator.model).values() for layer in layers)
     row = {"variant": name, "bytes": weight_bytes(folder), **scorer.scores(translations)}
-    row |= {"embedding_bytes": weight_bytes(folder, tables), **extra}
+    row |= {"embedding_bytes": weight_bytes(folder, tables), "num_beams": translator.spec.num_beams, **extra}
     write_json(context.folder / ROW, row)
     return row, translations

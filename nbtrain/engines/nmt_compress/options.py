@@ -6,16 +6,16 @@ from nbtrain.core.option_types import Choice, Integer, Number, Text
 from nbtrain.core.options import flag_of, option, redeclared
 from nbtrain.data.parallel import ParallelData, ParallelDataOrFraction
 from nbtrain.data.sources import File, Source
-from nbtrain.engines.nmt_compress.recipes import Recipes
+from nbtrain.engines.nmt_compress.recipes import Recipe, Recipes
 from nbtrain.training.options import Model
-from nbtrain.training.torch_options import TorchOptions
+from nbtrain.training.torch_options import PretrainedOptions, TorchOptions
 
 METRICS = ("bleu", "chrf", "loss")
 _FROM_SCRATCH = ("size", "spm", "spm_type", "vocab_size", "character_coverage", "spm_sentences")
 
 
 @dataclass(frozen=True, kw_only=True)
-class NmtOptions(TorchOptions):
+class NmtOptions(PretrainedOptions):
     data: Source = redeclared(
         TorchOptions,
         "data",
@@ -51,11 +51,18 @@ class NmtOptions(TorchOptions):
     )
 
     model: str | None = option(
-        None, Model(), "A Marian or T5 model to compress: a hub id, a folder or run:NAME.", group="Model"
+        None, Model(), "A Marian, T5, NLLB, M2M-100 or mBART model: a hub id, a folder or run:NAME.", group="Model"
     )
     prefix: str | None = option(
         None, Text(), "Text put before each source, as T5 needs. Default: from the model.", group="Model"
     )
+    src_lang: str | None = option(
+        None,
+        Text("CODE"),
+        "A multilingual model's name for the source, such as eng_Latn. Default: from --src.",
+        group="Model",
+    )
+    tgt_lang: str | None = option(None, Text("CODE"), "The same for the target. Default: from --tgt.", group="Model")
     size: str | None = option(
         None, Choice("tiny", "small", "base"), "The new model. Default: by the data and the device.", group="Model"
     )
@@ -82,13 +89,13 @@ class NmtOptions(TorchOptions):
     compress: list[str] | None = option(
         None,
         Recipes("VARIANTS"),
-        "Variants such as codes:32x16,prune:0.8,int8, with + to combine, or none. Default: a spread of five.",
+        "Any of distill:LAYERS, trim, codes:32x16, prune:0.8, int8 and int4, with + to combine, or none. Default: five.",
         group="Compression",
     )
     recovery_steps: int | None = option(
         None,
         Integer(min=0),
-        "Training after codes or during pruning. Default: a tenth of the base's steps for codes, 0.3 for pruning.",
+        "A variant's training. Default: of the base's steps, 0.1 for codes or int4, 0.3 to prune, 0.5 to distill.",
         group="Compression",
     )
     recovery_lr: float | None = option(
@@ -100,6 +107,14 @@ class NmtOptions(TorchOptions):
 
     default_beta2: ClassVar[float] = 0.98
     deepspeed: None = None  # Compression needs whole weights, and these models fit one device.
+    quantize: None = None
+    memory: None = None
+    tokenizer: None = None
+    trust_remote_code: bool = False
+
+    @property
+    def trains_base(self) -> bool:
+        return not self.model or bool(self.epochs or self.max_steps or self.max_time or self.lora)
 
     def __post_init__(self) -> None:
         if self.embeddings:
@@ -109,10 +124,15 @@ class NmtOptions(TorchOptions):
                 name for name in ("eval", "test", "model", "src", "tgt", "limit", "metric") if getattr(self, name)
             ]:
                 raise InputError(f"{flag_of(unused[0])} is for a translator, not for --embeddings. Leave it out.")
+            if any(recipe.distill or recipe.trim or recipe.int4 for recipe in map(Recipe.parse, self.compress or ())):
+                raise InputError("distill, trim and int4 are for a translator. A matrix takes codes, prune and int8.")
             object.__setattr__(self, "data", self.embeddings)
         if self.data is None:
             raise InputError("Say what to train on: a prefix such as corpus/train, a table, or sample:phrases.")
         super().__post_init__()
+        for name in ("lora", "src_lang", "tgt_lang") if not self.model else ():
+            if getattr(self, name):
+                raise InputError(f"{flag_of(name)} is for a pretrained --model. Name one, or leave it out.")
         if self.src and self.src == self.tgt:
             raise InputError(f"--src and --tgt are both {self.src}. Name two different sides.")
         for given, unused in (("model", list(_FROM_SCRATCH)), ("spm", list(_FROM_SCRATCH[2:]))):

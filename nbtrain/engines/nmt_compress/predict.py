@@ -1,7 +1,5 @@
 """Use a translator, compressed or not."""
 
-import dataclasses
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,17 +10,17 @@ import pandas as pd
 import torch
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.files import read_json, write_json
 from nbtrain.data.findings import Findings
 from nbtrain.data.parallel import read_sentences
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.vectors import Vectors
 from nbtrain.engines.base import Predictor
 from nbtrain.engines.nmt_compress.data import clean_pairs, sides, tidy
-from nbtrain.engines.nmt_compress.files import ENGINE_NAME
 from nbtrain.engines.nmt_compress.measuring import bleu_interval, predictions_table
 from nbtrain.engines.nmt_compress.metrics import Scorer
+from nbtrain.engines.nmt_compress.model import compact
 from nbtrain.engines.nmt_compress.model.codes import Coded
+from nbtrain.engines.nmt_compress.model.ctranslate import convert
 from nbtrain.engines.nmt_compress.model.storage import weight_bytes
 from nbtrain.engines.nmt_compress.model.translator import Translator
 from nbtrain.engines.nmt_compress.vectors.files import write_vectors
@@ -31,7 +29,6 @@ from nbtrain.engines.prompts import Prompt, texts_only
 from nbtrain.models.exports.compatibility import make_portable
 from nbtrain.models.exports.record import copy_model
 from nbtrain.models.generation import checked_settings, seeded
-from nbtrain.models.notes import write_notes
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import torch_device
 
@@ -95,7 +92,7 @@ class TranslationPredictor(Predictor):
             plain.save(folder)
             make_portable(folder)
         elif format == "ctranslate2":
-            self._convert(folder, quantization)
+            convert(translator, folder, quantization)
         else:
             write_vectors(folder, format, *self._word_vectors())
 
@@ -125,7 +122,7 @@ class TranslationPredictor(Predictor):
         yield {"attention": translator.attention(*ids)}
 
     def _word_vectors(self) -> tuple[Vectors, Coded | None]:
-        layer, tokenizer = self._translator.model.get_input_embeddings(), self._translator.tokenizer
+        layer, tokenizer = compact.input_table(self._translator.model), self._translator.tokenizer
         words = tokenizer.convert_ids_to_tokens(list(range(min(layer.num_embeddings, len(tokenizer)))))
         coded = (
             Coded(layer.codes()[: len(words)].cpu(), layer.books.detach().cpu()) if hasattr(layer, "codes") else None
@@ -151,21 +148,3 @@ class TranslationPredictor(Predictor):
             settings.setdefault("num_beams", 1)
         with seeded(settings.pop("seed", None), self._translator.model.device):
             return self._translator.translate(texts, between=lambda: self.check_cancelled(), **settings)
-
-    def _convert(self, folder: Path, quantization: str) -> None:
-        try:
-            from ctranslate2.converters import TransformersConverter
-        except ImportError:
-            raise InputError('format="ctranslate2" needs that package. Run: pip install ctranslate2') from None
-        with tempfile.TemporaryDirectory() as scratch:
-            self._translator.plain().save(Path(scratch))
-            try:
-                TransformersConverter(scratch).convert(str(folder), quantization=quantization, force=True)
-            except ValueError as error:
-                raise InputError(f"CTranslate2 could not convert the model: {error}") from error
-        # CTranslate2 cannot read the null that it writes for a tokenizer of bytes, which knows every text.
-        config = read_json(folder / "config.json")
-        write_json(folder / "config.json", config | {"unk_token": config["unk_token"] or config["eos_token"]})
-        # Its own config.json takes the place of transformers', so the tokenizer gets a folder.
-        self._translator.tokenizer.save_pretrained(folder / "tokenizer")
-        write_notes(folder, ENGINE_NAME, dataclasses.asdict(self._translator.spec))

@@ -1,7 +1,9 @@
-"""How a variant is compressed, as in codes:32x16+prune:0.7+int8."""
+"""How a variant is compressed, as in distill:1+prune:0.7+int8."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from nbtrain.core.errors import did_you_mean
@@ -14,6 +16,19 @@ class Recipe:
     """Codebooks, and vectors in each."""
     prune: float = 0.0
     int8: bool = False
+    int4: bool = False
+    distill: int = 0
+    """The student's decoder layers."""
+    trim: bool = False
+
+    def __post_init__(self) -> None:
+        if self.int8 and self.int4:
+            raise ValueError("cannot have int8 and int4 in one variant. Separate variants with commas.")
+
+    @property
+    def recovers(self) -> bool:
+        """Whether it trains."""
+        return bool(self.codes or self.prune or self.int4 or self.distill)
 
     @classmethod
     def parse(cls, text: str) -> "Recipe":
@@ -26,7 +41,7 @@ class Recipe:
             if method not in _SETTINGS:
                 raise ValueError(
                     f"has no method {method!r}.{did_you_mean(method, _SETTINGS)} "
-                    "Write codes:32x16, prune:0.8 or int8, with + to combine them."
+                    "Write distill:1, trim, codes:32x16, prune:0.8, int8 or int4, with + to combine them."
                 )
             parts[method] = _SETTINGS[method](setting)
         return cls(**parts)
@@ -34,7 +49,8 @@ class Recipe:
     @property
     def name(self) -> str:
         codes = self.codes and f"codes:{self.codes[0]}x{self.codes[1]}"
-        parts = (codes, self.prune and f"prune:{self.prune:g}", self.int8 and "int8")
+        shape = (self.trim and "trim", self.distill and f"distill:{self.distill}")
+        parts = (*shape, codes, self.prune and f"prune:{self.prune:g}", self.int8 and "int8", self.int4 and "int4")
         return "+".join(part for part in parts if part) or "base"
 
 
@@ -57,13 +73,20 @@ def _share(setting: str) -> float:
     return float(f"{share:g}")
 
 
-def _int8(setting: str) -> bool:
+def _layers(setting: str) -> int:
+    if not re.fullmatch(r"[1-9]\d?", setting):
+        raise ValueError(f"distill:{setting} will not do. Give the student's decoder layers, as in distill:1.")
+    return int(setting)
+
+
+def _switch(method: str, setting: str) -> bool:
     if setting:
-        raise ValueError("int8 takes no setting.")
+        raise ValueError(f"{method} takes no setting.")
     return True
 
 
-_SETTINGS = {"codes": _codes, "prune": _share, "int8": _int8}
+_SETTINGS: dict[str, Callable[[str], Any]] = {"codes": _codes, "prune": _share, "distill": _layers}
+_SETTINGS |= {method: partial(_switch, method) for method in ("int8", "int4", "trim")}
 
 
 class Recipes(Names):
@@ -72,4 +95,4 @@ class Recipes(Names):
         return list(dict.fromkeys(Recipe.parse(text).name for text in texts))
 
     def suggestions(self) -> tuple[str, ...]:
-        return ("codes:32x16", "codes:64x16", "prune:0.8", "int8", "none")
+        return ("distill:1", "trim", "codes:32x16", "codes:64x16", "prune:0.8", "int8", "int4", "none")

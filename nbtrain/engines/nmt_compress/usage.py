@@ -1,5 +1,6 @@
 """The code with which each export of this engine is used."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -53,17 +54,24 @@ def predict(texts):
     return [translate(text) for text in texts]
 """
         return Usage("transformers", (*packages_of(format), "sentencepiece"), code, _SENTENCE, "translation")
-    has_pieces = (export / "tokenizer" / "source.spm").exists()
+    has_pieces, mark = (export / "tokenizer" / "source.spm").exists(), notes.get("writes_mark") and notes["tgt_mark"]
+    given = f"[pieces], [[{mark!r}]]" if mark else "[pieces]"
+    reading = _SENTENCEPIECE if has_pieces else _TOKENIZERS
+    if (export / "tokenizer" / "sentencepiece.bpe.model").exists() and not (
+        export / "tokenizer" / "tokenizer.json"
+    ).exists():
+        reading = re.sub(r"(source|target)\.spm", "sentencepiece.bpe.model", _SENTENCEPIECE)  # M2M-100.
+        reading, has_pieces = reading.replace("[*source", f"[{notes['src_mark']!r}, *source"), True
     code = f"""\
 import ctranslate2
-{_SENTENCEPIECE if has_pieces else _TOKENIZERS}
+{reading}
 translator = ctranslate2.Translator(folder)
 
 def translate(text):
     pieces = encode({text})
     most = int({stretch!r} * len(pieces)) + 10
-    [result] = translator.translate_batch([pieces], beam_size={beams}, max_decoding_length=most)
-    return " ".join(decode(result.hypotheses[0]).split())
+    [result] = translator.translate_batch({given}, beam_size={beams}, max_decoding_length=most)
+    return " ".join(decode(result.hypotheses[0]{"[1:]" if mark else ""}).split())
 
 def predict(texts):
     return [translate(text) for text in texts]

@@ -12,6 +12,7 @@ import torch
 from nbtrain.data.languages import HAN
 from nbtrain.data.splits import sample_positions
 from nbtrain.engines.nmt_compress.data import sides
+from nbtrain.engines.nmt_compress.model import compact
 from nbtrain.engines.nmt_compress.model.translator import Translator
 from nbtrain.engines.nmt_compress.word_map import MOST_WORDS, report_word_map
 from nbtrain.training.context import Context
@@ -65,7 +66,7 @@ class Views:
     @torch.no_grad()
     def vocabulary(self, step: int, translator: Translator, train: tuple[Rows, Rows], previous: Any) -> Any:
         """The commonest pieces, coloured by language. Returns their places, to turn the next map by."""
-        layer = translator.model.get_input_embeddings()
+        layer = compact.input_table(translator.model)
         source, target = (piece_counts(side, layer.num_embeddings) for side in train)
         ids = np.argsort(-(source + target), kind="stable")[: min(MOST_WORDS, np.count_nonzero(source + target))]
         share = source[ids] / (source + target)[ids]

@@ -1,14 +1,14 @@
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import pandas as pd
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.options import flag_of
 from nbtrain.data.findings import Findings, count_rows
-from nbtrain.data.labels import Labels
+from nbtrain.data.row_weights import weights_of
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.splits import default_fraction
 from nbtrain.data.tables import Table, TableReader
@@ -16,8 +16,9 @@ from nbtrain.data.tables.columns import align, match_column, quoted
 from nbtrain.data.tables.fields import unused_fields
 from nbtrain.engines.base import Engine, Predictor, Stage
 from nbtrain.engines.widedeep.data import profile
-from nbtrain.engines.widedeep.data.schema import Schema
-from nbtrain.engines.widedeep.options import METRICS, MOST_HELD_OUT, WideDeepOptions
+from nbtrain.engines.widedeep.data.schema import Schema, Target
+from nbtrain.engines.widedeep.data.targets import find_labels, find_targets, is_labelled, metric_names, target_values
+from nbtrain.engines.widedeep.options import MOST_HELD_OUT, WideDeepOptions
 from nbtrain.models.checks import saved_model
 from nbtrain.training.options import RunReference
 from nbtrain.training.progress import choose_metric
@@ -27,15 +28,21 @@ _TRAIN = Stage("train", "nbtrain.engines.widedeep.train.stage:train", frozenset(
 _TEST = Stage("test", "nbtrain.engines.widedeep.predict:test", parallel=False)
 
 
+def _importance(call: Callable[..., Any], data: Any = None, *, live: bool = False) -> pd.DataFrame:
+    """How much worse the model gets when each slot is shuffled among the evaluation rows, or among those of `data`."""
+    table: pd.DataFrame = call("importance", None if data is None else ENGINE.labelled(data), live=live)
+    return table
+
+
 class WideDeep(Engine):
     name = extra = "widedeep"
-    summary = "Train a wide & deep model of clicks, or of any yes-or-no outcome, on ids without limit."
+    summary = "Train a wide & deep model of clicks, other yes-or-no outcomes or numbers, on ids without limit."
     options = WideDeepOptions
     requires = ("tensorflow", "keras", "numba", "sklearn")
+    members: ClassVar[Mapping[str, Callable[..., Any]]] = {"importance": _importance}
 
     def check(self, options: WideDeepOptions, *, thorough: bool) -> tuple[WideDeepOptions, Findings]:
         findings = Findings()
-        options = dataclasses.replace(options, best_by=choose_metric(options.best_by, METRICS, options.metric))
         table = profile.sample(options, profile.SAMPLE_ROWS if thorough else _QUICK_ROWS, findings)
         if options.model:  # The earlier model's slots and label hold, and it may still be training.
             earlier = Schema.load(Path(folder)) if (folder := saved_model(options.model)) else None
@@ -47,24 +54,37 @@ class WideDeep(Engine):
                 options = _split_as(earlier.split, options, table, findings)
             if earlier:
                 schema = profile.continued(earlier, options)
+                options = _with_best_by(options, schema.targets)
                 _check_columns(options.data, schema, options.read_hints)
-                findings.add_unused(unused_fields(table, [*schema.inputs, schema.label, options.split_column]))
+                findings.add_unused(
+                    unused_fields(
+                        table,
+                        [
+                            *schema.inputs,
+                            *schema.label_columns,
+                            options.split_column,
+                            *profile.row_columns(table, options),
+                        ],
+                    )
+                )
                 if thorough:
                     _show(schema, options, findings)
+            elif isinstance(options.model, RunReference):  # The same as it will be once that model is saved.
+                options = dataclasses.replace(options, best_by=options.best_by or _usual_metric(options.model.options))
             return options, findings
-        label = profile.find_label(table, options, findings)
-        findings.choices += [] if options.label else [f"--label {quoted(label)}"]
-        classes = profile.find_classes(table, label, options, may_read_on=thorough)
-        if classes and not options.positive and (table.whole or Labels(classes).names[1].lower() in ("1", "true")):
-            findings.choices.append(f"--positive {quoted(Labels(classes).names[1])}")
+        labels = find_labels(table, options, findings)
+        findings.choices += [] if options.label else [f"--label {quoted(labels[0])}"]
+        found = find_targets(table, labels, options, may_read_on=thorough)
+        targets = [target or Target(label, [0, 1]) for label, target in zip(labels, found, strict=True)]
+        positives = [target.labels.names[1] for target in targets if target.classes]
+        is_sure = all(found) and (table.whole or {name.lower() for name in positives} <= {"1", "true"})
+        if positives and is_sure and not options.positive:
+            findings.choices.append(f"--positive {quoted(*positives)}")
         # A few rows cannot show that a column is a row id, so a quick look drops none.
-        schema = profile.build_schema(
-            table,
-            label,
-            classes or [0, 1],
-            options if table.whole or thorough else _lenient(options, table, label),
-            findings,
-        )
+        strict = options if table.whole or thorough else _lenient(options, table, labels)
+        schema, options = profile.build_schema(table, targets, strict, findings), _with_best_by(options, targets)
+        if schema.weight:
+            weights_of(table.frame[schema.weight].dropna(), is_whole=table.whole)
         for source in (options.eval, options.test):
             if isinstance(source, Source) and (table.whole or thorough):
                 _check_columns(source, schema, options.read_hints)
@@ -76,7 +96,7 @@ class WideDeep(Engine):
             look_for_repeats(table, schema, options, findings)
             _count(schema, options, findings)
             _show(schema, options, findings)
-        return dataclasses.replace(options, label=label), findings
+        return dataclasses.replace(options, label=",".join(labels)), findings
 
     def stages(self, options: WideDeepOptions) -> list[Stage]:
         return [_TRAIN, _TEST] if options.test else [_TRAIN]
@@ -94,6 +114,15 @@ class WideDeep(Engine):
     def inputs(self, value: Any) -> Any:
         is_one_row = isinstance(value, Mapping) and not all(isinstance(item, list) for item in value.values())
         return super().inputs([value] if is_one_row else value)
+
+
+def _with_best_by(options: WideDeepOptions, targets: list[Target]) -> WideDeepOptions:
+    names = metric_names(targets, ranks=bool(options.rank_by))
+    return dataclasses.replace(options, best_by=choose_metric(options.best_by, names, options.metric))
+
+
+def _usual_metric(earlier: Mapping[str, Any]) -> str:
+    return "loss" if "," in (earlier.get("label") or "") else "rmse" if earlier.get("task") == ["regress"] else "auc"
 
 
 def _split_as(
@@ -115,15 +144,16 @@ def _is_only_served(folder: Path) -> bool:
     return (folder / "saved_model.pb").exists() and not (folder / "dense").exists()
 
 
-def _lenient(options: WideDeepOptions, table: Table, label: str) -> WideDeepOptions:
-    others = [name for name in table.frame.columns if name != label]
+def _lenient(options: WideDeepOptions, table: Table, labels: list[str]) -> WideDeepOptions:
+    others = [name for name in table.frame.columns if name not in (*labels, profile.row_columns(table, options)[0])]
     return options if options.wide is not None else dataclasses.replace(options, wide=others)
 
 
 def _check_columns(source: Source, schema: Schema, hints: ReadHints) -> None:
-    reader = TableReader(source, hints, (schema.label,))
+    reader = TableReader(source, hints, tuple(schema.label_columns))
     if (head := next(reader.chunks(100), None)) is not None and not reader.is_sparse:
-        align(Table(source.name, head), [*schema.inputs, schema.label], schema.columns, schema.label, from_file=True)
+        wanted = dict.fromkeys([*schema.inputs, *schema.label_columns, *filter(None, [schema.rank_by])])
+        align(Table(source.name, head), list(wanted), schema.columns, schema.label, from_file=True)
 
 
 def _show(schema: Schema, options: WideDeepOptions, findings: Findings) -> None:
@@ -133,13 +163,13 @@ def _show(schema: Schema, options: WideDeepOptions, findings: Findings) -> None:
 
 
 def _count(schema: Schema, options: WideDeepOptions, findings: Findings) -> None:
-    from nbtrain.engines.widedeep.data.parts import aligned_chunks, label_ids
+    from nbtrain.engines.widedeep.data.parts import aligned_chunks
 
     def rows(source: Source) -> int:
         read, unlabelled = 0, []
         for chunk in aligned_chunks(source, schema, options.read_hints, labelled=True):
             read += len(chunk)
-            unlabelled += chunk.index[label_ids(chunk, schema, source.name) < 0].tolist()
+            unlabelled += chunk.index[~is_labelled(target_values(chunk, schema, source.name))].tolist()
         count_rows(findings, source.name, read, {"with no label": pd.Index(unlabelled)})
         return read - len(unlabelled)
 

@@ -1,98 +1,141 @@
-"""The figures and views of a click model."""
+"""The figures and views of a model's predictions. Arrays are rows x labels, with NaN where a row has none."""
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from nbtrain.engines.widedeep.data.feed import Feed
-from nbtrain.engines.widedeep.data.profile import auc
-from nbtrain.engines.widedeep.data.schema import Schema
-from nbtrain.engines.widedeep.model.table import distinct
+from nbtrain.engines.widedeep.data.schema import Schema, Target
+from nbtrain.engines.widedeep.metrics import auc, click_metrics, group_aucs, group_ndcgs, number_metrics
 from nbtrain.training import intervals
+from nbtrain.training.own_metrics import pairs_of
+from nbtrain.training.progress import Evaluation
 from nbtrain.training.reporter import panel_table
 
-_BASELINE_ROWS = 50_000
-_BASELINE_STRENGTHS = (0.02, 0.1, 0.5)
+
+def _each(
+    schema: Schema, truth: np.ndarray, outputs: np.ndarray
+) -> Iterator[tuple[Target, np.ndarray, np.ndarray, np.ndarray]]:
+    """Each label that some row has, with those rows, their truth and their predictions."""
+    for target, values, predicted in zip(schema.targets, truth.T, outputs.T, strict=True):
+        if (known := ~np.isnan(values)).any():
+            yield target, known, values[known], predicted[known]
 
 
-def click_metrics(labels: np.ndarray, probabilities: np.ndarray) -> dict[str, float]:
-    positive = labels == 1
-    of_truth = np.where(positive, probabilities, 1 - probabilities.astype(np.float64))
-    return {
-        "auc": auc(positive, probabilities),
-        "logloss": float(-np.log(of_truth.clip(1e-7)).mean()),
-        "accuracy": float(((probabilities > 0.5) == positive).mean()),
-        "copc": float(positive.sum() / max(probabilities.sum(dtype=np.float64), 1e-12)),
+def evaluate_outputs(
+    schema: Schema, truth: np.ndarray, outputs: np.ndarray, groups: np.ndarray | None, index: pd.Index
+) -> Evaluation:
+    """A click's `score` is the probability that was given to the truth, and a number's is its error."""
+    metrics: dict[str, float] = {}
+    losses, columns = [], {}
+    for target, known, values, predicted in _each(schema, truth, outputs):
+        own = click_metrics(values, predicted) if target.classes else number_metrics(values, predicted)
+        losses.append(own["logloss"] if target.classes else (own["rmse"] / target.scale) ** 2 / 2)
+        if groups is not None:
+            own |= _ranking(target, values, predicted, groups[known])
+        metrics |= {schema.named(name, target): value for name, value in own.items()}
+    for target, values, predicted in zip(schema.targets, truth.T, outputs.T, strict=True):
+        own_columns = {"truth": values, "prediction": predicted, "score": abs(predicted - values)}
+        if target.classes:
+            classes = pd.Series(target.classes, dtype=object if np.isnan(values).any() else None)
+            said = classes.reindex(np.nan_to_num(values, nan=-1).astype(int)).to_numpy()
+            own_columns |= {"truth": said, "score": 1 - own_columns["score"]}
+        columns |= {schema.named(name, target): column for name, column in own_columns.items()}
+    predictions = pd.DataFrame(columns, index=index)
+    if not schema.targets[1:]:
+        return Evaluation(metrics | ({} if schema.classes else {"loss": losses[0]}), predictions)
+    sides = (
+        predictions[[schema.named(side, one) for one in schema.targets]].set_axis(schema.label_columns, axis=1)
+        for side in ("truth", "prediction")
+    )
+    compared = pairs_of(*(side.to_dict("records") for side in sides))
+    return Evaluation({"loss": float(np.mean(losses)), **metrics}, predictions, compared)
+
+
+def _ranking(target: Target, values: np.ndarray, predicted: np.ndarray, groups: np.ndarray) -> dict[str, float]:
+    arguments = values[groups != 0], predicted[groups != 0], groups[groups != 0]
+    ndcgs = group_ndcgs(*arguments)
+    each = ({"gauc": group_aucs(*arguments)} if target.classes else {}) | {"ndcg": ndcgs}
+    return {name: float(one.mean()) if len(one) else float("nan") for name, one in each.items()} | {
+        "groups": len(ndcgs)
     }
 
 
-def scored_rows(schema: Schema, labels: np.ndarray, probabilities: np.ndarray, index: pd.Index) -> pd.DataFrame:
-    """`score` is the probability that was given to the truth."""
-    truth = pd.Series(schema.classes).to_numpy()[labels]
+def headline_of(target: Target) -> str:
+    return "auc" if target.classes else "rmse"
+
+
+def headline_intervals(schema: Schema, scored: pd.DataFrame) -> dict[str, float]:
+    found: dict[str, float] = {}
+    for target in schema.targets:
+        own = scored[scored[schema.named("truth", target)].notna()]
+        truth, predicted = (own[schema.named(side, target)] for side in ("truth", "prediction"))
+        if target.classes:
+            interval = intervals.of_auc((truth == target.classes[1]).to_numpy(dtype=bool), predicted.to_numpy())
+        else:
+            squared = intervals.of_mean(np.square((predicted - truth).to_numpy()))
+            interval = squared and (squared[0] ** 0.5, squared[1] ** 0.5)
+        found |= intervals.as_metrics(schema.named(headline_of(target), target), interval)
+    return found
+
+
+def curves(schema: Schema, truth: np.ndarray, outputs: np.ndarray) -> list[dict[str, Any]]:
+    tables = []
+    for target, _, values, predicted in _each(schema, truth, outputs):
+        of, order = f" of {target.label}" if schema.targets[1:] else "", np.argsort(-predicted, kind="stable")
+        if target.classes:
+            tables.append(panel_table(f"ROC{of}", _roc(values[order]).round(4), "lines"))
+        tenths = [rows for rows in np.array_split(order[::-1], 10) if len(rows)]
+        means = [float(predicted[rows].mean()) for rows in tenths]
+        calibration = {"predicted": means, "observed": [float(values[rows].mean()) for rows in tenths], "ideal": means}
+        tables.append(panel_table(f"Calibration{of}", pd.DataFrame(calibration).round(4), "lines"))
+    return tables
+
+
+def _roc(ranked: np.ndarray) -> pd.DataFrame:
+    hits = np.concatenate([[0], np.cumsum(ranked)])
+    at = np.unique(np.linspace(0, len(ranked), 100).astype(int))
+    false = (at - hits[at]) / max(len(ranked) - hits[-1], 1)
     return pd.DataFrame(
-        {"truth": truth, "prediction": probabilities, "score": np.where(labels, probabilities, 1 - probabilities)},
-        index=index,
-    )
-
-
-def auc_interval(schema: Schema, scored: pd.DataFrame) -> dict[str, float]:
-    positive = (scored["truth"] == schema.classes[1]).to_numpy(dtype=bool)
-    return intervals.as_metrics("auc", intervals.of_auc(positive, scored["prediction"].to_numpy()))
-
-
-def curves(labels: np.ndarray, probabilities: np.ndarray) -> list[dict[str, Any]]:
-    order = np.argsort(-probabilities, kind="stable")
-    hits = np.concatenate([[0], np.cumsum(labels[order], dtype=np.int64)])
-    at = np.unique(np.linspace(0, len(order), 100).astype(int))
-    false = (at - hits[at]) / max(len(order) - hits[-1], 1)
-    roc = pd.DataFrame(
         {"false positive rate": false, "true positive rate": hits[at] / max(hits[-1], 1), "chance": false}
     )
-    tenths = [rows for rows in np.array_split(order[::-1], 10) if len(rows)]
-    predicted = [float(probabilities[rows].mean()) for rows in tenths]
-    calibration = pd.DataFrame(
-        {"predicted": predicted, "observed": [float(labels[rows].mean()) for rows in tenths], "ideal": predicted}
-    )
-    return [panel_table("ROC", roc.round(4), "lines"), panel_table("Calibration", calibration.round(4), "lines")]
 
 
 def importance(
-    schema: Schema, inputs: tuple[np.ndarray, ...], labels: np.ndarray, predict: Callable[..., np.ndarray]
-) -> dict[str, Any]:
-    """How far AUC falls when a slot's values are shuffled among the rows. `inputs` is wide, vectors and numbers."""
-    whole, shuffle = auc(labels == 1, predict(*inputs)), np.random.default_rng(0).permutation(len(labels))
-    drops = {}
+    schema: Schema,
+    inputs: tuple[np.ndarray, ...],
+    truth: np.ndarray,
+    predict: Callable[..., np.ndarray],
+    repeats: int = 1,
+) -> pd.DataFrame:
+    """The AUC lost, or the RMSE gained, when a slot is shuffled. `inputs` is wide, vectors and numbers."""
+
+    def errors(*arrays: np.ndarray) -> pd.Series:
+        return pd.Series(
+            {
+                schema.named("auc_lost" if target.classes else "rmse_gained", target): (
+                    -auc(values == 1, predicted) if target.classes else number_metrics(values, predicted)["rmse"]
+                )
+                for target, _, values, predicted in _each(schema, truth, predict(*arrays))
+            }
+        )
+
+    whole, random = errors(*inputs), np.random.default_rng(0)
+    shuffles, losses = [random.permutation(len(truth)) for _ in range(repeats)], {}
     for slot in schema.used:
-        changed = [array.copy() for array in inputs]
-        for array, members in zip(changed, (schema.used, schema.deep, schema.numbers), strict=True):
-            if slot in members:
-                array[:, members.index(slot)] = array[shuffle, members.index(slot)]
-        drops[slot.name] = round(max(whole - auc(labels == 1, predict(*changed)), 0), 4)
-    frame = pd.DataFrame({"slot": list(drops), "AUC lost when shuffled": list(drops.values())})
-    return panel_table("Slot importance", frame.sort_values(frame.columns[1], ascending=False).head(15), "bars")
+        changed, each = [array.copy() for array in inputs], []
+        for shuffle in shuffles:
+            for array, members in zip(changed, (schema.used, schema.deep, schema.numbers), strict=True):
+                if slot in members:
+                    array[:, members.index(slot)] = array[shuffle, members.index(slot)]
+            each.append(errors(*changed) - whole)
+        losses[slot.name] = pd.DataFrame(each).mean()
+    table = pd.DataFrame(losses).T.rename_axis("slot")
+    return table.sort_values(table.columns[0], ascending=False)
 
 
-def logistic_regression(train: Feed, held: Feed, seed: int) -> tuple[float, int]:
-    """Its AUC on the same signs, at the best of three strengths, and the number of rows that it learned from."""
-    from scipy.sparse import csr_matrix
-    from sklearn.linear_model import LogisticRegression
-
-    learned = next(train.shuffled(seed, 0, 0, _BASELINE_ROWS))
-    batches = [learned, *held.in_order(_BASELINE_ROWS)]
-    signs, columns = distinct(np.concatenate([batch.rows.signs for batch in batches]))
-    ends = np.cumsum(np.concatenate([[0], *(batch.rows.counts.sum(1, dtype=np.int64) for batch in batches)]))
-    matrix = csr_matrix((np.ones(len(columns), np.float32), columns, ends), shape=(len(ends) - 1, len(signs)))
-    rows, positive = len(learned.labels), held.labels() == 1
-    if len(set(learned.labels)) < 2:
-        return float("nan"), rows
-    with warnings.catch_warnings(action="ignore"):
-        models = [
-            LogisticRegression(C=strength, solver="liblinear", dual=True, max_iter=50, random_state=0).fit(
-                matrix[:rows], learned.labels
-            )
-            for strength in _BASELINE_STRENGTHS
-        ]
-    return max(auc(positive, model.decision_function(matrix[rows:])) for model in models), rows
+def importance_table(table: pd.DataFrame) -> dict[str, Any]:
+    names = table.columns.str.replace("auc_lost", "AUC lost").str.replace("rmse_gained", "RMSE gained")
+    shown = table.set_axis(names.str.replace("_", " in ", n=1) + " when shuffled", axis=1)
+    return panel_table("Slot importance", shown.clip(lower=0).round(4).head(15).reset_index(), "bars")

@@ -11,7 +11,7 @@ from nbtrain.core.errors import InputError, did_you_mean, listing
 from nbtrain.data.sources import Source
 from nbtrain.engines.exporter import CHECKED_ROWS, Call, Chunk, Exporter, Trial, as_source, sampled
 from nbtrain.engines.widedeep.data.schema import Schema
-from nbtrain.engines.widedeep.serving.inputs import input_names, numeric_columns, text_rows
+from nbtrain.engines.widedeep.serving.inputs import input_names, numeric_columns, output_names, text_rows
 from nbtrain.models.exports.snippets import Usage
 
 FORMATS = ("trainable", "savedmodel")
@@ -23,8 +23,8 @@ mkdir -p models/clicks && cp -r THIS_FOLDER models/clicks/1
 tensorflow_model_server --rest_api_port=8501 --model_name=clicks --model_base_path="$PWD/models/clicks"
 ```
 
-The default signature takes each column as text, as a CSV file holds it, with `""` for a missing value. It gives the
-`probability`, and the share of the row's values that are `unseen`."""
+The default signature takes each column as text, as a CSV file holds it, with `""` for a missing value. It gives
+OUTPUTS, and the share of the row's values that are `unseen`."""
 
 
 class WideDeepExporter(Exporter):
@@ -56,10 +56,13 @@ class WideDeepExporter(Exporter):
 
     def ask(self, call: Call, inputs: list[Any], decoding: Mapping[str, Any], format: str) -> list[Any]:
         """The run gets the trial's rows with their own types, so that turning them into text is checked too."""
-        return list(call("predict", as_source(self._rows))["prediction"].tolist())
+        outputs = call("predict", as_source(self._rows)).drop(columns="unseen").to_numpy()
+        return list(outputs) if self.schema.targets[1:] else outputs[:, 0].tolist()
 
     def usage(self, export: Path, format: str) -> Usage:
         names = input_names(self.schema)
+        outputs = output_names(self.schema)
+        result = f"tf.stack([outputs[name] for name in {outputs!r}], 1)" if outputs[1:] else f"outputs[{outputs[0]!r}]"
         code = f"""\
 import tensorflow as tf
 
@@ -69,12 +72,14 @@ INPUTS = {names!r}
 def predict(rows):
     \"\"\"Each row is a dict of cells by column. A number, or a list of them, may be text or not.\"\"\"
     cells = {{name: ["" if row[key] is None else str(row[key]) for row in rows] for key, name in INPUTS.items()}}
-    return model.signatures["serving_default"](**cells)["probability"].numpy().tolist()
+    outputs = model.signatures["serving_default"](**cells)
+    return {result}.numpy().tolist()
 """
         has_numbers = bool(numeric_columns(self.schema))
         numbers = " The signature `numbers` takes numeric columns as float64 instead, with NaN for a missing one."
-        notes = _SERVING + numbers * has_numbers
-        return Usage("TensorFlow", ("tensorflow",), code, dict.fromkeys(names), "tabular-classification", notes)
+        notes = _SERVING.replace("OUTPUTS", ", ".join(f"`{name}`" for name in outputs)) + numbers * has_numbers
+        task = "tabular-classification" if self.schema.classes else "tabular-regression"
+        return Usage("TensorFlow", ("tensorflow",), code, dict.fromkeys(names), task, notes)
 
     def chunks(self, source: Source) -> Iterator[Chunk]:
         for chunk in self._aligned(source, labelled=False):
@@ -83,7 +88,7 @@ def predict(rows):
     def _aligned(self, source: Source, *, labelled: bool) -> Iterator[pd.DataFrame]:
         from nbtrain.engines.widedeep.data.parts import aligned_chunks  # It loads numba, which a panel's menu need not.
 
-        return aligned_chunks(source, self.schema, self.hints, labelled=labelled)
+        return aligned_chunks(source, self.schema, self.hints, labelled=labelled, also=[self.schema.rank_by])
 
 
 EXPORTER = WideDeepExporter

@@ -7,8 +7,6 @@ from nbtrain.core.option_types import Choice, Function, Integer, Names, Number, 
 from nbtrain.core.options import option
 from nbtrain.training.options import Model, Options
 
-METRICS = ("auc", "logloss", "accuracy")
-
 MOST_HELD_OUT = 200_000
 
 
@@ -24,6 +22,21 @@ class Sizes(Columns):
         return [Integer().convert(size) for size in super().convert(value)]
 
 
+class LabelNames(Text):
+    """Kept as one text, since a column's own name may hold a comma."""
+
+    def convert(self, value: Any) -> str:
+        return ",".join(map(str, value)) if isinstance(value, list | tuple) else super().convert(value)
+
+
+class Tasks(Names):
+    def convert(self, value: Any) -> list[str]:
+        return [Choice(*self.suggestions()).convert(name.strip()) for name in super().convert(value)]
+
+    def suggestions(self) -> tuple[str, ...]:
+        return ("classify", "regress")
+
+
 def _columns(help: str) -> Any:
     return option(None, Columns("COLUMN,..."), help, group="Data")
 
@@ -31,12 +44,25 @@ def _columns(help: str) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class WideDeepOptions(Options):
     label: str | None = option(
-        None, Text("COLUMN"), "The column with two values to predict. Default: inferred.", group="Data"
+        None, LabelNames("COLUMN,..."), "The column to predict, or several. Default: inferred.", group="Data"
+    )
+    task: list[str] | None = option(
+        None,
+        Tasks("classify|regress"),
+        "For all labels, or one for each, as in classify,regress. Default: classify, between two values.",
+        group="Task",
+    )
+    weight: str | None = option(None, Text("COLUMN"), "How much each row counts in training.", group="Task")
+    rank_by: str | None = option(
+        None,
+        Text("COLUMN"),
+        "Also score the order of rows that share this column's value, such as a user or a query, by gauc and ndcg.",
+        group="Evaluation",
     )
     positive: str | None = option(
         None,
-        Text("LABEL"),
-        "The label whose probability is predicted. Default: 1 or true, else the rarer.",
+        LabelNames("LABEL"),
+        "The value whose probability is predicted, or one for each label. Default: 1 or true, else the rarer.",
         group="Task",
     )
     class_weight: str | None = option(
@@ -58,20 +84,21 @@ class WideDeepOptions(Options):
         None, Model(), "An earlier run, as run:NAME, or its export, to go on from with new data.", group="Model"
     )
     arch: str | None = option(
-        None, Choice("widedeep", "deepfm", "dcn"), "The dense part. Default: widedeep.", group="Model"
+        None,
+        Choice("widedeep", "deepfm", "dcn", "mmoe"),
+        "The dense part. Default: widedeep, with lower layers that labels share.",
+        group="Model",
     )
     tower: Callable[..., Any] | None = option(
         None,
         Function("embeddings", "numbers"),
-        "In place of --arch: f(embeddings, numbers), from Keras tensors to a logit.",
+        "In place of --arch: f(embeddings, numbers), from Keras tensors to a logit for each label.",
         group="Model",
     )
     embed_size: int | None = option(
         None, Integer(max=1024), "The length of each sign's vector. Default: 8.", group="Model"
     )
-    hidden_size: list[int] | None = option(
-        None, Sizes("N,..."), "The dense layers. Default: 512,256,256.", group="Model"
-    )
+    hidden_size: list[int] | None = option(None, Sizes("N,..."), "The dense layers. Default: 256,128.", group="Model")
 
     optimizer: str | None = option(
         None,

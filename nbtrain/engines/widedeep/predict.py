@@ -10,12 +10,14 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError
 from nbtrain.data.sources import ReadHints, Source
+from nbtrain.data.splits import sample_positions
 from nbtrain.engines.base import Metrics, Predictor
-from nbtrain.engines.widedeep.data.cells import as_lists, starter
-from nbtrain.engines.widedeep.data.parts import aligned_chunks, label_ids
+from nbtrain.engines.widedeep import playground
+from nbtrain.engines.widedeep.data.parts import aligned_chunks, group_signs
 from nbtrain.engines.widedeep.data.schema import Schema
 from nbtrain.engines.widedeep.data.signs import encode
-from nbtrain.engines.widedeep.evaluation import auc_interval, click_metrics, scored_rows
+from nbtrain.engines.widedeep.data.targets import is_labelled, target_values
+from nbtrain.engines.widedeep.evaluation import evaluate_outputs, headline_intervals, headline_of, importance
 from nbtrain.engines.widedeep.model.dense import DENSE_WEIGHTS, open_saved
 from nbtrain.engines.widedeep.model.pooling import pool, slot_roles
 from nbtrain.engines.widedeep.model.table import SignTable, distinct
@@ -23,7 +25,9 @@ from nbtrain.engines.widedeep.options import WideDeepOptions
 from nbtrain.engines.widedeep.serving.graph import write_saved_model
 from nbtrain.training.context import Context
 from nbtrain.training.progress import Evaluation
-from nbtrain.training.results import as_tested
+from nbtrain.training.results import as_tested, held_rows
+
+_IMPORTANCE_ROWS, _SHUFFLES = 20_000, 3
 
 
 def test(options: WideDeepOptions, context: Context) -> Metrics:
@@ -31,7 +35,9 @@ def test(options: WideDeepOptions, context: Context) -> Metrics:
     context.report.progress("Scoring the test data")
     predictor = WideDeepPredictor(context.stage_folder("train") / "models" / "model", options.read_hints)
     predictor.metric = options.metric
-    return as_tested(predictor.evaluate(options.test), "auc", context.report)
+    schema = Schema.load(context.stage_folder("train") / "models" / "model")
+    headline = schema.named(headline_of(schema.targets[0]), schema.targets[0])
+    return as_tested(predictor.evaluate(options.test), headline, context.report)
 
 
 class WideDeepPredictor(Predictor):
@@ -39,15 +45,15 @@ class WideDeepPredictor(Predictor):
         super().__init__()
         self._folder, self._hints, self._schema = folder, hints, Schema.load(folder)
         self._dense = open_saved(folder)
-        self.table = SignTable(self._schema.embed_size, "adagrad")
+        self.table = SignTable(self._schema.embed_size, "adagrad", wides=len(self._schema.targets))
         self.table.load(folder, with_state=False)
 
     def predict(self, source: Source) -> pd.DataFrame:
-        """`prediction` is the probability of the positive label, and `unseen` the share of the row's signs that are
-        new.
+        """`prediction` is the probability of the positive label, or the number. `unseen` is the share of the row's
+        signs that are new.
         """
         results = [self._predict(chunk) for chunk in self._chunks(source, labelled=False)]
-        return pd.concat(results) if results else pd.DataFrame({"prediction": [], "unseen": []})
+        return pd.concat(results) if results else pd.DataFrame({name: [] for name in (*self._predicted, "unseen")})
 
     def embed(self, source: Source) -> np.ndarray:
         """The deep slots' vectors, side by side."""
@@ -59,19 +65,37 @@ class WideDeepPredictor(Predictor):
         evaluation = self.evaluation(source)
         assert evaluation.predictions is not None
         return (
-            evaluation.with_rows() | self.own_metrics(evaluation) | auc_interval(self._schema, evaluation.predictions)
+            evaluation.with_rows()
+            | self.own_metrics(evaluation)
+            | headline_intervals(self._schema, evaluation.predictions)
         )
 
     def evaluation(self, source: Source) -> Evaluation:
-        scored = [
-            self._predict(chunk).assign(label=label_ids(chunk, self._schema, source.name))
-            for chunk in self._chunks(source, labelled=True)
-        ]
-        if not scored or (frame := pd.concat(scored).query("label >= 0")).empty:
+        schema, scored, truths, groups = self._schema, [], [], []
+        for chunk in self._chunks(source, labelled=True):
+            known = is_labelled(values := target_values(chunk, schema, source.name))
+            scored.append(self._predict(chunk)[known])
+            truths.append(values[known])
+            groups += [group_signs(chunk[schema.rank_by])[known]] if schema.rank_by else []
+        if not scored or (frame := pd.concat(scored)).empty:
             raise InputError(f"{source.name} has no labelled rows.")
-        labels, probabilities = frame["label"].to_numpy(), frame["prediction"].to_numpy()
-        metrics = click_metrics(labels, probabilities) | {"unseen_share": float(frame["unseen"].mean())}
-        return Evaluation(metrics, scored_rows(self._schema, labels, probabilities, frame.index))
+        outputs, grouped = frame[self._predicted].to_numpy(), np.concatenate(groups) if groups else None
+        result = evaluate_outputs(schema, np.concatenate(truths), outputs, grouped, frame.index)
+        result.metrics["unseen_share"] = float(frame["unseen"].mean())
+        return result
+
+    def importance(self, source: Source | None) -> pd.DataFrame:
+        if source is None and self._held().empty:
+            raise InputError("An export holds no evaluation rows. Give importance some labelled data.")
+        source = source or Source("the evaluation rows", frame=self._held())
+        if source.frame is not None:
+            source = Source(
+                source.name, frame=source.frame.iloc[sample_positions(len(source.frame), _IMPORTANCE_ROWS, 0)]
+            )
+        chunk = next(aligned_chunks(source, self._schema, self._hints, labelled=True, rows=_IMPORTANCE_ROWS), None)
+        if chunk is None or not is_labelled(truth := target_values(chunk, self._schema, source.name)).any():
+            raise InputError(f"{source.name} has no labelled rows.")
+        return importance(self._schema, self._pooled(chunk)[:3], truth, self._outputs, _SHUFFLES)
 
     def export(self, folder: Path, format: str = "trainable") -> None:
         """A SavedModel of the whole, and unless the `format` is "savedmodel" also the parts to train on from."""
@@ -86,28 +110,23 @@ class WideDeepPredictor(Predictor):
         return self._dense
 
     def playground(self) -> dict[str, Any]:
-        inputs = self._schema.inputs
-        starters = [starter([slot for slot in self._schema.slots if slot.source == name]) for name in inputs]
-        return {"mode": "predict", "fields": inputs, "values": starters}
+        held = Source("the evaluation rows", frame=self._held())
+        return playground.setup(
+            self._schema, next(self._chunks(held, labelled=False), None) if len(self._held()) else None
+        )
 
     def play(self, texts: list[str], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """A field in square brackets is a list."""
-        as_typed = {slot.source for slot in self._schema.slots if slot.form not in ("", "text")}
-        row = [
-            text if name in as_typed else as_lists(pd.Series([text]), "")[0]
-            for name, text in zip(self._schema.inputs, texts, strict=True)
-        ]
-        probability, unseen = self._predict(pd.DataFrame([row], columns=self._schema.inputs)).iloc[0]
-        headline = f"{probability:.1%} that {self._schema.label} is {self._schema.labels.names[1]}"
-        yield {
-            "result": {
-                "headline": headline,
-                "bars": [[["probability", float(probability)], ["unseen values", float(unseen)]]],
-            }
-        }
+        yield {"result": playground.answer(self._schema, texts, self._predict)}
+
+    @property
+    def _predicted(self) -> list[str]:
+        return [self._schema.named("prediction", target) for target in self._schema.targets]
+
+    def _held(self) -> pd.DataFrame:
+        return held_rows(self._folder)
 
     def _chunks(self, source: Source, *, labelled: bool) -> Iterator[pd.DataFrame]:
-        for chunk in aligned_chunks(source, self._schema, self._hints, labelled=labelled):
+        for chunk in aligned_chunks(source, self._schema, self._hints, labelled=labelled, also=[self._schema.rank_by]):
             self.check_cancelled()
             yield chunk
 
@@ -115,12 +134,18 @@ class WideDeepPredictor(Predictor):
         rows = encode(chunk, self._schema)
         signs, positions = distinct(rows.signs)
         found = self.table.find(signs, add=False)
-        wide, vectors = pool(self.table.weights(found), positions, rows.counts, *slot_roles(self._schema), len(chunk))
+        wide, vectors = pool(
+            self.table.weights(found), positions, rows.counts, *slot_roles(self._schema), self.table.wides, len(chunk)
+        )
         sizes = rows.counts.sum(1, dtype=np.int64)
         unseen = np.add.reduceat(found[positions] < 0, np.cumsum(sizes) - sizes, dtype=np.int64) / sizes
         return wide, vectors, rows.numbers, unseen
 
+    def _outputs(self, wide: np.ndarray, vectors: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        self.check_cancelled()
+        sums = wide.sum(1) if self.table.wides > 1 else wide.sum((1, 2))
+        return np.asarray(self._dense.serve(vectors, numbers, sums), np.float64).reshape(len(wide), self.table.wides)
+
     def _predict(self, chunk: pd.DataFrame) -> pd.DataFrame:
-        wide, vectors, numbers, unseen = self._pooled(chunk)
-        probabilities = self._dense.serve(vectors, numbers, wide.sum(1)).numpy().astype(np.float64)
-        return pd.DataFrame({"prediction": probabilities, "unseen": unseen}, index=chunk.index)
+        *inputs, unseen = self._pooled(chunk)
+        return pd.DataFrame(self._outputs(*inputs), chunk.index, self._predicted).assign(unseen=unseen)

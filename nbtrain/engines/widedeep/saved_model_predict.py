@@ -12,7 +12,7 @@ from nbtrain.data.sources import ReadHints, Source
 from nbtrain.engines.base import Predictor
 from nbtrain.engines.widedeep.data.schema import Schema
 from nbtrain.engines.widedeep.predict import WideDeepPredictor
-from nbtrain.engines.widedeep.serving.inputs import input_names, text_rows
+from nbtrain.engines.widedeep.serving.inputs import input_names, output_names, text_rows
 
 
 class SavedModelPredictor(WideDeepPredictor):
@@ -23,6 +23,9 @@ class SavedModelPredictor(WideDeepPredictor):
 
     def embed(self, source: Source) -> np.ndarray:
         raise InputError("The SavedModel gives no vectors. For those, export without format.")
+
+    def importance(self, source: Source | None) -> pd.DataFrame:
+        raise InputError("The SavedModel does not show its slots. For their importance, export without format.")
 
     def export(self, folder: Path, format: str = "") -> None:
         raise InputError("This export is the SavedModel alone, which cannot be converted. Copy its folder.")
@@ -38,5 +41,6 @@ class SavedModelPredictor(WideDeepPredictor):
         except tf.errors.InvalidArgumentError as error:
             said = error.message.rpartition("assertion failed: [")[2].partition("]\n")[0]
             raise InputError(f"Among the rows from {chunk.index[0]} on: {said}") from None
-        results = {"prediction": outputs["probability"].numpy(), "unseen": outputs["unseen"].numpy()}
+        names = zip((*self._predicted, "unseen"), (*output_names(self._schema), "unseen"), strict=True)
+        results = {column: outputs[name].numpy() for column, name in names}
         return pd.DataFrame(results, index=chunk.index, dtype=np.float64)

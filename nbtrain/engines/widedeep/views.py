@@ -24,7 +24,7 @@ class SlotMap:
 
 
 def slot_map(schema: Schema, frame: pd.DataFrame, labels: np.ndarray, wanted: str | None) -> SlotMap | None:
-    """By default, the slot with the most values that recur. Points are coloured by their share of positives."""
+    """By default, the slot with the most values that recur. Points are coloured by their first label's mean."""
     names = [slot.name for slot in schema.deep]
     if wanted is not None and wanted not in names:
         raise InputError(
@@ -58,7 +58,7 @@ def slot_map(schema: Schema, frame: pd.DataFrame, labels: np.ndarray, wanted: st
             "texts": texts,
             "classes": None,
             "values": summary["mean"].round(3).tolist(),
-            "meaning": f"share positive, by {slot.name}",
+            "meaning": f"{'share positive' if schema.classes else f'mean {schema.label}'}, by {slot.name}",
         },
     )
 
@@ -67,6 +67,6 @@ def _summary(slot: Slot, column: pd.Series, labels: np.ndarray) -> pd.DataFrame:
     if slot.kind == "number":
         values = as_numbers(column, "Mend it")
         column = pd.Series(np.where(np.isnan(values), -1, np.searchsorted(slot.edges, values, side="right")))
-    pairs = pd.DataFrame({"value": column.to_numpy(), "label": labels})[labels >= 0].explode("value")
+    pairs = pd.DataFrame({"value": column.to_numpy(), "label": labels})[~np.isnan(labels)].explode("value")
     keys = pairs["value"].astype(int) if slot.kind == "number" else pairs["value"].map(as_text).astype(str).str.strip()
     return pairs.groupby(keys)["label"].agg(["size", "mean"])

@@ -44,10 +44,10 @@ def predict(inputs, **settings):
     return Usage(runtime, ("nbtrain",), code, example, task, notes, is_standalone=False)
 
 
-def loading_code(export: Path, format: str, auto_class: str, trusted: bool) -> str:
-    """Defines `model` and `tokenizer`."""
+def loading_code(export: Path, format: str, auto_class: str, trusted: bool, reader: str = "tokenizer") -> str:
+    """Defines `model`, and the `reader`: tokenizer or processor."""
     trust = ", trust_remote_code=True" if trusted else ""
-    tokenizer = f"tokenizer = transformers.AutoTokenizer.from_pretrained(folder{trust})\n"
+    tokenizer = f"{reader} = transformers.Auto{reader.title()}.from_pretrained(folder{trust})\n"
     if format != "adapter":
         return f"import transformers\n\n{tokenizer}model = transformers.{auto_class}.from_pretrained(folder{trust})\n"
     adapter, settings = read_json(export / ADAPTER_FILE), read_json(export / SOURCE / QUANTIZATION_FILE)

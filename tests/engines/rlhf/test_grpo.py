@@ -15,10 +15,10 @@ from helpers import InProcess, largest_difference, usual_difference
 from nbtrain.data import samples, snapshots
 from nbtrain.engines.rlhf.model.pair_layout import longest_joined
 from nbtrain.engines.rlhf.model.policy import Policy
-from nbtrain.engines.rlhf.model.tree_layout import lay_out
 from nbtrain.engines.rlhf.train import kto, ppo_math
 from nbtrain.engines.rlhf.train.grpo import GrpoObjective, group_advantages
 from nbtrain.training.context import Stopped
+from nbtrain.training.tree_layout import lay_out
 
 # Which letter pays depends on the row, so only a reward that gets the right row's column can teach it.
 LETTERS = pd.DataFrame(

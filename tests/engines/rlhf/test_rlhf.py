@@ -15,13 +15,13 @@ from nbtrain.engines.rlhf.data.dialogue import Encoded
 from nbtrain.engines.rlhf.model.pair_layout import lay_out_pairs, longest_joined, sum_by_reply
 from nbtrain.engines.rlhf.model.policy import Policy
 from nbtrain.engines.rlhf.model.scoring import end_scores, pack
-from nbtrain.engines.rlhf.model.tree_layout import lay_out
 from nbtrain.engines.rlhf.setup import load_actor, load_scorer
 from nbtrain.engines.rlhf.train import ppo_math
 from nbtrain.engines.rlhf.train.ppo import PpoObjective
 from nbtrain.training.context import Stopped
 from nbtrain.training.layout import model_inputs
 from nbtrain.training.losses import TokenScorer
+from nbtrain.training.tree_layout import lay_out
 
 # The sample differs only in tone, which is too subtle for models this small and this new.
 PREFERENCES = samples.make("preferences").assign(rejected=["No idea.", "Ask someone else."] * 450)

@@ -17,7 +17,10 @@ from nbtrain.engines.caption.data.words import split_words
 
 
 def gather(located: pd.DataFrame, folder: str | None, name: str, findings: Findings) -> pd.DataFrame:
-    """A row for each image, under the index of its first caption: `image` (a whole path, or bytes) and `captions`."""
+    """A row for each image, under the index of its first caption: `image` (a whole path, or bytes) and `captions`.
+
+    With a column `prompt`, an image has a row for each of its prompts.
+    """
     texts = [
         "" if gone else text[:SENTENCE_CHARACTERS]
         for text, gone in zip(as_texts(located["caption"]), is_blank(located["caption"]), strict=True)
@@ -33,6 +36,8 @@ def gather(located: pd.DataFrame, folder: str | None, name: str, findings: Findi
     if kept.empty:
         raise InputError(f"{name} has no image with a caption. Check --image and --text.")
     numbers = pd.factorize(kept["image"].to_numpy())[0]
+    if "prompt" in kept:
+        numbers = pd.factorize(numbers * len(kept) + pd.factorize(kept["prompt"])[0])[0]
     captioned = kept[~pd.Series(numbers).duplicated().to_numpy()].drop(columns=["caption", "bytes"])
     captions: list[list[str]] = [[] for _ in range(len(captioned))]
     for number, text in zip(numbers, kept["caption"], strict=True):
@@ -43,6 +48,10 @@ def gather(located: pd.DataFrame, folder: str | None, name: str, findings: Findi
     return captioned.assign(
         image=pd.Series(paths, dtype=object).to_numpy(), captions=pd.Series(captions, dtype=object).to_numpy()
     )
+
+
+def prompts_of(captioned: pd.DataFrame, for_all: str | None) -> list[str]:
+    return captioned["prompt"].tolist() if for_all is None else [for_all] * len(captioned)
 
 
 def label_of(picture: Picture, index: object) -> str:

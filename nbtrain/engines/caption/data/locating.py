@@ -2,14 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from nbtrain.core.errors import InputError
 from nbtrain.data.captions import Captions
+from nbtrain.data.images import Picture
 
 _PROBES, _MOST_FOLDERS = 40, 300
 _SPLITS = {"train": "train|training", "eval": "val|valid|validation|dev|eval", "test": "test|testing"}
@@ -104,3 +106,17 @@ def _folders_in(place: Path) -> list[Path]:
     except OSError:
         return []
     return sorted(Path(entry.path) for entry in inner if entry.name != "nbtrain_runs")
+
+
+def relocated(held: pd.DataFrame, settings: Mapping[str, Any]) -> pd.DataFrame:
+    """A run's evaluation rows name their images where they lay in training, and the project may have moved since."""
+
+    def found(image: Picture) -> Picture:
+        if not isinstance(image, str) or Path(image).exists():
+            return image
+        ends = [Path(*Path(image).parts[start:]) for start in range(1, len(Path(image).parts))]
+        places = (Path(folder, end) for end in ends for folder in folders)
+        return next((str(place) for place in places if place.is_file()), image)
+
+    folders = list(filter(None, [settings.get("eval_images") or settings.get("images")]))
+    return held.assign(image=pd.Series(list(map(found, held["image"])), dtype=object).to_numpy())

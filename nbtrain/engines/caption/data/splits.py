@@ -10,7 +10,7 @@ import pandas as pd
 from nbtrain.core.errors import InputError, counted
 from nbtrain.data.findings import EXAMPLES, Example, Findings
 from nbtrain.data.sources import Source
-from nbtrain.data.splits import default_fraction, sample_positions
+from nbtrain.data.splits import default_fraction, hold_out, sample_positions
 from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import find_column
 from nbtrain.engines.caption.data.grouping import gather, label_of
@@ -24,7 +24,7 @@ _THRESHOLD = 5
 
 @dataclass
 class Split:
-    """Albums: a row for each image."""
+    """A row for each image, or for each prompt on one."""
 
     train: pd.DataFrame
     eval: pd.DataFrame
@@ -38,7 +38,10 @@ def captions_by_image(source: Source, folder: str | None, findings: Findings) ->
 
 def prepare(options: CaptionOptions, findings: Findings) -> Split:
     captioned = captions_by_image(options.data, options.images, findings)
-    captioned = captioned.iloc[sample_positions(len(captioned), options.limit, options.seed)]
+    numbers, images = pd.factorize(captioned["image"].to_numpy())
+    is_asked = "prompt" in captioned
+    chosen = sample_positions(len(images) if is_asked else len(captioned), options.limit, options.seed)
+    captioned = captioned[np.isin(numbers, chosen)] if is_asked else captioned.iloc[chosen]
     if isinstance(options.eval, Source):
         held = captions_by_image(options.eval, options.eval_images, findings)
         shared = captioned["image"].isin(held["image"]).to_numpy()
@@ -51,7 +54,11 @@ def prepare(options: CaptionOptions, findings: Findings) -> Split:
     else:
         table, name = Table(options.data.name, captioned), options.split_column
         values = captioned[find_column(table, name, "--group" if options.group else "--split-by")] if name else None
-        mask = options.held_out(len(captioned), options.eval or default_fraction(len(captioned)), values)
+        share = options.eval or default_fraction(len(captioned))
+        if is_asked and not name:  # An image's questions stay on one side.
+            mask = hold_out(len(captioned), share, options.seed, groups=pd.Series(numbers[np.isin(numbers, chosen)]))
+        else:
+            mask = options.held_out(len(captioned), share, values)
         split = Split(captioned[~mask], captioned[mask])
     if len(split.eval) < 10:
         findings.warnings.append(f"CIDEr means little on {counted(len(split.eval), 'image')}. Give more to --eval.")
@@ -83,6 +90,7 @@ def choose_vocabulary(
         findings.warnings.append(message + ("" if given or options.vocab else f" {lower} would keep more."))
     else:
         findings.notes.append(message)
+    assert options.max_length
     lengths, sizes = np.array([len(words) for words in captions]), np.array(list(counts.values()))
     if cut := int((lengths > options.max_length).sum()):
         message = (
@@ -98,6 +106,17 @@ def choose_vocabulary(
     return vocabulary
 
 
+def prompted_examples(train: pd.DataFrame, prompt: str | None) -> list[Example]:
+    """Without the model's template, which the Data tab adds."""
+    head = train[:EXAMPLES]
+    return [
+        with_target(
+            f"{Path(label_of(row['image'], index)).name} {row.get('prompt', prompt) or ''}".strip(), row["captions"][0]
+        )
+        for index, row in head.iterrows()
+    ]
+
+
 def examples(train: pd.DataFrame, vocabulary: Vocabulary | None, options: CaptionOptions) -> list[Example]:
     """Without a vocabulary, as before an earlier run has been opened, every word counts as known."""
     head = train[:EXAMPLES]
@@ -105,6 +124,8 @@ def examples(train: pd.DataFrame, vocabulary: Vocabulary | None, options: Captio
     texts = [several[0] for several in head["captions"]]
     known = vocabulary or Vocabulary(word for text in texts for word in split_words(text))
     return [
-        with_target(name, " ".join(known.words[number] for number in known.encode(text, options.max_length)))
+        with_target(
+            name, " ".join(known.words[number] for number in known.encode(text, options.max_length or len(text)))
+        )
         for name, text in zip(names, texts, strict=True)
     ]

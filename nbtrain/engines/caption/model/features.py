@@ -2,45 +2,79 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
+import pandas as pd
 import torch
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import locked
 from nbtrain.core.text import size_text
+from nbtrain.data.findings import Findings
 from nbtrain.data.images import BadImage, Picture, load_ahead
-from nbtrain.engines.caption.data.grouping import key_of
+from nbtrain.engines.caption.data.grouping import key_of, without_broken
 from nbtrain.engines.caption.model.encoder import Encoder
+from nbtrain.engines.caption.model.images import Images
 from nbtrain.training.context import Context
 
 _KEY_BYTES, _FORMAT = 16, 1
 
 
-def encoded(encoder: Encoder, pictures: Sequence[Picture], pooled: bool) -> Iterator[list[torch.Tensor | BadImage]]:
-    """Batch by batch, each image's places x width, or what is wrong with it."""
-    size = (
-        8 if next(encoder.parameters()).device.type == "cpu" else 64
-    )  # A CPU is quickest while a batch fits its cache.
-    for loaded in load_ahead(pictures, size, encoder.spec.size, lambda image: encoder.pixels([image])):
-        good = [pixels for pixels in loaded if not isinstance(pixels, BadImage)]
-        features = encoder.features(torch.cat(good)) if good else torch.zeros(0, 1, 1)
-        rows = iter((features.float().mean(1, keepdim=True).half() if pooled else features).cpu())
-        yield [pixels if isinstance(pixels, BadImage) else next(rows) for pixels in loaded]
+class Features(Protocol):
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Places x width."""
+
+    def key(self) -> str: ...
+
+    def encoded(self, pictures: Sequence[Picture]) -> Iterator[list[torch.Tensor | BadImage]]:
+        """Batch by batch, each image's features, or what is wrong with it."""
+
+
+@dataclass
+class TimmFeatures:
+    encoder: Encoder
+    pooled: bool
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return 1 if self.pooled else self.encoder.grid[0] * self.encoder.grid[1], self.encoder.width
+
+    def key(self) -> str:
+        return self.encoder.key()
+
+    def encoded(self, pictures: Sequence[Picture]) -> Iterator[list[torch.Tensor | BadImage]]:
+        encoder = self.encoder
+        # A CPU is quickest while a batch fits its cache.
+        size = 8 if next(encoder.parameters()).device.type == "cpu" else 64
+        for loaded in load_ahead(pictures, size, encoder.spec.size, lambda image: encoder.pixels([image])):
+            good = [pixels for pixels in loaded if not isinstance(pixels, BadImage)]
+            features = encoder.features(torch.cat(good)) if good else torch.zeros(0, 1, 1)
+            rows = iter((features.float().mean(1, keepdim=True).half() if self.pooled else features).cpu())
+            yield [pixels if isinstance(pixels, BadImage) else next(rows) for pixels in loaded]
 
 
 class FeatureCache:
     """Two files that only grow: rows of float16, and a key for each whole row. A stopped run loses nothing."""
 
-    def __init__(self, cache: Path, encoder: Encoder, pooled: bool) -> None:
-        self._encoder, self._pooled = encoder, pooled
-        self._shape = (1 if pooled else encoder.grid[0] * encoder.grid[1], encoder.width)
+    def __init__(self, cache: Path, source: Features) -> None:
+        self._source, self._shape = source, source.shape
         self._row_bytes = 2 * self._shape[0] * self._shape[1]
-        self._folder = cache / "features" / f"{encoder.key()}-{self._shape[0]}-{_FORMAT}"
+        self._folder = cache / "features" / f"{source.key()}-{self._shape[0]}-{_FORMAT}"
         self._folder.mkdir(parents=True, exist_ok=True)
         for name in ("keys", "rows"):
             (self._folder / name).touch()
+
+    def images(self, captioned: pd.DataFrame, name: str, context: Context, findings: Findings) -> Images:
+        """Those that can be read, with their features."""
+        numbers, pictures = pd.factorize(captioned["image"].to_numpy())
+        rows, problems = self.fill(list(pictures), context)
+        broken = {row: problems[number] for row, number in enumerate(numbers) if number in problems}
+        kept = without_broken(captioned, broken, name, findings)
+        return Images(kept, (self.array(), np.delete(rows[numbers], list(broken))))
 
     def fill(self, pictures: Sequence[Picture], context: Context) -> tuple[np.ndarray, dict[int, str]]:
         """Each picture's row in `array`, and the problems of those that have none. The ranks share the work."""
@@ -50,7 +84,7 @@ class FeatureCache:
         self._announce(len(todo), len(keys), context)
         mine, done = todo[context.rank :: context.world_size], 0
         problems: dict[int, str] = {}
-        for batch in encoded(self._encoder, [pictures[place] for place in mine], self._pooled):
+        for batch in self._source.encoded([pictures[place] for place in mine]):
             results = dict(zip(mine[done : done + len(batch)], batch, strict=True))
             problems |= {place: str(result) for place, result in results.items() if isinstance(result, BadImage)}
             self._append({keys[place]: result for place, result in results.items() if not isinstance(result, BadImage)})
@@ -71,7 +105,7 @@ class FeatureCache:
         if size > free:
             raise InputError(
                 f"The features of {new:,} images need {size_text(size)}, and the disk has {size_text(free)} free. "
-                "Free some space, set NBTRAIN_DIR, or use --augment, which needs no cache."
+                "Free some space, set NBTRAIN_DIR, or use fewer images with --limit."
             )
         if new:
             context.report.note(

@@ -26,8 +26,12 @@ class Images:
                 raise InputError(f"{picture} {image}, though it was fine at first. Put it back, then run.resume().")
         return images
 
+    def cached_features(self, rows: np.ndarray) -> torch.Tensor:
+        assert self.cached
+        return torch.from_numpy(self.cached[0][self.cached[1][rows]])
+
     def features(self, rows: np.ndarray, captioner: Captioner) -> torch.Tensor:
         if self.cached:
-            return torch.from_numpy(self.cached[0][self.cached[1][rows]])
+            return self.cached_features(rows)
         encoder = captioner.encoder
         return encoder.features(encoder.pixels(self.load(rows, encoder.spec.size)))

@@ -1,6 +1,5 @@
 """Captioning as an objective for the training loop."""
 
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +9,11 @@ import torch
 
 from nbtrain.data.images import data_uri
 from nbtrain.data.splits import sample_positions
-from nbtrain.engines.caption.data.words import END, split_words
+from nbtrain.engines.caption.data.words import END, join_words, split_words
 from nbtrain.engines.caption.evaluation import evaluate_outputs, scorer_of
 from nbtrain.engines.caption.model.captioner import Captioner
 from nbtrain.engines.caption.model.images import Images
+from nbtrain.engines.caption.model.interface import OwnDescriber
 from nbtrain.engines.caption.options import CaptionOptions
 from nbtrain.engines.caption.views import Views
 from nbtrain.training.context import Context
@@ -52,7 +52,7 @@ class CaptionObjective(Objective):
         # An encoder's batch norm has side effects, and nothing is known of a user's own decoder.
         if train.cached and captioner.spec.decoder != "own":
             self.fast_paths = frozenset({"graphs"})
-        self._views = Views(captioner, held, options.seed, context.report)
+        self._views = Views(OwnDescriber(captioner), held, options.seed, context.report)
 
     def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
         images, encoder = self._image_of[rows], self.model.encoder
@@ -60,7 +60,7 @@ class CaptionObjective(Objective):
             seen = {"features": self.train.features(images, self.model)}
         else:
             seen = {"pixels": encoder.pixels(self.train.load(images, encoder.spec.size), augment=self.options.augment)}
-        width = self.layout.size(int(self.lengths[rows].max()), self.options.max_length + 1)
+        width = self.layout.size(int(self.lengths[rows].max()), (self.options.max_length or 0) + 1)
         labels = torch.from_numpy(padded([self._captions.row(row) for row in rows], IGNORED, width=width))
         return seen | {"labels": labels}, float(self.lengths[rows].sum())
 
@@ -73,12 +73,8 @@ class CaptionObjective(Objective):
         evaluation = evaluate_outputs(self.held.captioned, self._scorer, captions)
         words = sum(len(reference) + 1 for several in self._scorer.references for reference in several)
         evaluation.metrics["loss"] = sum(losses) / words
-        if self.context.is_main and np.isfinite(evaluation.metrics["loss"]):
-            assert evaluation.predictions is not None
-            with self.context.report.view("Samples"):
-                self._views.gallery(step, captions, evaluation.predictions)
-            with self.context.report.view("Embeddings"):
-                self._views.map(step, self.state, vectors, evaluation.predictions["score"].to_numpy())
+        if self.context.is_main:
+            self._views.show(step, self.state, evaluation, vectors)
         return evaluation
 
     def save(self, models: Path, weights: dict[str, Any] | None) -> None:
@@ -99,7 +95,7 @@ class CaptionObjective(Objective):
         }
         self.context.report.table("Part of a batch", pd.DataFrame(table), style="gallery")
 
-    def _evaluate_images(self, rows: np.ndarray) -> list[tuple[list[str], float, np.ndarray]]:
+    def _evaluate_images(self, rows: np.ndarray) -> list[tuple[str, float, np.ndarray]]:
         model, references = self.model, [self._scorer.references[row] for row in rows]
         features = self.held.features(rows, model).to(model.device).float()
         owners = torch.from_numpy(np.repeat(np.arange(len(rows)), list(map(len, references)))).to(model.device)
@@ -108,17 +104,5 @@ class CaptionObjective(Objective):
             each = model({"features": features[owners], "labels": labels})
         losses = each.new_zeros(len(rows)).index_add_(0, owners, each)
         first = next((part for part in model.decoder.start(features) if part.ndim == 2), features.mean(1))
-        captions = [words for words, _ in model.write(features, model.decoding())]
+        captions = [join_words(words) for words, _ in model.write(features, model.decoding())]
         return list(zip(captions, losses.tolist(), first.float().cpu().numpy(), strict=True))
-
-
-def collapse_warning(predictions: pd.DataFrame) -> str | None:
-    """Unless the references are as uniform as the captions."""
-    (text, count), variety = Counter(predictions["prediction"]).most_common(1)[0], predictions["prediction"].nunique()
-    true_variety = len({several[0] for several in predictions["truth"]})
-    if len(predictions) < 10 or variety > max(true_variety / 8, 1) or true_variety < 3:
-        return None
-    return (
-        f'The captions have collapsed: {count:,} of {len(predictions):,} images get "{text}". '
-        "Train for more --epochs, or check that the captions belong to their images."
-    )

@@ -1,4 +1,4 @@
-"""The train stage once the captions are read: build the model, encode the images, fit, and leave the result."""
+"""The train stage of our own decoders: build the model, encode the images, fit, and leave the result."""
 
 import dataclasses
 import math
@@ -9,27 +9,24 @@ import pandas as pd
 from transformers import set_seed
 
 from nbtrain.core.files import new_folder
-from nbtrain.core.text import figure
-from nbtrain.data import snapshots
 from nbtrain.data.findings import Findings
 from nbtrain.data.images import unreadable
 from nbtrain.data.splits import sample_positions
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.caption.data.grouping import without_broken
 from nbtrain.engines.caption.data.splits import Split, choose_vocabulary
-from nbtrain.engines.caption.data.words import join_words, split_words
-from nbtrain.engines.caption.evaluation import cider_interval, constant_caption, scorer_of
+from nbtrain.engines.caption.data.words import split_words
 from nbtrain.engines.caption.model.captioner import ENCODER, Captioner, Spec
 from nbtrain.engines.caption.model.encoder import Encoder
-from nbtrain.engines.caption.model.features import FeatureCache
+from nbtrain.engines.caption.model.features import FeatureCache, TimmFeatures
 from nbtrain.engines.caption.model.images import Images
 from nbtrain.engines.caption.options import CaptionOptions
-from nbtrain.engines.caption.train.objective import CaptionObjective, collapse_warning
-from nbtrain.training import intervals
+from nbtrain.engines.caption.train.objective import CaptionObjective
+from nbtrain.engines.caption.train.results import conclude
 from nbtrain.training.context import Context
 from nbtrain.training.fit import fit
 from nbtrain.training.ranks import join
-from nbtrain.training.results import PREDICTIONS, adopt, record_split
+from nbtrain.training.results import record_split
 
 _EPOCHS, _LEAST_STEPS = 10, 400
 
@@ -48,7 +45,7 @@ def run(options: CaptionOptions, split: Split, context: Context) -> Metrics:
         chosen_rows = sample_positions(len(train.captioned), 2000 if train.cached else 64, options.seed)
         captioner.decoder.centre(train.features(chosen_rows, captioner))
     captions = int(train.captioned["captions"].map(len).sum())
-    sizes = record_split(context, captions, held.captioned) | {"train_images": len(train.captioned)}
+    sizes = record_split(context, captions, held.captioned)
 
     batch_size = options.batch_size or (64 if train.cached and captions > 5000 else 32)
     epochs = min(max(_EPOCHS, math.ceil(_LEAST_STEPS * batch_size / captions)), 60)
@@ -74,28 +71,11 @@ def run(options: CaptionOptions, split: Split, context: Context) -> Metrics:
     with context.report.view("Data"):
         objective.report_batch()
     outcome = fit(objective, options, context, device)
-    if not context.is_main:
-        return {}
-
-    adopt(outcome.best, context.folder)
-    predictions = snapshots.load(context.folder / PREDICTIONS)
-    metrics = outcome.metrics | cider_interval(predictions)
-    if warning := collapse_warning(predictions):
-        context.report.warning(warning)
-    constant = constant_caption(train.captioned)
-    baseline, cider = (
-        float(np.mean(scorer_of(held.captioned).ciders([constant] * len(held.captioned)))),
-        outcome.metrics["cider"],
-    )
-    reached = intervals.stated(metrics, "cider", len(predictions), "image", called="CIDEr")
-    context.report.verdict(
-        f'{reached}; always saying "{join_words(constant)}" gives {figure(baseline)}.',
-        good=cider > baseline,
-    )
-    return metrics | {"baseline_cider": baseline} | sizes | {"best_step": outcome.best.step}
+    return conclude(outcome, train, held, context) | sizes if context.is_main else {}
 
 
 def _captioner(options: CaptionOptions, train: pd.DataFrame, context: Context, findings: Findings) -> Captioner:
+    assert options.max_length
     set_seed(options.seed)
     lengths = [len(split_words(text)) for several in train["captions"].iloc[:20_000] for text in several]
     max_words = min(int(np.percentile(lengths, 99)) + 2, options.max_length)
@@ -123,16 +103,16 @@ def _captioner(options: CaptionOptions, train: pd.DataFrame, context: Context, f
 def _images(split: Split, captioner: Captioner, options: CaptionOptions, context: Context) -> tuple[Images, Images]:
     findings, cache = (
         Findings(),
-        None if options.tune_encoder else FeatureCache(context.cache, captioner.encoder, captioner.pooled),
+        None
+        if options.tune_encoder
+        else FeatureCache(context.cache, TimmFeatures(captioner.encoder, captioner.pooled)),
     )
 
     def images_of(captioned: pd.DataFrame, name: str, cache: FeatureCache | None) -> Images:
         if cache is None:
             context.report.progress("Checking the images")
             return Images(without_broken(captioned, unreadable(captioned["image"].tolist()), name, findings))
-        rows, problems = cache.fill(captioned["image"].tolist(), context)
-        kept = without_broken(captioned, problems, name, findings)
-        return Images(kept, (cache.array(), np.delete(rows, list(problems))))
+        return cache.images(captioned, name, context, findings)
 
     images = (
         images_of(split.train, "Training", None if options.augment else cache),

@@ -13,6 +13,7 @@ from nbtrain.data.corpus import corpus_hints
 from nbtrain.data.findings import EXAMPLES, Findings, count_rows, warn_of_leak
 from nbtrain.data.formats.class_folders import files_of_classes
 from nbtrain.data.labels import Labels, label_key
+from nbtrain.data.row_weights import weights_of
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.splits import sample_positions
 from nbtrain.data.tables import Table, format_of, read_head
@@ -20,7 +21,6 @@ from nbtrain.data.tables.columns import align_table, match_column, quoted, split
 from nbtrain.data.tables.fields import unused_fields
 from nbtrain.data.tables.marks import VERDICT, has_verdicts, marked_rows, unheeded_marks, without
 from nbtrain.data.values import (
-    as_numbers,
     as_texts,
     is_blank,
     is_list,
@@ -203,16 +203,6 @@ def _check_single(labels: pd.Series, source: str) -> None:
                 f"{source}, row {index}: {quoted(str(labels.name))} holds objects. "
                 f"Name the field that is the label: {listing(lines)}."
             )
-
-
-def weights_of(column: pd.Series) -> np.ndarray:
-    advice = "--weight takes a number of 0 or more in every row"
-    weights = as_numbers(column, advice)
-    if len(bad := column[~(np.isfinite(weights) & (weights >= 0))]):
-        raise InputError(f"Row {bad.index[0]}, column {column.name}: {bad.iloc[0]} is no weight. {advice}.")
-    if len(weights) and not weights.any():
-        raise InputError(f"Every weight in {column.name} is 0, so nothing would be learned. Check --weight.")
-    return weights
 
 
 def _check_numbers(column: pd.Series, source: str) -> None:

@@ -12,13 +12,14 @@ from transformers import set_seed
 from nbtrain.core.files import new_folder
 from nbtrain.data.findings import Findings
 from nbtrain.data.labels import Labels
+from nbtrain.data.row_weights import weights_of
 from nbtrain.data.splits import sample_positions
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.finetune import memory
 from nbtrain.engines.finetune.attributes import FOLD
 from nbtrain.engines.finetune.data.encoding import new_spec, tokenizer_settings
 from nbtrain.engines.finetune.data.preview import examples_of, first_rows
-from nbtrain.engines.finetune.data.rows import Split, deciding_metric, weights_of
+from nbtrain.engines.finetune.data.rows import Split, deciding_metric
 from nbtrain.engines.finetune.data.spec import Spec
 from nbtrain.engines.finetune.model.embed import Embed
 from nbtrain.engines.finetune.model.language import Language

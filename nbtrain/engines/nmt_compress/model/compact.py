@@ -13,6 +13,28 @@ from nbtrain.engines.nmt_compress.recipes import Recipe
 _VOCABULARY_LAYERS = ("shared", "embed_tokens", "lm_head")
 
 
+class ScaledTable(torch.nn.Module):
+    """NLLB's and mBART's embedding layers also scale their vectors, which their output layers do not."""
+
+    def __init__(self, table: CodedEmbedding, replaced: Any) -> None:
+        super().__init__()
+        self.table, self.kind = table, type(replaced)
+        self.embed_scale, self.padding_idx = replaced.embed_scale, replaced.padding_idx
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.table(ids) * self.embed_scale
+
+
+def input_table(model: Any) -> Any:
+    layer = model.get_input_embeddings()
+    return getattr(layer, "table", layer)
+
+
+def sinusoids(model: Any) -> tuple[str, ...]:
+    """The starts of the names of weights that are computed, and neither trained nor stored."""
+    return tuple(f"{name}." for name, module in model.named_modules() if "Sinusoidal" in type(module).__name__)
+
+
 def vocabulary_tables(model: Any) -> dict[str, list[str]]:
     """Each distinct table of word vectors, under the first of the names of the layers that share it."""
     sharing = defaultdict(list)
@@ -41,7 +63,32 @@ def install_codes(model: Any, coded: Mapping[str, tuple[torch.Tensor, torch.Tens
         packed, books = coded[first]
         table = CodedEmbedding(packed, books, start_row(model) if len(packed) == output_rows(model) else None)
         for name in names:
-            model.set_submodule(name, CodedHead(table) if name == "lm_head" else table)
+            old = model.get_submodule(name)
+            layer = ScaledTable(table, old) if hasattr(old, "embed_scale") else table
+            model.set_submodule(name, CodedHead(table) if name == "lm_head" else layer)
+
+
+@torch.no_grad()
+def remove_codes(model: Any) -> None:
+    """Ordinary embeddings, at full size."""
+    for first, names in vocabulary_tables(model).items():
+        table = getattr(model.get_submodule(first), "table", model.get_submodule(first))
+        if not isinstance(table, CodedEmbedding):
+            continue
+        weight = torch.nn.Parameter(table.weight.detach())
+        for name in names:
+            old = model.get_submodule(name)
+            with torch.device("meta"):
+                layer = (
+                    torch.nn.Linear(*weight.shape[::-1], False)
+                    if name == "lm_head"
+                    else torch.nn.Embedding(*weight.shape)
+                )
+                layer = (
+                    old.kind(*weight.shape, old.padding_idx, old.embed_scale) if isinstance(old, ScaledTable) else layer
+                )
+            layer.weight = weight
+            model.set_submodule(name, layer)
 
 
 def prunable(model: Any) -> dict[str, torch.nn.Parameter]:
@@ -51,25 +98,38 @@ def prunable(model: Any) -> dict[str, torch.nn.Parameter]:
 
 
 def named_weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each once, however it is tied. Sinusoidal positions are computed, and not stored."""
-    saved = model.state_dict().keys()
+    """Each once, however it is tied."""
+    saved, computed = model.state_dict().keys(), sinusoids(model)
     for name, weight in (*model.named_parameters(), *model.named_buffers()):
-        if name in saved and "embed_positions" not in name:
-            yield name.replace("lm_head.table.", "lm_head."), weight
+        if name in saved and not name.startswith(computed):
+            yield name.replace(".table.", "."), weight
 
 
-def compress(model: Any, recipe: Recipe) -> Tensors:
-    pruned = prunable(model)
+def matrices(model: Any) -> Tensors:
+    """What int8 and int4 round."""
+    return {
+        name: weight
+        for name, weight in named_weights(model)
+        if isinstance(weight, torch.nn.Parameter) and weight.ndim > 1 and "relative_attention" not in name
+    }
+
+
+def compress(model: Any, recipe: Recipe, exact: Mapping[str, torch.Tensor] | None = None) -> Tensors:
+    """`exact` weights take the place of the model's own, where those are rounded."""
+    pruned, rounded = prunable(model), matrices(model)
     stored: Tensors = {}
-    for name, weight in named_weights(model):
-        is_matrix = isinstance(weight, torch.nn.Parameter) and weight.ndim > 1 and "relative_attention" not in name
-        stored |= pack(name, weight, sparsity=recipe.prune * (name in pruned), int8=recipe.int8 and is_matrix)
+    for name, own in named_weights(model):
+        weight, is_matrix = (exact or {}).get(name, own), name in rounded
+        if recipe.int4 and not is_matrix and weight.is_floating_point():  # Beside 4 bits, even biases weigh.
+            weight = weight.clamp(-6e4, 6e4).half()
+        bits = {"int8": recipe.int8 and is_matrix, "int4": recipe.int4 and is_matrix}
+        stored |= pack(name, weight, sparsity=recipe.prune * (name in pruned), **bits)
     return stored
 
 
 @torch.no_grad()
 def restore(model: Any, stored: Mapping[str, torch.Tensor], recipe: Recipe) -> None:
-    """Into a model of the right architecture. Pruned and int8 matrices become dense float32 in memory."""
+    """Into a model of the right architecture. Pruned and rounded matrices become dense float32 in memory."""
     if recipe.codes:
         coded = {}
         for name in vocabulary_tables(model):

@@ -16,15 +16,11 @@ from nbtrain.core.files import write_json
 from nbtrain.data.languages import has_no_spaces, language_code
 from nbtrain.data.splits import sample_positions
 from nbtrain.engines.nmt_compress.data import sides
+from nbtrain.engines.nmt_compress.model.languages import set_languages
+from nbtrain.engines.nmt_compress.model.shrinking import decoder_layers
 from nbtrain.engines.nmt_compress.model.translator import Spec, Translator
 from nbtrain.engines.nmt_compress.options import NmtOptions
-
-# Layers a side, width, heads, feed-forward width, most pieces, peak learning rate.
-SIZES = {
-    "tiny": (3, 128, 4, 512, 4000, 3e-3),
-    "small": (4, 256, 4, 1024, 16_000, 1.2e-3),
-    "base": (6, 512, 8, 2048, 32_000, 7e-4),
-}
+from nbtrain.engines.nmt_compress.sizes import SIZES, require_fewer_layers
 
 
 def default_size(pairs: int, device: torch.device) -> str:
@@ -36,6 +32,7 @@ def default_size(pairs: int, device: torch.device) -> str:
 def new_translator(train: pd.DataFrame, options: NmtOptions) -> Translator:
     assert options.size and options.src and options.tgt
     layers, width, heads, inner, _, _ = SIZES[options.size]
+    require_fewer_layers(options, layers)
     tokenizer = _tokenizer(options.spm.paths[0].read_bytes() if options.spm else _learn_pieces(train, options))
     pad, end = tokenizer.pad_token_id, tokenizer.eos_token_id
     shape = {"layers": layers, "attention_heads": heads, "ffn_dim": inner}
@@ -117,7 +114,9 @@ def pretrained_translator(options: NmtOptions) -> Translator:
         [language_code(side.src or ""), language_code(side.tgt or "")] for side in (translator.spec, options)
     )
     prefix = options.prefix or (earlier == wanted and translator.spec.prefix) or _task_prefix(translator, options)
-    if earlier == wanted[::-1] and not prefix and not (options.epochs or options.max_steps or options.max_time):
+    require_fewer_layers(options, len(decoder_layers(translator.model)))
+    is_steered = set_languages(translator, options)
+    if earlier == wanted[::-1] and not (prefix or is_steered or options.trains_base):
         raise InputError(
             f"--model translates {earlier[0]} to {earlier[1]}. Swap --src and --tgt, or give --epochs to retrain it."
         )

@@ -36,6 +36,11 @@ class Spec:
     """A translation ends at this many times its source's pieces, and ten more."""
     recipe: str = "base"
     example: str = ""
+    src_mark: str = ""
+    tgt_mark: str = ""
+    """A multilingual model's tokens for the two languages."""
+    writes_mark: bool = False
+    """Whether a translation begins with `tgt_mark`."""
 
 
 @dataclasses.dataclass
@@ -46,14 +51,15 @@ class Translator:
 
     @classmethod
     def load(cls, folder: str, device: torch.device | str = "cpu", dropout: float | None = None) -> "Translator":
-        """A folder that `save` wrote, or any Marian or T5 model."""
+        """A folder that `save` wrote, or any model of our families."""
         config = load_config(folder, False)
-        if config.model_type not in ("marian", "t5", "mt5"):
+        if config.model_type not in ("marian", "t5", "mt5", "m2m_100", "mbart"):
             raise InputError(
-                f"{folder} is a {config.model_type} model. Give a Marian or T5 one, such as google-t5/t5-small."
+                f"{folder} is a {config.model_type} model. "
+                "Give a Marian, T5, NLLB, M2M-100 or mBART one, such as google-t5/t5-small."
             )
         if dropout is not None:
-            setattr(config, "dropout" if config.model_type == "marian" else "dropout_rate", dropout)
+            setattr(config, "dropout_rate" if "t5" in config.model_type else "dropout", dropout)
         spec = Spec(**read_notes(Path(folder), ENGINE_NAME) or {"src": "source", "tgt": "target"})
         if (Path(folder) / storage.COMPACT).exists():
             model = AutoModelForSeq2SeqLM.from_config(config, dtype="float32")
@@ -80,20 +86,10 @@ class Translator:
     def copy(self) -> "Translator":
         return Translator(copy.deepcopy(self.model).eval(), self.tokenizer, self.spec)
 
-    @torch.no_grad()
     def plain(self) -> "Translator":
         """The same translator with ordinary embeddings, at full size."""
         plain = self.copy()
-        for first, names in compact.vocabulary_tables(plain.model).items():
-            weight = torch.nn.Parameter(plain.model.get_submodule(first).weight.detach())
-            for name in names:
-                layer = (
-                    torch.nn.Linear(*weight.shape[::-1], False)
-                    if name == "lm_head"
-                    else torch.nn.Embedding(*weight.shape)
-                )
-                layer.weight = weight
-                plain.model.set_submodule(name, layer)
+        compact.remove_codes(plain.model)
         plain.spec = dataclasses.replace(self.spec, recipe="base")
         return plain
 
@@ -104,6 +100,10 @@ class Translator:
     def encode(self, texts: Sequence[str], *, target: bool = False) -> list[list[int]]:
         if not texts:
             return []
+        if target and self.spec.tgt_mark:
+            mark, end = self.tokenizer.convert_tokens_to_ids([self.spec.tgt_mark, self.tokenizer.eos_token])
+            rows = self.tokenizer(list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False)
+            return [[*[mark] * self.spec.writes_mark, *ids, end] for ids in rows["input_ids"]]
         given = {"text_target": list(texts)} if target else {"text": [self.spec.prefix + text for text in texts]}
         # A sentence that mentions </s> or <pad> is still only a sentence.
         encoded = self.tokenizer(**given, return_attention_mask=False, split_special_tokens=True, verbose=False)
@@ -111,7 +111,8 @@ class Translator:
 
     def clipped(self, rows: Sequence[Sequence[int]]) -> list[list[int]]:
         most = self.most_pieces
-        return [list(row) if len(row) <= most else [*row[: most - 1], row[-1]] for row in rows]
+        ending = 2 if self.spec.tgt_mark and not self.spec.writes_mark else 1
+        return [list(row) if len(row) <= most else [*row[: most - ending], *row[-ending:]] for row in rows]
 
     def batches(self, sources: Sequence[Sequence[int]], beams: int, most_rows: int | None = None) -> list[np.ndarray]:
         lengths = np.array([len(row) for row in sources])
@@ -132,7 +133,9 @@ class Translator:
 
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(
-            self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False).split()
+            self.tokenizer.decode(
+                ids[self.spec.writes_mark :], skip_special_tokens=True, clean_up_tokenization_spaces=False
+            ).split()
         )
 
     def translate(

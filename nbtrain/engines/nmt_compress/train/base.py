@@ -20,7 +20,7 @@ from nbtrain.engines.nmt_compress.metrics import Scorer
 from nbtrain.engines.nmt_compress.model import starting
 from nbtrain.engines.nmt_compress.model.translator import Translator
 from nbtrain.engines.nmt_compress.options import METRICS, NmtOptions
-from nbtrain.engines.nmt_compress.train.objective import BaseObjective
+from nbtrain.engines.nmt_compress.train.objective import AdapterObjective, BaseObjective
 from nbtrain.engines.nmt_compress.views import Views
 from nbtrain.training import intervals
 from nbtrain.training.context import Context
@@ -53,6 +53,7 @@ def training_rows(
             yield {"input_ids": translator.encode(texts, target=side == 1)}
 
     key = [tokenizer_key(translator.tokenizer), translator.spec.prefix, texts_key([train.iloc[:, :2]])]
+    key += filter(None, [translator.spec.src_mark, translator.spec.tgt_mark])
     sources, targets = (cached_tokens(context.cache, [key, side], lambda side=side: encode(side)) for side in (0, 1))  # type: ignore[misc]
     longest = np.maximum(sources.lengths, targets.lengths)
     kept = np.flatnonzero(longest <= min(options.max_length, translator.most_pieces))
@@ -69,6 +70,7 @@ def train_base(options: NmtOptions, split: Split, context: Context) -> Metrics:
     if not options.model:
         options = dataclasses.replace(options, size=options.size or starting.default_size(len(split.train), device))
     translator = _starting_point(options, split, context)
+    translator.model.to(device)
     train = training_rows(translator, split.train, options, context)
     stretch = max(2.0, 1.5 * float(train[1].lengths.sum() / train[0].lengths.sum()))
     example = min(sides(split.eval)[0][:50], key=lambda text: abs(len(text) - 50))
@@ -78,18 +80,23 @@ def train_base(options: NmtOptions, split: Split, context: Context) -> Metrics:
     _describe(translator, train, len(split.train), options, context)
     sizes = record_split(context, len(train[0].lengths), split.eval)
 
-    trains = not options.model or bool(options.epochs or options.max_steps or options.max_time)
+    trains = options.trains_base
     options = _with_defaults(options, train, device, context)
     step, places = 0, None
     if trains:
-        objective = BaseObjective(translator, train, split.eval, options, context)
+        objective = (AdapterObjective if options.lora else BaseObjective)(
+            translator, train, split.eval, options, context
+        )
         if last := context.checkpoints.last():
             objective.restore(last.path / "resume")
         best = fit(objective, options, context, device).best
         step, places = getattr(context.checkpoints.last(), "step", 0), objective.state.get("places")
     if not context.is_main:
         return {}
-    if trains:
+    if options.lora:  # Whole, as the variants and their sizes need it.
+        with new_folder(context.folder / "models" / "base") as folder:
+            Translator.load(str(best.path / "models" / "base")).save(folder)
+    elif trains:
         adopt(best, context.folder)
     else:
         with new_folder(context.folder / "models" / "base") as folder:
@@ -145,7 +152,13 @@ def _with_defaults(options: NmtOptions, train: tuple[Rows, Rows], device: torch.
     epochs = min(max(round(_USUAL_STEPS * per_step / tokens), 10), _MOST_EPOCHS)
     # A short run at the full rate ends up ignoring its source.
     seen = per_step * options.max_steps if options.max_steps else tokens * (options.epochs or epochs)
-    lr = float(f"{starting.SIZES[options.size][5] * min(seen / 1e7, 1) ** (1 / 3):.2g}") if options.size else 2e-4
+    lr = (
+        float(f"{starting.SIZES[options.size][5] * min(seen / 1e7, 1) ** (1 / 3):.2g}")
+        if options.size
+        else 1e-3
+        if options.lora
+        else 2e-4
+    )
     chosen = {
         "batch_tokens": None if options.batch_size else batch_tokens,
         "epochs": options.epochs or (None if options.max_steps else epochs),
@@ -161,6 +174,8 @@ def _describe(
 ) -> None:
     report, weights = context.report, sum(weight.numel() for weight in translator.model.parameters())
     context.record_choices({"vocab_size": len(translator.tokenizer), "prefix": translator.spec.prefix or None})
+    if translator.spec.tgt_mark:
+        report.note(f"The model is told to translate {translator.spec.src_mark} into {translator.spec.tgt_mark}.")
     report.note(f"The model has {weights:,} weights and {len(translator.tokenizer):,} pieces.")
     if lost := pairs - len(train[0].lengths):
         text = (

@@ -1,34 +1,29 @@
 """The last stage: every variant side by side, from its file."""
 
-import time
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import torch
 
 from nbtrain.core.files import link_folder, read_json, write_json
 from nbtrain.core.text import figure
 from nbtrain.data import snapshots
 from nbtrain.data.findings import Findings
-from nbtrain.data.splits import sample_positions
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.nmt_compress.data import clean_pairs, sides
 from nbtrain.engines.nmt_compress.files import ROW, SWAPPED, TABLE
 from nbtrain.engines.nmt_compress.measuring import translated
 from nbtrain.engines.nmt_compress.metrics import Scorer
-from nbtrain.engines.nmt_compress.model.translator import Translator
 from nbtrain.engines.nmt_compress.options import METRICS, NmtOptions
+from nbtrain.engines.nmt_compress.train.timing import speeds
 from nbtrain.training.checkpoints import variant_folder
 from nbtrain.training.context import Context
 from nbtrain.training.own_metrics import own_metrics, pairs_of
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import torch_device
+from nbtrain.training.reporter import plain
 from nbtrain.training.results import EVAL_ROWS
 
-_TIMED_SENTENCES, _TIMED_ROUNDS, _TIMED_BATCH = 128, 3, 32
-_FASTER = 1.4
+_FASTER = 1.2
 """A smaller gain is within the noise of timing."""
 
 
@@ -42,17 +37,16 @@ def compare_variants(options: NmtOptions, context: Context) -> Metrics:
         pairs = snapshots.load(stages["base"] / EVAL_ROWS)
     sources, references = sides(pairs)
     scorer, rows, users = Scorer(references), {}, {}
-    speeds = _speeds(
-        folders, [sources[row] for row in sample_positions(len(sources), _TIMED_SENTENCES, 0)], device, context
-    )
+    timed = speeds(folders, sources, scorer, device, context)
     for done, name in enumerate(names):
         context.report.progress("Scoring the variants", done=done, total=len(names), unit="variants", force=True)
         own, translations = read_json(stages[name] / ROW), translated(folders[name], sources, device, context)
+        own = {"num_beams": options.num_beams} | own
         row = {
             "variant": name,
             "bytes": own["bytes"],
             **scorer.scores(translations),
-            "sentences_per_second": speeds[name],
+            **timed[name],
         }
         row["bleu_low"], row["bleu_high"] = scorer.interval(translations)
         users[name] = own_metrics(
@@ -70,9 +64,9 @@ def compare_variants(options: NmtOptions, context: Context) -> Metrics:
     ]
     smallest = min(good_enough, key=lambda name: rows[name]["bytes"])
     link_folder(folders[smallest], context.folder / "models" / "smallest")
-    write_json(context.folder / TABLE, list(rows.values()))
+    write_json(context.folder / TABLE, plain(list(rows.values())))
     if len(names) > 1:
-        _report(rows, smallest, options, context)
+        _report(rows, good_enough, smallest, options, context)
     reported = ("bleu", "chrf", "bleu_low", "bleu_high", *users["base"])
     tested = {f"test_{name}": rows["base"][name] for name in reported} | {"test_rows": len(sources)}
     return {
@@ -82,27 +76,15 @@ def compare_variants(options: NmtOptions, context: Context) -> Metrics:
     } | (tested if options.test else {})
 
 
-def _speeds(
-    folders: dict[str, Path], sources: Sequence[str], device: torch.device, context: Context
-) -> dict[str, float]:
-    """The variants take turns, and each keeps its best round, so that a busy moment hurts none in particular."""
-    best = dict.fromkeys(folders, 0.0)
-    for done in range(_TIMED_ROUNDS):
-        context.report.progress("Timing the variants", done=done, total=_TIMED_ROUNDS, unit="rounds", force=True)
-        for name, folder in folders.items():
-            translator = Translator.load(str(folder), device)
-            began = time.perf_counter()
-            translator.translate(sources, most_rows=_TIMED_BATCH)
-            best[name] = max(best[name], len(sources) / (time.perf_counter() - began))
-    return best
-
-
-def _report(rows: dict[str, dict[str, Any]], smallest: str, options: NmtOptions, context: Context) -> None:
+def _report(
+    rows: dict[str, dict[str, Any]], good_enough: list[str], smallest: str, options: NmtOptions, context: Context
+) -> None:
     report, base, side = context.report, rows["base"], "test" if options.test else "evaluation"
     table = pd.DataFrame(rows.values())
-    chart = table[["variant", "bytes", "bleu", "bleu_low", "bleu_high"]].rename(columns={"bleu": "BLEU"})
-    report.table(f"Bytes against {side} BLEU, with 95% intervals", chart, style="tradeoff", tab="metrics")
-    speed = table["sentences_per_second"] / base["sentences_per_second"]
+    speed = "ctranslate2_sentences_per_second"
+    chart = table[["variant", "bytes", "bleu", "bleu_low", "bleu_high", speed]]
+    chart = chart.rename(columns={"bleu": "BLEU", speed: "sentences a second in CTranslate2"})
+    report.table(f"Size and speed against {side} BLEU, with 95% intervals", chart, style="tradeoff", tab="metrics")
     shown = {
         "variant": table["variant"],
         "bytes": table["bytes"],
@@ -110,11 +92,9 @@ def _report(rows: dict[str, dict[str, Any]], smallest: str, options: NmtOptions,
         "BLEU": table["bleu"],
         "before recovery": table["bleu_before_recovery"],
         "chrF": table["chrf"],
-        "sentences/s": table["sentences_per_second"].round(),
-        "speed": [
-            "",
-            *("faster" if gain > _FASTER else "slower" if gain < 1 / _FASTER else "no faster" for gain in speed[1:]),
-        ],
+        "beams": table["num_beams"],
+        "sentences/s in CTranslate2": table[speed].round(),
+        "faster by": [f"{gain:.1f}×" if gain > 0 else "" for gain in table["speedup"]],
     }
     report.table(f"Variants, on the {side} pairs", pd.DataFrame(shown), tab="metrics")
     drop = f"{options.max_bleu_drop:g} BLEU of the base"
@@ -126,6 +106,9 @@ def _report(rows: dict[str, dict[str, Any]], smallest: str, options: NmtOptions,
             f"The smallest within {drop} is {smallest}: {base['bytes'] / chosen['bytes']:.1f}× smaller, "
             f"with {side} BLEU {figure(chosen['bleu'])} against {figure(base['bleu'])}."
         )
-        if chosen["sentences_per_second"] <= _FASTER * base["sentences_per_second"]:
-            text += ' It is no faster. For speed, export with format="ctranslate2".'
+    fastest = max(good_enough, key=lambda name: rows[name]["speedup"])
+    if rows[fastest]["speedup"] > _FASTER:
+        text += f" The fastest is {fastest}: {rows[fastest]['speedup']:.1f}× the base's speed, both in CTranslate2."
+    elif not any("distill" in name for name in rows):
+        text += ' None is faster. For speed, add distill:1 to --compress, and export with format="ctranslate2".'
     report.verdict(text, good=smallest != "base")

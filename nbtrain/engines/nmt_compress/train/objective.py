@@ -1,5 +1,6 @@
 """Training a translator. What is evaluated and saved is a second model, which subclasses derive from the first."""
 
+import dataclasses
 from abc import abstractmethod
 from collections import deque
 from pathlib import Path
@@ -9,16 +10,18 @@ import numpy as np
 import pandas as pd
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import set_seed
 
 from nbtrain.engines.nmt_compress.data import sides
+from nbtrain.engines.nmt_compress.files import ENGINE_NAME
 from nbtrain.engines.nmt_compress.metrics import Scorer
 from nbtrain.engines.nmt_compress.model import compact
-from nbtrain.engines.nmt_compress.model.codes import relative_error
-from nbtrain.engines.nmt_compress.model.storage import Tensors, kept_mask
+from nbtrain.engines.nmt_compress.model.storage import Tensors
 from nbtrain.engines.nmt_compress.model.translator import Translator
 from nbtrain.engines.nmt_compress.options import NmtOptions
-from nbtrain.engines.nmt_compress.recipes import Recipe
 from nbtrain.engines.nmt_compress.views import Views
+from nbtrain.models.loading import add_lora, save_model
+from nbtrain.models.notes import write_notes
 from nbtrain.models.seq2seq import pair_batch
 from nbtrain.training.context import Context
 from nbtrain.training.layout import Batch
@@ -30,7 +33,6 @@ from nbtrain.training.ranks import map_rows
 from nbtrain.training.tokens import Rows
 
 _WEIGHTS = "weights.safetensors"
-_MASK_STEPS, _PRUNING_SHARE = 10, 0.5
 
 
 class Learner(torch.nn.Module):
@@ -39,8 +41,9 @@ class Learner(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        for name, weight in model.named_parameters():
-            weight.requires_grad_("embed_positions" not in name)
+        computed = compact.sinusoids(model)
+        for name, weight in () if hasattr(model, "peft_config") else model.named_parameters():
+            weight.requires_grad_(not name.startswith(computed))
         self._scale = model.config.d_model**-0.5 if getattr(model.config, "scale_decoder_outputs", False) else 1.0
         # Marian's zero row must get no gradient, from the output layer or from the decoder's first input.
         self._rows = compact.start_row(model)
@@ -71,13 +74,14 @@ class TranslationObjective(Objective):
     evaluation_effort = 2.0
     fast_paths = frozenset({"layers", "graphs"})
     shows_map = True
+    evaluates_a_copy = True
 
     def __init__(
         self, trained: Translator, train: tuple[Rows, Rows], held: pd.DataFrame, options: NmtOptions, context: Context
     ) -> None:
         assert options.best_by
         self.trained, self.train, self.options, self.context = trained, train, options, context
-        self.model, self.evaluated = Learner(trained.model), trained.copy()
+        self.model, self.evaluated = Learner(trained.model), trained.copy() if self.evaluates_a_copy else trained
         self.lengths = np.maximum(train[0].lengths, train[1].lengths)
         self.best_by, self.eval_rows, self._longest = options.best_by, len(held), int(self.lengths.max())
         self.batch_tokens = None if options.batch_size else options.batch_tokens
@@ -193,47 +197,34 @@ class BaseObjective(TranslationObjective):
         return saved
 
 
-class RecoveryObjective(TranslationObjective):
-    """Every evaluation is of the variant as it would be stored, at its final sparsity, so any may be the best."""
+class AdapterObjective(TranslationObjective):
+    """With --lora. Only the adapters are saved until the end, and no second model is held."""
 
-    shows_map = False
+    evaluates_a_copy = False
 
-    def __init__(self, recipe: Recipe, original_table: torch.Tensor, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._recipe, self._original_table = recipe, original_table
-        self._pruned = compact.prunable(self.trained.model) if recipe.prune else {}
-        self._masks: Tensors = {}
+    def __init__(
+        self,
+        translator: Translator,
+        train: tuple[Rows, Rows],
+        held: pd.DataFrame,
+        options: NmtOptions,
+        context: Context,
+    ) -> None:
+        set_seed(options.seed)
+        self._adapted = add_lora(translator.model, options)
+        super().__init__(translator, train, held, options, context)
 
     def derive(self, step: int) -> None:
-        compact.restore(self.evaluated.model, compact.compress(self.trained.model, self._recipe), self._recipe)
-
-    @torch.no_grad()
-    def after_step(self, step: int, total: int) -> None:
-        """Sparsity rises on the cubic schedule through the first half, and the second half mends the damage."""
-        end = max(int(_PRUNING_SHARE * total), 1)
-        if not self._masks or step == end or (step < end and step % _MASK_STEPS == 0):
-            sparsity = self._recipe.prune * (1 - (1 - min(step / end, 1)) ** 3)
-            self._masks = {name: kept_mask(weight, sparsity) for name, weight in self._pruned.items()}
-        for name, weight in self._pruned.items():
-            weight.mul_(self._masks[name].to(weight.device))
-
-    @torch.no_grad()
-    def metrics(self) -> dict[str, float]:
-        values = {"sparsity": sparsity_of(self.trained)} if self._recipe.prune else {}
-        if self._recipe.codes:
-            table = self.trained.model.get_input_embeddings().weight
-            values["reconstruction_error"] = relative_error(self._original_table.to(table.device), table)
-        return values
+        """The model is evaluated as it is."""
 
     def save(self, models: Path, weights: dict[str, Any] | None) -> None:
-        self.trained.save(models / self.context.folder.name, compact.compress(self.trained.model, self._recipe))
+        save_model(self._adapted, self.trained.tokenizer, models / "base")
+        write_notes(models / "base", ENGINE_NAME, dataclasses.asdict(self.trained.spec))
+
+    def resume_state(self) -> Tensors:
+        return {name: one.detach().cpu() for name, one in self.trained.model.named_parameters() if one.requires_grad}
 
     def restore(self, folder: Path) -> Tensors:
-        saved = super().restore(folder)
-        self._masks = {name: weight != 0 for name, weight in self._pruned.items()}
+        saved = load_file(folder / _WEIGHTS)
+        self.trained.model.load_state_dict(saved, strict=False)
         return saved
-
-
-def sparsity_of(translator: Translator) -> float:
-    matrices = compact.prunable(translator.model).values()
-    return 1 - sum(int(weight.count_nonzero()) for weight in matrices) / sum(weight.numel() for weight in matrices)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from nbtrain.engines.rlhf.model.scoring import token_values
-from nbtrain.engines.rlhf.model.tree_layout import at_actions
 from nbtrain.models.loading import without_wrapper
 from nbtrain.training.layout import Batch, model_inputs
 from nbtrain.training.losses import TokenScorer
+from nbtrain.training.tree_layout import at_actions
 
 
 class Policy(torch.nn.Module):

@@ -19,7 +19,6 @@ from nbtrain.engines.rlhf.data.dialogue import Encoded
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import transcript
 from nbtrain.engines.rlhf.model.pair_layout import longest_joined
-from nbtrain.engines.rlhf.model.tree_layout import at_actions, lay_out
 from nbtrain.engines.rlhf.options import RlhfOptions
 from nbtrain.engines.rlhf.own_metric import held_out_replies
 from nbtrain.engines.rlhf.setup import Setup, load_actor, save
@@ -35,6 +34,7 @@ from nbtrain.training.losses import TokenScorer
 from nbtrain.training.objective import Objective, on_device
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import map_rows
+from nbtrain.training.tree_layout import at_actions, lay_out
 
 _BETA = 0.1
 _MOST_FAVOUR = 4 / 3

@@ -12,7 +12,6 @@ import torch
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.rlhf.model.pair_layout import longest_joined
 from nbtrain.engines.rlhf.model.policy import Policy
-from nbtrain.engines.rlhf.model.tree_layout import lay_out
 from nbtrain.engines.rlhf.setup import Setup, load_actor
 from nbtrain.engines.rlhf.step_size import step_size
 from nbtrain.engines.rlhf.train.episodes import TRAINING, Episode, Player, evaluation_of, reward_interval, summary
@@ -25,6 +24,7 @@ from nbtrain.training.layout import Batch
 from nbtrain.training.objective import Objective, on_device
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import map_rows
+from nbtrain.training.tree_layout import lay_out
 
 _EVALUATION_ROWS = {"cuda": 256}
 

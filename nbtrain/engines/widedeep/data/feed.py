@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -14,8 +15,8 @@ from nbtrain.data.splits import default_fraction, hold_out
 from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import find_column
 from nbtrain.engines.widedeep.data.parts import OpenPart, Part
-from nbtrain.engines.widedeep.data.profile import reader_of
 from nbtrain.engines.widedeep.data.signs import Rows, take_signs
+from nbtrain.engines.widedeep.data.targets import reader_of
 from nbtrain.engines.widedeep.options import MOST_HELD_OUT, WideDeepOptions
 
 # Rows are shuffled within windows, which are made anew each epoch of slices from all over the data.
@@ -29,8 +30,20 @@ class Batch:
     rows: Rows
     """This rank's share."""
     labels: np.ndarray
+    """Rows x labels, with NaN where there is none."""
+    weights: np.ndarray
     everyone: int
     """The rows of all ranks."""
+
+
+@dataclass
+class Totals:
+    """Each array has a value for each label."""
+
+    counts: np.ndarray
+    sums: np.ndarray
+    weighted_means: np.ndarray
+    mean_weight: float
 
 
 class Feed:
@@ -49,7 +62,18 @@ class Feed:
                 positives += [(int(piece.sum()), len(piece)) for piece in np.split(labels, starts[1:])]
         self._positives, self._sizes = np.array(positives, dtype=np.int64).reshape(-1, 2).T
         self.rows = int(self._sizes.sum())
-        self.class_counts = np.array([self.rows - self._positives.sum(), self._positives.sum()])
+
+    @cached_property
+    def totals(self) -> "Totals":
+        counts, sums, weight = 0, 0, 0.0
+        weighted = np.zeros((2, 1))
+        for part in self._members:
+            rows = self._choose(part)
+            values, weights = part.targets()[rows].astype(float), part.weights()[rows].astype(float)
+            known, values = ~np.isnan(values), np.nan_to_num(values)
+            counts, sums, weight = counts + known.sum(0), sums + values.sum(0), weight + weights.sum()
+            weighted = weighted + np.stack([weights @ values, weights @ known])
+        return Totals(np.asarray(counts), np.asarray(sums), weighted[0] / weighted[1].clip(1e-300), weight / self.rows)
 
     def _choose(self, part: Part) -> np.ndarray:
         return np.flatnonzero(np.unpackbits(self._members[part]))
@@ -59,7 +83,10 @@ class Feed:
         return np.concatenate([part.first_row + self._choose(part) for part in self._members])
 
     def labels(self) -> np.ndarray:
-        return np.concatenate([part.array("labels")[self._choose(part)] for part in self._members])
+        return np.concatenate([part.targets()[self._choose(part)] for part in self._members]).astype(float)
+
+    def groups(self) -> np.ndarray:
+        return np.concatenate([part.array("groups")[self._choose(part)] for part in self._members])
 
     def in_order(self, size: int, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
         for part in self._members:
@@ -105,15 +132,17 @@ class Feed:
             )
         ]
         counts, signs, numbers = (
-            np.concatenate([getattr(rows, name) for rows, _ in pieces]) for name in ("counts", "signs", "numbers")
+            np.concatenate([getattr(rows, name) for rows, *_ in pieces]) for name in ("counts", "signs", "numbers")
         )
-        labels = np.concatenate([labels for _, labels in pieces]).astype(np.float32)
+        labels = np.concatenate([labels for _, labels, _ in pieces]).astype(float)
+        weights = np.concatenate([weights for *_, weights in pieces])
         starts, places = np.concatenate([[0], np.cumsum(counts.sum(1, dtype=np.int64))]), np.searchsorted(ranked, mine)
         for start in range(0, len(order), size):
             rows = places[start // world_size : (start + size) // world_size]
             yield Batch(
                 Rows(counts[rows], take_signs(signs, starts, rows), numbers[rows]),
                 labels[rows],
+                weights[rows],
                 min(size, len(order) - start),
             )
 

@@ -1,6 +1,6 @@
 """Data is encoded once into parts on disk, and streamed from there. Memory does not grow with its rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,27 +8,36 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from nbtrain.core.errors import InputError, counted, listing
+from nbtrain.core.errors import InputError
 from nbtrain.core.files import new_folder, read_json, remove_folder, write_json
-from nbtrain.data.labels import UNKNOWN, label_key
+from nbtrain.data.labels import UNKNOWN
+from nbtrain.data.row_weights import weights_of
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.tables import Table, TableReader
 from nbtrain.data.tables.columns import align, match_column
-from nbtrain.data.tables.marks import rejected
-from nbtrain.data.values import is_missing, typed
+from nbtrain.data.values import is_missing
 from nbtrain.engines.widedeep.data.cells import coarse_feature
 from nbtrain.engines.widedeep.data.schema import Schema
-from nbtrain.engines.widedeep.data.signs import Rows, encode, take_signs
+from nbtrain.engines.widedeep.data.signs import Rows, as_arrow_texts, encode, hash_texts, take_signs
+from nbtrain.engines.widedeep.data.targets import is_labelled, target_values
 from nbtrain.training.context import Context
 
 PART_ROWS = 1 << 15
-_ARRAYS = ("counts", "signs", "numbers", "starts", "labels")
+_ARRAYS = ("counts", "signs", "numbers", "starts")
 
 
 def aligned_chunks(
-    source: Source, schema: Schema, hints: ReadHints, *, labelled: bool, rows: int | None = None
+    source: Source,
+    schema: Schema,
+    hints: ReadHints,
+    *,
+    labelled: bool,
+    rows: int | None = None,
+    also: Sequence[str | None] = (),
 ) -> Iterator[pd.DataFrame]:
-    wanted = [*schema.inputs, schema.label] if labelled else schema.inputs
+    """`labelled` rows also have the columns in `also`."""
+    extra = [*schema.label_columns, *filter(None, also)] if labelled else []
+    wanted = list(dict.fromkeys([*schema.inputs, *extra]))
     reader = TableReader(source, hints, tuple(wanted))
     for chunk in reader.chunks(rows or PART_ROWS):
         absent = [name for name in schema.inputs if match_column(chunk, name) is None] if reader.is_sparse else []
@@ -39,36 +48,24 @@ def aligned_chunks(
         if reader.format == "libfm":  # A model from before slots had forms was trained on rounded values.
             coarse = [slot.name for slot in schema.slots if not slot.form and slot.name in chunk.columns]
             chunk = chunk.assign(**{name: chunk[name].map(_coarse, na_action="ignore") for name in coarse})
-        yield align(Table(source.name, chunk), wanted, schema.columns, schema.label, from_file=True)
+        yield align(
+            Table(source.name, chunk), wanted, columns_of(chunk, schema, labelled), schema.label, from_file=True
+        )
+
+
+def columns_of(chunk: pd.DataFrame, schema: Schema, labelled: bool) -> list[str]:
+    """The training table's. A file to predict, with no header, may lack all of several labels."""
+    is_short = not labelled and chunk.shape[1] == len(schema.columns) - len(schema.targets)
+    return [name for name in schema.columns if not (is_short and name in schema.label_columns[1:])]
+
+
+def group_signs(column: pd.Series) -> np.ndarray:
+    """A number for each row's value of --rank-by. 0 where it has none."""
+    return np.where(is_missing(column), np.uint64(0), hash_texts("", as_arrow_texts(column)))
 
 
 def _coarse(features: list[str]) -> list[str]:
     return [coarse_feature(feature) for feature in features]
-
-
-def label_ids(chunk: pd.DataFrame, schema: Schema, source: str) -> np.ndarray:
-    """1 for the positive label, 0 for the other, and UNKNOWN for none."""
-    column = chunk[schema.label]
-    codes, values = pd.factorize(
-        column.astype(str).where(~is_missing(column) & ~rejected(chunk, [schema.label, *schema.inputs]))
-    )
-    distinct = pd.Series(values, dtype="str")
-    if "-1" not in schema.labels.names and "0" in schema.labels.names:  # The hub's mark for no label.
-        distinct = distinct.mask(distinct.map(label_key) == "-1")
-    ids = schema.labels.ids(distinct)
-    if all(isinstance(value, bool | int | float) for value in schema.classes):
-        distinct = typed(pd.concat([distinct.str.replace("+", ""), pd.Series([str(schema.classes[0])], dtype="str")]))[
-            :-1
-        ]
-        ids = schema.labels.ids(distinct.astype(object))
-    if len(strange := np.flatnonzero((ids == UNKNOWN) & ~is_missing(distinct))):
-        row, count = np.flatnonzero(codes == strange[0])[0], int(np.isin(codes, strange).sum())
-        raise InputError(
-            f"{source}, row {chunk.index[row]}: "
-            f"the label {column.iloc[row]!r} is neither of {listing(schema.labels.names)}, which the model knows "
-            f"({counted(count, 'such row')} among {len(chunk):,}). Mend or drop it."
-        )
-    return np.append(ids, UNKNOWN)[codes].astype(np.int8)
 
 
 @dataclass(frozen=True)
@@ -80,15 +77,29 @@ class Part:
     def array(self, name: str) -> np.ndarray:
         return np.asarray(np.load(self.path / f"{name}.npy", mmap_mode="r"))
 
+    def targets(self) -> np.ndarray:
+        """As `target_values` gives them. `labels` holds a single click, and otherwise only which rows have a label."""
+        return self.array("targets") if (self.path / "targets.npy").exists() else self.array("labels")[:, None]
+
+    def weights(self) -> np.ndarray:
+        return self.array("weights") if (self.path / "weights.npy").exists() else np.ones(self.rows, np.float32)
+
 
 class OpenPart:
     def __init__(self, part: Part) -> None:
-        self._arrays = {name: part.array(name) for name in _ARRAYS}
+        self._arrays = {name: part.array(name) for name in _ARRAYS} | {
+            "targets": part.targets(),
+            "weights": part.weights(),
+        }
 
-    def take(self, rows: np.ndarray) -> tuple[Rows, np.ndarray]:
+    def take(self, rows: np.ndarray) -> tuple[Rows, np.ndarray, np.ndarray]:
         arrays = self._arrays
         signs = take_signs(arrays["signs"], arrays["starts"], rows)
-        return Rows(arrays["counts"][rows], signs, arrays["numbers"][rows]), arrays["labels"][rows]
+        return (
+            Rows(arrays["counts"][rows], signs, arrays["numbers"][rows]),
+            arrays["targets"][rows],
+            arrays["weights"][rows],
+        )
 
 
 def encode_source(source: Source, schema: Schema, hints: ReadHints, folder: Path, context: Context) -> list[Part]:
@@ -137,7 +148,9 @@ def _own_chunks(
     for file_number, file in enumerate(files):
         if (by_file and file_number % context.world_size != context.rank) or (len(files) > 1 and not file.size):
             continue
-        for number, chunk in enumerate(aligned_chunks(file, schema, hints, labelled=True)):
+        for number, chunk in enumerate(
+            aligned_chunks(file, schema, hints, labelled=True, also=(schema.weight, schema.rank_by))
+        ):
             if by_file or (file_number + number) % context.world_size == context.rank:
                 yield f"{file_number:06}-{number:06}", chunk, file.name
 
@@ -148,6 +161,14 @@ def _write_part(path: Path, chunk: pd.DataFrame, schema: Schema, source: str) ->
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
     starts = np.concatenate([[0], np.cumsum(rows.counts.sum(1, dtype=np.int64))])
+    values = target_values(chunk, schema, source)
+    first = np.nan_to_num(values[:, 0]) if schema.classes else 0
+    arrays = {**vars(rows), "starts": starts, "labels": np.where(is_labelled(values), first, UNKNOWN).astype(np.int8)}
+    arrays |= {} if schema.is_one_click else {"targets": values}
+    if schema.weight:
+        arrays["weights"] = np.ones(len(chunk), np.float32)
+        arrays["weights"][is_labelled(values)] = weights_of(chunk[schema.weight][is_labelled(values)], is_whole=False)
+    arrays |= {"groups": group_signs(chunk[schema.rank_by])} if schema.rank_by else {}
     with new_folder(path) as scratch:
-        for name, array in {**vars(rows), "starts": starts, "labels": label_ids(chunk, schema, source)}.items():
+        for name, array in arrays.items():
             np.save(scratch / f"{name}.npy", array)

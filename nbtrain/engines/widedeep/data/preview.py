@@ -11,8 +11,9 @@ from nbtrain.data.findings import EXAMPLES, Example
 from nbtrain.data.values import as_numbers, is_several
 from nbtrain.engines.examples import with_target
 from nbtrain.engines.widedeep.data.cells import as_text, slot_values
-from nbtrain.engines.widedeep.data.parts import aligned_chunks, label_ids
+from nbtrain.engines.widedeep.data.parts import aligned_chunks
 from nbtrain.engines.widedeep.data.schema import Schema, Slot
+from nbtrain.engines.widedeep.data.targets import is_labelled, target_values
 from nbtrain.engines.widedeep.options import WideDeepOptions
 
 _MOST_SLOTS = 60
@@ -20,16 +21,24 @@ _MOST_SLOTS = 60
 
 def examples(schema: Schema, options: WideDeepOptions) -> list[Example]:
     head = next(aligned_chunks(options.data, schema, options.read_hints, labelled=True, rows=1000))
-    labels = label_ids(head, schema, options.data.name)
-    rows = np.flatnonzero(labels >= 0)[:EXAMPLES]
+    labels = target_values(head, schema, options.data.name)
+    rows = np.flatnonzero(is_labelled(labels))[:EXAMPLES]
     slots = [slot for slot in schema.slots if slot.kind != "cross"]
     values = slot_values(head.iloc[rows], slots)
     shown = [[f"{slot.name}={text}" for text in _shown(values[slot.name], slot)] for slot in slots[:_MOST_SLOTS]]
     rest = f" and {counted(len(slots) - _MOST_SLOTS, 'more slot')}" if len(slots) > _MOST_SLOTS else ""
     return [
-        with_target("  ".join(cells) + rest, schema.labels.names[label])
+        with_target("  ".join(cells) + rest, _said(schema, label))
         for cells, label in zip(zip(*shown, strict=True), labels[rows], strict=True)
     ]
+
+
+def _said(schema: Schema, values: np.ndarray) -> str:
+    texts = {
+        one.label: "missing" if np.isnan(value) else one.labels.names[int(value)] if one.classes else f"{value:.10g}"
+        for one, value in zip(schema.targets, values, strict=True)
+    }
+    return "  ".join(f"{label}={text}" if len(texts) > 1 else text for label, text in texts.items())
 
 
 def _shown(column: pd.Series, slot: Slot) -> list[str]:

@@ -2,42 +2,32 @@
 
 import dataclasses
 import re
-from collections import Counter
-from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
-from nbtrain.core.errors import InputError, counted, listing
+from nbtrain.core.errors import InputError, counted
 from nbtrain.core.options import flag_of
 from nbtrain.data.findings import Findings
-from nbtrain.data.labels import Labels, label_key
-from nbtrain.data.tables import Table, TableReader
+from nbtrain.data.labels import label_key
+from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import find_column, is_named_as_id, quoted
 from nbtrain.data.tables.fields import unused_fields, with_fields
 from nbtrain.data.tables.marks import VERDICT, has_verdicts, rejected
-from nbtrain.data.values import as_numbers, is_list, is_missing, is_nested, is_several, printed, typed
+from nbtrain.data.values import as_numbers, is_missing, is_several, typed
 from nbtrain.engines.widedeep.data.cells import slot_values, slots_of
-from nbtrain.engines.widedeep.data.schema import Schema, Slot
+from nbtrain.engines.widedeep.data.schema import Schema, Slot, Target
+from nbtrain.engines.widedeep.data.targets import given_labels, reader_of
+from nbtrain.engines.widedeep.metrics import auc
 from nbtrain.engines.widedeep.options import WideDeepOptions
 
 SAMPLE_ROWS = 100_000
-_LABEL_NAMES = ("label", "clicked", "click", "is_click", "target", "y", "converted")
-_OUTCOME_NAME = re.compile(
-    r"(?i)label|target|click|conver|churn|purchas|bought|fraud|outcome|surviv|liked|default$|^class$|income|response$"
-)
-_RATING_NAME = re.compile(r"(?i)^(rating|stars|score|overall|grade)s?$")
-_TRAIT_NAME = re.compile(r"(?i)gender|sex|male|married|weekend|holiday|mobile|device|member")
-_YES_OR_NO = {"0", "1", "+1", "-1", "true", "false", "yes", "no", "y", "n", "t", "f"}
 _SAMPLE_BYTES = 200 << 20
 _CODE_WORDS = "user|item|ad|product|customer|movie|shop|store|zip|post|sku"
 _CODE_NAME = re.compile(rf"(?i:(^|[\W_])(({_CODE_WORDS})(id|code)?|code|hash|key)$)|[a-z](Id|ID|Code|Key)$")
+_HIDDEN_SIZE = [256, 128]
 _BUCKETS, _LEAST_BUCKET_ROWS = 64, 25
 _LEAK_AUC, _LEAK_ROWS = 0.99, 10_000
-
-
-def reader_of(options: WideDeepOptions) -> TableReader:
-    return TableReader(options.data, options.read_hints, (options.label,) if options.label else ())
 
 
 def sample(options: WideDeepOptions, rows: int, findings: Findings) -> Table:
@@ -46,7 +36,7 @@ def sample(options: WideDeepOptions, rows: int, findings: Findings) -> Table:
     if (frame := options.data.frame) is not None:
         whole = len(frame) <= rows
         frame = frame if whole else frame.iloc[np.linspace(0, len(frame) - 1, rows).astype(int)]
-        frame = with_fields(frame, filter(None, [options.label]))
+        frame = with_fields(frame, given_labels(options))
     else:
         chunks, whole = reader.head(rows, 20_000, _SAMPLE_BYTES)
         frame = pd.concat(chunks) if chunks else pd.DataFrame()
@@ -57,89 +47,7 @@ def sample(options: WideDeepOptions, rows: int, findings: Findings) -> Table:
     return Table(options.data.name, frame, whole, reader.declared)
 
 
-def find_label(table: Table, options: WideDeepOptions, findings: Findings) -> str:
-    """A column with two values is the label only if its name says so, or nothing else could be meant."""
-    if options.label:
-        return find_column(table, options.label, "--label")
-    frame = table.frame
-    if len(named := [name for name in frame.columns if name.casefold() in _LABEL_NAMES]) == 1:
-        return named[0]
-    values = {name: _label_keys(column) for name, column in frame.items()}
-    binary = [name for name in frame.columns if len(values[name]) == 2]
-    ratings = [name for name in frame.columns if _RATING_NAME.search(name) and len(values[name]) > 2]
-    at_an_end = [name for name in binary if name in (frame.columns[0], frame.columns[-1])]
-    outcomes = [name for name in binary if _OUTCOME_NAME.search(name)]
-    if len(outcomes) == 1:
-        return outcomes[0]
-    for candidates in (binary, at_an_end):
-        if len(candidates) == 1 and not named:
-            name = str(candidates[0])
-            is_outcome = not ratings and not _TRAIT_NAME.search(name) and values[name] <= _YES_OR_NO
-            if is_outcome or (name.isdigit() and name in at_an_end):
-                findings.notes.append(f"No column is named as a label, so {name} was taken for its two values.")
-                return name
-    lines = " or ".join(f"--label {quoted(name)}" for name in (named or outcomes or binary or ["COLUMN"])[:5])
-    raise InputError(
-        f"Which column of {table.name} is the label? Say so, as in {lines}. "
-        f"{_needs_threshold(ratings[0]) + ' ' if ratings else ''}Its columns: {listing(frame.columns, 20)}."
-    )
-
-
-def _label_keys(column: pd.Series) -> set[str]:
-    head = column.dropna().iloc[:2000]
-    distinct = list(dict.fromkeys(printed(head[~is_missing(head)])))
-    return {label_key(value[:100]) for value in distinct[:20]}
-
-
-def _needs_threshold(name: str) -> str:
-    return (
-        f"{name} has more than two values, so it needs a threshold first, as in "
-        f"frame.assign(label=frame[{name!r}] >= 4).drop(columns={name!r})."
-    )
-
-
-def find_classes(table: Table, label: str, options: WideDeepOptions, *, may_read_on: bool) -> list[object] | None:
-    """The negative label and the positive one. None if the head shows only one, as in a file sorted by label."""
-
-    def columns() -> Iterator[pd.Series]:
-        yield table.frame[label]
-        if not table.whole and may_read_on:
-            yield from (chunk[label] for chunk in reader_of(options).chunks() if label in chunk)
-
-    seen: Counter[object] = Counter()
-    for column in columns():
-        column = typed(column) if options.data.frame is None else column
-        if any(is_list(value) or is_nested(value) for value in column.iloc[:100]):
-            raise InputError(
-                f"{table.name}: {quoted(label)} holds lists or objects. The label must be one of two values."
-            )
-        seen.update(column[~is_missing(column)].tolist())
-        if {label_key(value) for value in seen} == {"-1", "0", "1"} and (mark := _rare_minus_one(seen)):
-            del seen[mark]
-        if len(labels := Labels.of(pd.Series([value for value, _ in seen.most_common()], dtype=object))) > 1:
-            break
-    if len(labels) < 2 and not (table.whole or may_read_on):
-        return None
-    if len(labels) != 2:
-        raise InputError(
-            f"{table.name}: the label {quoted(label)} must have two values, "
-            f"and has {len(labels):,} ({listing(labels.names)}). Check --label."
-            + (f" {_needs_threshold(label)}" if len(labels) > 2 and pd.api.types.is_numeric_dtype(column) else "")
-        )
-    counts = np.bincount(labels.ids(pd.Series(list(seen), dtype=object)), weights=list(seen.values()))
-    positive = labels.positive(options.positive, counts) or 0
-    return [labels.values[1 - positive], labels.values[positive]]
-
-
-def _rare_minus_one(seen: Counter[object]) -> object:
-    """Beside 0 and 1, and in few rows, it is the hub's mark for no label and not a third class."""
-    mark = next(value for value in seen if label_key(value) == "-1")
-    return mark if seen[mark] < seen.total() / 5 else None
-
-
-def build_schema(
-    table: Table, label: str, classes: list[object], options: WideDeepOptions, findings: Findings
-) -> Schema:
+def build_schema(table: Table, targets: list[Target], options: WideDeepOptions, findings: Findings) -> Schema:
     def named(flag: str) -> list[str] | None:
         given = getattr(options, flag)
         return None if given is None else [find_column(table, name, f"--{flag}") for name in given]
@@ -155,24 +63,28 @@ def build_schema(
         *(quantities or ()),
         *(name for parts in crosses for name in parts),
     }
-    if label in asked:
-        raise InputError(f"{quoted(label)} is the label, so it cannot be a slot too.")
+    labels = [target.label for target in targets]
+    weight, rank_by = row_columns(table, options)
+    if clash := [name for name in labels if name in (*asked, weight, rank_by)]:
+        raise InputError(f"{quoted(clash[0])} is the label, so no other flag can name it.")
+    if weight and weight not in asked:
+        ignored = [*(ignored or ()), weight]
     if options.split_by and (moment := find_column(table, options.split_by, "--split-by")) not in asked:
         ignored = [*(ignored or ()), moment]  # Later times are all unseen, so they could teach nothing.
     if options.group:
         find_column(table, options.group, "--group")
 
-    truth = Labels(classes).ids(table.frame[label].astype(str))
+    truths = {one.label: one.labels.ids(table.frame[one.label].astype(str)) for one in targets if one.classes}
     slots: list[Slot] = []
     rows = []
-    marks = [VERDICT] if VERDICT not in asked and has_verdicts(table.frame, [label]) else []
+    marks = [VERDICT] if VERDICT not in asked and has_verdicts(table.frame, labels) else []
     for name, column in table.frame.items():
         in_wide, in_deep = (part is None or name in part for part in (wide, deep))
-        if name in (label, *marks) or name in (ignored or ()) or not (in_wide or in_deep or name in asked):
+        if name in (*labels, *marks) or name in (ignored or ()) or not (in_wide or in_deep or name in asked):
             continue
         forced = "category" if name in (codes or ()) else "number" if name in (quantities or ()) else None
         forms = slots_of(column, is_libfm=table.declared.roles.get("format") == "libfm", forced=forced)
-        forms = [form for form in forms if form.name != label]
+        forms = [form for form in forms if form.name not in labels]
         if not forms:
             findings.notes.append(f"Left out {name}, which holds objects or lists that no slot can take.")
         elif forms[0].form == "list" and forms[0].key:
@@ -199,7 +111,7 @@ def build_schema(
                         "missing": f"{described.missing.mean():.1%}",
                     }
                 )
-            _warn(described, str(name), name in asked, truth, findings)
+            _warn(described, str(name), name in asked, truths, findings)
     if absent := [name for parts in crosses for name in parts if name not in [slot.name for slot in slots]]:
         raise InputError(f"--cross takes columns that are one slot each, and {absent[0]} is not. Leave it out.")
     if marks and (refused := int(rejected(table.frame).sum())):
@@ -207,21 +119,35 @@ def build_schema(
             f"Rows whose {VERDICT} is reject or ignore count as having no label ({refused:,} so far)."
         )
     read = [slot.name if slot.form == "field" else slot.source for slot in slots]
-    findings.add_unused(unused_fields(table, [*read, label, *marks, options.split_column]))
+    findings.add_unused(unused_fields(table, [*read, *labels, *marks, options.split_column, weight, rank_by]))
     slots += [Slot(":".join(parts), "cross", wide=True, deep=False, parts=parts) for parts in crosses]
     if not any(slot.wide or slot.deep for slot in slots):
         raise InputError(f"{table.name} has no column to learn from besides the label. {' '.join(findings.notes)}")
     findings.tables["Slots" if table.whole else f"Slots, in {counted(len(table.frame), 'sampled row')}"] = pd.DataFrame(
         rows
     )
-    schema = Schema(
-        slots, label, classes, list(table.frame.columns), options.embed_size or 8, options.optimizer or "adagrad"
+    return Schema(
+        slots,
+        labels[0],
+        targets[0].classes,
+        list(table.frame.columns),
+        options.embed_size or 8,
+        options.optimizer or "adagrad",
+        "tower" if options.tower else options.arch or "widedeep",
+        _HIDDEN_SIZE if options.hidden_size is None else options.hidden_size,
+        options.split,
+        targets,
+        weight,
+        rank_by,
+        adapts=True,
     )
-    return dataclasses.replace(
-        schema,
-        arch="tower" if options.tower else options.arch or schema.arch,
-        hidden_size=schema.hidden_size if options.hidden_size is None else options.hidden_size,
-        split=options.split,
+
+
+def row_columns(table: Table, options: WideDeepOptions) -> tuple[str | None, str | None]:
+    """Those of --weight and --rank-by."""
+    return (
+        options.weight and find_column(table, options.weight, "--weight"),
+        options.rank_by and find_column(table, options.rank_by, "--rank-by"),
     )
 
 
@@ -232,7 +158,7 @@ def _with_form(slot: Slot, form: Slot) -> Slot:
     return dataclasses.replace(slot, form=form.form, key=form.key, column=form.column, usual=usual)
 
 
-def _warn(described: "_Column", column: str, is_asked: bool, truth: np.ndarray, findings: Findings) -> None:
+def _warn(described: "_Column", column: str, is_asked: bool, truths: dict[str, np.ndarray], findings: Findings) -> None:
     if not is_asked and described.has_units():
         findings.warnings.append(
             f"{described.name} looks like numbers with a unit or separators, as in {described.counts.index[0]!r}, and "
@@ -243,26 +169,39 @@ def _warn(described: "_Column", column: str, is_asked: bool, truth: np.ndarray, 
             f"{described.name} holds lists of decimals that differ in length, so each value is read as an id. "
             f"Give them one length to have them read as numbers, or add --categorical {quoted(column)}."
         )
-    if described.leaks(truth):
+    for label in (label for label, truth in truths.items() if described.leaks(truth)):
         findings.warnings.append(
-            f"{described.name} alone all but gives the label. If it is not known at prediction time, "
-            f"add --ignore {quoted(column)}."
+            f"{described.name} alone all but gives {label if len(truths) > 1 else 'the label'}. "
+            f"If it is not known at prediction time, add --ignore {quoted(column)}."
         )
 
 
 def continued(earlier: Schema, options: WideDeepOptions) -> Schema:
-    """An earlier model's schema, for training on. Only the optimiser may change."""
+    """An earlier model's schema, for training on. Only the optimiser, weights and groups may change."""
     if (earlier.arch == "tower") != bool(options.tower):
         raise InputError(
             "--model was trained with a --tower. Give the same one."
             if earlier.arch == "tower"
             else "--model has no --tower. Leave it out."
         )
-    kept = {name: getattr(earlier, name) for name in ("label", "embed_size", "arch", "hidden_size")}
-    for name, value in (kept | {"positive": earlier.labels.names[1]}).items():
+    tasks = ["classify" if target.classes else "regress" for target in earlier.targets]
+    kept = {name: getattr(earlier, name) for name in ("embed_size", "arch", "hidden_size")}
+    kept |= {
+        "label": ",".join(earlier.label_columns),
+        "task": tasks if len(options.task or ()) > 1 or len(set(tasks)) > 1 else tasks[:1],
+    }
+    positives = [target.labels.names[1] for target in earlier.targets if target.classes]
+    kept["positive"] = ",".join(positives if "," in (options.positive or "") else dict.fromkeys(positives))
+    for name, value in kept.items():
         if getattr(options, name) is not None and label_key(getattr(options, name)) != label_key(value):
             raise InputError(f"--model has {flag_of(name)} {value}, which cannot change. Leave the flag out.")
-    return dataclasses.replace(earlier, optimizer=options.optimizer or earlier.optimizer, split=options.split)
+    return dataclasses.replace(
+        earlier,
+        optimizer=options.optimizer or earlier.optimizer,
+        split=options.split,
+        weight=options.weight,
+        rank_by=options.rank_by,
+    )
 
 
 class _Column:
@@ -331,7 +270,7 @@ class _Column:
             deep,
             values[starts].tolist(),
             ranks.tolist(),
-            usual=f"{values[np.searchsorted(quantiles, 0.5).clip(max=len(values) - 1)]:.15g}",
+            usual=f"{values[np.searchsorted(np.cumsum(counts), counts.sum() / 2)]:.15g}",
         )
 
     def leaks(self, truth: np.ndarray) -> bool:
@@ -347,10 +286,3 @@ class _Column:
         )
         scores = [rates] if self.numbers is None else [rates, np.nan_to_num(self.numbers[check])]
         return any(abs(auc(truth[check] == 1, score) - 0.5) > _LEAK_AUC - 0.5 for score in scores)
-
-
-def auc(positive: np.ndarray, scores: np.ndarray) -> float:
-    """Exact, with ties counted as half. NaN if there is only one class."""
-    found, rest = int(positive.sum()), int((~positive).sum())
-    ranks = pd.Series(scores).rank().to_numpy()
-    return float((ranks[positive].sum() - found * (found + 1) / 2) / (found * rest)) if found and rest else float("nan")

@@ -33,6 +33,8 @@ class Slot:
     """What the form needs: a separator, a position, a feature's index, a field's path or a time zone."""
     column: str = ""
     """The column that it reads, if that has another name."""
+    variances: list[float] = field(default_factory=list)
+    """For each label: how far its rare values' effects differ, which sets their first steps. `priors.py` finds it."""
 
     @property
     def source(self) -> str:
@@ -40,11 +42,25 @@ class Slot:
 
 
 @dataclass(frozen=True)
+class Target:
+    label: str
+    classes: list[Any]
+    """The negative value, then the positive one. A number has none."""
+    mean: float = 0.0
+    scale: float = 1.0
+    """A number is learned as its distance from the mean, in these units."""
+
+    @cached_property
+    def labels(self) -> Labels:
+        return Labels(self.classes)
+
+
+@dataclass(frozen=True)
 class Schema:
     slots: list[Slot]
     label: str
     classes: list[Any]
-    """The negative label, then the positive one."""
+    """The first target's."""
     columns: list[str]
     """Of the training table, in order, for reading files that have no header."""
     embed_size: int
@@ -54,9 +70,27 @@ class Schema:
     split: dict[str, str] = field(default_factory=dict)
     """The option that shaped its split, with the column, for a run that goes on from it."""
 
+    targets: list[Target] = field(default_factory=list)
+    weight: str | None = None
+    rank_by: str | None = None
+    adapts: bool = False
+    """Whether rates and passes follow from the data. Models from before that keep their fixed ones."""
+
+    def __post_init__(self) -> None:
+        if not self.targets:
+            object.__setattr__(self, "targets", [Target(self.label, self.classes)])
+
     @cached_property
-    def labels(self) -> Labels:
-        return Labels(self.classes)
+    def label_columns(self) -> list[str]:
+        return [target.label for target in self.targets]
+
+    @property
+    def is_one_click(self) -> bool:
+        return len(self.targets) == 1 and bool(self.classes)
+
+    def named(self, name: str, target: Target) -> str:
+        """A metric or a column. With several labels, it ends in its own."""
+        return f"{name}_{target.label}" if self.targets[1:] else name
 
     @cached_property
     def inputs(self) -> list[str]:
@@ -76,7 +110,8 @@ class Schema:
         return [slot for slot in self.deep if slot.kind == "number"]
 
     def as_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"classes": to_json(self.classes)}
+        targets = [dataclasses.asdict(one) | {"classes": to_json(one.classes)} for one in self.targets]
+        return dataclasses.asdict(self) | {"classes": to_json(self.classes), "targets": targets}
 
     def save(self, folder: Path) -> None:
         write_notes(folder, "widedeep", self.as_json())
@@ -86,4 +121,5 @@ class Schema:
         if (notes := read_notes(folder, "widedeep")) is None:
             raise InputError(f"{folder} is not a %widedeep model. Give run:NAME, or a folder from run.export.")
         notes["slots"], notes["classes"] = [Slot(**slot) for slot in notes["slots"]], from_json(notes["classes"])
-        return cls(**notes)
+        targets = [Target(**one | {"classes": from_json(one["classes"])}) for one in notes.pop("targets", ())]
+        return cls(**notes, targets=targets)

@@ -87,7 +87,7 @@ def hash_texts(slot: str, texts: Any) -> np.ndarray:
     return _hash_texts(np.frombuffer(slot.encode() + b"\0", np.uint8), offsets, np.frombuffer(data or b"", np.uint8))
 
 
-def _texts(column: pd.Series) -> Any:
+def as_arrow_texts(column: pd.Series) -> Any:
     if pd.api.types.is_integer_dtype(column) or (
         column.dtype != "category" and pd.api.types.infer_dtype(column) == "string"
     ):
@@ -97,7 +97,7 @@ def _texts(column: pd.Series) -> Any:
 
 def _category(slot: Slot, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     if column.dtype != object or not any(is_several(value) for value in column):
-        return np.ones(len(column), np.int64), hash_texts(slot.name, _texts(column))
+        return np.ones(len(column), np.int64), hash_texts(slot.name, as_arrow_texts(column))
     cells = [(list(value) or [None]) if is_several(value) else [value] for value in column]
     texts = pa.array([as_text(value) for cell in cells for value in cell], pa.large_string())
     return np.array([len(cell) for cell in cells]), hash_texts(slot.name, texts)
@@ -165,7 +165,7 @@ def encode(frame: pd.DataFrame, schema: Schema) -> Rows:
     return Rows(all_counts.astype(np.uint16), flat, dense)
 
 
-@njit(cache=True)
+@njit(cache=True, nogil=True)
 def take_signs(signs: Any, starts: Any, rows: Any) -> Any:
     """The signs of these rows. `starts` has where each row's begin, and then their end."""
     taken = np.empty((starts[rows + 1] - starts[rows]).sum(), np.uint64)

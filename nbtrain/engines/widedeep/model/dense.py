@@ -14,69 +14,87 @@ import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
-from nbtrain.core.errors import InputError
-from nbtrain.engines.widedeep.data.schema import Schema
+from nbtrain.core.errors import InputError, counted
+from nbtrain.engines.widedeep.data.schema import Schema, Target
 from nbtrain.engines.widedeep.options import WideDeepOptions
 
 DENSE_WEIGHTS = "dense-weights.npz"
-_CROSS_LAYERS = 3
+_CROSS_LAYERS, _EXPERTS = 3, 4
 _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
 
 
 def build(schema: Schema, options: WideDeepOptions) -> Any:
-    """A model from [embeddings, numbers] to the deep part's logit."""
+    """A model from [embeddings, numbers] to the deep part's logit for each label."""
     keras.utils.set_random_seed(options.seed)
     embeddings = keras.Input((len(schema.deep), schema.embed_size), name="embeddings")
     numbers = keras.Input((len(schema.numbers),), name="numbers")
     if options.tower:
         logit = options.tower(embeddings, numbers)
         logit = logit([embeddings, numbers]) if isinstance(logit, keras.Model) else logit
-        if not keras.backend.is_keras_tensor(logit) or tuple(logit.shape[1:]) not in ((), (1,)):
+        count = len(schema.targets)
+        if not keras.backend.is_keras_tensor(logit) or (tuple(logit.shape[1:]) or (1,)) != (count,):
             raise InputError(
-                f"--tower must return one logit a row, as keras.layers.Dense(1)(x) does, and returned {logit!r}."
+                f"--tower must return {counted(count, 'logit')} a row, as keras.layers.Dense({count})(x) does, "
+                f"and returned {logit!r}."
             )
     else:
-        logit = _built_in(embeddings, numbers, schema.arch, schema.hidden_size)
+        logit = _built_in(embeddings, numbers, schema.arch, schema.hidden_size, len(schema.targets))
     return keras.Model([embeddings, numbers], logit)
 
 
-def _built_in(embeddings: Any, numbers: Any, arch: str, sizes: list[int]) -> Any:
+def _built_in(embeddings: Any, numbers: Any, arch: str, sizes: list[int], labels: int) -> Any:
+    """With several labels, each has the last layer to itself."""
     if not embeddings.shape[1]:
-        return ops.sum(embeddings, axis=(1, 2)) + ops.sum(numbers, axis=1)
-    hidden = inputs = ops.concatenate([layers.Flatten()(embeddings), numbers], axis=1)
-    for size in sizes:
-        hidden = layers.Dense(size, activation="relu")(hidden)
+        return ops.stack([ops.sum(embeddings, axis=(1, 2)) + ops.sum(numbers, axis=1)] * labels, axis=1)
+    inputs = ops.concatenate([layers.Flatten()(embeddings), numbers], axis=1)
+    lower, upper = (sizes[:-1], sizes[-1:]) if sizes[1:] else (sizes, [])
+    if arch == "mmoe":
+        experts = ops.stack([_perceptron(inputs, lower) for _ in range(_EXPERTS)], axis=1)
+        gates = [layers.Dense(_EXPERTS, activation="softmax")(inputs) for _ in range(labels)]
+        tops = [_perceptron(ops.sum(ops.expand_dims(gate, 2) * experts, axis=1), upper) for gate in gates]
+    else:
+        shared = _perceptron(inputs, lower)
+        tops = [_perceptron(shared, upper) for _ in range(labels)]
     if arch == "dcn":
         crossed = inputs
         for _ in range(_CROSS_LAYERS):
             crossed = inputs * layers.Dense(inputs.shape[1])(crossed) + crossed
-        hidden = ops.concatenate([hidden, crossed], axis=1)
-    logit = layers.Dense(1, use_bias=False)(hidden)[:, 0]
+        tops = [ops.concatenate([top, crossed], axis=1) for top in tops]
+    logits = ops.concatenate([layers.Dense(1, use_bias=False)(top) for top in tops], axis=1)
     if arch == "deepfm":
-        logit += 0.5 * ops.sum(
-            ops.square(ops.sum(embeddings, axis=1)) - ops.sum(ops.square(embeddings), axis=1), axis=1
-        )
-    return logit
+        pairs = ops.square(ops.sum(embeddings, axis=1)) - ops.sum(ops.square(embeddings), axis=1)
+        logits += 0.5 * ops.sum(pairs, axis=1, keepdims=True)
+    return logits
+
+
+def _perceptron(hidden: Any, sizes: list[int]) -> Any:
+    for size in sizes:
+        hidden = layers.Dense(size, activation="relu")(hidden)
+    return hidden
 
 
 class Dense:
     """Adam is written out so that its step can be fused with the backward pass, or split from it for an all-reduce."""
 
-    def __init__(self, model: Any, base_logit: float) -> None:
-        self.model, self._bias = model, tf.Variable(base_logit, dtype=tf.float32)
+    def __init__(self, model: Any, targets: list[Target], base_logits: np.ndarray) -> None:
+        several, self._targets = len(targets) > 1, targets
+        self.model, self._bias = model, tf.Variable(base_logits if several else base_logits[0], dtype=tf.float32)
+        self._is_click = [bool(target.classes) for target in targets]
         self._trained = [self._bias, *(variable.value for variable in model.trainable_variables)]
         self._all = [self._bias, *(variable.value for variable in model.variables)]
         self._moments = [tf.Variable(tf.zeros_like(variable)) for variable in self._trained for _ in range(2)]
         self._steps = tf.Variable(0.0)
-        self.logits = tf.function(self._logits, jit_compile=True)
+        self.outputs = tf.function(self._outputs, jit_compile=True)
         self._compiled: dict[Any, Any] = {}
         self._serving = tf.Module()
         self._serving.weights = self._all
         self._serving.serve = tf.function(
-            lambda embeddings, numbers, wide: tf.sigmoid(self._logits(embeddings, numbers, wide)),
+            (lambda embeddings, numbers, wide: self._outputs(embeddings, numbers, wide))
+            if several
+            else (lambda embeddings, numbers, wide: self._outputs(embeddings, numbers, wide[:, None])[:, 0]),
             input_signature=[
                 *(tf.TensorSpec(tensor.shape, name=tensor.name) for tensor in model.inputs),
-                tf.TensorSpec([None], name="wide"),
+                tf.TensorSpec([None, len(targets)] if several else [None], name="wide"),
             ],
         )
 
@@ -104,14 +122,26 @@ class Dense:
         return tuple(result.numpy() for result in self._compiled[method](*map(tf.constant, arrays)))
 
     def _logits(self, embeddings: Any, numbers: Any, wide: Any, training: bool = False) -> Any:
-        return tf.reshape(self.model([embeddings, numbers], training=training), [-1]) + wide + self._bias
+        return (
+            tf.reshape(self.model([embeddings, numbers], training=training), [-1, len(self._targets)])
+            + wide
+            + self._bias
+        )
+
+    def _outputs(self, embeddings: Any, numbers: Any, wide: Any) -> Any:
+        """Probabilities, and numbers in the user's units."""
+        logits = self._logits(embeddings, numbers, wide)
+        scales, means = ([getattr(target, name) for target in self._targets] for name in ("scale", "mean"))
+        return tf.where(self._is_click, tf.sigmoid(logits), logits * scales + means)
 
     def _gradients(self, embeddings: Any, numbers: Any, wide: Any, labels: Any, weights: Any) -> tuple[Any, ...]:
         with tf.GradientTape() as tape:
             tape.watch([embeddings, wide])
-            loss = tf.reduce_sum(
-                weights * tf.nn.sigmoid_cross_entropy_with_logits(labels, self._logits(embeddings, numbers, wide, True))
+            logits = self._logits(embeddings, numbers, wide, True)
+            losses = tf.where(
+                self._is_click, tf.nn.sigmoid_cross_entropy_with_logits(labels, logits), tf.square(logits - labels) / 2
             )
+            loss = tf.reduce_sum(weights * losses)
             penalised = loss + tf.reduce_sum(weights) * sum(self.model.losses)
         of_embeddings, of_wide, *of_weights = tape.gradient(
             penalised, [embeddings, wide, *self._trained], unconnected_gradients="zero"

@@ -16,9 +16,16 @@ class Exchange:
     def __init__(self, table: SignTable) -> None:
         self.table = table
 
-    def pull(self, signs: np.ndarray, *, add: bool) -> tuple[np.ndarray, np.ndarray]:
+    def look_ahead(self, signs: np.ndarray) -> np.ndarray | None:
+        """For a later `pull`, from another thread, while nothing changes the table."""
+        return self.table.find(signs, add=False)
+
+    def pull(self, signs: np.ndarray, *, add: bool, found: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The weights of distinct signs, and which of them the table has."""
-        self._rows = self.table.find(signs, add=add)
+        if found is not None:
+            new = np.flatnonzero(found < 0)
+            found[new] = self.table.find(signs[new], add=add)
+        self._rows = self.table.find(signs, add=add) if found is None else found
         return self.table.weights(self._rows), self._rows >= 0
 
     def push(self, updates: np.ndarray, lr: float) -> None:
@@ -36,7 +43,10 @@ class ShardedExchange(Exchange):
         super().__init__(table)
         self._world = world
 
-    def pull(self, signs: np.ndarray, *, add: bool) -> tuple[np.ndarray, np.ndarray]:
+    def look_ahead(self, signs: np.ndarray) -> None:
+        """The signs are other ranks' to look up."""
+
+    def pull(self, signs: np.ndarray, *, add: bool, found: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         owners = (signs % np.uint64(self._world.size)).astype(np.int16)
         self._order = np.argsort(owners, kind="stable")
         self._asked = np.bincount(owners, minlength=self._world.size)

@@ -1,4 +1,4 @@
-"""The sparse optimisers. A row is [show, click, age, wide weight, vector..., the optimiser's state...]."""
+"""The sparse optimisers. A row is [show, click, age, wide weights..., vector..., the optimiser's state...]."""
 
 from typing import Any
 
@@ -12,33 +12,40 @@ DEFAULT_LR = {"adagrad": 0.05, "adam": 0.002, "ftrl": 0.05}
 EPSILON = 1e-8
 # Where the accumulators start. A vector's gradient has come through the dense layers, and is much the smaller.
 WIDE_START, VECTOR_START = 1.0, 0.1
+BOLD_VECTOR_START = 0.01
 BETA1, BETA2 = 0.9, 0.999
 FTRL_BETA, FTRL_L1, FTRL_L2 = 1.0, 0.1, 1.0
 
 
-def state_size(optimizer: str, width: int) -> int:
-    return 2 if optimizer == "adagrad" else 2 * width
+def state_size(optimizer: str, width: int, wides: int) -> int:
+    return wides + 1 if optimizer == "adagrad" else 2 * width
 
 
 @njit(cache=True, fastmath=True, error_model="numpy")
-def adagrad(table: Any, rows: Any, gradients: Any, lr: float) -> None:
-    """One accumulator for the wide weight and one for the whole vector."""
-    width = gradients.shape[1]
+def adagrad(table: Any, rows: Any, gradients: Any, lr: float, variances: Any, vector_start: float) -> None:
+    """One accumulator for each wide weight and one for the whole vector.
+
+    A wide weight also takes the Newton step under its slot's prior, which matters only while it has been seen little.
+    """
+    width, wides = gradients.shape[1], variances.shape[1]
     for number, index in enumerate(rows):
         prefetch(table, rows[min(number + AHEAD, len(rows) - 1)])
+        for at in range(wides):
+            table[index, WEIGHTS + width + at] += gradients[number, at] ** 2
+            seen, variance = table[index, WEIGHTS + width + at], variances[number, at]
+            rate = lr / np.sqrt(WIDE_START + seen) + variance / (1 + variance * seen)
+            table[index, WEIGHTS + at] -= rate * gradients[number, at]
         squares = np.float32(0)
-        for at in range(1, width):
+        for at in range(wides, width):
             squares += gradients[number, at] ** 2
-        table[index, WEIGHTS + width] += gradients[number, 0] ** 2
-        table[index, WEIGHTS + width + 1] += squares / (width - 1)
-        table[index, WEIGHTS] -= lr * gradients[number, 0] / np.sqrt(WIDE_START + table[index, WEIGHTS + width])
-        rate = np.float32(lr / np.sqrt(VECTOR_START + table[index, WEIGHTS + width + 1]))
-        for at in range(1, width):
+        table[index, WEIGHTS + width + wides] += squares / (width - wides)
+        rate = np.float32(lr / np.sqrt(vector_start + table[index, WEIGHTS + width + wides]))
+        for at in range(wides, width):
             table[index, WEIGHTS + at] -= rate * gradients[number, at]
 
 
 @njit(cache=True, fastmath=True, error_model="numpy")
-def adam(table: Any, rows: Any, gradients: Any, lr: float) -> None:
+def adam(table: Any, rows: Any, gradients: Any, lr: float, variances: Any, vector_start: float) -> None:
     """Without bias correction, since rows have no common step count."""
     width = gradients.shape[1]
     for number, index in enumerate(rows):
@@ -52,7 +59,7 @@ def adam(table: Any, rows: Any, gradients: Any, lr: float) -> None:
 
 
 @njit(cache=True, fastmath=True, error_model="numpy")
-def ftrl(table: Any, rows: Any, gradients: Any, lr: float) -> None:
+def ftrl(table: Any, rows: Any, gradients: Any, lr: float, variances: Any, vector_start: float) -> None:
     """FTRL-proximal with `lr` as its alpha. The vector has no L1 term: at zero it would get no gradient to leave by."""
     width = gradients.shape[1]
     for number, index in enumerate(rows):
@@ -64,7 +71,7 @@ def ftrl(table: Any, rows: Any, gradients: Any, lr: float) -> None:
                 row[z] = -row[WEIGHTS + at] * (FTRL_BETA / lr + FTRL_L2)
             row[z] += gradient - (np.sqrt(row[n] + gradient**2) - np.sqrt(row[n])) / lr * row[WEIGHTS + at]
             row[n] += gradient**2
-            excess = max(abs(row[z]) - (FTRL_L1 if at == 0 else 0.0), 0.0)
+            excess = max(abs(row[z]) - (FTRL_L1 if at < variances.shape[1] else 0.0), 0.0)
             row[WEIGHTS + at] = -np.sign(row[z]) * excess / ((FTRL_BETA + np.sqrt(row[n])) / lr + FTRL_L2)
 
 

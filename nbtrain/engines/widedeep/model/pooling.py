@@ -14,11 +14,16 @@ def slot_roles(schema: Schema) -> tuple[np.ndarray, np.ndarray]:
     return np.array([slot.wide for slot in schema.used]), np.where(deep, np.cumsum(deep) - 1, -1)
 
 
+def slot_variances(schema: Schema) -> np.ndarray:
+    """Used slots x labels."""
+    return np.array([slot.variances or [0] * len(schema.targets) for slot in schema.used], np.float32)
+
+
 @njit(cache=True, fastmath=True)
-def pool(weights: Any, positions: Any, counts: Any, is_wide: Any, deep_place: Any, padded_rows: int) -> Any:
+def pool(weights: Any, positions: Any, counts: Any, is_wide: Any, deep_place: Any, wides: int, padded_rows: int) -> Any:
     """Each slot's summed wide weights, and each deep slot's mean vector. Padding repeats the real rows."""
-    wide = np.zeros((padded_rows, counts.shape[1]), np.float32)
-    vectors = np.zeros((padded_rows, deep_place.max() + 1, weights.shape[1] - 1), np.float32)
+    wide = np.zeros((padded_rows, counts.shape[1], wides), np.float32)
+    vectors = np.zeros((padded_rows, deep_place.max() + 1, weights.shape[1] - wides), np.float32)
     taken = 0
     for row in range(len(counts)):
         for slot in range(counts.shape[1]):
@@ -26,10 +31,10 @@ def pool(weights: Any, positions: Any, counts: Any, is_wide: Any, deep_place: An
             for _ in range(counts[row, slot]):
                 source = positions[taken]
                 taken += 1
-                if is_wide[slot]:
-                    wide[row, slot] += weights[source, 0]
+                for at in range(wides if is_wide[slot] else 0):
+                    wide[row, slot, at] += weights[source, at]
                 for at in range(vectors.shape[2] if deep_place[slot] >= 0 else 0):
-                    vectors[row, deep_place[slot], at] += share * weights[source, 1 + at]
+                    vectors[row, deep_place[slot], at] += share * weights[source, wides + at]
     for row in range(len(counts), padded_rows if len(counts) else 0):
         vectors[row] = vectors[row - len(counts)]
     return wide, vectors
@@ -37,11 +42,20 @@ def pool(weights: Any, positions: Any, counts: Any, is_wide: Any, deep_place: An
 
 @njit(cache=True, fastmath=True)
 def unpool(
-    of_wide: Any, of_vectors: Any, labels: Any, positions: Any, counts: Any, is_wide: Any, deep_place: Any, signs: int
+    of_wide: Any,
+    of_vectors: Any,
+    clicks: Any,
+    positions: Any,
+    counts: Any,
+    is_wide: Any,
+    deep_place: Any,
+    variances: Any,
+    signs: int,
 ) -> Any:
-    """For each distinct sign: its gradient, then its shows and clicks."""
-    size = of_vectors.shape[2]
-    updates = np.zeros((signs, size + 3), np.float32)
+    """For each distinct sign: its gradient, its shows and clicks, and its slot's variances once for each show."""
+    wides = of_wide.shape[1]
+    width = wides + of_vectors.shape[2]
+    updates = np.zeros((signs, width + 2 + wides), np.float32)
     taken = 0
     for row in range(len(counts)):
         for slot in range(counts.shape[1]):
@@ -49,12 +63,13 @@ def unpool(
             for _ in range(counts[row, slot]):
                 target = positions[taken]
                 taken += 1
-                if is_wide[slot]:
-                    updates[target, 0] += of_wide[row]
-                for at in range(size if deep_place[slot] >= 0 else 0):
-                    updates[target, 1 + at] += share * of_vectors[row, deep_place[slot], at]
-                updates[target, size + 1] += 1
-                updates[target, size + 2] += labels[row]
+                for at in range(wides if is_wide[slot] else 0):
+                    updates[target, at] += of_wide[row, at]
+                    updates[target, width + 2 + at] += variances[slot, at]
+                for at in range(width - wides if deep_place[slot] >= 0 else 0):
+                    updates[target, wides + at] += share * of_vectors[row, deep_place[slot], at]
+                updates[target, width] += 1
+                updates[target, width + 1] += clicks[row]
     return updates
 
 

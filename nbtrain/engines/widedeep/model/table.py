@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from numba import njit
 
 from nbtrain.engines.widedeep.data.signs import mix
-from nbtrain.engines.widedeep.model.optimizers import AGE, CLICK, SHOW, UPDATES, WEIGHTS, state_size
+from nbtrain.engines.widedeep.model.optimizers import AGE, CLICK, SHOW, UPDATES, VECTOR_START, WEIGHTS, state_size
 from nbtrain.engines.widedeep.model.prefetch import AHEAD, prefetch
 
 INITIAL_SCALE = 0.01
@@ -37,7 +37,7 @@ def _find(index: Any, keys: Any, sign: Any) -> Any:
     return place
 
 
-@njit(cache=True)
+@njit(cache=True, nogil=True)
 def _look_up(index: Any, keys: Any, size: int, signs: Any, add: bool) -> Any:
     rows = np.empty(len(signs), np.int64)
     for number, sign in enumerate(signs):
@@ -65,12 +65,12 @@ def _fill_index(index: Any, keys: Any, size: int) -> None:
 
 
 @njit(cache=True)
-def _initialise(table: Any, keys: Any, first: int, end: int, width: int, seed: Any) -> None:
+def _initialise(table: Any, keys: Any, first: int, end: int, wides: int, width: int, seed: Any) -> None:
     """A vector depends on its sign and the seed alone, and so not on which rank owns it."""
     salts = np.array([mix(seed + np.uint64(at)) for at in range(width)], np.uint64)
     table[first:end] = 0
     for row in range(first, end):
-        for at in range(1, width):
+        for at in range(wides, width):
             uniform = np.int64(mix(keys[row] + salts[at]) >> np.uint64(11)) * 2.0**-53
             table[row, WEIGHTS + at] = (2 * uniform - 1) * INITIAL_SCALE
 
@@ -106,7 +106,7 @@ def _age(table: Any, keys: Any, size: int, decay: float, min_show: float, max_ag
     return kept
 
 
-@njit(cache=True)
+@njit(cache=True, nogil=True)
 def distinct(signs: Any) -> Any:
     """The distinct signs in order of appearance, and each given sign's position among them."""
     index = np.full(1 << int(np.log2(2 * len(signs) + 2) + 1), _EMPTY, np.int32)
@@ -116,11 +116,13 @@ def distinct(signs: Any) -> Any:
 
 
 class SignTable:
-    def __init__(self, embed_size: int, optimizer: str, seed: int = 0) -> None:
-        self.width, self.optimizer, self._seed = 1 + embed_size, optimizer, np.uint64(seed)
+    def __init__(self, embed_size: int, optimizer: str, seed: int = 0, wides: int = 1) -> None:
+        """A sign has `wides` wide weights: one for each label."""
+        self.width, self.wides, self.optimizer, self._seed = wides + embed_size, wides, optimizer, np.uint64(seed)
+        self.vector_start = VECTOR_START
         self._size = 0
         self._keys = np.zeros(0, np.uint64)
-        self._rows = np.zeros((0, WEIGHTS + self.width + state_size(optimizer, self.width)), np.float32)
+        self._rows = np.zeros((0, WEIGHTS + self.width + state_size(optimizer, self.width, wides)), np.float32)
         self._reindex(0)
 
     def __len__(self) -> int:
@@ -136,7 +138,7 @@ class SignTable:
             self._reserve(self._size + len(signs))
         rows, size = _look_up(self._index, self._keys, self._size, signs, add)
         if size > self._size:
-            _initialise(self._rows, self._keys, self._size, size, self.width, self._seed)
+            _initialise(self._rows, self._keys, self._size, size, self.wides, self.width, self._seed)
         self._size = size
         return np.asarray(rows)
 
@@ -149,10 +151,15 @@ class SignTable:
         return self._rows[rows, :AGE]
 
     def push(self, rows: np.ndarray, updates: np.ndarray, lr: float) -> None:
-        """`updates` has each distinct row's gradient, then its shows and clicks."""
+        """`updates` are as `unpool` gives them."""
+        variances = np.zeros((len(rows), self.wides), np.float32)
+        if updates.shape[1] > self.width + 2:
+            variances = updates[:, self.width + 2 :] / updates[:, self.width, None]
         for start in range(0, len(rows), _CACHED_ROWS):
             block = slice(start, start + _CACHED_ROWS)
-            UPDATES[self.optimizer](self._rows, rows[block], updates[block, : self.width], lr)
+            UPDATES[self.optimizer](
+                self._rows, rows[block], updates[block, : self.width], lr, variances[block], self.vector_start
+            )
             _count(self._rows, rows[block], updates[block, self.width :])
 
     def age(self, decay: float, min_show: float, max_age: int | None) -> int:
@@ -177,13 +184,14 @@ class SignTable:
 
     def export(self, folder: Path) -> None:
         def arrow(keys: np.ndarray, rows: np.ndarray) -> Any:
-            vectors = pa.FixedSizeListArray.from_arrays(
-                rows[:, WEIGHTS + 1 : WEIGHTS + self.width].ravel(), self.width - 1
+            wide, vectors = (
+                pa.FixedSizeListArray.from_arrays(rows[:, WEIGHTS + start : WEIGHTS + end].ravel(), end - start)
+                for start, end in ((0, self.wides), (self.wides, self.width))
             )
             return pa.table(
                 {
                     "sign": keys,
-                    "wide": rows[:, WEIGHTS],
+                    "wide": wide if self.wides > 1 else wide.flatten(),
                     "vector": vectors,
                     "show": rows[:, SHOW],
                     "click": rows[:, CLICK],
@@ -226,7 +234,10 @@ def _stored_blocks(folder: Path) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     if (folder / _EXPORT).exists():
         for batch in pq.ParquetFile(folder / _EXPORT).iter_batches(_BLOCK_ROWS):
             vectors = batch["vector"].flatten().to_numpy().reshape(len(batch), -1)
-            columns = [batch["show"], batch["click"], np.ones(len(batch)), batch["wide"]]
+            wide = batch["wide"]
+            if pa.types.is_fixed_size_list(wide.type):
+                wide = wide.flatten().to_numpy().reshape(len(batch), -1)
+            columns = [batch["show"], batch["click"], np.ones(len(batch)), wide]
             yield batch["sign"].to_numpy(), np.column_stack([*map(np.asarray, columns), vectors]).astype(np.float32)
     for path in sorted(folder.glob("table/signs-*.npy")):
         for start in range(0, len(np.load(path, mmap_mode="r")), _BLOCK_ROWS):

@@ -11,11 +11,11 @@ from nbtrain.engines.widedeep.data.cells import may_hold_dates, vector_form
 from nbtrain.engines.widedeep.data.schema import Schema, Slot
 from nbtrain.engines.widedeep.data.signs import bucket_signs
 from nbtrain.engines.widedeep.serving import hashing, parsing
-from nbtrain.engines.widedeep.serving.inputs import column_of, input_names, numeric_columns
+from nbtrain.engines.widedeep.serving.inputs import column_of, input_names, numeric_columns, output_names
 
 
 def write_saved_model(schema: Schema, signs: np.ndarray, weights: np.ndarray, dense: Any, folder: Path) -> None:
-    """`weights` has each sign's wide weight, and then its vector."""
+    """`weights` has each sign's wide weights, and then its vector."""
     model, names, numeric = _Model(schema, signs, weights, dense), input_names(schema), numeric_columns(schema)
 
     def signature(as_numbers: list[str]) -> Any:
@@ -55,18 +55,18 @@ class _Model:
         is_known = tf.gather(self.signs, places) == flat
         found = tf.gather(self.weights, tf.where(is_known, places, self.signs.shape[0] - 1))
         sums = tf.math.unsorted_segment_sum(found, cells, tf.size(counts))
-        sums = tf.reshape(sums, [len(used), rows, 1 + schema.embed_size])
+        labels = len(schema.targets)
+        sums = tf.reshape(sums, [len(used), rows, labels + schema.embed_size])
 
         wide, deep = (
             tf.constant([number for number, slot in enumerate(schema.used) if getattr(slot, part)], tf.int32)
             for part in ("wide", "deep")
         )
-        vectors = tf.gather(sums[..., 1:] / tf.cast(counts, tf.float32)[..., None], deep)
-        probability = self._dense.serve(
-            tf.transpose(vectors, [1, 0, 2]), numbers, tf.reduce_sum(tf.gather(sums[..., 0], wide), 0)
-        )
+        vectors = tf.gather(sums[..., labels:] / tf.cast(counts, tf.float32)[..., None], deep)
+        wide_sums = tf.reduce_sum(tf.gather(sums[..., :labels] if labels > 1 else sums[..., 0], wide), 0)
+        outputs = tf.reshape(self._dense.serve(tf.transpose(vectors, [1, 0, 2]), numbers, wide_sums), [rows, labels])
         unseen = tf.math.unsorted_segment_mean(tf.cast(~is_known, tf.float32), cells % tf.maximum(rows, 1), rows)
-        return {"probability": probability, "unseen": unseen}
+        return dict(zip(output_names(schema), tf.unstack(outputs, labels, 1), strict=True)) | {"unseen": unseen}
 
 
 def _read(columns: dict[str, Any], schema: Schema) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -47,3 +47,8 @@ def text_rows(chunk: pd.DataFrame, schema: Schema) -> list[dict[str, str]]:
 
 def _text(cell: Any) -> str:
     return json.dumps([as_text(item) for item in cell], ensure_ascii=False) if is_several(cell) else as_text(cell)
+
+
+def output_names(schema: Schema) -> list[str]:
+    """Each label's output."""
+    return [schema.named("probability" if target.classes else "prediction", target) for target in schema.targets]

@@ -16,20 +16,24 @@ from nbtrain.data.sources import Source
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.widedeep import evaluation
 from nbtrain.engines.widedeep.data import feed, profile
-from nbtrain.engines.widedeep.data.parts import Part, aligned_chunks, encode_source, label_ids
+from nbtrain.engines.widedeep.data.parts import Part, aligned_chunks, encode_source
 from nbtrain.engines.widedeep.data.preview import examples
+from nbtrain.engines.widedeep.data.priors import with_priors
 from nbtrain.engines.widedeep.data.repeats import look_for_repeats
-from nbtrain.engines.widedeep.data.schema import Schema
+from nbtrain.engines.widedeep.data.schema import Schema, Target
+from nbtrain.engines.widedeep.data.targets import find_labels, find_targets, target_values
 from nbtrain.engines.widedeep.model.exchange import Exchange, ShardedExchange, join
-from nbtrain.engines.widedeep.model.optimizers import DEFAULT_LR
+from nbtrain.engines.widedeep.model.optimizers import BOLD_VECTOR_START, DEFAULT_LR
 from nbtrain.engines.widedeep.model.table import SignTable
 from nbtrain.engines.widedeep.options import WideDeepOptions
+from nbtrain.engines.widedeep.train.baseline import linear_baselines
 from nbtrain.engines.widedeep.views import slot_map
 from nbtrain.training import intervals
 from nbtrain.training.context import Context
 from nbtrain.training.results import PREDICTIONS, adopt, record_split
 
-_KEPT_EVAL_ROWS = 200_000
+_KEPT_EVAL_ROWS, _FEWEST_GROUPS = 200_000, 20
+_SEEN_ROWS, _MOST_PASSES = 600_000, 10
 
 
 def train(options: WideDeepOptions, context: Context) -> Metrics:
@@ -41,11 +45,13 @@ def train(options: WideDeepOptions, context: Context) -> Metrics:
     earlier = Schema.load(start) if start else None
     schema = profile.continued(earlier, options) if earlier else _new_schema(options, findings)
     rows, held = _feeds(options, schema, context, findings)
+    schema = schema if earlier else _with_priors(schema, rows, options)
     findings.marked = examples(schema, options)
     context.report.findings(findings)
     options = _with_defaults(options, schema, rows.rows, context)
-    settled = {name: getattr(schema, name) for name in ("label", "embed_size", "optimizer", "arch", "hidden_size")}
-    context.record_choices(settled | {"positive": schema.labels.names[1]})
+    settled = {name: getattr(schema, name) for name in ("embed_size", "optimizer", "arch", "hidden_size")}
+    positives = ",".join(target.labels.names[1] for target in schema.targets if target.classes)
+    context.record_choices(settled | {"label": ",".join(schema.label_columns), "positive": positives or None})
 
     context.report.progress("Building the model")
     from nbtrain.engines.widedeep.model import dense
@@ -53,11 +59,9 @@ def train(options: WideDeepOptions, context: Context) -> Metrics:
 
     if world is not None:
         dense.use_threads(int(os.environ.get("OMP_NUM_THREADS", "1")))
-    table = SignTable(schema.embed_size, schema.optimizer, options.seed)
-    negatives, positives = rows.class_counts
-    network = dense.Dense(
-        dense.build(schema, options), 0.0 if options.class_weight else math.log(positives / negatives)
-    )
+    table = SignTable(schema.embed_size, schema.optimizer, options.seed, len(schema.targets))
+    table.vector_start = BOLD_VECTOR_START if schema.adapts else table.vector_start
+    network = dense.Dense(dense.build(schema, options), schema.targets, _base_logits(schema, rows, options))
     if start and earlier:
         table.load(start, context.rank, context.world_size, with_state=earlier.optimizer == schema.optimizer)
         network.load(start)
@@ -66,7 +70,7 @@ def train(options: WideDeepOptions, context: Context) -> Metrics:
     exchange = Exchange(table) if world is None else ShardedExchange(table, world)
     loop = WideDeepLoop(options, context, schema, exchange, network, rows, held)
     head = next(aligned_chunks(options.data, schema, options.read_hints, labelled=True))
-    loop.map = slot_map(schema, head, label_ids(head, schema, options.data.name), options.show_slot)
+    loop.map = slot_map(schema, head, target_values(head, schema, options.data.name)[:, 0], options.show_slot)
     held_source = options.eval if isinstance(options.eval, Source) else options.data
     if held_source.frame is not None:
         loop.index = held_source.frame.index[held.positions()]
@@ -79,35 +83,72 @@ def train(options: WideDeepOptions, context: Context) -> Metrics:
         return {}
     adopt(outcome.best, context.folder)
     context.report.progress("Fitting the baseline")
-    baseline, used = evaluation.logistic_regression(rows, held, options.seed)
-    reached, on = outcome.metrics["auc"], f" on {counted(used, 'row')}" if used < rows.rows else ""
-    metrics = outcome.metrics | evaluation.auc_interval(schema, snapshots.load(context.folder / PREDICTIONS))
-    if reached is not None and math.isfinite(reached):
-        context.report.verdict(
-            f"{intervals.stated(metrics, 'auc', held.rows)}; logistic regression{on} gives {baseline:.3f}",
-            good=reached > baseline - 0.001,
-        )
+    metrics = outcome.metrics | evaluation.headline_intervals(schema, snapshots.load(context.folder / PREDICTIONS))
+    metrics |= _judge(metrics, schema, rows, held, options, context)
     remove_folder(context.folder / "encoded")
     signs = sum(len(np.load(path, mmap_mode="r")) for path in outcome.best.path.glob("models/model/table/signs-*.npy"))
-    return metrics | {"baseline_auc": baseline, "signs": signs} | sizes | {"best_step": outcome.best.step}
+    return metrics | {"signs": signs} | sizes | {"best_step": outcome.best.step}
+
+
+def _judge(
+    metrics: Metrics, schema: Schema, rows: feed.Feed, held: feed.Feed, options: WideDeepOptions, context: Context
+) -> Metrics:
+    """Give the verdict, and return the baselines."""
+    baselines, used = linear_baselines(schema, rows, held, options.seed)
+    on, sentences, wins, named = f" on {counted(used, 'row')}" if used < rows.rows else "", [], [], {}
+    for target, baseline, count in zip(schema.targets, baselines, held.totals.counts, strict=True):
+        name = schema.named(evaluation.headline_of(target), target)
+        named[f"baseline_{name}"], reached = baseline, metrics.get(name)
+        if reached is not None and math.isfinite(reached):
+            rival = "logistic regression" if target.classes else "ridge regression"
+            sentences.append(
+                f"{intervals.stated(metrics, name, int(count))}; {rival}{on} gives {intervals.shown(baseline)}"
+            )
+            wins.append(reached > baseline - 0.001 if target.classes else reached < baseline * 1.002)
+        if (groups := metrics.get(schema.named("groups", target), _FEWEST_GROUPS)) < _FEWEST_GROUPS:
+            context.report.warning(
+                f"Only {counted(groups, 'value')} of {schema.rank_by} have evaluation rows that differ in "
+                f"{target.label}, so gauc and ndcg say little. Hold out more with --eval, or whole groups with --group."
+            )
+    if sentences:
+        context.report.verdict(". ".join(sentences), good=all(wins))
+    return named
+
+
+def _base_logits(schema: Schema, rows: feed.Feed, options: WideDeepOptions) -> np.ndarray:
+    def logit(target: Target, mean: float) -> float:
+        if not target.classes:
+            return (mean - target.mean) / target.scale
+        return 0.0 if options.class_weight or not 0 < mean < 1 else math.log(mean / (1 - mean))
+
+    return np.array(list(map(logit, schema.targets, rows.totals.weighted_means)))
 
 
 def _new_schema(options: WideDeepOptions, findings: Findings) -> Schema:
-    assert options.label
     table = profile.sample(options, profile.SAMPLE_ROWS, findings)
-    classes = profile.find_classes(table, options.label, options, may_read_on=True)
-    assert classes
-    findings.notes.append(f"The prediction is the probability that {options.label} is {classes[1]}.")
-    schema = profile.build_schema(table, options.label, classes, options, findings)
+    found = find_targets(table, find_labels(table, options, findings), options, may_read_on=True)
+    targets = [target for target in found if target]
+    for target in (target for target in targets if target.classes):
+        findings.notes.append(f"The prediction is the probability that {target.label} is {target.classes[1]}.")
+    schema = profile.build_schema(table, targets, options, findings)
     look_for_repeats(table, schema, options, findings)
     return schema
+
+
+def _with_priors(schema: Schema, rows: feed.Feed, options: WideDeepOptions) -> Schema:
+    """From training rows alone, so that the evaluation stays honest."""
+    if options.sparse_lr or schema.optimizer != "adagrad":
+        return schema
+    sample = next(rows.shuffled(options.seed, 0, 0, profile.SAMPLE_ROWS))
+    return with_priors(schema, sample.rows, sample.labels)
 
 
 def _feeds(
     options: WideDeepOptions, schema: Schema, context: Context, findings: Findings
 ) -> tuple[feed.Feed, feed.Feed]:
     def encoded(source: Source, name: str) -> list[Part]:
-        parts = encode_source(source, schema, options.read_hints, context.folder / "encoded" / name, context)
+        read = schema if name == "data" else dataclasses.replace(schema, weight=None)
+        parts = encode_source(source, read, options.read_hints, context.folder / "encoded" / name, context)
         missing = np.concatenate([part.first_row + np.flatnonzero(part.array("labels") < 0) for part in parts])
         index = pd.Index(missing) if source.frame is None else source.frame.index[missing]
         count_rows(findings, source.name, sum(part.rows for part in parts), {"with no label": index})
@@ -115,26 +156,39 @@ def _feeds(
 
     parts = encoded(options.data, "data")
     rows, held = feed.split(parts, encoded(options.eval, "eval") if isinstance(options.eval, Source) else None, options)
-    if not rows.class_counts.all() or not held.rows:
-        raise InputError(
-            "Training needs rows of both labels, and evaluation some labelled rows. Give more data, or raise --limit."
+    if not rows.rows or not held.rows:
+        raise InputError("Training and evaluation both need labelled rows. Give more data, or raise --limit.")
+    if not rows.totals.mean_weight:
+        raise InputError(f"Every weight in {schema.weight} is 0, so nothing would be learned. Check --weight.")
+    for place, target in enumerate(schema.targets):
+        which = target.label if schema.targets[1:] else "label"
+        if not rows.totals.counts[place]:
+            raise InputError(f"No training row has a value for {target.label}. Check --label.")
+        if not target.classes:
+            continue
+        sides = {name: side.totals for name, side in (("train", rows), ("eval", held))}
+        counts = {
+            name: np.array([one.counts[place] - one.sums[place], one.sums[place]], int) for name, one in sides.items()
+        }
+        if not counts["train"].all():
+            raise InputError(f"Training needs rows of both values of {target.label}. Give more data, or raise --limit.")
+        if not counts["eval"].all():
+            findings.warnings.append(
+                f"The evaluation rows all have one {which}, so there is no AUC. Hold out more with --eval."
+            )
+        findings.tables[target.label if schema.targets[1:] else "Labels"] = pd.DataFrame(
+            {"label": target.labels.names, **counts}
         )
-    if not held.class_counts.all():
-        findings.warnings.append(
-            "The evaluation rows all have one label, so there is no AUC. Hold out more with --eval."
-        )
-    findings.tables["Labels"] = pd.DataFrame(
-        {"label": schema.labels.names, "train": rows.class_counts, "eval": held.class_counts}
-    )
     return rows, held
 
 
 def _with_defaults(options: WideDeepOptions, schema: Schema, rows: int, context: Context) -> WideDeepOptions:
-    """Click models overfit from the second pass on, unless the data is so small that one pass is too few steps."""
+    """Large logs overfit from the second pass on. Small ones get passes until the evaluation stops improving."""
     whole_batch = 256 if rows < 500_000 else 1024
+    passes = min(math.ceil(_SEEN_ROWS / rows), _MOST_PASSES) if schema.adapts else min(math.ceil(300_000 / rows), 4)
     chosen = {
         "batch_size": options.batch_size or max(min(whole_batch, rows // 20) // context.world_size, 1),
-        "epochs": options.epochs or (None if options.max_steps else float(min(math.ceil(300_000 / rows), 4))),
+        "epochs": options.epochs or (None if options.max_steps else float(passes)),
         "lr": options.lr or 1e-3,
         "sparse_lr": options.sparse_lr or DEFAULT_LR[schema.optimizer],
     }
@@ -150,7 +204,11 @@ def _own_rows(
     if source.frame is not None:
         return source.frame.iloc[positions]
     kept, start = [pd.DataFrame()], 0
-    for chunk in aligned_chunks(source, schema, options.read_hints, labelled=True) if len(positions) else ():
+    for chunk in (
+        aligned_chunks(source, schema, options.read_hints, labelled=True, also=[schema.rank_by])
+        if len(positions)
+        else ()
+    ):
         kept.append(chunk.iloc[positions[(positions >= start) & (positions < start + len(chunk))] - start])
         start += len(chunk)
         if start > positions[-1]:

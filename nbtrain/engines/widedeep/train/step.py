@@ -3,6 +3,8 @@
 import math
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from fractions import Fraction
 from itertools import count
 from pathlib import Path
@@ -16,7 +18,7 @@ from nbtrain.engines.widedeep.data.feed import Batch, Feed
 from nbtrain.engines.widedeep.data.schema import Schema
 from nbtrain.engines.widedeep.model.dense import Dense
 from nbtrain.engines.widedeep.model.exchange import Exchange
-from nbtrain.engines.widedeep.model.pooling import pad, pool, slot_roles, unpool
+from nbtrain.engines.widedeep.model.pooling import pad, pool, slot_roles, slot_variances, unpool
 from nbtrain.engines.widedeep.model.table import distinct
 from nbtrain.engines.widedeep.options import WideDeepOptions
 from nbtrain.engines.widedeep.views import SlotMap
@@ -28,6 +30,16 @@ from nbtrain.training.reporter import panel_table
 from nbtrain.training.schedule import evaluation_interval
 
 _EVAL_BATCH = 2048
+_LEAST_OVERLAPPED_SIGNS = 4096
+"""With fewer in a batch, handing work to a thread costs more than the work."""
+
+
+@dataclass
+class _Prepared:
+    batch: Batch
+    signs: np.ndarray
+    positions: np.ndarray
+    found: np.ndarray | None
 
 
 class WideDeepLoop(TrainingLoop):
@@ -52,7 +64,16 @@ class WideDeepLoop(TrainingLoop):
         self._size = options.batch_size * context.world_size
         self._pass, self._done = self.saved.get("position", (0, 0))
         self._map_state = self.saved.get("memory", {})
-        self._weights = (train.rows / 2 / train.class_counts if options.class_weight else np.ones(2)).astype(np.float32)
+        self._groups, self._variances = held.groups() if schema.rank_by else None, slot_variances(schema)
+        self._means, self._scales = (
+            np.array([getattr(one, name) for one in schema.targets]) for name in ("mean", "scale")
+        )
+        totals = train.totals
+        is_balanced = np.array([bool(options.class_weight and target.classes) for target in schema.targets])
+        shares = np.where(is_balanced, totals.sums / totals.counts, 0.5)
+        self._weights = np.stack([0.5 / (1 - shares), 0.5 / shares]) / totals.mean_weight
+        """Of a negative and of a positive, for each label."""
+        self._reader, self._upcoming = ThreadPoolExecutor(1), list[Future[_Prepared]]()
         self._sums, self._since = np.zeros(2), time.monotonic()
 
         self.total, self._unbroken = (
@@ -77,48 +98,65 @@ class WideDeepLoop(TrainingLoop):
             limits.append(step + sum(self.train.steps(options.seed, *each, self._size) for each in passes))
         return max(min(limits), 1)
 
-    def plan(self) -> Iterator[Batch]:
-        self._since = time.monotonic()
-        for epoch in count(self._pass):
-            yield from self.train.shuffled(
-                self.options.seed, epoch, self._done, self._size, self.context.rank, self.context.world_size
+    def plan(self) -> Iterator[_Prepared]:
+        self._since, options, context = time.monotonic(), self.options, self.context
+        first, done = self._pass, self._done
+        self._batches = (
+            batch
+            for epoch in count(first)
+            for batch in self.train.shuffled(
+                options.seed, epoch, done * (epoch == first), self._size, context.rank, context.world_size
             )
+        )
+        while True:
+            yield self._upcoming.pop().result() if self._upcoming else self._prepare(look_up=False)
 
-    def train_step(self, rows: Batch) -> int:
-        self._learn(rows)
-        self._done += rows.everyone
+    def _prepare(self, *, look_up: bool) -> _Prepared:
+        batch = next(self._batches)
+        signs, positions = distinct(batch.rows.signs)
+        return _Prepared(batch, signs, positions, self.exchange.look_ahead(signs) if look_up else None)
+
+    def train_step(self, rows: _Prepared) -> int:
+        self._done += rows.batch.everyone
+        ends_pass = self._done == self.train.rows
+        self._learn(rows, rows_will_move=ends_pass)
         self.epoch = self._pass + self._done / self.train.rows
-        if self._done == self.train.rows:
+        if ends_pass:
             self.exchange.table.age(self.options.show_decay, self.options.min_show, self.options.max_age)
             self._pass, self._done = self._pass + 1, 0
-        return rows.everyone
+        return rows.batch.everyone
 
-    def _learn(self, batch: Batch) -> None:
-        options, rows, size = self.options, batch.rows, self._size // self.context.world_size
+    def _learn(self, prepared: _Prepared, *, rows_will_move: bool) -> None:
+        options, batch, size = self.options, prepared.batch, self._size // self.context.world_size
         assert options.lr and options.sparse_lr
-        signs, positions = distinct(rows.signs)
-        wide, vectors = pool(self.exchange.pull(signs, add=True)[0], positions, rows.counts, *self._roles, size)
-        inputs = (
-            vectors,
-            pad(rows.numbers, size),
-            wide.sum(1),
-            pad(batch.labels, size),
-            pad(self._weights[batch.labels.astype(np.intp)], size),
+        rows, positions, labels = batch.rows, prepared.positions, len(self.schema.targets)
+        weights = self.exchange.pull(prepared.signs, add=True, found=prepared.found)[0]
+        # The next batch is read and looked up while the dense layers work.
+        if len(positions) >= _LEAST_OVERLAPPED_SIGNS:
+            self._upcoming.append(self._reader.submit(self._prepare, look_up=not rows_will_move))
+        wide, vectors = pool(weights, positions, rows.counts, *self._roles, labels, size)
+        truth = np.nan_to_num((batch.labels - self._means) / self._scales).astype(np.float32)
+        counted = (
+            np.where(truth == 1, self._weights[1], self._weights[0]) * batch.weights[:, None] * ~np.isnan(batch.labels)
         )
+        inputs = vectors, pad(rows.numbers, size), wide.sum(1), pad(truth, size), pad(counted.astype(np.float32), size)
         lr = options.lr * min((self.total - self.step) / self._unbroken, 1)
         loss, of_vectors, of_wide = self.dense.step(
             inputs, 1 / self._size, lr, self.exchange.total if self.context.world_size > 1 else None
         )
-        self.exchange.push(
-            unpool(of_wide, of_vectors, batch.labels, positions, rows.counts, *self._roles, len(signs)),
-            options.sparse_lr,
+        clicks = truth[:, 0] * bool(self.schema.classes)
+        updates = unpool(
+            of_wide, of_vectors, clicks, positions, rows.counts, *self._roles, self._variances, len(prepared.signs)
         )
-        self._sums += (loss, len(batch.labels))
+        wait(self._upcoming)
+        self.exchange.push(updates, options.sparse_lr)
+        self._sums += (loss / labels, len(truth))
 
     def training_metrics(self, steps: int) -> dict[str, float]:
         loss, rows, signs = self.exchange.total(np.array([*self._sums, len(self.exchange.table)]))
         seconds, self._since, self._sums = time.monotonic() - self._since, time.monotonic(), np.zeros(2)
-        return {"train_logloss": loss / rows, "train_signs": int(signs), "train_rows_per_second": round(rows / seconds)}
+        name = "train_logloss" if self.schema.is_one_click else "train_loss"
+        return {name: loss / rows, "train_signs": int(signs), "train_rows_per_second": round(rows / seconds)}
 
     def evaluate(self) -> Evaluation:
         context, ranks = self.context, self.context.world_size
@@ -128,7 +166,10 @@ class WideDeepLoop(TrainingLoop):
                 raise EvaluationInterrupted
             signs, positions = distinct(batch.rows.signs)
             weights, known = self.exchange.pull(signs, add=False)
-            inputs = (*pool(weights, positions, batch.rows.counts, *self._roles, len(batch.labels)), batch.rows.numbers)
+            inputs = (
+                *pool(weights, positions, batch.rows.counts, *self._roles, *batch.labels.shape[::-1]),
+                batch.rows.numbers,
+            )
             mine.append(self._predict(*inputs))
             met += (known[positions].sum(), len(positions))
             sample = sample or (inputs, batch.labels)
@@ -136,18 +177,16 @@ class WideDeepLoop(TrainingLoop):
             [_interleaved(shares) for shares in zip(*context.ranks.gather(mine), strict=True)]
         )
         known_signs, all_signs = self.exchange.total(met)
-        metrics = evaluation.click_metrics(self._truth, probabilities) | {
-            "unseen_share": float(1 - known_signs / all_signs)
-        }
+        result = evaluation.evaluate_outputs(self.schema, self._truth, probabilities, self._groups, self.index)
+        result.metrics["unseen_share"] = float(1 - known_signs / all_signs)
         self._report_views(probabilities, sample)
-        predictions = evaluation.scored_rows(self.schema, self._truth, probabilities, self.index)
         self._since = time.monotonic()
-        return Evaluation(metrics, predictions)
+        return result
 
     def _predict(self, wide: np.ndarray, vectors: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         size = min(_EVAL_BATCH, self.held.rows)
-        logits = self.dense.logits(pad(vectors, size), pad(numbers, size), pad(wide.sum(1), size)).numpy()[: len(wide)]
-        return np.asarray(np.exp(-np.logaddexp(0, -logits.astype(np.float64))))
+        outputs = self.dense.outputs(pad(vectors, size), pad(numbers, size), pad(wide.sum(1), size))
+        return np.asarray(outputs.numpy()[: len(wide)], np.float64)
 
     def _report_views(self, probabilities: np.ndarray, sample: Any) -> None:
         context, table = self.context, self.exchange.table
@@ -156,9 +195,11 @@ class WideDeepLoop(TrainingLoop):
         if not context.is_main or not self.step or not np.isfinite(probabilities).all():
             return
         with context.report.view("Samples"):
-            slots = evaluation.importance(self.schema, sample[0], sample[1], self._predict)
+            slots = evaluation.importance_table(evaluation.importance(self.schema, sample[0], sample[1], self._predict))
             by_rank = panel_table("Table by rank", pd.DataFrame(shards), "bars")
-            context.report.samples(self.step, [*evaluation.curves(self._truth, probabilities), slots, by_rank])
+            context.report.samples(
+                self.step, [*evaluation.curves(self.schema, self._truth, probabilities), slots, by_rank]
+            )
         if not self.map or vectors is None:
             return
         with context.report.view("Embeddings"):
@@ -167,7 +208,9 @@ class WideDeepLoop(TrainingLoop):
                     "texts": self.map.points["texts"][:3],
                     "points": context.report.document(self.map.points),
                 }
-            places = project(vectors[:, 1:], self._map_state.get("places") and np.array(self._map_state["places"]))
+            places = project(
+                vectors[:, table.wides :], self._map_state.get("places") and np.array(self._map_state["places"])
+            )
             self._map_state["places"] = places.round(2).tolist()
             context.report.embeddings(self.step, self._map_state["points"], places)
 
@@ -190,7 +233,7 @@ class WideDeepLoop(TrainingLoop):
 
 
 def _interleaved(shares: tuple[np.ndarray, ...]) -> np.ndarray:
-    whole = np.empty(sum(map(len, shares)))
+    whole = np.empty((sum(map(len, shares)), shares[0].shape[1]))
     for rank, share in enumerate(shares):
         whole[rank :: len(shares)] = share
     return whole

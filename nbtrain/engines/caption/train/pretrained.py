@@ -1,0 +1,159 @@
+"""The train stage of a pretrained vision-language model."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from transformers import set_seed
+
+from nbtrain.core.errors import InputError, counted
+from nbtrain.data.findings import EXAMPLES, Findings
+from nbtrain.engines.base import Metrics
+from nbtrain.engines.caption.data.splits import Split
+from nbtrain.engines.caption.model.features import FeatureCache
+from nbtrain.engines.caption.model.pretrained import AUTO_CLASS, PretrainedCaptioner
+from nbtrain.engines.caption.model.prompting import CHAT_PROMPT, Prompter, fix_image_size, load_processor
+from nbtrain.engines.caption.model.vision import unsupported
+from nbtrain.engines.caption.options import CaptionOptions
+from nbtrain.engines.caption.spec import PretrainedSpec
+from nbtrain.engines.caption.train.pretrained_objective import PretrainedObjective
+from nbtrain.engines.caption.train.results import conclude
+from nbtrain.engines.examples import decoded
+from nbtrain.models import loading
+from nbtrain.models.tokenizers import length_limit, load_config
+from nbtrain.training.context import Context
+from nbtrain.training.fit import fit
+from nbtrain.training.objective import on_device
+from nbtrain.training.ranks import join
+from nbtrain.training.results import record_split
+
+_EPOCHS, _LEAST_STEPS, _MOST_EPOCHS = 1, 100, 10
+_PROBES = ("A first caption.", "A first try at another.", "One more")
+
+
+def run(options: CaptionOptions, split: Split, context: Context) -> Metrics:
+    device, findings = join(context), Findings()
+    captioner = _captioner(options, split.train, context, device)
+    cache = FeatureCache(context.cache, captioner.vision)
+    train, held = (
+        cache.images(captioned, name, context, findings)
+        for captioned, name in ((split.train, "Training"), (split.eval, "Evaluation"))
+    )
+    batch_size = options.batch_size or (4 if device.type == "cpu" else 16)
+    epochs = min(max(_EPOCHS, math.ceil(_LEAST_STEPS * batch_size / len(train.captioned))), _MOST_EPOCHS)
+    chosen: dict[str, Any] = {
+        "batch_size": batch_size,
+        "lr": options.lr or loading.default_lr(captioner.inner.config, lora=bool(options.lora)),
+        "epochs": options.epochs or (None if options.max_steps else epochs),
+    }
+    context.record_choices(chosen | {"prompt": captioner.spec.prompt})
+    options = dataclasses.replace(options, **chosen)
+    objective = PretrainedObjective(captioner, train, held, options, context)
+    _describe(objective, options, findings)
+    context.report.findings(findings)
+    sizes = record_split(context, sum(map(len, objective.captions)), held.captioned)
+    outcome = fit(objective, options, context, device)
+    return conclude(outcome, train, held, context, was_trained_before=True) | sizes if context.is_main else {}
+
+
+def _captioner(options: CaptionOptions, train: pd.DataFrame, context: Context, device: Any) -> PretrainedCaptioner:
+    assert options.model
+    last, trusted = context.checkpoints.last(), options.trust_remote_code
+    name = str(last.path / "models" / "model") if last else options.model
+    config, processor, earlier = (
+        load_config(name, trusted),
+        load_processor(name, trusted),
+        PretrainedSpec.load(Path(name)),
+    )
+    keeps_size = earlier and not options.image_size
+    prompter = Prompter(
+        processor, earlier.square if earlier and keeps_size else fix_image_size(processor, config, options.image_size)
+    )
+    prompt = next(
+        one for one in (options.prompt, earlier and earlier.prompt, CHAT_PROMPT * prompter.is_chat) if one is not None
+    )
+    texts = [text for several in train["captions"].iloc[:4000] for text in several]
+    longest = int(np.percentile([len(prompter.caption_ids(text, options.max_length)) for text in texts], 99))
+    spec = PretrainedSpec(
+        None if options.prompt_column else prompt,
+        options.prompt_column,
+        options.num_beams,
+        longest + 4,
+        prompter.square,
+    )
+    set_seed(options.seed)
+    use = loading.Use.training(options, context, device)
+    model = loading.load_model(AUTO_CLASS, name, config, trusted, use, keep_adapter=bool(last))
+    captioner = PretrainedCaptioner(model.eval(), prompter, spec)
+    frozen = captioner.vision.probed[1]
+    if options.lora and not last:
+        vocabulary = model.get_input_embeddings().num_embeddings
+        heads = [one for one in model.modules() if getattr(one, "out_features", None) == vocabulary]
+        captioner.model = loading.add_lora(model, options, spared=[*frozen, *heads]).eval()
+    for module in frozen:
+        module.requires_grad_(False)
+    _try_out(captioner)
+    settings = captioner.generation_settings(captioner.decoding())
+    captioner.inner.generation_config.update(
+        **{
+            key: settings[key]
+            for key in ("num_beams", "max_new_tokens", "do_sample", "eos_token_id")
+            if key in settings
+        }
+    )
+    return captioner
+
+
+@torch.no_grad()
+def _try_out(captioner: PretrainedCaptioner) -> None:
+    """Families differ in what they do with an image, so each shortcut is held to the model's own result."""
+    model, prompter, features = captioner.inner, captioner.prompter, captioner.vision.probed[0]
+    captions = [prompter.caption_ids(text) for text in _PROBES]
+    arguments = torch.cat([features, features.flip(1)]), [0, 0, 1], ["Look."] * len(captions), captions
+    apart = captioner.log_probabilities(*arguments)
+    batch = on_device(captioner.batch(features, [0], ["Look."], captions[:1]), model.device)
+    with captioner.inputs(batch) as inputs:
+        given = dict(inputs)
+    own = model(**given).logits[0, batch["actions"][0]].float().log_softmax(-1)
+    if not _agree(own[range(len(captions[0])), captions[0]].cpu(), apart[0, : len(captions[0])], 0.1):
+        raise unsupported(model, "it answers differently from features that were computed earlier")
+    common = next(place for place, pair in enumerate(zip(*captions[:2], strict=False)) if pair[0] != pair[1])
+    if not _agree(apart[0, :common], apart[1, :common], 1e-3):
+        raise unsupported(model, "it would see the words that it is to predict")
+    if captioner.vision.token is not None and set(prompter.prompt_inputs("")) == {"input_ids"}:
+        captioner.shares_images = True
+        try:
+            captioner.shares_images = _agree(captioner.log_probabilities(*arguments), apart, 1e-3)
+        except (RuntimeError, ValueError, IndexError):  # It takes no mask of four dimensions.
+            captioner.shares_images = False
+
+
+def _agree(first: torch.Tensor, second: torch.Tensor, tolerance: float) -> bool:
+    return torch.allclose(first, second, atol=tolerance, rtol=tolerance)
+
+
+def _describe(objective: PretrainedObjective, options: CaptionOptions, findings: Findings) -> None:
+    captioner = objective.captioner
+    prompter, captions = captioner.prompter, [ids for several in objective.captions for ids in several]
+    longest = max(len(prompter.prompt_ids(prompt)) for prompt in set(objective.prompts))
+    room = length_limit(captioner.inner.config, prompter.tokenizer) - longest
+    if (needed := max(*map(len, captions), captioner.spec.max_new_tokens)) > room:
+        raise InputError(
+            f"The longest prompt has {longest:,} tokens with its image, which leaves room for {max(room, 0):,} "
+            f"more, and a caption needs {needed:,}. Shorten the prompts, or lower --max-length."
+        )
+    if cut := sum(ids[-1] != prompter.end for ids in captions):
+        message = f"Cut {counted(cut, 'caption')} to {options.max_length} tokens. A higher --max-length keeps more."
+        (findings.warnings if cut > len(captions) / 5 else findings.notes).append(message)
+    if prompter.decode(prompter.caption_ids("A")) != "A":
+        findings.notes.append("This model's tokenizer has no capital letters, so it writes in lower case.")
+    for prompt, several in list(zip(objective.prompts, objective.captions, strict=True))[:EXAMPLES]:
+        head = prompter.prompt_ids(prompt)
+        shown = [one for place, one in enumerate(head) if one != captioner.vision.token or head[place - 1] != one]
+        findings.marked.append(
+            decoded(prompter.tokenizer, shown + several[0], [0] * len(shown) + [1] * len(several[0]))
+        )

@@ -1,0 +1,93 @@
+"""A translator in CTranslate2: convert it, and translate with it."""
+
+import dataclasses
+import importlib.util
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nbtrain.core.errors import InputError
+from nbtrain.core.files import read_json, write_json
+from nbtrain.engines.nmt_compress.files import ENGINE_NAME
+from nbtrain.engines.nmt_compress.model.translator import Spec, Translator
+from nbtrain.models.notes import read_notes, write_notes
+from nbtrain.models.tokenizers import load_tokenizer
+
+_BATCH_ROWS, _SORTED_ROWS = 32, 2048
+
+
+def _library() -> Any:
+    if importlib.util.find_spec("ctranslate2") is None:
+        raise InputError("This needs CTranslate2, which is not installed. Run: pip install ctranslate2")
+    return importlib.import_module("ctranslate2")
+
+
+def convert(translator: Translator, folder: Path, quantization: str) -> None:
+    converter, plain = _library().converters.TransformersConverter, translator.plain()
+    config, tokenizer = plain.model.config, plain.tokenizer
+    if config.model_type == "mbart":  # transformers no longer saves what the converter asks for.
+        config.normalize_before = True
+    with tempfile.TemporaryDirectory() as scratch:
+        plain.save(Path(scratch))
+        try:
+            converter(scratch).convert(str(folder), quantization=quantization, force=True)
+        except (ValueError, AttributeError, RuntimeError) as error:
+            raise InputError(f"CTranslate2 could not convert the model: {error}") from error
+    # CTranslate2 cannot read the null that it writes for a tokenizer of bytes, which knows every text.
+    settings = read_json(folder / "config.json")
+    settings["unk_token"] = settings["unk_token"] or settings["eos_token"]
+    if plain.spec.tgt_mark:
+        settings["decoder_start_token"] = tokenizer.convert_ids_to_tokens(config.decoder_start_token_id)
+    write_json(folder / "config.json", settings)
+    # Its own config.json takes the place of transformers', so the tokenizer gets a folder.
+    tokenizer.save_pretrained(folder / "tokenizer")
+    write_notes(folder, ENGINE_NAME, dataclasses.asdict(translator.spec))
+
+
+class Converted:
+    def __init__(self, folder: Path, device: str = "cpu") -> None:
+        library, notes = _library(), read_notes(folder, ENGINE_NAME)
+        self.tokenizer = load_tokenizer(str(folder / "tokenizer"), False)
+        self.spec = Spec(**notes or {"src": "source", "tgt": "target"})
+        self._lacks_prefix = not notes and "T5" in type(self.tokenizer).__name__
+        self.device = "cuda" if device.startswith("cuda") and library.get_cuda_device_count() else "cpu"
+        # A sentence's matrices are too small to share among threads, so each core takes batches of its own.
+        workers = torch.get_num_threads() if self.device == "cpu" else 1
+        self.native = library.Translator(str(folder), self.device, inter_threads=workers, intra_threads=1)
+
+    def translate(self, texts: Sequence[str], between: Callable[[], None] = lambda: None, **settings: Any) -> list[str]:
+        """The settings are CTranslate2's. `between` is called before each run of batches."""
+        if self._lacks_prefix:
+            raise InputError("This export does not say what its T5 model is to be told. Export it again.")
+        translations = []
+        for start in range(0, len(texts), _SORTED_ROWS):
+            between()
+            try:
+                translations += self._translate(texts[start : start + _SORTED_ROWS], settings)
+            except (ValueError, TypeError, RuntimeError) as error:
+                raise InputError(f"CTranslate2 could not translate this: {str(error).splitlines()[0]}") from None
+        return translations
+
+    def _translate(self, texts: Sequence[str], settings: dict[str, Any]) -> list[str]:
+        tokenizer, spec, pending = self.tokenizer, self.spec, {}
+        rows = tokenizer([spec.prefix + text for text in texts], split_special_tokens=True, verbose=False)["input_ids"]
+        order = sorted((row for row, text in enumerate(texts) if text), key=lambda row: len(rows[row]))
+        for batch in (order[start : start + _BATCH_ROWS] for start in range(0, len(order), _BATCH_ROWS)):
+            usual = {"beam_size": spec.num_beams, "max_decoding_length": int(spec.stretch * len(rows[batch[-1]])) + 10}
+            results = self.native.translate_batch(
+                [tokenizer.convert_ids_to_tokens(rows[row]) for row in batch],
+                [[spec.tgt_mark]] * len(batch) if spec.writes_mark else None,
+                asynchronous=True,
+                max_input_length=0,
+                **usual | settings,
+            )
+            pending |= dict(zip(batch, results, strict=True))
+        translations = [""] * len(texts)
+        for row, result in pending.items():
+            ids = tokenizer.convert_tokens_to_ids(result.result().hypotheses[0][spec.writes_mark :])
+            decoded = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            translations[row] = " ".join(decoded.split())
+        return translations

@@ -1,0 +1,221 @@
+"""Which columns are the labels, and their values as numbers."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.errors import InputError, counted, listing
+from nbtrain.data.findings import Findings
+from nbtrain.data.labels import UNKNOWN, Labels, label_key
+from nbtrain.data.tables import Table, TableReader
+from nbtrain.data.tables.columns import find_column, quoted, split_names
+from nbtrain.data.tables.marks import rejected
+from nbtrain.data.values import as_numbers, is_list, is_missing, is_nested, printed, typed
+from nbtrain.engines.widedeep.data.schema import Schema, Target
+from nbtrain.engines.widedeep.options import WideDeepOptions
+
+_LABEL_NAMES = ("label", "clicked", "click", "is_click", "target", "y", "converted")
+_OUTCOME_NAME = re.compile(
+    r"(?i)label|target|click|conver|churn|purchas|bought|fraud|outcome|surviv|liked|default$|^class$|income|response$"
+)
+_RATING_NAME = re.compile(r"(?i)^(rating|stars|score|overall|grade)s?$")
+_TRAIT_NAME = re.compile(r"(?i)gender|sex|male|married|weekend|holiday|mobile|device|member")
+_YES_OR_NO = {"0", "1", "+1", "-1", "true", "false", "yes", "no", "y", "n", "t", "f"}
+
+
+def given_labels(options: WideDeepOptions) -> tuple[str, ...]:
+    """What --label may mean, before the columns are known."""
+    return tuple(dict.fromkeys([options.label, *options.label.split(",")])) if options.label else ()
+
+
+def reader_of(options: WideDeepOptions) -> TableReader:
+    return TableReader(options.data, options.read_hints, given_labels(options))
+
+
+def find_labels(table: Table, options: WideDeepOptions, findings: Findings) -> list[str]:
+    if options.label:
+        labels = [find_column(table, name, "--label") for name in split_names(table.frame, options.label)]
+        if len(set(labels)) < len(labels):
+            raise InputError(f"--label {options.label} names a column twice.")
+        return labels
+    if "regress" not in (options.task or ()):
+        return [_inferred_label(table, findings)]
+    if len(named := [name for name in table.frame.columns if name.casefold() in ("label", "target", "y")]) != 1:
+        raise InputError(f"Say which column to predict with --label. The columns: {listing(table.frame.columns, 20)}.")
+    return named
+
+
+def find_targets(
+    table: Table, labels: list[str], options: WideDeepOptions, *, may_read_on: bool
+) -> list[Target | None]:
+    """None for a label whose head shows only one class, as in a file sorted by it."""
+    tasks = options.task or ["classify"]
+    tasks = tasks * len(labels) if len(tasks) == 1 else tasks
+    if len(tasks) != len(labels):
+        raise InputError(
+            f"--task has {len(tasks)} tasks for {counted(len(labels), 'label')}. Give one, or one for each."
+        )
+    binary = [label for label, task in zip(labels, tasks, strict=True) if task == "classify"]
+    for name in ("positive", "class_weight") if not binary else ():
+        if getattr(options, name):
+            raise InputError(f"--{name.replace('_', '-')} is for a label with two values. Leave it out.")
+    wanted: list[str | None] = [options.positive]
+    wanted = [*options.positive.split(",")] if options.positive and binary[1:] else wanted
+    wanted = wanted * len(binary) if len(wanted) == 1 else wanted
+    if len(wanted) != len(binary):
+        raise InputError(f"--positive has {len(wanted)} values for {listing(binary)}. Give one, or one for each.")
+    positives = dict(zip(binary, wanted, strict=True))
+
+    def target(label: str) -> Target | None:
+        if label not in positives:
+            return _number(table, label)
+        classes = _classes(table, label, positives[label], options, may_read_on)
+        return Target(label, classes) if classes else None
+
+    return list(map(target, labels))
+
+
+def _number(table: Table, label: str) -> Target:
+    values = _finite(table.frame[label], table.name)
+    if np.isnan(values).all():
+        raise InputError(f"{table.name}: {quoted(label)} has no values. Check --label.")
+    return Target(label, [], float(np.nanmean(values)), float(np.nanstd(values)) or 1.0)
+
+
+def _finite(column: pd.Series, source: str) -> np.ndarray:
+    values = np.array(as_numbers(column, "--task regress needs a number in each row that has a label"), dtype=float)
+    if len(bad := column.index[np.isinf(values)]):
+        raise InputError(f"{source}, row {bad[0]}: the label {column.name} is infinite. Mend or drop it.")
+    return values
+
+
+def metric_names(targets: list[Target], *, ranks: bool) -> tuple[str, ...]:
+    """What --best-by may name. The first is its default."""
+    names = ["loss"] if targets[1:] else []
+    for target in targets:
+        own = ["auc", "logloss", "accuracy", *["gauc"] * ranks] if target.classes else ["rmse", "mae", "r2"]
+        names += [f"{name}_{target.label}" if targets[1:] else name for name in (*own, *["ndcg"] * ranks)]
+    return tuple(names)
+
+
+def target_values(chunk: pd.DataFrame, schema: Schema, source: str) -> np.ndarray:
+    """Rows x labels: 1 for a positive value and 0 for the other, or the number. NaN where there is none."""
+    is_kept, columns = ~rejected(chunk, [*schema.label_columns, *schema.inputs]), []
+    for target in schema.targets:
+        column = chunk[target.label]
+        column = column if is_kept.all() else column.astype(object).where(is_kept)
+        if target.classes:
+            ids = _class_ids(column, target, source)
+            columns.append(np.where(ids == UNKNOWN, np.nan, ids))
+        else:
+            columns.append(_finite(column, source))
+    return np.stack(columns, axis=1)
+
+
+def is_labelled(values: np.ndarray) -> np.ndarray:
+    return np.asarray(~np.isnan(values).all(axis=1))
+
+
+def _class_ids(column: pd.Series, target: Target, source: str) -> np.ndarray:
+    """1 for the positive label, 0 for the other, and UNKNOWN for none."""
+    codes, values = pd.factorize(column.astype(str).where(~is_missing(column)))
+    distinct = pd.Series(values, dtype="str")
+    if "-1" not in target.labels.names and "0" in target.labels.names:  # The hub's mark for no label.
+        distinct = distinct.mask(distinct.map(label_key) == "-1")
+    ids = target.labels.ids(distinct)
+    if all(isinstance(value, bool | int | float) for value in target.classes):
+        distinct = typed(pd.concat([distinct.str.replace("+", ""), pd.Series([str(target.classes[0])], dtype="str")]))[
+            :-1
+        ]
+        ids = target.labels.ids(distinct.astype(object))
+    if len(strange := np.flatnonzero((ids == UNKNOWN) & ~is_missing(distinct))):
+        row, count = np.flatnonzero(codes == strange[0])[0], int(np.isin(codes, strange).sum())
+        raise InputError(
+            f"{source}, row {column.index[row]}: "
+            f"the label {column.iloc[row]!r} is neither of {listing(target.labels.names)}, which the model knows "
+            f"({counted(count, 'such row')} among {len(column):,}). Mend or drop it."
+        )
+    return np.append(ids, UNKNOWN)[codes]
+
+
+def _inferred_label(table: Table, findings: Findings) -> str:
+    """A column with two values is the label only if its name says so, or nothing else could be meant."""
+    frame = table.frame
+    if len(named := [name for name in frame.columns if name.casefold() in _LABEL_NAMES]) == 1:
+        return named[0]
+    values = {name: _label_keys(column) for name, column in frame.items()}
+    binary = [name for name in frame.columns if len(values[name]) == 2]
+    ratings = [name for name in frame.columns if _RATING_NAME.search(name) and len(values[name]) > 2]
+    at_an_end = [name for name in binary if name in (frame.columns[0], frame.columns[-1])]
+    outcomes = [name for name in binary if _OUTCOME_NAME.search(name)]
+    if len(outcomes) == 1:
+        return outcomes[0]
+    for candidates in (binary, at_an_end):
+        if len(candidates) == 1 and not named:
+            name = str(candidates[0])
+            is_outcome = not ratings and not _TRAIT_NAME.search(name) and values[name] <= _YES_OR_NO
+            if is_outcome or (name.isdigit() and name in at_an_end):
+                findings.notes.append(f"No column is named as a label, so {name} was taken for its two values.")
+                return name
+    lines = " or ".join(f"--label {quoted(name)}" for name in (named or outcomes or binary or ["COLUMN"])[:5])
+    raise InputError(
+        f"Which column of {table.name} is the label? Say so, as in {lines}. "
+        f"{_needs_threshold(ratings[0]) + ' ' if ratings else ''}Its columns: {listing(frame.columns, 20)}."
+    )
+
+
+def _label_keys(column: pd.Series) -> set[str]:
+    head = column.dropna().iloc[:2000]
+    distinct = list(dict.fromkeys(printed(head[~is_missing(head)])))
+    return {label_key(value[:100]) for value in distinct[:20]}
+
+
+def _needs_threshold(name: str) -> str:
+    return (
+        f"{name} has more than two values, so add --task regress, or give it a threshold first, as in "
+        f"frame.assign(label=frame[{name!r}] >= 4).drop(columns={name!r})."
+    )
+
+
+def _classes(
+    table: Table, label: str, wanted: str | None, options: WideDeepOptions, may_read_on: bool
+) -> list[object] | None:
+    """The negative label and the positive one. None if the head shows only one, as in a file sorted by label."""
+
+    def columns() -> Iterator[pd.Series]:
+        yield table.frame[label]
+        if not table.whole and may_read_on:
+            yield from (chunk[label] for chunk in reader_of(options).chunks() if label in chunk)
+
+    seen: Counter[object] = Counter()
+    for column in columns():
+        column = typed(column) if options.data.frame is None else column
+        if any(is_list(value) or is_nested(value) for value in column.iloc[:100]):
+            raise InputError(
+                f"{table.name}: {quoted(label)} holds lists or objects. The label must be one of two values."
+            )
+        seen.update(column[~is_missing(column)].tolist())
+        if {label_key(value) for value in seen} == {"-1", "0", "1"} and (mark := _rare_minus_one(seen)):
+            del seen[mark]
+        if len(labels := Labels.of(pd.Series([value for value, _ in seen.most_common()], dtype=object))) > 1:
+            break
+    if len(labels) < 2 and not (table.whole or may_read_on):
+        return None
+    if len(labels) != 2:
+        raise InputError(
+            f"{table.name}: the label {quoted(label)} must have two values, "
+            f"and has {len(labels):,} ({listing(labels.names)}). Check --label."
+            + (f" {_needs_threshold(label)}" if len(labels) > 2 and pd.api.types.is_numeric_dtype(column) else "")
+        )
+    counts = np.bincount(labels.ids(pd.Series(list(seen), dtype=object)), weights=list(seen.values()))
+    positive = labels.positive(wanted, counts) or 0
+    return [labels.values[1 - positive], labels.values[positive]]
+
+
+def _rare_minus_one(seen: Counter[object]) -> object:
+    """Beside 0 and 1, and in few rows, it is the hub's mark for no label and not a third class."""
+    mark = next(value for value in seen if label_key(value) == "-1")
+    return mark if seen[mark] < seen.total() / 5 else None
