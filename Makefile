@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+BUNDLES := labextension/bundle nbtrain/widgets/static
 
 .PHONY: demo test test-quick lint lab docs bench runtimes extension check-extension
 
@@ -34,13 +35,13 @@ runtimes: .venv/runtimes/llama.cpp/bin .venv/runtimes/ollama/bin .venv/transform
 lab: $(INSTALLED)
 	$(BIN)/jupyter lab demo_notebooks
 
-# These two need Node. The bundle that they build is committed, so that installing does not.
+# These two need Node. The bundles that they build are committed, so that installing does not.
 extension: $(INSTALLED) labextension/node_modules
 	cd labextension && rm -rf lib && PATH="$(CURDIR)/$(BIN):$$PATH" npm run --silent build
 
 check-extension: extension
-	cd labextension && npm run --silent lint
-	@test -z "$$(git status --porcelain labextension/bundle)" || { echo "The bundle was stale. Commit labextension/bundle."; exit 1; }
+	cd labextension && npm run --silent lint && npm run --silent test
+	@test -z "$$(git status --porcelain $(BUNDLES))" || { echo "The bundles were stale. Commit $(BUNDLES)."; exit 1; }
 
 labextension/node_modules: labextension/package-lock.json
 	cd labextension && npm ci --no-audit --no-fund --ignore-scripts

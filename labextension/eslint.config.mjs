@@ -11,7 +11,10 @@ export default [
     languageOptions: { globals: globals.browser },
     rules: {
       eqeqeq: "error",
-      "no-restricted-syntax": ["error", { selector: `MemberExpression[property.name=${markup}]`, message: "Users' text stays text: use el()." }],
+      "no-restricted-syntax": [
+        "error",
+        { selector: `MemberExpression[property.name=${markup}]`, message: "Users' text stays text: use el()." },
+      ],
     },
   },
 ];

@@ -4,12 +4,19 @@ import type { ICommandPalette } from "@jupyterlab/apputils";
 import { PathExt } from "@jupyterlab/coreutils";
 import type { ILauncher } from "@jupyterlab/launcher";
 import type { LabIcon } from "@jupyterlab/ui-components";
-import type { Api } from "./api";
+import type { Api } from "../panels/api";
 
 const COMMAND = "nbtrain:open-demo";
 const DEMOS = ["quickstart", "finetune", "rlhf", "grpo", "caption", "widedeep", "nmt_compress"];
 
-export function addDemos(app: JupyterFrontEnd, api: Api, icon: LabIcon, folder: () => string, palette: ICommandPalette | null, launcher: ILauncher | null): void {
+export function addDemos(
+  app: JupyterFrontEnd,
+  api: Api,
+  icon: LabIcon,
+  folder: () => string,
+  palette: ICommandPalette | null,
+  launcher: ILauncher | null,
+): void {
   const { contents } = app.serviceManager;
   app.commands.addCommand(COMMAND, {
     label: (args) => (args.isPalette ? `Open the nbtrain Demo: ${args.name}` : String(args.name)),

@@ -2,11 +2,17 @@ import { ILayoutRestorer, type JupyterFrontEnd, type JupyterFrontEndPlugin } fro
 import { Dialog, ICommandPalette, WidgetTracker, showDialog, showErrorMessage } from "@jupyterlab/apputils";
 import { IDefaultFileBrowser } from "@jupyterlab/filebrowser";
 import { ILauncher } from "@jupyterlab/launcher";
-import type { NotebookPanel } from "@jupyterlab/notebook";
+import { INotebookTracker } from "@jupyterlab/notebook";
+import { IRenderMimeRegistry } from "@jupyterlab/rendermime";
+import { ServerConnection } from "@jupyterlab/services";
 import { IStatusBar } from "@jupyterlab/statusbar";
 import { LabIcon } from "@jupyterlab/ui-components";
-import { Api, type Run, messageOf } from "./api";
+import { Api, messageOf } from "../panels/api";
+import { stopAll } from "../panels/group-view";
+import type { ListedRun as Run } from "../panels/payloads";
 import { addDemos } from "./demos";
+import { goToCell, insertCell, restorePanels } from "./notebooks";
+import { addSummaries } from "./outputs";
 import { type Actions, Sidebar } from "./sidebar";
 import { addStatusItem, notifyOfEndings } from "./status";
 import { RunTab } from "./tab";
@@ -21,16 +27,6 @@ const icon = new LabIcon({
     '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 24 24" width="16"><path class="jp-icon3" style="fill:none" stroke="#616161" stroke-width="2" ' +
     'stroke-linecap="round" stroke-linejoin="round" d="M3 3v18h18M7.5 5c1 8 4 11 13 11.5"/></svg>',
 });
-
-async function goToCell(app: JupyterFrontEnd, run: Run): Promise<void> {
-  const panel: NotebookPanel | undefined = await app.commands.execute("docmanager:open", { path: run.notebook });
-  if (!panel) return; // Notebook 7 opens it in another page.
-  await panel.revealed;
-  const index = panel.content.widgets.findIndex((cell) => cell.model.id === run.cell);
-  if (index < 0) throw new Error(`The cell that started ${run.name} is no longer in this notebook.`);
-  panel.content.activeCellIndex = index;
-  await panel.content.scrollToItem(index, "start");
-}
 
 function addTabs(app: JupyterFrontEnd, api: Api, restorer: ILayoutRestorer | null): WidgetTracker<RunTab> {
   const tabs = new WidgetTracker<RunTab>({ namespace: "nbtrain-runs" });
@@ -50,7 +46,11 @@ function addTabs(app: JupyterFrontEnd, api: Api, restorer: ILayoutRestorer | nul
       app.shell.activateById(tab.id);
     },
   });
-  void restorer?.restore(tabs, { command: OPEN_RUN, args: (tab) => ({ id: tab.runId, name: tab.title.label }), name: (tab) => tab.runId });
+  void restorer?.restore(tabs, {
+    command: OPEN_RUN,
+    args: (tab) => ({ id: tab.runId, name: tab.title.label }),
+    name: (tab) => tab.runId,
+  });
   return tabs;
 }
 
@@ -61,16 +61,27 @@ function activate(
   launcher: ILauncher | null,
   statusBar: IStatusBar | null,
   browser: IDefaultFileBrowser | null,
+  notebooks: INotebookTracker | null,
+  rendermime: IRenderMimeRegistry | null,
 ): void {
-  const api = new Api(app.serviceManager.serverSettings);
+  const settings = app.serviceManager.serverSettings;
+  const api = new Api((path, init) => ServerConnection.makeRequest(settings.baseUrl + path, init, settings));
+  if (rendermime) addSummaries(api, rendermime);
+  if (rendermime && notebooks) restorePanels(api, notebooks);
   const [watcher, tabs] = [new Watcher(api), addTabs(app, api, restorer)];
-  const attempt = (work: Promise<unknown>): void => void work.catch((error) => showErrorMessage("nbtrain", messageOf(error))).then(() => watcher.refresh());
+  const attempt = (work: Promise<unknown>): void =>
+    void work.catch((error) => showErrorMessage("nbtrain", messageOf(error))).then(() => watcher.refresh());
 
   async function remove(run: Run): Promise<void> {
     const buttons = [Dialog.cancelButton(), Dialog.warnButton({ label: "Delete" })];
-    const answer = await showDialog({ title: `Delete ${run.name}?`, body: "Its models, checkpoints and history go for good. Exports stay.", buttons, defaultButton: 0 });
+    const answer = await showDialog({
+      title: `Delete ${run.name}?`,
+      body: "Its models, checkpoints and history go for good. Exports stay.",
+      buttons,
+      defaultButton: 0,
+    });
     if (!answer.button.accept) return;
-    await api.act(run.id, "delete");
+    await api.delete(run.id);
     tabs.find((tab) => tab.runId === run.id)?.dispose();
   }
 
@@ -79,13 +90,24 @@ function activate(
     stop: (run) => attempt(api.act(run.id, "stop")),
     resume: (run) => attempt(api.act(run.id, "resume")),
     remove: (run) => attempt(remove(run)),
-    goToCell: (run) => attempt(goToCell(app, run)),
+    goToCell: (run) => attempt(goToCell(app, api, notebooks, run)),
+    insert: (run) => attempt(insertCell(app, notebooks, run)),
+    stopSweep: ({ sweep }) =>
+      attempt(
+        stopAll(
+          api,
+          watcher.runs.filter((run) => run.sweep === sweep),
+        ),
+      ),
   };
   const sidebar = new Sidebar(watcher, actions);
   Object.assign(sidebar.title, { icon, caption: "Training runs" });
   app.shell.add(sidebar, "left", { rank: 250 });
   restorer?.add(sidebar, sidebar.id);
-  app.commands.addCommand(SHOW_RUNS, { label: "Show Training Runs", execute: () => app.shell.activateById(sidebar.id) });
+  app.commands.addCommand(SHOW_RUNS, {
+    label: "Show Training Runs",
+    execute: () => app.shell.activateById(sidebar.id),
+  });
   palette?.addItem({ command: SHOW_RUNS, category: "nbtrain" });
   if (statusBar) addStatusItem(statusBar, watcher, () => void app.commands.execute(SHOW_RUNS));
   notifyOfEndings(watcher, actions.open);
@@ -96,7 +118,15 @@ const plugin: JupyterFrontEndPlugin<void> = {
   id: "nbtrain:plugin",
   description: "Lists, shows and stops training runs without a kernel.",
   autoStart: true,
-  optional: [ILayoutRestorer, ICommandPalette, ILauncher, IStatusBar, IDefaultFileBrowser],
+  optional: [
+    ILayoutRestorer,
+    ICommandPalette,
+    ILauncher,
+    IStatusBar,
+    IDefaultFileBrowser,
+    INotebookTracker,
+    IRenderMimeRegistry,
+  ],
   activate,
 };
 

@@ -1,8 +1,8 @@
 // Every run, with what can be done to it.
 import { Widget } from "@lumino/widgets";
-import { el, fill, root, sizeText } from "../../nbtrain/widgets/static/dom.js";
-import { duration } from "../../nbtrain/widgets/static/header.js";
-import { type Run, isActive } from "./api";
+import { el, fill, root } from "../panels/dom";
+import { duration, sizeText } from "../panels/format";
+import { type ListedRun as Run, isActive } from "../panels/payloads";
 import type { Watcher } from "./watcher";
 
 export interface Actions {
@@ -11,13 +11,21 @@ export interface Actions {
   resume(run: Run): void;
   remove(run: Run): void;
   goToCell(run: Run): void;
+  insert(run: Run): void;
+  stopSweep(run: Run): void;
 }
 
 function sparkline(values: number[]): SVGElement | null {
   if (values.length < 2) return null;
   const [low, high] = [Math.min(...values), Math.max(...values)];
-  const points = values.map((value, n) => `${1 + (62 * n) / (values.length - 1)},${19 - (18 * (value - low)) / (high - low || 1)}`);
-  return el("svg", { width: 64, height: 20, role: "img", "aria-label": "Training loss" }, el("path.line", { d: `M${points.join("L")}` }));
+  const points = values.map(
+    (value, n) => `${1 + (62 * n) / (values.length - 1)},${19 - (18 * (value - low)) / (high - low || 1)}`,
+  );
+  return el(
+    "svg",
+    { width: 64, height: 20, role: "img", "aria-label": "Training loss" },
+    el("path.line", { d: `M${points.join("L")}` }),
+  );
 }
 
 /** Its buttons are made once, so that a redraw never takes a click or the focus away. */
@@ -27,16 +35,47 @@ function createEntry(first: Run, actions: Actions) {
   const button = (label: string, act: () => void): HTMLButtonElement => el("button", { onclick: act }, label);
   const name: HTMLElement = el("button.open.grow", { title: "Open in a tab", onclick: () => actions.open(run) });
   const [status, bar, facts] = [el("span.status"), el("i"), el("div.row")];
-  const [stop, resume, remove] = [button("Stop", () => actions.stop(run)), button("Resume", () => actions.resume(run)), button("Delete", () => actions.remove(run))];
+  const [stop, resume, remove] = [
+    button("Stop", () => actions.stop(run)),
+    button("Resume", () => actions.resume(run)),
+    button("Delete", () => actions.remove(run)),
+  ];
   const cell = button("Cell", () => actions.goToCell(run));
   cell.title = "Go to the cell that started this";
-  const buttons = el("div.row.buttons", {}, stop, resume, button("Logs", () => actions.open(run, "logs")), cell, remove);
-  const element: HTMLElement = el("header.entry", { role: "listitem" }, el("div.row", {}, name, status), el("div.progress", {}, bar), facts, buttons);
+  const [insert, stopSweep] = [
+    button("Insert", () => actions.insert(run)),
+    button("Stop sweep", () => actions.stopSweep(run)),
+  ];
+  insert.title = "Add a cell to the current notebook that opens this run";
+  const buttons = el(
+    "div.row.buttons",
+    {},
+    stop,
+    stopSweep,
+    resume,
+    button("Logs", () => actions.open(run, "logs")),
+    cell,
+    insert,
+    remove,
+  );
+  const element: HTMLElement = el(
+    "header.entry",
+    { role: "listitem" },
+    el("div.row", {}, name, status),
+    el("div.progress", {}, bar),
+    facts,
+    buttons,
+  );
 
   function update(next: Run): void {
     if (drawn === JSON.stringify(next)) return;
     [run, drawn] = [next, JSON.stringify(next)];
-    [name.textContent, status.textContent, status.title, element.dataset.status] = [run.name, run.status, run.cause ?? "", run.status];
+    [name.textContent, status.textContent, status.title, element.dataset.status] = [
+      run.name,
+      run.status,
+      run.cause ?? "",
+      run.status,
+    ];
     bar.style.width = `${100 * run.fraction}%`;
     const texts = [
       `%${run.engine}`,
@@ -45,9 +84,22 @@ function createEntry(first: Run, actions: Actions) {
       run.memory && `${sizeText(run.memory)} RAM`,
       run.gpuMemory && `${sizeText(run.gpuMemory)} GPU`,
     ];
-    fill(facts, el("div.facts", {}, texts.filter(Boolean).map((text) => el("span", {}, text))), sparkline(run.spark));
+    fill(
+      facts,
+      el(
+        "div.facts",
+        {},
+        texts.filter(Boolean).map((text) => el("span", {}, text)),
+      ),
+      sparkline(run.spark),
+    );
+    stopSweep.hidden = !isActive(run) || !run.sweep;
     [stop.hidden, stop.disabled] = [!isActive(run), run.phase === "Stopping"];
-    [resume.hidden, remove.hidden, cell.hidden] = [isActive(run) || run.status === "done", isActive(run), !run.notebook];
+    [resume.hidden, remove.hidden, cell.hidden] = [
+      isActive(run) || run.status === "done",
+      isActive(run),
+      !run.notebook,
+    ];
   }
 
   return { element, update };
@@ -88,7 +140,8 @@ export class Sidebar extends Widget {
       const entry = this.entries.get(run.id) ?? createEntry(run, this.actions);
       this.entries.set(run.id, entry);
       entry.update(run);
-      if (this.list.children[place] !== entry.element) this.list.insertBefore(entry.element, this.list.children[place] ?? null);
+      if (this.list.children[place] !== entry.element)
+        this.list.insertBefore(entry.element, this.list.children[place] ?? null);
     });
   }
 }

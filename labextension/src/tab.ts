@@ -1,31 +1,20 @@
-// A run in the main area: the panel's own views, fed by the server instead of a kernel.
-import { Poll } from "@lumino/polling";
+// A run in the main area: the panel's own views, with no kernel.
 import { Widget } from "@lumino/widgets";
-import { root } from "../../nbtrain/widgets/static/dom.js";
-import { createRunView } from "../../nbtrain/widgets/static/run-view.js";
-import { type Api, messageOf } from "./api";
+import type { Api } from "../panels/api";
+import { root } from "../panels/dom";
+import { createRunView } from "../panels/run-view";
 
 export class RunTab extends Widget {
-  private readonly view = createRunView({
-    stop: () => this.act("stop"),
-    resume: () => this.act("resume"),
-    select: () => undefined,
-    decide: (decision: unknown) => this.api.decide(this.runId, decision),
-  });
-  private readonly poll = new Poll({
-    factory: () => this.load(),
-    frequency: { interval: 1000, backoff: true, max: 10_000 },
-    standby: () => document.hidden || !this.isVisible,
-  });
-  private versions: string[] = [];
+  private readonly view: ReturnType<typeof createRunView>;
 
   constructor(
-    private readonly api: Api,
+    api: Api,
     readonly runId: string,
   ) {
     super();
+    this.view = createRunView(api, runId, { onHeader: ({ name }) => (this.title.label = name) });
     this.addClass("nbtrain-scroll");
-    this.node.append(root(null, this.view.elements));
+    this.node.append(root(null, this.view.element));
   }
 
   pick(section: string): void {
@@ -33,32 +22,7 @@ export class RunTab extends Widget {
   }
 
   dispose(): void {
-    this.poll.dispose();
+    this.view.dispose();
     super.dispose();
-  }
-
-  protected onAfterShow(): void {
-    void this.poll.refresh();
-  }
-
-  private act(action: "stop" | "resume"): void {
-    this.api.act(this.runId, action).then(
-      () => this.poll.refresh(),
-      (error) => this.view.say(messageOf(error)),
-    );
-  }
-
-  private async load(): Promise<void> {
-    try {
-      const { versions, sections } = await this.api.news(this.runId, this.versions);
-      if (!this.versions.length) this.view.say(null);
-      this.versions = versions;
-      for (const [section, data] of Object.entries(sections)) this.view.update(section, data);
-      this.title.label = (sections.header as { name: string }).name;
-    } catch (error) {
-      this.versions = [];
-      this.view.say(messageOf(error));
-      throw error;
-    }
   }
 }

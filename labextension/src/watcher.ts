@@ -1,7 +1,9 @@
 // The list of runs. It is polled while the sidebar shows, and slowly while a run is known to be going.
 import { Poll } from "@lumino/polling";
 import { Signal } from "@lumino/signaling";
-import { type Api, type Run, isActive, messageOf } from "./api";
+import { type Api, messageOf } from "../panels/api";
+import { STATUS_EVENT } from "../panels/feed";
+import { type ListedRun as Run, isActive } from "../panels/payloads";
 
 const SHOWN_MS = 1500;
 const UNSEEN_MS = 5000;
@@ -23,7 +25,7 @@ export class Watcher {
     });
     document.addEventListener("visibilitychange", () => this.refresh());
     // A cell's panel says when its run starts, so nothing need be polled to find that out.
-    document.addEventListener("nbtrain-status", () => this.refresh());
+    document.addEventListener(STATUS_EVENT, () => this.refresh());
   }
 
   refresh(): void {

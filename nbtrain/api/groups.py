@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from nbtrain.api import functions, notebook, scored_rows
+from nbtrain.api import functions, notebook
 from nbtrain.api.announcing import launch_notes
 from nbtrain.api.controls import Controls, all_options
 from nbtrain.api.run import Run
@@ -23,6 +23,7 @@ from nbtrain.core.text import say
 from nbtrain.data.sources import Source
 from nbtrain.engines.registry import ENGINES, get_engine
 from nbtrain.kernels_support.execution.launch import launch
+from nbtrain.kernels_support.store.comparing import comparison_table, differing_sets
 from nbtrain.kernels_support.store.folder import ACTIVE
 from nbtrain.training.progress import LOWER_IS_BETTER, is_lower_better
 
@@ -40,23 +41,7 @@ class Group:
 
         If the runs were scored on different rows, `eval_set` or `test_set` has the same number for those that agree.
         """
-        runs = [run for run in self.runs if run._folder.exists()]
-        sets = _differing_sets(runs)
-        options = [run.options for run in runs]
-        # What a run settles for itself differs only from a run that has not started.
-        differing = [
-            name
-            for name in {name: 0 for own in options for name in own}
-            if len({repr(own[name]) for own in options if own.get(name) is not None}) > 1 or _given_to_some(runs, name)
-        ]
-        rows = [
-            {"name": run.name, "status": run.status}
-            | {name: _cell(own.get(name)) for name in differing}
-            | {column: numbers[place] for column, numbers in sets.items()}
-            | run._folder.metrics()
-            for place, (run, own) in enumerate(zip(runs, options, strict=True))
-        ]
-        return pd.DataFrame(rows, columns=None if rows else ["name"]).set_index("name")
+        return comparison_table([run._folder for run in self.runs])
 
     @property
     def best(self) -> Run:
@@ -70,17 +55,19 @@ class Group:
         if len(names := {name for _, name, _ in results}) > 1:
             raise InputError(f"These runs go by different metrics ({listing(sorted(names))}). Choose from .table.")
         _warn_of_different_rows([run for run, _, _ in results])
-        if len({value for _, _, value in results}) == 1 < len(results):
-            say(f"All have the same {results[0][1]}, so this is simply the first. .table has their other figures.")
         first, name = results[0][0].options, results[0][1]
         is_own = first.get("metric") and name == first.get("best_by")
         is_low = (
             is_lower_better(name) or first.get("lower_is_better")
             if is_own
-            else name.rpartition("_")[2] in LOWER_IS_BETTER
+            else name.rpartition("_")[2] in LOWER_IS_BETTER or is_lower_better(name)
         )
-        sign = -1 if is_low else 1
-        return max(results, key=lambda result: sign * result[2])[0]
+        best = (min if is_low else max)(value for _, _, value in results)
+        tied = [run for run, _, value in results if value == best] or [results[0][0]]
+        if tied[1:]:
+            who = "All" if len(tied) == len(results) else listing(run.name for run in tied)
+            say(f"{who} have the same {name}, so this is simply the first. .table has their other figures.")
+        return tied[0]
 
     def wait(self, timeout: float | None = None) -> "Group":
         """Until every run has ended. A failed one shows in the table, and raises nothing."""
@@ -90,43 +77,29 @@ class Group:
         return self
 
     def stop(self) -> "Group":
-        for run in self.runs:
-            if run.status in ACTIVE:
+        for status in ACTIVE:  # Those that wait go first, or each would start as the one before it stopped.
+            for run in (run for run in self.runs if run.status == status):
                 run._folder.request_stop()
         return self.wait()
 
     def panel(self) -> Any:
         from nbtrain.widgets.comparison import ComparisonPanel
 
-        return ComparisonPanel([run._folder for run in self.runs], lambda: self.table)
+        return ComparisonPanel([run._folder for run in self.runs])
 
     def __repr__(self) -> str:
-        counts = pd.Series([run.status for run in self.runs]).value_counts()
+        counts = pd.Series([run.status if run._folder.exists() else "deleted" for run in self.runs]).value_counts()
         return f"<Group of {len(self.runs)} runs: {', '.join(f'{count} {status}' for status, count in counts.items())}>"
 
 
-def _differing_sets(runs: list[Run]) -> dict[str, list[int | None]]:
-    folders = [run._folder for run in runs]
-    sets = {"eval_set": scored_rows.evaluation_sets(folders), "test_set": scored_rows.test_sets(folders)}
-    return {column: numbers for column, numbers in sets.items() if len(set(numbers) - {None}) > 1}
-
-
 def _warn_of_different_rows(runs: list[Run]) -> None:
-    for column, numbers in _differing_sets(runs).items():
+    for column, numbers in differing_sets([run._folder for run in runs]).items():
         firsts = [runs[numbers.index(number)].name for number in dict.fromkeys(numbers) if number]
         side, flag = ("evaluation", "--eval") if column == "eval_set" else ("test", "--test")
         say(
             f"Warning: {listing(firsts)} were scored on different {side} rows, so their figures cannot be compared. "
             f"The table's {column} shows which runs agree. Give all the same {flag} data, or use run.evaluate(data)."
         )
-
-
-def _given_to_some(runs: list[Run], name: str) -> bool:
-    return len({run._folder.record()["options"].get(name) is None for run in runs}) > 1
-
-
-def _cell(value: Any) -> Any:
-    return str(value) if isinstance(value, list | dict) else value
 
 
 @checking_keywords
@@ -198,7 +171,7 @@ def sweep(engine: Any, data: Any = None, *, over: Mapping[str, Iterable[Any]], *
             findings.choices,
             name=own_name,
             fresh=controls.fresh,
-            origin=notebook.origin(),
+            origin=notebook.origin() | {"sweep": str(began)},
             takes_turns=True,
         )
         runs.append(Run(folder))

@@ -28,7 +28,8 @@ from nbtrain.engines.base import Engine
 from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.execution import launch
 from nbtrain.kernels_support.serving.model_client import ServedModel
-from nbtrain.kernels_support.serving.run_models import BASE, check_variant, has_base, served_model
+from nbtrain.kernels_support.serving.run_models import answering_variants, check_variant, served_model
+from nbtrain.kernels_support.store.catalog import opening_code
 from nbtrain.kernels_support.store.event_log import read_events
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.kernels_support.store.marks import MARKS
@@ -37,6 +38,7 @@ from nbtrain.kernels_support.store.relocation import resolved_options
 from nbtrain.training import intervals
 from nbtrain.training.checkpoints import Checkpoints
 from nbtrain.training.results import EVAL_ROWS, PREDICTIONS, SIZES
+from nbtrain.widgets.selecting import selected_rows
 
 
 @members_checking_keywords
@@ -167,19 +169,22 @@ class Run:
 
         return Panel(self._folder, export_to)
 
+    @property
+    def selection(self) -> pd.DataFrame:
+        """Your own rows, with their index, for the points or the confusion-matrix cell last selected in a panel."""
+        return selected_rows(self._folder)
+
     def playground(self, *, variant: str | None = None) -> Any:
         """A panel for trying the model. It works while the run is still training."""
         from nbtrain.widgets.playground import Playground
 
         check_variant(self._folder, variant)
-        offered = [name for name in self._variants() if name not in self._engine.scoring_variants]
         return Playground(
             self.name,
-            lambda chosen, cancelled: served_model(
-                self._folder, chosen or variant, live=self.status in ACTIVE, cancelled=cancelled
-            ),
-            call="run",
-            variants=[] if variant else offered + [BASE] * has_base(self._folder),
+            lambda chosen, live, cancelled: served_model(self._folder, chosen, live=live, cancelled=cancelled),
+            lambda: answering_variants(self._folder, also=variant),
+            call=opening_code(self._folder),
+            variant=variant,
             marks=self.path / MARKS,
         )
 
@@ -263,10 +268,10 @@ class Run:
     def _engine(self) -> Engine:
         return get_engine(self._folder.record()["engine"])
 
-    def _variants(self, *, saved_only: bool = False) -> list[str]:
+    def _saved_variants(self) -> list[str]:
         """The last stage's first."""
         names = [name for stage in reversed(self._folder.record()["stages"]) for name in stage["variants"]]
-        return [name for name in names if not saved_only or find_model(self._folder, name)]
+        return [name for name in names if find_model(self._folder, name)]
 
     def _call(self, method: str, *arguments: Any, live: bool = False, variant: str | None = None) -> Any:
         return self._model(live, variant).call(method, *arguments)
@@ -290,7 +295,7 @@ class Run:
         if not variant and options.get("format") in (None, "transformers"):
             parts = {
                 name: Part.of_run(self._folder, served_model(self._folder, its_variant, live=live), its_variant)
-                for name, its_variant in self._engine.exports(self._variants(saved_only=True)).items()
+                for name, its_variant in self._engine.exports(self._saved_variants()).items()
             } or parts
         export(parts, to, checking, options)
 

@@ -1,5 +1,6 @@
 """An export or a hub model, used without a run."""
 
+import json
 import os
 from functools import partial, update_wrapper
 from pathlib import Path
@@ -74,8 +75,13 @@ class SavedModel:
         from nbtrain.widgets.playground import Playground
 
         self._model(variant)
-        offered = [] if variant else [name for name in self._variants if name not in self._engine.scoring_variants]
-        return Playground(self._name, lambda chosen, _: self._model(chosen or variant), call=None, variants=offered)
+        offered = [name for name in self._variants if name == variant or name not in self._engine.scoring_variants]
+        offered.sort(key=lambda name: name != Path(self._hosted.model).name)
+        trust = ", trust_remote_code=True" * bool(self._hosted.settings.get("trust_remote_code"))
+        call = f"nbtrain.open_model({json.dumps(self._name, ensure_ascii=False)}{trust})"
+        return Playground(
+            self._name, lambda chosen, *_: self._model(chosen), lambda: ("done", offered), call=call, variant=variant
+        )
 
     def __getattr__(self, name: str) -> Any:
         """Members that only some engines' models have."""

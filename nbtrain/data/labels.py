@@ -12,6 +12,7 @@ import pandas as pd
 from nbtrain.core.errors import InputError, did_you_mean, listing
 
 UNKNOWN = -1
+_AFFIRMING = ("pos", "positive", "yes", "y")
 
 
 def label_key(label: Any) -> str:
@@ -59,6 +60,14 @@ class Labels:
 
     def take(self, ids: np.ndarray) -> list[Any]:
         return [self.values[number] for number in ids]
+
+    def positive_advice(self, chosen: int) -> list[str]:
+        """The rarer class is the default, which is a surprise where the other is named as the positive one."""
+        other = self.names[1 - chosen]
+        if label_key(other) not in _AFFIRMING:
+            return []
+        advice = f"If you mean {other}, add --positive {other}."
+        return [f"{self.names[chosen]} is taken as the positive class, since it is the rarer. {advice}"]
 
     def positive(self, given: str | None, counts: np.ndarray) -> int | None:
         """The positive one of two classes: as given, else 1 or true, else the rarer."""

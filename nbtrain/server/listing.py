@@ -1,14 +1,19 @@
 """The runs that belong under a server's root, as the sidebar shows them."""
 
+import json
 import os
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from nbtrain.core.text import figure, without_escapes
 from nbtrain.kernels_support.store import catalog
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
+
+_MOST_NOTEBOOKS, _MOST_FOLDERS = 500, 5000
 
 
 class Listing:
@@ -27,6 +32,24 @@ class Listing:
             folder for _, folder, row in list(self._known.values()) if row and row["id"] == run_id and folder.exists()
         )
         return next(known, None) or next((folder for folder, row in self._scan() if row["id"] == run_id), None)
+
+    def notebook_of(self, folder: RunFolder) -> str | None:
+        """Where it was, or else the nearest one under the root that has the run's cell, as after a renaming."""
+        origin = folder.record().get("origin") or {}
+        if (known := self._within(origin.get("notebook"))) is None or (self._root / known).is_file():
+            return known
+        found = []
+        for path in islice(self._notebooks((self._root / known).parent), _MOST_NOTEBOOKS):
+            with suppress(OSError):
+                if origin.get("cell") and json.dumps(origin["cell"]).encode() in (content := path.read_bytes()):
+                    found.append((folder.id.encode() not in content, len(found), path))  # A copy has the same cells.
+        return str(min(found)[2].relative_to(self._root)) if found else None
+
+    def _notebooks(self, nearest: Path) -> Iterator[Path]:
+        yield from sorted(nearest.glob("*.ipynb"))
+        for parent, folders, files in islice(os.walk(self._root), _MOST_FOLDERS):
+            folders[:] = [name for name in folders if not name.startswith((".", "nbtrain_runs", "node_modules"))]
+            yield from (Path(parent, name) for name in files if name.endswith(".ipynb") and Path(parent) != nearest)
 
     def _scan(self) -> list[tuple[RunFolder, dict[str, Any]]]:
         with self._lock:
@@ -60,6 +83,7 @@ class Listing:
         return {
             "id": folder.id,
             "name": str(record["name"]),
+            "call": catalog.opening_code(folder, by_name=False),
             "engine": record["engine"],
             "created": float(record["created"]),
             "status": status,
@@ -75,6 +99,7 @@ class Listing:
             "cause": without_escapes(state.get("cause") or "")[:300] or None,
             "notebook": self._within(origin.get("notebook")),
             "cell": origin.get("cell"),
+            "sweep": origin.get("sweep"),
         }
 
     def _within(self, path: str | None) -> str | None:

@@ -3,10 +3,8 @@
 import asyncio
 import json
 import os
-import secrets
 import sys
-import threading
-from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,31 +17,9 @@ from nbtrain.core.errors import InputError
 from nbtrain.kernels_support.store import catalog, housekeeping
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.server.listing import Listing
+from nbtrain.server.views import Views
 from nbtrain.training import review
-from nbtrain.widgets.view_model import RunView
-
-_MOST_VIEWS = 16
-
-
-class Views:
-    """The sections of the runs that are open in tabs. A tab says what it has, and gets what is newer."""
-
-    def __init__(self) -> None:
-        self._open: dict[RunFolder, tuple[RunView, str, Counter[str]]] = {}
-        self._lock = threading.Lock()
-
-    def news(self, folder: RunFolder, have: list[str]) -> dict[str, Any]:
-        with self._lock:
-            view, serial, changes = (
-                self._open.pop(folder) if folder in self._open else (RunView(folder), secrets.token_hex(4), Counter())
-            )
-            self._open[folder] = view, serial, changes
-            if len(self._open) > _MOST_VIEWS:
-                del self._open[next(iter(self._open))]
-            changes.update(view.refresh())
-            versions = {name: f"{name}-{serial}-{count}" for name, count in changes.items()}
-            sections = {name: view.section(name) for name, version in versions.items() if version not in have}
-            return {"versions": list(versions.values()), "sections": sections}
+from nbtrain.widgets.selecting import select
 
 
 class _Handler(APIHandler):
@@ -56,6 +32,17 @@ class _Handler(APIHandler):
         if (folder := await asyncio.to_thread(self.listing.find, run_id)) is None:
             raise web.HTTPError(404, "There is no such run.")
         return folder
+
+    async def any_folder(self, run_id: str) -> RunFolder:
+        """Also the user's runs outside the root, which a notebook's panel may be showing."""
+        return await asyncio.to_thread(catalog.find_by_id, run_id) or await self.folder(run_id)
+
+    async def answer(self, work: Callable[..., Any], *arguments: Any) -> None:
+        try:
+            result = await asyncio.to_thread(work, *arguments)
+        except InputError as error:
+            return await self.refuse(str(error))
+        await self.finish(result or {})
 
     async def refuse(self, message: str) -> None:
         self.set_status(409)
@@ -73,28 +60,49 @@ class RunHandler(_Handler):
     @web.authenticated
     @authorized
     async def get(self, run_id: str) -> None:
-        folder = await self.folder(run_id)
-        try:
-            await self.finish(await asyncio.to_thread(self.views.news, folder, self.get_arguments("have")))
-        except InputError as error:
-            await self.refuse(str(error))
+        await self.answer(self.views.news, await self.folder(run_id), self.get_arguments("have"))
 
     @web.authenticated
     @authorized
     async def delete(self, run_id: str) -> None:
-        try:
-            await asyncio.to_thread(housekeeping.remove, await self.folder(run_id))
-        except InputError as error:
-            return await self.refuse(str(error))
-        await self.finish({})
+        await self.answer(housekeeping.remove, await self.folder(run_id))
+
+
+class SummaryHandler(_Handler):
+    @web.authenticated
+    @authorized
+    async def get(self, run_id: str) -> None:
+        await self.answer(self.views.summary, await self.folder(run_id))
+
+
+class ComparisonHandler(_Handler):
+    @web.authenticated
+    @authorized
+    async def get(self, summary: str) -> None:
+        """A run that is nowhere to be found has been deleted. One outside the root is for a kernel to show."""
+        folders = {key: await asyncio.to_thread(self.listing.find, key) for key in self.get_arguments("run")}
+        missing = [key for key, folder in folders.items() if folder is None]
+        if len(missing) == len(folders) or await asyncio.to_thread(any, map(catalog.find_by_id, missing)):
+            raise web.HTTPError(404, "There are no such runs.")
+        if summary:
+            return await self.answer(self.views.summary, folders)
+        await self.answer(self.views.news, folders, self.get_arguments("have"))
+
+
+class NotebookHandler(_Handler):
+    @web.authenticated
+    @authorized
+    async def get(self, run_id: str) -> None:
+        if path := await asyncio.to_thread(self.listing.notebook_of, await self.folder(run_id)):
+            return await self.finish({"path": path})
+        await self.refuse("The notebook that started this run is no longer here. Insert puts the run into another.")
 
 
 class StopHandler(_Handler):
     @web.authenticated
     @authorized
     async def post(self, run_id: str) -> None:
-        """Also reaches the user's runs outside the root, which a notebook's panel may be showing."""
-        folder = await asyncio.to_thread(catalog.find_by_id, run_id) or await self.folder(run_id)
+        folder = await self.any_folder(run_id)
         if (status := folder.state()["status"]) in ACTIVE:
             folder.request_stop()
         self.set_status(202)
@@ -106,12 +114,14 @@ class DecideHandler(_Handler):
     @authorized
     async def post(self, run_id: str) -> None:
         """Save a decision of the Review tab."""
-        folder = await asyncio.to_thread(catalog.find_by_id, run_id) or await self.folder(run_id)
-        try:
-            await asyncio.to_thread(review.decide, folder.path, self.get_json_body())
-        except InputError as error:
-            return await self.refuse(str(error))
-        await self.finish({})
+        await self.answer(review.decide, (await self.any_folder(run_id)).path, self.get_json_body())
+
+
+class SelectHandler(_Handler):
+    @web.authenticated
+    @authorized
+    async def post(self, run_id: str) -> None:
+        await self.answer(select, await self.any_folder(run_id), self.get_json_body())
 
 
 class ResumeHandler(_Handler):
@@ -160,6 +170,10 @@ def add_routes(application: Any, root: Path) -> None:
         "runs/([0-9a-f]+)/stop": StopHandler,
         "runs/([0-9a-f]+)/resume": ResumeHandler,
         "runs/([0-9a-f]+)/decide": DecideHandler,
+        "runs/([0-9a-f]+)/select": SelectHandler,
+        "runs/([0-9a-f]+)/summary": SummaryHandler,
+        "runs/([0-9a-f]+)/notebook": NotebookHandler,
+        "comparison(/summary|)": ComparisonHandler,
         "demos/([a-z_]+)": DemoHandler,
     }
     base, shared = (

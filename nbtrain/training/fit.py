@@ -82,6 +82,7 @@ class TorchLoop(TrainingLoop):
         if self.options.tries_longest_first and differ and not self.options.deepspeed:
             self.context.report.progress("Trying the longest batch")
             self._step.try_longest(np.argsort(lengths, kind="stable")[-self._plan.size :])
+            self._show_progress("Training")
         return pairwise(self._plan.steps(self.position))
 
     def train_step(self, rows: tuple[PlannedStep, PlannedStep]) -> int:

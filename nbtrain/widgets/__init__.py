@@ -1,1 +1,1 @@
-"""Panels. `view_model` turns a run into plain data, and the ES modules in static/ draw it."""
+"""Panels. `view_model` turns a run into plain data, and the modules built from labextension/panels draw it."""

@@ -40,13 +40,13 @@ class Thinned:
 class Curves:
     def __init__(self) -> None:
         self._series: dict[tuple[str, str], Thinned] = {}
-        self._bests: dict[str, list[int]] = {}
+        self._bests: dict[str, list[Event]] = {}
         self.latest: dict[str, dict[str, float]] = {}
 
     def add(self, event: Event) -> None:
         stage = event["stage"]
         if event.get("best"):
-            self._bests[stage] = [*self._bests.get(stage, [])[-20:], event["step"]]
+            self._bests[stage] = [*self._bests.get(stage, [])[-20:], event]
         for name, value in event["values"].items():
             if value is not None and name not in _NOT_CURVES:
                 self._series.setdefault((stage, name), Thinned()).add(event["step"], value)
@@ -54,23 +54,32 @@ class Curves:
 
     def rewind(self, stage: str, step: int) -> None:
         self._series = {key: series for key, series in self._series.items() if key[0] != stage or series.rewind(step)}
-        self._bests[stage] = [best for best in self._bests.get(stage, []) if best <= step]
+        self._bests[stage] = [best for best in self._bests.get(stage, []) if best["step"] <= step]
         if left := {name: series.points()[-1][1] for (own, name), series in self._series.items() if own == stage}:
             self.latest[stage] = left
         else:
             self.latest.pop(stage, None)
 
+    def best_steps(self) -> dict[str, int]:
+        """Of each stage's model that is kept."""
+        return {stage: bests[-1]["step"] for stage, bests in self._bests.items() if bests}
+
     def charts(self) -> list[dict[str, Any]]:
         """A chart for each stage and metric, in which train_X shares the axes with X."""
         charts: dict[tuple[str, str], dict[str, Any]] = {}
         for (stage, name), series in self._series.items():
-            title = name.removeprefix("train_")
+            title, best = name.removeprefix("train_"), (self._bests.get(stage) or [{}])[-1]
             chart = charts.setdefault(
                 (stage, title),
-                {"stage": stage, "title": title, "best": max(self._bests.get(stage, []), default=None), "series": []},
+                {"stage": stage, "title": title, "best": best.get("step"), "series": []},
             )
             chart["series"].append(
-                {"name": name, "training": name != title or name in _LAST, "points": series.points()}
+                {
+                    "name": name,
+                    "training": name != title or name in _LAST,
+                    "points": series.points(),
+                    "kept": best.get("values", {}).get(name),
+                }
             )
         stages = list(self.latest)
         return sorted(

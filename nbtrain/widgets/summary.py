@@ -5,14 +5,25 @@ import io
 from html import escape
 from typing import Any
 
+from nbtrain.core.files import digest
 from nbtrain.core.text import figure, without_escapes
+from nbtrain.widgets.group_view import GroupView
 from nbtrain.widgets.view_model import RunView
 
-_CHARTS, _METRICS = 3, 14
+_CHARTS, _METRICS, _NAMED_LINES = 3, 14, 8
 
 
-def summarise(view: RunView) -> tuple[str, str]:
+def state_of(header: dict[str, Any]) -> str:
+    """A summary is out of date once this has changed."""
+    return " ".join(f"{digest(run['name'])[:6]}:{run['status']}" for run in header.get("runs", [header]))
+
+
+def summarise(view: RunView | GroupView) -> tuple[str, str]:
     """As HTML, and as text."""
+    if isinstance(view, GroupView):
+        table, charts = view.table(), view.charts()
+        charts.sort(key=lambda chart: chart["title"].startswith(("train_", "lr", "grad_norm")))
+        return table.to_html() + _image(charts), table.to_string()
     header = view.header()
     status = header["status"]
     if status != "done" and header["total"]:
@@ -28,9 +39,7 @@ def summarise(view: RunView) -> tuple[str, str]:
             for tag, texts in (("th", figures), ("td", figures.values()))
         )
         html.append(f"<table><tr>{names}</tr><tr>{values}</tr></table>")
-    if charts := view.curves.charts():
-        width, source = 230 * min(len(charts), _CHARTS), f"data:image/png;base64,{_picture(charts)}"
-        html.append(f'<p><img alt="Training curves" width="{width}" src="{source}"></p>')
+    html.append(_image(view.curves.charts()))
     html.append(f"<p>For the live panel: <code>%runs show {escape(_as_typed(header['name']))}</code></p>")
     text = [
         f"{header['name']}: {status}",
@@ -38,6 +47,13 @@ def summarise(view: RunView) -> tuple[str, str]:
         ", ".join(f"{name} {value}" for name, value in figures.items()),
     ]
     return "".join(html), without_escapes("\n".join(text).strip())
+
+
+def _image(charts: list[dict[str, Any]]) -> str:
+    if not charts:
+        return ""
+    width, source = 230 * min(len(charts), _CHARTS), f"data:image/png;base64,{_picture(charts)}"
+    return f'<p><img alt="Training curves" width="{width}" src="{source}"></p>'
 
 
 def _as_typed(name: str) -> str:
@@ -57,7 +73,11 @@ def _picture(charts: list[dict[str, Any]]) -> str:
                 if series["training"]
                 else {"color": "#2f7ed8", "marker": "." if len(series["points"]) < 40 else ""}
             )
+            if chart.get("overlaid"):
+                style |= {"color": f"C{series['colour']}", "label": series["name"].replace("$", r"\$")}
             axes.plot(*zip(*series["points"], strict=True), **style)
+        if chart.get("overlaid") and chart is shown[0] and len(chart["series"]) <= _NAMED_LINES:
+            axes.legend(fontsize=6, frameon=False)
         axes.set_title(chart["title"], fontsize=9, color="#222", parse_math=False)
         axes.set_xlabel("step", fontsize=7, color="#555")
         axes.set_facecolor("white")

@@ -11,6 +11,7 @@ from nbtrain.core.events import Event, EventKind
 from nbtrain.core.files import read_json
 from nbtrain.core.text import without_escapes
 from nbtrain.data.unused import UNUSED, UNUSED_FILE, unused_notes
+from nbtrain.kernels_support.store.catalog import opening_code
 from nbtrain.kernels_support.store.event_log import EventReader, is_undone
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.widgets.curves import Curves
@@ -30,6 +31,16 @@ _IDENTITY: dict[str, tuple[str, ...]] = {
 }
 
 
+def view_file(folder: RunFolder, stage: str, name: str) -> Path:
+    """Names come from the log or from a browser, and must not reach outside the stage's views."""
+    if not re.fullmatch(r"[0-9a-f]+\.(json|npy)", name) or not re.fullmatch(r"[\w+.@-]+", stage) or stage == "..":
+        raise InputError(f"{name} is not one of this run's files.")
+    path = folder.stage(stage) / "views" / name
+    if not path.resolve().is_relative_to(folder.path.resolve()):
+        raise InputError(f"{name} is a link out of this run's folder.")
+    return path
+
+
 class RunView:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
@@ -38,6 +49,7 @@ class RunView:
         self._is_new = True
         self._review_version: object = None
         self.curves = Curves()
+        self._chosen: dict[str, tuple[int, str]] = {}
         self._progress: dict[str, Event] = {}
         self._kept: dict[str, dict[Any, Event]] = {kind: {} for kind in _IDENTITY}
 
@@ -55,6 +67,16 @@ class RunView:
         for event in self._reader.new_events(skim=True):
             with suppress(KeyError, TypeError):  # One malformed event must not hide the rest.
                 touched.update(self._take(event))
+        is_active = self.folder.state()["status"] in ACTIVE
+        before, self._chosen = (
+            self._chosen,
+            {
+                stage: (step, "so far" if is_active and not self.folder.result(stage) else "finally")
+                for stage, step in self.curves.best_steps().items()
+            },
+        )
+        if before != self._chosen:
+            touched.update(map(str, _FRAME_KINDS))
         return touched
 
     def _take(self, event: Event) -> Sequence[str]:
@@ -97,8 +119,8 @@ class RunView:
     def header(self) -> dict[str, Any]:
         try:
             self._record = self.folder.record()
-        except InputError:
-            state = {"status": "failed", "cause": f"The folder {self.folder.path} is gone."}
+        except InputError as error:
+            state = {"status": "failed", "cause": str(error)} if self.folder.exists() else {"status": "deleted"}
         else:
             state = self.folder.state()
         record, status = self._record, state["status"]
@@ -121,6 +143,7 @@ class RunView:
         return {
             "id": self.folder.id,
             "name": record["name"],
+            "call": opening_code(self.folder, by_name=False),
             "engine": record["engine"],
             "status": status,
             "phase": phase if active else None,
@@ -150,19 +173,13 @@ class RunView:
             ],
         }
 
-    def view_file(self, stage: str, name: str) -> Path:
-        """Names come from the log or from a browser, and must not reach outside the stage's views."""
-        if not re.fullmatch(r"[0-9a-f]+\.(json|npy)", name) or not re.fullmatch(r"[\w+.@-]+", stage) or stage == "..":
-            raise InputError(f"{name} is not one of this run's files.")
-        path = self.folder.stage(stage) / "views" / name
-        if not path.resolve().is_relative_to(self.folder.path.resolve()):
-            raise InputError(f"{name} is a link out of this run's folder.")
-        return path
+    def _is_chosen(self, event: Event) -> bool:
+        return bool(self._chosen.get(event["stage"], [None])[0] == event["step"])
 
     def _is_readable(self, event: Event) -> bool:
         try:
             names = filter(None, (event["file"], event.get("points")))
-            return all(self.view_file(event["stage"], name).exists() for name in names)
+            return all(view_file(self.folder, event["stage"], name).exists() for name in names)
         except InputError:
             return False
 
@@ -170,16 +187,18 @@ class RunView:
         return [table for (its_tab, _), table in self._kept[EventKind.TABLE].items() if its_tab == tab]
 
     def _thinned_frames(self, kind: str) -> dict[str, Any]:
-        """Evenly spaced steps, always with the first and the last, within a budget of bytes."""
+        """Evenly spaced steps, with the first, the last and those of the kept models, within a budget of bytes."""
         events = [event for event in self._kept[kind].values() if self._is_readable(event)]
         if events:
-            size = self.view_file(events[-1]["stage"], events[-1]["file"]).stat().st_size
+            size = view_file(self.folder, events[-1]["stage"], events[-1]["file"]).stat().st_size
             count = min(len(events), _MOST_FRAMES, max(_FRAME_BYTES // max(size, 1), 2))
-            events = [events[round(number * (len(events) - 1) / max(count - 1, 1))] for number in range(count)]
+            spaced = {round(number * (len(events) - 1) / max(count - 1, 1)) for number in range(count)}
+            events = [event for place, event in enumerate(events) if place in spaced or self._is_chosen(event)]
         frames = [
             {
                 "stage": event["stage"],
                 "step": event["step"],
+                "kept": self._chosen[event["stage"]][1] if self._is_chosen(event) else None,
                 "points": event.get("points"),
                 **self._document(event, "file"),
             }
@@ -192,7 +211,7 @@ class RunView:
 
     def _document(self, event: Event, key: str) -> dict[str, Any]:
         try:
-            document: dict[str, Any] = read_json(self.view_file(event["stage"], event[key]), {})
+            document: dict[str, Any] = read_json(view_file(self.folder, event["stage"], event[key]), {})
         except ValueError:  # Views are not flushed, so a power cut can leave one empty.
             return {}
         return document

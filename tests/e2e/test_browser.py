@@ -1,5 +1,6 @@
 import base64
 import re
+import shutil
 from pathlib import Path
 
 import nbformat
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 from demos import demo
 from helpers import HOSTILE, easy, until
-from lab import command, evaluate, kernel_is, notebook_page
+from lab import command, evaluate, kernel_is, notebook_page, pasted, save
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -31,7 +32,7 @@ def test_the_panel_from_first_point_to_reopened_notebook(bert):
         until(lambda: curve.get_attribute("d").count("L") > points + 4)
         panel.locator("svg").first.hover()
         expect(panel.get_by_role("tooltip").first).to_contain_text(re.compile(r"train_loss .* at step \d+"))
-        expect(page.locator(".nbtrain-summary")).to_be_hidden()
+        expect(page.locator(".jp-Notebook .nbt:visible")).to_have_count(1)
 
         # All of this happens while a cell blocks the kernel.
         assert page.evaluate(kernel_is("busy"))
@@ -69,6 +70,11 @@ def test_the_panel_from_first_point_to_reopened_notebook(bert):
                 evaluate(page, "list(panel.selection.index)") == str(rows.index[rows["truth"] == "weather"].tolist())
             )
         )
+        expect(panel.locator(".nbt-chosen")).to_have_attribute("title", re.compile("weather and predicted as weather"))
+        assert (
+            pasted(page, panel.locator(".nbt-selected pre").inner_text(), "set({}['text'].str.contains('soup'))")
+            == "{False}"
+        )
         trained = panel.locator(".nbt-style-matrix").inner_text()
         panel.get_by_role("slider", name="Training step").fill("0")
         expect(panel.locator(".nbt-style-matrix")).not_to_have_text(trained, use_inner_text=True)
@@ -78,7 +84,7 @@ def test_the_panel_from_first_point_to_reopened_notebook(bert):
         panel.locator(".nbt-token").nth(1).hover()
         expect(panel.get_by_text(re.compile(r"^the attends to .*%"))).to_be_visible()
 
-        playground = page.locator(".jp-Notebook .nbt").last
+        playground = page.locator(".jp-Notebook .nbt:visible").last
         playground.get_by_role("textbox").fill(f"the winter was fine {HOSTILE}")
         expect(playground.locator(".nbt-headline")).to_be_visible()
         playground.get_by_role("textbox").fill("the soup was fine <script>window.hacked=1</script>")
@@ -88,11 +94,10 @@ def test_the_panel_from_first_point_to_reopened_notebook(bert):
         expect(panel.locator(".nbt-status")).to_have_text("running")
         panel.get_by_role("button", name="Stop").click()
         expect(panel.locator(".nbt-status")).to_have_text("stopped")
-        expect(page.locator(".nbtrain-summary").first).to_contain_text("stopped")
-
-        page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+        until(lambda: save(page) or "live: stopped" in Path("test.ipynb").read_text())
         assert page.evaluate("window.hacked") is None
         page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        shutil.rmtree("nbtrain_runs")  # As for someone who was sent the notebook.
         page.reload()
         summary = page.locator(".nbtrain-summary").first
         expect(summary.get_by_role("img")).to_be_visible()
@@ -121,8 +126,9 @@ def test_the_decoding_playground(gpt2):
         playground.get_by_role("button", name="Generate").click()
         first = finished_text()
         playground.get_by_role("button", name="Show code").click()
-        assert evaluate(page, f"'Once a' + {playground.locator('.nbt-code').inner_text()} == {first!r}") == "True"
+        assert pasted(page, playground.locator(".nbt-code").inner_text(), "'Once a' + {}") == repr(first)
         playground.get_by_role("button", name="Pin", exact=True).click()
+        expect(playground.locator(".nbt-pin")).to_contain_text("finished model")
         playground.locator(".nbt-generated").first.hover()
         expect(playground.get_by_role("tooltip")).to_contain_text("%")
 
@@ -172,7 +178,7 @@ def test_the_chat_records_preferences_that_rlhf_accepts(gpt2):
         f'run = %rlhf sample:preferences --limit 200 --model "{gpt2}" --reward reward --max-new-tokens 8 --sft-lr 1e-2'
     )
     with notebook_page(reward, line, "run.wait(); chat = run.playground(); chat") as page:
-        panel, chat = page.locator(".jp-Notebook .nbt").first, page.locator(".jp-Notebook .nbt").nth(1)
+        panel, chat = page.locator(".jp-Notebook .nbt").first, page.locator(".jp-Notebook .nbt:visible").nth(1)
         expect(panel.locator(".nbt-stage-done")).to_have_text(["sft", "ppo"])
         panel.get_by_role("tab", name="Data").click()
         expect(panel.locator("mark").last).to_contain_text("<|endoftext|>")
@@ -200,6 +206,12 @@ def test_the_chat_records_preferences_that_rlhf_accepts(gpt2):
             chat.get_by_role("button", name=verdict).click()
             expect(chat.get_by_text(f"{marks} saved")).to_be_visible()
         assert evaluate(page, "run.playground().marks['verdict'].tolist()") == "['second', 'tie']"
+        assert pasted(page, chat.locator(".nbt-marks pre").inner_text(), "len({})") == "1"
+        said = chat.locator(".nbt-bubble").all_text_contents()
+        save(page)
+        page.reload()
+        expect(chat.locator(".nbt-bubble")).to_have_text(said)
+        chat.get_by_role("combobox", name="Model").select_option("sft")
         chat.get_by_role("button", name="Clear").click()
         expect(chat.locator(".nbt-bubble")).to_have_count(0)
         chat.get_by_label("Beside base").check()
@@ -217,7 +229,7 @@ def test_pointing_at_a_word_lights_up_the_image(resnet):
     line = f'run = %caption sample:scenes --encoder "{resnet}" --limit 100 --hidden-size 32'
     line += " --max-steps 60 --lr 1e-2 --wait"
     with notebook_page(line, "run.playground()") as page:
-        panel, playground = page.locator(".jp-Notebook .nbt").first, page.locator(".jp-Notebook .nbt").nth(1)
+        panel, playground = page.locator(".jp-Notebook .nbt").first, page.locator(".jp-Notebook .nbt:visible").nth(1)
         expect(panel.locator(".nbt-status")).to_have_text("done")
         panel.get_by_role("tab", name="Samples").click()
         expect(panel.locator(".nbt-cards img:visible")).to_have_count(8)
@@ -239,17 +251,20 @@ def test_pointing_at_a_word_lights_up_the_image(resnet):
         before = playground.locator(".nbt-scene img:visible").get_attribute("src")
         playground.get_by_label("Upload an image").set_input_files("broken.png")
         expect(playground.get_by_role("alert")).to_contain_text("cannot read broken.png")
+        expect(playground.locator(".nbt-headline")).to_be_hidden()
         playground.get_by_label("Upload an image").set_input_files("upload.png")
+        expect(playground.get_by_text("sees only the middle")).to_be_visible()
         expect(playground.locator(".nbt-scene img:visible")).not_to_have_attribute("src", before)
 
 
 def test_the_translators_demo_and_two_variants_side_by_side():
     with notebook_page(*(cell.source for cell in demo("nmt_compress.ipynb").cells if cell.cell_type == "code")) as page:
-        panel, playground = page.locator(".jp-Notebook .nbt").first, page.locator(".jp-Notebook .nbt").nth(1)
+        panel, playground = page.locator(".jp-Notebook .nbt").first, page.locator(".jp-Notebook .nbt:visible").nth(1)
         expect(panel.locator(".nbt-status")).to_have_text(re.compile("done|failed"), timeout=550_000)
-        run = nbtrain.open_run("phrases-1").wait()
-        smallest, sentence = run.variants.index[-1], "Today the old fox paints the red boat."
+        run = nbtrain.open_run("orders-1").wait()
+        smallest, sentence = run.variants.index[-1], "We must send forty two red lamps to Vienna."
         expect(panel.get_by_role("cell", name=smallest, exact=True).first).to_be_visible()
+        expect(panel.get_by_role("img", name="BLEU by sentences a second in CTranslate2")).to_be_visible()
 
         playground.get_by_role("combobox", name="Right").select_option(smallest)
         playground.get_by_role("textbox").fill(sentence)

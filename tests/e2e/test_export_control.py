@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import released
 from exported import assert_agrees, record_of
-from lab import notebook_page
+from lab import notebook_page, pasted
 from playwright.sync_api import expect
 
 pytestmark = pytest.mark.browser
@@ -24,6 +24,7 @@ def test_the_control_shows_the_line_that_it_runs_and_what_the_check_found(monkey
         expect(control.locator("pre")).to_contain_text('.export("my \\"model\\"", dtype="float16")')
         control.get_by_role("button", name="Export").click()
         expect(control).to_contain_text("answers are the run's")
-        page.locator(".jp-Notebook .nbt").first.screenshot(path="/tmp/ship_panel.png")
+        control.get_by_label("Folder").fill("pasted")
+        assert pasted(page, control.locator("pre").inner_text()).endswith("pasted')")
     assert record_of('my "model"')["dtype"] == "float16"
     assert_agrees('my "model"', "transformers' pipeline")

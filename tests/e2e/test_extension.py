@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from helpers import HOSTILE, until
-from lab import command, evaluate, kernel_is, notebook_page
+from lab import command, evaluate, kernel_is, notebook_page, pasted, restart
 from playwright.sync_api import expect
 
 import nbtrain
@@ -21,7 +21,7 @@ def test_a_run_from_the_sidebar_with_a_busy_kernel_and_with_none(bert):
     with notebook_page(endless(bert, HOSTILE), "import time; time.sleep(900)") as page:
         expect(page.locator(".nbtrain-status")).to_contain_text(HOSTILE)
         page.locator(".nbtrain-status").click()
-        entry, panel = page.locator("#nbtrain-sidebar .nbt-entry"), page.locator(".jp-Notebook .nbt")
+        entry, panel = page.locator("#nbtrain-sidebar .nbt-entry"), page.locator(".jp-Notebook .nbt").first
         expect(entry).to_contain_text(re.compile("Training.*left.*RAM"))
         expect(entry.get_by_role("img", name="Training loss")).to_be_visible()
 
@@ -46,8 +46,18 @@ def test_a_run_from_the_sidebar_with_a_busy_kernel_and_with_none(bert):
         (nbtrain.open_run(HOSTILE).path / "logs/9-hostile.log").write_text(f"\x1b[31m{HOSTILE} $x^2$ =1+1\x1b[0m")
         entry.get_by_role("button", name="Logs").click()
         expect(tab.locator(".nbt-logs")).to_contain_text(f"--- {HOSTILE} $x^2$ =1+1")
+        tab.get_by_role("tab", name="Samples").click()
+        tab.locator(".nbt-style-matrix button").first.click()
+        expect(tab.locator(".nbt-selected pre")).to_be_visible()
+        assert len(nbtrain.open_run(HOSTILE).selection) == int(tab.locator(".nbt-chosen").inner_text())
+        page.evaluate("() => [...jupyterapp.shell.widgets('main')].find((one) => one.context)?.dispose()")
+        Path("test.ipynb").rename("renamed.ipynb")
         entry.get_by_role("button", name="Cell").click()
         expect(page.locator(".jp-Cell.jp-mod-active")).to_contain_text("%finetune")
+        entry.get_by_role("button", name="Insert").click()
+        page.wait_for_function(kernel_is("idle"))
+        source = page.evaluate("jupyterapp.shell.currentWidget.content.activeCell.model.sharedModel.getSource()")
+        assert pasted(page, source) == f"<Panel of {HOSTILE}>"
 
         for answer, left in (("Cancel", 1), ("Delete", 0)):
             entry.get_by_role("button", name="Delete").click()
@@ -77,8 +87,13 @@ def send(self, *arguments, **keywords):
 
 Panel._send = send"""
     with notebook_page(lose_pushes, endless(bert, "seven"), application="notebook") as page:
-        panel = page.locator(".jp-Notebook .nbt")
+        page.route("**/nbtrain/api/**", lambda route: route.abort())  # As in Colab, which has no server to ask.
+        panel = page.locator(".jp-Notebook .nbt").first
         expect(panel.locator('[data-series="train_loss"]')).to_have_attribute("d", re.compile("L"))
         panel.get_by_role("button", name="Stop").click()
         expect(panel.locator(".nbt-status")).to_have_text("stopped")
         assert evaluate(page, "run.status") == "'stopped'"
+        restart(page)
+        expect(panel.locator(".nbt-status")).to_have_text("not live")
+        expect(panel.get_by_role("alert")).to_contain_text(re.compile(r"kernel has gone.*open_run\(\"seven\"\).panel"))
+        expect(panel.get_by_role("button", name="Resume")).to_be_hidden()

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import FOODS, HOSTILE, WEATHER, until
-from lab import evaluate, notebook_page
+from lab import evaluate, notebook_page, pasted
 from playwright.sync_api import expect
 
 import nbtrain
@@ -30,6 +30,8 @@ def test_labels_are_reviewed_by_keyboard(bert):
         expect(panel.locator(".nbt-coverage output")).to_contain_text(
             f"({(run.predictions['confidence'] >= threshold).sum()})"
         )
+        answered = pasted(page, panel.locator(".nbt-coverage pre").inner_text(), "int({}['prediction'].notna().sum())")
+        assert int(answered) == run.predict(frame, threshold=threshold)["prediction"].notna().sum()
         pair = panel.locator(".nbt-confusion + .nbt-scroll tbody tr").first
         truth, prediction = pair.locator("td").all_inner_texts()[:2]
         pair.get_by_role("button").click()
@@ -41,10 +43,12 @@ def test_labels_are_reviewed_by_keyboard(bert):
         page.keyboard.type("rkddu")
         until(lambda: run.suspects["decision"][:4].fillna("").tolist() == ["relabel", "keep", "drop", ""])
         page.route("**/nbtrain/api/**", lambda route: route.abort())  # The kernel then saves them.
-        with page.expect_event("requestfailed"):  # Playwright runs a route only while it is being waited on.
+        # Playwright runs a route only while it is being waited on.
+        with page.expect_event("requestfailed", lambda request: request.url.endswith("decide")):
             page.keyboard.type("lbel\n")
         until(lambda: run.suspects["decision"].iloc[3] == "relabel")
         expect(panel.locator(".nbt-review")).to_contain_text("1 kept, 2 relabelled, 1 dropped")
+        assert pasted(page, panel.locator(".nbt-review pre").inner_text(), "len({})") == "559"
 
     corrected = run.corrected
     assert corrected["label"][suspects.index[[0, 3]]].tolist() == [suspects["prediction"].iloc[0], "bell"]

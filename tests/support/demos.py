@@ -7,14 +7,15 @@ import nbformat
 
 FOLDER = Path(__file__).parents[2] / "demo_notebooks"
 SHORTER = {
-    "caption.ipynb": {"--lr 4e-3": "--lr 4e-3 --limit 100 --max-steps 20"},
+    "caption.ipynb": {"--image-size 256 --limit 100 --epochs 2": "--image-size 64 --limit 8 --max-steps 1"},
     "finetune.ipynb": {
         "--epochs 6": "--max-steps 10 --eval-every 10",
         "--epochs 2": "--max-steps 2 --eval-every 2",
         "--limit 160 --epochs 1": "--limit 20 --max-steps 1",
     },
     "grpo.ipynb": {"--episodes 512 --eval 0.016": "--episodes 32 --eval 0.002 --model EleutherAI/pythia-14m"},
-    "nmt_compress.ipynb": {"--max-steps 400": "--max-steps 60 --eval-every 60", "--eval 0.04": "--eval 0.005"},
+    "nmt_compress.ipynb": {"--max-steps 600": "--max-steps 60 --eval-every 60", "--eval 0.04": "--eval 0.005"},
+    "widedeep.ipynb": {"--show-slot ad": "--show-slot ad --epochs 1", "--epochs 3": "--epochs 0.3"},
     "rlhf.ipynb": {"--episodes 512": "--episodes 32 --limit 100"},
 }
 

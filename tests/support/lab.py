@@ -110,3 +110,19 @@ def evaluate(page, expression):
         return value.data?.["text/plain"] ?? value.evalue;
     }"""
     return page.evaluate(script, expression)
+
+
+def pasted(page, code, then="{}"):
+    """Run a panel's code as a cell with no variables, and give the repr of `then` around its last line."""
+    *before, last = code.strip().splitlines()
+    names = f"(lambda names: exec({chr(10).join(before)!r}, names) or names)({{}})"
+    return evaluate(page, then.format(f"eval({last!r}, {names})"))
+
+
+def restart(page):
+    page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    page.wait_for_function(kernel_is("idle"))
+
+
+def save(page):
+    page.evaluate("() => jupyterapp.shell.currentWidget.context.save()")

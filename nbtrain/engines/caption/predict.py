@@ -190,7 +190,7 @@ class CaptionPredictor(Predictor):
         with seeded(settings.seed, self._device):
             [caption] = model.write(features[None], [prompt], settings)
         looks = model.looks(features, prompt, caption, image, "")
-        yield {"caption": caption, "looks": looks}
+        yield {"caption": caption, "looks": looks, "cropped": model.crops(image)}
 
     def _held(self) -> pd.DataFrame:
         held = held_rows(self._folder)

@@ -89,7 +89,7 @@ class NmtOptions(PretrainedOptions):
     compress: list[str] | None = option(
         None,
         Recipes("VARIANTS"),
-        "Any of distill:LAYERS, trim, codes:32x16, prune:0.8, int8 and int4, with + to combine, or none. Default: five.",
+        "distill:LAYERS, trim, codes:32x16, prune:0.8, int8, int4 or none, with + to combine. Default: a spread.",
         group="Compression",
     )
     recovery_steps: int | None = option(

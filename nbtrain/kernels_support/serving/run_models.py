@@ -32,9 +32,29 @@ def served_model(
         state = folder.state()
         if state["status"] == "failed":
             raise RunFailed(f"{record['name']} failed. {state['cause']}")
-        raise InputError(f"{record['name']} has saved no model yet. run.resume() goes on training it.")
+        missing = f"has not made {variant}" if variant and find_model(folder) else "has saved no model"
+        raise InputError(f"{record['name']} {missing} yet. run.resume() goes on training it.")
     host = f"{folder.path}/{found.path.name}"
     return ServedModel(host, record["engine"], str(found.path), located_options(folder), found.step, folder.path)
+
+
+def answering_variants(folder: RunFolder, also: str | None = None) -> tuple[str, list[str]]:
+    """The run's status, and the variants that can answer now, the last stage's first.
+
+    Those that only judge others are left out, unless they are `also` wanted.
+    """
+    if not folder.exists():
+        return "deleted", []
+    record, state = folder.record(), folder.state()
+    judging = set(get_engine(record["engine"]).scoring_variants) - {also}
+    training = state.get("stage") if state["status"] in ACTIVE else None
+    ready = [
+        name
+        for stage in reversed(record["stages"])
+        for name in stage["variants"]
+        if name not in judging and ((stage["name"] == training and stage["answers"]) or find_model(folder, name))
+    ]
+    return state["status"], ready + [BASE] * (has_base(folder) and bool(ready or also))
 
 
 def has_base(folder: RunFolder) -> bool:

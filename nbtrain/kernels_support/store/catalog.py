@@ -1,5 +1,6 @@
 """Where runs live, and how to find one by name."""
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -63,6 +64,16 @@ def find_run(name: str | os.PathLike[str]) -> RunFolder:
     names = [record["name"] for _, record in reversed(runs)]
     known = f"The runs there: {listing(names)}." if names else "There are no runs there."
     raise InputError(f"There is no run {name} in {root}.{did_you_mean(str(name), names)} {known}")
+
+
+def opening_code(folder: RunFolder, *, by_name: bool = True) -> str:
+    """A Python expression for the run: by its name where that finds it from here, and else by its folder."""
+    name = folder.record()["name"] if by_name else str(folder.path)
+    try:
+        is_found = not by_name or find_run(name) == folder
+    except InputError:
+        is_found = False
+    return f"nbtrain.open_run({json.dumps(name if is_found else str(folder.path), ensure_ascii=False)})"
 
 
 def free_name(stem: str, taken: set[str]) -> str:

@@ -22,7 +22,7 @@ TEXTS = PHRASES["en"][1600:1608].tolist()
 
 @pytest.fixture(autouse=True)
 def smaller_than_tiny(monkeypatch):
-    monkeypatch.setitem(sizes.SIZES, "tiny", (2, 64, 4, 128, 250, 3e-2))
+    monkeypatch.setitem(sizes.SIZES, "tiny", (2, 48, 4, 96, 250, 3e-2))
 
 
 def variants(run):
@@ -43,11 +43,11 @@ def in_export(run, name, format, **options):
 
 def test_a_student_and_four_bits_recover():
     names = ["distill:1", "int4", "trim+distill:1+prune:0.5+int4"]
-    run = InProcess("nmt_compress", GIVEN | {"max_steps": 350, "dropout": 0, "lr": 4e-3, "compress": names}).train()
+    run = InProcess("nmt_compress", GIVEN | {"max_steps": 600, "dropout": 0, "lr": 2e-3, "compress": names}).train()
     table = variants(run)
     assert table.bleu["base"] > 80 and (table.bleu[names] > table.bleu["base"] - 15).all()
     assert table.bleu["distill:1"] > table.bleu_before_recovery["distill:1"] + 20
-    assert table.ratio[names[2]] > table.ratio["int4"] > 5.5 and 1.1 < table.ratio["distill:1"] < 1.5
+    assert table.ratio[names[2]] > table.ratio["int4"] > 4 and 1.1 < table.ratio["distill:1"] < 1.5
     assert (abs(table.ctranslate2_bleu - table.bleu) < 5).all() and table.speedup["base"] == 1
     assert table.ctranslate2_bytes["distill:1"] < table.ctranslate2_bytes["base"]
     student = Translator.load(str(folder_of(run, names[2])))

@@ -80,7 +80,10 @@ def test_libsvm_values_get_buckets_from_their_own_spread():
 
 def test_a_label_is_not_guessed_from_a_trait():
     ratings = pd.DataFrame({"user_id": range(60), "rating": np.arange(60) % 5, "gender": ["M", "F"] * 30})
-    with pytest.raises(InputError, match=r"Which column .* rating has more than two values, so it needs a threshold"):
+    with pytest.raises(
+        InputError,
+        match=r"Which column .* rating has more than two values, so add --task regress, or give it a threshold",
+    ):
         check(ratings)
     with pytest.raises(InputError, match="Which column"):
         check(text_file("users.dat", "".join(f"{n}::{'MF'[n % 2]}::{n % 7}\n" for n in range(60))))

@@ -30,6 +30,9 @@ class Describer(Protocol):
 
     def decoding(self, **given: Any) -> Decoding: ...
 
+    def crops(self, image: Image.Image) -> bool:
+        """Whether it sees less than the whole of this image."""
+
     def encoded(self, pictures: Sequence[Picture]) -> Iterator[list[torch.Tensor | BadImage]]:
         """Batch by batch, each image's places x width, or what is wrong with it."""
 
@@ -60,6 +63,9 @@ class OwnDescriber:
     @property
     def width(self) -> int:
         return int(self.captioner.encoder.width)
+
+    def crops(self, image: Image.Image) -> bool:
+        return image.width != image.height or self.captioner.encoder.spec.crop < 1
 
     def native(self) -> Any:
         return self.captioner

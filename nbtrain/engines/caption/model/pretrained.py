@@ -75,6 +75,9 @@ class PretrainedCaptioner:
     def encoded(self, pictures: Sequence[Picture]) -> Iterator[list[torch.Tensor | BadImage]]:
         return self.vision.encoded(pictures)
 
+    def crops(self, image: Image.Image) -> bool:
+        return self.prompter.seen(image).size != image.size
+
     def decoding(self, **given: Any) -> Decoding:
         return Decoding.checked({"num_beams": self.spec.num_beams, "max_new_tokens": self.spec.max_new_tokens} | given)
 

@@ -1,5 +1,6 @@
 """A translator in CTranslate2: convert it, and translate with it."""
 
+import copy
 import dataclasses
 import importlib.util
 import tempfile
@@ -33,18 +34,31 @@ def convert(translator: Translator, folder: Path, quantization: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         plain.save(Path(scratch))
         try:
-            converter(scratch).convert(str(folder), quantization=quantization, force=True)
+            conversion = converter(scratch)
+            if plain.spec.tgt_mark:
+                conversion.load_tokenizer = lambda *_, **__: _naming_every_row(tokenizer, config.vocab_size)
+            conversion.convert(str(folder), quantization=quantization, force=True)
         except (ValueError, AttributeError, RuntimeError) as error:
             raise InputError(f"CTranslate2 could not convert the model: {error}") from error
-    # CTranslate2 cannot read the null that it writes for a tokenizer of bytes, which knows every text.
+    # CTranslate2 cannot read the null that it writes for a token that the tokenizer does without.
     settings = read_json(folder / "config.json")
-    settings["unk_token"] = settings["unk_token"] or settings["eos_token"]
+    settings |= {name: settings.get(name) or settings["eos_token"] for name in ("unk_token", "bos_token")}
     if plain.spec.tgt_mark:
         settings["decoder_start_token"] = tokenizer.convert_ids_to_tokens(config.decoder_start_token_id)
     write_json(folder / "config.json", settings)
     # Its own config.json takes the place of transformers', so the tokenizer gets a folder.
     tokenizer.save_pretrained(folder / "tokenizer")
     write_notes(folder, ENGINE_NAME, dataclasses.asdict(translator.spec))
+
+
+def _naming_every_row(tokenizer: Any, rows: int) -> Any:
+    """The converter lists a tokenizer's vocabulary, from which M2M-100's leaves out its languages."""
+    names: dict[str, int] = {}
+    for row, name in enumerate(tokenizer.convert_ids_to_tokens(list(range(rows)))):
+        names[f"madeupword{row}" if name is None or name in names else name] = row
+    whole = copy.copy(tokenizer)
+    whole.get_vocab, whole.num_madeup_words = lambda: names, 0
+    return whole
 
 
 class Converted:

@@ -62,7 +62,8 @@ def make_variant(options: NmtOptions, context: Context) -> Metrics:
         objective = RecoveryObjective(recipe, original, translator, train, held, options, context)
         if last := context.checkpoints.last():
             objective.restore(last.path / "resume")
-        best, step = fit(objective, options, context, device).best, options.max_steps
+        best = fit(objective, options, context, device).best
+        step = best.step
         if context.is_main:
             adopt(best, context.folder)
     if not context.is_main:
