@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,18 @@ def lstm() -> None:
     _quality(0.32, decoder="lstm")
 
 
+def pretrained() -> None:
+    """SmolVLM-256M with adapters, greedily, on all test images. The evaluation images are 16 of the dev split."""
+    given = {"model": "HuggingFaceTB/SmolVLM-256M-Instruct", "lora": 16, "image_size": 256, "num_beams": 1}
+    images, began = int(os.environ.get("IMAGES", "200")), time.monotonic()
+    run = nbtrain.caption(_captions("train", images), eval=_captions("dev", 16), epochs=1, eval_every=999, **given)
+    run.wait()
+    report(f"minutes to train on {images} images", (time.monotonic() - began) / 60, most=60)
+    test = FLICKR / "Flickr_8k.testImages.txt"
+    report("CIDEr on test", run.evaluate(test)["cider"], least=0.70)
+    report("CIDEr on test, untuned", run.evaluate(test, variant="base")["cider"])
+
+
 def _captions(split: str, images: int) -> Path:
     table = pd.read_csv(FLICKR / "Flickr8k.token.txt", sep="\t", quoting=3, names=["image", "caption"])
     table["image"] = table["image"].str.partition("#")[0]
@@ -62,4 +75,4 @@ def cache() -> None:
 
 
 if __name__ == "__main__":
-    main(attention, lstm, cache)
+    main(pretrained, attention, lstm, cache)

@@ -8,22 +8,33 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from recording import Figure, record
+
 from nbtrain.core.text import figure
 
 DATA = Path(os.environ.get("NBTRAIN_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data").resolve()
 
 TURNS = int(os.environ.get("TURNS", "3"))
 
-_misses: list[str] = []
+_figures: list[Figure] = []
 
 
 def report(name: str, value: float, *, least: float | None = None, most: float | None = None) -> None:
     """Print a figure beside its target."""
     met = (least is None or value >= least) and (most is None or value <= most)
     target = f"at least {figure(least)}" if least is not None else f"at most {figure(most)}" if most is not None else ""
-    print(f"  {name}: {figure(value)}" + (f"  ({target}: {'met' if met else 'MISSED'})" if target else ""), flush=True)
-    if not met:
-        _misses.append(name)
+    _add(Figure(name, figure(value), target, met))
+
+
+def report_text(name: str, text: str) -> None:
+    """For a setting, or for several figures that are read together."""
+    _add(Figure(name, text))
+
+
+def _add(one: Figure) -> None:
+    _figures.append(one)
+    verdict = f"  ({one.target}: {'met' if one.met else 'MISSED'})" if one.target else ""
+    print(f"  {one.name}: {one.value}{verdict}", flush=True)
 
 
 def report_ratio(name: str, above: Sequence[float], below: Sequence[float], **target: float) -> None:
@@ -44,7 +55,10 @@ def main(*cases: Callable[[], None]) -> None:
         Path(os.environ.setdefault("NBTRAIN_DIR", scratch)).mkdir(exist_ok=True)  # Set it to keep the runs.
         for name in sys.argv[1:] or by_name:
             print(name, flush=True)
-            began = time.monotonic()
+            began, first = time.monotonic(), len(_figures)
             by_name[name]()
-            report("seconds in all", round(time.monotonic() - began))
-    sys.exit(f"Missed: {', '.join(_misses)}" if _misses else 0)
+            print(f"  The case took {time.monotonic() - began:,.0f} seconds.", flush=True)
+            if os.environ.get("RECORD"):
+                record(Path(sys.argv[0]).stem, name, _figures[first:])
+    misses = [one.name for one in _figures if not one.met]
+    sys.exit(f"Missed: {', '.join(misses)}" if misses else 0)

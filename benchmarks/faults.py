@@ -34,7 +34,7 @@ def kills() -> None:
             run, moment = start_in_a_doomed_kernel(engine, options, dice)
             assert run.stop().status in ("stopped", "done")
             total["kernel", "", moment, engine] += 1
-        print(f"  {engine}: {done.total()} kills", flush=True)
+        report(f"kills in {engine}, seed {seed}", done.total())
         if sum(total[kill] for kill in total if kill[1]) >= 80 and seed >= len(engines) - 1:
             break
     for place, heading in ((0, "of the"), (2, "while"), (3, "in")):

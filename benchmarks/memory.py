@@ -11,7 +11,7 @@ from typing import Any
 
 import pandas as pd
 import psutil
-from common import DATA, main, report
+from common import DATA, main, report, report_text
 from random_models import TOKENIZER, llama
 from side_by_side import peer_packages
 
@@ -98,11 +98,9 @@ def plan() -> None:
         planned = nbtrain.rlhf(pairs[: 2 * rows], check=True, **given).memory
         run = nbtrain.rlhf(pairs[: 2 * rows], fresh=True, **given)
         ratios.append(planned["total"] / (peak := peaks_of(run)[0]))
-        parts = ", ".join(f"{name} {planned[name] / 1e9:.2f}" for name in ("weights", "optimizer", "activations"))
-        print(
-            f"  {size} {method} {stage}, {rows} x {length}{', checkpointed' * checkpoints}: planned "
-            f"{planned['total'] / 1e9:.2f} GB ({parts}), measured {peak / 1e9:.2f}, ratio {ratios[-1]:.2f}",
-            flush=True,
+        report_text(
+            f"{size} {method} {stage}, {rows} x {length}{', checkpointed' * checkpoints}",
+            f"{planned['total'] / 1e9:.2f} GB planned, {peak / 1e9:.2f} measured, ratio {ratios[-1]:.2f}",
         )
         nbtrain.api.functions.remove_runs(run.name)
     report("lowest ratio of plan to peak", min(ratios), least=0.9)

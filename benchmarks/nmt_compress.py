@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from common import DATA, TURNS, main, report, report_ratio
+from common import DATA, TURNS, main, report, report_ratio, report_text
 from side_by_side import ON_GPU, RACING, Turn, on_defaults_and_tuned, our_turn, peer_turn, race, report_share_of_peak
 
 import nbtrain
@@ -24,7 +24,7 @@ def _run(**options: Any) -> Any:
 def variants() -> None:
     run = _run()
     table = run.variants
-    print(table.round(2).to_string())
+    _report_variants(table)
     times = [event["time"] for event in read_events(run.path / "events.jsonl") if event["stage"] == "base"]
     report("base: minutes", (times[-1] - times[0]) / 60, most=30)
     report("base: BLEU", table.bleu["base"], least=34)
@@ -35,6 +35,25 @@ def variants() -> None:
         formula = pieces * books * 4 // 8 + 4 * books * 16 * width
         report(f"{name}: bytes off the formula", abs(int(table.embedding_bytes[name]) - formula), most=0)
     report("the largest ratio for a loss of 1.5 or less", table.ratio[loss <= 1.5].max(), least=8)
+
+
+def _report_variants(table: pd.DataFrame) -> None:
+    for name, row in table.iterrows():
+        speed = f"{row.speedup:.1f} times the speed in CTranslate2, with BLEU {row.ctranslate2_bleu:.1f} there"
+        report_text(f"`{name}`", f"{row.bytes:,.0f} bytes, BLEU {row.bleu:.1f}; {speed}")
+
+
+def smaller_and_faster() -> None:
+    """The base gets 30 minutes. Each variant is scored on the test pairs once, and was chosen before that."""
+    run = _run(max_time="30m", compress=["distill:1+int8", "distill:1+codes:32x16+prune:0.7+int4"])
+    table = run.variants
+    _report_variants(table)
+    report("base: BLEU", table.bleu["base"], least=38)
+    smallest, fastest = table.ratio.idxmax(), "distill:1+int8"
+    report("the smallest variant's ratio", table.ratio[smallest], least=20)
+    report("its loss of BLEU", table.bleu["base"] - table.bleu[smallest], most=1.5)
+    report(f"speed of `{fastest}` over the base's in CTranslate2", table.speedup[fastest], least=2)
+    report("its loss of BLEU there", table.ctranslate2_bleu["base"] - table.ctranslate2_bleu[fastest], most=1)
 
 
 def ctranslate2() -> None:
@@ -125,4 +144,4 @@ def speed() -> None:
 
 
 if __name__ == "__main__":
-    main(variants, ctranslate2, codes, speed)
+    main(variants, smaller_and_faster, ctranslate2, codes, speed)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from common import TURNS, report, report_ratio
+from common import TURNS, report, report_ratio, report_text
 
 from nbtrain.kernels_support.execution.gpus import visible_gpus
 from nbtrain.kernels_support.store.event_log import EventReader
@@ -104,9 +104,10 @@ def race(
     ]
     for name in sides:
         rates, qualities, peaks = zip(*(astuple(turns[name]) for turns in rounds if name in turns), strict=True)
-        print(
-            f"  {name}: {statistics.median(rates):,.2f} a second, peak memory {max(peaks) / 1e9:.2f} GB, "
-            f"{quality} {statistics.mean(qualities):.3f} ({min(qualities):.3f} to {max(qualities):.3f})"
+        report_text(
+            name,
+            f"{statistics.median(rates):,.2f} a second, peak memory {max(peaks) / 1e9:.2f} GB, "
+            f"{quality} {statistics.mean(qualities):.3f} ({min(qualities):.3f} to {max(qualities):.3f})",
         )
     for name, (_, least) in peers.items():
         report_ratio(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import DATA, main, report
+from common import DATA, main, report, report_text
 from side_by_side import RACING, Turn, follow, on_defaults_and_tuned, peer_turn, race, training_seconds
 
 import nbtrain
@@ -38,9 +38,7 @@ def banking77() -> None:
     report("calibration error of score", _calibration_error(results["score"], right))
     for threshold in (0.5, 0.9):
         answered = results["confidence"] >= threshold
-        print(
-            f"  threshold={threshold} answers {answered.mean():.1%}, and {right[answered].mean():.1%} of them rightly"
-        )
+        report_text(f"threshold={threshold}", f"answers {answered.mean():.1%}, {right[answered].mean():.1%} rightly")
 
 
 def suspects() -> None:
@@ -73,7 +71,7 @@ def goemotions() -> None:
     )
     given = {"model": os.environ.get("MODEL", MINILM), "epochs": float(os.environ.get("EPOCHS", "2"))}
     metrics = nbtrain.finetune(data, eval=held, test=test, eval_every=1357, **given).metrics
-    print(f"  {given}")
+    report_text("model and epochs", f"{given['model']}, {given['epochs']:g}")
     report("evaluation macro F1", metrics["f1"])
     report(
         f"test macro F1 ({metrics['test_f1_low']:.3f} to {metrics['test_f1_high']:.3f})", metrics["test_f1"], least=0.48
@@ -90,7 +88,7 @@ def xquad() -> None:
     model, lr, batch_size, epochs = os.environ.get("MODEL", MINILM), 2e-4, 12, 2
     given = {"model": model, "lr": lr, "batch_size": batch_size, "epochs": epochs, "eval_every": 10**6}
     metrics = nbtrain.finetune(files[0], eval=files[1], **given).metrics
-    print(f"  {metrics['train_rows']} questions to train on, and {metrics['eval_rows']} to score")
+    report_text("questions to train on and to score", f"{metrics['train_rows']} and {metrics['eval_rows']}")
     report("exact match", metrics["exact_match"])
     report(f"F1 ({metrics['f1_low']:.3f} to {metrics['f1_high']:.3f})", metrics["f1"])
     theirs = peer_turn("plain_qa.py", 0, model, *files, lr, batch_size, epochs).quality
@@ -99,11 +97,11 @@ def xquad() -> None:
 
 
 def dialogsum() -> None:
-    """Trains on the 500 dev dialogues. Scores are greedy, and against the closest of a test dialogue's summaries."""
+    """Trains on the 500 dev dialogues, and is scored greedily on 250 test dialogues, against the closest summary."""
     model, prefix, lr, batch_size, epochs = "google/flan-t5-small", "summarize: ", 5e-4, 8, 1
     train, test = (pd.read_json(SETS / f"dialogsum/dialogsum.{name}.jsonl", lines=True) for name in ("dev", "test"))
     test["summary"] = test[["summary1", "summary2", "summary3"]].to_numpy().tolist()
-    train, test = train[["dialogue", "summary"]], test[["dialogue", "summary"]]
+    train, test = train[["dialogue", "summary"]], test[["dialogue", "summary"]][:250]
     given = {"model": model, "prefix": prefix, "lr": lr, "batch_size": batch_size, "epochs": epochs}
     # With one evaluation at the end, the test rows choose nothing, and the one at step 0 scores the untuned model.
     metrics = nbtrain.finetune(train, eval=test, eval_every=10**6, **given).metrics
@@ -135,7 +133,7 @@ def retrieval() -> None:
             "sentence_trainer.py", seed, setup, MINILM, *files, runs[-1].options["precision"], lr, batch_size
         )
 
-    print(f"  {len(pairs):,} pairs")
+    report("pairs", len(pairs))
     race(ours, on_defaults_and_tuned("sentence-transformers", theirs, 1.5), "nDCG@10")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from common import DATA, main, report
+from common import DATA, TURNS, main, report, report_ratio, report_text
 from side_by_side import Turn, follow, on_defaults_and_tuned, peer_turn, race, report_share_of_peak
 
 import nbtrain
@@ -20,22 +20,78 @@ from nbtrain.training.context import Context
 SETS = DATA / "widedeep"
 
 
-def adult() -> None:
-    given = {"data": SETS / "adult/adult.data", "eval": SETS / "adult/adult.test", "label": 14}
-    one = nbtrain.widedeep(**given).metrics
-    report("auc", one["auc"], least=0.925)
-    report("logistic regression", one["baseline_auc"])
-    report(
-        "auc on two ranks, less that on one",
-        abs(nbtrain.widedeep(**given, procs=2, fresh=True).metrics["auc"] - one["auc"]),
-        most=0.003,
+def _beside_peers(train: pd.DataFrame, test: pd.DataFrame, numbers: list[str], batch: int = 128) -> None:
+    """Every side stops early on training rows that it holds out. The last column is the label, as 0 and 1."""
+    import lightgbm
+    from sklearn.metrics import roc_auc_score
+    from sklearn.model_selection import train_test_split
+
+    label, folder = train.columns[-1], Path(os.environ["NBTRAIN_DIR"])
+    metrics = nbtrain.widedeep(train, test=test, label=label).metrics
+
+    both = pd.concat([train, test], ignore_index=True)
+    for name in both.columns[:-1].drop(numbers):
+        both[name] = pd.Categorical(both[name], train[name].dropna().unique())
+    fitted, held = train_test_split(both[: len(train)], test_size=0.1, random_state=0)
+    trees = lightgbm.LGBMClassifier(n_estimators=1000, verbose=-1).fit(
+        fitted.drop(columns=label),
+        fitted[label],
+        eval_set=[(held.drop(columns=label), held[label])],
+        callbacks=[lightgbm.early_stopping(20, verbose=False)],
     )
+    chances = trees.predict_proba(both[len(train) :].drop(columns=label))[:, 1]
+    peers = {"LightGBM": float(roc_auc_score(test[label], chances))}
+
+    # The embedding peers get ids, with 0 for what training has not seen, and numbers in 32 quantiles.
+    for name in numbers:
+        edges = np.unique(train[name].quantile(np.linspace(0, 1, 33)))
+        both[name] = pd.Categorical(np.where(both[name].isna(), -1, np.searchsorted(edges, both[name])))
+    ids = both.drop(columns=label).apply(lambda column: column.cat.codes.astype(int) + 1).assign(label=both[label])
+    files = folder / ".ids-train.csv", folder / ".ids-test.csv"
+    for path, part in zip(files, (ids[: len(train)], ids[len(train) :]), strict=True):
+        part.to_csv(path, index=False)
+    for name, peer in (("Keras", "tuned"), ("PyTorch", "torch")):
+        peers[name] = peer_turn("embeddings.py", 0, "quality", peer, *files, ids.max().max() + 1, batch).quality
+    report_text("test AUC of the peers", ", ".join(f"{name} {auc:.4f}" for name, auc in peers.items()))
+    report_text(
+        "test AUC", f"{metrics['test_auc']:.4f} ({metrics['test_auc_low']:.3f} to {metrics['test_auc_high']:.3f})"
+    )
+    report("less the best peer's", metrics["test_auc"] - max(peers.values()), least=0)
+
+
+def _adult(name: str) -> pd.DataFrame:
+    frame = pd.read_csv(SETS / "adult" / name, header=None, skipinitialspace=True, comment="|").add_prefix("c")
+    return frame.assign(c14=frame["c14"].str.startswith(">").astype(int))
+
+
+def adult() -> None:
+    _beside_peers(_adult("adult.data"), _adult("adult.test"), ["c0", "c2", "c4", "c10", "c11", "c12"])
 
 
 def criteo() -> None:
-    metrics = nbtrain.widedeep(SETS / "criteo/train_first10k.txt", eval=SETS / "criteo/train_other5k.txt").metrics
-    report("auc", metrics["auc"], least=0.735)
-    report("logistic regression", metrics["baseline_auc"])
+    numbers, categories = [f"I{n}" for n in range(13)], [f"C{n}" for n in range(26)]
+    train, test = (
+        pd.read_csv(SETS / "criteo" / name, sep="\t", names=["click", *numbers, *categories])[
+            [*numbers, *categories, "click"]
+        ]
+        for name in ("train_first10k.txt", "train_other5k.txt")
+    )
+    _beside_peers(train, test, numbers)
+
+
+def avazu() -> None:
+    """The log's last 2,000 rows are the test."""
+    frame = pd.read_csv(SETS / "avazu/train.csv").drop(columns="id")
+    frame["click"] = frame.pop("click")
+    _beside_peers(frame[:-2000], frame[-2000:], [])
+
+
+def ids_small() -> None:
+    _beside_peers(*map(pd.read_csv, _write_ids(100_000, 4, 2**16)), [], batch=256)
+
+
+def ids_large() -> None:
+    _beside_peers(*map(pd.read_csv, _write_ids(400_000, 26, 2**18)), [], batch=1024)
 
 
 def _write_ids(rows: int, slots: int, ids: int) -> tuple[Path, Path]:
@@ -55,16 +111,20 @@ def _speed(slots: int, ids: int, batch: int, rows: int, least: float) -> None:
     def ours(seed: int) -> Turn:
         run = nbtrain.widedeep(train, eval=held, batch_size=batch, epochs=1, eval_every=10**9, seed=seed, fresh=True)
         events, peak = follow(run)
-        steps = [event for event in events if "train_logloss" in event.get("values", {})]
-        per_step = (steps[-1]["time"] - steps[0]["time"]) / (steps[-1]["step"] - steps[0]["step"])
-        return Turn(1 / (_reading_seconds(run, train, held) / rows + per_step / batch), run.metrics["auc"], peak)
+        per_row = _reading_seconds(run, train, held) / rows + _step_seconds(events) / batch
+        return Turn(1 / per_row, run.metrics["auc"], peak)
 
     def peer(seed: int, name: str) -> Turn:
-        return peer_turn("embeddings.py", seed, name, train, held, ids, batch)
+        return peer_turn("embeddings.py", seed, "speed", name, train, held, ids, batch)
 
-    pytorch = (lambda seed: peer(seed, "torch"), 1.2 if slots > 4 else None)
+    pytorch = (lambda seed: peer(seed, "torch"), 1.5 if slots > 4 else None)
     rate = race(ours, on_defaults_and_tuned("Keras", peer, least) | {"PyTorch": pytorch}, "AUC")
-    report_share_of_peak(rate * 6 * (8 * slots * 512 + 512 * 256 + 256 * 256), "fp32")
+    report_share_of_peak(rate * 6 * (8 * slots * 256 + 256 * 128), "fp32")
+
+
+def _step_seconds(events: list[dict[str, Any]]) -> float:
+    steps = [event for event in events if "train_logloss" in event.get("values", {})]
+    return float((steps[-1]["time"] - steps[0]["time"]) / (steps[-1]["step"] - steps[0]["step"]))
 
 
 def _reading_seconds(run: Any, train: Path, warm_up: Path) -> float:
@@ -83,6 +143,21 @@ def speed_small() -> None:
 
 def speed_large() -> None:
     _speed(slots=26, ids=2**18, batch=1024, rows=400_000, least=10)
+
+
+def ranks() -> None:
+    """Rows a second in the steps of `speed_large`, with a core for each rank, and with one rank that has both."""
+    train, held = _write_ids(400_000, 26, 2**18)
+    cores, given = sorted(os.sched_getaffinity(0)), {"batch_size": 1024, "epochs": 1, "eval_every": 10**9}
+    os.environ["NBTRAIN_SPARE_SECONDS"] = "0"  # A spare would keep the cores that it started with.
+    rates: dict[tuple[int, int], list[float]] = {(1, 1): [], (1, 2): [], (2, 2): []}
+    for procs, count in list(rates) * TURNS:
+        os.sched_setaffinity(0, cores[:count])
+        events, _ = follow(nbtrain.widedeep(train, eval=held, procs=procs, fresh=True, **given))
+        rates[procs, count].append(procs * 1024 / _step_seconds(events))
+    os.sched_setaffinity(0, cores)
+    report_ratio("two ranks over one on one core", rates[2, 2], rates[1, 1], least=1.6)
+    report_ratio("two ranks over one on two cores", rates[2, 2], rates[1, 2])
 
 
 def memory() -> None:
@@ -105,4 +180,4 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    main(adult, criteo, speed_small, speed_large, memory)
+    main(adult, criteo, avazu, ids_small, ids_large, speed_small, speed_large, ranks, memory)

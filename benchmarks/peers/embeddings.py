@@ -13,7 +13,8 @@ from sklearn.metrics import roc_auc_score
 
 SEED = int(os.environ["SEED"])
 WARM_UP_STEPS = 3
-HIDDEN = (512, 256, 256)
+HIDDEN = (256, 128)
+MOST_PASSES, PATIENCE = 10, 1
 
 StepAndPredict = tuple[Callable[[np.ndarray, np.ndarray], Any], Callable[[np.ndarray], Any]]
 
@@ -58,22 +59,45 @@ def on_torch(slots: int, ids: int) -> StepAndPredict:
     return step, lambda rows: logits(rows).detach()
 
 
-def main(peer: str, train_file: str, eval_file: str, ids: int, batch: int) -> None:
+def build(peer: str, slots: int, ids: int) -> StepAndPredict:
+    return on_torch(slots, ids) if peer == "torch" else on_keras(slots, ids, tuned=peer == "tuned")
+
+
+def auc(predict: Callable[[np.ndarray], Any], rows: np.ndarray) -> float:
+    return float(roc_auc_score(rows[:, -1], np.asarray(predict(rows[:, :-1]))))
+
+
+def quality(peer: str, train_file: str, test_file: str, ids: int, batch: int) -> None:
+    """With early stopping on a tenth of the training rows, which is looked at four times in a pass."""
+    random, test = np.random.default_rng(SEED), pd.read_csv(test_file).to_numpy()
+    data = random.permutation(pd.read_csv(train_file).to_numpy())
+    held, train = np.split(data, [len(data) // 10])
+    step, predict = build(peer, data.shape[1] - 1, ids)
+    seen: list[tuple[float, float]] = []
+    for part in (part for _ in range(MOST_PASSES) for part in np.array_split(random.permutation(train), 4)):
+        for start in range(0, len(part) - batch + 1, batch):
+            step(part[start : start + batch, :-1], part[start : start + batch, -1].astype(np.float32))
+        seen.append((auc(predict, held), auc(predict, test)))
+        if len(seen) - seen.index(max(seen)) > 4 * PATIENCE:
+            break
+    print(json.dumps({"rate": 0, "quality": max(seen)[1]}))
+
+
+def speed(peer: str, train_file: str, eval_file: str, ids: int, batch: int) -> None:
+    """One pass."""
     began = time.perf_counter()
     data = pd.read_csv(train_file).to_numpy()
     reading = (time.perf_counter() - began) / len(data)
     slots = data.shape[1] - 1
-    step, predict = on_torch(slots, ids) if peer == "torch" else on_keras(slots, ids, tuned=peer == "tuned")
+    step, predict = build(peer, slots, ids)
     starts = range(0, len(data) - batch + 1, batch)
     for number, start in enumerate(starts):
         if number == WARM_UP_STEPS:
             began = time.perf_counter()
         step(data[start : start + batch, :-1], data[start : start + batch, -1].astype(np.float32))
     training = (time.perf_counter() - began) / ((len(starts) - WARM_UP_STEPS) * batch)
-    held = pd.read_csv(eval_file).to_numpy()
-    quality = roc_auc_score(held[:, -1], np.asarray(predict(held[:, :-1])))
-    print(json.dumps({"rate": 1 / (reading + training), "quality": quality}))
+    print(json.dumps({"rate": 1 / (reading + training), "quality": auc(predict, pd.read_csv(eval_file).to_numpy())}))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:4], int(sys.argv[4]), int(sys.argv[5]))
+    {"speed": speed, "quality": quality}[sys.argv[1]](*sys.argv[2:5], int(sys.argv[5]), int(sys.argv[6]))

@@ -14,7 +14,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.option_types import Duration, Function, Integer, Names, Number, OptionType, Switch, Text
 from nbtrain.core.options import option
 from nbtrain.data.sources import Data, DataOrFraction, ReadHints, Source
-from nbtrain.data.splits import hold_out
+from nbtrain.data.splits import DEFAULT_MOST_ROWS, hold_out
 from nbtrain.training.placement import Hosts, SlurmSettings, gpu_count
 
 RUN_PREFIX = "run:"
@@ -73,6 +73,11 @@ class Device(OptionType):
         return ("auto", "cpu", "cuda", "mps")
 
 
+def eval_help(most: int, unit: str = "rows") -> str:
+    what = "Data that chooses the best checkpoint, or the share of DATA to hold out."
+    return f"{what} Default: a tenth, up to {most:,} {unit}."
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     data: Source = option(
@@ -84,7 +89,7 @@ class Options:
     eval: Source | float | None = option(
         None,
         DataOrFraction(),
-        "Data that chooses the best checkpoint, or the share of DATA to hold out. Default: a tenth, up to 5,000 rows.",
+        eval_help(DEFAULT_MOST_ROWS),
         group="Data",
     )
     test: Source | None = option(

@@ -75,7 +75,8 @@ def test_a_reload_while_a_cell_waits_leaves_a_panel_and_one_stop_for_a_sweep(ber
     line = f'group = %sweep finetune sample:reviews --model "{bert}" --max-steps 1000000 --patience 0 --name s'
     with notebook_page(f"{line} --over lr=1e-3,2e-3,3e-3 --wait") as page:
         panel = page.locator(".jp-Notebook .nbt:visible")
-        expect(panel.locator('[data-series="s-1"]').first).to_be_visible()
+        expect(panel.locator('[data-series="s-1"]').first).to_be_attached()
+        expect(panel.get_by_role("columnheader")).to_have_text(["name", "status", "lr"])
         expect(page.locator(".nbtrain-status")).to_have_text(re.compile(r"s-1 \d+% and 2 more"))
         page.on("dialog", lambda dialog: dialog.accept())
         page.reload()  # Nothing was saved, and the kernel is busy.

@@ -163,7 +163,7 @@ class CaptionPredictor(Predictor):
             "num_beams": max(usual.num_beams, 2),
             "max_new_tokens": usual.max_new_tokens,
         }
-        setup = {
+        setup: dict[str, Any] = {
             "mode": "caption",
             "examples": [data_uri(image, 320) for image, _ in shown],
             "controls": {"start": start, "without": ["num_return_sequences"]},

@@ -6,13 +6,14 @@ from typing import Any
 
 from nbtrain.core.errors import InputError, counted, did_you_mean
 from nbtrain.core.option_types import Choice, Integer, Names, Number, Text
-from nbtrain.core.options import flag_of, option
+from nbtrain.core.options import flag_of, option, redeclared
 from nbtrain.data.sources import Data, Source
 from nbtrain.engines.rlhf.reward_specs import CHECKS, Spec, arguments_of, check_of
-from nbtrain.training.options import Model
+from nbtrain.training.options import Model, eval_help
 from nbtrain.training.torch_options import PretrainedOptions
 
 STAGES = ("sft", "rm", "ppo", "dpo", "grpo", "kto")
+MOST_HELD_OUT = 300
 ONLINE = ("ppo", "grpo")
 """The stages that sample replies and learn from their rewards."""
 METRICS = {
@@ -109,6 +110,7 @@ def _replacement(stage: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class RlhfOptions(PretrainedOptions):
+    eval: Source | float | None = redeclared(PretrainedOptions, "eval", help=eval_help(MOST_HELD_OUT, "records"))
     prompt: str | None = option(
         None, Text("COLUMN"), "The column of prompts. Default: recognised by shape.", group="Data"
     )

@@ -28,7 +28,8 @@ def evaluate_outputs(
 ) -> Evaluation:
     """A click's `score` is the probability that was given to the truth, and a number's is its error."""
     metrics: dict[str, float] = {}
-    losses, columns = [], {}
+    columns: dict[str, Any] = {}
+    losses = []
     for target, known, values, predicted in _each(schema, truth, outputs):
         own = click_metrics(values, predicted) if target.classes else number_metrics(values, predicted)
         losses.append(own["logloss"] if target.classes else (own["rmse"] / target.scale) ** 2 / 2)

@@ -4,8 +4,9 @@ from typing import Any
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.option_types import Choice, Function, Integer, Names, Number, Text
-from nbtrain.core.options import option
-from nbtrain.training.options import Model, Options
+from nbtrain.core.options import option, redeclared
+from nbtrain.data.sources import Source
+from nbtrain.training.options import Model, Options, eval_help
 
 MOST_HELD_OUT = 200_000
 
@@ -43,6 +44,7 @@ def _columns(help: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class WideDeepOptions(Options):
+    eval: Source | float | None = redeclared(Options, "eval", help=eval_help(MOST_HELD_OUT))
     label: str | None = option(
         None, LabelNames("COLUMN,..."), "The column to predict, or several. Default: inferred.", group="Data"
     )

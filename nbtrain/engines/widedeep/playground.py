@@ -39,7 +39,8 @@ def _oddness(slot: Slot, column: pd.Series) -> np.ndarray:
     if slot.kind == "number":
         numbers = pd.Series(as_numbers(column, "Mend it"))
         below, upto = ((numbers.rank(method=way) - (way == "min")) / numbers.count() for way in ("min", "max"))
-        return np.asarray(2 * np.maximum(below - 0.5, 0.5 - upto).clip(0).fillna(0.5 - numbers.isna().mean() / 2))
+        away = pd.Series(np.maximum(below - 0.5, 0.5 - upto))
+        return np.asarray(2 * away.clip(0).fillna(0.5 - numbers.isna().mean() / 2))
     texts = column.map(str)
     counts = texts.map(texts.value_counts()).fillna(0).to_numpy(float)
     return np.asarray(1 - counts / max(counts.max(), 1))

@@ -18,7 +18,7 @@ def comparison_table(given: Sequence[RunFolder]) -> pd.DataFrame:
     differing = [
         name
         for name in {name: 0 for own in options for name in own}
-        if len({repr(own[name]) for own in options if own.get(name) is not None}) > 1 or _given_to_some(folders, name)
+        if len({repr(own[name]) for own in options if _is_set(own.get(name))}) > 1 or _given_to_some(folders, name)
     ]
     rows = [
         {"name": folder.record()["name"], "status": folder.state()["status"]}
@@ -36,7 +36,11 @@ def differing_sets(folders: Sequence[RunFolder]) -> dict[str, list[int | None]]:
 
 
 def _given_to_some(folders: Sequence[RunFolder], name: str) -> bool:
-    return len({folder.record()["options"].get(name) is None for folder in folders}) > 1
+    return len({_is_set(folder.record()["options"].get(name)) for folder in folders}) > 1
+
+
+def _is_set(value: Any) -> bool:
+    return value not in (None, "auto")
 
 
 def _cell(value: Any) -> Any:

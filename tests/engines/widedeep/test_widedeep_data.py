@@ -12,6 +12,7 @@ from nbtrain.data.sources import ReadHints, to_source
 from nbtrain.engines.widedeep.data import profile
 from nbtrain.engines.widedeep.data.cells import starter
 from nbtrain.engines.widedeep.data.parts import aligned_chunks
+from nbtrain.engines.widedeep.data.schema import Target
 from nbtrain.engines.widedeep.data.signs import encode
 from nbtrain.engines.widedeep.options import WideDeepOptions
 
@@ -33,7 +34,8 @@ def check(data, **options):
 
 def schema_of(data):
     options = WideDeepOptions(data=to_source(data), label="click")
-    return profile.build_schema(profile.sample(options, 1000, Findings()), "click", [0, 1], options, Findings())
+    table = profile.sample(options, 1000, Findings())
+    return profile.build_schema(table, [Target("click", [0, 1])], options, Findings())
 
 
 def signs(data, schema):

@@ -46,4 +46,4 @@ def read_prompts(table: Table, column: str) -> list[str]:
 
 def are_short_answers(captions: pd.Series) -> bool:
     """Whether exact match is the measure for them."""
-    return bool(pd.Series(as_texts(captions[:5000])).str.split().str.len().median() <= _SHORT_WORDS)
+    return bool(pd.Series([len(text.split()) for text in as_texts(captions[:5000])]).median() <= _SHORT_WORDS)

@@ -72,7 +72,7 @@ class FeatureCache:
         """Those that can be read, with their features."""
         numbers, pictures = pd.factorize(captioned["image"].to_numpy())
         rows, problems = self.fill(list(pictures), context)
-        broken = {row: problems[number] for row, number in enumerate(numbers) if number in problems}
+        broken = {row: problems[number] for row, number in enumerate(numbers.tolist()) if number in problems}
         kept = without_broken(captioned, broken, name, findings)
         return Images(kept, (self.array(), np.delete(rows[numbers], list(broken))))
 

@@ -31,12 +31,10 @@ class FrozenVision:
         self._model, self._prompter, body = model, prompter, model.base_model
         self.token: int | None = getattr(model.config, "image_token_id", None)
         towers = [getattr(body, name) for name in _TOWERS if hasattr(body, name)]
+        self._fields: tuple[str, ...]
         if self.token is not None and hasattr(body, "get_image_features"):
-            self._owner, self._method, self._fields = (
-                body,
-                "get_image_features",
-                ("pooler_output", "deepstack_features"),
-            )
+            self._owner, self._method = body, "get_image_features"
+            self._fields = "pooler_output", "deepstack_features"
         elif towers and self.token is None:
             self._owner, self._method, self._fields = towers[0], "forward", ("last_hidden_state",)
         else:

@@ -73,9 +73,8 @@ def _captioner(options: CaptionOptions, train: pd.DataFrame, context: Context, d
     prompter = Prompter(
         processor, earlier.square if earlier and keeps_size else fix_image_size(processor, config, options.image_size)
     )
-    prompt = next(
-        one for one in (options.prompt, earlier and earlier.prompt, CHAT_PROMPT * prompter.is_chat) if one is not None
-    )
+    prompts = options.prompt, earlier.prompt if earlier else None, CHAT_PROMPT * prompter.is_chat
+    prompt = next(one for one in prompts if one is not None)
     texts = [text for several in train["captions"].iloc[:4000] for text in several]
     longest = int(np.percentile([len(prompter.caption_ids(text, options.max_length)) for text in texts], 99))
     spec = PretrainedSpec(

@@ -86,7 +86,8 @@ class Converted:
         return translations
 
     def _translate(self, texts: Sequence[str], settings: dict[str, Any]) -> list[str]:
-        tokenizer, spec, pending = self.tokenizer, self.spec, {}
+        tokenizer, spec = self.tokenizer, self.spec
+        pending: dict[Any, Any] = {}
         rows = tokenizer([spec.prefix + text for text in texts], split_special_tokens=True, verbose=False)["input_ids"]
         order = sorted((row for row, text in enumerate(texts) if text), key=lambda row: len(rows[row]))
         for batch in (order[start : start + _BATCH_ROWS] for start in range(0, len(order), _BATCH_ROWS)):

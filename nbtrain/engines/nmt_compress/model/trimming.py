@@ -76,7 +76,8 @@ def _of_sentencepiece(tokenizer: Any, pieces: set[str], rows: int) -> tuple[Any,
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(scratch)
         files = [*Path(scratch).glob("*.spm"), *Path(scratch).glob("*.model")]
-        models = [sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes()) for path in files]
+        parse = sentencepiece_model_pb2.ModelProto.FromString  # type: ignore[attr-defined]
+        models = [parse(path.read_bytes()) for path in files]
         for model in (model for model in models if model.trainer_spec.model_type == model.trainer_spec.BPE):
             ranks = {one.piece: -one.score for one in model.pieces}
             pieces = _with_their_parts(pieces, lambda first, second, ranks=ranks: ranks.get(first + second))  # type: ignore[misc]

@@ -17,7 +17,7 @@ from nbtrain.data import legacy
 from nbtrain.data.findings import Findings, count_rows
 from nbtrain.data.limits import SENTENCE_CHARACTERS
 from nbtrain.data.sources import Source
-from nbtrain.data.splits import hold_out, sample_positions
+from nbtrain.data.splits import default_fraction, hold_out, sample_positions
 from nbtrain.data.tables import Table, read_head
 from nbtrain.data.tables.columns import find_column, match_column, quoted
 from nbtrain.data.tables.fields import unused_fields
@@ -25,14 +25,13 @@ from nbtrain.data.tables.marks import VERDICT, has_verdicts, unheeded_marks
 from nbtrain.engines.rlhf.data.records import Record, read_records
 from nbtrain.engines.rlhf.data.shapes import Shape, possible_labels, recognise, without_targets
 from nbtrain.engines.rlhf.data.turns import Markers, Reply, tools_of
-from nbtrain.engines.rlhf.options import ONLINE, RlhfOptions, stages_of_option
+from nbtrain.engines.rlhf.options import MOST_HELD_OUT, ONLINE, RlhfOptions, stages_of_option
 from nbtrain.engines.rlhf.reward_specs import Spec, arguments_of, columns_read, misleading_name, wanted_columns
 
 Filter = Callable[[list[Record]], tuple[list[Record], dict[str, pd.Index]]]
 """Keeps the records that fit a model, and gives the others' index by reason."""
 
 FILES = ("train.jsonl", "eval.jsonl")
-_MOST_HELD_OUT = 300
 _NEEDS = {
     "sft": "replies to learn from",
     "rm": "pairs of a better and a worse reply",
@@ -206,7 +205,7 @@ def _divide(records: list[Record], options: RlhfOptions) -> tuple[list[Record], 
 
 
 def _hold_out(records: list[Record], options: RlhfOptions) -> np.ndarray:
-    fraction = options.eval if isinstance(options.eval, float) else min(0.1, _MOST_HELD_OUT / len(records))
+    fraction = options.eval if isinstance(options.eval, float) else default_fraction(len(records), MOST_HELD_OUT)
     if options.split_column:
         values = pd.Series([next(iter(record.columns.values())) for record in records], name=options.split_column)
         return options.held_out(len(records), fraction, values)
