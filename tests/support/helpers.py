@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
-from safetensors.numpy import load_file
 
 from nbtrain.core.options import convert_given, declared
 from nbtrain.engines.registry import get_engine
@@ -74,9 +73,11 @@ def weights(folder):
         with tempfile.TemporaryDirectory() as merged:
             save_model(predictor.native(), load_tokenizer(str(folder), False), Path(merged))
             return weights(merged)
-    return {
-        name: array for path in sorted(Path(folder).glob("*.safetensors")) for name, array in load_file(path).items()
-    }
+    from safetensors.torch import load_file
+
+    # NumPy has no bfloat16.
+    stored = (item for path in sorted(Path(folder).glob("*.safetensors")) for item in load_file(path).items())
+    return {name: (one.float() if "bfloat" in str(one.dtype) else one).numpy() for name, one in stored}
 
 
 def _differences(first, second):
