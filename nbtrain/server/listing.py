@@ -38,7 +38,7 @@ class Listing:
         origin = folder.record().get("origin") or {}
         if (known := self._within(origin.get("notebook"))) is None or (self._root / known).is_file():
             return known
-        found: list[Path] = []
+        found: list[tuple[bool, int, Path]] = []
         for path in islice(self._notebooks((self._root / known).parent), _MOST_NOTEBOOKS):
             with suppress(OSError):
                 if origin.get("cell") and json.dumps(origin["cell"]).encode() in (content := path.read_bytes()):

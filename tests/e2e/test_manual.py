@@ -129,7 +129,7 @@ def test_an_example_runs(example):
 
 def test_every_link_leads_somewhere():
     for page in (PROJECT / "README.md", *PROJECT.glob("docs/*.md")):
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"
             if anchor:

@@ -7,6 +7,7 @@ import socket
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import constants
@@ -70,6 +71,8 @@ def stand_in_hub(monkeypatch, home):
     connect, look_up = socket.socket.connect, socket.getaddrinfo
 
     def only_to_it(address):
+        if isinstance(address, str) and Path(address).match("nbtrain-*/host"):
+            return  # The run's own model host, which writes the export.
         assert tuple(address[:2]) == server.server_address, f"{address} is not the stand-in"
 
     with monkeypatch.context() as patch:
