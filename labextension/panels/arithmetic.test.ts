@@ -32,7 +32,8 @@ test.each([
 test("figures, times and ticks", () => {
   expect([0.78, 12.345, 1234.5, 0.00042].map(figure)).toEqual(["0.780", "12.35", "1,235", "4.2e-4"]);
   expect([59.6, 119.7, 3660].map(duration)).toEqual(["1m 0s", "2m 0s", "1h 1m"]);
-  expect(tickTexts([0, 0.0005, 0.001, 0.0015])).toEqual(["0", "5e-4", "1e-3", "1.5e-3"]);
+  expect(tickTexts([0, 0.0005, 0.001, 0.0015])).toEqual(["0", "5.0e-4", "1.0e-3", "1.5e-3"]);
+  expect(tickTexts([0.000595, 0.0006])).toEqual(["5.95e-4", "6.00e-4"]);
   expect(padded([0, 0], 0.1)).toEqual([-1, 1]);
 });
 

@@ -241,7 +241,8 @@ def test_pointing_at_a_word_lights_up_the_image(resnet):
         darkness = veil.evaluate(
             "c => [...c.getContext('2d').getImageData(0, 0, c.width, c.height).data].filter((_, n) => n % 4 === 3)"
         )
-        example = nbtrain.open_run("scenes-1").panel()._attention["frames"][-1]["examples"][0]
+        frames = nbtrain.open_run("scenes-1").panel()._attention["frames"]
+        example = next(frame for frame in frames if frame.get("kept") == "finally")["examples"][0]
         weights = (
             np.frombuffer(base64.b64decode(example["weights"]), np.uint8).reshape(example["shape"])[0, 0, 2] ** 2.0
         )

@@ -57,7 +57,7 @@ def test_a_run_from_the_sidebar_with_a_busy_kernel_and_with_none(bert):
         entry.get_by_role("button", name="Insert").click()
         page.wait_for_function(kernel_is("idle"))
         source = page.evaluate("jupyterapp.shell.currentWidget.content.activeCell.model.sharedModel.getSource()")
-        assert pasted(page, source) == f"<Panel of {HOSTILE}>"
+        assert pasted(page, source, "repr({})") == repr(f"<Panel of {HOSTILE}>")
 
         for answer, left in (("Cancel", 1), ("Delete", 0)):
             entry.get_by_role("button", name="Delete").click()

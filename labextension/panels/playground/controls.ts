@@ -3,6 +3,8 @@ import { el } from "../dom";
 import type { ControlsSetup, Decoding } from "../payloads";
 
 const STRATEGIES = ["sampling", "greedy", "beam"];
+/** It sends no settings, so that each model decodes as it does in predict. It is offered where a playground starts on it. */
+const DEFAULT = "default";
 
 type Slider = [
   keyword: string,
@@ -35,7 +37,8 @@ export function createControls(
   { start = {}, without = [] }: ControlsSetup = {},
 ) {
   let strategy = start.strategy ?? STRATEGIES[0];
-  const buttons = STRATEGIES.map((name) =>
+  const offered = strategy === DEFAULT ? [DEFAULT, ...STRATEGIES] : STRATEGIES;
+  const buttons = offered.map((name) =>
     el("button", { onclick: () => use(name) }, name[0].toUpperCase() + name.slice(1)),
   );
   const sliders = SLIDERS.filter(([keyword]) => !without.includes(keyword)).map(
@@ -73,7 +76,7 @@ export function createControls(
   const seedField = el("label.field", {}, "Seed", seed);
 
   function refresh(): void {
-    buttons.forEach((button, n) => (button.ariaPressed = String(STRATEGIES[n] === strategy)));
+    buttons.forEach((button, n) => (button.ariaPressed = String(offered[n] === strategy)));
     seedField.hidden = strategy !== "sampling";
     for (const { keyword, strategies, input, output, element } of sliders) {
       element.hidden = !strategies.includes(strategy);
@@ -93,6 +96,7 @@ export function createControls(
   }
 
   function settings(): Decoding {
+    if (strategy === DEFAULT) return {};
     const used = sliders.filter(
       ({ off, strategies, input }) => strategies.includes(strategy) && input.valueAsNumber !== off,
     );

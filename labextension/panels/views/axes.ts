@@ -53,10 +53,13 @@ export function tickText(value: number): string {
     : String(Number(value.toPrecision(10)));
 }
 
-/** One axis does not mix 5e-4 with 0.002. */
+/** One axis does not mix 5e-4 with 0.002, nor 6e-4 with 5.8e-4. */
 export function tickTexts(ticks: number[]): string[] {
   const isTiny = ticks.some((tick) => tick && Math.abs(tick) < 0.001);
-  return ticks.map((tick) => (isTiny && tick ? Number(tick.toPrecision(2)).toExponential() : tickText(tick)));
+  const decimals = Math.max(
+    ...ticks.map((tick) => /\.(\d+)/.exec(Number(tick.toPrecision(3)).toExponential())?.[1].length ?? 0),
+  );
+  return ticks.map((tick) => (isTiny && tick ? tick.toExponential(decimals) : tickText(tick)));
 }
 
 export function drawAxes(plot: Plot, x: Axis, y: Axis, xTexts = tickTexts(x.ticks)): Child {

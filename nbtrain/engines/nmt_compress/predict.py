@@ -106,7 +106,7 @@ class TranslationPredictor(Predictor):
 
     def playground(self) -> dict[str, Any]:
         spec = self._translator.spec
-        start = {"strategy": "beam" if spec.num_beams > 1 else "greedy", "num_beams": max(spec.num_beams, 2)}
+        start = {"strategy": "default", "num_beams": max(spec.num_beams, 2)}  # A student may take fewer beams.
         without = ["num_return_sequences", "min_new_tokens", "max_new_tokens"]
         return {"mode": "translate", "starter": spec.example, "controls": {"start": start, "without": without}}
 
@@ -114,7 +114,7 @@ class TranslationPredictor(Predictor):
         """A second text is another variant's translation, against which the differences are marked."""
         translator, sentence = self._translator, " ".join(texts[0].split())
         began = time.perf_counter()
-        [translation] = self._translate([sentence], {"num_beams": 1} | decoding)
+        [translation] = self._translate([sentence], decoding and {"num_beams": 1} | decoding)
         result = {"text": translation, "seconds": time.perf_counter() - began, "name": translator.spec.recipe}
         result |= {"bytes": weight_bytes(self._folder), "marked": texts[1:] and differences(texts[1], translation)}
         yield {"translation": result}
