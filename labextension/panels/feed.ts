@@ -89,8 +89,10 @@ export class Feed<Sections extends Watched> {
       [this.versions, this.server, this.nextLoad] = [[], wasServed ? "lost" : "untried", Date.now() + RETRY_MS];
       // The server also lacks the runs outside its root, which a kernel may still see.
       const isMissing = error instanceof Refusal && error.isMissing;
-      if (isMissing && (wasServed || !this.source.kernel)) this.report("deleted");
-      else this.fromKernel(this.source.names);
+      if (isMissing && (wasServed || !this.source.kernel)) {
+        this.report("deleted");
+        this.dispose();
+      } else this.fromKernel(this.source.names);
     } finally {
       this.isLoading = false;
     }

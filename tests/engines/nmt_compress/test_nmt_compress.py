@@ -64,6 +64,12 @@ def test_the_base_learns_and_its_score_can_be_recomputed(trained):
     assert not weights(trained.model("base", "base"))["model.shared.weight"][-1].any()
 
 
+def test_a_model_that_ignores_its_source_is_told_apart(trained):
+    run = InProcess("nmt_compress", QUICK | {"eval": PHRASES[300:340], "max_steps": 30, "lr": 0.1}).train()
+    assert "does not read its source" in run.said("verdict")
+    assert "does not read its source" not in trained.said("verdict")
+
+
 def test_every_figure_is_that_of_the_file(trained):
     table, test = variants(trained), trained.engine.labelled(PHRASES[2900:])
     for name, row in table.iterrows():

@@ -125,6 +125,13 @@ def train_base(options: NmtOptions, split: Split, context: Context) -> Metrics:
         values["bleu_before"] = before = scorer.bleu(untuned.translate(sources))
         verdict += f", and the model before training {figure(before)}"
         is_good = is_good and row["bleu"] > before
+    # One fluent sentence for every source can score well above copying.
+    if (different := predictions["prediction"].nunique()) * 5 <= len(set(references)):
+        verdict += (
+            f". It writes only {counted(different, 'different translation')}, so it does not read its source yet. "
+            "Train for longer, or lower --lr"
+        )
+        is_good = False
     context.report.verdict(f"{verdict}.", good=is_good)
     return values | sizes | ({"loss": best.state["metrics"]["loss"], "best_step": best.step} if trains else {})
 
