@@ -9,6 +9,9 @@ from nbtrain.core.errors import InputError, RunFailed
 from nbtrain.data.findings import Example, Findings
 from nbtrain.training.options import RUN_PREFIX
 
+NO_METRIC: dict[str, Any] = {"metric": None, "lower_is_better": None}
+"""For the helper's options. It runs without torch, which the user's code may import."""
+
 
 def with_tokenizer(function: str, model: str, arguments: tuple[Any, ...], plain: list[Example]) -> Findings:
     """The examples that `function` gives in a helper process, or the `plain` ones if it cannot load the tokenizer."""

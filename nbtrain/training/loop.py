@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from fractions import Fraction
@@ -16,10 +17,21 @@ from nbtrain.training.context import Context, Due, EvaluationInterrupted, Stoppe
 from nbtrain.training.options import Options
 from nbtrain.training.own_metrics import PREFIX as OWN_PREFIX
 from nbtrain.training.own_metrics import own_metrics
-from nbtrain.training.progress import LATEST, BestSoFar, Diverged, Evaluation, LossWatch, Throughput, choose_metric
+from nbtrain.training.progress import (
+    LATEST,
+    BestSoFar,
+    Diverged,
+    Evaluation,
+    LossWatch,
+    Throughput,
+    choose_metric,
+    is_lower_better,
+)
 from nbtrain.training.results import PREDICTIONS
 from nbtrain.training.schedule import logging_interval
 from nbtrain.training.trackers import Trackers
+
+_A_COST = re.compile(r"(?i)loss|error|mistake|distance|cost|^(r?mse|mae|mape|wer|cer)$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,6 +138,10 @@ class TrainingLoop(ABC):
         )
         best_by = own if (own := OWN_PREFIX + self.best_by) in self._own_names else self.best_by
         lower = bool(self.options.lower_is_better) and best_by in self._own_names
+        if best_by in self._own_names and not (lower or is_lower_better(best_by)) and _A_COST.search(best_by):
+            self.context.report.warning(
+                f"The checkpoint with the highest {best_by} is kept. If lower is better, add --lower-is-better."
+            )
         is_best = self._best.consider(self.step, evaluation.metrics, best_by, lower=lower)
         self._publish("eval", evaluation.metrics, best=is_best)
         self._evaluated_step = self.step

@@ -37,6 +37,7 @@ export function createTranslation({ setup, kernel, requests, showAttention }: Co
     function onEnd({ error, model }: Ending): void {
       if (error || !model) return;
       facts.textContent = `${modelText({ ...model, variant: name })}, ${measures}`;
+      requests.status.textContent = ""; // Each side names its own model.
       next?.();
     }
 

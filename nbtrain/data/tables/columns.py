@@ -124,7 +124,10 @@ def align(
         for layout in layouts:
             if len(layout) == width and set(wanted) <= set(layout):
                 return frame.set_axis(layout, axis=1)
-        raise InputError(f"{table.name} has {counted(width, 'unnamed column')}, and the model needs {listing(wanted)}.")
+        raise InputError(
+            f"{table.name} has {counted(width, 'unnamed column')}, and the model needs {listing(wanted)}."
+            + " Give a list that has a tuple for each row." * (not from_file and width < len(wanted))
+        )
     return frame.rename(columns={find_column(table, name, "the model"): name for name in wanted})
 
 

@@ -18,7 +18,7 @@ from nbtrain.data.images import as_picture, files_under, is_image_name, unreadab
 from nbtrain.data.objects import to_frame
 from nbtrain.data.sources import DATA_SUFFIXES, ReadHints, Source, suffix_of, to_source
 from nbtrain.data.tables import read_table
-from nbtrain.data.tables.columns import quoted
+from nbtrain.data.tables.columns import match_column, quoted
 from nbtrain.engines.base import Engine, Predictor, Stage
 from nbtrain.engines.caption.data.grouping import without_broken
 from nbtrain.engines.caption.data.locating import locate
@@ -86,6 +86,11 @@ class Caption(Engine):
                     frame, captions, options, changes.get("prompt_column"), is_first=name == "data"
                 )
                 changes["prompt_column"] = column
+            elif name == "data" and (questions := match_column(frame, "question")):
+                findings.warnings.append(
+                    f"This decoder does not read {questions}, and learns the answers as captions. To answer "
+                    "questions, add --model HuggingFaceTB/SmolVLM-256M-Instruct --lora 16."
+                )
             asked = ["prompt", changes["prompt_column"]] if changes.get("prompt_column") else []
             kept = [*asked[:1], "image", "caption", "bytes", "image_id", options.group, options.split_by]
             wanted = {column.casefold() for column in filter(None, kept)}

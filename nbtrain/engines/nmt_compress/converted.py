@@ -12,7 +12,7 @@ from nbtrain.data.findings import Findings
 from nbtrain.data.parallel import read_sentences
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.engines.base import Predictor
-from nbtrain.engines.nmt_compress.data import clean_pairs, sides, tidy
+from nbtrain.engines.nmt_compress.data import clean_pairs, require_sentences, sides, tidy
 from nbtrain.engines.nmt_compress.metrics import Scorer
 from nbtrain.engines.nmt_compress.model.ctranslate import Converted
 from nbtrain.engines.prompts import Prompt, texts_only
@@ -34,7 +34,14 @@ class ConvertedPredictor(Predictor):
 
     def predict(self, source: Source, **decoding: Any) -> pd.DataFrame:
         column = read_sentences(source, self._spec.src, self._hints)
-        return pd.DataFrame({"prediction": self._translate(tidy(column), decoding)}, index=column.index)
+        texts, converted = tidy(column), self._converted
+        rows = (
+            converted.tokenizer([self._spec.prefix + text for text in texts], verbose=False)["input_ids"]
+            if texts
+            else []
+        )
+        require_sentences(source, column.index, rows, converted.most_pieces)
+        return pd.DataFrame({"prediction": self._translate(texts, decoding)}, index=column.index)
 
     def generate(self, prompts: list[Prompt], **decoding: Any) -> list[list[str]]:
         return [[text] for text in self._translate(texts_only(prompts, "it translates"), decoding)]

@@ -138,3 +138,11 @@ def _look_for_repeats(frame: pd.DataFrame, name: str, findings: Findings) -> Non
         findings.warnings.append(
             f"{name}: {counted(copied, 'pair')} are the same on both sides. Check --src and --tgt."
         )
+
+
+def require_sentences(source: Source, index: pd.Index, rows: list[list[int]], most: int) -> None:
+    for label, ids in zip(index, rows, strict=True):
+        if len(ids) > most:
+            raise InputError(
+                f"{source.name}, row {label}: {len(ids):,} pieces, and the model takes {most}. Split it into sentences."
+            )

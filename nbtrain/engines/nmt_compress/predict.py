@@ -15,7 +15,7 @@ from nbtrain.data.parallel import read_sentences
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.vectors import Vectors
 from nbtrain.engines.base import Predictor
-from nbtrain.engines.nmt_compress.data import clean_pairs, sides, tidy
+from nbtrain.engines.nmt_compress.data import clean_pairs, require_sentences, sides, tidy
 from nbtrain.engines.nmt_compress.measuring import bleu_interval, predictions_table
 from nbtrain.engines.nmt_compress.metrics import Scorer
 from nbtrain.engines.nmt_compress.model import compact
@@ -131,13 +131,8 @@ class TranslationPredictor(Predictor):
 
     def _sentences(self, source: Source) -> tuple[list[str], pd.Index]:
         column = read_sentences(source, self._translator.spec.src, self._hints)
-        texts, most = tidy(column), self._translator.most_pieces
-        for label, ids in zip(column.index, self._translator.encode(texts), strict=True):
-            if len(ids) > most:
-                raise InputError(
-                    f"{source.name}, row {label}: {len(ids):,} pieces, and the model takes {most}. "
-                    "Split it into sentences."
-                )
+        texts = tidy(column)
+        require_sentences(source, column.index, self._translator.encode(texts), self._translator.most_pieces)
         return texts, column.index
 
     def _translate(self, texts: list[str], decoding: dict[str, Any]) -> list[str]:

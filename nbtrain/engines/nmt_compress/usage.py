@@ -47,7 +47,7 @@ def usage_of(export: Path, format: str, notes: Mapping[str, Any]) -> Usage:
         code = f"""{loading_code(export, format, "AutoModelForSeq2SeqLM", False)}
 def translate(text):
     inputs = tokenizer({text}, truncation=True, return_tensors="pt")
-    most = int({stretch!r} * inputs["input_ids"].shape[1]) + 10
+    most = min(int({stretch!r} * inputs["input_ids"].shape[1]) + 10, 511)
     [ids] = model.generate(**inputs, num_beams={beams}, max_new_tokens=most, max_length=None)
     return " ".join(tokenizer.decode({ids}, skip_special_tokens=True, clean_up_tokenization_spaces=False).split())
 
@@ -70,7 +70,7 @@ translator = ctranslate2.Translator(folder)
 
 def translate(text):
     pieces = encode({text})
-    most = int({stretch!r} * len(pieces)) + 10
+    most = min(int({stretch!r} * len(pieces)) + 10, 511)
     [result] = translator.translate_batch({given}, beam_size={beams}, max_decoding_length=most)
     return " ".join(decode(result.hypotheses[0]{"[1:]" if mark else ""}).split())
 

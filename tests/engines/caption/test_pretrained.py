@@ -11,6 +11,7 @@ from helpers import InProcess, largest_difference, weights
 from PIL import Image
 
 import nbtrain
+from nbtrain.data import samples
 from nbtrain.engines.caption.model.vision import FrozenVision
 from nbtrain.training.context import Stopped
 
@@ -148,3 +149,8 @@ def test_training_goes_on_from_a_tuned_model_with_its_prompt(tmp_path):
 def test_what_cannot_work_is_refused(given, message, tmp_path):
     with pytest.raises(nbtrain.InputError, match=message):
         tuned("smolvlm", tmp_path, **given).train()
+
+
+def test_questions_for_a_decoder_that_cannot_read_them_are_pointed_out():
+    frame = samples.make("scenes")[["image"]][:30].assign(question="How many?", answer="Two shapes")
+    assert "does not read question" in repr(nbtrain.caption(frame, text="answer", check=True))

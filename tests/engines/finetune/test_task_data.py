@@ -258,3 +258,23 @@ def test_summaries_that_repeat_are_not_classes():
 def test_a_class_beside_a_summary_is_not_passed_over():
     tickets = SUMMARIES.set_axis(["Description", "Summary"], axis=1).assign(Priority=["high", "low"] * 30)
     assert chosen(tickets) == ("classify", ["Description", "Summary"], "Priority")
+
+
+def test_numbered_targets_are_asked_about_and_then_read(check):
+    source, target = SUMMARIES.columns
+    frame = SUMMARIES[[source]].assign(summary1=SUMMARIES[target], summary2="In short, " + SUMMARIES[target])
+    with pytest.raises(InputError, match=f"--task seq2seq --text {source} --label summary\\."):
+        chosen(frame, text=[source])
+    given = {"task": "seq2seq", "text": [source], "label": "summary"}
+    assert chosen(frame, **given) == ("seq2seq", [source], "summary")
+
+
+def test_a_passage_that_questions_share_is_no_class():
+    frame = QUESTIONS[ASKED].assign(question=[f"What about number {n}?" for n in range(60)])
+    frame["context"] = list(dict.fromkeys(QUESTIONS["context"]))[:6] * 10
+    assert chosen(frame, task="embed") == ("embed", ASKED, None)
+
+
+def test_a_mark_for_no_label_is_pointed_out(check):
+    cells = ["|".join(row) or "N/A" for row in MENTIONS["labels"][:56]] + ["N/A"] * 4
+    assert "N/A is learned as a label" in told(check(MENTIONS.assign(labels=cells)))

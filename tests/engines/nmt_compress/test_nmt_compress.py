@@ -119,6 +119,15 @@ def test_ctranslate2_translates_the_same(trained, name):
     assert [tokenizer.convert_tokens_to_string(result.hypotheses[0]) for result in results] == ours
 
 
+def test_ctranslate2_takes_texts_as_long_as_the_run_does(trained):
+    model_of(trained, "base").export(Path("ct2"), format="ctranslate2")
+    converted, word = trained.engine.predictor("ct2", "cpu", {}), PHRASES["en"][0].split()[0]
+    longest = " ".join([word] * (500 // len(converted._converted.tokenizer.tokenize(word))))
+    assert converted.predict(trained.engine.inputs([longest]), min_new_tokens=511)["prediction"][0]
+    with pytest.raises(nbtrain.InputError, match=r"row 1: .* the model takes 512"):
+        converted.predict(trained.engine.inputs([word, f"{longest} {longest}"]))
+
+
 def test_views_and_vector_exports(trained):
     assert (
         "Share most codes"

@@ -144,3 +144,13 @@ def test_the_playground_opens_on_a_real_typical_row():
 def test_mistakes_are_refused_before_launch(options, message):
     with pytest.raises(nbtrain.InputError, match=message):
         nbtrain.widedeep(watched(300), **options)
+
+
+def test_groups_that_a_split_would_cut_up_are_pointed_out():
+    frame = xor(600).assign(query=np.arange(600) // 4, row=np.arange(600))
+    assert "Add --group query" in repr(nbtrain.widedeep(frame, rank_by="query", check=True))
+    assert "Add --group" not in repr(nbtrain.widedeep(frame, rank_by="query", group="query", check=True))
+    with pytest.raises(nbtrain.InputError, match="nothing to rank"):
+        nbtrain.widedeep(frame, rank_by="row", check=True)
+    with pytest.raises(nbtrain.InputError, match="--task classify,regress,"):
+        nbtrain.widedeep(frame, label="label,row", check=True)

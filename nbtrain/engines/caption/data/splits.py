@@ -61,7 +61,8 @@ def prepare(options: CaptionOptions, findings: Findings) -> Split:
             mask = options.held_out(len(captioned), share, values)
         split = Split(captioned[~mask], captioned[mask])
     if len(split.eval) < 10:
-        findings.warnings.append(f"CIDEr means little on {counted(len(split.eval), 'image')}. Give more to --eval.")
+        few = counted(len(split.eval), "question" if is_asked else "image")
+        findings.warnings.append(f"CIDEr means little on {few}. Give more to --eval.")
     findings.train_rows, findings.eval_rows = int(split.train["captions"].map(len).sum()), len(split.eval)
     return split
 

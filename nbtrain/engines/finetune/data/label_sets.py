@@ -14,7 +14,7 @@ from nbtrain.data import limits
 from nbtrain.data.findings import Findings
 from nbtrain.data.labels import UNKNOWN, Labels, label_key
 from nbtrain.data.tables.columns import quoted, spread
-from nbtrain.data.values import is_blank, is_nested, list_separator, parse_list, printed
+from nbtrain.data.values import NO_NUMBER, is_blank, is_nested, list_separator, parse_list, printed
 from nbtrain.engines.finetune.data import exports
 from nbtrain.engines.finetune.data.spec import Spec
 
@@ -170,6 +170,10 @@ def describe(spec: Spec, train: pd.DataFrame, held: pd.DataFrame, findings: Find
         findings.warnings.append(
             "Every row has exactly one label. If a text has a row for each of its labels, gather them first, as "
             "frame.groupby(text)[label].agg(list) does. Otherwise --task classify suits better."
+        )
+    if unknown := [name for name in labels.names if name.casefold() in NO_NUMBER and name.casefold() != "none"]:
+        findings.warnings.append(
+            f"{listing(unknown)} is learned as a label. If it means that none applies, leave those cells blank."
         )
     if rare := [name for name, count in zip(labels.names, counts, strict=True) if count < 2]:
         findings.warnings.append(f"At most one training row has the label {listing(rare)}. Mend a typo, or add rows.")

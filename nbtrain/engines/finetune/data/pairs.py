@@ -65,7 +65,8 @@ def one_pair_a_row(table: Table, spec: Spec) -> Table:
 
 def scores_of(column: pd.Series) -> np.ndarray:
     return as_numbers(
-        column, "Beside a pair of texts, --task embed takes a number that is higher the more alike they are"
+        column,
+        "Beside a pair of texts, --task embed takes a number that rises with their likeness, such as 0 and 1",
     )
 
 

@@ -16,7 +16,7 @@ from nbtrain.data.findings import EXAMPLES, Example, Findings
 from nbtrain.data.limits import clipped
 from nbtrain.data.sources import Source
 from nbtrain.data.values import as_texts
-from nbtrain.engines.examples import decoded, with_target, with_tokenizer
+from nbtrain.engines.examples import NO_METRIC, decoded, with_target, with_tokenizer
 from nbtrain.engines.finetune.data import encoding
 from nbtrain.engines.finetune.data.entities import UNTAGGED, as_words
 from nbtrain.engines.finetune.data.label_sets import label_matrix, label_sets
@@ -118,7 +118,7 @@ def pending_examples(options: FinetuneOptions, split: Split | None) -> Any:
         texts = zip(*(as_texts(rows[name]) for name in spec.text), strict=True)
         given = [" | ".join(shortened(text, _PLAIN_CHARACTERS) for text in row) for row in texts]
         plain = list(map(with_target, given, _targets(spec, rows)))
-    light = dataclasses.replace(options, data=Source(options.data.name), eval=None, test=None)
+    light = dataclasses.replace(options, data=Source(options.data.name), eval=None, test=None, loss=None, **NO_METRIC)
     arguments = (light, spec, Source("the first rows", frame=rows), _longest_texts(split) if split else [])
     return partial(with_tokenizer, f"{__name__}:load_and_show", options.tokenizer or options.model, arguments, plain)
 

@@ -22,6 +22,7 @@ from nbtrain.data.values import as_texts, printed
 from nbtrain.engines.finetune.data.exports import ANSWER_NAMES, CONTEXT_NAMES, QUESTION_NAMES, TEXT_NAMES
 from nbtrain.engines.finetune.data.label_sets import holds_sets
 from nbtrain.engines.finetune.data.questions import are_extractive
+from nbtrain.engines.finetune.data.references import numbered_targets
 from nbtrain.engines.finetune.data.spec import Spec
 
 _ANCHORS = ("anchor", "query", "question")
@@ -49,6 +50,8 @@ def recognise(
 ) -> Reading | None:
     """The arguments are what was given, and `aside` the columns that have another use. None leaves it to the rest."""
     free = [name for name in table.frame.columns if name not in (*(text or ()), label, *aside)]
+    if task in (None, "seq2seq") and not label:
+        _ask_about_numbered_targets(table, text, free)
     return (
         (task in (None, "qa") and _questions(table, text, label, sure=task == "qa"))
         or (task == "embed" and _any_pairs(table, text, label, free))
@@ -59,6 +62,17 @@ def recognise(
         )
         or None
     )
+
+
+def _ask_about_numbered_targets(table: Table, text: list[str] | None, free: list[str]) -> None:
+    for stem in (*_TARGETS, "reference"):
+        numbered = numbered_targets(table.frame[free], stem)
+        if numbered[1:] and all(holds_prose(table.frame[name]) for name in numbered):
+            source = text or named_as(free, _SOURCES)[:1] or ["COLUMN"]
+            raise InputError(
+                f"Are {listing(numbered)} in {table.name} several right targets for each row? If so, add --task "
+                f"seq2seq --text {quoted(*source)} --label {stem}. If not, give --label, or --task lm."
+            )
 
 
 def _questions(table: Table, text: list[str] | None, label: str | None, *, sure: bool) -> Reading | None:
@@ -104,6 +118,9 @@ def _any_pairs(table: Table, text: list[str] | None, label: str | None, free: li
     if not label and (named := _named_pairs(frame, text, free)):
         return named
     prose = [name for name in free if _is_varied(frame[name], 0.1) or holds_lists(frame[name])]
+    # A passage that several questions share repeats, as a class does.
+    asked = [*named_as(free, _ANCHORS)[:1], *named_as(free, ("context", "paragraph", *_DOCUMENTS))[:1]]
+    prose = asked if len(asked) == 2 and len(prose) < 2 and not label else prose
     found = text or (prose if len(prose) in (2, 3) and not named_as(prose, _GRADES) else None)
     if not found or len(found) == 1:
         return None

@@ -17,15 +17,20 @@ from nbtrain.engines.finetune.data.spec import Spec
 from nbtrain.training.metrics import histogram
 
 
-def with_numbered_targets(table: Table, label: str) -> Table:
+def numbered_targets(frame: pd.DataFrame, label: str) -> list[str]:
     """Test sets give their references as summary1, summary2 and so on."""
-    numbered = [name for name in table.frame.columns if re.fullmatch(rf"(?i){re.escape(label)}[\W_]?\d+", name)]
-    if match_column(table.frame, label) or not numbered:
+    numbered = [name for name in frame.columns if re.fullmatch(rf"(?i){re.escape(label)}[\W_]?\d+", name)]
+    return [] if match_column(frame, label) else numbered
+
+
+def with_numbered_targets(table: Table, label: str) -> Table:
+    if not (numbered := numbered_targets(table.frame, label)):
         return table
     rows = zip(*(table.as_written(numbered)[name] for name in numbered), strict=True)
     lists = [[text for text in row if isinstance(text, str) and text.strip()] for row in rows]
     table.declared.note(f"{table.name}: each row is scored against the closest of {', '.join(numbered)}.")
-    return dataclasses.replace(table, frame=table.frame.assign(**{label: pd.Series(lists, dtype=object).array}))
+    frame = table.frame.drop(columns=numbered).assign(**{label: pd.Series(lists, dtype=object).array})
+    return dataclasses.replace(table, frame=frame)
 
 
 def references_of(column: pd.Series) -> list[list[str]]:

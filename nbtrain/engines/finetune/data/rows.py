@@ -92,7 +92,10 @@ def read_data(options: FinetuneOptions, *, thorough: bool = True) -> Table:
         return read_head(options.data, options.read_hints, known_columns=named)
     hints = _with_folders(options.data, options.read_hints, sure=bool(options.task or options.label))
     table = read_head(options.data, hints, known_columns=named, thorough=thorough)
-    return in_shape(table, options.task, options.text, options.label)
+    table = in_shape(table, options.task, options.text, options.label)
+    if options.task == "seq2seq" and options.label:
+        return references.with_numbered_targets(table, options.label)
+    return table
 
 
 def _with_folders(source: Source, hints: ReadHints, *, sure: bool) -> ReadHints:

@@ -57,7 +57,7 @@ def describe_classes(
     if len(train) > 50 and len(labels) > 0.5 * len(train):
         raise InputError(
             f"{train.name} has {len(labels):,} different labels in {len(train):,} rows, too many to classify. "
-            "Check --label, or use --task regress for numbers."
+            "Check --label, or use --task regress for numbers and --task seq2seq for texts to write."
         )
     if joined := joined_labels(train):
         findings.warnings.append(f"{joined} Each combination is learned as a class of its own.")

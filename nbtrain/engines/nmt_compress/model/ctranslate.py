@@ -66,6 +66,7 @@ class Converted:
         library, notes = _library(), read_notes(folder, ENGINE_NAME)
         self.tokenizer = load_tokenizer(str(folder / "tokenizer"), False)
         self.spec = Spec(**notes or {"src": "source", "tgt": "target"})
+        self.most_pieces = min(self.tokenizer.model_max_length, 1024)
         self._lacks_prefix = not notes and "T5" in type(self.tokenizer).__name__
         self.device = "cuda" if device.startswith("cuda") and library.get_cuda_device_count() else "cpu"
         # A sentence's matrices are too small to share among threads, so each core takes batches of its own.
@@ -91,7 +92,8 @@ class Converted:
         rows = tokenizer([spec.prefix + text for text in texts], split_special_tokens=True, verbose=False)["input_ids"]
         order = sorted((row for row, text in enumerate(texts) if text), key=lambda row: len(rows[row]))
         for batch in (order[start : start + _BATCH_ROWS] for start in range(0, len(order), _BATCH_ROWS)):
-            usual = {"beam_size": spec.num_beams, "max_decoding_length": int(spec.stretch * len(rows[batch[-1]])) + 10}
+            longest = min(int(spec.stretch * len(rows[batch[-1]])) + 10, self.most_pieces - 1)
+            usual = {"beam_size": spec.num_beams, "max_decoding_length": longest}
             results = self.native.translate_batch(
                 [tokenizer.convert_ids_to_tokens(rows[row]) for row in batch],
                 [[spec.tgt_mark]] * len(batch) if spec.writes_mark else None,

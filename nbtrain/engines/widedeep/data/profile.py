@@ -10,6 +10,7 @@ from nbtrain.core.errors import InputError, counted
 from nbtrain.core.options import flag_of
 from nbtrain.data.findings import Findings
 from nbtrain.data.labels import label_key
+from nbtrain.data.sources import Source
 from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import find_column, is_named_as_id, quoted
 from nbtrain.data.tables.fields import unused_fields, with_fields
@@ -25,6 +26,7 @@ SAMPLE_ROWS = 100_000
 _SAMPLE_BYTES = 200 << 20
 _CODE_WORDS = "user|item|ad|product|customer|movie|shop|store|zip|post|sku"
 _CODE_NAME = re.compile(rf"(?i:(^|[\W_])(({_CODE_WORDS})(id|code)?|code|hash|key)$)|[a-z](Id|ID|Code|Key)$")
+_ROWS_OF_A_LARGE_GROUP = 30
 _HIDDEN_SIZE = [256, 128]
 _BUCKETS, _LEAST_BUCKET_ROWS = 64, 25
 _LEAK_AUC, _LEAK_ROWS = 0.99, 10_000
@@ -67,6 +69,8 @@ def build_schema(table: Table, targets: list[Target], options: WideDeepOptions, 
     weight, rank_by = row_columns(table, options)
     if clash := [name for name in labels if name in (*asked, weight, rank_by)]:
         raise InputError(f"{quoted(clash[0])} is the label, so no other flag can name it.")
+    if rank_by and table.whole:
+        _look_at_groups(table.frame[rank_by], options, findings)
     if weight and weight not in asked:
         ignored = [*(ignored or ()), weight]
     if options.split_by and (moment := find_column(table, options.split_by, "--split-by")) not in asked:
@@ -141,6 +145,20 @@ def build_schema(table: Table, targets: list[Target], options: WideDeepOptions, 
         rank_by,
         adapts=True,
     )
+
+
+def _look_at_groups(column: pd.Series, options: WideDeepOptions, findings: Findings) -> None:
+    name, sizes = quoted(str(column.name)), column.astype(str).value_counts()
+    if sizes.max() < 2:
+        raise InputError(
+            f"No two rows share a value of {name}, so --rank-by has nothing to rank. Name a query or a user."
+        )
+    is_random = not (options.split_column or isinstance(options.eval, Source))
+    if is_random and sizes.median() < _ROWS_OF_A_LARGE_GROUP:
+        findings.warnings.append(
+            f"A value of {name} usually has {counted(int(sizes.median()), 'row')}, and a random split leaves few of "
+            f"them to rank. Add --group {name} to hold out whole groups."
+        )
 
 
 def row_columns(table: Table, options: WideDeepOptions) -> tuple[str | None, str | None]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -72,7 +72,7 @@ def find_targets(
     def target(label: str) -> Target | None:
         if label not in positives:
             return _number(table, label)
-        classes = _classes(table, label, positives[label], options, may_read_on)
+        classes = _classes(table, label, labels, positives[label], options, may_read_on)
         return Target(label, classes) if classes else None
 
     return list(map(target, labels))
@@ -173,15 +173,16 @@ def _label_keys(column: pd.Series) -> set[str]:
     return {label_key(value[:100]) for value in distinct[:20]}
 
 
-def _needs_threshold(name: str) -> str:
+def _needs_threshold(name: str, labels: Sequence[str] = ()) -> str:
+    tasks = ",".join("regress" if label == name else "classify" for label in labels or [name])
     return (
-        f"{name} has more than two values, so add --task regress, or give it a threshold first, as in "
-        f"frame.assign(label=frame[{name!r}] >= 4).drop(columns={name!r})."
+        f"{name} has more than two values, so add --task {tasks}, or give it a threshold first, as in "
+        f"frame.assign(label=frame[{name!r}] > frame[{name!r}].median()).drop(columns={name!r})."
     )
 
 
 def _classes(
-    table: Table, label: str, wanted: str | None, options: WideDeepOptions, may_read_on: bool
+    table: Table, label: str, among: list[str], wanted: str | None, options: WideDeepOptions, may_read_on: bool
 ) -> list[object] | None:
     """The negative label and the positive one. None if the head shows only one, as in a file sorted by label."""
 
@@ -208,7 +209,11 @@ def _classes(
         raise InputError(
             f"{table.name}: the label {quoted(label)} must have two values, "
             f"and has {len(labels):,} ({listing(labels.names)}). Check --label."
-            + (f" {_needs_threshold(label)}" if len(labels) > 2 and pd.api.types.is_numeric_dtype(column) else "")
+            + (
+                f" {_needs_threshold(label, among)}"
+                if len(labels) > 2 and pd.api.types.is_numeric_dtype(column)
+                else ""
+            )
         )
     counts = np.bincount(labels.ids(pd.Series(list(seen), dtype=object)), weights=list(seen.values()))
     positive = labels.positive(wanted, counts) or 0
