@@ -71,5 +71,5 @@ export function modelText({ variant, step, live }: AnsweringModel): string {
       : live
         ? `step ${figure(step)}, still training`
         : `best checkpoint, step ${figure(step)}`;
-  return variant ? `${variant}: ${weights}` : weights;
+  return variant && variant !== "model" ? `${variant}: ${weights}` : weights;
 }

@@ -29,7 +29,7 @@ def by_class(spec: Spec, tally: Tally) -> pd.DataFrame:
 def weakest(table: pd.DataFrame) -> dict[str, Any]:
     shown = table.sort_values("f1", kind="stable").head(_SHOWN_CLASSES).reset_index().astype({"label": str})
     if "mistaken_for" in shown:
-        shown["mistaken for"] = ["" if label is None else str(label) for label in shown.pop("mistaken_for")]
+        shown["mistaken for"] = ["" if pd.isna(label) else str(label) for label in shown.pop("mistaken_for")]
     return panel_table("By class, weakest first", shown)
 
 

@@ -186,6 +186,8 @@ def test_confused_classes_are_neighbours_on_the_map():
     place = table["names"].index
     assert (table["style"], len(table["names"]), sum(row[2] for row in table["rows"])) == ("confusion", 77, 770)
     assert abs(place("c3") - place("c60")) == abs(place("c20") - place("c41")) == 1
+    shown = class_tables.weakest(class_tables.by_class(spec, {"truth": truth, "predicted": predicted}))
+    assert {row[-1] for row in shown["rows"]} == {"c3", "c60", "c41", ""}
 
 
 def test_folds_predict_every_row_and_leave_a_model(bert):
