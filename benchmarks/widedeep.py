@@ -31,12 +31,13 @@ def _beside_peers(train: pd.DataFrame, test: pd.DataFrame, numbers: list[str], b
 
     both = pd.concat([train, test], ignore_index=True)
     for name in both.columns[:-1].drop(numbers):
-        both[name] = pd.Categorical(both[name], train[name].dropna().unique())
+        both[name] = pd.Categorical(both[name]).set_categories(train[name].dropna().unique())
     fitted, held = train_test_split(both[: len(train)], test_size=0.1, random_state=0)
     trees = lightgbm.LGBMClassifier(n_estimators=1000, verbose=-1).fit(
         fitted.drop(columns=label),
         fitted[label],
-        eval_set=[(held.drop(columns=label), held[label])],
+        eval_X=held.drop(columns=label),
+        eval_y=held[label],
         callbacks=[lightgbm.early_stopping(20, verbose=False)],
     )
     chances = trees.predict_proba(both[len(train) :].drop(columns=label))[:, 1]

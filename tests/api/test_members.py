@@ -153,9 +153,9 @@ def test_check_fails_whatever_launching_would_fail(bert, gpt2, made):
         (nbtrain.rlhf, pairs, {"reward": lambda texts: [0]}, r"called as f\(prompts, replies\).*takes \(texts\)"),
         (nbtrain.rlhf, pairs, {"reward": lambda a, b: unsendable}, "cannot be sent to the worker"),
         (nbtrain.widedeep, made / "clicks.csv", {"tower": lambda x: x}, r"f\(embeddings, numbers\)"),
-        (nbtrain.caption, made / "captions.csv", {"model": bert}, "not a captioner"),
+        (nbtrain.caption, made / "captions.csv", {"model": bert}, "needs a vision-language model"),
         (nbtrain.caption, made / "captions.csv", {"encoder": bert}, "must be a timm model"),
-        (nbtrain.nmt_compress, made / "phrases.csv", {"model": gpt2}, "Marian or T5"),
+        (nbtrain.nmt_compress, made / "phrases.csv", {"model": gpt2}, "Give a Marian, T5"),
     ]:
         with pytest.raises(InputError, match=hint):
             start(data, check=True, **given)
