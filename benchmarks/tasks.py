@@ -106,7 +106,8 @@ def dialogsum() -> None:
     # With one evaluation at the end, the test rows choose nothing, and the one at step 0 scores the untuned model.
     metrics = nbtrain.finetune(train, eval=test, eval_every=10**6, **given).metrics
     report("untuned ROUGE-L", 100 * metrics["rouge_l_before"])
-    report("ROUGE-L", 100 * metrics["rouge_l"], least=100 * metrics["rouge_l_before"] + 5)
+    interval = f"{100 * metrics['rouge_l_low']:.1f} to {100 * metrics['rouge_l_high']:.1f}"
+    report(f"ROUGE-L ({interval})", 100 * metrics["rouge_l"], least=100 * metrics["rouge_l_before"] + 5)
     files = _scratch("dialogues", train), _scratch("dialogues-test", test)
     theirs = peer_turn("plain_summaries.py", 0, model, *files, prefix, lr, batch_size, epochs).quality
     report("Seq2SeqTrainer's ROUGE-L", 100 * theirs)

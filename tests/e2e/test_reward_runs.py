@@ -41,7 +41,7 @@ def test_grpo_on_two_ranks_and_a_quantised_base_with_two_rewards(llama, monkeypa
     mark = {"action": "mark", "id": "a", "turns": ["Why?"], "replies": ["No.", "So."], "verdict": "second"}
     chat._on_message(None, mark, None)
     assert nbtrain.open_run(run.path).playground().preferences.to_numpy().tolist() == [["Why?", "So.", "No."]]
-    assert chat._setup["variants"] == ["actor", "base"]
+    assert chat._models["variants"] == ["actor", "base"]
 
 
 def test_kto_on_two_ranks_equals_one(gpt2):
