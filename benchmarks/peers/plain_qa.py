@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from transformers.data.metrics.squad_metrics import compute_f1
+
+from nbtrain.engines.finetune.text_scores import squad_scores
 
 model, train_file, test_file, lr, batch_size, epochs = sys.argv[1:]
 transformers.set_seed(seed := int(os.environ["SEED"]))
@@ -66,6 +67,7 @@ for (number, spans), starts, ends in zip(places, *logits, strict=True):
                 text = test[number]["context"][spans[first][0] : spans[last][1]]
                 best[number] = max(best[number], (starts[first] + ends[last], text))
 scores = [
-    max(compute_f1(one["text"], text) for one in asked["answers"]) for asked, (_, text) in zip(test, best, strict=True)
+    squad_scores(text, [one["text"] for one in asked["answers"]])[1]
+    for asked, (_, text) in zip(test, best, strict=True)
 ]
 print(json.dumps({"rate": len(train) * float(epochs) / seconds, "quality": float(np.mean(scores))}))

@@ -154,3 +154,8 @@ def test_what_cannot_work_is_refused(given, message, tmp_path):
 def test_questions_for_a_decoder_that_cannot_read_them_are_pointed_out():
     frame = samples.make("scenes")[["image"]][:30].assign(question="How many?", answer="Two shapes")
     assert "does not read question" in repr(nbtrain.caption(frame, text="answer", check=True))
+
+
+def test_a_size_below_the_models_own_is_warned_of(tmp_path):
+    run = tuned("smolvlm", tmp_path, image_size=16, max_steps=1).train()
+    assert "learned to see at 32 pixels" in run.said("warning")

@@ -69,6 +69,12 @@ def _captioner(options: CaptionOptions, train: pd.DataFrame, context: Context, d
         load_processor(name, trusted),
         PretrainedSpec.load(Path(name)),
     )
+    own_side = getattr(getattr(config, "vision_config", None), "image_size", None)
+    if options.image_size and isinstance(own_side, int) and options.image_size < own_side:
+        context.report.warning(
+            f"This model learned to see at {own_side} pixels, and at --image-size {options.image_size} it loses much "
+            "of that. Leave the flag out, unless the images are simple or you have thousands to train on."
+        )
     keeps_size = earlier and not options.image_size
     prompter = Prompter(
         processor, earlier.square if earlier and keeps_size else fix_image_size(processor, config, options.image_size)
