@@ -156,6 +156,7 @@ def test_questions_for_a_decoder_that_cannot_read_them_are_pointed_out():
     assert "does not read question" in repr(nbtrain.caption(frame, text="answer", check=True))
 
 
-def test_a_size_below_the_models_own_is_warned_of(tmp_path):
-    run = tuned("smolvlm", tmp_path, image_size=16, max_steps=1).train()
-    assert "learned to see at 32 pixels" in run.said("warning")
+def test_a_size_below_the_models_own_is_warned_of(tmp_path, monkeypatch):
+    monkeypatch.setitem(vision_models._VISION, "image_size", 48)
+    run = tuned("smolvlm", tmp_path, image_size=32, max_steps=1).train()
+    assert "learned to see at 48 pixels" in run.said("warning")
