@@ -57,7 +57,7 @@ def _beside_peers(train: pd.DataFrame, test: pd.DataFrame, numbers: list[str], b
     report_text(
         "test AUC", f"{metrics['test_auc']:.4f} ({metrics['test_auc_low']:.3f} to {metrics['test_auc_high']:.3f})"
     )
-    report("points above the best peer", round(100 * (metrics["test_auc"] - max(peers.values())), 2), least=0)
+    report("points above the best peer", 100 * (metrics["test_auc"] - max(peers.values())), least=0)
 
 
 def _adult(name: str) -> pd.DataFrame:

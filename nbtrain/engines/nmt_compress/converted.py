@@ -35,12 +35,7 @@ class ConvertedPredictor(Predictor):
     def predict(self, source: Source, **decoding: Any) -> pd.DataFrame:
         column = read_sentences(source, self._spec.src, self._hints)
         texts, converted = tidy(column), self._converted
-        rows = (
-            converted.tokenizer([self._spec.prefix + text for text in texts], verbose=False)["input_ids"]
-            if texts
-            else []
-        )
-        require_sentences(source, column.index, rows, converted.most_pieces)
+        require_sentences(source, column.index, converted.encode(texts), converted.most_pieces)
         return pd.DataFrame({"prediction": self._translate(texts, decoding)}, index=column.index)
 
     def generate(self, prompts: list[Prompt], **decoding: Any) -> list[list[str]]:

@@ -73,7 +73,7 @@ def _captioner(options: CaptionOptions, train: pd.DataFrame, context: Context, d
     if options.image_size and isinstance(own_side, int) and options.image_size < own_side:
         context.report.warning(
             f"This model learned to see at {own_side} pixels, and at --image-size {options.image_size} it loses much "
-            "of that. Leave the flag out, unless the images are simple or you have thousands to train on."
+            "of that. Leave the flag out, unless the images are as simple as drawn shapes."
         )
     keeps_size = earlier and not options.image_size
     prompter = Prompter(

@@ -73,6 +73,10 @@ class Converted:
         workers = torch.get_num_threads() if self.device == "cpu" else 1
         self.native = library.Translator(str(folder), self.device, inter_threads=workers, intra_threads=1)
 
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        given = [self.spec.prefix + text for text in texts]
+        return list(self.tokenizer(given, split_special_tokens=True, verbose=False)["input_ids"]) if given else []
+
     def translate(self, texts: Sequence[str], between: Callable[[], None] = lambda: None, **settings: Any) -> list[str]:
         """The settings are CTranslate2's. `between` is called before each run of batches."""
         if self._lacks_prefix:
@@ -89,7 +93,7 @@ class Converted:
     def _translate(self, texts: Sequence[str], settings: dict[str, Any]) -> list[str]:
         tokenizer, spec = self.tokenizer, self.spec
         pending: dict[Any, Any] = {}
-        rows = tokenizer([spec.prefix + text for text in texts], split_special_tokens=True, verbose=False)["input_ids"]
+        rows = self.encode(texts)
         order = sorted((row for row, text in enumerate(texts) if text), key=lambda row: len(rows[row]))
         for batch in (order[start : start + _BATCH_ROWS] for start in range(0, len(order), _BATCH_ROWS)):
             longest = min(int(spec.stretch * len(rows[batch[-1]])) + 10, self.most_pieces - 1)
