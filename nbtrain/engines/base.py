@@ -60,6 +60,10 @@ class Stage:
 class OwnRun(Protocol):
     """What a predictor may ask of the run that trained its model."""
 
+    @property
+    def cache(self) -> Path:
+        """The folder of what its workers computed for later runs."""
+
     def option(self, name: str) -> Any:
         """As a worker has it. For a function, this runs code from the run's folder, so only `evaluate` asks."""
 

@@ -4,7 +4,10 @@ A checkpoint holds models/<variant>/ and perhaps predictions.parquet, as a finis
 resume/ whatever else training needs to go on.
 """
 
+import fcntl
+import os
 import shutil
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -27,6 +30,23 @@ class Checkpoint:
     step: int
     best_step: int | None
     state: dict[str, Any]
+
+
+class Hold:
+    """While this lives, training does not prune the checkpoint. Raises FileNotFoundError if it came too late."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        descriptor = os.open(checkpoint / _RECORD, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        (checkpoint / _RECORD).stat()
+
+
+def _remove_unless_held(checkpoint: Path) -> None:
+    with (checkpoint / _RECORD).open("a") as record:
+        fcntl.flock(record, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        (checkpoint / _RECORD).unlink()  # A reader that was waiting for the lock sees this.
+    remove_folder(checkpoint)
 
 
 class Checkpoints:
@@ -69,10 +89,10 @@ class Checkpoints:
     def _prune(self, last_step: int, best_step: int | None) -> None:
         newest = dict(sorted(self._names()))
         for step, serial in self._names():
-            # On a Windows drive, a folder that a model server is reading stays until the next time.
-            with suppress(PermissionError):
+            # One that is held, or open on a Windows drive, stays until the next time.
+            with suppress(BlockingIOError, PermissionError):
                 if step not in (last_step, best_step) or serial != newest[step]:
-                    remove_folder(self._path(step, serial))
+                    _remove_unless_held(self._path(step, serial))
                 elif step != last_step:
                     remove_folder(self._path(step, serial) / "resume")
 

@@ -11,7 +11,7 @@ import pandas as pd
 import traitlets
 
 from nbtrain.core.errors import InputError, RunFailed
-from nbtrain.kernels_support.serving.model_client import ServedModel
+from nbtrain.kernels_support.serving.model_client import ModelGone, ServedModel
 from nbtrain.kernels_support.store.folder import ACTIVE
 from nbtrain.kernels_support.store.marks import Marks, marks_without_run
 from nbtrain.widgets.base import Displayed, bundle
@@ -102,6 +102,8 @@ class Playground(Displayed):
             try:
                 if "mode" not in self._setup:
                     self._setup = self._about | self._model(None, lambda: self.comm is None)[0].call("playground")
+            except ModelGone:
+                threading.Thread(target=self._warm_up, daemon=True).start()
             except (InputError, RunFailed) as error:
                 self._setup = self._about | {"error": str(error)}
 
@@ -127,6 +129,8 @@ class Playground(Displayed):
             for update in model.stream("play", (message["texts"], message["decoding"]), {}, is_replaced):
                 self.send({"request": request, **update})
             ending["model"] = {"variant": variant, "step": model.step, "live": is_live}
+        except ModelGone:
+            return self._play(message)
         except (InputError, RunFailed) as error:
             ending["error"] = str(error)
         self.send({"request": request, **ending})

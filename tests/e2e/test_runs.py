@@ -97,6 +97,19 @@ def test_a_whole_run(bert, capsys, monkeypatch):
     assert tested.history["epoch"].max() == 8
 
 
+def test_weights_outlast_the_checkpoints_that_are_written_while_they_load(bert):
+    run = nbtrain.finetune(easy(), model=bert, checkpoint_every=0.1, **ENDLESS)
+    model = run._model(live=True, variant=None)
+    later = [run._model(live=True, variant=None).step for _ in range(3)]
+    assert model.step < later[0] < later[-1]
+    assert model.call("playground")["mode"]
+    run.stop()
+    model_client.end_servers()
+    shutil.rmtree(model.model, ignore_errors=True)  # As the end of a stage does to its snapshots.
+    with pytest.raises(InputError, match="stage ended while step"):
+        model.call("playground")
+
+
 def test_live_weights_stop_and_every_kind_of_death(bert, capsys):
     easy().to_csv("data.csv", index=False)
     given = {"model": bert, "checkpoint_every": 0.3, **ENDLESS}

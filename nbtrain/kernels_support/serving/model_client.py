@@ -6,7 +6,7 @@ import socket
 import tempfile
 import threading
 from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,14 @@ from nbtrain.core.errors import InputError, RunFailed
 from nbtrain.engines.registry import FRAMEWORKS
 from nbtrain.kernels_support.execution import children, environment, spare
 from nbtrain.kernels_support.store.folder import tail
+from nbtrain.training.checkpoints import Hold
 
 _SERVER = "nbtrain.kernels_support.serving.model_server"
 _MAX_SERVERS = 4
+
+
+class ModelGone(InputError):
+    pass
 
 
 @dataclass
@@ -45,6 +50,12 @@ class ServedModel:
     step: int | None = None
     run: Path | None = None
     """The folder of the run that trained it."""
+    hold: Hold | None = field(default=None, compare=False)
+
+    @property
+    def has_gone(self) -> bool:
+        """A stage that ends takes its checkpoints with it, held or not."""
+        return self.step is not None and not Path(self.model).exists()
 
     def call(self, method: str, /, *arguments: Any, **keywords: Any) -> Any:
         replies = self.stream(method, arguments, keywords)
@@ -86,6 +97,8 @@ class ServedModel:
                         answered = True
                         if kind == "result":
                             return value
+                        if kind != "part" and self.has_gone:
+                            raise ModelGone(f"The run's stage ended while step {self.step:,} was loading. Try again.")
                         if kind != "part":
                             raise InputError(value) if kind == "input error" else RunFailed(f"The model raised {value}")
                         yield value

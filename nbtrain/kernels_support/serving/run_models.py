@@ -3,13 +3,14 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError, RunFailed
 from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.serving.model_client import ServedModel
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
-from nbtrain.kernels_support.store.models import find_model, stage_of
+from nbtrain.kernels_support.store.models import find_model, hold_model, stage_of
 from nbtrain.kernels_support.store.relocation import located_options
 from nbtrain.kernels_support.store.stored_options import restore_option
 from nbtrain.models import revisions
@@ -27,7 +28,7 @@ def served_model(
         return _base(folder, served_model(folder, live=live and not find_model(folder), cancelled=cancelled))
     if live:
         _await_snapshot(folder, variant, cancelled)
-    found = find_model(folder, variant, latest=live)
+    found, hold = hold_model(folder, variant, latest=live)
     if found is None:
         state = folder.state()
         if state["status"] == "failed":
@@ -35,7 +36,7 @@ def served_model(
         missing = f"has not made {variant}" if variant and find_model(folder) else "has saved no model"
         raise InputError(f"{record['name']} {missing} yet. run.resume() goes on training it.")
     host = f"{folder.path}/{found.path.name}"
-    return ServedModel(host, record["engine"], str(found.path), located_options(folder), found.step, folder.path)
+    return ServedModel(host, record["engine"], str(found.path), located_options(folder), found.step, folder.path, hold)
 
 
 def answering_variants(folder: RunFolder, also: str | None = None) -> tuple[str, list[str]]:
@@ -78,6 +79,10 @@ class StoredRun:
     """A predictor's `OwnRun`."""
 
     folder: RunFolder
+
+    @property
+    def cache(self) -> Path:
+        return self.folder.cache
 
     def option(self, name: str) -> Any:
         return restore_option(self.folder, name)

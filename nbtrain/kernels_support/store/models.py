@@ -1,11 +1,12 @@
 """Find the model that a run stands for: its result, its best checkpoint, or its latest weights."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from nbtrain.core.errors import InputError, did_you_mean, listing
 from nbtrain.kernels_support.store.folder import RunFolder
-from nbtrain.training.checkpoints import Checkpoint, Checkpoints, variant_folder
+from nbtrain.training.checkpoints import Checkpoint, Checkpoints, Hold, variant_folder
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,14 @@ def find_model(folder: RunFolder, variant: str | None = None, *, latest: bool = 
         return FoundModel(folder.stage(stage) / "models" / variant, stage, None)
     checkpoint = _latest(folder, stage) if latest else Checkpoints(folder.stage(stage) / "checkpoints").best()
     return FoundModel(checkpoint.path / "models" / variant, stage, checkpoint.step) if checkpoint else None
+
+
+def hold_model(folder: RunFolder, variant: str | None, *, latest: bool) -> tuple[FoundModel | None, Hold | None]:
+    """Training may write several checkpoints in the time that it takes to load one."""
+    while (found := find_model(folder, variant, latest=latest)) and found.step is not None:
+        with suppress(FileNotFoundError):
+            return found, Hold(found.path.parents[1])
+    return found, None
 
 
 def _latest(folder: RunFolder, stage: str) -> Checkpoint | None:
