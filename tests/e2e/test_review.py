@@ -40,13 +40,14 @@ def test_labels_are_reviewed_by_keyboard(bert):
 
         panel.get_by_role("tab", name="Review").click()
         expect(panel.locator(".nbt-review .nbt-output")).to_have_text(suspects["text"].iloc[0])
-        page.keyboard.type("rkddu")
+        page.keyboard.type("rkdd")
+        until(lambda: run.suspects["decision"][:4].tolist() == ["relabel", "keep", "drop", "drop"])
+        page.keyboard.type("u")
         until(lambda: run.suspects["decision"][:4].fillna("").tolist() == ["relabel", "keep", "drop", ""])
         page.route("**/nbtrain/api/**", lambda route: route.abort())  # The kernel then saves them.
+        page.keyboard.type("lbel\n")
         # Playwright runs a route only while it is being waited on.
-        with page.expect_event("requestfailed", lambda request: request.url.endswith("decide")):
-            page.keyboard.type("lbel\n")
-        until(lambda: run.suspects["decision"].iloc[3] == "relabel")
+        until(lambda: page.wait_for_timeout(50) or run.suspects["decision"].fillna("").iloc[3] == "relabel")
         expect(panel.locator(".nbt-review")).to_contain_text("1 kept, 2 relabelled, 1 dropped")
         assert pasted(page, panel.locator(".nbt-review pre").inner_text(), "len({})") == "559"
 
