@@ -3,6 +3,7 @@
 import base64
 import binascii
 import math
+import os
 from collections.abc import Iterator, Mapping
 from itertools import groupby, islice
 from pathlib import Path
@@ -26,6 +27,7 @@ from nbtrain.engines.caption.data.locating import locate, relocated
 from nbtrain.engines.caption.data.prompts import read_prompts
 from nbtrain.engines.caption.evaluation import evaluate_outputs, headline_intervals, scorer_of
 from nbtrain.engines.caption.model.captioner import Captioner
+from nbtrain.engines.caption.model.features import FeatureCache
 from nbtrain.engines.caption.model.interface import Describer, OwnDescriber
 from nbtrain.engines.caption.model.pretrained import PretrainedCaptioner
 from nbtrain.engines.caption.spec import PretrainedSpec
@@ -105,8 +107,10 @@ class CaptionPredictor(Predictor):
         """A source is a run's own evaluation rows."""
         if isinstance(given, Source):
             assert given.frame is not None
-            return self.evaluate_rows(relocated(given.frame, self._settings), given.name, Findings())
-        return self.evaluate_rows(gather(*self._located(*given), given[0].name, Findings()), given[0].name, Findings())
+            rows, name = relocated(given.frame, self._settings), given.name
+        else:
+            rows, name = gather(*self._located(*given), given[0].name, Findings()), given[0].name
+        return self.evaluate_rows(rows, name, Findings(), self.run.cache if self.run else None)
 
     def _located(self, source: Source, start: Path) -> tuple[pd.DataFrame, str | None]:
         hints, columns = ReadHints.of(self._settings), {name: self._settings.get(name) for name in ("image", "text")}
@@ -119,8 +123,9 @@ class CaptionPredictor(Predictor):
             return frame.assign(prompt=self._prompts(Table(source.name, frame))), folder
         return frame.drop(columns="prompt", errors="ignore"), folder
 
-    def evaluate_rows(self, captioned: pd.DataFrame, name: str, findings: Findings) -> Evaluation:
-        results = self._write(captioned["image"].tolist(), prompts_of(captioned, self._model.prompt), {})
+    def evaluate_rows(self, captioned: pd.DataFrame, name: str, findings: Findings, cache: Path | None) -> Evaluation:
+        """Test images are scored again by other runs and by the base, so their features are worth keeping."""
+        results = self._write(captioned["image"].tolist(), prompts_of(captioned, self._model.prompt), {}, cache=cache)
         problems = {row: str(result) for row, result in enumerate(results) if isinstance(result, BadImage)}
         captioned = without_broken(captioned, problems, name, findings)
         return evaluate_outputs(
@@ -233,14 +238,22 @@ class CaptionPredictor(Predictor):
         return read_prompts(table, "1" if is_pairs else model.spec.prompt_column)
 
     def _write(
-        self, pictures: list[Picture], prompts: list[str], decoding: dict[str, Any], *, scored: bool = False
+        self,
+        pictures: list[Picture],
+        prompts: list[str],
+        decoding: dict[str, Any],
+        *,
+        scored: bool = False,
+        cache: Path | None = None,
     ) -> list[tuple[str, float] | BadImage]:
         """An image that follows itself, as with several questions, is encoded once."""
         model, settings = self._model, self._model.decoding(**decoding)
         runs = [(picture, len(list(same))) for picture, same in groupby(pictures)]
-        encoded = (
-            one for batch in model.encoded([picture for picture, _ in runs]) for one in self._unless_cancelled(batch)
-        )
+        encoder: Describer | FeatureCache = model
+        if cache and isinstance(model, PretrainedCaptioner) and os.access(cache, os.W_OK):
+            encoder = FeatureCache(cache, model.vision)
+        batches = encoder.encoded([picture for picture, _ in runs])
+        encoded = (one for batch in batches for one in self._unless_cancelled(batch))
         rows = zip(
             (one for one, (_, count) in zip(encoded, runs, strict=True) for _ in range(count)), prompts, strict=True
         )

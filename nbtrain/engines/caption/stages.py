@@ -33,7 +33,7 @@ def test(options: CaptionOptions, context: Context) -> Metrics:
         {"trust_remote_code": options.trust_remote_code or options.decoder != PRETRAINED},
     )
     evaluation = predictor.evaluate_rows(
-        captions_by_image(options.test, options.test_images, findings), options.test.name, findings
+        captions_by_image(options.test, options.test_images, findings), options.test.name, findings, context.cache
     )
     findings.tables.clear()
     context.report.findings(findings)

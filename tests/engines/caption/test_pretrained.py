@@ -1,6 +1,7 @@
 import base64
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from PIL import Image
 
 import nbtrain
 from nbtrain.data import samples
+from nbtrain.data.findings import Findings
 from nbtrain.engines.caption.model.vision import FrozenVision
 from nbtrain.training.context import Stopped
 
@@ -83,6 +85,24 @@ def test_the_vision_tower_sees_each_image_once_and_stays_as_it_was(tmp_path, mon
     before, after = weights(tmp_path / "smolvlm"), weights(run.model())
     changed = {name for name in before if not np.array_equal(before[name], after[name])}
     assert changed and not any("vision" in name or "connector" in name for name in changed)
+
+
+def test_test_images_are_encoded_once_for_all_runs(tmp_path, monkeypatch):
+    seen, usual = [], FrozenVision._run
+    monkeypatch.setattr(FrozenVision, "_run", lambda self, images: seen.extend(images) or usual(self, images))
+    rows = [(square(colour, 150 + n), [f"A {colour} square."]) for n in range(4) for colour in COLOURS]
+    test = pd.DataFrame([*rows[:5], (b"not an image", ["Nothing."]), *rows[5:]], columns=["image", "caption"])
+    run = tuned("smolvlm", tmp_path, test=test[::2]).train()
+    predictor, counts = run.predictor(), []
+    captioned = test.rename(columns={"caption": "captions"})
+    expected = predictor.evaluate_rows(captioned, "test", Findings(), None).predictions
+    assert expected["prediction"].nunique() == 3
+    [cache] = {path.parent for path in Path().rglob("features")}
+    for _ in range(2):
+        seen.clear()
+        assert predictor.evaluate_rows(captioned, "test", Findings(), cache).predictions.equals(expected)
+        counts.append(len(seen))
+    assert counts == [5 + 1, 0]  # Those that the test stage had not seen, and the probe.
 
 
 def test_captions_that_share_their_image_score_as_they_do_apart(tmp_path):

@@ -96,6 +96,18 @@ class FeatureCache:
         known = self._known()
         return np.array([known.get(key, -1) for key in keys]), problems
 
+    def encoded(self, pictures: Sequence[Picture]) -> Iterator[list[torch.Tensor | BadImage]]:
+        """As the source gives them, which sees only the images that are new."""
+        keys, known = [key_of(picture) for picture in pictures], self._known()
+        rows = self.array() if known else np.empty(0)
+        new = self._source.encoded([picture for picture, key in zip(pictures, keys, strict=True) if key not in known])
+        results = (result for batch in new for result in batch)
+        for key in keys:
+            result = torch.from_numpy(rows[known[key]].copy()) if key in known else next(results)
+            if key not in known and not isinstance(result, BadImage):
+                self._append({key: result})
+            yield [result]
+
     def array(self) -> np.ndarray:
         rows = (self._folder / "keys").stat().st_size // _KEY_BYTES
         return np.asarray(np.memmap(self._folder / "rows", np.float16, "r", shape=(rows, *self._shape)))
