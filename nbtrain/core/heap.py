@@ -5,7 +5,9 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-KEEP_FREED = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=2147483648:glibc.malloc.hugetlb=1"
+HUGE_PAGES = "glibc.malloc.hugetlb=1"
+"""A value for GLIBC_TUNABLES, under which rows that are scattered over a large table are quicker to reach."""
+KEEP_FREED = f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=2147483648:{HUGE_PAGES}"
 """A value for GLIBC_TUNABLES. Without it, a CPU spends a third of a small model's step on page faults."""
 
 _M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4

@@ -14,8 +14,8 @@ def cores() -> int:
 
 def anywhere(framework: str) -> dict[str, str]:
     ours = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "GOMP_SPINCOUNT": _SPIN_BRIEFLY}
-    if framework == "torch":  # A sign table grows in place, which needs the usual allocator.
-        ours["GLIBC_TUNABLES"] = heap.KEEP_FREED
+    # A sign table grows in place, which needs a mapping of its own.
+    ours["GLIBC_TUNABLES"] = heap.KEEP_FREED if framework == "torch" else heap.HUGE_PAGES
     return {name: os.environ.get(name, value) for name, value in ours.items()}
 
 

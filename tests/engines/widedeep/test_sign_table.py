@@ -18,6 +18,16 @@ def signs_of(values, slot="user", dtype=None):
     return encode(pd.DataFrame({slot: pd.Series(values, dtype=dtype)}), schema).signs.tolist()
 
 
+@given(
+    st.lists(
+        st.text("a7.0 \t\xa0\u3000é") | st.sampled_from(["NA", "null", "True", "FALSE", "None", "Tea"]), min_size=1
+    )
+)
+@settings(deadline=None)
+def test_a_sign_does_not_depend_on_how_tidy_its_neighbours_are(texts):
+    assert [signs_of([text])[0] for text in texts] == signs_of([*texts, " untidy "])[:-1]
+
+
 def test_an_id_has_one_sign_however_it_arrives():
     seven = signs_of([7])
     for same in ([7.0], ["7"], [" 7 "], ["7.00"], [[7]], [b"7"], pd.Categorical([7]), pd.array([7], dtype="Int8")):

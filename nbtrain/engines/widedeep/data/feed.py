@@ -1,6 +1,7 @@
 """Which encoded rows are trained on or held out, and in what order they come."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -117,20 +118,26 @@ class Feed:
         count = math.ceil(self.rows / _WINDOW_ROWS)
         return [(order[start::count], int(self._sizes[order[start::count]].sum())) for start in range(count)]
 
+    def _read(self, slices: list[Slice], places: np.ndarray) -> list[tuple[Rows, np.ndarray, np.ndarray]]:
+        """Each slice's rows at these places, which count through all the slices. A part is opened once."""
+        by_part: dict[Part, list[int]] = defaultdict(list)
+        for number, (part, _) in enumerate(slices):
+            by_part[part].append(number)
+        sizes = {part: int(np.unpackbits(self._members[part]).sum()) for part in by_part}
+        starts = np.cumsum([0, *(len(range(sizes[part])[rows]) for part, rows in slices)])
+        wanted, pieces = np.split(places, np.searchsorted(places, starts[1:-1])), {}
+        for part, numbers in by_part.items():
+            opened, members = OpenPart(part), self._choose(part)
+            pieces |= {n: opened.take(members[slices[n][1]][wanted[n] - starts[n]]) for n in numbers}
+        return [pieces[number] for number in range(len(slices))]
+
     def _batches(
         self, slices: list[Slice], order: np.ndarray, size: int, rank: int, world_size: int
     ) -> Iterator[Batch]:
         """Reads only this rank's rows: every `world_size`-th of each batch."""
         mine = order[rank::world_size]
-        parts, chosen = [part for part, _ in slices], [self._choose(part)[rows].copy() for part, rows in slices]
-        ends = np.cumsum([len(rows) for rows in chosen])
         ranked = np.sort(mine)
-        pieces = [
-            OpenPart(part).take(rows[wanted - (end - len(rows))])
-            for part, rows, end, wanted in zip(
-                parts, chosen, ends, np.split(ranked, np.searchsorted(ranked, ends[:-1])), strict=True
-            )
-        ]
+        pieces = self._read(slices, ranked)
         counts, signs, numbers = (
             np.concatenate([getattr(rows, name) for rows, *_ in pieces]) for name in ("counts", "signs", "numbers")
         )

@@ -1,6 +1,7 @@
 """Values to 64-bit signs. `serving/hashing.py` is the same hash in TensorFlow, and exports depend on it."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ SPELLINGS = [
     )
 ]
 _ALL_SPELLINGS = pa.concat_arrays([spellings for spellings, _ in SPELLINGS])
+_INITIALS = np.isin(np.arange(256), [ord(spelling[0]) for spelling in _ALL_SPELLINGS.to_pylist()])
 
 
 @dataclass
@@ -75,16 +77,39 @@ def _without_zero_decimals(data: Any, first: int, end: int) -> int:
     return dot if dot > digits else end
 
 
+@njit(cache=True, nogil=True)
+def _are_plain(offsets: Any, data: Any, initials: Any) -> bool:
+    """Whether every text has visible ASCII at both ends, and none starts as one of the spellings does."""
+    for row in range(len(offsets) - 1):
+        if offsets[row] < offsets[row + 1]:
+            first, last = data[offsets[row]], data[offsets[row + 1] - 1]
+            if initials[first] or not (32 < first < 127 and 32 < last < 127):
+                return False
+    return True
+
+
 def hash_texts(slot: str, texts: Any) -> np.ndarray:
-    array = pc.utf8_trim_whitespace(pc.fill_null(texts.cast(pa.large_string()), ""))
+    array = texts.cast(pa.large_string())
+    offsets, data = _buffers(array)
+    if array.null_count or not _are_plain(offsets, data, _INITIALS):
+        offsets, data = _buffers(_tidied(array))
+    return _hash_texts(np.frombuffer(slot.encode() + b"\0", np.uint8), offsets, data)
+
+
+def _tidied(texts: Any) -> Any:
+    array = pc.utf8_trim_whitespace(pc.fill_null(texts, ""))
     is_usual = not pc.any(pc.is_in(array, _ALL_SPELLINGS)).as_py()
     for spellings, meaning in [] if is_usual else SPELLINGS:
         if pc.any(found := pc.is_in(array, spellings)).as_py():
             array = pc.if_else(found, pa.scalar(meaning, pa.large_string()), array)
-    array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    return array
+
+
+def _buffers(texts: Any) -> tuple[np.ndarray, np.ndarray]:
+    array = texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts
     _, offsets, data = array.buffers()
     offsets = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
-    return _hash_texts(np.frombuffer(slot.encode() + b"\0", np.uint8), offsets, np.frombuffer(data or b"", np.uint8))
+    return offsets, np.frombuffer(data or b"", np.uint8)
 
 
 def as_arrow_texts(column: pd.Series) -> Any:
@@ -95,9 +120,14 @@ def as_arrow_texts(column: pd.Series) -> Any:
     return pa.array([as_text(value) for value in column.tolist()], pa.large_string())
 
 
+@lru_cache(1)
+def _one_each(rows: int) -> np.ndarray:
+    return np.ones(rows, np.int64)
+
+
 def _category(slot: Slot, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     if column.dtype != object or not any(is_several(value) for value in column):
-        return np.ones(len(column), np.int64), hash_texts(slot.name, as_arrow_texts(column))
+        return _one_each(len(column)), hash_texts(slot.name, as_arrow_texts(column))
     cells = [(list(value) or [None]) if is_several(value) else [value] for value in column]
     texts = pa.array([as_text(value) for cell in cells for value in cell], pa.large_string())
     return np.array([len(cell) for cell in cells]), hash_texts(slot.name, texts)
@@ -139,7 +169,7 @@ def encode(frame: pd.DataFrame, schema: Schema) -> Rows:
         elif slot.kind == "number":
             values = as_numbers(columns[slot.name], f"Mend it, or train with --categorical {slot.source}")
             buckets = np.where(np.isnan(values), -1, np.searchsorted(slot.edges, values, side="right"))
-            cells[slot.name] = np.ones(len(frame), np.int64), bucket_signs(slot)[buckets]
+            cells[slot.name] = _one_each(len(frame)), bucket_signs(slot)[buckets]
             if slot.deep:
                 numbers.append(np.where(np.isnan(values), 0, np.interp(values, slot.edges, slot.ranks)))
         else:

@@ -1,8 +1,10 @@
 """How ranks share the table and the dense gradients. One process needs no MPI."""
 
+from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
+from numba import njit
 
 from nbtrain.core.errors import InputError
 from nbtrain.engines.widedeep.model.pooling import sum_rows
@@ -17,7 +19,8 @@ class Exchange:
         self.table = table
 
     def look_ahead(self, signs: np.ndarray) -> np.ndarray | None:
-        """For a later `pull`, from another thread, while nothing changes the table."""
+        """For a later `pull`, from another thread, while nothing else uses the table."""
+        self.table.reserve(len(signs))
         return self.table.find(signs, add=False)
 
     def pull(self, signs: np.ndarray, *, add: bool, found: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -28,12 +31,28 @@ class Exchange:
         self._rows = self.table.find(signs, add=add) if found is None else found
         return self.table.weights(self._rows), self._rows >= 0
 
-    def push(self, updates: np.ndarray, lr: float) -> None:
-        """For the signs of the last pull."""
-        self.table.push(self._rows, updates, lr)
+    def push(self, updates: np.ndarray, lr: float, helper: Executor | None = None) -> None:
+        """For the signs of the last pull. They are distinct, so a `helper` can take half of them."""
+        half = len(updates) // 2 if helper else 0
+        others = helper and helper.submit(self.table.push, self._rows[:half], updates[:half], lr)
+        self.table.push(self._rows[half:], updates[half:], lr)
+        if others:
+            others.result()
 
     def total(self, values: np.ndarray) -> np.ndarray:
         return values
+
+
+@njit(cache=True)
+def _by_owner(signs: Any, ranks: int) -> Any:
+    """A counting sort: the order that groups the signs, each sign's place in it, and the size of each group."""
+    owners = (signs % np.uint64(ranks)).astype(np.int64)
+    counts = np.bincount(owners, minlength=ranks)
+    order, places, filled = np.empty_like(owners), np.empty_like(owners), np.cumsum(counts) - counts
+    for number, owner in enumerate(owners):
+        order[filled[owner]], places[number] = number, filled[owner]
+        filled[owner] += 1
+    return order, places, counts
 
 
 class ShardedExchange(Exchange):
@@ -47,22 +66,22 @@ class ShardedExchange(Exchange):
         """The signs are other ranks' to look up."""
 
     def pull(self, signs: np.ndarray, *, add: bool, found: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-        owners = (signs % np.uint64(self._world.size)).astype(np.int16)
-        self._order = np.argsort(owners, kind="stable")
-        self._asked = np.bincount(owners, minlength=self._world.size)
+        self._order, places, self._asked = _by_owner(signs, self._world.size)
         self._served = np.empty_like(self._asked)
         self._world.Alltoall(self._asked, self._served)
         mine, self._positions = distinct(self._swap(signs[self._order], self._asked, self._served))
-        answers = np.column_stack(super().pull(mine, add=add)).astype(np.float32, copy=False)
-        received = np.empty((len(signs), answers.shape[1]), np.float32)
-        received[self._order] = self._swap(answers[self._positions], self._served, self._asked)
-        return received[:, :-1], received[:, -1] > 0
+        weights, known = super().pull(mine, add=add)
 
-    def push(self, updates: np.ndarray, lr: float) -> None:
+        def answer(values: np.ndarray) -> np.ndarray:
+            # On rows, `take` is several times as quick as indexing.
+            return self._swap(values.take(self._positions, 0), self._served, self._asked).take(places, 0)
+
+        return answer(weights), np.ones(len(signs), bool) if add else answer(known)
+
+    def push(self, updates: np.ndarray, lr: float, helper: Executor | None = None) -> None:
         """A sign that several ranks met gets one update with the sum, as it would in one process."""
-        super().push(
-            sum_rows(self._swap(updates[self._order], self._asked, self._served), self._positions, len(self._rows)), lr
-        )
+        received = self._swap(updates.take(self._order, 0), self._asked, self._served)
+        super().push(sum_rows(received, self._positions, len(self._rows)), lr)
 
     def total(self, values: np.ndarray) -> np.ndarray:
         summed = np.empty_like(values)

@@ -21,7 +21,7 @@ def state_size(optimizer: str, width: int, wides: int) -> int:
     return wides + 1 if optimizer == "adagrad" else 2 * width
 
 
-@njit(cache=True, fastmath=True, error_model="numpy")
+@njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
 def adagrad(table: Any, rows: Any, gradients: Any, lr: float, variances: Any, vector_start: float) -> None:
     """One accumulator for each wide weight and one for the whole vector.
 
@@ -44,7 +44,7 @@ def adagrad(table: Any, rows: Any, gradients: Any, lr: float, variances: Any, ve
             table[index, WEIGHTS + at] -= rate * gradients[number, at]
 
 
-@njit(cache=True, fastmath=True, error_model="numpy")
+@njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
 def adam(table: Any, rows: Any, gradients: Any, lr: float, variances: Any, vector_start: float) -> None:
     """Without bias correction, since rows have no common step count."""
     width = gradients.shape[1]
@@ -58,7 +58,7 @@ def adam(table: Any, rows: Any, gradients: Any, lr: float, variances: Any, vecto
             row[WEIGHTS + at] -= lr * row[mean] / (EPSILON + np.sqrt(row[square]))
 
 
-@njit(cache=True, fastmath=True, error_model="numpy")
+@njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
 def ftrl(table: Any, rows: Any, gradients: Any, lr: float, variances: Any, vector_start: float) -> None:
     """FTRL-proximal with `lr` as its alpha. The vector has no L1 term: at zero it would get no gradient to leave by."""
     width = gradients.shape[1]

@@ -54,7 +54,7 @@ def _look_up(index: Any, keys: Any, size: int, signs: Any, add: bool) -> Any:
     return rows, size
 
 
-@njit(cache=True)
+@njit(cache=True, nogil=True)
 def _fill_index(index: Any, keys: Any, size: int) -> None:
     for row in range(size):
         prefetch(index, _home(index, keys[min(row + AHEAD, size - 1)]))
@@ -85,7 +85,7 @@ def _weights(table: Any, rows: Any, width: int) -> Any:
     return weights
 
 
-@njit(cache=True)
+@njit(cache=True, nogil=True)
 def _count(table: Any, rows: Any, counts: Any) -> None:
     for number, row in enumerate(rows):
         table[row, SHOW] += counts[number, 0]
@@ -135,7 +135,7 @@ class SignTable:
     def find(self, signs: np.ndarray, *, add: bool) -> np.ndarray:
         """Each sign's row, or -1. Rows stay where they are until the next `age`."""
         if add:
-            self._reserve(self._size + len(signs))
+            self.reserve(len(signs))
         rows, size = _look_up(self._index, self._keys, self._size, signs, add)
         if size > self._size:
             _initialise(self._rows, self._keys, self._size, size, self.wides, self.width, self._seed)
@@ -215,7 +215,9 @@ class SignTable:
             block = slice(start, min(start + _BLOCK_ROWS, self._size))
             yield self._keys[block], self._rows[block]
 
-    def _reserve(self, rows: int) -> None:
+    def reserve(self, more: int) -> None:
+        """Make room for that many new signs."""
+        rows = self._size + more
         if rows > len(self._keys):
             # In place: realloc remaps a large block, so the table is never held twice.
             capacity = int(rows * _GROWTH)

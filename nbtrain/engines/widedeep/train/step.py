@@ -149,7 +149,7 @@ class WideDeepLoop(TrainingLoop):
             of_wide, of_vectors, clicks, positions, rows.counts, *self._roles, self._variances, len(prepared.signs)
         )
         wait(self._upcoming)
-        self.exchange.push(updates, options.sparse_lr)
+        self.exchange.push(updates, options.sparse_lr, self._reader if self._upcoming else None)
         self._sums += (loss / labels, len(truth))
 
     def training_metrics(self, steps: int) -> dict[str, float]:
