@@ -6,6 +6,7 @@ import pytest
 from checks import json_lines, without_helper_process  # noqa: F401
 from exported import finished_run, serve_here
 from helpers import InProcess, easy, finetune
+from sklearn.metrics import cohen_kappa_score
 
 import nbtrain
 from nbtrain import InputError
@@ -51,6 +52,11 @@ def test_a_mistake_shows_before_the_first_step(bert, options, message):
     with pytest.raises(InputError, match=message):
         run.train()
     assert not run.curve("train_loss")
+
+
+def test_check_takes_a_metric_from_scikit_learn(bert):
+    report = nbtrain.finetune(easy(), model=bert, metric=cohen_kappa_score, best_by="cohen_kappa_score", check=True)
+    assert report.eval_rows == 20
 
 
 def test_a_name_that_is_taken_replaces_nothing(bert):

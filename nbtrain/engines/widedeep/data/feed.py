@@ -125,7 +125,8 @@ class Feed:
             by_part[part].append(number)
         sizes = {part: int(np.unpackbits(self._members[part]).sum()) for part in by_part}
         starts = np.cumsum([0, *(len(range(sizes[part])[rows]) for part, rows in slices)])
-        wanted, pieces = np.split(places, np.searchsorted(places, starts[1:-1])), {}
+        wanted = np.split(places, np.searchsorted(places, starts[1:-1]))
+        pieces: dict[int, tuple[Rows, np.ndarray, np.ndarray]] = {}
         for part, numbers in by_part.items():
             opened, members = OpenPart(part), self._choose(part)
             pieces |= {n: opened.take(members[slices[n][1]][wanted[n] - starts[n]]) for n in numbers}
