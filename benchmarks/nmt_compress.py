@@ -25,9 +25,7 @@ def variants() -> None:
     run = _run()
     table = run.variants
     _report_variants(table)
-    times = [event["time"] for event in read_events(run.path / "events.jsonl") if event["stage"] == "base"]
-    report("base: minutes", (times[-1] - times[0]) / 60, most=30)
-    report("base: BLEU", table.bleu["base"], least=34)
+    _report_base(run, least=34)
     loss, pieces, width = table.bleu["base"] - table.bleu, run.options["vocab_size"], 128
     for books in (32, 64):
         name = f"codes:{books}x16"
@@ -35,6 +33,12 @@ def variants() -> None:
         formula = pieces * books * 4 // 8 + 4 * books * 16 * width
         report(f"{name}: bytes off the formula", abs(int(table.embedding_bytes[name]) - formula), most=0)
     report("the largest ratio for a loss of 1.5 or less", table.ratio[loss <= 1.5].max(), least=8)
+
+
+def _report_base(run: Any, least: float) -> None:
+    times = [event["time"] for event in read_events(run.path / "events.jsonl") if event["stage"] == "base"]
+    report(f"base: minutes, in {run.options['precision']}", (times[-1] - times[0]) / 60, most=30)
+    report("base: BLEU", run.variants.bleu["base"], least=least)
 
 
 def _report_variants(table: pd.DataFrame) -> None:
@@ -45,10 +49,10 @@ def _report_variants(table: pd.DataFrame) -> None:
 
 def smaller_and_faster() -> None:
     """The base gets 30 minutes. Each variant is scored on the test pairs once, and was chosen before that."""
-    run = _run(max_time="30m", compress=["distill:1+int8", "distill:1+codes:32x16+prune:0.7+int4"])
+    run = _run(max_time="30m", compress=["distill:1+int8", "distill:1+codes:32x16+prune:0.75+int4"])
     table = run.variants
     _report_variants(table)
-    report("base: BLEU", table.bleu["base"], least=38)
+    _report_base(run, least=38)
     smallest, fastest = table.ratio.idxmax(), "distill:1+int8"
     report("the smallest variant's ratio", table.ratio[smallest], least=20)
     report("its loss of BLEU", table.bleu["base"] - table.bleu[smallest], most=1.5)

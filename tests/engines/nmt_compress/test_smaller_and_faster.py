@@ -11,6 +11,7 @@ import nbtrain
 from nbtrain.engines.nmt_compress import sizes
 from nbtrain.engines.nmt_compress.model import storage
 from nbtrain.engines.nmt_compress.model.translator import Translator
+from nbtrain.engines.nmt_compress.train import distilling
 from nbtrain.engines.nmt_compress.usage import usage_of
 from nbtrain.models.exports import snippets
 from nbtrain.models.notes import read_notes
@@ -63,6 +64,12 @@ def test_a_student_learns_the_base_and_not_the_references():
     assert variants(run).index.tolist() == ["base", "distill:1"]
 
 
+def test_a_base_that_never_ends_a_sentence_is_named_as_the_cause(monkeypatch):
+    monkeypatch.setattr(distilling, "_fastest", lambda *_: lambda texts: ["und " * 300] * len(texts))
+    with pytest.raises(nbtrain.InputError, match="base's translations runs past"):
+        InProcess("nmt_compress", GIVEN | {"data": PHRASES[:100], "max_steps": 1, "compress": "distill:1"}).train()
+
+
 @pytest.mark.parametrize("shape", [(6, 128), (5, 7)])
 @pytest.mark.parametrize("sparsity", [0, 0.4])
 def test_four_bits_are_stored_as_they_were_trained(shape, sparsity):
@@ -83,6 +90,8 @@ def test_a_stopped_student_resumes_exactly():
         broken.train(stop_at=7, stop_in=name)
     whole = InProcess("nmt_compress", given, "whole").train()
     assert largest_difference(broken.train().model(name, name), whole.model(name, name)) == 0
+    base, student = (Translator.load(str(whole.model(one, one))).model.config.dropout for one in ("base", name))
+    assert student == base / 2 > 0
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from nbtrain.core.errors import InputError
 from nbtrain.core.files import new_folder, read_json
 from nbtrain.data import snapshots
 from nbtrain.engines.base import Metrics
@@ -37,7 +38,7 @@ _STEPS_OF_PRETRAINED, _CHUNK_ROWS = 2000, 20_000
 def make_variant(options: NmtOptions, context: Context) -> Metrics:
     device, recipe, base = join(context), Recipe.parse(context.folder.name), context.stage_folder("base")
     handover, held = read_json(base / HANDOVER), snapshots.load(base / EVAL_ROWS)
-    translator = Translator.load(str(base / "models" / "base"), device)
+    translator = Translator.load(str(base / "models" / "base"), device, _dropout(base / "models" / "base", recipe))
     translator.spec = dataclasses.replace(translator.spec, recipe=recipe.name)
     pairs = taught = snapshots.load(base / TRAIN_ROWS)
     if recipe.distill:
@@ -47,7 +48,15 @@ def make_variant(options: NmtOptions, context: Context) -> Metrics:
         keep_decoder_layers(translator.model, recipe.distill)
     if recipe.trim:
         _trim(translator, [pairs, taught][: 1 + bool(recipe.distill)], context)
-    train = training_rows(translator, taught, options, context)
+    try:
+        train = training_rows(translator, taught, options, context)
+    except InputError:
+        if not recipe.distill:
+            raise
+        raise InputError(
+            f"Each of the base's translations runs past {options.max_length} pieces, so a student can learn nothing "
+            "from them. Train the base for longer, or lower --lr."
+        ) from None
     record_split(context, len(train[0].lengths), held)
     original = compact.input_table(translator.model).weight.detach().clone()
     if recipe.codes:
@@ -83,6 +92,14 @@ def make_variant(options: NmtOptions, context: Context) -> Metrics:
         with context.report.view("Embeddings"):
             views.vocabulary(step, saved, train, None if recipe.distill else handover["places"])
     return {}
+
+
+def _dropout(base: Path, recipe: Recipe) -> float | None:
+    """A pruned student has too few weights left to overfit, and the base's dropout would hold it back."""
+    if not (recipe.distill and recipe.prune):
+        return None
+    config = read_json(base / "config.json")
+    return float(config.get("dropout", config.get("dropout_rate", 0.0))) * (1 - recipe.prune)
 
 
 def _trim(translator: Translator, frames: list[pd.DataFrame], context: Context) -> None:
@@ -132,7 +149,7 @@ def _learn(
 
 
 def _recovery_options(options: NmtOptions, recipe: Recipe, base: dict[str, Any]) -> NmtOptions:
-    share = 0.5 if recipe.distill else 0.3 if recipe.prune else 0.1
+    share = 1.0 if recipe.distill and recipe.prune else 0.5 if recipe.distill else 0.3 if recipe.prune else 0.1
     is_long = bool(recipe.distill or recipe.prune)
     steps = options.recovery_steps
     if steps is None:
