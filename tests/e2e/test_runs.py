@@ -100,8 +100,14 @@ def test_a_whole_run(bert, capsys, monkeypatch):
 def test_weights_outlast_the_checkpoints_that_are_written_while_they_load(bert):
     run = nbtrain.finetune(easy(), model=bert, checkpoint_every=0.1, **ENDLESS)
     model = run._model(live=True, variant=None)
-    later = [run._model(live=True, variant=None).step for _ in range(3)]
-    assert model.step < later[0] < later[-1]
+    store, seen = Path(model.model).parents[2], set()
+
+    def two_later_ones_were_written():
+        run._model(live=True, variant=None)
+        seen.update(store.glob("step-*"))
+        return len([path for path in seen if int(path.name.split("-")[1]) > model.step]) >= 2
+
+    until(two_later_ones_were_written)
     assert model.call("playground")["mode"]
     run.stop()
     model_client.end_servers()

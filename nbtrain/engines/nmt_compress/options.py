@@ -95,8 +95,7 @@ class NmtOptions(PretrainedOptions):
     recovery_steps: int | None = option(
         None,
         Integer(min=0),
-        "A variant's training. Default: of the base's steps, 0.1 for codes or int4, 0.3 to prune, 0.5 to distill, "
-        "and 1 to do both.",
+        "A variant's training. Default: of the base's steps, 0.1 for codes or int4, 0.3 to prune, 1 to distill.",
         group="Compression",
     )
     recovery_lr: float | None = option(

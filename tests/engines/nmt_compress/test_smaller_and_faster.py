@@ -82,8 +82,21 @@ def test_four_bits_are_stored_as_they_were_trained(shape, sparsity):
     assert (storage.rounded_to_four_bits(weight) - weight).abs().max() <= weight.abs().max() / 7.9
 
 
+def test_a_students_codebooks_move_at_a_share_of_the_rate():
+    name, recovery = "distill-1+codes-16x4", {"recovery_steps": 10, "recovery_lr": 0.01, "best_by": "loss"}
+    run = InProcess(
+        "nmt_compress", GIVEN | {"data": PHRASES[:100], "max_steps": 4, "compress": name} | recovery
+    ).train()
+    first, last = (
+        next(weight for key, weight in storage.read(folder)[0].items() if key.endswith(".books"))
+        for folder in (run.model(name, name).parents[1] / "codes", run.model(name, name))
+    )
+    # Adam moves a weight by about the rate in a step, and the rate falls evenly, so the full rate would give 0.05.
+    assert 0 < (last - first).abs().max() < 0.02
+
+
 def test_a_stopped_student_resumes_exactly():
-    name = "distill-1+prune-0.5+int4"
+    name = "distill-1+codes-16x4+prune-0.5+int4"
     given = GIVEN | {"data": PHRASES[:100], "max_steps": 4, "compress": name, "recovery_steps": 24, "best_by": "loss"}
     broken = InProcess("nmt_compress", given, "broken")
     with pytest.raises(Stopped):

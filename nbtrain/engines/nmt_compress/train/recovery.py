@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from nbtrain.engines.nmt_compress.model import compact
-from nbtrain.engines.nmt_compress.model.codes import relative_error
+from nbtrain.engines.nmt_compress.model.codes import CodedEmbedding, relative_error
 from nbtrain.engines.nmt_compress.model.storage import Tensors, kept_mask, rounded_to_four_bits
 from nbtrain.engines.nmt_compress.model.translator import Translator
 from nbtrain.engines.nmt_compress.recipes import Recipe
@@ -33,6 +33,10 @@ class RecoveryObjective(TranslationObjective):
         self._rounded = compact.matrices(self.trained.model) if recipe.int4 else {}
         self._exact = {name: weight.detach().clone() for name, weight in self._rounded.items()}
         self._round()
+        if recipe.distill and recipe.codes:
+            # A word sums one vector from each book, so at the full rate a student's long training would scramble it.
+            books = [part.books for part in self.trained.model.modules() if isinstance(part, CodedEmbedding)]
+            self.lr_groups = ((books, recipe.codes[0] ** -0.5),)
 
     @torch.no_grad()
     def _round(self) -> None:

@@ -95,11 +95,11 @@ def make_variant(options: NmtOptions, context: Context) -> Metrics:
 
 
 def _dropout(base: Path, recipe: Recipe) -> float | None:
-    """A pruned student has too few weights left to overfit, and the base's dropout would hold it back."""
-    if not (recipe.distill and recipe.prune):
+    """A student has fewer weights and plainer targets to overfit, and the base's dropout would hold it back."""
+    if not recipe.distill:
         return None
     config = read_json(base / "config.json")
-    return float(config.get("dropout", config.get("dropout_rate", 0.0))) * (1 - recipe.prune)
+    return float(config.get("dropout", config.get("dropout_rate", 0.0))) * min(1 - recipe.prune, 0.5)
 
 
 def _trim(translator: Translator, frames: list[pd.DataFrame], context: Context) -> None:
@@ -149,7 +149,7 @@ def _learn(
 
 
 def _recovery_options(options: NmtOptions, recipe: Recipe, base: dict[str, Any]) -> NmtOptions:
-    share = 1.0 if recipe.distill and recipe.prune else 0.5 if recipe.distill else 0.3 if recipe.prune else 0.1
+    share = 1.0 if recipe.distill else 0.3 if recipe.prune else 0.1
     is_long = bool(recipe.distill or recipe.prune)
     steps = options.recovery_steps
     if steps is None:
