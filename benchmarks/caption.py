@@ -37,7 +37,7 @@ def lstm() -> None:
 def pretrained() -> None:
     """SmolVLM-256M with adapters, greedily, on all test images. The evaluation images are 16 of the dev split."""
     given = {"model": "HuggingFaceTB/SmolVLM-256M-Instruct", "lora": 16, "num_beams": 1}
-    images, began = int(os.environ.get("IMAGES", "300")), time.monotonic()
+    images, began = int(os.environ.get("IMAGES", "600")), time.monotonic()
     run = nbtrain.caption(_captions("train", images), eval=_captions("dev", 16), epochs=1, eval_every=999, **given)
     run.wait()
     report(f"minutes to train on {images} images", (time.monotonic() - began) / 60, most=60)
