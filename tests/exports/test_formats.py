@@ -88,7 +88,9 @@ def test_onnx_of_the_other_heads(kind, run_of):
 
 
 @pytest.mark.parametrize("kind", ["embed", "seq2seq", "quantised"])
-def test_adapters_of_a_bare_body_an_encoder_decoder_and_a_quantised_base(kind, run_of):
+def test_adapters_of_a_bare_body_an_encoder_decoder_and_a_quantised_base(kind, run_of, monkeypatch):
+    # As on a CPU with bf16, where bitsandbytes would repack the layers, and fail on this model's widths.
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
     folder = run_of(kind).export("out", format="adapter", check_rows=2 if kind == "seq2seq" else None)
     assert "metric" in assert_agrees(folder, "peft")
     assert ("load_in_4bit=True" in (folder / "README.md").read_text()) == (kind == "quantised")

@@ -12,6 +12,10 @@ from nbtrain.core.text import shortened
 from nbtrain.models.exports.record import ADAPTER_FILE, GGUF_FILE, MODELFILE, SOURCE
 
 QUANTIZATION_FILE = "quantization.json"
+_WITHOUT_CPU_KERNEL = """\
+for layer in base.modules():  # bitsandbytes' faster kernel for some CPUs rounds to bf16, and fails on some widths.
+    layer.support_avx512bf16_for_cpu = False
+"""
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,8 @@ def loading_code(export: Path, format: str, auto_class: str, trusted: bool, read
     code = (
         f"import peft\nimport transformers\n\n{tokenizer}base = transformers.{auto_class}.from_pretrained(\n{listed})\n"
     )
+    if settings and settings.get("load_in_4bit"):
+        code += _WITHOUT_CPU_KERNEL
     if (export / "generation_config.json").exists():
         code += "base.generation_config = transformers.GenerationConfig.from_pretrained(folder)\n"
     return f"{code}model = peft.PeftModel.from_pretrained(base, folder).get_base_model()\n"
