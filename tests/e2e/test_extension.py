@@ -72,8 +72,14 @@ def test_a_run_from_the_sidebar_with_a_busy_kernel_and_with_none(bert):
         expect(page.get_by_role("heading", name="Train a translator")).to_be_visible()
         polls = []
         page.on("request", lambda request: "/nbtrain/api/runs" in request.url and polls.append(request))
-        page.wait_for_timeout(6000)
-        assert not polls and Path("nmt_compress.ipynb").exists()
+
+        def is_quiet():  # For longer than the slowest poll. A panel that finds its run deleted still asks once.
+            polls.clear()
+            page.wait_for_timeout(6000)
+            return not polls
+
+        until(is_quiet)
+        assert Path("nmt_compress.ipynb").exists()
 
 
 def test_the_panel_in_notebook_7_polls_when_pushes_are_lost(bert):
