@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 from helpers import easy, last_step, state_of, until
@@ -9,6 +10,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import nbtrain
+from nbtrain.kernels_support.execution.gpus import Lease
 
 
 @pytest.fixture
@@ -73,6 +75,25 @@ def test_a_mistake_in_any_setting_starts_nothing(magic, line, hint):
     with pytest.raises(nbtrain.InputError, match=hint):
         magic("sweep", line)
     assert nbtrain.runs().empty
+
+
+def test_runs_start_in_their_order_and_skip_one_that_was_stopped(bert):
+    busy = Lease.take(["cpu"], 1)
+    group = nbtrain.sweep("finetune", easy(), model=bert, max_steps=1, device="cpu", over={"seed": range(4)})
+    until(lambda: all(run.status == "queued" for run in group.runs))
+    first, stopped, *rest = group.runs
+    stopped.stop()
+    supervisor = state_of(first)["supervisor"]
+    os.kill(supervisor, signal.SIGSTOP)  # As on a busy machine, it is the last to see that the CPU is free.
+    try:
+        busy.release()
+        time.sleep(2)
+        assert [run.status for run in rest] == ["queued"] * 2
+    finally:
+        os.kill(supervisor, signal.SIGCONT)
+    assert group.wait().table["status"].tolist() == ["done", "stopped", "done", "done"]
+    ends = [state_of(run)["time"] for run in (first, *rest)]
+    assert ends == sorted(ends)
 
 
 def test_runs_that_waited_share_a_stage_that_finished_meanwhile(bert):

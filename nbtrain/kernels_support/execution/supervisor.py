@@ -35,6 +35,11 @@ class _Ended(Exception):
         self.status, self.cause = status, cause
 
 
+def _awaits_its_place(state: dict[str, Any]) -> bool:
+    """A run is also "running" from its launch until its supervisor's first heartbeat."""
+    return bool(state["status"] == "queued" or (state["status"] == "running" and "supervisor" not in state))
+
+
 class Supervisor:
     def __init__(self, folder: RunFolder, *, in_job: bool = False) -> None:
         """`in_job` says that a scheduler started it, so that it does not hold the run's lock."""
@@ -180,6 +185,8 @@ class Supervisor:
     def _place(self) -> str:
         """Wait for a free GPU for each process, or for all if there are fewer. They are kept through all stages."""
         hosts, count = self.options.get("hosts"), min(self.options["procs"], len(self._gpus))
+        if self.record.get("takes_turns") and not (self.lease or self.turn or self.in_job):
+            self._let_earlier_runs_start()
         while count and not self.lease:
             # Who names a GPU gets it, however full it is.
             roomy = self._gpus if ":" in self.options["device"] else gpus.with_room(self._gpus)
@@ -197,6 +204,17 @@ class Supervisor:
         if hosts:
             return str(self.options["device"])
         return "cuda" if self.lease else "mps" if self.options["device"] == "mps" else "cpu"
+
+    def _let_earlier_runs_start(self) -> None:
+        """A lock goes to whoever asks first, but a sweep's runs that want the same place should start in order."""
+
+        def queue_of(record: dict[str, Any]) -> list[Any]:
+            return [record.get("origin", {}).get("sweep"), *map(record["options"].get, ("device", "hosts", "slurm"))]
+
+        for other, record in reversed(catalog.list_runs(self.folder.path.parent)):
+            if record["created"] < self.record["created"] and queue_of(record) == queue_of(self.record):
+                while _awaits_its_place(other.state()):
+                    self._wait_in_queue("Waiting for its turn")
 
     def _watch(self, workers: Sequence[Any], checkpoints: Checkpoints) -> dict[int, int]:
         """Until all end or one fails. Returns the exit statuses that tell why, or none if a stop had to be forced."""
