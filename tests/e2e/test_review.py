@@ -50,6 +50,8 @@ def test_labels_are_reviewed_by_keyboard(bert):
         until(lambda: page.wait_for_timeout(50) or run.suspects["decision"].fillna("").iloc[3] == "relabel")
         expect(panel.locator(".nbt-review")).to_contain_text("1 kept, 2 relabelled, 1 dropped")
         assert pasted(page, panel.locator(".nbt-review pre").inner_text(), "len({})") == "559"
+        panel.get_by_role("tab", name="Results").click()  # The same tables have now come from the kernel too.
+        assert panel.get_by_role("slider", name="Confidence threshold").input_value() == "3"
 
     corrected = run.corrected
     assert corrected["label"][suspects.index[[0, 3]]].tolist() == [suspects["prediction"].iloc[0], "bell"]

@@ -1,6 +1,6 @@
 // The panel's tabs. Each view takes one section of plain data, and is drawn only while it shows.
 import { el, fill } from "../dom";
-import type { Chart, Curves, RunSections } from "../payloads";
+import type { Chart, Curves, RunSections, Table } from "../payloads";
 import { createAttention } from "./attention";
 import { createChart } from "./chart";
 import { createEmbeddings } from "./embeddings";
@@ -17,11 +17,27 @@ interface View<Data> {
   focus?(): void;
 }
 
+/** Drawing the same tables again would reset their sliders and unmark the chosen cell. */
+function createTables(actions?: Actions) {
+  const element = el("div.tables");
+  let shown = "";
+
+  function update(tables: Table[], stage?: string, step?: number): void {
+    if (shown !== (shown = JSON.stringify([stage, step, tables])))
+      fill(
+        element,
+        tables.map((table) => renderTable(table, actions, stage)),
+      );
+  }
+
+  return { element, update };
+}
+
 export function createMetrics(actions?: Actions): View<Curves> {
-  const [curves, tables] = [el("div.charts"), el("div.tables")];
+  const [curves, tables] = [el("div.charts"), createTables(actions)];
   const charts = new Map<string, ReturnType<typeof createChart>>();
   const key = (chart: Chart): string => `${chart.stage} ${chart.title}`;
-  let [layout, shownTables] = ["", ""];
+  let layout = "";
 
   function drawn(chart: Chart): ReturnType<typeof createChart> {
     const view = charts.get(key(chart)) ?? createChart();
@@ -41,40 +57,23 @@ export function createMetrics(actions?: Actions): View<Curves> {
       );
     }
     for (const chart of data.charts) drawn(chart).update(chart);
-    if (shownTables !== (shownTables = JSON.stringify(data.tables)))
-      fill(
-        tables,
-        data.tables.map((table) => renderTable(table, actions)),
-      );
+    tables.update(data.tables);
   }
 
-  return { element: el("div", {}, tables, curves), update };
+  return { element: el("div", {}, tables.element, curves), update };
 }
 
 function createResults(actions: Actions): View<Sections["results"]> {
-  const element = el("div.tables");
-  return {
-    element,
-    update: ({ tables }) =>
-      fill(
-        element,
-        tables.map((table) => renderTable(table, actions)),
-      ),
-  };
+  const tables = createTables(actions);
+  return { element: tables.element, update: (data) => tables.update(data.tables) };
 }
 
 function createSamples(actions: Actions): View<Sections["samples"]> {
-  const tables = el("div.tables");
-  let shown = "";
-  const stepper = createStepper<Sections["samples"]["frames"][number]>(({ stage, step, tables: own = [] }) => {
-    // Drawing the same step again would unmark the chosen cell.
-    if (shown !== (shown = JSON.stringify([stage, step, own])))
-      fill(
-        tables,
-        own.map((table) => renderTable(table, actions, stage)),
-      );
-  });
-  return { element: el("div", {}, stepper.element, tables), update: (data) => stepper.update(data.frames) };
+  const tables = createTables(actions);
+  const stepper = createStepper<Sections["samples"]["frames"][number]>(({ stage, step, tables: own = [] }) =>
+    tables.update(own, stage, step),
+  );
+  return { element: el("div", {}, stepper.element, tables.element), update: (data) => stepper.update(data.frames) };
 }
 
 function createAttentionReplay(): View<Sections["attention"]> {
@@ -86,22 +85,15 @@ function createAttentionReplay(): View<Sections["attention"]> {
 }
 
 function createData(actions: Actions): View<Sections["data"]> {
-  const element = el("div");
-  const update = ({ notes, tables }: Sections["data"]) =>
+  const [notes, tables] = [el("ul.notes"), createTables(actions)];
+  function update(data: Sections["data"]): void {
     fill(
-      element,
-      el(
-        "ul.notes",
-        {},
-        notes.map((note) => el("li", {}, note)),
-      ),
-      el(
-        "div.tables",
-        {},
-        tables.map((table) => renderTable(table, actions)),
-      ),
+      notes,
+      data.notes.map((note) => el("li", {}, note)),
     );
-  return { element, update };
+    tables.update(data.tables);
+  }
+  return { element: el("div", {}, notes, tables.element), update };
 }
 
 function createLogs(): View<string> {
