@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import ctranslate2
@@ -16,6 +19,7 @@ import nbtrain
 from nbtrain.data import snapshots
 from nbtrain.data.vectors import read_vectors
 from nbtrain.engines.nmt_compress.model import codes, starting, storage
+from nbtrain.engines.nmt_compress.model.ctranslate import convert
 from nbtrain.engines.nmt_compress.model.translator import Translator
 from nbtrain.engines.nmt_compress.train.objective import Learner
 from nbtrain.models.seq2seq import pair_batch
@@ -117,6 +121,36 @@ def test_ctranslate2_translates_the_same(trained, name):
     )
     ours = predictor.predict(trained.engine.inputs(texts), num_beams=1)["prediction"].tolist()
     assert [tokenizer.convert_tokens_to_string(result.hypotheses[0]) for result in results] == ours
+
+
+_INT8_AGAINST_FLOAT_SUMS = """
+import json, sys, ctranslate2, numpy as np
+pairs = json.load(sys.stdin)
+for folder in sys.argv[1:]:
+    int8, floats = (
+        np.concatenate([one.log_probs for one in ctranslate2.Translator(folder, compute_type=kind).score_batch(*pairs)])
+        for kind in ("int8", "float32")
+    )
+    print(np.abs(int8 - floats).mean())
+"""
+
+
+def test_int8_sums_do_not_overflow_on_a_processor_without_vnni(trained):
+    translator, rows = Translator.load(str(trained.model("base", "base"))), PHRASES[2900:2930]
+    for layer in translator.model.modules():
+        if isinstance(layer, torch.nn.Linear):  # The worst case: every weight is its row's largest.
+            layer.weight.data = layer.weight.sign() * layer.weight.abs().mean()
+    kinds = ["int8", "int8_float32", "int8_float16", "int8_bfloat16"]
+    for kind in kinds:
+        convert(translator, Path(kind), kind)
+    pairs = [[translator.tokenizer.tokenize(text) for text in rows[side]] for side in ("en", "de")]
+    gaps = subprocess.check_output(
+        [sys.executable, "-c", _INT8_AGAINST_FLOAT_SUMS, *kinds],
+        input=json.dumps(pairs),
+        text=True,
+        env=os.environ | {"CT2_USE_MKL": "0", "ONEDNN_MAX_CPU_ISA": "AVX2"},
+    )
+    assert [float(gap) < 0.1 for gap in gaps.split()] == [True] * 4
 
 
 def test_ctranslate2_takes_texts_as_long_as_the_run_does(trained):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from nbtrain.core.errors import InputError
@@ -37,7 +38,15 @@ def convert(translator: Translator, folder: Path, quantization: str) -> None:
             conversion = converter(scratch)
             if plain.spec.tgt_mark:
                 conversion.load_tokenizer = lambda *_, **__: _naming_every_row(tokenizer, config.vocab_size)
-            conversion.convert(str(folder), quantization=quantization, force=True)
+            spec = conversion._load()
+            spec.validate()
+            if quantization.startswith("int8"):
+                spec.optimize(quantization.partition("_")[2] or "float32")
+                _library().specs.model_spec.visit_spec(spec, _quantize)
+            else:
+                spec.optimize(quantization)
+            folder.mkdir(parents=True, exist_ok=True)
+            spec.save(str(folder))
         except (ValueError, AttributeError, RuntimeError) as error:
             raise InputError(f"CTranslate2 could not convert the model: {error}") from error
     # CTranslate2 cannot read the null that it writes for a token that the tokenizer does without.
@@ -49,6 +58,25 @@ def convert(translator: Translator, folder: Path, quantization: str) -> None:
     # Its own config.json takes the place of transformers', so the tokenizer gets a folder.
     tokenizer.save_pretrained(folder / "tokenizer")
     write_notes(folder, ENGINE_NAME, dataclasses.asdict(translator.spec))
+
+
+def _quantize(layer: Any, path: str, variable: Any) -> None:
+    name, specs = path.rpartition("/")[2], _library().specs.model_spec
+    if hasattr(layer, f"{name}_scale") and isinstance(variable, specs.Variable):  # A tied weight is only a name.
+        weight, scale = _int8_rows(variable.to("float32").numpy())
+        setattr(layer, name, specs.NumpyVariable(weight))
+        setattr(layer, f"{name}_scale", specs.NumpyVariable(scale))
+
+
+def _int8_rows(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The weights, and what each row was multiplied by.
+
+    A processor without VNNI multiplies two neighbours by inputs of up to 255 and adds them in 16 bits. So no
+    neighbours may add up to more than 128, which CTranslate2's own scales allow.
+    """
+    largest = np.maximum(np.abs(weight).max(1), np.abs(weight[:, 1:] + weight[:, :-1]).max(1, initial=0))
+    scale = (127 / np.maximum(largest, 1e-12)).astype(np.float32)
+    return np.rint(weight * scale[:, None]).astype(np.int8), scale
 
 
 def _naming_every_row(tokenizer: Any, rows: int) -> Any:
