@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import DATA, main, report, report_text
+from common import DATA, TURNS, main, report, report_text
 from side_by_side import RACING, Turn, follow, on_defaults_and_tuned, peer_turn, race, training_seconds
 
 import nbtrain
@@ -103,15 +103,19 @@ def dialogsum() -> None:
     test["summary"] = test[["summary1", "summary2", "summary3"]].to_numpy().tolist()
     train, test = train[["dialogue", "summary"]], test[["dialogue", "summary"]][:250]
     given = {"model": model, "prefix": prefix, "lr": lr, "batch_size": batch_size, "epochs": epochs}
-    # With one evaluation at the end, the test rows choose nothing, and the one at step 0 scores the untuned model.
-    metrics = nbtrain.finetune(train, eval=test, eval_every=10**6, **given).metrics
-    report("untuned ROUGE-L", 100 * metrics["rouge_l_before"])
-    interval = f"{100 * metrics['rouge_l_low']:.1f} to {100 * metrics['rouge_l_high']:.1f}"
-    report(f"ROUGE-L ({interval})", 100 * metrics["rouge_l"], least=100 * metrics["rouge_l_before"] + 5)
     files = _scratch("dialogues", train), _scratch("dialogues-test", test)
-    theirs = peer_turn("plain_summaries.py", 0, model, *files, prefix, lr, batch_size, epochs).quality
-    report("Seq2SeqTrainer's ROUGE-L", 100 * theirs)
-    report("ours less theirs", 100 * (metrics["rouge_l"] - theirs), least=0)
+    ours, theirs = [], []
+    for seed in range(TURNS):
+        # With one evaluation at the end, the test rows choose nothing, and the one at step 0 scores the untuned model.
+        metrics = nbtrain.finetune(train, eval=test, eval_every=10**6, precision="fp32", seed=seed, **given).metrics
+        ours.append(100 * metrics["rouge_l"])
+        theirs.append(
+            100 * peer_turn("plain_summaries.py", seed, model, *files, prefix, lr, batch_size, epochs).quality
+        )
+    report("untuned ROUGE-L", before := 100 * metrics["rouge_l_before"])
+    for name, scores, least in (("ROUGE-L", ours, before + 5), ("Seq2SeqTrainer's ROUGE-L", theirs, None)):
+        report(f"{name} ({min(scores):.2f} to {max(scores):.2f} in {TURNS} turns)", float(np.mean(scores)), least=least)
+    report("ours less theirs", float(np.mean(ours) - np.mean(theirs)), least=0)
 
 
 def retrieval() -> None:
