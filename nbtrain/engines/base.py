@@ -187,6 +187,10 @@ class Engine(ABC):
         """Whether variant="base" stands for --model. Its predictor gets the trained folder as `prompted_as`."""
         return False
 
+    def model_metrics(self, stage: Path, metrics: Metrics, run_metrics: Metrics) -> Metrics:
+        """Those of a finished stage's model, where they are not simply the stage's `metrics`."""
+        return metrics
+
     def completed(self, predictions: "pd.DataFrame", stage: Path, call: Callable[..., Any]) -> "pd.DataFrame":
         """A stage's saved predictions, or a new frame that adds what training skipped. `call` asks the predictor."""
         return predictions

@@ -15,6 +15,7 @@ from helpers import easy, weights
 import nbtrain
 from nbtrain import InputError
 from nbtrain.data import samples
+from nbtrain.engines.nmt_compress import sizes
 
 PIPELINE = "transformers' pipeline"
 TEXTS = ["the soup was fine", "the winter was quite quite fine", "the curry was fine " * 100]
@@ -157,6 +158,23 @@ def test_a_translator_needs_only_ctranslate2(released_runs):
     folder = run.export("out", format="ctranslate2", quantization="float32", check_rows=3)
     assert assert_agrees(folder, "CTranslate2")["metric"] == "bleu"
     assert answers_alone(folder, sentences, without=("torch", "transformers")) == run.generate(sentences)
+
+
+@pytest.mark.parametrize("tested", [False, True])
+def test_a_variants_card_has_its_own_scores(tested, monkeypatch):
+    monkeypatch.setitem(sizes.SIZES, "tiny", (1, 48, 4, 192, 250, 3e-2))
+    phrases = samples.make("phrases")
+    given = {"src": "en", "tgt": "de", "eval": phrases[:30], "num_beams": 1, "max_steps": 400, "batch_tokens": 400}
+    given |= {"compress": "prune:0.95", "recovery_steps": 1, "max_bleu_drop": 100, "lr": 3e-3, "dropout": 0}
+    run = finished_run("runs", "nmt_compress", phrases[60:2800], **given | ({"test": phrases[30:60]} if tested else {}))
+    table, name = run.variants, "test_bleu" if tested else "bleu"
+    assert table.chrf["base"] > table.chrf["prune:0.95"] + 5
+    for number, (variant, row) in enumerate(
+        {"base": "base", "prune:0.95": "prune:0.95", "smallest": "prune:0.95"}.items()
+    ):
+        metrics = record_of(run.export(f"out{number}", variant=variant, check=False))["origin"]["metrics"]
+        shown = [metrics[key] for key in ("bleu", name, f"{name}_low", f"{name}_high", name.replace("bleu", "chrf"))]
+        assert shown == pytest.approx(table.loc[row, ["eval_bleu", "bleu", "bleu_low", "bleu_high", "chrf"]].tolist())
 
 
 def test_an_export_can_be_converted_and_keeps_its_history(run_of):

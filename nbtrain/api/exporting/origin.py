@@ -10,6 +10,7 @@ import yaml
 from nbtrain.api.repeating import line_of
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import read_json
+from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.store import earlier_runs, fingerprints
 from nbtrain.kernels_support.store.folder import RunFolder
 from nbtrain.kernels_support.store.models import FoundModel
@@ -49,7 +50,8 @@ def _metrics(folder: RunFolder, found: FoundModel) -> dict[str, Any]:
         return {}
     is_last = stage is [one for one in stages if one["variants"] and one["answers"]][-1]
     results = [folder.result(name) for name in (found.stage, *["test"] * is_last)]
-    return {name: value for result in results if result for name, value in result["metrics"].items()}
+    metrics = {name: value for result in results if result for name, value in result["metrics"].items()}
+    return get_engine(folder.record()["engine"]).model_metrics(folder.stage(found.stage), metrics, folder.metrics())
 
 
 def _data(folder: RunFolder, described: dict[str, Any]) -> dict[str, Any] | None:

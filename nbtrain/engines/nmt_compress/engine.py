@@ -14,7 +14,7 @@ from nbtrain.data.parallel import read_pairs
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.tables.columns import quoted
 from nbtrain.data.vectors import read_vectors
-from nbtrain.engines.base import Engine, Predictor, Stage, require_room
+from nbtrain.engines.base import Engine, Metrics, Predictor, Stage, require_room
 from nbtrain.engines.examples import with_target
 from nbtrain.engines.nmt_compress.data import prepare, unused_of
 from nbtrain.engines.nmt_compress.files import ENGINE_NAME, ROW, TABLE, export_format
@@ -108,6 +108,19 @@ class NmtCompress(Engine):
             *stages,
             Stage("compare", f"{module}:compare", variants=chosen, parallel=False, answers=False, after=every),
         ]
+
+    def model_metrics(self, stage: Path, metrics: Metrics, run_metrics: Metrics) -> Metrics:
+        """A run's metrics are the base's, so a variant's come from its row."""
+        if stage.name == "compare":
+            stage, metrics = stage.with_name(variant_folder(str(run_metrics["smallest"]))), {}
+        own, table = read_json(stage / ROW), read_json(stage.with_name("compare") / TABLE, [])
+        compared: Metrics = next((row for row in table if row["variant"] == own["variant"]), {})
+        side = "test_" if "test_bleu" in run_metrics else ""
+        return (
+            {name: own.get(name) for name in (("bleu", "chrf") if "bleu" in own else ("reconstruction_error",))}
+            | {side + name: compared[name] for name in ("bleu", "bleu_low", "bleu_high", "chrf") if name in compared}
+            | metrics
+        )
 
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
         if export_format(Path(model)) == "ctranslate2":
