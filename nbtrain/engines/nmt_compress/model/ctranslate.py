@@ -72,7 +72,7 @@ def _int8_rows(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The weights, and what each row was multiplied by.
 
     A processor without VNNI multiplies two neighbours by inputs of up to 255 and adds them in 16 bits. So no
-    neighbours may add up to more than 128, which CTranslate2's own scales allow.
+    neighbours may add up to more than 128, as they can with CTranslate2's own scales.
     """
     largest = np.maximum(np.abs(weight).max(1), np.abs(weight[:, 1:] + weight[:, :-1]).max(1, initial=0))
     scale = (127 / np.maximum(largest, 1e-12)).astype(np.float32)
