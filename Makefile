@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 BUNDLES := labextension/bundle nbtrain/widgets/static
 
-.PHONY: demo test test-quick lint lab docs bench runtimes extension check-extension
+.PHONY: demo test test-quick test-gpu lint lab docs bench runtimes extension check-extension
 
 demo: $(INSTALLED)
 	$(BIN)/python scripts/run_notebook.py demo_notebooks/quickstart.ipynb
@@ -14,6 +14,14 @@ test: $(INSTALLED)
 
 test-quick:
 	$(MAKE) test ARGS="--ignore tests/e2e $(ARGS)"
+
+# The CUDA path: on this machine's GPU, or else on a pretend one, as a T4 (fp16) and as a card with bf16.
+GPU_TESTS = $(BIN)/pytest -m gpu tests/gpu
+CARDS ?= T4 RTX4090
+test-gpu: $(INSTALLED)
+	if nvidia-smi >/dev/null 2>&1; then $(GPU_TESTS) $(ARGS); else for card in $(CARDS); do \
+		PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 tests/support/pretend_gpu/run $$card \
+		$(GPU_TESTS) --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS) || exit; done; fi
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

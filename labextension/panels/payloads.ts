@@ -241,4 +241,6 @@ export interface Update {
 export interface Ending {
   error?: string;
   model?: AnsweringModel;
+  /** Why the CPU answered, on a machine that has a GPU. */
+  note?: string | null;
 }

@@ -13,7 +13,7 @@ from nbtrain.api.chat import chat
 from nbtrain.api.controls import all_options
 from nbtrain.api.repeating import config_of
 from nbtrain.api.run import Run
-from nbtrain.cli import models
+from nbtrain.cli import doctor, models
 from nbtrain.core.config_file import with_config
 from nbtrain.core.errors import InputError, RunFailed, did_you_mean
 from nbtrain.core.flags import Word, help_text, parse_flags, wants_help
@@ -70,6 +70,8 @@ def _dispatch(command: str, words: list[Word]) -> None:
         print(_usage())
     elif command == "--version":
         print(version("nbtrain"))
+    elif command == "doctor":
+        doctor.examine()
     elif command == "clean":
         print(functions.clear_cache())
     elif command == "sweep":
@@ -84,7 +86,7 @@ def _dispatch(command: str, words: list[Word]) -> None:
             raise InputError(f"Give one run's name: nbtrain {command} NAME. nbtrain runs lists them.")
         chat(words[0].value) if command == "chat" else _manage(command, words[0].value, words[1:])
     else:
-        known = [*ENGINES, "runs", "sweep", "compare", "clean", *models.COMMANDS, *_RUN_COMMANDS]
+        known = [*ENGINES, "runs", "sweep", "compare", "clean", "doctor", *models.COMMANDS, *_RUN_COMMANDS]
         raise InputError(f"There is no command {command}.{did_you_mean(command, known)}")
 
 
@@ -142,5 +144,6 @@ def _usage() -> str:
     commands["sweep ENGINE DATA [flags]"] = "Start a run for each setting of --over NAME=A,B."
     commands |= {f"{name} {arguments}": summary for name, (_, arguments, summary) in models.COMMANDS.items()}
     commands |= {"runs": "List the runs.", "compare A B ...": "Show how runs differ.", "clean": "Delete the caches."}
+    commands["doctor"] = "Try this machine's devices, and print what a bug report needs."
     commands |= {f"{name} NAME": summary for name, summary in _RUN_COMMANDS.items()}
     return "\n".join(["Usage: nbtrain COMMAND", "", *(f"  {name:32}{summary}" for name, summary in commands.items())])

@@ -113,9 +113,10 @@ class Adapter:
         return Adapter(fitting, {name: one for name, one in whole.items() if one.shape == _shape(parameters[name])})
 
     @torch.no_grad()
-    def apply(self, model: Any) -> None:
-        """Merged where the weights are float32. Merging would round it away in narrower ones, so there it runs beside
-        them.
+    def apply(self, model: Any, *, may_merge: bool = True) -> None:
+        """Merge it into float32 weights. It runs beside narrower ones, in which merging would round it away.
+
+        Without `may_merge`, no weight is changed in place, since another model rests on them too.
         """
         head = model.get_output_embeddings()
         if self._unties(model):
@@ -123,14 +124,15 @@ class Adapter:
             model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
         for name, tensor in self.whole.items():
             with gathered(weight := model.get_parameter(name)):
+                weight.data = weight.data if may_merge else weight.data.clone()
                 weight.copy_(tensor)
         for name, (down, up) in self.pairs.items():
             layer = model.get_submodule(name)
             down, up = down.to(layer.weight.device), up.to(layer.weight.device)
-            if layer is head or (layer.weight.dtype == torch.float32 and not is_quantised(layer)):
+            if layer is head or (may_merge and layer.weight.dtype == torch.float32 and not is_quantised(layer)):
                 with gathered(layer.weight):
                     if layer is head:  # The chunked loss reads its matrix without calling it.
-                        layer.weight.data = layer.weight.data.float()
+                        layer.weight.data = layer.weight.data.to(torch.float32, copy=not may_merge)
                     (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).addmm_(up, down)
             else:
                 layer.register_buffer("update_down", down, persistent=False)

@@ -53,5 +53,4 @@ def _machine(options: PretrainedOptions, context: Context, device: torch.device)
     kind = "cuda" if device.type == "cuda" else "cpu"
     free = torch.cuda.mem_get_info(device)[0] if kind == "cuda" else limits.free_bytes(options.procs)
     available = min(context.ranks.gather(options.memory or free + LIBRARIES[kind]))
-    is_mixed = options.precision != "fp32" and (options.precision != "auto" or kind == "cuda" or has_bf16(device))
-    return Machine(kind, available, is_mixed, context.world_size)
+    return Machine(kind, available, has_bf16(device), context.world_size)

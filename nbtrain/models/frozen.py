@@ -16,6 +16,7 @@ from torch import nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from nbtrain.models.arithmetic import may_use_16_bits
 from nbtrain.models.memory import WIDENED_BYTES
 from nbtrain.training.layers import repeated_layers
 from nbtrain.training.ranks import has_bf16
@@ -47,13 +48,26 @@ class _Narrow:
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         is_mixed = torch.is_autocast_enabled(inputs.device.type)
-        inputs = inputs.to(torch.get_autocast_dtype(inputs.device.type) if is_mixed else self.computes_in)
+        inputs = inputs.to(torch.get_autocast_dtype(inputs.device.type) if is_mixed else self._own_dtype())
         if self.weight.requires_grad or not (torch.is_grad_enabled() and inputs.requires_grad):
-            bias = None if self.bias is None else self.bias.to(inputs.dtype)
-            outputs = functional.linear(inputs, matrix_of(self, inputs.dtype), bias)
+            outputs = self._plain_product(inputs)
         else:
             outputs = _Product.apply(inputs, self)
         return outputs if is_mixed else outputs.float()
+
+    def _own_dtype(self) -> torch.dtype:
+        return self.computes_in if self.computes_in != torch.float32 and may_use_16_bits() else torch.float32
+
+    def _plain_product(self, inputs: torch.Tensor) -> torch.Tensor:
+        bias = None if self.bias is None else self.bias.to(inputs.dtype)
+        is_decoding = inputs.is_cuda and inputs.ndim == 3 and inputs.shape[1] == 1
+        if not is_decoding or getattr(self.weight, "quant_state", None) is None:
+            return functional.linear(inputs, matrix_of(self, inputs.dtype), bias)
+        # For one token, writing the whole matrix out would cost far more than the product itself.
+        from bitsandbytes import matmul_4bit
+
+        self.weight.quant_state.dtype = inputs.dtype
+        return matmul_4bit(inputs, self.weight.data.t(), self.weight.quant_state, bias=bias)
 
 
 class NarrowLinear(_Narrow, nn.Linear):
@@ -112,7 +126,9 @@ def keep_narrow(model: Any, *, predicts: bool) -> None:
         weight: Any = getattr(module, "weight", None)
         kind: type = type(module)
         is_large = any(weight is getattr(table, "weight", False) for table in vocabulary) or module in in_layers
-        if is_quantised(module) or (is_large and kind in LINEAR and weight.dtype in _HALF):
+        if (is_quantised(module) and isinstance(module, LINEAR)) or (
+            is_large and kind in LINEAR and weight.dtype in _HALF
+        ):
             module.__class__, module.computes_in = _narrow_class(kind), native
         elif is_large and isinstance(module, nn.Embedding) and weight.dtype in _HALF:
             module.register_forward_hook(_in_float32)

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,9 @@ from nbtrain.models.lora import add_lora, has_adapter, resume_lora, without_wrap
 from nbtrain.models.memory import LARGE_MATRIX
 from nbtrain.models.revisions import revision_of
 from nbtrain.models.saving import EARLIER, GENERATION_CONFIG, save_model, standalone
+from nbtrain.models.shared_base import SharedBase
 from nbtrain.models.tokenizers import explained, on_disk_if_adapter
+from nbtrain.training import gpu_attention
 from nbtrain.training.context import Context
 from nbtrain.training.deepspeed_config import loading_config
 from nbtrain.training.precision import DTYPES, gpu_precision
@@ -96,9 +99,13 @@ def load_model(
     earlier = Adapter.read(adapter / EARLIER) if adapter and (adapter / EARLIER).exists() else Adapter()
     if adapter and not keep_adapter:
         earlier = earlier.then(Adapter.read(adapter))
-    model, new_weights = _load_base(auto_class, base, config, trust_remote_code, use)
+    load = partial(_load_base, auto_class, base, config, trust_remote_code, use)
+    if shared := SharedBase.active.get() if use.predicts else None:
+        model, new_weights = shared.model((auto_class, base, config.get_text_config().vocab_size), config, load)
+    else:
+        model, new_weights = load()
     model.earlier = earlier.for_model(model, name)
-    model.earlier.apply(model)
+    model.earlier.apply(model, may_merge=not shared)
     if base.quantize and not use.is_frozen:
         applied, model = model.earlier, standalone(model).to(use.device)
         model.earlier = applied
@@ -117,6 +124,8 @@ def load_model(
 def _load_base(auto_class: Any, base: Base, config: Any, trust: bool, use: Use) -> tuple[Any, list[str]]:
     with explained(base.name):
         stored = transformers.AutoConfig.from_pretrained(base.name, revision=base.revision, trust_remote_code=trust)
+    if torch.device(use.device).type == "cuda":
+        gpu_attention.use_for_every_model()
     config, settings = copy.deepcopy(config), {}
     packed = getattr(stored, "quantization_config", None)
     if packed and not use.predicts:
@@ -147,6 +156,7 @@ def _load_base(auto_class: Any, base: Base, config: Any, trust: bool, use: Use) 
             trust_remote_code=trust,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
+            use_kernels=False,  # They would come from the hub, as compiled code that nobody chose.
             **settings,
         )
     vars(model).pop("hf_device_map", None)  # Accelerate would take the model for one that is spread over devices.

@@ -1,11 +1,11 @@
 """The bytes that a stage of training needs at its peak, by formula. docs/memory.md explains it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nbtrain.models.sizes import Sizes
-from nbtrain.training.torch_options import PretrainedOptions
+from nbtrain.training.torch_options import PretrainedOptions, planned_precision
 
 WIDENED_BYTES = 2_000_000_000
 """A narrow model up to this size in float32 is widened as a whole while it samples on a CPU."""
@@ -55,6 +55,8 @@ class Workload:
     """Sequences that are generated together."""
     splits: bool = True
     """As `Objective.splits`."""
+    has_reference: bool = False
+    """Whether the last of the frozen models is the one that the first began as."""
     has_average: bool = False
     has_dropout: bool = True
     eval_rows: int | None = None
@@ -67,8 +69,7 @@ class Machine:
     device: str
     """cpu or cuda."""
     available: int
-    is_mixed: bool
-    """Whether products are computed in 16 bits."""
+    has_bf16: bool
     world_size: int = 1
 
 
@@ -88,8 +89,13 @@ class Estimate:
 
 def estimate(work: Workload, options: PretrainedOptions, machine: Machine, rows: int, checkpoints: bool) -> Estimate:
     """For one process, with this many rows in a pass."""
+    families = [model.family for model in work.trained]
+    precision = planned_precision(options.precision, machine.device, machine.has_bf16, families)
+    options = replace(options, precision=precision)
     held = [_weights(model, options, trains=True) for model in work.trained]
     held += [_weights(model, options, trains=False) for model in work.frozen]
+    if work.has_reference:  # Its vocabulary layer is in float32, as the actor's is.
+        held[-1] += (4 - work.frozen[-1].stored_bytes) * work.frozen[-1].vocabulary * work.frozen[-1].width
     twins = work.shared if options.lora and _is_narrow(work.trained[0], options) else 0
     learning = [_trainable(model, options) for model in work.trained]
     weights = sum(held) - twins * held[0] + 4 * (sum(learning) * bool(options.lora) + learning[0] * work.has_average)
@@ -119,6 +125,10 @@ def estimate(work: Workload, options: PretrainedOptions, machine: Machine, rows:
     if _quantize(first := work.trained[0], options) and first.width * first.inner <= LARGE_MATRIX:
         activations += _QUANTISED_GAPS[machine.device] * first.layers
     return Estimate(int(weights), int(gradients + moments), int(activations), LIBRARIES[machine.device])
+
+
+def _is_mixed(options: PretrainedOptions) -> bool:
+    return options.precision != "fp32"
 
 
 def _quantize(model: Sizes, options: PretrainedOptions) -> str | None:
@@ -153,12 +163,20 @@ def _layer(model: Sizes, work: Workload, options: PretrainedOptions, machine: Ma
     """What one layer keeps of one token for the backward pass."""
     norms = model.width * (2 if options.lora else 4) * (1 if model.is_gated else 0.5)
     # Under autocast each linear map keeps its own narrow copy of its input.
-    inputs = model.width * (3 + 1 + model.is_gated if machine.is_mixed else 2)
+    inputs = model.width * (3 + 1 + model.is_gated if _is_mixed(options) else 2)
     products = inputs + 3 * model.queries + 2 * model.keys + model.inner * (4 if model.is_gated else 2)
-    # On a CPU, attention with dropout or in 16 bits is spelt out, and keeps its probabilities.
+    scores = model.heads * work.length * _kept_scores(model, work, options, machine)
+    return 4 * norms + (2 if _is_mixed(options) else 4) * (products + scores + 7 * (options.lora or 0))
+
+
+def _kept_scores(model: Sizes, work: Workload, options: PretrainedOptions, machine: Machine) -> int:
+    """Return how many copies of its scores attention keeps. A fused kernel keeps none."""
     drops = work.has_dropout and model.has_attention_dropout
-    scores = model.heads * work.length * (2 if drops else machine.is_mixed) * (machine.device == "cpu")
-    return 4 * norms + (2 if machine.is_mixed else 4) * (products + scores + 7 * (options.lora or 0))
+    if model.has_plain_attention:  # Before and after the softmax, which is in float32 whatever the precision.
+        return 2 + 2 * _is_mixed(options) + drops
+    if machine.device == "cpu":  # There, attention with dropout or in 16 bits is spelt out.
+        return 2 if drops else int(_is_mixed(options))
+    return int(model.has_attention_bias)
 
 
 def _step(
@@ -169,7 +187,7 @@ def _step(
     if _is_narrow(model, options):  # One matrix at a time is widened, but autograd keeps a widened expert.
         copies = 4.0 * (model.width * model.inner + model.experts / (model.layers if checkpoints else 1))
     else:
-        copies = 2.0 * (model.matrices + model.experts) * machine.is_mixed
+        copies = 2.0 * (model.matrices + model.experts) * _is_mixed(options)
     return tokens * (kept + layer / 2) + copies
 
 
@@ -178,8 +196,8 @@ def _head(work: Workload, options: PretrainedOptions, machine: Machine, tokens: 
     if not work.predicts_tokens:
         return 0.0
     model = work.trained[0]
-    matrix = model.vocabulary * model.width * (2 if machine.is_mixed else 4)
-    is_copied = machine.is_mixed and not (options.lora and model.stored_bytes == 2)
+    matrix = model.vocabulary * model.width * (2 if _is_mixed(options) else 4)
+    is_copied = _is_mixed(options) and not (options.lora and model.stored_bytes == 2)
     return 3 * 4.0 * min(tokens * model.vocabulary, _CHUNK_LOGITS) + matrix * (
         is_copied + (learns and not options.lora)
     )
@@ -200,7 +218,7 @@ def _sampling(work: Workload, options: PretrainedOptions, machine: Machine) -> f
         return 0.0
     whole = 4 * model.parameters
     widened = whole if machine.device == "cpu" and _is_narrow(model, options) and whole <= WIDENED_BYTES else 0
-    cache = 2 * model.layers * model.keys * work.length * (2 if machine.is_mixed else 4)
+    cache = 2 * model.layers * model.keys * work.length * (2 if _is_mixed(options) else 4)
     most = CPU_CACHE_BYTES if machine.device == "cpu" else GPU_CACHE_SHARE * machine.available
     return widened + min(work.sampled * cache, max(most, cache)) + 12.0 * work.sampled * model.vocabulary
 

@@ -75,7 +75,7 @@ def standalone(model: Any) -> Any:
 def merged_copy(model: Any) -> Any:
     """In float32 on the CPU, with none of our own layers or hooks."""
     merged = type(model).from_pretrained(
-        None, config=plain_config(model), state_dict=dict(merged_weights(model)), dtype=torch.float32
+        None, config=plain_config(model), state_dict=dict(merged_weights(model)), dtype=torch.float32, use_kernels=False
     )
     if model.can_generate():
         merged.generation_config = model.generation_config

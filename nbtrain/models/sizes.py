@@ -26,6 +26,7 @@ _GATED_FAMILIES = ("gemma", "modernbert", "t5gemma")
 
 @dataclass(frozen=True)
 class Sizes:
+    family: str
     layers: int
     width: int
     heads: int
@@ -45,6 +46,10 @@ class Sizes:
     adapter_weights: int
     """For each unit of rank."""
     has_attention_dropout: bool
+    has_plain_attention: bool
+    """Whether it does something to its scores that no fused kernel can, as Gemma 2 and DeBERTa do."""
+    has_attention_bias: bool
+    """Whether each layer makes a bias as large as its scores, as T5 does."""
     stored_bytes: int
     """Of one weight in the checkpoint."""
     quantize: str | None
@@ -88,6 +93,7 @@ class Sizes:
         packed = config.get("quantization_config") or {}
         stored = config.get("dtype") or config.get("torch_dtype") or text.get("dtype") or "float32"
         return cls(
+            family=family,
             layers=layers,
             width=width,
             heads=heads,
@@ -106,6 +112,8 @@ class Sizes:
                 value for name, value in text.items() if "drop" in name and name.startswith(("attn", "attention"))
             )
             or bool(text.get("dropout_rate")),
+            has_plain_attention=bool(text.get("attn_logit_softcapping") or text.get("relative_attention")),
+            has_attention_bias="relative_attention_num_buckets" in text,
             stored_bytes=2 if str(stored).endswith("16") else 4,
             quantize=("8bit" if packed.get("load_in_8bit") or packed.get("bits") == 8 else "4bit")
             if packed

@@ -1,5 +1,6 @@
 """Load a Hugging Face model's configuration and tokenizer. This needs no torch, so a check can do it quickly."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,10 +12,14 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.utils import cached_file
 
 from nbtrain.core.errors import InputError
+from nbtrain.core.files import read_json
 from nbtrain.models.bases import ADAPTER_CONFIG, TOKENIZER_FILES, adapter_in, base_of
 from nbtrain.models.exports.record import SOURCE, format_of
 from nbtrain.models.network import HUB_ADVICE, use_the_cache_if_offline
 from nbtrain.models.revisions import revision_of
+
+_GENERATION_CONFIG = "generation_config.json"
+_MAY_BE_MISSING = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
 
 
 @contextmanager
@@ -28,7 +33,7 @@ def explained(name: str) -> Iterator[None]:
         yield
     except (OSError, ValueError) as error:
         reason = str(error).strip().split("\n")[0]
-        if "trust_remote_code" in str(error):
+        if "trust_remote_code" in str(error) and re.search("custom code|configuration file", str(error)):
             advice = "It runs its own Python code. If you trust its publisher, add --trust-remote-code."
         elif Path(name).is_dir():
             advice = "Give a folder made by save_pretrained or run.export."
@@ -82,6 +87,16 @@ def load_tokenizer(name: str, trust_remote_code: bool, **settings: Any) -> Any:
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
     return tokenizer
+
+
+def end_ids_of(name: str, trust_remote_code: bool) -> list[int]:
+    """Return the tokens at which the model stops generating, by its own files."""
+    folder, revision = holding(name, _GENERATION_CONFIG)
+    with explained(folder):
+        path = cached_file(folder, _GENERATION_CONFIG, revision=revision, **_MAY_BE_MISSING)
+    ends = read_json(Path(path)).get("eos_token_id") if path else None
+    ends = getattr(load_config(name, trust_remote_code), "eos_token_id", None) if ends is None else ends
+    return [ends] if isinstance(ends, int) else list(ends or ())
 
 
 def length_limit(config: Any, tokenizer: Any) -> int:

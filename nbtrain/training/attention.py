@@ -9,9 +9,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from nbtrain.training import gpu_attention
 
 _SPANS = ("max_position_embeddings", "sliding_window", "window_size", "attention_chunk_size")
 
@@ -49,10 +50,10 @@ def _attention(
     """Tensors are batch x heads x tokens x width, and the result is batch x tokens x heads x width."""
     if query.stride(2) == 0:  # Every token has the first one's query.
         mask = None if attention_mask is None else attention_mask[:, :, :1]
-        first = sdpa_attention_forward(module, query[:, :, :1], key, value, mask, **given)[0]
+        first = gpu_attention.attention(module, query[:, :, :1], key, value, mask, **given)[0]
         return first.expand(-1, query.shape[2], -1, -1), None
     if given.get("cu_seq_lens_q") is None:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **given)
+        return gpu_attention.attention(module, query, key, value, attention_mask, **given)
     attend = _variable_length_kernel if query.is_cuda else _row_by_row
     return attend(module, query, key, value, given), None
 
@@ -61,7 +62,7 @@ def _attention(
 def _row_by_row(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, given: Any) -> torch.Tensor:
     lengths = [length for length in given["cu_seq_lens_q"].diff().tolist() if length]
     rows = zip(*(part.split(lengths, dim=2) for part in (query, key, value)), strict=True)
-    return torch.cat([sdpa_attention_forward(module, *row, None, **given)[0] for row in rows], dim=1)
+    return torch.cat([gpu_attention.attention(module, *row, None, **given)[0] for row in rows], dim=1)
 
 
 def _variable_length_kernel(

@@ -8,14 +8,12 @@ import torch
 from nbtrain.core.errors import InputError
 from nbtrain.training.ranks import has_bf16
 from nbtrain.training.reporter import Reporter
-from nbtrain.training.torch_options import TorchOptions
+from nbtrain.training.torch_options import TorchOptions, planned_precision
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 # Below this, a CPU spends its time outside matrix products, and bf16 would cost accuracy for no speed.
 _CPU_BF16_PARAMETERS = 1_000_000
-# These were pretrained in bf16, and their activations pass fp16's largest number.
-_OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5", "gemma")
 
 
 def choose_precision(asked: str, device: torch.device, model: Any) -> str:
@@ -32,13 +30,7 @@ def choose_precision(asked: str, device: torch.device, model: Any) -> str:
 
 def gpu_precision(asked: str, device: torch.device, families: Iterable[str]) -> str:
     """fp32 on any other device."""
-    if device.type != "cuda":
-        return "fp32"
-    if asked != "auto":
-        return asked
-    if has_bf16(device):
-        return "bf16"
-    return "fp32" if any(family.startswith(_OVERFLOW_IN_FP16) for family in families) else "fp16"
+    return planned_precision(asked, "cuda", has_bf16(device), families) if device.type == "cuda" else "fp32"
 
 
 def configure_tf32(options: TorchOptions, precision: str, device: torch.device, report: Reporter) -> None:

@@ -66,6 +66,8 @@ def join(context: Context, *, even_alone: bool = False) -> torch.device:
         context.report.warning(f"The CPU trains, since torch cannot use this machine's GPU. {problem}")
     if context.device == "mps" and not torch.backends.mps.is_available():
         raise InputError('--device mps needs a Mac whose GPU torch can use. run.resume(device="cpu") trains without.')
+    if not context.insists_on_device and context.world_size == 1 and torch.backends.mps.is_available():
+        context.report.note("The CPU trains. With --device mps, this Mac's GPU would, which is often faster.")
     device = torch_device(context.device, local_rank)
     if (context.world_size > 1 or even_alone) and not dist.is_initialized():
         dist.init_process_group(

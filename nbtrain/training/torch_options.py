@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,6 +16,8 @@ from nbtrain.training.trainer_args import FLAGS, HONOURED, TrainerSettings
 FAST_PATHS = ("last-layer", "packed", "layers", "graphs", "used-rows", "mask-pool")
 """In the order in which they are tried. Those that are checked on trial rows come first."""
 _QLORA_RANK = 16
+# These were pretrained in bf16, and their activations pass fp16's largest number.
+_OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5", "gemma")
 
 
 class Compile(Names):
@@ -301,3 +303,13 @@ class PretrainedOptions(TorchOptions):
 
     def why_not_smoothed(self) -> str | None:
         return None
+
+
+def planned_precision(asked: str, device: str, has_bf16: bool, families: Iterable[str]) -> str:
+    """Return what --precision comes to for large models of these families. This needs no torch, so a plan can ask."""
+    if asked != "auto":
+        return asked
+    if has_bf16:
+        return "bf16"
+    overflows = any(family.startswith(_OVERFLOW_IN_FP16) for family in families)
+    return "fp16" if device == "cuda" and not overflows else "fp32"

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -94,7 +95,7 @@ class Playground(Displayed):
         is_active = models["status"] in ACTIVE
         if is_active and not models["is_ready"]:
             raise InputError(f"The run has not come to {self._variant} yet. This playground starts once it has.")
-        model = self._find_model(variant or self._variant, is_active, is_replaced)
+        model = replace(self._find_model(variant or self._variant, is_active, is_replaced), is_quiet=True)
         return model, is_active and model.step is not None
 
     def _warm_up(self) -> None:
@@ -129,6 +130,7 @@ class Playground(Displayed):
             for update in model.stream("play", (message["texts"], message["decoding"]), {}, is_replaced):
                 self.send({"request": request, **update})
             ending["model"] = {"variant": variant, "step": model.step, "live": is_live}
+            ending["note"] = model.why_on_cpu
         except ModelGone:
             return self._play(message)
         except (InputError, RunFailed) as error:

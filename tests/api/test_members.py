@@ -48,8 +48,7 @@ def served_in_this_process(monkeypatch):
     """The model server's own code answers, without the seconds that its process takes to start."""
 
     def call(model, method, /, *arguments, **keywords):
-        request = {"model": model.model, "version": 0, "settings": model.settings, "method": method}
-        request |= {"arguments": arguments, "keywords": keywords}
+        request = model.request(method, arguments, keywords) | {"run": None}
         return ModelServer(model.engine, "cpu")._call(request, SimpleNamespace(poll=lambda: False, send=print))
 
     monkeypatch.setattr(model_client.ServedModel, "call", call)

@@ -1,6 +1,7 @@
 """GGUF exports in llama.cpp and Ollama."""
 
 import json
+import sys
 from pathlib import Path
 
 import families
@@ -18,6 +19,7 @@ from nbtrain import InputError
 from nbtrain.models.exports.choices import Choice
 from nbtrain.models.exports.gguf_model import write_gguf
 from nbtrain.models.exports.gguf_runtimes import LlamaCpp, Ollama
+from nbtrain.models.exports.local_server import LocalServer
 from nbtrain.models.exports.writing import write_source
 
 CHAT = [
@@ -154,3 +156,30 @@ def test_a_language_model_and_a_machine_with_no_runtime(run_of, monkeypatch, cap
     assert said in capsys.readouterr().err and said in (folder / "README.md").read_text()
     with pytest.raises(InputError, match="on PATH"):
         nbtrain.open_model(folder).generate("The fox")
+
+
+def test_a_server_is_ready_when_its_health_says_so_whatever_it_logs():
+    """It listens at once and answers 503 while it loads, as llama-server does."""
+    program = """
+import http.server, time
+began = time.monotonic()
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200 if time.monotonic() - began > 1 else 503)
+        self.end_headers()
+        self.wfile.write(b'{"status": "ok"}')
+http.server.HTTPServer(("127.0.0.1", 0), Handler).serve_forever()
+"""
+    server = LocalServer("A server")
+    server.start([sys.executable, "-c", program], "/health")
+    assert server.request("/health") == {"status": "ok"}
+    server.close()
+
+
+@pytest.mark.parametrize(("more", "is_preferred"), [("", False), ("{% if tools %}{{ tools }}{% endif %}", True)])
+def test_the_note_on_templates_says_when_ollama_takes_the_models_own(more, is_preferred):
+    folder = families.build("llama", "model")
+    model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(folder), tokenizer_like("qwen2")
+    tokenizer.chat_template = more + "{% if messages | length > 3 %}Long.{% endif %}" + TEMPLATE
+    [note] = write_gguf(model, tokenizer, Path(), Choice("gguf", "float16", None), is_chat=True, stop=None)
+    assert "the Modelfile's template differs" in note and ("a recent Ollama" in note) == is_preferred

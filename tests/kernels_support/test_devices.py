@@ -15,7 +15,7 @@ from nbtrain import InputError
 from nbtrain.engines.nmt_compress.model import codes
 from nbtrain.kernels_support.execution import children, failures, gpus, mpi, tensorflow_gpus
 from nbtrain.kernels_support.execution.supervisor import Supervisor
-from nbtrain.kernels_support.serving.model_server import free_gpus
+from nbtrain.kernels_support.serving.placement import allowed_gpus, find_place
 from nbtrain.kernels_support.store.event_log import read_events
 from nbtrain.training import cuda_check
 from nbtrain.training.context import Context
@@ -62,7 +62,8 @@ def test_the_emptiest_gpu_is_taken_and_a_full_one_is_waited_for(machine):
 def test_a_gpu_that_is_named_is_trained_on_and_served_from(machine):
     machine(a=15_000, b=100, c=9000)
     assert placed("first", device="cuda:1") == ["GPU-b"]
-    assert (free_gpus("cuda:2"), free_gpus("cuda:7"), free_gpus("cpu")) == (["GPU-c"], ["GPU-a", "GPU-c"], [])
+    places = [find_place(allowed_gpus(device), lambda _: False) for device in ("cuda:2", "cuda:7", "cpu")]
+    assert [place.lease and place.lease.gpus for place in places] == [["GPU-c"], ["GPU-a"], None]
 
 
 def test_mig_slices_are_gpus_of_their_own(machine, monkeypatch):
@@ -81,7 +82,8 @@ def test_widedeep_holds_only_a_gpu_that_it_can_use_and_its_ranks_share_that(mach
     nbtrain.widedeep("sample:clicks", limit=100, procs=4, check=True)
     monkeypatch.setattr(tensorflow_gpus, "are_usable", lambda: False)
     assert placed("plain", engine="widedeep", procs=4) == []
-    assert "tensorflow[and-cuda]" in read_events(Path("nbtrain_runs/plain-000000/events.jsonl"))[0]["text"]
+    advice = read_events(Path("nbtrain_runs/plain-000000/events.jsonl"))[0]["text"]
+    assert advice.index("a new environment without PyTorch") < advice.index("tensorflow[and-cuda]")
     with pytest.raises(InputError, match=r"tensorflow\[and-cuda\]"):
         placed("named", engine="widedeep", device="cuda")
     monkeypatch.setattr(tensorflow_gpus, "are_usable", lambda: True)
@@ -112,6 +114,14 @@ def test_a_gpu_that_torch_cannot_use_is_explained(build, driver, card, expected,
     if card:
         card = (8, 9)
         assert cuda_check.cuda_problem() is None
+
+
+@pytest.mark.parametrize(("insists", "notes"), [(False, 1), (True, 0)])
+def test_a_mac_is_told_of_its_gpu_unless_it_asked_for_the_cpu(insists, notes, monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    events = []
+    assert join(Context(Path("stage"), sink=events.append, insists_on_device=insists)).type == "cpu"
+    assert ["--device mps" in event["text"] for event in events] == [True] * notes
 
 
 def test_codebooks_are_fitted_without_float64_on_an_apple_gpu():

@@ -81,6 +81,18 @@ def qwen():
     return config, processor
 
 
+def gemma3():
+    marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    tokenizer = _chat_tokenizer(**marks)
+    images = transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+    template = _TEMPLATE.replace("IMAGE", "'<start_of_image>'")
+    processor = transformers.Gemma3Processor(images, tokenizer, template, image_seq_length=4)
+    text = _text(tokenizer, head_dim=16, sliding_window=16, layer_types=["sliding_attention", "full_attention"])
+    ids = {f"{name}_index": tokenizer.convert_tokens_to_ids(mark) for name, mark in marks.items()}
+    config = transformers.Gemma3Config(text_config=text, vision_config=_VISION, mm_tokens_per_image=4, **ids)
+    return config, processor
+
+
 def blip():
     tokenizer = _word_tokenizer()
     ids = {"vocab_size": len(tokenizer), "bos_token_id": 2, "sep_token_id": 3, "eos_token_id": 3}
@@ -101,6 +113,9 @@ def git():
 def saved(family, folder, dtype=torch.float32):
     config, processor = family()
     torch.manual_seed(0)
-    transformers.AutoModelForImageTextToText.from_config(config).to(dtype).save_pretrained(folder)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    if family is gemma3:  # It starts at zero, through which nothing is seen.
+        torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.2)
+    model.to(dtype).save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)

@@ -82,10 +82,8 @@ export function createRequests(kernel: Kernel<Traits>, host: HTMLElement) {
     if (!message.done) return current.onUpdate(message);
     const { onEnd } = current;
     current = null;
-    say(
-      message.error ?? (message.model ? `From ${modelText(message.model).replace(/^(finished|best)/, "the $1")}` : ""),
-      Boolean(message.error),
-    );
+    const source = message.model ? `From ${modelText(message.model).replace(/^(finished|best)/, "the $1")}` : "";
+    say(message.error ?? (message.note ? `${source}. ${message.note}` : source), Boolean(message.error));
     onEnd?.(message);
   });
 

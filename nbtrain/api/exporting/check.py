@@ -1,6 +1,7 @@
 """Run an export in its own runtime beside the model that it came from.
 
-The models take turns in one server, so that a large one is never in memory twice.
+The models take turns in one server, so that a large one is never in memory twice. The run answers in float32
+on any device, since greedy replies in two precisions soon part, whatever was exported.
 """
 
 import math
@@ -85,7 +86,7 @@ def _answers(
     exporter: Exporter, exported: ServedModel, usage: Usage, format: str, trial: Trial
 ) -> tuple[list[Any], float]:
     if usage.is_standalone:
-        arguments = (usage.code, exported.model, trial.inputs, trial.overlong, trial.decoding)
+        arguments = (usage.code, exported.model, trial.inputs, trial.overlong, trial.decoding, format)
         answers, seconds = exported.call("function", "nbtrain.models.exports.snippets:run", *arguments)
         return answers, seconds
     exporter.ask(exported.call, trial.inputs[:1], trial.decoding, format)

@@ -93,7 +93,7 @@ def export(parts: Mapping[str, Part], to: Destination, checking: Checking, optio
     with replacing_export(to.folder) as scratch:
         for name, part in parts.items():
             # One server loads them in turn, which saves starting one for each.
-            in_turn = replace(part, model=replace(part.model, host=first.host))
+            in_turn = replace(part, model=replace(part.model, host=first.host, in_float32=True, is_quiet=True))
             its_own = replace(to, folder=to.folder / name, name=f"{to.name}/{name}" if name else to.name)
             records[name], said = _export_one(in_turn, scratch / name, its_own, choices[name], checking)
             told += said

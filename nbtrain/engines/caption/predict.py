@@ -58,7 +58,9 @@ class CaptionPredictor(Predictor):
         self._model: Describer
         if PretrainedSpec.load(self._folder):
             trusted = bool(settings.get("trust_remote_code"))
-            self._model = PretrainedCaptioner.load(model, self._device, trusted, settings.get("prompted_as"))
+            trained = settings.get("prompted_as")
+            quantize = settings.get("quantize") if trained else None  # The base is what the run started from.
+            self._model = PretrainedCaptioner.load(model, self._device, trusted, trained, quantize)
             self._batch_size = 16
             return
         # A decoder class of this run or of the one that it went on from is the user's own code.

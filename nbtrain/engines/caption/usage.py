@@ -39,6 +39,7 @@ from PIL import Image, ImageOps
 def caption(photo, prompt):
     image = ImageOps.exif_transpose(Image.open(photo)).convert("RGB"){squared}
 {_CHAT if is_chat else _PLAIN if family == "blip" else _PLAIN + _WITHOUT_END}\
+    inputs = inputs.to(model.device, model.dtype)
     ids = model.generate(**inputs, num_beams={spec.num_beams}, min_new_tokens=1, max_new_tokens={spec.max_new_tokens})
     return processor.decode(ids[0, start:], skip_special_tokens=True).strip()
 

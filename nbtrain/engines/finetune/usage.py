@@ -176,10 +176,11 @@ def _in_transformers(spec: Spec) -> str:
     if spec.task == "qa":
         return _TORCH_LOGITS + _answering(spec, "Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())")
     encode = f'inputs = tokenizer(text, truncation=True, max_length={spec.max_length}, return_tensors="pt")'
+    encode += ".to(model.device)"
     if spec.task == "embed":
         vector = {"cls": "states[0]", "lasttoken": "states[-1]"}.get(str(spec.pooling), "states.mean(0)")
         steps = [encode, "[states] = model(**inputs).last_hidden_state.detach().float()", f"vector = {vector}"]
-        single = _function("embed", "text", "(vector / vector.norm()).numpy()", *steps)
+        single = _function("embed", "text", "(vector / vector.norm()).cpu().numpy()", *steps)
         return single + _predict(f"[embed(text) for text in {_prefixed(spec)}]")
     decoded = "tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()"
     joining = [f'text = "\\n".join(f"{{name}}: {{part}}" for name, part in zip({spec.text!r}, text))'] * _takes_pairs(

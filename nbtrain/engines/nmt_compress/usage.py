@@ -46,7 +46,7 @@ def usage_of(export: Path, format: str, notes: Mapping[str, Any]) -> Usage:
         ids = "ids[2:]" if notes.get("writes_mark") else "ids"  # M2M-100's tokenizer does not skip a language's token.
         code = f"""{loading_code(export, format, "AutoModelForSeq2SeqLM", False)}
 def translate(text):
-    inputs = tokenizer({text}, truncation=True, return_tensors="pt")
+    inputs = tokenizer({text}, truncation=True, return_tensors="pt").to(model.device)
     most = min(int({stretch!r} * inputs["input_ids"].shape[1]) + 10, 511)
     [ids] = model.generate(**inputs, num_beams={beams}, max_new_tokens=most, max_length=None)
     return " ".join(tokenizer.decode({ids}, skip_special_tokens=True, clean_up_tokenization_spaces=False).split())

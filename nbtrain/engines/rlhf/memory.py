@@ -70,6 +70,7 @@ def _online(
         frozen=tuple(frozen),
         shared=is_ppo + (has_rm and not options.rm_model),
         sampled=prompts * passes * replies,
+        has_reference=needs_reference,
         has_average=is_ppo,
         has_dropout=False,
         eval_rows=eval_rows,

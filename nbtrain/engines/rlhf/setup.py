@@ -132,6 +132,9 @@ class Setup(Encoder):
             return None
         model = load_actor(self.start, self.trust, Use(self.device, is_frozen=True))
         loading.fit_vocabulary(model, self.dialogue.tokenizer)
+        # The loss rounds a vocabulary layer by how it is stored, and the reference must round as the actor does.
+        head = model.get_output_embeddings().weight
+        head.data = head.data.float()
         return model.eval().requires_grad_(False)
 
     def sharing(self, model: Any) -> Any:

@@ -90,6 +90,12 @@ def collect_rarely() -> None:
     imported.start()
 
 
+def refuse_hub_kernels() -> None:
+    """Left alone, transformers and bitsandbytes fetch compiled code from the hub and run it, unasked."""
+    os.environ["USE_HUB_KERNELS"] = "NO"
+    sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
+
+
 def end_child(child: Child) -> None:
     """Kill it and whatever it started."""
     with suppress(ProcessLookupError, PermissionError):

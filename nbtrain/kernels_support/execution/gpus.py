@@ -16,7 +16,7 @@ from pathlib import Path
 
 from nbtrain.core.errors import InputError, counted
 
-_WANTED_SECONDS = 3.0
+WANTED_SECONDS = 3.0
 _FULL_MIB = 2048
 
 
@@ -51,6 +51,13 @@ def most_bytes(gpus: list[str], *, free: bool) -> int | None:
     """Of the roomiest of these: what it has free, or what it has in all."""
     memory = _memory()
     return max((known[0 if free else 1] << 20 for gpu in gpus if (known := memory.get(gpu))), default=None)
+
+
+def have_bf16(gpus: list[str]) -> bool:
+    """Return whether all of these are known to compute in bf16, as Ampere and later cards do. MIG needs such a card."""
+    text = _nvidia_smi("--query-gpu=uuid,compute_cap", "--format=csv,noheader")
+    majors = dict(re.findall(r"^(GPU-[^,\s]+), *(\d+)\.\d", text, re.MULTILINE))
+    return all(gpu.startswith("MIG-") or int(majors.get(gpu, 0)) >= 8 for gpu in gpus)
 
 
 def _memory() -> dict[str, tuple[int, int] | None]:
@@ -117,7 +124,7 @@ def for_processes(gpus: list[str], procs: int, *, may_share: bool) -> list[str]:
 @dataclass
 class Lease:
     gpus: list[str] = field(default_factory=list)
-    _descriptors: list[int] = field(default_factory=list)
+    descriptors: list[int] = field(default_factory=list)
 
     @classmethod
     def take(cls, gpus: list[str], count: int, *, shared: bool = False) -> "Lease | None":
@@ -131,15 +138,15 @@ class Lease:
                 os.close(descriptor)
                 continue
             lease.gpus.append(gpu)
-            lease._descriptors.append(descriptor)
+            lease.descriptors.append(descriptor)
             if len(lease.gpus) == count:
                 return lease
         lease.release()
         return None
 
     def release(self) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.pop())
+        while self.descriptors:
+            os.close(self.descriptors.pop())
 
 
 def ask_for(gpus: list[str]) -> None:
@@ -151,7 +158,7 @@ def ask_for(gpus: list[str]) -> None:
 
 def is_wanted(gpu: str) -> bool:
     path = _locks() / f"{gpu}.wanted"
-    return path.exists() and time.time() - path.stat().st_mtime < _WANTED_SECONDS
+    return path.exists() and time.time() - path.stat().st_mtime < WANTED_SECONDS
 
 
 def _locks() -> Path:

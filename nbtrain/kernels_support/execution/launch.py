@@ -35,10 +35,12 @@ _PACKAGES = (
     "transformers",
     "accelerate",
     "peft",
+    "bitsandbytes",
     "deepspeed",
     "timm",
     "sentencepiece",
     "sacrebleu",
+    "ctranslate2",
     "tensorflow",
     "keras",
     "numba",
@@ -106,7 +108,7 @@ def launch(
             "options": stored.options,
             "inputs": stored.inputs,
             "stages": planning.plan(engine, options, stored.options, stored.inputs),
-            "versions": dict(_versions()),
+            "versions": dict(versions()),
         }
         folder = RunFolder(root / f"{_slug(name or default)}-{secrets.token_hex(3)}")
         with new_folder(folder.path) as scratch:
@@ -263,7 +265,7 @@ def _slug(text: str) -> str:
     return re.sub(r"[^\w-]+", "-", text).strip("-")[:40] or "run"
 
 
-def _versions() -> Iterable[tuple[str, str]]:
+def versions() -> Iterable[tuple[str, str]]:
     yield "python", sys.version.split()[0]
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):

@@ -67,9 +67,9 @@ def _machine(options: Any, *, free: bool) -> Machine | None:
         available = gpus.most_bytes(found, free=free)
     else:
         available = limits.free_bytes(options.procs) if free else limits.memory_bytes() // options.procs
-    is_mixed = options.precision != "fp32" and (options.precision != "auto" or on_gpu or _cpu_has_bf16())
+    has_bf16 = gpus.have_bf16(found) if on_gpu else _cpu_has_bf16()
     world_size = options.procs * max(len(options.hosts or ()), 1)
-    return Machine("cuda" if on_gpu else "cpu", available, is_mixed, world_size) if available else None
+    return Machine("cuda" if on_gpu else "cpu", available, has_bf16, world_size) if available else None
 
 
 def _cpu_has_bf16() -> bool:

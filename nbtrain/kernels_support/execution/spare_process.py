@@ -66,6 +66,7 @@ def main() -> None:
 
 def _import(framework: str) -> None:
     gc.disable()
+    children.refuse_hub_kernels()
     sys.modules["deepspeed"] = None  # type: ignore[assignment]
     # Asking whether there is a GPU would otherwise start the driver, which a fork cannot use.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"

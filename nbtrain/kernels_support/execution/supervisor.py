@@ -68,6 +68,8 @@ class Supervisor:
         except Exception as error:
             traceback.print_exc()
             ending = _Ended("failed", f"The run's supervisor raised {error!r}. run.resume() tries again.")
+        if self.lease:  # Whoever waits for the run asks its model next, which should find the GPU free.
+            self.lease.release()
         while self.folder.exists():
             try:
                 return self.folder.write_state(

@@ -3,7 +3,10 @@
 from nbtrain.core import helper_process
 from nbtrain.core.errors import RunFailed
 
-ADVICE = 'TensorFlow cannot use this machine\'s GPU. For that, run: pip install "tensorflow[and-cuda]"'
+ADVICE = (
+    "TensorFlow cannot use this machine's GPU. For that, give %widedeep a new environment without PyTorch, and run "
+    'pip install ".[widedeep]" "tensorflow[and-cuda]" there. Beside PyTorch, that would overwrite its cuDNN and NCCL.'
+)
 
 
 def are_usable() -> bool:

@@ -152,6 +152,7 @@ def main() -> None:
     if not RunFolder(Path(path)).record()["options"].get("hosts"):
         signals.stop_on_signals(RunFolder(Path(path)))
     children.collect_rarely()
+    children.refuse_hub_kernels()
     os.nice(5)  # The notebook stays responsive on a busy machine.
     try:
         code = _work(RunFolder(Path(path)), stage, device, Path(scratch), rank, world_size, leave)

@@ -12,8 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError, RunFailed
+from nbtrain.core.text import say
 from nbtrain.engines.registry import FRAMEWORKS
-from nbtrain.kernels_support.execution import children, environment, spare
+from nbtrain.kernels_support.execution import children, environment, gpus, spare
+from nbtrain.kernels_support.serving import placement
+from nbtrain.kernels_support.serving.placement import Place
 from nbtrain.kernels_support.store.folder import tail
 from nbtrain.training.checkpoints import Hold
 
@@ -29,6 +32,11 @@ class ModelGone(InputError):
 class _Process:
     child: children.Child
     scratch: Path
+    allowed: list[str]
+    """The GPUs that it may use."""
+    gpu: str | None
+    why_on_cpu: str | None
+    has_said_why: bool = False
     calls: int = 0
 
     def end(self) -> None:
@@ -37,6 +45,8 @@ class _Process:
 
 
 _processes: dict[str, _Process] = {}
+_too_little: dict[str, int] = {}
+"""For each model that did not fit on a GPU, the bytes that were free."""
 _lock = threading.Lock()
 
 
@@ -51,6 +61,15 @@ class ServedModel:
     run: Path | None = None
     """The folder of the run that trained it."""
     hold: Hold | None = field(default=None, compare=False)
+    in_float32: bool = False
+    """Whether it must answer as its weights would in float32, also where 16 bits are faster."""
+    is_quiet: bool = False
+    """Set where nothing may be printed, as in a widget's thread."""
+
+    @property
+    def why_on_cpu(self) -> str | None:
+        """A sentence for the user, if the last answer came from the CPU of a machine that has a GPU."""
+        return process.why_on_cpu if (process := _processes.get(self.host)) else None
 
     @property
     def has_gone(self) -> bool:
@@ -73,77 +92,124 @@ class ServedModel:
         cancelled: Callable[[], bool] = lambda: False,
     ) -> Generator[Any, None, Any]:
         """Yields what a generator method yields, and returns what a plain one returns."""
-        version = [self.model, Path(self.model).is_dir() and Path(self.model).stat().st_ctime_ns]
-        request = {
+        request = self.request(method, arguments, keywords)
+        answered, may_have_left, may_use_gpu = False, True, True
+        while True:
+            process = self._enter(may_use_gpu)
+            try:
+                with _connect(process) as connection:
+                    connection.send(request)
+                    while (reply := _next_reply(connection, cancelled)) and reply[0] == "part":
+                        answered = True
+                        yield reply[1]
+            except (EOFError, OSError):
+                output = tail(process.scratch / "log", 1000).strip()
+                _discard(self.host, process)
+                if answered or not may_have_left:
+                    raise RunFailed(
+                        f"The model's process died, perhaps for lack of memory. Try fewer inputs.\n{output}"
+                    ) from None
+                may_have_left = False  # A server may leave for idleness just as it is called, so it is called again.
+                continue
+            finally:
+                with _lock:
+                    process.calls -= 1
+            kind, value = reply or ("result", None)
+            if kind == "result":
+                return value
+            if self.has_gone:
+                raise ModelGone(f"The run's stage ended while step {self.step:,} was loading. Try again.")
+            if answered or not process.gpu or not may_use_gpu or not kind.endswith("too large"):
+                raise InputError(value) if kind == "input error" else RunFailed(f"The model raised {value}")
+            may_use_gpu = self._make_room(process, is_for_loading=kind == "model too large")
+
+    def request(self, method: str, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        return {
             "model": self.model,
-            "version": version,
+            "version": [self.model, Path(self.model).is_dir() and Path(self.model).stat().st_ctime_ns],
             "settings": self.settings,
             "run": self.run,
+            "in_float32": self.in_float32,
             "method": method,
             "arguments": arguments,
             "keywords": keywords,
         }
-        answered = False
-        # A server may leave for idleness just as it is called, so a call that got nothing is made once more.
-        for last_try in (False, True):
-            process = self._enter()
-            try:
-                with _connect(process) as connection:
-                    connection.send(request)
-                    while not cancelled():
-                        if not connection.poll(0.05):
-                            continue
-                        kind, value = connection.recv()
-                        answered = True
-                        if kind == "result":
-                            return value
-                        if kind != "part" and self.has_gone:
-                            raise ModelGone(f"The run's stage ended while step {self.step:,} was loading. Try again.")
-                        if kind != "part":
-                            raise InputError(value) if kind == "input error" else RunFailed(f"The model raised {value}")
-                        yield value
-                    return None
-            except (EOFError, OSError):
-                output = tail(process.scratch / "log", 1000).strip()
-                _discard(self.host, process)
-                if answered or last_try:
-                    raise RunFailed(
-                        f"The model's process died, perhaps for lack of memory. Try fewer inputs.\n{output}"
-                    ) from None
-            finally:
-                with _lock:
-                    process.calls -= 1
-        return None
 
-    def _enter(self) -> _Process:
+    def _make_room(self, process: _Process, *, is_for_loading: bool) -> bool:
+        """After the GPU's memory has run out. Return whether it is worth trying there again."""
+        _discard(self.host, process)
         with _lock:
-            process = _processes.pop(self.host, None)
-            if process and process.child.poll() is not None:
-                process.end()
-                process = None
-            process = process or _start(self.engine, self.settings.get("device", "auto"))
+            if placement.make_room(process.allowed, _end_idle):
+                return True
+            if is_for_loading:
+                _too_little[self.model] = gpus.most_bytes(process.allowed, free=True) or 1
+        return False
+
+    def _enter(self, may_use_gpu: bool) -> _Process:
+        with _lock:
+            process = self._placed(_processes.pop(self.host, None), may_use_gpu)
             process.calls += 1
             # The most recently used come last, and the least are the first to make room.
             _processes[self.host] = process
-            for host in [host for host, other in _processes.items() if not other.calls][
-                : max(len(_processes) - _MAX_SERVERS, 0)
-            ]:
+            idle = [host for host, other in _processes.items() if not other.calls]
+            for host in idle[: max(len(_processes) - _MAX_SERVERS, 0)]:
                 _processes.pop(host).end()
+        if process.why_on_cpu and not (self.is_quiet or process.has_said_why):
+            process.has_said_why = True
+            say(process.why_on_cpu)
+        return process
+
+    def _placed(self, process: _Process | None, may_use_gpu: bool) -> _Process:
+        """Return this process, or a new one if it has died or can now move to a GPU."""
+        is_alive = process is not None and process.child.poll() is None
+        if process and is_alive and (process.calls or not process.why_on_cpu):
             return process
+        device, is_torch = self.settings.get("device", "auto"), FRAMEWORKS[self.engine] == "torch"
+        # TensorFlow's models here are mostly a table in the host's memory, and would gain nothing from a GPU.
+        allowed = process.allowed if process else placement.allowed_gpus(device) if is_torch else []
+        place = Place(why_on_cpu=placement.NO_ROOM)
+        if may_use_gpu:
+            place = placement.find_place(allowed, _end_idle, _too_little.get(self.model, 0))
+        if process and is_alive and not place.lease:
+            process.why_on_cpu = place.why_on_cpu
+            return process
+        if process:
+            process.end()
+        return _start(self.engine, "mps" if device == "mps" else "cpu", allowed, place)
 
 
-def _start(engine: str, device: str) -> _Process:
+def _next_reply(connection: Connection, cancelled: Callable[[], bool]) -> tuple[str, Any] | None:
+    while not cancelled():
+        if connection.poll(0.05):
+            reply: tuple[str, Any] = connection.recv()
+            return reply
+    return None
+
+
+def _start(engine: str, otherwise: str, allowed: list[str], place: Place) -> _Process:
+    """`otherwise` is the device for a place that is no NVIDIA GPU."""
+    lease = place.lease or gpus.Lease()
+    gpu = next(iter(lease.gpus), None)
     # mkdtemp's folder is the user's alone, and under /tmp its path is short enough for a socket.
     scratch = Path(tempfile.mkdtemp(prefix="nbtrain-", dir="/tmp" if len(tempfile.gettempdir()) > 70 else None))
-    with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(str(scratch / "host"))
-        listener.listen(64)
-        framework = FRAMEWORKS[engine]
-        variables = environment.anywhere(framework)
-        if device in ("cpu", "mps") or not shutil.which("nvidia-smi"):  # As workers have it, so one spare serves both.
-            variables["CUDA_VISIBLE_DEVICES"] = ""
-        child = spare.start_child(framework, _SERVER, [engine, device], variables, scratch / "log", [listener.fileno()])
-    return _Process(child, scratch)
+    try:
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(str(scratch / "host"))
+            listener.listen(64)
+            framework, arguments = FRAMEWORKS[engine], [engine, "cuda" if gpu else otherwise]
+            variables = environment.anywhere(framework) | {"CUDA_VISIBLE_DEVICES": gpu or ""}
+            descriptors = [listener.fileno(), *lease.descriptors]
+            child = spare.start_child(framework, _SERVER, arguments, variables, scratch / "log", descriptors)
+    finally:
+        lease.release()  # The server's own descriptor keeps the lock.
+    return _Process(child, scratch, allowed, gpu, place.why_on_cpu)
+
+
+def _end_idle(crowded: list[str]) -> bool:
+    idle = [host for host, process in _processes.items() if process.gpu in crowded and not process.calls]
+    for host in idle:
+        _processes.pop(host).end()
+    return bool(idle)
 
 
 def _connect(process: _Process) -> Connection:

@@ -1,4 +1,4 @@
-"""The model server: a subprocess that keeps one model warm and answers calls to its predictor.
+"""The model server: a subprocess that keeps one model warm, with its base under LoRA, and answers calls to its predictor.
 
 Each call is one connection. Closing the connection cancels the call.
 """
@@ -12,18 +12,19 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core.errors import InputError
+from nbtrain.core.errors import InputError, is_out_of_memory
 from nbtrain.core.keywords import check_keywords
 from nbtrain.engines.opening import open_predictor
 from nbtrain.kernels_support.execution import children, gpus
 from nbtrain.kernels_support.serving.run_models import StoredRun
 from nbtrain.kernels_support.store.folder import RunFolder
+from nbtrain.models.arithmetic import float32_products
 
 IDLE_SECONDS = 600.0
 
@@ -35,7 +36,9 @@ class _Cancelled(BaseException):
 class ModelServer:
     def __init__(self, engine: str, device: str) -> None:
         self._engine, self._device = engine, device
-        self._loaded: tuple[Any, Any] = (None, None)
+        self._loaded: dict[bool, tuple[Any, Any]] = {}
+        """The version and the predictor, by whether it is the run's base."""
+        self._shared: Any = None
         self.busy = threading.Lock()
         self.last_used = time.monotonic()
 
@@ -51,11 +54,21 @@ class ModelServer:
                     raise
                 except Exception as error:
                     traceback.print_exc()
-                    connection.send(("error", f"{type(error).__name__}: {error}"))
+                    connection.send((self._kind_of(error, request), f"{type(error).__name__}: {error}"))
                 finally:
                     self.last_used = time.monotonic()
 
+    def _kind_of(self, error: Exception, request: dict[str, Any]) -> str:
+        if self._device != "cuda" or not is_out_of_memory(error):
+            return "error"
+        is_loaded = any(version == request["version"] for version, _ in self._loaded.values())
+        return "call too large" if is_loaded else "model too large"
+
     def _call(self, request: dict[str, Any], connection: Connection) -> Any:
+        with float32_products(request["in_float32"]):
+            return self._call_method(request, connection)
+
+    def _call_method(self, request: dict[str, Any], connection: Connection) -> Any:
         def check_cancelled() -> None:
             if connection.poll():
                 raise _Cancelled
@@ -63,15 +76,7 @@ class ModelServer:
         check_cancelled()
         if request["method"] in ("unload", "function"):
             return self._without_model(*request["arguments"])
-        if self._loaded[0] != request["version"]:
-            self._without_model()  # Frees the old weights before the new ones arrive.
-            run = StoredRun(RunFolder(request["run"])) if request.get("run") else None
-            if run and "prompted_as" in request["settings"]:
-                run.pin_revisions()
-            predictor = open_predictor(self._engine, request["model"], self._device, request["settings"])
-            predictor.run = run
-            self._loaded = (request["version"], predictor)
-        predictor = self._loaded[1]
+        predictor = self._predictor(request)
         predictor.check_cancelled = check_cancelled
         if not hasattr(predictor, request["method"]):
             raise InputError(f"A {self._engine} model has no {request['method']}.")
@@ -87,42 +92,56 @@ class ModelServer:
                 connection.send(("part", part))
         return None
 
-    def _without_model(self, function: str = "", *arguments: Any) -> Any:
-        """Let the model go, and then call any "module:name", which may load one of its own."""
-        if close := getattr(self._loaded[1], "close", None):
-            close()
-        if self._loaded[1] is not None:
-            self._loaded = (None, None)
+    def _predictor(self, request: dict[str, Any]) -> Any:
+        is_base = "prompted_as" in request["settings"]
+        if is_base in self._loaded and self._loaded[is_base][0] == request["version"]:
+            return self._loaded[is_base][1]
+        if is_base and not self._shared:
+            from nbtrain.models.shared_base import SharedBase
+
+            self._without_model()  # Its adapter may be merged into the weights.
+            self._shared = SharedBase()
+        self._unload(is_base)  # Frees the old weights before the new ones arrive.
+        run = StoredRun(RunFolder(request["run"])) if request.get("run") else None
+        if run and is_base:
+            run.pin_revisions()
+        with self._shared.in_use() if self._shared else nullcontext():
+            predictor = open_predictor(self._engine, request["model"], self._device, request["settings"])
+        predictor.run = run
+        self._loaded[is_base] = (request["version"], predictor)
+        return predictor
+
+    def _unload(self, *which: bool) -> None:
+        for is_base in self._loaded.keys() & which:
+            getattr(self._loaded.pop(is_base)[1], "close", lambda: None)()
             gc.collect()  # A predictor and its task refer to each other.
+        if self._device == "cuda" and "torch" in sys.modules:
+            sys.modules["torch"].cuda.empty_cache()
+
+    def _without_model(self, function: str = "", *arguments: Any) -> Any:
+        """Let the models go, and then call any "module:name", which may load one of its own."""
+        self._shared = None
+        self._unload(False, True)
         module, _, name = function.partition(":")
         return getattr(import_module(module), name)(*arguments) if function else None
 
 
-def free_gpus(device: str) -> list[str]:
-    """Training has first call on them."""
-    try:
-        allowed = gpus.candidates(device)
-    except InputError:  # It was trained on another machine.
-        allowed = gpus.visible_gpus()
-    return [gpu for gpu in gpus.with_room(allowed) if not gpus.is_wanted(gpu)] if allowed else []
-
-
 def main() -> None:
-    engine, wanted = sys.argv[1:]
+    """A server on a GPU has inherited its share of that GPU's lock."""
+    engine, device = sys.argv[1:]
     listener = socket.socket(fileno=children.passed_descriptors()[0])
     scratch = Path(listener.getsockname()).parent
     children.die_with_parent(lambda: shutil.rmtree(scratch, ignore_errors=True))
     children.collect_rarely()
-    lease = gpus.Lease.take(free_gpus(wanted), 1, shared=True)
-    os.environ["CUDA_VISIBLE_DEVICES"] = lease.gpus[0] if lease else ""
-    server = ModelServer(engine, "cuda" if lease else "mps" if wanted == "mps" else "cpu")
+    children.refuse_hub_kernels()
+    server, gpu = ModelServer(engine, device), os.environ["CUDA_VISIBLE_DEVICES"]
     idle_seconds = float(os.environ.get("NBTRAIN_HOST_SECONDS", IDLE_SECONDS))
     listener.settimeout(0.5)
     while True:
         try:
             client, _ = listener.accept()
         except TimeoutError:
-            unwanted = time.monotonic() - server.last_used > idle_seconds or (lease and gpus.is_wanted(lease.gpus[0]))
+            unwanted = time.monotonic() - server.last_used > idle_seconds or (gpu and gpus.is_wanted(gpu))
             if unwanted and server.busy.acquire(blocking=False):
                 os._exit(0)
             continue

@@ -14,6 +14,7 @@ from nbtrain.kernels_support.store.models import find_model, hold_model, stage_o
 from nbtrain.kernels_support.store.relocation import located_options
 from nbtrain.kernels_support.store.stored_options import restore_option
 from nbtrain.models import revisions
+from nbtrain.models.bases import adapter_in
 from nbtrain.training.context import SNAPSHOT_REQUEST
 
 BASE = "base"
@@ -71,7 +72,9 @@ def check_variant(folder: RunFolder, variant: str | None) -> None:
 
 def _base(folder: RunFolder, trained: ServedModel) -> ServedModel:
     start, settings = restore_option(folder, "model"), {**trained.settings, "prompted_as": trained.model}
-    return replace(trained, host=f"{folder.path}/{BASE}", model=start, settings=settings, step=None)
+    # An adapter rests on the base's own weights, so one server holds them for both.
+    host = trained.host if adapter_in(trained.model) else f"{folder.path}/{BASE}"
+    return replace(trained, host=host, model=start, settings=settings, step=None)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ from nbtrain.models.exports.modelfile import ChatLayout, modelfile
 from nbtrain.models.exports.record import GGUF_FILE, MODELFILE
 from nbtrain.models.saving import merged_weights
 
+# A recent Ollama takes the file's own template where that can do more than the Modelfile's, and tells so by these.
+_OLLAMA_PREFERS = re.compile(r"tools|tool_call|<think>.*</think>|</think>.*<think>", re.DOTALL)
 _FILE_TYPES = {
     Kind.F32: gguf.LlamaFileType.ALL_F32,
     Kind.F16: gguf.LlamaFileType.MOSTLY_F16,
@@ -137,7 +139,10 @@ def _notes(config: Any, layout: ChatLayout | None, tokenizer: Any) -> list[str]:
     if window := _window(config):
         notes.append(f"llama.cpp ignores this model's sliding window, so keep its context to {window:,} tokens.")
     if layout and layout.differs_from(tokenizer):
-        notes.append(
-            "In a chat of several turns, Ollama's template differs from the model's own, which llama.cpp uses."
+        note = (
+            "In a chat of several turns, the Modelfile's template differs from the model's own, which llama.cpp uses."
         )
+        if _OLLAMA_PREFERS.search(str(tokenizer.chat_template)):
+            note += " So does a recent Ollama, which prefers a template with tools or reasoning to the Modelfile's."
+        notes.append(note)
     return notes

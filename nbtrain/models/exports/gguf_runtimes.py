@@ -82,7 +82,7 @@ class LlamaCpp(GgufRuntime):
         self.server.headers["Authorization"] = f"Bearer {key}"
         command = [PROGRAMS[self.name], "--model", str(folder / GGUF_FILE), "--host", LOOPBACK, "--port", "0"]
         command += ["--ctx-size", str(self.context), "--parallel", "1", "--jinja"]
-        self.server.start([*command, "--threads", str(_threads() or -1)], "server is listening on http://")
+        self.server.start([*command, "--threads", str(_threads() or -1)], "/health")
 
     def reply(self, prompt: Prompt, decoding: Mapping[str, Any], stop: str | None = None) -> Reply:
         settings = native_settings(self._generation, decoding) | {"stop": [stop] if stop else []}
@@ -125,7 +125,7 @@ class Ollama(GgufRuntime):
         super().__init__(folder)
         server, program = self.server, PROGRAMS[self.name]
         server.variables |= {"OLLAMA_HOST": f"{LOOPBACK}:0", "OLLAMA_NO_CLOUD": "1"}
-        server.start([program, "serve"], "Listening on ")
+        server.start([program, "serve"], "/api/version")
         created = subprocess.run(
             [program, "create", "export", "--file", str(folder / MODELFILE)],
             env=server.variables | {"OLLAMA_HOST": f"{LOOPBACK}:{server.port}"},

@@ -10,8 +10,11 @@ import tempfile
 import time
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from nbtrain.core.errors import InputError
 
@@ -31,8 +34,8 @@ class LocalServer:
         self._children: list[subprocess.Popen[bytes]] = []
         self.close = weakref.finalize(self, _end, self._children, self.home)
 
-    def start(self, command: Sequence[str], announcement: str) -> None:
-        """The command binds any free port. It counts as ours once the server's own log has named it."""
+    def start(self, command: Sequence[str], health: str) -> None:
+        """The command binds any free port. It is ready once it answers a request for the path `health`."""
         with (self.home / "log").open("wb") as log:
             child = subprocess.Popen(
                 ["/bin/sh", "-c", _TETHER, "sh", *command],
@@ -44,28 +47,40 @@ class LocalServer:
             )
         self._children.append(child)
         deadline = time.monotonic() + _START_SECONDS
-        while not (found := re.search(rf"{announcement}{re.escape(LOOPBACK)}:(\d+)\D", self._log())):
+        while not self._is_ready(child, health):
             if child.poll() is not None or time.monotonic() > deadline:
                 raise self._failure("did not start")
-            time.sleep(0.02)
-        self.port = int(found[1])
+            time.sleep(0.05)
+
+    def _is_ready(self, child: "subprocess.Popen[bytes]", health: str) -> bool:
+        """The port is read from the process itself, since what a server logs changes between its releases."""
+        with suppress(psutil.Error, OSError, http.client.HTTPException):
+            program = psutil.Process(child.pid)
+            for process in (program, *program.children(recursive=True)):  # It may be a script around the server.
+                sockets = getattr(process, "net_connections", None) or process.connections  # Colab has psutil 5.
+                for socket in sockets("tcp4"):
+                    if socket.status == psutil.CONN_LISTEN and socket.laddr.ip == LOOPBACK:
+                        self.port = socket.laddr.port
+                        return self._exchange(health, None, timeout=5)[0] == http.HTTPStatus.OK
+        return False
 
     def request(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
         if not self._children or self._children[0].poll() is not None:  # Its port may be another's by now.
             raise self._failure("has ended")
-        connection = http.client.HTTPConnection(LOOPBACK, self.port)
         try:
+            status, text = self._exchange(path, body)
+        except (OSError, http.client.HTTPException):
+            raise self._failure("stopped answering") from None
+        if status != http.HTTPStatus.OK:
+            raise InputError(f"{self.name} refused the request: {text[:500]}")
+        return json.loads(text)
+
+    def _exchange(self, path: str, body: Mapping[str, Any] | None, timeout: float | None = None) -> tuple[int, str]:
+        with closing(http.client.HTTPConnection(LOOPBACK, self.port, timeout=timeout)) as connection:
             method, payload = ("GET", None) if body is None else ("POST", json.dumps(body))
             connection.request(method, path, payload, self.headers)
             response = connection.getresponse()
-            text = response.read().decode(errors="replace")
-        except (OSError, http.client.HTTPException):
-            raise self._failure("stopped answering") from None
-        finally:
-            connection.close()
-        if response.status != 200:
-            raise InputError(f"{self.name} refused the request: {text[:500]}")
-        return json.loads(text)
+            return response.status, response.read().decode(errors="replace")
 
     def _log(self) -> str:
         return (self.home / "log").read_text("utf-8", "replace") if self.home.exists() else ""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core.errors import InputError
+from nbtrain.core.errors import InputError, is_out_of_memory
 from nbtrain.core.files import read_json
 from nbtrain.core.text import shortened
 from nbtrain.models.exports.record import ADAPTER_FILE, GGUF_FILE, MODELFILE, SOURCE
@@ -53,7 +53,8 @@ def loading_code(export: Path, format: str, auto_class: str, trusted: bool, read
     trust = ", trust_remote_code=True" if trusted else ""
     tokenizer = f"{reader} = transformers.Auto{reader.title()}.from_pretrained(folder{trust})\n"
     if format != "adapter":
-        return f"import transformers\n\n{tokenizer}model = transformers.{auto_class}.from_pretrained(folder{trust})\n"
+        model = f"model = transformers.{auto_class}.from_pretrained(folder, use_kernels=False{trust})\n"
+        return f"import transformers\n\n{tokenizer}{model}"
     adapter, settings = read_json(export / ADAPTER_FILE), read_json(export / SOURCE / QUANTIZATION_FILE)
     arguments = [repr(adapter["base_model_name_or_path"])]
     arguments += [f"revision={adapter['revision']!r}"] if adapter.get("revision") else []
@@ -61,7 +62,7 @@ def loading_code(export: Path, format: str, auto_class: str, trusted: bool, read
     if settings:
         keywords = ", ".join(f"{name}={value!r}" for name, value in settings.items())
         arguments.append(f"quantization_config=transformers.BitsAndBytesConfig({keywords})")
-    arguments.append(f'dtype="auto", ignore_mismatched_sizes=True{trust}')
+    arguments.append(f'dtype="auto", ignore_mismatched_sizes=True, use_kernels=False{trust}')
     listed = "".join(f"    {argument},\n" for argument in arguments)
     code = (
         f"import peft\nimport transformers\n\n{tokenizer}base = transformers.{auto_class}.from_pretrained(\n{listed})\n"
@@ -79,7 +80,8 @@ def pipeline_code(export: Path, format: str, auto_class: str, trusted: bool, tas
         loading = loading_code(export, format, auto_class, trusted)
         return f'{loading}pipe = transformers.pipeline("{task}", model, tokenizer=tokenizer)\n'
     trust = ", trust_remote_code=True" if trusted else ""
-    return f'import transformers\n\npipe = transformers.pipeline("{task}", folder{trust})\n'
+    pipe = f'pipe = transformers.pipeline("{task}", folder, model_kwargs={{"use_kernels": False}}{trust})\n'
+    return f"import transformers\n\n{pipe}"
 
 
 def generation_defaults(export: Path) -> dict[str, Any]:
@@ -97,8 +99,10 @@ def packages_of(format: str) -> tuple[str, ...]:
     return ("peft", "transformers", "torch") if format == "adapter" else ("transformers", "torch")
 
 
-def run(code: str, folder: str, inputs: list[Any], extra: list[Any], decoding: dict[str, Any]) -> tuple[Any, float]:
-    """The answers to all the inputs, and the seconds taken by those before the `extra` ones, once warm."""
+def run(
+    code: str, folder: str, inputs: list[Any], extra: list[Any], decoding: dict[str, Any], format: str
+) -> tuple[Any, float]:
+    """Return the answers to all the inputs, and the seconds taken by those before the `extra` ones, once warm."""
     names: dict[str, Any] = {"folder": folder}
     try:
         exec(compile(code, "the card's code", "exec"), names)
@@ -106,12 +110,25 @@ def run(code: str, folder: str, inputs: list[Any], extra: list[Any], decoding: d
         began = time.perf_counter()
         answers = list(names["predict"](inputs, **decoding))
         seconds = time.perf_counter() - began
+        if format == "adapter" and _widen(names["model"]):
+            answers = list(names["predict"](inputs, **decoding))
         answers += list(names["predict"](extra, **decoding)) if extra else []
-    except Exception as error:  # Whatever the runtime raises is a finding.
+    except Exception as error:  # Whatever the runtime raises is a finding, unless another device may have room.
+        if is_out_of_memory(error):
+            raise
         raise InputError(shortened(f"{type(error).__name__}: {error}", 500)) from None
     finally:
         names.clear()  # Its functions refer to it, so it would hold the model until the next collection.
     return answers, seconds
+
+
+def _widen(model: Any) -> bool:
+    """Have a base of 16 bits or fewer compute as the run does, in no more memory. Return whether it was one."""
+    from nbtrain.models.frozen import keep_narrow
+
+    if is_narrow := any(weight.element_size() < 4 for weight in model.parameters()):
+        keep_narrow(model, predicts=False)
+    return is_narrow
 
 
 def gguf_usage(example: Any, stop: str | None) -> Usage:

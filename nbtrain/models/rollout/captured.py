@@ -8,12 +8,7 @@ import torch
 from nbtrain.models.rollout.decoding import Decoder
 from nbtrain.training.self_check import Mismatch
 
-_NARROWEST = 64
 _TOLERANCE = 0.02
-
-
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 class CapturedDecoder(Decoder):
@@ -35,8 +30,7 @@ class CapturedDecoder(Decoder):
             return super().step(tokens, slot)
         self._tokens[: len(tokens), 0] = tokens
         self._slot.fill_(slot)
-        rows, width = power_of_two(len(tokens)), max(power_of_two(slot + 1), _NARROWEST)
-        shape = min(rows, self.cache.rows), min(width, self.cache.slots)
+        shape = self.rounded_step(len(tokens), slot)
         if shape not in self.graphs:
             try:
                 self.graphs[shape] = self._capture(*shape)

@@ -13,6 +13,15 @@ from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.tokens import padded
 
 _PROMPT_TOKENS_PER_PASS = 2048
+_NARROWEST = 64
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def rounded_cache(rows: int, slots: int) -> tuple[int, int]:
+    return power_of_two(rows), -(-slots // _NARROWEST) * _NARROWEST
 
 
 class Decoder:
@@ -35,7 +44,14 @@ class Decoder:
                 logits = self.step(tokens, slot)
 
     def step(self, tokens: torch.Tensor, slot: int) -> torch.Tensor:
-        return self.cache.forward(tokens[:, None], 0, torch.tensor([slot], device=tokens.device), slot + 1)
+        rows, width = self.rounded_step(len(tokens), slot) if tokens.is_cuda else (len(tokens), slot + 1)
+        ids = torch.nn.functional.pad(tokens, (0, rows - len(tokens)))[:, None]
+        return self.cache.forward(ids, 0, torch.tensor([slot], device=tokens.device), width)[: len(tokens)]
+
+    def rounded_step(self, rows: int, slot: int) -> tuple[int, int]:
+        """Return the rows and slots that a step covers on a GPU, where each new shape costs a plan or a graph."""
+        width = max(power_of_two(slot + 1), _NARROWEST)
+        return min(power_of_two(rows), self.cache.rows), min(width, self.cache.slots)
 
     def _read_prompts(self, prompts: Sequence[list[int]], new: int) -> tuple[list[int], torch.Tensor]:
         """The opening that all share takes the first slots, and each prompt's rest ends where the longest does."""

@@ -11,8 +11,8 @@ import torch
 
 from nbtrain.models.frozen import widened
 from nbtrain.models.memory import CPU_CACHE_BYTES, GPU_CACHE_SHARE
-from nbtrain.models.rollout.captured import CapturedDecoder, power_of_two
-from nbtrain.models.rollout.decoding import Decoder
+from nbtrain.models.rollout.captured import CapturedDecoder
+from nbtrain.models.rollout.decoding import Decoder, rounded_cache
 from nbtrain.models.rollout.fallback import decode_with_generate
 from nbtrain.models.rollout.sampling import Sampled, Sampler, Sampling, Seed, Stop
 from nbtrain.training.batching import batches_by_tokens
@@ -81,7 +81,10 @@ class Rollout:
 
     def _decoder(self, rows: int, slots: int) -> Decoder:
         if self.recorder is None or (self.captured and self.captured.failure):
-            return Decoder(self.model, rows, slots)
+            # The slots set the strides, which are part of a shape too. A batch's rows vary little.
+            return Decoder(
+                self.model, rows, rounded_cache(rows, slots)[1] if self.model.device.type == "cuda" else slots
+            )
         # A graph holds the weights' addresses and the precision in which it was captured.
         state = (
             torch.is_autocast_enabled(self.model.device.type),
@@ -90,7 +93,7 @@ class Rollout:
         kept = self.captured.cache if self.captured and state == self._captured_for else None
         if not kept or kept.rows < rows or kept.slots < slots:
             kept = self.captured = None  # Frees its memory first.
-            self.captured = CapturedDecoder(self.model, power_of_two(rows), -(-slots // 64) * 64, self.recorder)
+            self.captured = CapturedDecoder(self.model, *rounded_cache(rows, slots), self.recorder)
             self._captured_for = state
         assert self.captured
         return self.captured

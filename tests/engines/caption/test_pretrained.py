@@ -54,6 +54,8 @@ def tuned(family, tmp_path, folder="work", dtype=torch.float32, **given):
         ("smolvlm", {"quantize": "4bit", "lr": 1e-2, "dtype": torch.bfloat16}),
         ("llava", {"lora": 8, "lr": 1e-2, "prompt": "What is it?"}),
         ("qwen", {"image_size": 32}),
+        ("gemma3", {}),
+        ("gemma3", {"lora": 8, "lr": 1e-2, "dtype": torch.bfloat16}),
         ("blip", {"prompt": "what is it"}),
         ("blip", {"lora": 8, "lr": 2e-2, "dtype": torch.bfloat16}),
         ("git", {}),

@@ -203,3 +203,22 @@ def test_an_export_of_a_quantised_run_earns_the_runs_reward(llama, monkeypatch):
     assert "has given None for all 12 replies" in rlhf(samples.make("sums")[:60], **given).said("warning")
     [check] = record_of(run.export("out", variant="actor"))["checks"]
     assert (check["metric"], check["export"]) == ("reward", check["run"])
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"stages": "grpo", "grpo_passes": 2},
+        {"stages": "grpo", "lora": 4},
+        {"stages": "ppo", "ppo_passes": 2},
+        {"stages": "ppo", "lora": 4},
+    ],
+    ids=str,
+)
+def test_in_bf16_a_model_that_has_not_moved_is_never_clipped_and_has_no_kl(given):
+    """Pythia is stored in fp16, and its logits are so large that two ways of rounding them disagree widely."""
+    options = {"model": "EleutherAI/pythia-14m", "reward": brevity, "kl_coef": 0.1, "max_new_tokens": 12}
+    still = {"precision": "bf16", "lr": 1e-30, "max_steps": 2, "batch_size": 4, "eval": 0.05}
+    done = rlhf(LETTERS[["prompt"]], **options | still | given)
+    assert set(done.curve("train_clip_fraction").values()) == set(done.curve("train_kl").values()) == {0}
+    assert set(done.curve("kl").values()) <= {0} and max(done.curve("grad_norm").values()) > 0

@@ -50,11 +50,14 @@ class PretrainedCaptioner:
         """Those that the model puts before the text by itself, as GIT does."""
 
     @classmethod
-    def load(cls, name: str, device: Any, trusted: bool, prompted_as: str | None = None) -> "PretrainedCaptioner":
+    def load(
+        cls, name: str, device: Any, trusted: bool, prompted_as: str | None = None, quantize: str | None = None
+    ) -> "PretrainedCaptioner":
         """`prompted_as` is a trained folder whose processor and prompt to use with other weights."""
         spec = PretrainedSpec.load(Path(prompted_as or name))
         assert spec
-        model = load_model(AUTO_CLASS, name, load_config(name, trusted), trusted, Use.predicting(device))
+        use = dataclasses.replace(Use.predicting(device), quantize=quantize)
+        model = load_model(AUTO_CLASS, name, load_config(name, trusted), trusted, use)
         return cls(model.eval(), Prompter(load_processor(prompted_as or name, trusted), spec.square), spec)
 
     def save(self, folder: Path, weights: dict[str, Any] | None = None) -> None:

@@ -56,12 +56,14 @@ class Prompter:
         self.processor, self.tokenizer, self.square = processor, processor.tokenizer, square
         self.is_chat = bool(getattr(processor, "chat_template", None))
         self.probe = Image.radial_gradient("L").convert("RGB")
-        self.blank = self.image_inputs([self.probe])
-        """One image's tensors, which give a model the shapes that it needs beside ready features."""
         # A prompt's tokens depend on the image's shape alone, so its pixels need not be worked out each time.
         self._for_text = copy.deepcopy(processor)
         self._for_text.image_processor.preprocess = _remembering_first(self._for_text.image_processor.preprocess)
         self.prompt_inputs = cache(self._prompt_inputs)
+        # Some of what an image processor gives is only for its processor, such as Gemma 3's number of crops.
+        for_model = self._processed("")
+        self.blank = {name: one for name, one in self.image_inputs([self.probe]).items() if name in for_model}
+        """One image's tensors, which give a model the shapes that it needs beside ready features."""
 
     def image_inputs(self, images: Sequence[Image.Image]) -> dict[str, torch.Tensor]:
         each = [self.processor.image_processor([self._squared(image)], return_tensors="pt") for image in images]
@@ -108,13 +110,7 @@ class Prompter:
 
     def _prompt_inputs(self, prompt: str) -> dict[str, list[int]]:
         """The ids, with any other values that the model takes for each token."""
-        if mark := getattr(self.processor, "image_token", None):
-            prompt = prompt.replace(str(mark), "").strip()
-        text = self.text(prompt)
-        has_start = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
-        inputs = self._for_text(
-            images=[self._squared(self.probe)], text=[text], add_special_tokens=not has_start, return_tensors="pt"
-        )
+        inputs = self._processed(prompt)
         ids = inputs["input_ids"][0].tolist()
         count = len(ids) - (ids[-1] == self.tokenizer.sep_token_id)  # BERT's tokenizer closes what is to go on.
         unused = {*self.blank, "attention_mask", *["token_type_ids"] * (count < len(ids))}
@@ -123,6 +119,15 @@ class Prompter:
             for name, values in inputs.items()
             if name not in unused and values.shape == (1, len(ids))
         }
+
+    def _processed(self, prompt: str) -> Any:
+        if mark := getattr(self.processor, "image_token", None):
+            prompt = prompt.replace(str(mark), "").strip()
+        text = self.text(prompt)
+        has_start = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
+        return self._for_text(
+            images=[self._squared(self.probe)], text=[text], add_special_tokens=not has_start, return_tensors="pt"
+        )
 
     def _squared(self, image: Image.Image) -> Image.Image:
         return image.resize((self.square, self.square)) if self.square else image

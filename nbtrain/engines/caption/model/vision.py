@@ -14,6 +14,7 @@ from PIL import Image
 from nbtrain.core.errors import InputError
 from nbtrain.data.images import BadImage, Picture, load_ahead
 from nbtrain.engines.caption.model.prompting import Prompter
+from nbtrain.models.arithmetic import may_use_16_bits
 from nbtrain.models.frozen import widened
 from nbtrain.training.ranks import has_bf16
 
@@ -106,7 +107,8 @@ class FrozenVision:
         run, device = getattr(self._owner, self._method), self._model.device
         inputs = self._prompter.image_inputs(images)
         known = {name: one.to(device) for name, one in inputs.items() if name in inspect.signature(run).parameters}
-        with torch.autocast(device.type, torch.bfloat16, enabled=has_bf16(device)), widened(self._owner):
+        in_bf16 = has_bf16(device) and may_use_16_bits()
+        with torch.autocast(device.type, torch.bfloat16, enabled=in_bf16), widened(self._owner):
             return run(**known, return_dict=True)
 
     def _parts(self, output: Any) -> list[Any]:
@@ -133,5 +135,5 @@ class FrozenVision:
 def unsupported(model: Any, why: str) -> InputError:
     return InputError(
         f"%caption cannot train this {model.config.model_type} model, since {why}. It is tested with SmolVLM, LLaVA, "
-        "Qwen3-VL, BLIP and GIT. Give one of those, such as HuggingFaceTB/SmolVLM-256M-Instruct."
+        "Qwen3-VL, Gemma 3, BLIP and GIT. Give one of those, such as HuggingFaceTB/SmolVLM-256M-Instruct."
     )

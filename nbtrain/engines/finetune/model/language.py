@@ -23,7 +23,7 @@ from nbtrain.training.reporter import Reporter, panel_table
 from nbtrain.training.tokens import Encoded, Rows, padded
 
 _ANY_MASK = re.compile(r"\[MASK\]|<mask>", re.IGNORECASE)
-_SHOWN_PROMPTS, _GUESSED_TOKENS = 3, 32
+_SHOWN_PROMPTS, _SHOWN_TOKENS, _GUESSED_TOKENS = 3, 48, 32
 
 
 class Language(Task):
@@ -116,7 +116,7 @@ class CausalLanguage(Language):
     def sample_tables(self, examples: Examples, scored: Scored, report: Reporter) -> list[dict[str, Any]]:
         prompts = list(self.prompts) or self._openings(examples, 4)
         limit = length_limit(self.model.config, self.tokenizer)
-        new = min(48, limit // 2)
+        new = min(_SHOWN_TOKENS, limit // 2)
         encoded = [self.generator.encode(prompt)[-(limit - new) :] for prompt in prompts]
         texts = self.generator.continuations(
             encoded, {"do_sample": True, "top_p": 0.9, "max_new_tokens": new, "seed": 0}

@@ -89,6 +89,20 @@ def _naming_every_row(tokenizer: Any, rows: int) -> Any:
     return whole
 
 
+def _on_gpu(folder: Path, token: str) -> Any:
+    """Return a translator that has worked on the GPU, or None.
+
+    CTranslate2 loads cuBLAS only at its first translation, and may want another release than torch has brought.
+    """
+    try:
+        translator = _library().Translator(str(folder), "cuda", intra_threads=1)
+        translator.translate_batch([[token]], beam_size=1, max_decoding_length=2)
+    except (RuntimeError, ValueError) as error:
+        print(f"CTranslate2 cannot use the GPU: {error}", flush=True)
+        return None
+    return translator
+
+
 class Converted:
     def __init__(self, folder: Path, device: str = "cpu") -> None:
         library, notes = _library(), read_notes(folder, ENGINE_NAME)
@@ -96,10 +110,12 @@ class Converted:
         self.spec = Spec(**notes or {"src": "source", "tgt": "target"})
         self.most_pieces = min(self.tokenizer.model_max_length, 1024)
         self._lacks_prefix = not notes and "T5" in type(self.tokenizer).__name__
-        self.device = "cuda" if device.startswith("cuda") and library.get_cuda_device_count() else "cpu"
+        on_gpu = _on_gpu(folder, self.tokenizer.eos_token) if device.startswith("cuda") else None
+        self.device = "cuda" if on_gpu else "cpu"
         # A sentence's matrices are too small to share among threads, so each core takes batches of its own.
-        workers = torch.get_num_threads() if self.device == "cpu" else 1
-        self.native = library.Translator(str(folder), self.device, inter_threads=workers, intra_threads=1)
+        self.native = on_gpu or library.Translator(
+            str(folder), "cpu", inter_threads=torch.get_num_threads(), intra_threads=1
+        )
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         given = [self.spec.prefix + text for text in texts]

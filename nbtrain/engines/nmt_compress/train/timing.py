@@ -33,10 +33,13 @@ def speeds(
 
     timed = _timed(list(folders), in_torch, sources, _IN_TORCH, context)
     rows = {name: {"sentences_per_second": speed} for name, speed in timed.items()}
+    devices: set[str] = set()
     with tempfile.TemporaryDirectory(dir=context.folder) as scratch:
 
         def in_ctranslate2(name: str) -> Callable[[list[str]], list[str]]:
-            return Converted(Path(scratch, name), device.type).translate
+            converted = Converted(Path(scratch, name), device.type)
+            devices.add(converted.device)
+            return converted.translate
 
         try:
             for name, folder in folders.items():
@@ -48,6 +51,8 @@ def speeds(
         except InputError as error:
             context.report.warning(f"The variants were not timed in CTranslate2. {error}")
             timed = dict.fromkeys(folders, math.nan)
+    if devices - {device.type}:
+        context.report.note("CTranslate2 cannot use this GPU, so its speeds are the CPU's. run.logs() has the reason.")
     for name, speed in timed.items():
         rows[name] |= {"ctranslate2_sentences_per_second": speed, "speedup": speed / timed["base"]}
     return rows

@@ -21,6 +21,11 @@ from nbtrain.models.notes import read_notes, write_notes
 _SLOT = "\ue000"
 _THINK, _THOUGHT = "<think>", "</think>"
 _QUESTION = {"role": "user", "content": "a"}
+_CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": "a" * 9, "type": "function", "function": {"name": "probe", "arguments": {}}}],
+}
 
 Span = tuple[int, int]
 
@@ -46,9 +51,12 @@ class Encoded:
 
 
 class Dialogue:
-    def __init__(self, tokenizer: Any, markers: Markers | None, *, plain: bool = False) -> None:
-        """`plain` prompts are continued as they are. Markers become the tokenizer's chat template, and are saved with
-        it.
+    def __init__(
+        self, tokenizer: Any, markers: Markers | None, *, plain: bool = False, own_ends: Sequence[int] = ()
+    ) -> None:
+        """`plain` prompts are continued as they are, and `own_ends` are the tokens at which the model stops.
+
+        Markers become the tokenizer's chat template, and are saved with it.
         """
         if not tokenizer.is_fast:
             raise InputError(
@@ -75,18 +83,31 @@ class Dialogue:
             key=len,
             reverse=True,
         )
-        self._end = self._eos if plain else self._end_of_turn()
-        self.end_ids = list(dict.fromkeys(tokenizer.convert_tokens_to_ids([self._end, self._eos])))
+        self.ends_every_reply = False
+        """Whether earlier replies get the end token too, where the template does not give them one."""
+        self.eos_id: int = tokenizer.convert_tokens_to_ids(self._eos)
+        known = tokenizer.convert_ids_to_tokens([token for token in own_ends if token < len(tokenizer)])
+        self._ends = [self._eos, *(token for token in known if token in self._special)]
+        self._end = self._eos if plain else self._end_of_turn({"role": "user", "content": "b"})
+        self._ends = list(dict.fromkeys([self._end, *self._ends]))
+        self.end_ids: list[int] = tokenizer.convert_tokens_to_ids(self._ends)
 
     @classmethod
     def saved_with(cls, tokenizer: Any, model: str) -> "Dialogue":
         notes = read_notes(Path(model), "rlhf") or {}
-        dialogue = cls(tokenizer, notes.get("markers") and tuple(notes["markers"]), plain=notes.get("plain", False))
-        dialogue.limits = notes.get("limits")
+        markers = notes.get("markers") and tuple(notes["markers"])
+        dialogue = cls(tokenizer, markers, plain=notes.get("plain", False), own_ends=notes.get("end_ids", ()))
+        dialogue.limits, dialogue.ends_every_reply = notes.get("limits"), notes.get("ends_every_reply", bool(notes))
         return dialogue
 
     def save(self, folder: Path, role: str) -> None:
-        write_notes(folder, "rlhf", {"role": role, "markers": self.markers, "plain": self.plain, "limits": self.limits})
+        notes = {name: getattr(self, name) for name in ("markers", "plain", "limits", "end_ids", "ends_every_reply")}
+        write_notes(folder, "rlhf", {"role": role, **notes})
+
+    def as_served(self, turns: Sequence[Turn]) -> str:
+        """Return a finished dialogue just as the chat template writes it."""
+        messages = [{"role": turn["role"], "content": written_out(turn)} for turn in self._as_template_takes(turns)]
+        return self._templated(messages, add_generation_prompt=False)
 
     def prompt_ids(self, prompt: Sequence[Turn]) -> list[int]:
         prompt = self._clipped(prompt)
@@ -131,6 +152,8 @@ class Dialogue:
         (asked, earlier), start = self._render(prompt, ask=True), spans[-1][0]
         if text.startswith(asked) and text[len(asked) : start] in ("", " ") and not asked.rstrip().endswith(_THINK):
             return text, spans, 0 if legacy.is_on() else len(asked)
+        if text.startswith(asked) and self._calls_stand_apart and self._native_calls(turn):
+            return text, [*earlier, (len(asked), len(text))], len(asked)
         if legacy.keeps("another start for replies than the chat template prompts with"):
             return text, spans, 0
         reply, lead = text[start:], self._lead
@@ -181,19 +204,31 @@ class Dialogue:
                 "The model's chat template does not show every reply. Give --human-text and --assistant-text instead."
             )
         spans = []
-        for turn, after in zip(replies, after_each, strict=True):
-            reply = self._native_calls(turn) or written_out(turn)
-            after = after if after.lstrip().startswith(self._end) else self._end + after
+        for number, (turn, after) in enumerate(zip(replies, after_each, strict=True), 1):
+            reply, closing = self._native_calls(turn) or written_out(turn), self._closing(after)
+            # Earlier replies stay as whoever serves the model will write them. The last must teach it to stop.
+            if not closing and (self.ends_every_reply or (number == len(replies) and not ask)):
+                closing = self._end_of_call if self._native_calls(turn) else self._end
+                after = closing + after
             if turn.get("weight") != 0:
-                spans.append((len(text), len(text) + len(reply) + after.index(self._end) + len(self._end)))
+                spans.append((len(text), len(text) + len(reply) + len(closing)))
             text += reply + after
         return (text if ask else text[: spans[-1][1]]), spans
+
+    def _closing(self, after: str) -> str:
+        """Return the start of what follows a reply, through the token that stops the model, if it begins with one."""
+        token = self._first_special(after)
+        return after[: after.index(token) + len(token)] if token and token in self._ends else ""
+
+    def _first_special(self, text: str) -> str | None:
+        found = re.match("|".join(re.escape(token) for token in self._special if token.strip()), text.lstrip())
+        return found[0] if found else None
 
     def writes_out_tools(self, turns: Sequence[Turn]) -> bool:
         """Whether these turns have tools, calls or results that the chat template has no form for."""
         return any(
             ("tools" in turn and not self._shows_tools)
-            or (turn["role"] == "tool" and not self._shows_results)
+            or (turn["role"] == "tool" and not self._shows_results(turns))
             or ("tool_calls" in turn and not self._native_calls(turn))
             for turn in turns
         )
@@ -205,7 +240,7 @@ class Dialogue:
             listed = "\n".join(["<tools>", *map(as_json, tools), "</tools>"])
             system = turns.pop(0)["content"] + "\n\n" if turns[0]["role"] == "system" else ""
             turns = [{"role": "system", "content": f"{system}You may call these tools:\n{listed}"}, *turns]
-        if not any(turn["role"] == "tool" for turn in turns) or self._shows_results:
+        if not any(turn["role"] == "tool" for turn in turns) or self._shows_results(turns):
             return turns
         written: list[Turn] = []
         for is_result, run in groupby(turns, lambda turn: turn["role"] == "tool"):
@@ -220,13 +255,23 @@ class Dialogue:
         """A turn with tool calls as the template itself writes it, if it does."""
         if "tool_calls" not in turn or not self._shows_calls:
             return None
-        whole = self._trial([_QUESTION, {key: value for key, value in turn.items() if key != "tools"}])
-        before = self._trial([_QUESTION, {"role": "assistant", "content": _SLOT}]).partition(_SLOT)[0]
-        said = whole[len(commonprefix([before, whole])) :]  # noqa: RUF071 - these are no paths
-        said = said.rpartition(self._end)[0] or said
-        if not all(call["function"]["name"] in said.replace(turn["content"], "", 1) for call in turn["tool_calls"]):
+        content = "" if self._calls_stand_apart else turn["content"]
+        whole = self._trial([_QUESTION, {"role": "assistant", "content": content, "tool_calls": turn["tool_calls"]}])
+        said = whole[len(commonprefix([self._before_reply, whole])) :]  # noqa: RUF071 - these are no paths
+        said = said[: max(map(said.rfind, self._ends))] if any(end in said for end in self._ends) else said
+        if not all(call["function"]["name"] in said.replace(content, "", 1) for call in turn["tool_calls"]):
             return None
-        return said if turn["content"] in said else f"{turn['content']}\n{said}"
+        return said if content in said else f"{content}\n{said}"
+
+    @cached_property
+    def _before_reply(self) -> str:
+        return self._trial([_QUESTION, {"role": "assistant", "content": _SLOT}]).partition(_SLOT)[0]
+
+    @cached_property
+    def _calls_stand_apart(self) -> bool:
+        """Whether a call opens otherwise than a reply does, as in gpt-oss, where it goes to another channel."""
+        opening = self._before_reply.rstrip()
+        return any(map(opening.endswith, self._special)) and not self._trial([_QUESTION, _CALL]).startswith(opening)
 
     @cached_property
     def _shows_tools(self) -> bool:
@@ -236,11 +281,16 @@ class Dialogue:
 
     @cached_property
     def _shows_calls(self) -> bool:
-        call = {"id": "a" * 9, "type": "function", "function": {"name": "probe", "arguments": {}}}
-        return "probe" in self._trial([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}])
+        return "probe" in self._trial([_QUESTION, _CALL])
+
+    def _shows_results(self, turns: Sequence[Turn]) -> bool:
+        if self._calls_stand_apart:  # Such a template looks up the call that a result answers.
+            calls = [turn for turn in turns if "tool_calls" in turn]
+            return bool(calls) and all(map(self._native_calls, calls))
+        return self._shows_any_result
 
     @cached_property
-    def _shows_results(self) -> bool:
+    def _shows_any_result(self) -> bool:
         turns = [_QUESTION, {"role": "assistant", "content": "b"}, {"role": "tool", "content": "probe"}]
         return not self.markers and "probe" in self._trial(turns)
 
@@ -252,29 +302,47 @@ class Dialogue:
 
     def _skeleton(self, turns: Sequence[Turn], ask: bool) -> str:
         """The chat template's output with a placeholder for each reply. Stock templates mark no replies themselves."""
-        messages = [
-            {key: value for key, value in turn.items() if key not in ("tool_calls", "tools", "weight")}
-            | {"content": _SLOT if turn["role"] == "assistant" else turn["content"].replace(_SLOT, "").strip()}
-            for turn in turns
-        ]
+        messages, calls = [], []
+        for turn in turns:
+            message = {key: value for key, value in turn.items() if key not in ("tools", "weight")}
+            message["content"] = turn["content"].replace(_SLOT, "").strip()
+            if self._calls_stand_apart and (said := self._native_calls(turn)):
+                calls.append(said)
+            elif turn["role"] == "assistant":
+                message.pop("tool_calls", None)
+                message["content"] = _SLOT
+            messages.append(message)
         tools = {"tools": found} if (found := tools_of(turns)) and self._shows_tools else {}
+        skeleton = self._templated(messages, add_generation_prompt=ask, **tools)
+        for said in calls:
+            skeleton = skeleton.replace(said, _SLOT, 1)
+        return skeleton
+
+    def _templated(self, messages: list[Turn], **settings: Any) -> str:
+        """A system turn that the template refuses goes at the start of the first question."""
         try:
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=ask, **tools))
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **settings))
         except jinja2.TemplateError as error:
-            if len(turns) > 1 and turns[0]["role"] == "system":
-                return self._skeleton(
-                    [turns[0] | turns[1] | {"content": f"{turns[0]['content']}\n\n{turns[1]['content']}"}, *turns[2:]],
-                    ask,
-                )
+            if len(messages) > 1 and messages[0]["role"] == "system":
+                system, first, *rest = messages
+                joined = first | {"content": f"{system['content']}\n\n{first['content']}"}
+                return self._templated([joined, *rest], **settings)
             raise InputError(
                 f"The model's chat template refuses a dialogue: {error}. "
                 "Give --human-text and --assistant-text instead."
             ) from None
 
-    def _end_of_turn(self) -> str:
-        after = self._skeleton([_QUESTION, {"role": "assistant", "content": ""}], False).partition(_SLOT)[2]
-        found = re.match("|".join(re.escape(token) for token in self._special if token.strip()), after.lstrip())
-        return found[0] if found else str(self._eos)
+    def _end_of_turn(self, following: Turn) -> str:
+        """Return the token that ends a last reply. GLM has none, and stops by opening the `following` turn."""
+        answered = [_QUESTION, {"role": "assistant", "content": _SLOT}]
+        if own := self._first_special(self._skeleton(answered, False).partition(_SLOT)[2]):
+            return own
+        opening = self._first_special(self._trial([*answered, following]).partition(_SLOT)[2])
+        return opening if opening and opening in self._ends else str(self._eos)
+
+    @cached_property
+    def _end_of_call(self) -> str:
+        return self._end_of_turn({"role": "tool", "content": "b"})
 
 
 def _template(markers: Markers, start: str, end: str) -> str:

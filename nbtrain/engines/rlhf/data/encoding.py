@@ -18,7 +18,7 @@ from nbtrain.engines.rlhf.options import RlhfOptions
 from nbtrain.models import revisions
 from nbtrain.models.memory import Lengths
 from nbtrain.models.notes import read_notes
-from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
+from nbtrain.models.tokenizers import end_ids_of, length_limit, load_config, load_tokenizer
 
 
 class Encoder:
@@ -32,7 +32,8 @@ class Encoder:
         inherited = read_notes(Path(options.model), "rlhf") or {}
         markers = splits.markers_of(options) or (inherited.get("markers") and tuple(inherited["markers"]))
         plain = only_bare_prompts and not (markers or tokenizer.chat_template)
-        self.dialogue = Dialogue(tokenizer, markers, plain=plain)
+        own_ends = () if options.tokenizer else end_ids_of(options.model, options.trust_remote_code)
+        self.dialogue = Dialogue(tokenizer, markers, plain=plain, own_ends=own_ends)
         self.dialogue.most_tokens = self.most
 
     def fits(self, records: list[Record]) -> tuple[list[Record], dict[str, pd.Index]]:

@@ -56,10 +56,9 @@ class GrpoObjective(OnlineObjective):
             for episode, advantage in zip(group, advantages, strict=True):
                 episode.per_token["advantages"] = np.full(len(episode.reply.tokens), advantage)
         for episodes in parts if self.kl_coef else ():
-            batch = self.on_device(episodes, ["old_log_p"])
-            reference = self.model.reference_log_probabilities(batch)
-            self.keep(episodes, reference_log_p=reference)
-            self.means.add({"kl": (batch["old_log_p"] - reference).sum()}, count=len(episodes))
+            drift = self.drift(episodes, self.on_device(episodes))
+            self.keep(episodes, drift=drift)
+            self.means.add({"kl": drift.sum()}, count=len(episodes))
 
     def _advantages(self, group: Sequence[Episode]) -> np.ndarray:
         return group_advantages(np.array([one.reward - self.eos_penalty * (not one.reply.ended) for one in group]))
@@ -68,15 +67,16 @@ class GrpoObjective(OnlineObjective):
         """Without a KL term, a reply with no advantage has no gradient, so it counts but is not computed."""
         episodes = self.episodes_of(rows)
         learned = [episode for episode in episodes if self.kl_coef or episode.per_token["advantages"][0]]
-        names = ["old_log_p", "advantages", *(["reference_log_p"] if self.kl_coef else [])]
-        return self.batch_of(learned, names), sum(len(episode.reply.tokens) for episode in episodes)
+        names = ["advantages", "drift"] if self.kl_coef else ["advantages"]
+        return self.training_batch(learned, names, step), sum(len(episode.reply.tokens) for episode in episodes)
 
     def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
         log_p, mask = model(batch)["log_p"], batch["mask"]
-        loss, clipped = ppo_math.policy_loss(log_p, batch["old_log_p"], batch["advantages"], mask)
+        old_log_p = self.sampling_log_p(log_p, batch)
+        loss, clipped = ppo_math.policy_loss(log_p, old_log_p, batch["advantages"], mask)
         self.means.add({"clip_fraction": clipped}, count=mask.sum())
         if self.kl_coef:
-            loss = loss + self.kl_coef * ppo_math.kl_loss(log_p, batch["old_log_p"], batch["reference_log_p"], mask)
+            loss = loss + self.kl_coef * ppo_math.kl_loss(log_p, old_log_p, old_log_p - batch["drift"], mask)
         return loss
 
     def evaluate(self, step: int) -> Evaluation:

@@ -104,7 +104,6 @@ class OnlineObjective(Objective):
                 tokens = len(episode.reply.tokens)
                 self.means.add({**episode.scores, "length": tokens, "ended": episode.reply.ended})
                 self.means.add({"entropy": episode.reply.entropy}, count=tokens)
-                episode.per_token["old_log_p"] = np.array(episode.reply.log_p)
                 self.episodes[row] += [] if math.isnan(episode.reward) else [episode]
             for name, values in self.player.logged.items():
                 self.means.add({f"logged_{name}": sum(values)}, count=len(values))
@@ -126,13 +125,37 @@ class OnlineObjective(Objective):
         batch = lay_out(prompts or [[self.pad]], replies or [[self.pad]], self.pad, self._longest_row)
         batch["mask"] *= bool(episodes)
         for name in names:
-            values = batch[name] = torch.zeros_like(batch["mask"])
-            for row, episode in zip(values, episodes, strict=False):
-                row[: len(episode.reply.tokens)] = torch.from_numpy(episode.per_token[name])
+            batch[name] = torch.from_numpy(_padded_like(batch["mask"], [one.per_token[name] for one in episodes]))
         return batch
 
-    def on_device(self, episodes: Sequence[Episode], names: Sequence[str] = ()) -> Batch:
-        return on_device(self.batch_of(episodes, names), self.setup.device)
+    def training_batch(self, episodes: Sequence[Episode], names: Sequence[str], update: int) -> Batch:
+        """Return the batch for `sampling_log_p`, which the later passes over these episodes need."""
+        if update % self.updates_per_batch:
+            return self.batch_of(episodes, [*names, "old_log_p"])
+        return self.batch_of(episodes, names) | {"episodes": episodes if self.updates_per_batch > 1 else ()}
+
+    def sampling_log_p(self, log_p: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Return the log-probabilities under the weights that sampled, which are those of the first pass.
+
+        The sampler's own figures come from other kernels. In 16 bits they differ by enough to clip a third of tokens.
+        """
+        if "old_log_p" in batch:
+            return batch["old_log_p"]
+        if batch["episodes"]:
+            self.keep(batch["episodes"], old_log_p=log_p.detach())
+        return log_p.detach()
+
+    def drift(self, episodes: Sequence[Episode], batch: Batch) -> torch.Tensor:
+        """Return each token's log-ratio of the actor to the reference, which is 0 while their weights are equal."""
+        is_narrow = torch.is_autocast_enabled(self.setup.device.type) or self.setup.options.deepspeed
+        if is_narrow:  # The two must round alike, so they make the same pass.
+            own = self.model.log_probabilities(batch)
+        else:
+            own = torch.from_numpy(_padded_like(batch["mask"], [one.reply.log_p for one in episodes]))
+        return own.to(self.setup.device) - self.model.reference_log_probabilities(batch)
+
+    def on_device(self, episodes: Sequence[Episode]) -> Batch:
+        return on_device(self.batch_of(episodes), self.setup.device)
 
     @staticmethod
     def keep(episodes: Sequence[Episode], **values: torch.Tensor) -> None:
@@ -178,3 +201,10 @@ class OnlineObjective(Objective):
     def named(self, metrics: dict[str, Any]) -> dict[str, Any]:
         kept = {name: value for name, value in metrics.items() if name in ("kl", "ended") or name.startswith("reward_")}
         return {"reward_after": metrics["reward"], **kept}
+
+
+def _padded_like(mask: torch.Tensor, rows: Sequence[Any]) -> np.ndarray:
+    values = np.zeros(mask.shape, np.float32)
+    for row, given in zip(values, rows, strict=False):
+        row[: len(given)] = given
+    return values

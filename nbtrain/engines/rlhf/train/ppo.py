@@ -76,7 +76,7 @@ class PpoObjective(OnlineObjective):
                 rows = tokenizer(chunk["text"].tolist(), add_special_tokens=False, verbose=False)["input_ids"]
                 yield {
                     "input_ids": [
-                        ids + setup.dialogue.end_ids[-1:] * ends for ids, ends in zip(rows, chunk["ends"], strict=True)
+                        ids + [setup.dialogue.eos_id] * ends for ids, ends in zip(rows, chunk["ends"], strict=True)
                     ]
                 }
 
@@ -98,9 +98,9 @@ class PpoObjective(OnlineObjective):
 
     def prepare(self, parts: list[list[Episode]]) -> None:
         for episodes in filter(None, parts):
-            batch = self.on_device(episodes, ["old_log_p"])
+            batch = self.on_device(episodes)
             values, mask = self.model.values(batch), batch["mask"]
-            drift = batch["old_log_p"] - self.model.reference_log_probabilities(batch)
+            drift = self.drift(episodes, batch)
             outcomes = [[episode.reward, self.eos_penalty * (not episode.reply.ended)] for episode in episodes]
             scores, penalties = torch.tensor(outcomes, device=mask.device).T
             clip = self.setup.options.score_clip
@@ -119,7 +119,7 @@ class PpoObjective(OnlineObjective):
             episode["advantages"] = (episode["advantages"] - mean) / spread
 
     def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
-        batch = self.batch_of(self.episodes_of(rows), ["old_log_p", "old_values", "advantages", "returns"])
+        batch = self.training_batch(self.episodes_of(rows), ["old_values", "advantages", "returns"], step)
         if self.text:
             random = np.random.default_rng([self.setup.options.seed, step, int(rows[0])])
             blocks = [
@@ -133,7 +133,8 @@ class PpoObjective(OnlineObjective):
 
     def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
         new, mask = model(batch), batch["mask"]
-        policy_loss, clipped = ppo_math.policy_loss(new["log_p"], batch["old_log_p"], batch["advantages"], mask)
+        old_log_p = self.sampling_log_p(new["log_p"], batch)
+        policy_loss, clipped = ppo_math.policy_loss(new["log_p"], old_log_p, batch["advantages"], mask)
         value_loss = ppo_math.value_loss(new["values"], batch["old_values"], batch["returns"], mask)
         self.means.add({"clip_fraction": clipped}, count=mask.sum())
         text_loss = self.setup.options.ptx_coef * new["text_loss"] * mask.sum() if self.text else 0
@@ -148,9 +149,9 @@ class PpoObjective(OnlineObjective):
         rows = super().summaries(episodes)
         lengths = np.array([len(episode.prompt) + len(episode.reply.tokens) for episode in episodes])
         for part in batches_by_tokens(lengths, _SCORED_TOKENS):
-            reference = self.model.reference_log_probabilities(self.on_device([episodes[row] for row in part]))
-            for row, log_p in zip(part, reference.sum(1).tolist(), strict=True):
-                rows[row]["kl"] = sum(episodes[row].reply.log_p) - log_p
+            some = [episodes[row] for row in part]
+            for row, kl in zip(part, self.drift(some, self.on_device(some)).sum(1).tolist(), strict=True):
+                rows[row]["kl"] = kl
         return rows
 
     def evaluate(self, step: int) -> Evaluation:

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification
 
 from nbtrain.core.errors import InputError
 from nbtrain.engines.rlhf.data.dialogue import Dialogue
-from nbtrain.engines.rlhf.data.turns import Turn, transcript
+from nbtrain.engines.rlhf.data.turns import Turn, as_turn, transcript
 from nbtrain.engines.rlhf.model.scoring import end_scores, pack
 from nbtrain.engines.rlhf.reward_specs import Spec, is_model
 from nbtrain.engines.rlhf.rewards.replies import Reward
@@ -20,7 +20,7 @@ from nbtrain.engines.rlhf.train.sft import INFERENCE_TOKENS, lengths_of
 from nbtrain.models import loading
 from nbtrain.models.checks import label_number
 from nbtrain.models.loading import Use
-from nbtrain.models.notes import read_notes
+from nbtrain.models.notes import engine_of, read_notes
 from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
 from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.objective import on_device
@@ -98,7 +98,10 @@ class RewardModel:
 
 
 class _Classifier:
-    """The probability of the good label for the reply or, from a model with one output, that output for the pair."""
+    """Gives the probability of the good label for the reply or, from a model with one output, that output.
+
+    Such a model gets the dialogue in its own chat template if it has one, and otherwise the prompt and reply as a pair.
+    """
 
     def __init__(
         self,
@@ -121,6 +124,11 @@ class _Classifier:
                 f"--reward {name} is not a trained classifier, so its scores would be random. Choose one that is."
             )
         self._good, self._plain = label_number(config.id2label, label, name), plain
+        # What %finetune made of a chat model has that model's template, but was trained on bare texts.
+        is_chat = config.num_labels == 1 and self._tokenizer.chat_template and not engine_of(Path(name))
+        self._dialogue = Dialogue(self._tokenizer, None) if is_chat and not plain else None
+        if self._dialogue:
+            self._tokenizer.padding_side, self._tokenizer.truncation_side = "right", "left"
         if config.num_labels > 1:
             note(f"The reward is the probability of the label {config.id2label[self._good]}.")
 
@@ -128,13 +136,17 @@ class _Classifier:
     def __call__(self, prompts: Sequence[Sequence[Turn]], replies: Sequence[str]) -> list[float]:
         config, scores = self._model.config, []
         asked = [transcript(prompt) for prompt in prompts]
-        if self._plain:
+        if self._dialogue:
+            answered = ([*prompt, as_turn(reply)] for prompt, reply in zip(prompts, replies, strict=True))
+            columns = [list(map(self._dialogue.as_served, answered))]
+        elif self._plain:
             columns = [[prompt + reply for prompt, reply in zip(asked, replies, strict=True)]]
         else:
             columns = [asked, list(replies)] if config.num_labels == 1 else [[reply or " " for reply in replies]]
         for start in range(0, len(replies), _CLASSIFIER_ROWS):
             inputs = self._tokenizer(
                 *(column[start : start + _CLASSIFIER_ROWS] for column in columns),
+                add_special_tokens=not self._dialogue,
                 padding=True,
                 truncation=True,
                 max_length=length_limit(config, self._tokenizer),
