@@ -134,6 +134,7 @@ def open_run(name: str | os.PathLike[str]) -> Run:
     """The run with this name, or in this folder."""
     folder = catalog.find_run(name)
     catalog.remember_root(folder.path.parent)
+    folder.keep_inputs_private()
     return Run(folder)
 
 

@@ -25,7 +25,7 @@ from nbtrain.engines.registry import ENGINES, get_engine
 from nbtrain.kernels_support.execution.launch import launch
 from nbtrain.kernels_support.store.comparing import comparison_table, differing_sets
 from nbtrain.kernels_support.store.folder import ACTIVE
-from nbtrain.training.progress import LOWER_IS_BETTER, is_lower_better
+from nbtrain.training.progress import LOWER_IS_BETTER, is_lower_better, own_is_lower_better
 
 _MOST_RUNS = 200
 
@@ -58,7 +58,7 @@ class Group:
         first, name = results[0][0].options, results[0][1]
         is_own = first.get("metric") and name == first.get("best_by")
         is_low = (
-            is_lower_better(name) or first.get("lower_is_better")
+            is_lower_better(name) or own_is_lower_better(name, first.get("lower_is_better"))
             if is_own
             else name.rpartition("_")[2] in LOWER_IS_BETTER or is_lower_better(name)
         )

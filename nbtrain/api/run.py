@@ -29,10 +29,11 @@ from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.execution import launch
 from nbtrain.kernels_support.serving.model_client import ServedModel
 from nbtrain.kernels_support.serving.run_models import answering_variants, check_variant, served_model
+from nbtrain.kernels_support.store import signatures
 from nbtrain.kernels_support.store.catalog import opening_code
 from nbtrain.kernels_support.store.event_log import read_events
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
-from nbtrain.kernels_support.store.marks import MARKS
+from nbtrain.kernels_support.store.marks import marks_of
 from nbtrain.kernels_support.store.models import find_model, stage_of
 from nbtrain.kernels_support.store.relocation import resolved_options
 from nbtrain.training import intervals
@@ -93,6 +94,11 @@ class Run:
             say(note)
         return self
 
+    def trust(self) -> "Run":
+        """Let nbtrain execute the code that is stored with this run. That is asked once, of runs from elsewhere."""
+        signatures.trust_run(self._folder)
+        return self
+
     @property
     def history(self) -> pd.DataFrame:
         """Everything logged so far, a row for each stage and step."""
@@ -146,10 +152,10 @@ class Run:
         source = self._engine.labelled(data)
         return with_unseen_labels_told(self._model(live, variant).call("evaluate", source))
 
-    def embed(self, inputs: Any, *, live: bool = False, variant: str | None = None) -> np.ndarray:
-        """The model's vector for each input."""
+    def embed(self, inputs: Any, *, live: bool = False, variant: str | None = None, **options: Any) -> np.ndarray:
+        """The model's vector for each input. An embedding model reads them as queries, or with `passages=True`."""
         source = self._engine.inputs(inputs)
-        vectors: np.ndarray = self._model(live, variant).call("embed", source)
+        vectors: np.ndarray = self._model(live, variant).call("embed", source, **options)
         return vectors
 
     def generate(self, prompt: Any, *, live: bool = False, variant: str | None = None, **decoding: Any) -> Any:
@@ -185,7 +191,7 @@ class Run:
             lambda: answering_variants(self._folder, also=variant),
             call=opening_code(self._folder),
             variant=variant,
-            marks=self.path / MARKS,
+            marks=marks_of(self._folder),
         )
 
     def logs(self) -> str:

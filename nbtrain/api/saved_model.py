@@ -39,8 +39,8 @@ class SavedModel:
     def evaluate(self, data: Any, *, variant: str | None = None) -> dict[str, Any]:
         return with_unseen_labels_told(self._model(variant).call("evaluate", self._engine.labelled(data)))
 
-    def embed(self, inputs: Any, *, variant: str | None = None) -> np.ndarray:
-        vectors: np.ndarray = self._model(variant).call("embed", self._engine.inputs(inputs))
+    def embed(self, inputs: Any, *, variant: str | None = None, **options: Any) -> np.ndarray:
+        vectors: np.ndarray = self._model(variant).call("embed", self._engine.inputs(inputs), **options)
         return vectors
 
     def generate(self, prompt: Any, *, variant: str | None = None, **decoding: Any) -> Any:

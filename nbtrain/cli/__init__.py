@@ -28,6 +28,7 @@ _RUN_COMMANDS = {
     "stop": "Save a checkpoint and end the run.",
     "resume": "Go on from the last checkpoint. Takes flags such as --batch-size and --wait.",
     "chat": "Chat with a run's model, NAME/variant or an exported folder.",
+    "trust": "Let nbtrain execute the code that is stored with a run from elsewhere.",
     "rm": "Delete the run's folder.",
 }
 
@@ -122,6 +123,8 @@ def _manage(command: str, name: str, words: list[Word]) -> None:
         print(config_of(run._folder), end="")
     elif command == "stop":
         print(f"{run.name} is {run.stop().status}.")
+    elif command == "trust":
+        print(f"{run.trust().name} is trusted.")
     elif command == "resume":
         changes = parse_flags(words, all_options(run._engine), positional="")
         wait = changes.pop("wait", sys.stderr.isatty())

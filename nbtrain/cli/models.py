@@ -19,6 +19,7 @@ from nbtrain.core.option_types import Integer, Names, Number, Settings, Switch, 
 from nbtrain.core.options import convert_given, declared, option, redeclared
 from nbtrain.data.writing import table_target
 from nbtrain.kernels_support.store import catalog
+from nbtrain.kernels_support.store.dependants import require_unneeded
 from nbtrain.training.options import RUN_PREFIX, Options
 
 _READING = ("encoding", "sep", "header")
@@ -92,7 +93,7 @@ def run_command(command: str, words: list[Word]) -> None:
     if second not in given or (command == "predict" and "out" not in given):
         raise InputError(f"Something is missing. The form is: nbtrain {command} {arguments}.")
     if command == "predict":
-        table_target(given["out"])
+        require_unneeded([table_target(given["out"]).resolve()])
     model, which = _opened(words[0].value, given)
     if command == "export":
         print(model.export(given.pop("out"), **which, **given))

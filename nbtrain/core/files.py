@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 PARTIAL = ".partial"
+_SAMPLED_BLOCKS, _BLOCK_BYTES = 1024, 1 << 16
 _WRITER = re.compile(rf"\..*\.([0-9a-f]{{6}})-(\d{{1,9}})-[0-9a-f]{{8}}{re.escape(PARTIAL)}", re.DOTALL)
 
 
@@ -141,6 +142,20 @@ def locked(path: Path) -> Iterator[None]:
     with path.open("a") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
+
+
+def content_sample(path: Path) -> str:
+    """Return a hash of a small file, or of a large one's size and some blocks from all over it."""
+    size, hasher = path.stat().st_size, hashlib.sha256()
+    with path.open("rb") as file:
+        for start in range(0, size, max(size // _SAMPLED_BLOCKS, _BLOCK_BYTES)):
+            hasher.update(os.pread(file.fileno(), _BLOCK_BYTES, start))
+    return f"{size}-{hasher.hexdigest()[:20]}"
+
+
+def state_folder() -> Path:
+    """Return the folder of what nbtrain remembers for this user, across projects."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "nbtrain"
 
 
 def digest(value: Any) -> str:

@@ -128,3 +128,11 @@ def count_rows(findings: Findings, name: str, read: int, dropped: dict[str, pd.I
         if len(index):
             message = f"{name}: dropped {counted(len(index), 'row')} {reason} (index {listing(index)})."
             (findings.warnings if len(index) > read / 5 else findings.notes).append(message)
+
+
+def count_dropped(findings: Findings, name: str, rows: int) -> None:
+    """Add rows that a later step leaves out to what `count_rows` recorded of their source."""
+    if (table := findings.tables.get("Rows")) is not None:
+        is_its = (table["data"] == name) & ~table["data"].duplicated()
+        table["dropped"] += rows * is_its
+        table["kept"] -= rows * is_its

@@ -12,7 +12,9 @@ import pandas as pd
 from nbtrain.core.errors import InputError, did_you_mean, listing
 
 UNKNOWN = -1
-_AFFIRMING = ("pos", "positive", "yes", "y")
+_AFFIRMING = re.compile(r"1|true|t|yes|y|pos|positive|\+1?|good|accept(ed)?|approved?|是|有|好评|正面|正向|积极")
+_DENYING = re.compile(r"(false|no|none|not|non|neg|negative|without|never)\b.*|n|否|无|差评|负面|负向|消极")
+_NEGATIONS = ("not", "no", "non", "un", "in", "ir", "im", "il", "dis", "不", "未", "非", "没", "没有", "无")
 
 
 def label_key(label: Any) -> str:
@@ -61,16 +63,20 @@ class Labels:
     def take(self, ids: np.ndarray) -> list[Any]:
         return [self.values[number] for number in ids]
 
-    def positive_advice(self, chosen: int) -> list[str]:
-        """The rarer class is the default, which is a surprise where the other is named as the positive one."""
-        other = self.names[1 - chosen]
-        if label_key(other) not in _AFFIRMING:
-            return []
-        advice = f"If you mean {other}, add --positive {other}."
-        return [f"{self.names[chosen]} is taken as the positive class, since it is the rarer. {advice}"]
+    def affirming(self) -> int | None:
+        """Return the one of two classes that means yes, if their names show it."""
+        first, second = keys = [re.sub(r"(?<=.)[_-]+", " ", label_key(value)) for value in self.values]
+        for scores in (
+            [_negates(second, first), _negates(first, second)],
+            [bool(_AFFIRMING.fullmatch(key)) for key in keys],
+            [bool(_DENYING.fullmatch(key)) for key in reversed(keys)],
+        ):
+            if scores.count(True) == 1:
+                return scores.index(True)
+        return None
 
     def positive(self, given: str | None, counts: np.ndarray) -> int | None:
-        """The positive one of two classes: as given, else 1 or true, else the rarer."""
+        """Return the positive one of two classes: as given, else by its meaning, else the rarer."""
         if given is not None:
             if label_key(given) not in self._ids:
                 hint = did_you_mean(given, self.names)
@@ -80,4 +86,8 @@ class Labels:
             return self._ids[label_key(given)]
         if len(self) != 2:
             return None
-        return next((self._ids[key] for key in ("1", "true") if key in self._ids), int(counts[1] <= counts[0]))
+        return int(counts[1] <= counts[0]) if (meant := self.affirming()) is None else meant
+
+
+def _negates(longer: str, shorter: str) -> bool:
+    return longer.endswith(shorter) and longer.removesuffix(shorter).strip() in _NEGATIONS

@@ -7,6 +7,8 @@ from nbtrain.core.errors import InputError
 
 DEFAULT_FRACTION = 0.1
 DEFAULT_MOST_ROWS = 5000
+HELD_OUT = "nbtrain_held_out"
+"""A column of `run.corrected` that says which rows were evaluated. With it, dropping rows moves no others."""
 
 
 def default_fraction(rows: int, most_rows: int = DEFAULT_MOST_ROWS) -> float:

@@ -15,12 +15,12 @@ from nbtrain.core.text import say
 from nbtrain.data.sources import Data, Named
 from nbtrain.engines.registry import get_engine
 
-RUNS_ACTIONS = ("show", "compare", "stop", "resume", "logs", "rm", "clean")
+RUNS_ACTIONS = ("show", "compare", "stop", "resume", "logs", "trust", "rm", "clean")
 RUNS_HELP = """\
 %runs                   List the runs, newest first, with their disk use.
 %runs show NAME         Show a run's panel with its whole history, and return the run.
 %runs compare A B ...   Overlay their curves, and show the options that differ.
-%runs stop NAME         Also resume and logs.
+%runs stop NAME         Also resume, logs and trust.
 %runs rm NAME ...       Delete runs.
 %runs clean             Delete the caches that runs share."""
 SWEEP_HELP = """\

@@ -14,8 +14,8 @@ from nbtrain.models.revisions import revision_of
 ADAPTER = "adapter"
 ADAPTER_CONFIG = "adapter_config.json"
 TOKENIZER_FILES = ("tokenizer.json", "*vocab*", "*.model", "*.spm", "tekken.json", "tokenizer_config.json")
-_RECORD = "base.json"
-_OWN_COPY = "base"
+RECORD = "base.json"
+OWN_COPY = "base"
 _SAMPLED_BLOCKS, _BLOCK_BYTES = 256, 4096
 
 
@@ -31,7 +31,7 @@ class Base:
         kept = {"name": self.name, "revision": self.revision, "quantize": self.quantize}
         if Path(self.name).is_absolute():
             kept |= {"relative": os.path.relpath(self.name, adapter), "weights": weights_sample(Path(self.name))}
-        write_json(adapter / _RECORD, kept)
+        write_json(adapter / RECORD, kept)
 
 
 def adapter_in(name: str) -> Path | None:
@@ -45,10 +45,10 @@ def adapter_in(name: str) -> Path | None:
 
 def base_of(adapter: Path) -> Base:
     peft = read_json(adapter / ADAPTER_CONFIG)
-    kept = read_json(adapter / _RECORD) or {"name": peft["base_model_name_or_path"], "revision": peft.get("revision")}
+    kept = read_json(adapter / RECORD) or {"name": peft["base_model_name_or_path"], "revision": peft.get("revision")}
     if not (name := kept["name"]):
         raise InputError(f"{adapter / ADAPTER_CONFIG} names no base model. Fill in its base_model_name_or_path.")
-    if Path(name).is_absolute():
+    if Path(name).is_absolute() or "relative" in kept:
         return Base(str(_found(adapter, kept)), None, kept.get("quantize"))
     return Base(name, kept["revision"] or revision_of(name), kept.get("quantize"))
 
@@ -56,16 +56,16 @@ def base_of(adapter: Path) -> Base:
 def _found(adapter: Path, kept: dict[str, str]) -> Path:
     """The base may have moved together with the adapter, which itself moves from a checkpoint to a stage's result."""
     name, relative = kept["name"], kept.get("relative", kept["name"])
-    places = [adapter / _OWN_COPY, Path(os.path.normpath(adapter / relative)), Path(name)]
+    places = [adapter / OWN_COPY, Path(os.path.normpath(adapter / relative)), adapter / name]
     if "weights" in kept:
-        places += [parent / relative.rpartition("../")[2] for parent in adapter.absolute().parents]
+        places += [parent / relative.rpartition("../")[2] for parent in (*adapter.absolute().parents, Path.cwd())]
     for place in places:
         with suppress(OSError):
             if (place / "config.json").exists() and kept.get("weights") in (None, weights_sample(place)):
-                return place
+                return Path(os.path.abspath(place))  # noqa: PTH100
     raise InputError(
         f"This model is an adapter over {name}, and "
-        + ("the weights there have changed since it was trained." if Path(name).exists() else "that folder has gone.")
+        + ("the weights there have changed since it was trained." if places[2].exists() else "that folder has gone.")
         + " Put the old model back there. A merged export, as run.export makes, needs no base."
     )
 
@@ -75,7 +75,7 @@ def link_model(model: Path, target: Path, *, within: Path) -> None:
     with new_folder(target) as scratch:
         shutil.copytree(model, scratch, copy_function=link_file, dirs_exist_ok=True)
         if (adapter := adapter_in(str(model))) and Path(base := base_of(adapter).name).is_relative_to(within):
-            link_folder(Path(base), scratch / ADAPTER / _OWN_COPY)
+            link_folder(Path(base), scratch / ADAPTER / OWN_COPY)
 
 
 def weights_sample(folder: Path) -> str:

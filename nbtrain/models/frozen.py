@@ -105,7 +105,8 @@ def matrix_of(layer: Any, dtype: torch.dtype) -> torch.Tensor:
     if not is_quantised(layer):
         return (weight.T if isinstance(layer, Conv1D) else weight).to(dtype)
     if weight.dtype == torch.int8:
-        return weight.data.to(dtype).mul_((weight.SCB / 127).to(dtype)[:, None])
+        scales = layer.state.SCB if weight.SCB is None else weight.SCB  # bitsandbytes' own first pass moves them.
+        return weight.data.to(dtype).mul_((scales / 127).to(dtype)[:, None])
     from bitsandbytes.functional import dequantize_4bit
 
     weight.quant_state.dtype = dtype

@@ -14,7 +14,8 @@ from jupyter_server.utils import url_path_join
 from tornado import web
 
 from nbtrain.core.errors import InputError
-from nbtrain.kernels_support.store import catalog, housekeeping
+from nbtrain.kernels_support.execution.environment import KEPT_VARIABLES
+from nbtrain.kernels_support.store import catalog, housekeeping, signatures
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.server.listing import Listing
 from nbtrain.server.views import Views
@@ -130,7 +131,10 @@ class ResumeHandler(_Handler):
     async def post(self, run_id: str) -> None:
         """With the Python that started the run, since the server's own may lack its libraries."""
         folder = await self.folder(run_id)
+        if not signatures.has_trusted_launcher(folder):
+            return await self.refuse(str(signatures.refusal(folder)))
         origin = folder.record().get("origin") or {}
+        variables = {name: value for name, value in origin.get("variables", {}).items() if name in KEPT_VARIABLES}
         python, start = (
             given if given and Path(given).exists() else None for given in (origin.get("python"), origin.get("folder"))
         )
@@ -139,7 +143,7 @@ class ResumeHandler(_Handler):
         process = await asyncio.create_subprocess_exec(
             *command,
             cwd=start,
-            env=os.environ | origin.get("variables", {}),
+            env=os.environ | variables,
             stdin=quiet,
             stdout=quiet,
             stderr=asyncio.subprocess.PIPE,

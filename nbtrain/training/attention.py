@@ -62,7 +62,7 @@ def _attention(
 def _row_by_row(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, given: Any) -> torch.Tensor:
     lengths = [length for length in given["cu_seq_lens_q"].diff().tolist() if length]
     rows = zip(*(part.split(lengths, dim=2) for part in (query, key, value)), strict=True)
-    return torch.cat([gpu_attention.attention(module, *row, None, **given)[0] for row in rows], dim=1)
+    return torch.cat([gpu_attention.attention(module, q, k, v, None, **given)[0] for q, k, v in rows], dim=1)
 
 
 def _variable_length_kernel(

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nbtrain.core import trust
 from nbtrain.core.files import PARTIAL, publish_folder, read_json, remove_folder, write_json
 
 _RECORD = "checkpoint.json"
@@ -76,6 +77,8 @@ class Checkpoints:
         self._barrier()
         if self._is_main:
             write_json(scratch / _RECORD, {"step": step, "best_step": best_step, "state": state}, indent=None)
+            with suppress(OSError):  # Training does not depend on it.
+                trust.sign(trust.code_in(scratch))
             # A second checkpoint of a step gets a new name, so that there is no moment without one.
             serial = 1 + max((serial for known, serial in self._names() if known == step), default=-1)
             publish_folder(scratch, self._path(step, serial))

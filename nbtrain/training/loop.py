@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from fractions import Fraction
@@ -25,13 +24,11 @@ from nbtrain.training.progress import (
     LossWatch,
     Throughput,
     choose_metric,
-    is_lower_better,
+    own_is_lower_better,
 )
 from nbtrain.training.results import PREDICTIONS
 from nbtrain.training.schedule import logging_interval
 from nbtrain.training.trackers import Trackers
-
-_A_COST = re.compile(r"(?i)loss|error|mistake|distance|cost|^(r?mse|mae|mape|wer|cer)$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,11 +134,7 @@ class TrainingLoop(ABC):
             )
         )
         best_by = own if (own := OWN_PREFIX + self.best_by) in self._own_names else self.best_by
-        lower = bool(self.options.lower_is_better) and best_by in self._own_names
-        if best_by in self._own_names and not (lower or is_lower_better(best_by)) and _A_COST.search(best_by):
-            self.context.report.warning(
-                f"The checkpoint with the highest {best_by} is kept. If lower is better, add --lower-is-better."
-            )
+        lower = best_by in self._own_names and own_is_lower_better(best_by, self.options.lower_is_better)
         is_best = self._best.consider(self.step, evaluation.metrics, best_by, lower=lower)
         self._publish("eval", evaluation.metrics, best=is_best)
         self._evaluated_step = self.step

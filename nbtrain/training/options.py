@@ -146,7 +146,10 @@ class Options:
         group="Evaluation",
     )
     lower_is_better: bool | None = option(
-        None, Switch(), "The figure of your --metric that --best-by names should be low.", group="Evaluation"
+        None,
+        Switch(),
+        "The figure of your --metric that --best-by names should be low. Default: if its name says so.",
+        group="Evaluation",
     )
     eval_every: int | None = option(
         None,
@@ -211,6 +214,11 @@ class Options:
         return []
 
     @property
+    def holds_out(self) -> bool:
+        """Whether the final model has evaluation rows."""
+        return self.eval != 0
+
+    @property
     def split_column(self) -> str | None:
         return self.group or self.split_by
 
@@ -230,6 +238,8 @@ class Options:
             object.__setattr__(self, "procs", max(gpu_count(self.slurm), 1))
         if self.lower_is_better and not (self.metric and self.best_by):
             raise InputError("--lower-is-better is for a --best-by that names a figure of your own --metric.")
+        if self.eval == 0 and self.split_column and not getattr(self, "folds", None):
+            raise InputError("--group and --split-by shape a split, and --eval 0 makes none. Keep one.")
         if self.group and self.split_by:
             raise InputError("--group and --split-by are two different ways to split. Keep one.")
         if self.split_column and isinstance(self.eval, Source):

@@ -1,6 +1,7 @@
 """The bookkeeping of any training loop: which model is best, and how fast it goes."""
 
 import math
+import re
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -11,6 +12,10 @@ import pandas as pd
 from nbtrain.core.errors import InputError, did_you_mean, listing
 
 LOWER_IS_BETTER = {"loss", "logloss", "perplexity", "rmse", "mae", "ece"}
+_A_COST = re.compile(r"(?i)(^|[\W_])(loss|errors?|mistakes?|distance|cost|r?mse|mae|mape|wer|cer)($|[\W_])")
+_A_GAIN = re.compile(r"(?i)(^|[\W_])(neg|negative|inverse|free|saved|savings?|reduction|score|accuracy)($|[\W_])")
+WATCHED_ROWS, SAMPLE_LOSS = 32, "train_sample_loss"
+"""Where nothing is held out, so many training rows are watched, under this name."""
 LATEST = "the latest"
 """In place of a metric, where no held-out rows may choose the checkpoint."""
 _WATCHED, _EXPLOSION = ("train_loss", "train_logloss"), 10
@@ -88,6 +93,11 @@ class BestSoFar:
 def is_lower_better(name: str) -> bool:
     """With several labels, a metric's name ends in its label."""
     return name in LOWER_IS_BETTER or name.startswith(("logloss_", "rmse_", "mae_"))
+
+
+def own_is_lower_better(name: str, given: bool | None) -> bool:
+    """For a figure of the user's --metric: as --lower-is-better says, or else as its name does."""
+    return bool(_A_COST.search(name) and not _A_GAIN.search(name)) if given is None else given
 
 
 def _merit(metrics: dict[str, Any], best_by: str, lower: bool = False) -> tuple[float, float]:

@@ -1,40 +1,61 @@
 """Rows whose label is in doubt, and what the user has decided about them.
 
-A stage leaves the doubts. Decisions are appended to a file in the run's own folder as they are made, so that they
-outlast any later training, and the last one on a row counts.
+A stage leaves the doubts. A decision belongs to its row, which is known by its texts and its label, and so holds in
+every run beside this one that has the row. It is appended to a file in the run's folder, with which it travels, and to
+one that outlasts all the runs. The last decision on a row counts.
 """
 
 import json
 import math
 import os
-from collections.abc import Mapping
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.files import locked, read_json
+from nbtrain.core.files import digest, locked, read_json
 
 QUEUE = "review.json"
 """In a stage's folder: the `form` of a label (class, set or number), the `classes`, and the doubted `rows`."""
+REVIEWED_ROWS = "rows.parquet"
+"""Beside it: all of DATA."""
 DECISIONS = "decisions.jsonl"
+KEPT = "your_labels"
+"""The folder beside the runs that holds the decisions and chat marks of all of them."""
 ACTIONS = ("keep", "relabel", "drop", "undo")
 
 
+class RowKey(NamedTuple):
+    content: str
+    copy: int
+    copies: int
+    """Equal rows are told apart by their order. Once one of them is gone, the others' numbers mean nothing."""
+
+
 def read_queue(run: Path) -> dict[str, Any] | None:
-    path = next(iter(sorted(run.glob(f"stages/*/{QUEUE}"))), None)
+    path = _queue_path(run)
     queue: dict[str, Any] | None = read_json(path) if path else None
     return queue
 
 
+def decision_files(run: Path) -> list[Path]:
+    return sorted(run.parent.glob(f"*/{DECISIONS}"))
+
+
 def read_decisions(run: Path) -> dict[int, dict[str, Any]]:
-    """By the row's position in the data."""
-    decisions: dict[int, dict[str, Any]] = {}
-    for line in (run / DECISIONS).read_bytes().splitlines() if (run / DECISIONS).exists() else ():
-        with suppress(ValueError, KeyError, TypeError):  # A power cut can tear the last line.
-            made = json.loads(line)
-            decisions[made["position"]] = {"action": made["action"], "label": made.get("label")}
-    return {position: made for position, made in decisions.items() if made["action"] != "undo"}
+    """Return the decisions that hold for this run's data, by the row's position there."""
+    if not (made := [decision for path in decision_files(run) for decision in _read(path)]):
+        return {}
+    latest = {tuple(decision["row"][:2]): decision for decision in sorted(made, key=lambda one: one["time"])}
+    return {
+        position: {"action": decision["action"], "label": decision.get("label")}
+        for position, key in enumerate(_row_keys(run))
+        if (decision := latest.get(key[:2])) and decision["action"] != "undo" and key.copies >= decision["row"][2]
+    }
 
 
 def decide(run: Path, decision: Any) -> None:
@@ -45,17 +66,75 @@ def decide(run: Path, decision: Any) -> None:
     position = decision.get("position")
     if not queue or type(position) is not int or position not in [row["position"] for row in queue["rows"]]:
         raise InputError("That row is not among this run's suspects.")
-    made = {"position": position, "action": decision["action"]}
+    made = {"position": position, "action": decision["action"], "row": _row_keys(run)[position], "time": time.time()}
     if made["action"] == "relabel":
         made["label"] = _checked(decision.get("label"), queue)
+    _append(run, [made])
+    with suppress(InputError):  # `keep_decisions` tries again before the run's own file can go.
+        _append(run.parent / KEPT, [made])
+
+
+def keep_decisions(run: Path) -> None:
+    """Copy out those of a run's decisions that only its own folder has."""
+    known = list(_read(run.parent / KEPT / DECISIONS))
+    seen = {(tuple(decision["row"]), decision["time"]) for decision in known}
+    if new := [one for one in _read(run / DECISIONS) if (tuple(one["row"]), one["time"]) not in seen]:
+        _append(run.parent / KEPT, new)
+
+
+def _read(path: Path) -> Iterator[dict[str, Any]]:
+    for number, line in enumerate(path.read_bytes().splitlines() if path.is_file() else ()):
+        with suppress(ValueError, LookupError, TypeError, OSError):  # A power cut can tear the last line.
+            made = json.loads(line)
+            if "row" not in made:  # It was stored by its position alone, some time after its run began.
+                began = read_json(path.with_name("run.json"))["created"]
+                made |= {"row": _row_keys(path.parent)[made["position"]], "time": began + number / 1e4}
+            if made["action"] in ACTIONS:
+                yield made | {"row": RowKey(*made["row"]), "time": float(made["time"])}
+
+
+def _append(folder: Path, decisions: list[dict[str, Any]]) -> None:
+    lines = b"".join(json.dumps(decision).encode() + b"\n" for decision in decisions)
     try:
-        with locked(run / ".decisions.lock"), (run / DECISIONS).open("a+b") as file:
+        folder.mkdir(exist_ok=True)
+        with locked(folder / ".decisions.lock"), (folder / DECISIONS).open("a+b") as file:
             file.seek(max(file.tell() - 1, 0))
-            file.write((b"" if file.read(1) in (b"", b"\n") else b"\n") + json.dumps(made).encode() + b"\n")
+            file.write((b"" if file.read(1) in (b"", b"\n") else b"\n") + lines)
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
-        raise InputError(f"The decision was not saved, since {run} cannot be written: {error.strerror}.") from None
+        raise InputError(f"The decision was not saved, since {folder} cannot be written: {error.strerror}.") from None
+
+
+def _queue_path(run: Path) -> Path | None:
+    return next(iter(sorted(run.glob(f"stages/*/{QUEUE}"))), None)
+
+
+def _row_keys(run: Path) -> list[RowKey]:
+    queue = _queue_path(run)
+    return _keys_in(queue.parent, queue.stat().st_mtime_ns) if queue else []
+
+
+@lru_cache(maxsize=8)
+def _keys_in(stage: Path, version: int) -> list[RowKey]:
+    # The Jupyter server imports this module, and needs pandas only once somebody reviews.
+    from nbtrain.data import snapshots
+    from nbtrain.data.labels import label_key
+    from nbtrain.data.values import as_texts, is_list
+
+    frame, notes = snapshots.load(stage / REVIEWED_ROWS), read_json(stage / "models" / "model" / "nbtrain.json")
+    targets = notes.get("label_columns") or [notes["label"]]
+    texts = [[text.strip() for text in as_texts(frame[name])] for name in notes["text"]]
+    labels = [
+        [sorted(map(label_key, cell)) if is_list(cell) else label_key(cell) for cell in frame[name].tolist()]
+        for name in targets
+    ]
+    contents = [digest([targets, row]) for row in zip(*texts, *labels, strict=True)]
+    copies, seen, keys = Counter(contents), Counter[str](), []
+    for content in contents:
+        seen[content] += 1
+        keys.append(RowKey(content, seen[content], copies[content]))
+    return keys
 
 
 def _checked(label: Any, queue: Mapping[str, Any]) -> Any:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from html import escape
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -39,10 +38,10 @@ class Playground(Displayed):
         *,
         call: str,
         variant: str | None = None,
-        marks: Path | None = None,
+        marks: Marks | None = None,
     ) -> None:
         """`call` is a Python expression for the run or the model. With a `variant`, no other is offered."""
-        self._marks = Marks(marks or marks_without_run(title))
+        self._marks = Marks(marks_without_run(title)) if marks is None else marks
         self._find_model, self._list_models, self._variant = find_model, list_models, variant
         self._request: Any = None
         self._looked, self._warming = time.monotonic(), threading.Lock()
@@ -52,7 +51,7 @@ class Playground(Displayed):
 
     @property
     def preferences(self) -> pd.DataFrame:
-        """The choices made between two replies in any chat with this run, as pairs for DPO or a reward model."""
+        """The choices between two replies in any chat with a run on this data, as pairs for DPO or a reward model."""
         return self._marks.preferences()
 
     @property

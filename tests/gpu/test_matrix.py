@@ -5,7 +5,6 @@ from pathlib import Path
 
 import families
 import pytest
-import released
 import torch
 import vision_models
 from exported import record_of, serve_here, train_here
@@ -46,10 +45,24 @@ def count_of_e(completions, **_):
 
 
 ONLINE = {"reward": count_of_e, "max_new_tokens": 5, "max_steps": 3, "kl_coef": 0.05}
-TRANSLATION = {"batch_size": None, "batch_tokens": 100, "num_beams": 1, "eval": 0.05, "recovery_steps": 4}
+TRANSLATION = {
+    "batch_size": None,
+    "batch_tokens": 100,
+    "num_beams": 1,
+    "src": "en",
+    "tgt": "de",
+    "eval": 0.05,
+    "recovery_steps": 4,
+}
 SMALL = {"embed_size": 8, "hidden_size": 16, "image_size": 64}
 CASES = {
-    "classify": ("finetune", "bert", {}, easy, {"folds": 2, "eval": None}),
+    "classify": (
+        "finetune",
+        "bert",
+        {},
+        easy,
+        {"folds": 2, "eval": None, "batch_size": 32, "max_steps": 12, "eval_every": 12},
+    ),
     "classify with 8 bits": ("finetune", "mistral", BF16, easy, {"quantize": "8bit", "batch_size": 32}),
     "multilabel": ("finetune", "modernbert", {}, sample("mentions", 100), {"lr": 1e-3, "batch_size": 32}),
     "regress": ("finetune", "deberta-v2", {}, partial(easy, (1.5, 4.5)), {"task": "regress", **LORA}),
@@ -82,7 +95,7 @@ CASES = {
         {"limit": 20, "max_length": 8, **QLORA},
     ),
     "translate": (
-        *("nmt_compress", "marian", {}, sample("phrases", 60)),
+        *("nmt_compress", "t5", {}, sample("phrases", 60)),
         {"compress": "codes:4x4+prune:0.5,distill:1+int8", **TRANSLATION},
     ),
 }
@@ -105,9 +118,6 @@ def starting_model(family, stored, request):
         return {"encoder" if family == "resnet" else "model": request.getfixturevalue(family)}
     if callable(family):
         return {"model": vision_models.saved(family, Path("start").absolute(), **stored)}
-    if family == "marian":
-        released.unpack(Path("released"))
-        return {"model": Path("released/models/marian"), "src": "en", "tgt": "de"}
     return {"model": families.build(family, "start", **stored)}
 
 

@@ -50,8 +50,10 @@ def test_an_engine_learns_on_the_gpu_and_gives_its_memory_back(engine, bert, gpt
 
 
 def test_the_readmes_line_needs_no_network_and_warns_of_nothing(bert, capsys, has_bf16):
-    run = nbtrain.finetune(easy(rows=400), model=bert, max_steps=30, lr=3e-3, group="text")
-    assert run.predict(["the soup was fine"])["prediction"].tolist() == ["food"]
+    rows = easy(rows=300)
+    rows["text"] += [" " + " ".join("abcdefghij"[int(digit)] for digit in str(number)) for number in range(300)]
+    run = nbtrain.finetune(rows, model=bert, max_steps=60, lr=3e-3)
+    assert run.predict(["the soup was fine b c"])["prediction"].tolist() == ["food"]
     run.export("export")
     assert run.options["precision"] == ("bf16" if has_bf16 else "fp16") and devices() == gpus.visible_gpus()[:1]
     assert not [event for event in read_events(run.path / "events.jsonl") if event["kind"] == "warning"]

@@ -15,14 +15,14 @@ from safetensors.numpy import save_file
 import nbtrain
 from nbtrain import InputError, cli
 from nbtrain.api import functions
-from nbtrain.api.exports import export_target, replacing_export
+from nbtrain.api.exporting.replacement import export_target, replacing_export
 from nbtrain.core.files import new_folder
 from nbtrain.kernels_support.store import catalog, housekeeping
 from nbtrain.training.tokens import cached_tokens
 
 
 def export(files, target="out"):
-    with replacing_export(export_target(target)) as scratch:
+    with replacing_export(export_target(target), print) as scratch:
         for name, text in files.items():
             write(scratch / name, text)
 
@@ -106,7 +106,7 @@ def test_what_a_killed_process_was_writing_goes_and_what_a_living_one_is_writing
 def test_weights_get_the_usual_mode(umask, mode, bert):
     before = os.umask(umask)
     try:
-        with replacing_export(export_target("out")) as scratch:
+        with replacing_export(export_target("out"), print) as scratch:
             save_file({"a": np.zeros(1)}, scratch / "model.safetensors")
         if umask == 0o022:
             finetune(easy(rows=20), model=bert, max_steps=1)

@@ -1,6 +1,7 @@
 """As much of a model hub as an upload needs, on a loopback port."""
 
 import base64
+import hashlib
 import json
 import re
 import socket
@@ -8,6 +9,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 import huggingface_hub
 from huggingface_hub import constants
@@ -16,7 +18,12 @@ TOKEN = "stand-in-token"
 
 
 class _Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.do_GET()
+
     def do_GET(self):
+        if found := re.match(r"/([^/]+/[^/]+)/resolve/\w+/([^?]+)", self.path):
+            return self._send_file(self.server.repos[found[1]]["files"][unquote(found[2])])
         found = re.match(r"/api/models/([^/]+/[^/?]+)(/\w+)?", self.path)
         name, rest = found.groups() if found else (None, None)
         if (repo := self.server.repos.get(name)) is None:
@@ -53,6 +60,14 @@ class _Hub(BaseHTTPRequestHandler):
             return self._send({"commitUrl": f"{self.server.address}/{found[1]}/commit/1", "commitOid": "1" * 40})
         self._send({})
 
+    def _send_file(self, content):
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(content)))
+        self.send_header("ETag", f'"{hashlib.sha1(content).hexdigest()}"')
+        self.send_header("X-Repo-Commit", "0" * 40)
+        self.end_headers()
+        self.wfile.write(content * (self.command == "GET"))
+
     def _send(self, value, status=200):
         self.send_response(status)
         self.send_header("Content-Length", str(len(content := json.dumps(value).encode())))
@@ -80,6 +95,7 @@ def stand_in_hub(monkeypatch, home):
         patch.setattr(socket, "getaddrinfo", lambda *to, **how: only_to_it(to) or look_up(*to, **how))
         # Xet has a client of its own, outside Python's sockets.
         settings = {"ENDPOINT": server.address, "HF_HUB_DISABLE_XET": True, "HF_HUB_DISABLE_TELEMETRY": True}
+        settings["HUGGINGFACE_CO_URL_TEMPLATE"] = server.address + "/{repo_id}/resolve/{revision}/{filename}"
         for name, value in (settings | {"HF_HUB_OFFLINE": False, "HF_TOKEN_PATH": str(home / "token")}).items():
             patch.setattr(constants, name, value)
         for name, value in {"HF_TOKEN": TOKEN, "NO_PROXY": "*", "no_proxy": "*"}.items():

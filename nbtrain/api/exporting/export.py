@@ -11,7 +11,8 @@ import pandas as pd
 from nbtrain.api.exporting.card import card_text, kind_of, overview_text
 from nbtrain.api.exporting.check import Skipped, ask_the_run, check_export, described, differs
 from nbtrain.api.exporting.origin import origin_of
-from nbtrain.api.exports import export_target, is_theirs, replacing_export
+from nbtrain.api.exporting.paths import drop_paths, place_base
+from nbtrain.api.exporting.replacement import export_target, is_theirs, replacing_export
 from nbtrain.core.errors import InputError
 from nbtrain.core.keywords import check_keywords
 from nbtrain.core.option_types import Integer, Switch
@@ -19,8 +20,10 @@ from nbtrain.core.text import say, size_text
 from nbtrain.data.sources import Source, to_source
 from nbtrain.engines.exporter import Exporter, exporter_class
 from nbtrain.kernels_support.serving.model_client import ServedModel
+from nbtrain.kernels_support.store.dependants import model_folders
 from nbtrain.kernels_support.store.folder import RunFolder
 from nbtrain.kernels_support.store.models import FoundModel, stage_of
+from nbtrain.models.bases import adapter_in, base_of
 from nbtrain.models.exports.record import CARDS, read_record, write_record
 
 Tell = Callable[[str], None]
@@ -66,6 +69,13 @@ class Part:
     def exporter(self) -> Exporter:
         return exporter_class(self.model.engine)(self.model.model, self.model.settings)
 
+    @property
+    def sources(self) -> list[Path]:
+        """The folders of the models that this one was made from."""
+        adapter, run = adapter_in(self.model.model), self.model.run
+        named = list(model_folders(RunFolder(run)).values()) if run else []
+        return [path.resolve() for path in [*named, *([Path(base_of(adapter).name)] if adapter else [])]]
+
     def choice(self, options: Mapping[str, Any]) -> dict[str, Any]:
         check_keywords(self.exporter.choose, options, "This model's export")
         return self.exporter.choose(**options)
@@ -89,14 +99,18 @@ class Destination:
 def export(parts: Mapping[str, Part], to: Destination, checking: Checking, options: Mapping[str, Any]) -> None:
     """`parts` are by subfolder, and a single model is under ""."""
     choices = {name: part.choice(options) for name, part in parts.items()}
-    first, told, records = next(iter(parts.values())).model, [], {}
-    with replacing_export(to.folder) as scratch:
+    for source in (source for part in parts.values() for source in part.sources):
+        if source.is_relative_to(to.folder):
+            raise InputError(f"This would overwrite {source}, which this model was made from. Give another folder.")
+    first, records = next(iter(parts.values())).model, {}
+    told: list[str] = []
+    with replacing_export(to.folder, told.append) as scratch:
         for name, part in parts.items():
             # One server loads them in turn, which saves starting one for each.
             in_turn = replace(part, model=replace(part.model, host=first.host, in_float32=True, is_quiet=True))
             its_own = replace(to, folder=to.folder / name, name=f"{to.name}/{name}" if name else to.name)
             records[name], said = _export_one(in_turn, scratch / name, its_own, choices[name], checking)
-            told += said
+            told.extend(said)
         if "" not in parts:
             write_record(scratch, {"parts": list(parts)})
             (scratch / _card_name(to.folder)).write_text(overview_text(to.name, records, CARDS[0]), "utf-8")
@@ -114,6 +128,9 @@ def _export_one(
     )
     scratch.mkdir(exist_ok=True)
     notes = exporter.write(model.call, scratch, choice)
+    notes += place_base(scratch, to.folder, on_hub=to.on_hub) if format == "adapter" else []
+    exporter.drop_examples(scratch)
+    drop_paths(scratch)
     usage, size = exporter.usage(scratch, format), sum(p.stat().st_size for p in scratch.rglob("*") if p.is_file())
     checks = check_export(exporter, model, scratch, usage, format, reference)
     told = [f"Exported {to.name}: {kind_of(choice)}, {size_text(size)}."]
@@ -121,6 +138,8 @@ def _export_one(
         told.append(f"{'Warning: ' * differs(result)}{described(result)} {result.pop('example')}".strip())
     record = {"engine": model.engine, **choice, "bytes": size, "origin": part.origin, "checks": checks, "notes": notes}
     write_record(scratch, record)
+    if _card_name(to.folder) != CARDS[0]:
+        told.append(f"The {CARDS[0]} of {to.name} is yours, so the new card is {CARDS[1]}.")
     (scratch / _card_name(to.folder)).write_text(card_text(scratch, to.name, record, usage, on_hub=to.on_hub), "utf-8")
     return record, [*told, *notes]
 

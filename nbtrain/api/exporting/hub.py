@@ -1,6 +1,7 @@
 """Upload an export to a model hub."""
 
 import importlib.util
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,15 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.api.exporting.export import Checking, Destination, Part, export
+from nbtrain.api.exporting.replacement import MANIFEST
 from nbtrain.core.errors import InputError
+from nbtrain.core.files import content_sample, write_json
 from nbtrain.core.text import say
-from nbtrain.models.exports.record import RECORD
+from nbtrain.models.exports.record import CARDS, RECORD
 
 # What an earlier export in another format or in shards would leave behind, for a loader to take in place of ours.
 _REPLACED = (
     *("model*.safetensors*", "config.json", "adapter_model.safetensors", "adapter_config.json"),
     *("model.onnx*", "model.gguf", "Modelfile", "source/*", "compact.safetensors", "model.bin", "table.parquet"),
 )
+_TEXTS = (".md", ".jinja", "config.json", "Modelfile")
 
 
 def push(
@@ -45,22 +49,35 @@ def push(
         raise InputError(
             f"{address.repo_id} exists and is public. Give private=False to upload there, or another name."
         )
-    present = {file.rfilename for file in found.siblings or ()} - {".gitattributes", "README.md"}
-    if present and RECORD not in present:
+    present = {file.rfilename for file in found.siblings or ()} - {".gitattributes"}
+    if present - {CARDS[0]} and RECORD not in present:
         raise InputError(f"{address.repo_id} holds files that are not an export. Give a new or empty repository.")
     with tempfile.TemporaryDirectory(prefix="nbtrain-upload-") as scratch:
         folder = Path(scratch, "export")
+        with _explained(repo):
+            _fetch_texts(api, address.repo_id, found.sha, present, folder)
         export({"": part}, Destination(folder, address.repo_id, on_hub=True), checking, options)
         with _explained(repo):
             api.upload_folder(
                 repo_id=address.repo_id,
                 folder_path=folder,
                 commit_message=message,
-                ignore_patterns=[".*"],
                 delete_patterns=list(_REPLACED),
             )
     say(f"Uploaded to {address}, which is {'private' if found.private else 'public'}.")
     return str(address)
+
+
+def _fetch_texts(api: Any, repo: str, revision: str, present: set[str], folder: Path) -> None:
+    """Copy what a person may have written or edited there, so that the export treats it as it would on disk."""
+    folder.mkdir()
+    texts = [name for name in present if name == MANIFEST or name.endswith(_TEXTS)]
+    for name in texts:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(api.hf_hub_download(repo, name, revision=revision, cache_dir=folder.parent), folder / name)
+    if MANIFEST not in present:  # Then nothing tells whether its card is ours, and it is taken to be the user's.
+        ours = {name: [content_sample(folder / name)] for name in texts if not name.endswith(".md")}
+        write_json(folder / MANIFEST, ours)
 
 
 @contextmanager

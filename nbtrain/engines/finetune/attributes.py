@@ -12,10 +12,10 @@ from nbtrain.data import snapshots
 from nbtrain.engines.finetune.data.label_sets import as_cell
 from nbtrain.engines.finetune.data.spec import Spec
 from nbtrain.engines.finetune.options import WHOLE_TEXT_TASKS
-from nbtrain.training.review import read_decisions
+from nbtrain.training.review import REVIEWED_ROWS, read_decisions
 
 FOLD, FOLD_RESULT = "fold-", "fold.json"
-SUSPECTS, REVIEWED_ROWS, BY_CLASS = "suspects.parquet", "rows.parquet", "by_class.parquet"
+SUSPECTS, BY_CLASS = "suspects.parquet", "by_class.parquet"
 POSITION = "nbtrain_position"
 
 
@@ -57,12 +57,14 @@ def folds(stages: list[Path]) -> pd.DataFrame:
 
 
 def _new_cell(label: Any, column: pd.Series, old: Any, spec: Spec) -> Any:
+    # A decision from a run on more rows may name a class that this run lacks.
+    classes = dict(zip(spec.labels.names, spec.classes, strict=True))
     if spec.task == "regress":
         return label
     if spec.task == "classify":
-        return spec.classes[spec.labels.names.index(label)]
+        return classes.get(label, label)
     if not spec.label_columns:
-        return as_cell([spec.classes[spec.labels.names.index(name)] for name in label], old, spec)
+        return as_cell([classes.get(name, name) for name in label], old, spec)
     is_given = column.name in label
     return is_given if column.dtype.kind == "b" else int(is_given) if column.dtype.kind in "iuf" else str(int(is_given))
 

@@ -30,6 +30,7 @@ _ONLY_FOR = {
     "prefix": ("seq2seq", "embed"),
     "stride": ("qa",),
     "pooling": ("embed",),
+    "passage_prefix": ("embed",),
     "stratify": ("classify",),
     "positive": ("classify",),
     "class_weight": ("classify",),
@@ -112,6 +113,9 @@ class FinetuneOptions(PretrainedOptions):
     prefix: str | None = option(
         None, Text(), 'seq2seq and embed: put this before each text, such as "summarize: ".', group="Task"
     )
+    passage_prefix: str | None = option(
+        None, Text(), "embed: put this before each passage instead. Default: the model's own prompts.", group="Task"
+    )
     max_target_length: int | None = option(
         None, Integer(min=2), "seq2seq: the most tokens to learn and to write. Default: 128.", group="Task"
     )
@@ -167,14 +171,11 @@ class FinetuneOptions(PretrainedOptions):
                 f"--folds evaluates every row in turn, and {'--eval' if self.eval else '--split-by'} names other rows. "
                 "Keep one. For data to score at the end, use --test."
             )
-        if self.eval == 0 and self.split_column and not self.folds:
-            raise InputError("--group and --split-by shape a split, and --eval 0 makes none. Keep one.")
         if self.stratify and (self.split_column or isinstance(self.eval, Source)):
             raise InputError("--stratify shapes a random split, which --group, --split-by and --eval DATA replace.")
 
     @property
     def holds_out(self) -> bool:
-        """Whether the final model has evaluation rows."""
         return self.eval != 0 and not self.folds
 
     def why_ignored(self, key: str) -> str | None:

@@ -74,11 +74,12 @@ class FinetunePredictor(Predictor):
             results.attrs["calibrated"] = bool(task.spec.calibration)
         return results
 
-    def embed(self, source: Source) -> np.ndarray:
+    def embed(self, source: Source, **options: Any) -> np.ndarray:
         """NaN for a row with no text."""
+        check_keywords(self._task.embed, options, f"A {self._task.spec.task} model's embed", filled=1)
         frame, columns, present = self._inputs(source)
         width = self._task.model.config.get_text_config().hidden_size
-        found = self._task.embed(frame.loc[present, columns]) if present.any() else np.empty((0, width))
+        found = self._task.embed(frame.loc[present, columns], **options) if present.any() else np.empty((0, width))
         vectors = np.full((len(frame), found.shape[1]), np.nan, dtype=np.float32)
         vectors[present] = found
         return vectors

@@ -89,16 +89,26 @@ def usage_of(spec: Spec, export: Path, format: str, trusted: bool) -> Usage:
         return gguf_usage(example, None)
     if format == "onnx":
         code = _IMPORTS.get(spec.task, "") + _ONNX + _in_onnx(spec)
-        return Usage("onnxruntime", ("onnxruntime", "tokenizers"), code, example, task, tags=["onnx"])
+        return Usage(
+            "onnxruntime", ("onnxruntime", "tokenizers"), code, example, task, _on_passages(spec), tags=["onnx"]
+        )
     runtime, packages = "peft" if format == "adapter" else "transformers", packages_of(format)
     if spec.task in ("seq2seq", "qa", "embed"):  # transformers 5 has no pipeline that does these.
         code = loading_code(export, format, f"AutoModel{head}", trusted) + _in_transformers(spec)
         imports = f"{_IMPORTS['qa']}import numpy as np\nfrom tokenizers import Tokenizer\n" * (spec.task == "qa")
         notes = "`sentence_transformers.SentenceTransformer(folder)` opens it too." * (spec.task == "embed")
-        return Usage(runtime, packages, imports + code, example, task, notes * (format == "transformers"))
+        return Usage(
+            runtime, packages, imports + code, example, task, notes * (format == "transformers") + _on_passages(spec)
+        )
     code = pipeline_code(export, format, f"AutoModel{head}", trusted, str(task)) + _in_pipeline(spec, export)
     code = _IMPORTS.get(spec.task, "") + code
     return Usage(runtime if format == "adapter" else "transformers' pipeline", packages, code, example, task)
+
+
+def _on_passages(spec: Spec) -> str:
+    if spec.prefix_of(1) == spec.prefix:
+        return ""
+    return f"\n\nThis code reads queries. A passage gets the prefix `{spec.prefix_of(1)!r}` instead."
 
 
 def _takes_pairs(spec: Spec) -> bool:

@@ -56,7 +56,7 @@ class ConvertedPredictor(Predictor):
         return self._converted.native
 
     def playground(self) -> dict[str, Any]:
-        return {"mode": "predict", "fields": [self._spec.src], "starter": self._spec.example}
+        return {"mode": "predict", "fields": [self._spec.src]}
 
     def play(self, texts: list[str], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield {"result": {"headline": self._translate(texts[:1], {})[0]}}

@@ -31,6 +31,7 @@ from nbtrain.models.exports.record import copy_model
 from nbtrain.models.generation import checked_settings, seeded
 from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import torch_device
+from nbtrain.training.results import held_rows
 
 
 class TranslationPredictor(Predictor):
@@ -108,7 +109,9 @@ class TranslationPredictor(Predictor):
         spec = self._translator.spec
         start = {"strategy": "default", "num_beams": max(spec.num_beams, 2)}  # A student may take fewer beams.
         without = ["num_return_sequences", "min_new_tokens", "max_new_tokens"]
-        return {"mode": "translate", "starter": spec.example, "controls": {"start": start, "without": without}}
+        held = held_rows(self._folder)
+        starter = min(sides(held)[0][:50], key=lambda text: abs(len(text) - 50)) if len(held) else ""
+        return {"mode": "translate", "starter": starter, "controls": {"start": start, "without": without}}
 
     def play(self, texts: list[str], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """A second text is another variant's translation, against which the differences are marked."""

@@ -7,7 +7,7 @@ from typing import Any
 from nbtrain.core.errors import InputError, counted, did_you_mean
 from nbtrain.core.option_types import Choice, Integer, Names, Number, Text
 from nbtrain.core.options import flag_of, option, redeclared
-from nbtrain.data.sources import Data, Source
+from nbtrain.data.sources import Data, DataOrFraction, Source
 from nbtrain.engines.rlhf.reward_specs import CHECKS, Spec, arguments_of, check_of
 from nbtrain.training.options import Model, eval_help
 from nbtrain.training.torch_options import PretrainedOptions
@@ -110,7 +110,12 @@ def _replacement(stage: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class RlhfOptions(PretrainedOptions):
-    eval: Source | float | None = redeclared(PretrainedOptions, "eval", help=eval_help(MOST_HELD_OUT, "records"))
+    eval: Source | float | None = redeclared(
+        PretrainedOptions,
+        "eval",
+        type=DataOrFraction(may_be_zero=True),
+        help=f"{eval_help(MOST_HELD_OUT, 'records')} 0 trains on every record.",
+    )
     prompt: str | None = option(
         None, Text("COLUMN"), "The column of prompts. Default: recognised by shape.", group="Data"
     )

@@ -13,6 +13,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.files import read_json
 from nbtrain.data import snapshots
 from nbtrain.data.findings import EXAMPLES_TITLE, Findings
+from nbtrain.data.splits import sample_positions
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.rlhf import memory
 from nbtrain.engines.rlhf.data import splits
@@ -33,6 +34,7 @@ from nbtrain.training.context import Context
 from nbtrain.training.fit import fit
 from nbtrain.training.loop import Outcome
 from nbtrain.training.objective import Objective
+from nbtrain.training.progress import LATEST, SAMPLE_LOSS, WATCHED_ROWS, Evaluation
 from nbtrain.training.ranks import join
 from nbtrain.training.results import PREDICTIONS, SIZES, adopt, record_split
 from nbtrain.training.sharding import gathered
@@ -81,6 +83,18 @@ def _workloads(given: RlhfOptions, stages: list[str], eval_rows: int, own: RlhfO
     return memory.workloads(dataclasses.replace(own, batch_size=given.batch_size), lengths, stages, eval_rows)
 
 
+def _without_scores(objective: Any) -> None:
+    """What it evaluates are training rows, whose figures must not pass for a result."""
+    evaluate = objective.evaluate
+
+    def watch(step: int) -> Evaluation:
+        watched = evaluate(step)
+        name, own = (SAMPLE_LOSS, "loss") if "loss" in watched.metrics else ("train_sample_reward", "reward")
+        return Evaluation({name: watched.metrics[own]}, pd.DataFrame(columns=["prompt", "prediction"]))
+
+    objective.evaluate, objective.named, objective.best_by = watch, lambda metrics: metrics, LATEST
+
+
 class Setup(Encoder):
     def __init__(self, options: RlhfOptions, context: Context, stage: str) -> None:
         assert options.model and options.stages
@@ -111,7 +125,9 @@ class Setup(Encoder):
         if self.context.is_main:
             for name, records in zip(splits.FILES, (self.train, self.held), strict=True):
                 splits.write(records, self.stage, self.context.folder / name)
-        self.shown = parts.held.get("ppo", self.held)[:3]
+        if not options.holds_out:  # The panel still needs some rows to follow, which are in no result.
+            self.held = [self.train[row] for row in sample_positions(len(self.train), WATCHED_ROWS, options.seed)]
+        self.shown = (parts.held.get("ppo") or self.held)[:3]
 
     def trainable(self, load: Any, variant: str, start: str) -> Any:
         """The variant as the last checkpoint has it, or else the starting model with any adapters."""
@@ -157,11 +173,15 @@ class Setup(Encoder):
         before = (
             read_json(context.stage_folder(self.earlier[-1]) / SIZES, {}).get("train_rows", 0) if self.earlier else 0
         )
+        held = held if options.holds_out else []
         frame = pd.DataFrame(
             {"prompt": [transcript(record.prompt) for record in held]}, index=[record.index for record in held]
         )
         sizes = record_split(context, before + train_rows, frame) | {f"{self.stage}_rows": train_rows}
         objective.best_by = options.best_by or METRICS[self.stage][0]
+        if not options.holds_out:
+            _without_scores(objective)
+            context.report.note("Nothing is held out, so the model is that of the last step, and has no evaluation.")
         outcome = fit(objective, options, context, self.device)
         if context.is_main:
             adopt(outcome.best, context.folder)

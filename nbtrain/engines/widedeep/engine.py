@@ -80,7 +80,6 @@ class WideDeep(Engine):
         is_sure = all(found) and (table.whole or {name.lower() for name in positives} <= {"1", "true"})
         if positives and is_sure and not options.positive:
             findings.choices.append(f"--positive {quoted(*positives)}")
-            findings.warnings += targets[0].labels.positive_advice(1) if not targets[1:] else []
         # A few rows cannot show that a column is a row id, so a quick look drops none.
         strict = options if table.whole or thorough else _lenient(options, table, labels)
         schema, options = profile.build_schema(table, targets, strict, findings), _with_best_by(options, targets)

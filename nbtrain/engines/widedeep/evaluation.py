@@ -109,8 +109,12 @@ def importance(
     truth: np.ndarray,
     predict: Callable[..., np.ndarray],
     repeats: int = 1,
+    most: int | None = None,
 ) -> pd.DataFrame:
-    """The AUC lost, or the RMSE gained, when a slot is shuffled. `inputs` is wide, vectors and numbers."""
+    """Return the AUC lost, or the RMSE gained, when a slot is shuffled. `inputs` is wide, vectors and numbers.
+
+    Each slot costs a pass over all of them, so `most` keeps to those that go most closely with the predictions.
+    """
 
     def errors(*arrays: np.ndarray) -> pd.Series:
         return pd.Series(
@@ -124,16 +128,31 @@ def importance(
 
     whole, random = errors(*inputs), np.random.default_rng(0)
     shuffles, losses = [random.permutation(len(truth)) for _ in range(repeats)], {}
-    for slot in schema.used:
-        changed, each = [array.copy() for array in inputs], []
+    views: dict[str, list[np.ndarray]] = {slot.name: [] for slot in schema.used}
+    for array, members in zip(inputs, (schema.used, schema.deep, schema.numbers), strict=True):
+        for place, slot in enumerate(members):
+            views[slot.name].append(array[:, place])
+    for name in _likeliest(views, predict(*inputs), most) if most and most < len(views) else views:
+        originals, each = [view.copy() for view in views[name]], []
         for shuffle in shuffles:
-            for array, members in zip(changed, (schema.used, schema.deep, schema.numbers), strict=True):
-                if slot in members:
-                    array[:, members.index(slot)] = array[shuffle, members.index(slot)]
-            each.append(errors(*changed) - whole)
-        losses[slot.name] = pd.DataFrame(each).mean()
+            for view, original in zip(views[name], originals, strict=True):
+                view[:] = original[shuffle]
+            each.append(errors(*inputs) - whole)
+        for view, original in zip(views[name], originals, strict=True):
+            view[:] = original
+        losses[name] = pd.DataFrame(each).mean()
     table = pd.DataFrame(losses).T.rename_axis("slot")
     return table.sort_values(table.columns[0], ascending=False)
+
+
+def _likeliest(views: dict[str, list[np.ndarray]], outputs: np.ndarray, most: int) -> list[str]:
+    outputs = (outputs - outputs.mean(0)) / (outputs.std(0) + 1e-12)
+
+    def correlation(name: str) -> float:
+        values = np.column_stack(views[name]).astype(np.float64)
+        return float(np.abs(((values - values.mean(0)) / (values.std(0) + 1e-12)).T @ outputs).max())
+
+    return sorted(views, key=correlation, reverse=True)[:most]
 
 
 def importance_table(table: pd.DataFrame) -> dict[str, Any]:

@@ -20,7 +20,7 @@ _HINTS = {"date": "A date, as 2024-01-31 14:30", "list": "A list, as [a, b]", "d
 
 
 def setup(schema: Schema, rows: pd.DataFrame | None) -> dict[str, Any]:
-    """Without `rows`, as in an export, each field starts at its own usual value."""
+    """Without `rows`, as in an export, each field starts at a made-up value."""
     slots = [[slot for slot in schema.slots if slot.source == name] for name in schema.inputs]
     values, choices = list(map(starter, slots)), [list[str]() for _ in slots]
     if rows is not None:

@@ -6,6 +6,11 @@ from nbtrain.core import heap
 
 # With the default, threads that wait for each other spin for so long that two runs at once both crawl.
 _SPIN_BRIEFLY = "6000"
+# For resuming from the sidebar, whose server has another environment. None of these holds a secret.
+KEPT_VARIABLES = (
+    *("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "PYTHONPATH", "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE"),
+    *("NBTRAIN_SLURM_CLUSTER", "NBTRAIN_GPU_LOCKS"),
+)
 
 
 def cores() -> int:

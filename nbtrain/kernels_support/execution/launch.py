@@ -15,14 +15,16 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from nbtrain.core import trust
 from nbtrain.core.errors import InputError, listing
-from nbtrain.core.files import digest, new_folder, remove_folder, write_json
-from nbtrain.core.options import convert_given, declared
+from nbtrain.core.files import digest, new_folder, remove_folder, write_bytes, write_json
+from nbtrain.core.options import convert_given, declared, flag_of
 from nbtrain.engines.base import Engine
 from nbtrain.engines.registry import FRAMEWORKS, get_engine
 from nbtrain.kernels_support.execution import planning, room
+from nbtrain.kernels_support.execution.environment import KEPT_VARIABLES
 from nbtrain.kernels_support.execution.gpus import check_placement
-from nbtrain.kernels_support.store import catalog, earlier_runs, identity, relocation
+from nbtrain.kernels_support.store import catalog, earlier_runs, identity, relocation, signatures
 from nbtrain.kernels_support.store.event_log import FROM_SCRATCH, EventWriter
 from nbtrain.kernels_support.store.folder import ACTIVE, FORMAT, RunFolder
 from nbtrain.kernels_support.store.stored_options import Stored, restore, store
@@ -47,11 +49,8 @@ _PACKAGES = (
     "pandas",
     "numpy",
 )
-# For resuming from the sidebar, whose server has another environment. None of these holds a secret.
-_KEPT_VARIABLES = (
-    *("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "PYTHONPATH", "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE"),
-    *("NBTRAIN_SLURM_CLUSTER", "NBTRAIN_GPU_LOCKS"),
-)
+_SHOWING = ("report_to", "show_slot")
+"""Options that change no result, and act only while a run trains."""
 
 
 def launch(
@@ -71,7 +70,7 @@ def launch(
     notebook and cell asked, and `takes_turns` that the run must not share the CPU with others of its kind.
     """
     stored = prepare(engine, options)
-    kept = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
+    kept = {name: os.environ[name] for name in KEPT_VARIABLES if name in os.environ}
     started = {
         "origin": {**origin, "folder": str(Path.cwd()), "python": sys.executable, "variables": kept},
         "takes_turns": takes_turns,
@@ -82,14 +81,18 @@ def launch(
     with catalog.changing(root):
         catalog.remember_root(root)
         runs = catalog.list_runs(root)
-        for folder, record in [] if fresh else reversed(runs):
-            if record.get("identity") == line and identity.same_inputs(stored, record["inputs"], folder.cache):
-                renamed = _name(folder, name)
-                with suppress(OSError):
-                    relocation.settle(folder)
-                    folder.update_record(**started)
-                placement = {key: stored.options[key] for key, option in declarations.items() if not option.identifies}
-                return folder, [_pick_up(folder, placement, stored), *renamed, *_revision_notes(record)]
+        for folder, _ in runs:
+            folder.keep_inputs_private()
+        same = [] if fresh else [run for run in reversed(runs) if run[1].get("identity") == line]
+        if found := identity.find_same(stored, same):
+            folder, record = found
+            renamed = _name(folder, name)
+            with suppress(OSError):
+                relocation.settle(folder)
+                folder.update_record(**started)
+                _vouch_for(folder, stored)
+            placement = {key: stored.options[key] for key, option in declarations.items() if not option.identifies}
+            return folder, [_pick_up(folder, placement, stored), *renamed, *_revision_notes(record)]
         room.require_fit(engine, options, names_model="model" in given)
         default = catalog.free_name(_stem(stored.options["data"], engine.name), {record["name"] for _, record in runs})
         record = {
@@ -106,6 +109,7 @@ def launch(
             "headline": engine.headline(options),
             **started,
             "options": stored.options,
+            "began_with": identity.arithmetic(stored.options),
             "inputs": stored.inputs,
             "stages": planning.plan(engine, options, stored.options, stored.inputs),
             "versions": dict(versions()),
@@ -116,9 +120,21 @@ def launch(
             write_json(scratch / "run.json", record)
             # A Windows drive renames no folder with an open file in it, so the lock is taken only afterwards.
             RunFolder(scratch).write_state("running", launcher=os.getpid())
+        folder.keep_inputs_private()
+        signatures.sign_own(folder, stored.options, stored.contents)
         _start(folder, folder.claim())
         borrowed = (earlier_runs.unfinished_note(one) for one in stored.inputs.values() if "run" in one)
         return folder, [*filter(None, borrowed), *_name(folder, name)]
+
+
+def _vouch_for(folder: RunFolder, stored: Stored) -> None:
+    """The line has brought the same functions, so they take the place of stored ones that nobody here has signed."""
+    for name, content in stored.contents.items():
+        path = folder.path / name
+        if name.endswith(signatures.FUNCTION_FILES) and path.exists() and not trust.is_signed(path.read_bytes()):
+            write_bytes(path, content)
+    folder.keep_inputs_private()
+    signatures.sign_own(folder, stored.options, stored.contents)
 
 
 def prepare(engine: Engine, options: Any) -> Stored:
@@ -169,7 +185,9 @@ def _resume(folder: RunFolder, changes: Mapping[str, Any]) -> list[str]:
     if changes.get("slurm") and "procs" not in changes:
         changes["procs"] = max(gpu_count(changes["slurm"]), 1)
     options = replace(restored, **changes)
+    signatures.require_for_resuming(folder)
     identity.check_data_unchanged(folder)
+    identity.check_models_unchanged(folder)
     identity.check_linked_unchanged(engine, options, folder)
     engine.require_packages(options)
     _check_placement(engine, options)
@@ -180,12 +198,15 @@ def _resume(folder: RunFolder, changes: Mapping[str, Any]) -> list[str]:
         stages = planning.plan(engine, options, values, record["inputs"])
         if amendment.reopened:
             _reopen(folder, amendment.reopened)
-        if changed := {name: value for name, value in amendment.changes.items() if declarations[name].identifies}:
+        has_progress = any(folder.path.glob("stages/*/checkpoints/[!.]*"))
+        changed = {name: value for name, value in amendment.changes.items() if declarations[name].identifies}
+        if changed or (has_progress and identity.arithmetic(values) != identity.arithmetic(record["options"])):
             # What was trained under two sets of options is no other run's stage.
             for stage in stages:
                 stage["key"] = (folder.result(stage["name"]) or {"key": secrets.token_hex(10)})["key"]
             folder.update_record(stages=stages, changed=record.get("changed", {}) | changed)
         folder.update_record(options=values)
+        signatures.sign_settings(folder)
     except BaseException:
         os.close(descriptor)
         raise
@@ -217,7 +238,9 @@ def _pick_up(folder: RunFolder, placement: Mapping[str, Any], stored: Stored) ->
     changed = ", ".join(f"{option}={value}" for option, value in record.get("changed", {}).items())
     name = record["name"] + (f" (resumed with {changed})" if changed else "")
     if status == "done":
-        return f"{name} has already trained this, so here it is. --fresh would train it again."
+        shown = [flag_of(key) for key in _SHOWING if placement.get(key) not in (None, record["options"].get(key))]
+        purpose = f", with {listing(shown)}" if shown else ""
+        return f"{name} has already trained this, so here it is. --fresh would train it again{purpose}."
     if status in ACTIVE:
         return f"{name} is already {status} with these options and data, so this attaches to it."
     # The same content may now lie at another path.

@@ -98,7 +98,7 @@ class Supervisor:
         """Take over another run's finished stage with the same key, history included."""
         name = stage["name"]
         for other, record in [] if self.record["fresh"] else reversed(catalog.list_runs(self.folder.path.parent)):
-            if (other.result(name) or {}).get("key") == stage["key"] and self._takes_over(record):
+            if (other.result(name) or {}).get("key") == stage["key"] and self._takes_over(other, name):
                 with EventWriter(self.folder.events) as log:
                     log.rewind(name, FROM_SCRATCH)
                     for event in read_events(other.events):
@@ -110,11 +110,11 @@ class Supervisor:
                 return True
         return False
 
-    def _takes_over(self, other: dict[str, Any]) -> bool:
+    def _takes_over(self, other: RunFolder, stage: str) -> bool:
         """Whether what a stage's key leaves out is the same too. If so, this run now has the other's hub models."""
-        if not identity.may_share(self.record["inputs"], other["inputs"], self.folder.cache):
+        if not identity.may_share(self.record, other, stage):
             return False
-        ours, theirs = self.folder.record().get("revisions", {}), other.get("revisions", {})
+        ours, theirs = self.folder.record().get("revisions", {}), other.record().get("revisions", {})
         if any(ours[name] != theirs[name] for name in theirs.keys() & ours.keys()):
             return False
         if new := {name: commit for name, commit in theirs.items() if name not in ours}:

@@ -17,7 +17,7 @@ from typing import Any
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import write_json
 from nbtrain.kernels_support.execution import children, failures, gpus, mpi, signals
-from nbtrain.kernels_support.store import catalog, identity
+from nbtrain.kernels_support.store import catalog, identity, opened_files
 from nbtrain.kernels_support.store.event_log import FROM_SCRATCH, EventWriter
 from nbtrain.kernels_support.store.folder import RunFolder
 from nbtrain.models import revisions
@@ -66,6 +66,8 @@ def _work(
     engine = get_engine(record["engine"])
     for module in () if "transformers" in sys.modules else _unneeded(record, engine.requires):
         sys.modules.setdefault(module, None)  # type: ignore[arg-type]
+    if any("function" in given for given in record["inputs"].values()):
+        opened_files.Watcher(folder, stage_name, rank).start()
     options = restore(engine, folder)
     if log:
         identity.check_linked_unchanged(engine, options, folder)

@@ -1,4 +1,4 @@
-"""The model server: a subprocess that keeps one model warm, with its base under LoRA, and answers calls to its predictor.
+"""The model server: a subprocess that keeps a model warm, with its base under LoRA, and answers calls to it.
 
 Each call is one connection. Closing the connection cancels the call.
 """

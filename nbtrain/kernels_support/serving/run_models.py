@@ -9,6 +9,7 @@ from typing import Any
 from nbtrain.core.errors import InputError, RunFailed
 from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.serving.model_client import ServedModel
+from nbtrain.kernels_support.store import identity, signatures
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.kernels_support.store.models import find_model, hold_model, stage_of
 from nbtrain.kernels_support.store.relocation import located_options
@@ -36,6 +37,7 @@ def served_model(
             raise RunFailed(f"{record['name']} failed. {state['cause']}")
         missing = f"has not made {variant}" if variant and find_model(folder) else "has saved no model"
         raise InputError(f"{record['name']} {missing} yet. run.resume() goes on training it.")
+    signatures.require_for_model(folder, found.path)
     host = f"{folder.path}/{found.path.name}"
     return ServedModel(host, record["engine"], str(found.path), located_options(folder), found.step, folder.path, hold)
 
@@ -71,6 +73,7 @@ def check_variant(folder: RunFolder, variant: str | None) -> None:
 
 
 def _base(folder: RunFolder, trained: ServedModel) -> ServedModel:
+    identity.check_weights_unchanged(folder, "model")
     start, settings = restore_option(folder, "model"), {**trained.settings, "prompted_as": trained.model}
     # An adapter rests on the base's own weights, so one server holds them for both.
     host = trained.host if adapter_in(trained.model) else f"{folder.path}/{BASE}"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError, did_you_mean, listing
-from nbtrain.core.files import clear_abandoned, digest, locked, write_bytes
+from nbtrain.core.files import clear_abandoned, digest, locked, state_folder, write_bytes
 from nbtrain.kernels_support.store.folder import RunFolder
 
 
@@ -121,4 +121,4 @@ def _folders(root: Path) -> list[RunFolder]:
 
 
 def _index() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "nbtrain" / "roots"
+    return state_folder() / "roots"

@@ -107,6 +107,14 @@ class RunFolder:
         state = {"status": status, "host": socket.gethostname(), "time": time.time(), **details}
         write_json(self.path / "state.json", state, durable=status not in ACTIVE)
 
+    def keep_inputs_private(self) -> None:
+        """They hold the user's rows, and every value that a function has captured, such as a key."""
+        with suppress(OSError):  # It may be someone else's run, or have no inputs.
+            (inputs := self.path / "inputs").chmod(0o700)
+            for path in inputs.iterdir():
+                if path.is_file() and not path.is_symlink():
+                    path.chmod(0o600)
+
     def reserve_space(self) -> None:
         with suppress(OSError):
             (self.path / ".reserve").write_bytes(bytes(_RESERVE_BYTES))

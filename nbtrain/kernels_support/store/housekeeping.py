@@ -2,18 +2,26 @@
 
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from nbtrain.core.errors import InputError, listing
 from nbtrain.core.files import PARTIAL, clear_abandoned, discard, remove_folder
 from nbtrain.kernels_support.store import catalog
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
+from nbtrain.kernels_support.store.marks import MARKS, keep_marks
+from nbtrain.training.review import DECISIONS, keep_decisions
 
 CACHES = ("tokens", "features", "translations")
 """The folders of .cache/ that can be made again. The hashes beside them cannot, once their files have been touched."""
 
-_RUN_FOLDERS = {"inputs", "logs", "slurm", "stages"}
+_RUN_FILES = (
+    *("inputs", "logs", "slurm", "stages", "run.json", "state.json", "alive.lock", "stop", "events.jsonl"),
+    *("unused.json", "selection.json", DECISIONS, MARKS, ".reserve", ".*.lock"),
+)
+_LEFTOVERS = (f".*{PARTIAL}", ".nbtrain-*", ".DS_Store", ".ipynb_checkpoints", ".nfs*")
 _ENTRY = re.compile(r"\.?[0-9a-f]{20}([-.].*)?")
 
 
@@ -33,12 +41,28 @@ def remove(folder: RunFolder) -> None:
         name = folder.record()["name"]
         if folder.state()["status"] in ACTIVE:
             raise InputError(f"{name} is still going. Stop it first.")
-        inside = (path.name for path in folder.path.iterdir() if path.is_dir() and not path.name.startswith("."))
-        if theirs := sorted(set(inside) - _RUN_FOLDERS):
+        if theirs := sorted(_foreign(folder)):
             raise InputError(
                 f"{folder.path} holds {listing(theirs)}, which is no part of the run. Move or delete it first."
             )
+        keep_decisions(folder.path)
+        keep_marks(folder)
         remove_folder(folder.path)
+
+
+def _foreign(folder: RunFolder) -> Iterator[str]:
+    """Yield what the user has put into a run's folder, or into the folders at its top."""
+    record = folder.record()
+    ours = {
+        "": _RUN_FILES,
+        "logs": ("*.log",),
+        "inputs": tuple(pattern for name in record.get("inputs", ()) for pattern in (name, f"{name}.*")),
+        "stages": tuple(stage["name"] for stage in record["stages"]),
+    }
+    for inside, patterns in ours.items():
+        for path in (folder.path / inside).glob("*"):
+            if not any(fnmatchcase(path.name, pattern) for pattern in (*patterns, *_LEFTOVERS)):
+                yield str(path.relative_to(folder.path))
 
 
 def cached(root: Path) -> list[Path]:

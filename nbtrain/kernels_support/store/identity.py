@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.options import flag_of
-from nbtrain.kernels_support.store import fingerprints
+from nbtrain.kernels_support.store import dependants, fingerprints, opened_files, relocation
 from nbtrain.kernels_support.store.folder import RunFolder
 from nbtrain.models.bases import weights_sample
 
@@ -16,6 +16,32 @@ if TYPE_CHECKING:  # The supervisor imports this module, and should not pay for 
     from nbtrain.kernels_support.store.stored_options import Stored
 
 _WAY_ON = "Put that back, or run the line again to start a new run on the data as it is now."
+
+
+def arithmetic(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that `resume` may change freely, but that do change the weights. A batch is per process."""
+    ranks = options["procs"] * len(options.get("hosts") or [0])
+    chosen = {name: options.get(name) or "auto" for name in ("precision", "compile")}
+    return chosen | {"ranks": ranks, "deepspeed": options.get("deepspeed")}
+
+
+def find_same(new: "Stored", runs: list[tuple[RunFolder, dict[str, Any]]]) -> tuple[RunFolder, dict[str, Any]] | None:
+    """Return the run that a line means, of those with its options. A stopped one can change its arithmetic."""
+    same = [
+        (folder, record)
+        for folder, record in runs
+        if same_inputs(new, record["inputs"], folder.cache) and not any(opened_files.changed_files(folder))
+    ]
+    exact = (run for run in same if _computes_as(new.options, *run))
+    return next(exact, None) or next((run for run in same if run[0].state()["status"] in ("stopped", "failed")), None)
+
+
+def _computes_as(options: Mapping[str, Any], folder: RunFolder, record: Mapping[str, Any]) -> bool:
+    """A run answers to the line that began it, and to one that names what it ended with."""
+    asked, ended = arithmetic(options), arithmetic(record["options"])
+    resolved = ended | {"precision": relocation.resolved_options(folder).get("precision", "auto")}
+    # Where the first line is not known, it may have been the one with no such flags.
+    return asked in (record.get("began_with", arithmetic({"procs": 1})), ended, resolved)
 
 
 def same_inputs(new: "Stored", old: Mapping[str, Any], cache: Path) -> bool:
@@ -36,8 +62,19 @@ def same_inputs(new: "Stored", old: Mapping[str, Any], cache: Path) -> bool:
     return new.inputs.keys() == old.keys() and all(same(name, ours, old[name]) for name, ours in new.inputs.items())
 
 
-def may_share(ours: Mapping[str, Any], theirs: Mapping[str, Any], cache: Path) -> bool:
-    """For the inputs of two runs that have a stage's key in common. The stage ignores those whose keys differ."""
+def may_share(record: Mapping[str, Any], other: RunFolder, stage: str) -> bool:
+    """For two runs that have a stage's key in common. The stage ignores the inputs whose keys differ."""
+    theirs, cache = other.record(), other.cache
+    if arithmetic(record["options"]) != arithmetic(theirs["options"]) or any(opened_files.changed_files(other, stage)):
+        return False
+    # What was inferred from the data, such as the positive class, is in no key.
+    choices = [dict(choice.partition(" ")[::2] for choice in one["choices"]) for one in (record, theirs)]
+    if any(choices[1].get(flag, value) != value for flag, value in choices[0].items()):
+        return False
+    return _same_linked_inputs(record["inputs"], theirs["inputs"], cache)
+
+
+def _same_linked_inputs(ours: Mapping[str, Any], theirs: Mapping[str, Any], cache: Path) -> bool:
     pairs = [(own, theirs[name]) for name, own in ours.items() if theirs.get(name, {}).get("key") == own["key"]]
     return not any(
         _differ(own.get("version"), other.get("version"))
@@ -52,6 +89,28 @@ def check_data_unchanged(folder: RunFolder) -> None:
             path = fingerprints.locate(stamp, folder.path.parent)
             if not fingerprints.has_content(path, stamp, folder.cache):
                 raise InputError(_changed(path))
+    # A file that was missing is the likeliest reason for resuming at all.
+    for path in opened_files.changed_files(folder, or_appeared=False):
+        raise InputError(_changed(path))
+
+
+def check_models_unchanged(folder: RunFolder) -> None:
+    """Refuse to go on from other starting weights than the run began with, if it will load them again."""
+    stages = [folder.stage(stage["name"]) for stage in folder.record()["stages"] if stage["variants"]]
+    has_own_weights = all(any((stage / "checkpoints").glob("[!.]*")) for stage in stages[:1])
+    has_begun = any(folder.path.glob("stages/*/checkpoints/[!.]*"))
+    for name in dependants.model_folders(folder) if has_begun else ():
+        if not has_own_weights or dependants.still_loads(folder, name):
+            check_weights_unchanged(folder, name)
+
+
+def check_weights_unchanged(folder: RunFolder, name: str) -> None:
+    path = dependants.model_folders(folder).get(name)
+    if path and path.is_dir() and weights_sample(path) != folder.record()["inputs"][name]["weights"]:
+        raise InputError(
+            f"The weights in {path} have changed since this run began, and it needs the old ones. Put those back, or "
+            "run the line again to start from the new ones."
+        )
 
 
 def check_linked_unchanged(engine: "Engine", options: Any, folder: RunFolder) -> None:
@@ -90,12 +149,6 @@ def drift_warnings(options: Any, folder: RunFolder) -> list[str]:
             warnings.append(
                 f"{flag_of(name)} comes from a module whose file gives other code or values than the notebook held at "
                 "launch, and this run uses the file's. Reload the module, and run the line again."
-            )
-        has_weights = "weights" in described and Path(value).is_dir()
-        if has_weights and weights_sample(Path(value)) != described["weights"]:
-            warnings.append(
-                f"The weights in {value} have changed since this run began. Reference models now rest on the new "
-                "ones. Put the old ones back, or run the line again for a clean result."
             )
     return warnings
 

@@ -11,7 +11,7 @@ from nbtrain.core.options import Option, declared
 from nbtrain.data import snapshots
 from nbtrain.data.sources import Source
 from nbtrain.engines.base import Engine
-from nbtrain.kernels_support.store import catalog, earlier_runs, fingerprints, functions
+from nbtrain.kernels_support.store import catalog, earlier_runs, fingerprints, functions, signatures
 from nbtrain.kernels_support.store.folder import RunFolder
 from nbtrain.kernels_support.store.models import find_model
 from nbtrain.kernels_support.store.relocation import located_options
@@ -34,8 +34,8 @@ class Stored:
     """The files that each option's data refers to."""
 
     def write_contents(self, folder: Path) -> None:
+        (folder / "inputs").mkdir(mode=0o700, exist_ok=True)
         for name, content in self.contents.items():
-            (folder / name).parent.mkdir(exist_ok=True)
             write_bytes(folder / name, content)
 
 
@@ -106,7 +106,8 @@ def _names_a_run(option: Option, value: Any) -> bool:
 def _found(text: str) -> RunReference:
     name, _, variant = text.removeprefix(RUN_PREFIX).partition("/")
     earlier, reference = catalog.find_run(getattr(text, "path", name)), RunReference(text)
-    found = find_model(earlier, variant or None)
+    if found := find_model(earlier, variant or None):
+        signatures.require_for_model(earlier, found.path)
     reference.path, reference.options = earlier.path, earlier.record()["options"]
     reference.model = found.path if found else None
     return reference
@@ -125,8 +126,12 @@ def restore(engine: Engine, folder: RunFolder, *, with_functions: bool = True) -
 
 
 def restore_option(folder: RunFolder, name: str) -> Any:
-    """One option as a worker has it. For a function, this runs code from the run's folder."""
-    return _restored(folder, folder.record()["inputs"], name, located_options(folder).get(name), True)
+    """Return one option as a worker has it. A function is code from the run's folder, and must be trusted."""
+    inputs = folder.record()["inputs"]
+    for key, described in inputs.items():
+        if key.partition(".")[0] == name and "function" in described:
+            signatures.require_for_function(folder, folder.path / described["function"])
+    return _restored(folder, inputs, name, located_options(folder).get(name), True)
 
 
 def _restored(folder: RunFolder, inputs: Mapping[str, Any], name: str, value: Any, with_functions: bool) -> Any:

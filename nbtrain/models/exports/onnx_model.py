@@ -46,6 +46,8 @@ def write_onnx(model: Any, tokenizer: Any, folder: Path, outputs: Outputs, max_l
             ) from None
         for node in program.model.graph.all_nodes():  # Stack traces, with this machine's paths.
             node.metadata_props.clear()
+        for node in program.model.graph.all_nodes():
+            node.metadata_props.clear()  # Each names the file on this machine that it was traced from.
         program.save(path, external_data=is_large)
         if int8:
             _quantize(path, folder / ONNX_FILE, is_large)

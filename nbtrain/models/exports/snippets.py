@@ -9,6 +9,7 @@ from typing import Any
 from nbtrain.core.errors import InputError, is_out_of_memory
 from nbtrain.core.files import read_json
 from nbtrain.core.text import shortened
+from nbtrain.models import bases
 from nbtrain.models.exports.record import ADAPTER_FILE, GGUF_FILE, MODELFILE, SOURCE
 
 QUANTIZATION_FILE = "quantization.json"
@@ -56,7 +57,8 @@ def loading_code(export: Path, format: str, auto_class: str, trusted: bool, read
         model = f"model = transformers.{auto_class}.from_pretrained(folder, use_kernels=False{trust})\n"
         return f"import transformers\n\n{tokenizer}{model}"
     adapter, settings = read_json(export / ADAPTER_FILE), read_json(export / SOURCE / QUANTIZATION_FILE)
-    arguments = [repr(adapter["base_model_name_or_path"])]
+    beside = read_json(export / bases.RECORD).get("relative")
+    arguments = [f"folder + {'/' + beside!r}" if beside else repr(adapter["base_model_name_or_path"])]
     arguments += [f"revision={adapter['revision']!r}"] if adapter.get("revision") else []
     arguments += [f'config=transformers.AutoConfig.from_pretrained(f"{{folder}}/{SOURCE}"{trust})']
     if settings:

@@ -44,8 +44,6 @@ def write_adapter(model: Any, tokenizer: Any, folder: Path, dtype: str) -> list[
         notes.append(
             f"It was trained over its base in {model.base.quantize}. Load the base so, as the card's code does."
         )
-    if Path(model.base.name).is_absolute():
-        notes.append("Its base is a folder and not a hub model, so that folder has to travel with it.")
     return notes
 
 

@@ -14,9 +14,9 @@ from nbtrain.core.flags import Word, parse_flags
 from nbtrain.core.options import convert_given, declared
 from nbtrain.data.findings import Findings
 from nbtrain.engines.rlhf.data import splits
+from nbtrain.engines.rlhf.data.answers import answer_in, is_same
 from nbtrain.engines.rlhf.engine import ENGINE
 from nbtrain.engines.rlhf.options import RlhfOptions
-from nbtrain.engines.rlhf.rewards.checks import last_number
 from nbtrain.engines.rlhf.rewards.replies import Replies
 from nbtrain.engines.rlhf.rewards.trial import TITLE
 from nbtrain.engines.rlhf.rewards.weighted import WeightedRewards
@@ -48,7 +48,7 @@ def scores(data, texts, **given):
         ("from 3-5", 5),
         ("a loss of -$20", -20),
         ("答案是-3。", -3),
-        ("1,2,3", 3),
+        ("they are 1,2,3", 3),
         ("about .5", 0.5),
         ("well...5", 5),
         (r"\boxed{2e3}", 2000),
@@ -57,7 +57,35 @@ def scores(data, texts, **given):
     ],
 )
 def test_the_last_number(text, number):
-    assert last_number(text) == number
+    assert answer_in(text) == number
+
+
+@pytest.mark.parametrize(
+    ("key", "right", "wrong"),
+    [
+        ("11{,}000", ["11000", r"It is 11\,000 in all", r"$11,\!000$"], ["0", "12{,}000"]),
+        ("2^{10}", ["1024", "So it is 2^{10}.", r"We get $2^{10}$ ways", r"\boxed{4^5}"], ["10", "3^{10}"]),
+        (r"3\sqrt{2}", [r"That is \sqrt{18}", r"\(3\sqrt{2}\)"], ["2", r"5\sqrt{2}"]),
+        (r"9 \text{ cm}^2", ["9", r"The area is \boxed{9} cm^2", "The area is 9 cm^2.", "9 cm"], ["2"]),
+        (r"So \boxed{\frac{3}{4}} of the 12 cups", ["0.75", "about 3/4 of it", r"x = \dfrac{6}{8}"], ["4", "12"]),
+        ("\u20137", ["-7", "It fell to \u22127 degrees"], ["7"]),
+        ("1 1/2", ["1.5", "It takes 1 1/2 hours"], ["2", "1/2"]),
+        ("3 + 4 = 7 apples\n#### 1,200", ["She pays $1,200.", r"\$1200", "#### 1200"], ["7"]),
+        (r"90^\circ", ["90", "It is 90 degrees"], ["9"]),
+        (r"2\pi", [r"\boxed{\pi + \pi}"], ["2", r"\boxed{9^{9^{9^9}}}"]),
+        ("18", ["3 * 6 = 18", "It costs $5 and $18", "18%"], ["", "18 or 19", "1/18"]),
+    ],
+)
+def test_a_key_and_a_reply_are_compared_as_mathematics(key, right, wrong):
+    assert [text for text in (*right, *wrong) if is_same(answer_in(key), answer_in(text))] == right
+
+
+def test_keys_that_cannot_be_read_are_counted_and_left_out_and_the_check_shows_the_others():
+    keys = ["11{,}000", "2:30", "Monday", "2^{10}", *map(str, range(26))]
+    _, findings = checked(SUMS.assign(answer=keys), reward="number:answer")
+    assert findings.tables["Rows"][["dropped", "kept"]].to_numpy().tolist() == [[2, 28]]
+    assert "2 rows with no key that number:answer can read (index 1, 2)" in " ".join(findings.notes)
+    assert findings.tables["The keys that number:answer takes"]["key"][:2].tolist() == ["11000", "2**10"]
 
 
 def test_checks_compare_with_the_column_as_it_was_written():
@@ -168,7 +196,7 @@ def test_check_tries_the_rewards_on_two_rows(gpt2):
     data = SUMS.assign(answer=["42"] * 20 + ["?"] * 10)
     findings = nbtrain.rlhf(data, model=gpt2, reward=["number:answer", brevity], check=True)
     assert findings.tables[TITLE][["number:answer", "brevity"]].to_numpy().tolist() == [[1, -15], [0, -12]]
-    assert "with no number" in findings.warnings[0]
+    assert "with no key" in findings.warnings[0]
     with pytest.raises(InputError, match=r"raised ValueError.*any text"):
         checked(SUMS, True, reward=lambda replies: [int(reply) for reply in replies])
     with pytest.raises(InputError, match="a finite number for each reply"):
@@ -181,8 +209,6 @@ def test_what_a_reward_would_misread_is_a_warning():
 
     assert "answer the model's replies" in warnings(SUMS, lambda solution_str, answer: [0] * len(answer))
     assert not warnings(SUMS, lambda replies, answer: [0] * len(answer)) + warnings(SUMS, "number:answer")
-    for fraction in ("5/42", r"$\frac{5}{42}$"):
-        assert "in 1 row (index 0) is a fraction" in warnings(SUMS.replace("So #### 1", fraction), "number:answer")
 
 
 @pytest.mark.parametrize(

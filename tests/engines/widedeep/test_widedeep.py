@@ -15,6 +15,7 @@ from nbtrain.data.sources import ReadHints, to_source
 from nbtrain.data.tables import read_table
 from nbtrain.engines.widedeep.data import feed, parts
 from nbtrain.engines.widedeep.data.schema import Schema, Slot
+from nbtrain.engines.widedeep.evaluation import importance
 from nbtrain.training.context import Context, Stopped
 
 CLICKS = samples.make("clicks")
@@ -196,3 +197,18 @@ def test_untidy_columns():
     assert kinds[["userid", "when", "tags"]].tolist() == ["category", "number", "category, list"]
     with pytest.raises(InputError, match="Row 599, column price: 'unknown' is not a number"):
         nbtrain.widedeep(frame.assign(price=[*frame["price"][:599], "unknown"]), check=True)
+
+
+def test_the_importance_view_costs_a_few_passes_however_many_columns_there_are():
+    slots = [Slot(f"c{n}", "category", wide=True, deep=True) for n in range(500)]
+    schema, random = Schema(slots, "y", [0, 1], [], 4, "adagrad"), np.random.default_rng(0)
+    inputs = random.normal(size=(300, 500, 1)), random.normal(size=(300, 500, 4)), np.zeros((300, 0))
+    before, passes = [array.copy() for array in inputs], []
+
+    def predict(wide, vectors, numbers):
+        passes.append(wide is inputs[0] and vectors is inputs[1])
+        return 2 * wide[:, 7] + vectors[:, 400, 2:3]
+
+    table = importance(schema, inputs, (predict(*inputs) > 0).astype(float), predict, most=40)
+    assert list(table.index[:2]) == ["c7", "c400"] and len(passes) < 50 and all(passes)
+    assert all(map(np.array_equal, inputs, before))

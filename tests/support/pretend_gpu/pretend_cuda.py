@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import os
 import types
+import uuid
 import warnings
 import weakref
 from pathlib import Path
@@ -69,8 +70,8 @@ class Memory:
         self.peak = max(self.peak, self.used)
         if is_shared:
             self._folder.mkdir(exist_ok=True)
-            (new := self._folder / f"{os.getpid()}.new").write_text(str(self.used))
-            new.replace(new.with_suffix(".used"))
+            (new := self._folder / f"{uuid.uuid4()}.new").write_text(str(self.used))
+            new.replace(self._folder / f"{os.getpid()}.used")
 
 
 memory = Memory()

@@ -11,6 +11,7 @@ from nbtrain.data.findings import Findings
 from nbtrain.data.formats.plain_text import passages_of
 from nbtrain.data.limits import clipped
 from nbtrain.data.values import as_texts
+from nbtrain.engines.finetune.data import sentence_files
 from nbtrain.engines.finetune.data.entities import as_words
 from nbtrain.engines.finetune.data.spec import Spec
 from nbtrain.engines.finetune.options import FinetuneOptions
@@ -35,6 +36,8 @@ def new_spec(options: FinetuneOptions, spec: Spec | None, limit: int, findings: 
         )
     if spec:
         spec = dataclasses.replace(spec, max_length=min(asked or _USUAL_LENGTHS.get(spec.task, 512), limit))
+        if spec.task == "embed":
+            return sentence_files.with_prompts(spec, str(options.model), options.prefix, options.passage_prefix)
         if spec.task == "seq2seq":
             most = min(options.max_target_length or spec.target_length, limit - 1)
             return dataclasses.replace(spec, target_length=most, num_beams=options.num_beams or 1)

@@ -70,12 +70,15 @@ def scores_of(column: pd.Series) -> np.ndarray:
     )
 
 
-def distinct_texts(frame: pd.DataFrame, spec: Spec) -> tuple[np.ndarray, list[str]]:
-    """The number of each cell's text, as rows x columns, and the texts."""
-    columns = [as_texts(frame[name]) for name in spec.text if name in frame.columns]
-    numbers: dict[str, int] = {}
-    codes = [[numbers.setdefault(text, len(numbers)) for text in column] for column in columns]
-    return np.array(codes, dtype=np.int64).T, list(numbers)
+def distinct_texts(frame: pd.DataFrame, spec: Spec, *, as_read: bool = False) -> tuple[np.ndarray, list[str]]:
+    """Return the number of each cell's text, as rows x columns, and the texts. `as_read` puts their prefixes first."""
+    numbers: dict[tuple[str, str], int] = {}
+    codes = [
+        [numbers.setdefault((spec.prefix_of(side), text), len(numbers)) for text in as_texts(frame[name])]
+        for side, name in enumerate(spec.text)
+        if name in frame.columns
+    ]
+    return np.array(codes, dtype=np.int64).T, [prefix + text if as_read else text for prefix, text in numbers]
 
 
 @dataclass

@@ -62,7 +62,8 @@ def examples_of(tokenizer: Any, spec: Spec, rows: pd.DataFrame) -> list[Example]
         return _first_windows(tokenizer, spec, rows)
     if spec.task == "embed":
         sides = (
-            _all_as_read(tokenizer, spec, [[spec.prefix + text for text in as_texts(rows[name])]]) for name in spec.text
+            _all_as_read(tokenizer, spec, [[spec.prefix_of(side) + text for text in as_texts(rows[name])]])
+            for side, name in enumerate(spec.text)
         )
         return _matched(spec, rows, list(sides))
     if spec.task == "seq2seq":

@@ -15,7 +15,6 @@ from nbtrain.data.formats.class_folders import files_of_classes
 from nbtrain.data.labels import Labels, label_key
 from nbtrain.data.row_weights import weights_of
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.splits import sample_positions
 from nbtrain.data.tables import Table, format_of, read_head
 from nbtrain.data.tables.columns import align_table, match_column, quoted, split_names, spread
 from nbtrain.data.tables.fields import unused_fields
@@ -270,7 +269,7 @@ def prepare(options: FinetuneOptions, table: Table, findings: Findings, *, thoro
         read_labelled(options.test, spec, options.read_hints, Findings(), thorough=False)
     if not table.whole:
         return None
-    chosen = sample_positions(len(rows), options.limit, options.seed)
+    chosen = splitting.limited(rows, options)
     rows, positions = rows.iloc[chosen], positions[chosen]
     folds = splitting.fold_numbers(rows, spec, options, findings) if options.folds else None
     mask = np.zeros(len(rows), dtype=bool)

@@ -51,6 +51,14 @@ class Spec:
     pairing: str | None = None
     """What an embedding model learned from: pairs, triplets, scored or labels."""
     pooling: str | None = None
+    passage_prefix: str | None = None
+    """What goes before a passage, where `prefix` is for queries alone."""
+    normalises: bool = True
+
+    def prefix_of(self, column: int) -> str:
+        """Texts that are compared as equals, as scored pairs are, all count as queries."""
+        is_passage = column > 0 and self.pairing not in ("scored", "labels")
+        return self.passage_prefix if is_passage and self.passage_prefix is not None else self.prefix
 
     @property
     def targets(self) -> list[str]:

@@ -9,14 +9,25 @@ import pandas as pd
 from nbtrain.core.errors import InputError, counted
 from nbtrain.data.findings import Findings
 from nbtrain.data.labels import Labels
-from nbtrain.data.splits import default_fraction, group_numbers, held_count, hold_out
+from nbtrain.data.sources import Source
+from nbtrain.data.splits import HELD_OUT, default_fraction, group_numbers, held_count, hold_out, sample_positions
 from nbtrain.data.values import as_texts
 from nbtrain.engines.finetune.data.spec import Spec
 from nbtrain.engines.finetune.options import FinetuneOptions
 
-HELD_OUT = "nbtrain_held_out"
-"""A column of `run.corrected`. With it, dropping rows moves no others either."""
 _FEWEST_GROUPS = 10
+
+
+def limited(rows: pd.DataFrame, options: FinetuneOptions) -> np.ndarray:
+    """Return the positions that --limit leaves. Marked evaluation rows all stay, and marked training rows come next."""
+    if HELD_OUT not in rows.columns or not options.limit or not options.holds_out or isinstance(options.eval, Source):
+        return sample_positions(len(rows), options.limit, options.seed)
+    held, known = _marks(rows)
+    chosen, room = [np.flatnonzero(held)], max(options.limit - held.sum(), options.limit // 2)
+    for group in (np.flatnonzero(known & ~held), np.flatnonzero(~known)):
+        chosen.append(group[sample_positions(len(group), room, options.seed)])
+        room -= len(chosen[-1])
+    return np.sort(np.concatenate(chosen))
 
 
 def held_out(rows: pd.DataFrame, spec: Spec, options: FinetuneOptions, findings: Findings) -> np.ndarray:
@@ -98,8 +109,7 @@ def _natural_groups(rows: pd.DataFrame, spec: Spec, findings: Findings) -> pd.Se
 def _as_marked(rows: pd.DataFrame, fraction: float, options: FinetuneOptions, findings: Findings) -> np.ndarray | None:
     if HELD_OUT not in rows.columns:
         return None
-    marks = rows[HELD_OUT].astype(str).str.casefold()
-    held, known = marks.isin(("true", "1", "1.0")).to_numpy(), marks.isin(("true", "1", "1.0", "false", "0", "0.0"))
+    held, known = _marks(rows)
     share = held.sum() / max(known.sum(), 1)
     if not 0 < held.sum() < len(rows) or (options.eval and abs(share - fraction) > fraction / 4 + 2 / len(rows)):
         findings.warnings.append(f"{HELD_OUT} marks {share:.0%} of the rows, which does not fit. They are split anew.")
@@ -107,3 +117,10 @@ def _as_marked(rows: pd.DataFrame, fraction: float, options: FinetuneOptions, fi
     added = f" Rows with no mark ({(~known).sum():,}) are trained on." if not known.all() else ""
     findings.notes.append(f"The evaluation rows are those that {HELD_OUT} marks. Drop it for a new split.{added}")
     return held
+
+
+def _marks(rows: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """Return which rows are marked as held out, and which have any mark."""
+    marks = rows[HELD_OUT].astype(str).str.casefold()
+    held = marks.isin(("true", "1", "1.0")).to_numpy()
+    return held, held | marks.isin(("false", "0", "0.0")).to_numpy()

@@ -99,7 +99,6 @@ def describe_classes(
     positive = labels.positive(options.positive, counts)
     if positive is not None and options.positive is None:
         findings.choices.append(f"--positive {quoted(labels.names[positive])}")
-        findings.warnings += labels.positive_advice(positive)
     table = pd.DataFrame(
         {
             "label": labels.names,

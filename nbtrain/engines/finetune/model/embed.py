@@ -10,25 +10,28 @@ from torch.nn import functional
 from transformers import AutoModel
 
 from nbtrain.core.errors import InputError
+from nbtrain.data.values import as_texts
 from nbtrain.engines.finetune import retrieval
+from nbtrain.engines.finetune.data import sentence_files
 from nbtrain.engines.finetune.data.pairs import Matches, distinct_texts
-from nbtrain.engines.finetune.model import sentence_files
 from nbtrain.engines.finetune.model.task import SHOWN_ROWS, Examples, Task, with_row_names
 from nbtrain.engines.finetune.scores import Scored, Tally, metrics_of
 from nbtrain.training.layout import AS_THEY_COME, Batch, Layout
 from nbtrain.training.objective import on_device
 from nbtrain.training.reporter import Reporter, panel_table
+from nbtrain.training.tokens import Tokens
 
 _EXCLUDED = -1e4
 _CUTS = 16
 
 
-def pooled(states: torch.Tensor, mask: torch.Tensor, pooling: str | None) -> torch.Tensor:
-    """One vector of unit length for each row, which is padded on the right."""
+def pooled(states: torch.Tensor, mask: torch.Tensor, pooling: str | None, normalises: bool = True) -> torch.Tensor:
+    """Return one vector for each row, which is padded on the right."""
     states, mask = states.float(), mask.float()
     if pooling == "lasttoken":
         mask = mask - functional.pad(mask[:, 1:], (0, 1))
-    return functional.normalize(states[:, 0] if pooling == "cls" else (states * mask[..., None]).sum(1), dim=-1)
+    vectors = states[:, 0] if pooling == "cls" else (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+    return functional.normalize(vectors, dim=-1) if normalises else vectors
 
 
 class Embed(Task):
@@ -47,7 +50,7 @@ class Embed(Task):
             )
 
     def texts(self, frame: pd.DataFrame) -> pd.DataFrame:
-        return pd.DataFrame({"text": [self.spec.prefix + text for text in distinct_texts(frame, self.spec)[1]]})
+        return pd.DataFrame({"text": distinct_texts(frame, self.spec, as_read=True)[1]})
 
     def targets(self, frame: pd.DataFrame) -> Matches:
         return Matches.of(frame, self.spec)
@@ -147,12 +150,16 @@ class Embed(Task):
         similarity = {"score": (vectors[:, 0] * vectors[:, 1]).sum(1, dtype=float)} if vectors.shape[1] > 1 else {}
         return pd.DataFrame({"prediction": list(vectors[:, 0])} | similarity)
 
-    def embed(self, frame: pd.DataFrame) -> np.ndarray:
-        return np.stack(self.predict(frame[self.spec.text[:1]])["prediction"].tolist())
+    def embed(self, frame: pd.DataFrame, *, passages: bool = False) -> np.ndarray:
+        texts = [self.spec.prefix_of(passages) + text for text in as_texts(frame[self.spec.text[0]])]
+        examples = self.examples(frame, Tokens.of(self.encode(pd.DataFrame({"text": texts}))), labelled=False)
+        return np.stack(self.run_alone(examples, self.infer))
 
     def ranking(self, text: str, others: list[str]) -> list[tuple[str, float]]:
-        """The others by their cosine to the text."""
-        vectors = self.embed(pd.DataFrame({self.spec.text[0]: [text, *others]}))
+        """Return the others by their cosine to the text."""
+        query, passages = (pd.DataFrame({self.spec.text[0]: texts}) for texts in ([text], others))
+        vectors = np.concatenate([self.embed(query), *([self.embed(passages, passages=True)] if others else [])])
+        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
         return sorted(zip(others, (vectors[1:] @ vectors[0]).tolist(), strict=True), key=lambda pair: -pair[1])
 
     def map_colours(self, examples: Examples) -> dict[str, Any]:
@@ -171,7 +178,8 @@ class Embed(Task):
         sentence_files.write(folder, self.spec, self.model.config.hidden_size)
 
     def _vectors(self, model: Any, inputs: Batch) -> torch.Tensor:
-        return pooled(model(**inputs).last_hidden_state, inputs["attention_mask"], self.spec.pooling)
+        spec = self.spec
+        return pooled(model(**inputs).last_hidden_state, inputs["attention_mask"], spec.pooling, spec.normalises)
 
 
 def _by_class(matches: Matches, rows: np.ndarray) -> dict[str, np.ndarray]:

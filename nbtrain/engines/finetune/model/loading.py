@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError
+from nbtrain.engines.finetune.data import sentence_files
 from nbtrain.engines.finetune.data.encoding import tokenizer_settings
 from nbtrain.engines.finetune.data.spec import Spec
 from nbtrain.engines.finetune.model.registry import TASKS
@@ -30,7 +31,7 @@ def open_task(name: str, device: Any, trust_remote_code: bool) -> Task:
     spec = saved or _spec_of_foreign(name, config)
     kind = TASKS[spec.task]
     tokenizer = load_tokenizer(name, trust_remote_code, **tokenizer_settings(spec.task))
-    most = min(length_limit(config, tokenizer), spec.max_length if spec.task == "qa" else 1024)
+    most = min(length_limit(config, tokenizer), spec.max_length if spec.task in ("qa", "embed") else 1024)
     task = kind(saved or dataclasses.replace(spec, max_length=most), tokenizer)
     model = load_model(kind.auto_class, name, config, trust_remote_code, Use.predicting(device))
     if isinstance(task, Regress):
@@ -48,6 +49,8 @@ def save_task(task: Task, folder: Path, weights: dict[str, Any] | None = None) -
 def _spec_of_foreign(name: str, config: Any) -> Spec:
     from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
+    if declared := sentence_files.read(name):
+        return _spec_of_sentence_model(name, declared)
     heads = [
         task
         for architecture in config.architectures or []
@@ -67,3 +70,20 @@ def _spec_of_foreign(name: str, config: Any) -> Spec:
         return Spec("regress", ["text"], "label")
     classes = [config.id2label[number] for number in range(config.num_labels)] if task not in ("lm", "mlm") else []
     return Spec(task, ["text"], "label", classes=classes)
+
+
+def _spec_of_sentence_model(name: str, declared: sentence_files.SentenceModel) -> Spec:
+    if declared.unsupported:
+        raise InputError(
+            f"nbtrain cannot run the {' and the '.join(declared.unsupported)} of {name}, so its vectors would be "
+            "wrong. Open it with sentence-transformers."
+        )
+    return Spec(
+        "embed",
+        ["text"],
+        max_length=declared.max_length or 512,
+        prefix=declared.query_prompt,
+        passage_prefix=declared.passage_prompt,
+        pooling=declared.pooling,
+        normalises=declared.normalises,
+    )

@@ -29,7 +29,9 @@ class Multilabel(WholeText):
         if layer.bias is not None and name in getattr(model, "new_modules", [name]):
             shares = (train.targets.sum(0) + 0.5) / (len(train.targets) + 1)
             with gathered(layer.bias):
-                layer.bias.copy_(torch.from_numpy(np.log(shares / (1 - shares))))
+                odds = torch.from_numpy(np.log(shares / (1 - shares))).to(layer.bias)
+                is_kept = getattr(model, "kept_outputs", None)
+                layer.bias.copy_(odds if is_kept is None else layer.bias.where(is_kept, odds))
 
     def targets(self, frame: pd.DataFrame) -> np.ndarray:
         return label_matrix(label_sets(frame, self.spec), self.spec.labels)[0]

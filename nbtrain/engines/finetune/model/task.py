@@ -17,6 +17,7 @@ from nbtrain.engines.finetune.data.spec import Spec
 from nbtrain.engines.finetune.options import METRICS
 from nbtrain.engines.finetune.scores import Scored, Tally, metrics_of
 from nbtrain.models.attention import most_tokens, self_attention
+from nbtrain.models.lora import without_wrapper
 from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.layout import Batch, Layout
 from nbtrain.training.objective import Objective, on_device
@@ -77,8 +78,10 @@ class Task(ABC):
         """Fit a model that has not trained yet, or the spec, to the training rows."""
 
     def output_layer(self, model: Any) -> tuple[str, Any]:
-        """The last linear layer, by name. Under LoRA it is the copy that trains."""
-        return [(name, layer) for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)][-1]
+        """Return the head's last linear layer, by name. Under LoRA it is the copy that trains."""
+        in_body = set(without_wrapper(model).base_model.modules())  # RoBERTa lists its head before its body.
+        layers = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)]
+        return [(name, layer) for name, layer in layers if layer not in in_body][-1]
 
     def save_extras(self, folder: Path) -> None:  # noqa: B027 - optional
         """Write what the task's usual library needs besides the model and its tokenizer."""

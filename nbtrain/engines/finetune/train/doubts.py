@@ -16,7 +16,7 @@ from nbtrain.core.files import write_json
 from nbtrain.core.text import shortened
 from nbtrain.data import snapshots
 from nbtrain.data.values import as_texts
-from nbtrain.engines.finetune.attributes import POSITION, REVIEWED_ROWS, SUSPECTS
+from nbtrain.engines.finetune.attributes import POSITION, SUSPECTS
 from nbtrain.engines.finetune.data.label_sets import label_sets
 from nbtrain.engines.finetune.data.rows import Split
 from nbtrain.engines.finetune.data.spec import Spec
@@ -25,7 +25,7 @@ from nbtrain.engines.finetune.data.targets import numbers_of
 from nbtrain.engines.finetune.scores import Tally
 from nbtrain.training.context import Context
 from nbtrain.training.reporter import plain
-from nbtrain.training.review import QUEUE
+from nbtrain.training.review import QUEUE, REVIEWED_ROWS
 
 _FILE = "doubts.npy"
 _SUSPECT_ABOVE = {"classify": 0.5, "multilabel": 0.8, "regress": 3.0}

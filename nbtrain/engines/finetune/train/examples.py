@@ -17,9 +17,9 @@ from nbtrain.engines.finetune.model.task import Examples, Task
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.training.context import Context
 from nbtrain.training.metrics import histogram
+from nbtrain.training.progress import WATCHED_ROWS
 from nbtrain.training.tokens import Encoded, Subset, Tokens, cached_tokens, texts_key, tokenizer_key
 
-WATCHED_ROWS = 32
 """Where nothing is held out, the views follow this many training rows."""
 _CHUNK_ROWS = 2000
 _DEFAULT_EVAL_TOKENS = 50_000

@@ -20,10 +20,8 @@ from nbtrain.training.context import Context
 from nbtrain.training.layout import Batch
 from nbtrain.training.objective import Objective
 from nbtrain.training.own_metrics import pairs_of
-from nbtrain.training.progress import LATEST, Evaluation
+from nbtrain.training.progress import LATEST, SAMPLE_LOSS, Evaluation
 from nbtrain.training.ranks import map_rows
-
-SAMPLE_LOSS = "train_sample_loss"
 
 
 class FinetuneObjective(Objective):

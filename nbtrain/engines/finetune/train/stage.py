@@ -17,21 +17,21 @@ from nbtrain.data.splits import sample_positions
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.finetune import memory
 from nbtrain.engines.finetune.attributes import FOLD
+from nbtrain.engines.finetune.data import sentence_files
 from nbtrain.engines.finetune.data.encoding import new_spec, tokenizer_settings
 from nbtrain.engines.finetune.data.preview import examples_of, first_rows
 from nbtrain.engines.finetune.data.rows import Split, deciding_metric
 from nbtrain.engines.finetune.data.spec import Spec
 from nbtrain.engines.finetune.model.embed import Embed
+from nbtrain.engines.finetune.model.heads import load_with_head
 from nbtrain.engines.finetune.model.language import Language
 from nbtrain.engines.finetune.model.loading import open_task, save_task
 from nbtrain.engines.finetune.model.registry import TASKS
 from nbtrain.engines.finetune.model.regress import Regress
-from nbtrain.engines.finetune.model.sentence_files import pooling_of
 from nbtrain.engines.finetune.model.task import Examples, Task
 from nbtrain.engines.finetune.model.whole_text import WholeText
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.train.examples import (
-    WATCHED_ROWS,
     corpus_examples,
     labelled_examples,
     report_cut_targets,
@@ -45,6 +45,7 @@ from nbtrain.models.memory import Lengths
 from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
 from nbtrain.training.context import Context
 from nbtrain.training.fit import fit
+from nbtrain.training.progress import WATCHED_ROWS
 from nbtrain.training.ranks import join
 from nbtrain.training.results import adopt, record_split
 
@@ -98,7 +99,7 @@ def run(options: FinetuneOptions, split: Split | None, context: Context) -> Metr
     if resumed:
         model = loading.load_model(kind.auto_class, str(resumed), config, trust, use, keep_adapter=True)
     else:
-        model = _starting_model(task, train, config, options, use)
+        model = _starting_model(task, train, config, options, use, context)
     task.attach(model)
     options = dataclasses.replace(options, best_by=deciding_metric(options, split))
     options = dataclasses.replace(options, lr=options.lr or _default_lr(config, options))
@@ -147,7 +148,11 @@ def _apply_task_options(
     if isinstance(task, Embed):
         # A further pass costs a GPU more than the padding that it saves.
         task.passes = 3 if context.device == "cpu" and context.world_size == 1 else 2
-        pooling, lost = pooling_of(options.model)
+        declared = sentence_files.read(options.model)
+        pooling, lost = (declared.pooling, declared.unsupported) if declared else (None, [])
+        if task.spec.prefix or task.spec.passage_prefix:
+            prompts = dict.fromkeys(repr(task.spec.prefix_of(column)) for column in range(len(task.spec.text)))
+            findings.notes.append(f"The texts are read after {' and '.join(prompts)}.")
         task.spec = dataclasses.replace(task.spec, pooling=task.spec.pooling or pooling or "mean")
         context.record_choices({"pooling": task.spec.pooling})
         if lost:
@@ -162,13 +167,15 @@ def _default_lr(config: Any, options: FinetuneOptions) -> float:
     return min(4 * lr, 2e-3) if options.task == "seq2seq" and "t5" in config.model_type else lr
 
 
-def _starting_model(task: Task, train: Examples, config: Any, options: FinetuneOptions, use: loading.Use) -> Any:
+def _starting_model(
+    task: Task, train: Examples, config: Any, options: FinetuneOptions, use: loading.Use, context: Context
+) -> Any:
     assert options.model
     if options.from_scratch:
         config.vocab_size = len(task.tokenizer) if options.tokenizer else max(config.vocab_size, len(task.tokenizer))
         model = task.auto_class.from_config(config, dtype="float32", trust_remote_code=options.trust_remote_code)
     else:
-        model = loading.load_model(task.auto_class, options.model, config, options.trust_remote_code, use)
+        model = load_with_head(task, config, options, use, context.report)
         loading.fit_vocabulary(model, task.tokenizer)
     if isinstance(task, Regress):
         if (earlier := Spec.load(Path(options.model))) and earlier.task == "regress" and not options.from_scratch:

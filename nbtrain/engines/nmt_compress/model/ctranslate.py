@@ -107,7 +107,7 @@ class Converted:
     def __init__(self, folder: Path, device: str = "cpu") -> None:
         library, notes = _library(), read_notes(folder, ENGINE_NAME)
         self.tokenizer = load_tokenizer(str(folder / "tokenizer"), False)
-        self.spec = Spec(**notes or {"src": "source", "tgt": "target"})
+        self.spec = Spec.load(folder)
         self.most_pieces = min(self.tokenizer.model_max_length, 1024)
         self._lacks_prefix = not notes and "T5" in type(self.tokenizer).__name__
         on_gpu = _on_gpu(folder, self.tokenizer.eos_token) if device.startswith("cuda") else None

@@ -35,12 +35,16 @@ class Spec:
     stretch: float = 2.0
     """A translation ends at this many times its source's pieces, and ten more."""
     recipe: str = "base"
-    example: str = ""
     src_mark: str = ""
     tgt_mark: str = ""
     """A multilingual model's tokens for the two languages."""
     writes_mark: bool = False
     """Whether a translation begins with `tgt_mark`."""
+
+    @classmethod
+    def load(cls, folder: Path) -> "Spec":
+        notes = read_notes(folder, ENGINE_NAME) or {"src": "source", "tgt": "target"}
+        return cls(**{name: value for name, value in notes.items() if name != "example"})
 
 
 @dataclasses.dataclass
@@ -60,7 +64,7 @@ class Translator:
             )
         if dropout is not None:
             setattr(config, "dropout_rate" if "t5" in config.model_type else "dropout", dropout)
-        spec = Spec(**read_notes(Path(folder), ENGINE_NAME) or {"src": "source", "tgt": "target"})
+        spec = Spec.load(Path(folder))
         if (Path(folder) / storage.COMPACT).exists():
             model = AutoModelForSeq2SeqLM.from_config(config, dtype="float32")
             model.generation_config = GenerationConfig.from_pretrained(folder)

@@ -73,10 +73,7 @@ def train_base(options: NmtOptions, split: Split, context: Context) -> Metrics:
     translator.model.to(device)
     train = training_rows(translator, split.train, options, context)
     stretch = max(2.0, 1.5 * float(train[1].lengths.sum() / train[0].lengths.sum()))
-    example = min(sides(split.eval)[0][:50], key=lambda text: abs(len(text) - 50))
-    translator.spec = dataclasses.replace(
-        translator.spec, num_beams=options.num_beams, stretch=stretch, example=example
-    )
+    translator.spec = dataclasses.replace(translator.spec, num_beams=options.num_beams, stretch=stretch)
     _describe(translator, train, len(split.train), options, context)
     sizes = record_split(context, len(train[0].lengths), split.eval)
 

@@ -1,19 +1,21 @@
 """Records as tokens within a model's length. It needs no torch, so `--check` shows what training gets."""
 
 import dataclasses
+from bisect import bisect_left
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from nbtrain.core.errors import counted
 from nbtrain.data.findings import EXAMPLES, Example, Findings
 from nbtrain.engines.examples import decoded
 from nbtrain.engines.rlhf.data import splits
 from nbtrain.engines.rlhf.data.dialogue import Dialogue, Encoded
 from nbtrain.engines.rlhf.data.preview import longest_records, replies_of, shown_replies
 from nbtrain.engines.rlhf.data.records import Record
-from nbtrain.engines.rlhf.data.turns import as_turn
+from nbtrain.engines.rlhf.data.turns import Turn, as_turn, tools_of
 from nbtrain.engines.rlhf.options import RlhfOptions
 from nbtrain.models import revisions
 from nbtrain.models.memory import Lengths
@@ -46,22 +48,45 @@ class Encoder:
         }
         long_prompts, long_dialogues = dropped.values()
         kept = []
-        for record in records:
-            replies = {*filter(None, [record.reply]), *(reply for pair in record.pairs for reply in pair)}
+        for record in map(self._with_latest_turns, records):
             if len(self.dialogue.prompt_ids(record.prompt)) > self.prompt_most:
                 long_prompts.append(record.index)
                 continue
+            replies = replies_of(record)
             encoded = self.dialogue.encode([(record.prompt, reply) for reply in replies])
             fitting = {reply for reply, row in zip(replies, encoded, strict=True) if len(row.ids) <= self.most}
             # One long reply among many ranked ones costs only its own pairs.
             pairs = [pair for pair in record.pairs if set(pair) <= fitting]
             if (record.pairs and not pairs) or (replies and not fitting):
                 long_dialogues.append(record.index)
-            else:
-                kept.append(
-                    dataclasses.replace(record, pairs=pairs, reply=record.reply if record.reply in fitting else None)
-                )
+                continue
+            rated = [one for one in record.rated if one[0] in fitting]
+            if len(rated) < len(record.rated) and pairs:
+                rated = [(pairs[0][0], True), (pairs[-1][1], False)]
+            reply = record.reply if record.reply in fitting else None
+            kept.append(dataclasses.replace(record, pairs=pairs, reply=reply, rated=rated))
         return kept, {reason: pd.Index(index) for reason, index in dropped.items()}
+
+    def _with_latest_turns(self, record: Record) -> Record:
+        """A long conversation loses its oldest exchanges, as it does in a chat. Its system turn and tools stay."""
+        system = [turn for turn in record.prompt[:1] if turn["role"] == "system"]
+        starts = [place for place, turn in enumerate(record.prompt) if turn["role"] == "user"]
+        tools = {"tools": found} if (found := tools_of(record.prompt)) else {}
+
+        def prompt_from(start: int) -> list[Turn]:
+            first, *rest = system + record.prompt[start:]
+            return [first | tools, *rest]
+
+        def fits(start: int) -> bool:
+            prompt = prompt_from(start)
+            rows = self.dialogue.encode([(prompt, reply) for reply in replies_of(record)])
+            is_short = len(self.dialogue.prompt_ids(prompt)) <= self.prompt_most
+            return is_short and all(len(row.ids) <= self.most for row in rows)
+
+        if len(starts) < 2 or fits(starts[0]):
+            return record
+        start = starts[min(bisect_left(starts, True, key=fits), len(starts) - 1)]
+        return dataclasses.replace(record, prompt=prompt_from(start), whole_prompt=record.prompt)
 
     def encode(self, dialogues: list[tuple[Any, str]]) -> list[Encoded]:
         return [row.fitted(self.prompt_most, self.most) for row in self.dialogue.encode(dialogues)]
@@ -79,6 +104,10 @@ class Encoder:
         """`records` have been through `fits`."""
         shown = islice((record for record in records if shown_replies(record, stages) is not None), EXAMPLES)
         findings.marked = [self._example(record, stages) for record in shown]
+        if shortened := sum(bool(record.whole_prompt) for record in records):
+            findings.notes.append(
+                f"The oldest turns of {counted(shortened, 'conversation')} are left out, to fit --max-length."
+            )
         if any(
             self.dialogue.writes_out_tools([*record.prompt, as_turn(record.reply or "")]) for record in records[:200]
         ):

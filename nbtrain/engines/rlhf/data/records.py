@@ -52,6 +52,8 @@ class Record:
     """Every column, where there is a reward."""
     read: dict[str, Any] = field(default_factory=dict)
     """The columns that rewards name, as the file has them."""
+    whole_prompt: list[Turn] | None = None
+    """With the oldest turns, if those had to go for its length."""
 
     @property
     def truth(self) -> Any:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -14,17 +15,18 @@ import pandas as pd
 from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.core.files import write_bytes
 from nbtrain.data import legacy
-from nbtrain.data.findings import Findings, count_rows
+from nbtrain.data.findings import Findings, count_dropped, count_rows
 from nbtrain.data.limits import SENTENCE_CHARACTERS
 from nbtrain.data.sources import Source
-from nbtrain.data.splits import default_fraction, hold_out, sample_positions
+from nbtrain.data.splits import default_fraction, held_count, hold_out, sample_positions
 from nbtrain.data.tables import Table, read_head
 from nbtrain.data.tables.columns import find_column, match_column, quoted
 from nbtrain.data.tables.fields import unused_fields
 from nbtrain.data.tables.marks import VERDICT, has_verdicts, unheeded_marks
+from nbtrain.engines.rlhf.data.keys import with_keys
 from nbtrain.engines.rlhf.data.records import Record, read_records
 from nbtrain.engines.rlhf.data.shapes import Shape, possible_labels, recognise, without_targets
-from nbtrain.engines.rlhf.data.turns import Markers, Reply, tools_of
+from nbtrain.engines.rlhf.data.turns import Markers, Reply, as_reply, tools_of
 from nbtrain.engines.rlhf.options import MOST_HELD_OUT, ONLINE, RlhfOptions, stages_of_option
 from nbtrain.engines.rlhf.reward_specs import Spec, arguments_of, columns_read, misleading_name, wanted_columns
 
@@ -32,6 +34,7 @@ Filter = Callable[[list[Record]], tuple[list[Record], dict[str, pd.Index]]]
 """Keeps the records that fit a model, and gives the others' index by reason."""
 
 FILES = ("train.jsonl", "eval.jsonl")
+_FEWEST_CONVERSATIONS = 10
 _NEEDS = {
     "sft": "replies to learn from",
     "rm": "pairs of a better and a worse reply",
@@ -79,6 +82,9 @@ def read(
     _describe(table, shape, [*keep, *(table.frame.columns if takes_all else rewarded)], records, findings)
     findings.notes += [f"The reward reads {listing(rewarded)} of {table.name}."] if rewarded else []
     findings.warnings += filter(None, (misleading_name(spec, list(map(str, table.frame.columns))) for spec in rewards))
+    if "sft" not in (options.stages or ()):  # SFT can learn from a row that has no key.
+        records, keyless = with_keys(rewards, records)
+        dropped |= keyless
     records, unfit = fits(records) if fits else (records, {})
     count_rows(findings, source.name, len(table.frame), dropped | unfit)
     if not records:
@@ -138,8 +144,10 @@ def split(
     records = [records[n] for n in sample_positions(len(records), options.limit, options.seed)]
     if isinstance(options.eval, Source):
         held = read(options.eval, options, findings, fits, thorough=thorough)
-    else:
+    elif options.holds_out:
         records, held = _divide(records, options)
+    else:
+        held = []
     train = _share(_unseen(records, held, options.data.name, findings), options)
     held_for = {stage: usable(held, stage) for stage in options.stages}
     for stage in options.stages:
@@ -151,7 +159,7 @@ def split(
         train[stage] = usable(train[stage], stage)
         if stage in ONLINE and source and any(record.read for record in train[stage]):
             held_for[stage] = [record for record in held_for[stage] if record.read]
-        if source and train[stage] and not held_for[stage]:
+        if source and train[stage] and not held_for[stage] and options.holds_out:
             own = dataclasses.replace(options, data=source, eval=None, group=None, split_by=None)
             train[stage], held_for[stage] = _divide(train[stage], own)
         if only not in (None, stage):
@@ -161,7 +169,7 @@ def split(
                 f"The {stage} stage needs {_NEEDS[stage]}, and gets none from {(source or options.data).name}. "
                 f"Give --{stage}-data, or change --stages."
             )
-        if not held_for[stage]:
+        if not held_for[stage] and options.holds_out:
             raise InputError(
                 f"The {stage} stage is evaluated on {_NEEDS[stage]}, and the held-out data has none. "
                 "Give --eval data that has."
@@ -212,18 +220,33 @@ def _hold_out(records: list[Record], options: RlhfOptions) -> np.ndarray:
     # Dialogues that open alike are mostly parts of one conversation, and stay on one side.
     openings = [_openings(record) for record in records]
     groups = pd.Series([keys[0] for keys in openings], name="prompt")
-    if groups.nunique() < 10:
-        groups = pd.Series([keys[-1] for keys in openings], name="prompt")
-    if groups.nunique() < 2:
+    if groups.nunique() >= _FEWEST_CONVERSATIONS:
+        return hold_out(len(records), fraction, options.seed, groups=groups)
+    if len({keys[-1] for keys in openings}) < 2:
         raise InputError(
-            f"{options.data.name} has only one prompt, so none can be held out. Give more, or --eval data."
+            f"{options.data.name} has only one prompt, so none can be held out. Give more, or --eval data, or --eval 0."
         )
-    return hold_out(len(records), fraction, options.seed, groups=groups)
+    return _last_turns(openings, held_count(len(records), fraction), options.seed)
+
+
+def _last_turns(openings: list[list[str]], wanted: int, seed: int) -> np.ndarray:
+    """Hold out the ends of a few long conversations, since any later turn would contain a held-out one."""
+    prompts = np.array([keys[-1] for keys in openings], dtype=object)
+    earlier = {keys[-1]: keys[:-1] for keys in openings}
+    continued = Counter(key for keys in earlier.values() for key in keys)
+    waiting = list(np.random.default_rng(seed).permutation(np.array(list(earlier), dtype=object)))
+    held = np.zeros(len(prompts), dtype=bool)
+    while held.sum() < wanted and len(waiting) > 1:
+        last = next(prompt for prompt in waiting if not continued[prompt])
+        waiting.remove(last)
+        continued.subtract(earlier[last])
+        held |= prompts == last
+    return held
 
 
 def _openings(record: Record) -> list[str]:
     """The dialogue as far as each human turn."""
-    turns = [turn for turn in record.prompt if turn["role"] != "system"]
+    turns = [turn for turn in record.whole_prompt or record.prompt if turn["role"] != "system"]
     said = [" ".join(turn["content"][:SENTENCE_CHARACTERS].split()) for turn in turns]
     return ["\n".join(said[: count + 1]) for count in range(0, len(said), 2)]
 
@@ -237,6 +260,7 @@ def _unseen(records: list[Record], held: list[Record], name: str, findings: Find
             f"Every prompt of {name} is also an evaluation prompt. Give other --eval data, or leave it out."
         )
     if len(kept) < len(records):
+        count_dropped(findings, name, len(records) - len(kept))
         findings.notes.append(
             f"{name}: left {counted(len(records) - len(kept), 'row')} out of training, "
             "since their prompts are also evaluated."
@@ -260,15 +284,23 @@ def of_stage(options: RlhfOptions, stage: str, folder: Path, findings: Findings,
         name: None for name in vars(options) if name.endswith("_data") and stage not in stages_of_option(name)
     }
     options = dataclasses.replace(options, **others)
-    is_legacy = legacy.is_on() and all((folder / name).exists() for name in FILES)
-    saved = [list(map(json.loads, (folder / name).read_bytes().splitlines())) for name in FILES if is_legacy]
-    with suppress(InputError) if is_legacy else nullcontext():
+    has_begun = any(folder.glob("checkpoints/[!.]*")) and all((folder / name).exists() for name in FILES)
+    saved = [list(map(json.loads, (folder / name).read_bytes().splitlines())) for name in FILES if has_begun]
+    with suppress(InputError) if has_begun else nullcontext():
         parts = split(options, read(options.data, options, findings, fits), findings, fits, only=stage)
-        if not is_legacy or saved == [_as_rows(side[stage], stage) for side in (parts.train, parts.held)]:
+        if not has_begun or saved == [_as_saved(side[stage], stage) for side in (parts.train, parts.held)]:
             return parts
-    legacy.keeps("these dialogues otherwise")
-    vars(findings).update(vars(Findings()))  # They are about the other reading.
+    # A checkpoint counts its place and its reference's scores by row, so the stage goes on with the rows that it had.
+    vars(findings).update(vars(Findings()))
+    if not legacy.keeps("these dialogues otherwise"):
+        findings.notes.append(
+            "A new run would take other rows from this data. This one keeps those that it began with."
+        )
     return Splits(*({stage: [_from_row(*numbered) for numbered in enumerate(rows)]} for rows in saved))
+
+
+def _as_saved(records: list[Record], stage: str) -> Any:
+    return json.loads(json.dumps(_as_rows(records, stage), default=str))
 
 
 def write(records: list[Record], stage: str, path: Path) -> None:
@@ -299,5 +331,14 @@ def _as_rows(records: list[Record], stage: str) -> list[dict[str, object]]:
 
 
 def _from_row(number: int, row: dict[str, Any]) -> Record:
-    prompt = [{"role": "user", "content": row["prompt"]}] if isinstance(row["prompt"], str) else row["prompt"]
-    return Record(number, prompt, row.get("chosen"), [(row["chosen"], row["rejected"])] if "rejected" in row else [])
+    is_chat = not isinstance(row["prompt"], str)
+    prompt = row["prompt"] if is_chat else [{"role": "user", "content": row["prompt"]}]
+    prompt = [prompt[0] | {"tools": row["tools"]}, *prompt[1:]] if "tools" in row else prompt
+    if "chosen" not in row:
+        read = {name: value for name, value in row.items() if name not in ("prompt", "tools")}
+        return Record(number, prompt, is_chat=is_chat, row=row, read=read)
+    better, worse = (
+        as_reply(one[0]) if isinstance(one, list) else one for one in (row["chosen"], row.get("rejected", ""))
+    )
+    pairs, rated = [(better, worse)] * ("rejected" in row), [(better, row["label"])] if "label" in row else []
+    return Record(number, prompt, better, pairs, rated=rated, is_chat=is_chat)

@@ -12,32 +12,39 @@ from nbtrain.core import helper_process
 from nbtrain.core.errors import InputError, RunFailed, counted, listing
 from nbtrain.core.text import shortened
 from nbtrain.data.findings import Findings
+from nbtrain.engines.rlhf.data.keys import Keys
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import transcript
 from nbtrain.engines.rlhf.reward_specs import Spec, check_of, is_model, name_of
-from nbtrain.engines.rlhf.rewards.checks import Check
 from nbtrain.engines.rlhf.rewards.replies import Replies
 from nbtrain.engines.rlhf.rewards.weighted import without_model
 
 TITLE = "The rewards of two made-up replies"
+_SHOWN_KEYS = 5
 _REPLIES = ("The answer is 42.", "I do not know.")
 
 
 def look_for_answers(specs: Sequence[Spec], records: list[Record], findings: Findings) -> None:
+    """Show the keys that each check takes, and count the rows that it skips where other rewards still judge them."""
     for kind, column in filter(None, map(check_of, specs)):
-        check, what = Check(kind, column), "number" if kind == "number" else "answer"
-        lacking = [record.index for record in records if not check.answers(record)]
-        if len(lacking) == len(records):
-            other = f", or use exact:{column}" if kind == "number" else ""
-            raise InputError(f"--reward {kind}:{column} finds no {what} in {column}. Name another column{other}.")
-        if kind == "number" and (rows := [record.index for record in records if check.has_fraction(record)]):
-            findings.warnings.append(
-                f"number:{column} reads only the last number, which in {counted(len(rows), 'row')} (index "
-                f"{listing(rows)}) is a fraction's denominator. Write those as decimals, or use a function."
-            )
-        if lacking:
-            text = f"{kind}:{column} skips {counted(len(lacking), 'row')} with no {what} (index {listing(lacking)})."
+        keys = Keys(kind, column)
+        if lacking := [record.index for record in records if not keys.of(record)]:
+            if len(lacking) == len(records):
+                raise keys.none_found()
+            text = f"{kind}:{column} skips {counted(len(lacking), 'row')} with no key (index {listing(lacking)})."
             (findings.warnings if len(lacking) > len(records) / 5 else findings.notes).append(text)
+        if kind == "number":
+            findings.tables[f"The keys that number:{column} takes"] = _keys_taken(keys, records)
+
+
+def _keys_taken(keys: Keys, records: list[Record]) -> pd.DataFrame:
+    """The first rows, and the first whose key does not stand in the text as it is taken."""
+    rows = [(record.index, listing(keys.cells(record)), listing(keys.of(record))) for record in records]
+    odd = [row for row in rows[_SHOWN_KEYS:] if not row[1].endswith(row[2])]
+    shown = [
+        (index, text if len(text) < 80 else f"…{text[-79:]}", key) for index, text, key in rows[:_SHOWN_KEYS] + odd
+    ]
+    return pd.DataFrame(shown[: 4 * _SHOWN_KEYS], columns=["row", f"{keys.column} as written", "key"])
 
 
 def try_rewards(specs: Sequence[Spec], records: list[Record], findings: Findings) -> None:

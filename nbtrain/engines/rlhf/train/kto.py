@@ -47,6 +47,8 @@ def train(options: RlhfOptions, context: Context) -> Metrics:
     objective = KtoObjective(setup)
     held = objective.held
     outcome, sizes = setup.fit(objective, objective.model.config, len(objective.lengths), held.records)
+    if not setup.options.holds_out:
+        return sizes
     longer_wins = objective.train.accuracy(objective.train.reply_lengths) > 0.5
     reached, baseline = outcome.metrics["accuracy"], held.accuracy(held.reply_lengths * (1 if longer_wins else -1))
     scores = setup.best_predictions(outcome)["score"].to_numpy()

@@ -70,6 +70,8 @@ class OnlineObjective(Objective):
     def run(self) -> Metrics:
         setup, title = self.setup, self.setup.stage.upper()
         outcome, sizes = setup.fit(self, self.model.config, len(setup.train), setup.held)
+        if not setup.options.holds_out:
+            return sizes
         after, before = outcome.metrics["reward"], outcome.before["reward"]
         drift = f", at KL {outcome.metrics['kl']:.1f}" if "kl" in outcome.metrics else ""
         metrics = self.named(outcome.metrics) | reward_interval(setup.best_predictions(outcome), "reward_after")

@@ -139,6 +139,8 @@ class PairObjective(Objective):
     def run(self) -> Metrics:
         setup = self.setup
         outcome, sizes = setup.fit(self, self.model.config, len(self.lengths), self.held.records)
+        if not setup.options.holds_out:
+            return sizes
         longer_wins = accuracy(self.train.length_gaps()) > 0.5
         baseline = accuracy(self.held.length_gaps() * (1 if longer_wins else -1))
         reached, report = outcome.metrics["accuracy"], setup.context.report

@@ -36,6 +36,8 @@ def train(options: RlhfOptions, context: Context) -> Metrics:
     setup = Setup(options, context, "sft")
     objective = SftObjective(setup)
     outcome, sizes = setup.fit(objective, objective.model.config, len(setup.train), setup.held)
+    if not setup.options.holds_out:
+        return sizes
     after, before = outcome.metrics["perplexity"], outcome.before["perplexity"]
     metrics = objective.named(outcome.metrics) | perplexity_interval(setup.best_predictions(outcome), "sft_")
     reached = intervals.stated(metrics, "sft_perplexity", len(setup.held), called="perplexity of replies")

@@ -79,7 +79,7 @@ def starter(slots: list[Slot]) -> str:
     if slots[0].form == "vector":
         return f"[{', '.join(f'{float(slot.usual or 0):.4g}' for slot in slots)}]"
     if slots[0].form.startswith("libfm"):
-        return " ".join(slot.usual if slot.form == "libfm" else f"{slot.key}:{slot.usual}" for slot in slots)
+        return " ".join(slot.usual if slot.form == "libfm" else f"{slot.key}:{slot.usual}" for slot in slots).strip()
     if slots[0].form == "field":
         fields: dict[str, Any] = {}
         for slot in slots:

@@ -1,10 +1,14 @@
 """The slots of a model and how values become their signs. It is saved with the model."""
 
 import dataclasses
+import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
+from pandas.tseries.api import guess_datetime_format
 
 from nbtrain.core.errors import InputError
 from nbtrain.data.labels import Labels
@@ -26,7 +30,7 @@ class Slot:
     parts: list[str] = field(default_factory=list)
     """The slots that a cross combines."""
     usual: str = ""
-    """A typical value, for the playground."""
+    """A value in the form of the column's own. It is made up, since a model's folder may be published."""
     form: str = ""
     """How its values are taken from a column's cells, if not as they are. `cells.py` has the forms."""
     key: str = ""
@@ -39,6 +43,20 @@ class Slot:
     @property
     def source(self) -> str:
         return self.column or self.name
+
+    def with_made_up_value(self) -> "Slot":
+        """Keep what prediction takes from `usual`: that cells are lists, or how their dates are spelt."""
+        if self.kind == "number":
+            middle = self.edges[len(self.edges) // 2] if self.edges else 0
+            moment = self.form == "date" and pd.Timestamp(middle, unit="s", tz=self.key or None).tz_localize(None)
+            return dataclasses.replace(self, usual=str(moment or f"{middle:.15g}"))
+        with warnings.catch_warnings(action="ignore"):
+            month_first, day_first = (guess_datetime_format(self.usual, dayfirst=first) for first in (False, True))
+        form = month_first or day_first
+        # A day above 12 shows which comes first, so it is used only where the real date did.
+        day = 3 if month_first != day_first else 13
+        date = pd.Timestamp(2001, 2, day, 4, 5, 6, tz="UTC").strftime(form) if form else ""
+        return dataclasses.replace(self, usual="[]" if self.usual.startswith("[") else date)
 
 
 @dataclass(frozen=True)
@@ -114,7 +132,8 @@ class Schema:
         return dataclasses.asdict(self) | {"classes": to_json(self.classes), "targets": targets}
 
     def save(self, folder: Path) -> None:
-        write_notes(folder, "widedeep", self.as_json())
+        slots = [slot.with_made_up_value() for slot in self.slots]
+        write_notes(folder, "widedeep", dataclasses.replace(self, slots=slots).as_json())
 
     @classmethod
     def load(cls, folder: Path) -> "Schema":

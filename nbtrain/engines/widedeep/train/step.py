@@ -29,6 +29,7 @@ from nbtrain.training.projection import project
 from nbtrain.training.reporter import panel_table
 from nbtrain.training.schedule import evaluation_interval
 
+_SHUFFLED_SLOTS = 40
 _EVAL_BATCH = 2048
 _LEAST_OVERLAPPED_SIGNS = 4096
 """With fewer in a batch, handing work to a thread costs more than the work."""
@@ -82,7 +83,7 @@ class WideDeepLoop(TrainingLoop):
         )
         per_epoch = train.steps(options.seed, 0, 0, train.rows, self._size)
         # Beside its rows, an evaluation pays for slot importance and perhaps a checkpoint.
-        cost = (held.rows + min(held.rows, _EVAL_BATCH) * len(schema.used)) / 3 / self._size
+        cost = (held.rows + min(held.rows, _EVAL_BATCH) * min(len(schema.used), _SHUFFLED_SLOTS)) / 3 / self._size
         self.interval = Fraction(
             options.eval_every or evaluation_interval(self._unbroken, per_epoch, cost / 4, longest=per_epoch)
         )
@@ -195,7 +196,8 @@ class WideDeepLoop(TrainingLoop):
         if not context.is_main or not self.step or not np.isfinite(probabilities).all():
             return
         with context.report.view("Samples"):
-            slots = evaluation.importance_table(evaluation.importance(self.schema, sample[0], sample[1], self._predict))
+            ranked = evaluation.importance(self.schema, sample[0], sample[1], self._predict, most=_SHUFFLED_SLOTS)
+            slots = evaluation.importance_table(ranked)
             by_rank = panel_table("Table by rank", pd.DataFrame(shards), "bars")
             context.report.samples(
                 self.step, [*evaluation.curves(self.schema, self._truth, probabilities), slots, by_rank]

@@ -1,0 +1,88 @@
+"""The files by which sentence-transformers knows how a folder's model turns a text into one vector."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import cached_file
+
+from nbtrain.core.files import read_json, write_json
+from nbtrain.engines.finetune.data.spec import Spec
+from nbtrain.models.revisions import revision_of
+
+_MODES = {"mean": "pooling_mode_mean_tokens", "cls": "pooling_mode_cls_token", "lasttoken": "pooling_mode_lasttoken"}
+_MODULES = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
+_SETTINGS, _LENGTH = "config_sentence_transformers.json", "sentence_bert_config.json"
+# These were trained with prompts that only their cards name.
+_E5 = re.compile(r"intfloat/(multilingual-)?e5-(small|base|large)(-v2)?")
+
+
+@dataclasses.dataclass(frozen=True)
+class SentenceModel:
+    pooling: str | None
+    normalises: bool
+    query_prompt: str
+    passage_prompt: str
+    max_length: int | None
+    unsupported: list[str]
+    """Its parts that nbtrain cannot run."""
+
+
+def read(model: str) -> SentenceModel | None:
+    """Return what a model declares, or None if it is no sentence encoder."""
+    modules = {module["type"].rpartition(".")[2]: module["path"] for module in _read(model, "modules.json") or ()}
+    if "Pooling" not in modules:
+        return None
+    config, settings = _read(model, f"{modules['Pooling']}/config.json") or {}, _read(model, _SETTINGS) or {}
+    mode = next((mode for mode, key in _MODES.items() if config.get(key) or config.get("pooling_mode") == mode), None)
+    prompts = {name: text for name, text in (settings.get("prompts") or {}).items() if text}
+    prompts = prompts or ({"query": "query: ", "passage": "passage: "} if _E5.fullmatch(model) else {})
+    usual = prompts.get(settings.get("default_prompt_name"), "")
+    has_passage = {"document", "passage", "corpus"} & (settings.get("prompts") or {}).keys() and "query" in prompts
+    passage = next((prompts[name] for name in ("document", "passage", "corpus") if name in prompts), None)
+    return SentenceModel(
+        mode,
+        "Normalize" in modules,
+        prompts.get("query", usual),
+        passage or ("" if has_passage else usual),
+        (_read(model, _LENGTH) or {}).get("max_seq_length"),
+        [f"{name} layer" for name in modules if name not in _MODULES.values()] + ["way of pooling"] * (not mode),
+    )
+
+
+def with_prompts(spec: Spec, model: str, prefix: str | None, passage_prefix: str | None) -> Spec:
+    """Give each side its text: as the flags say, or else as the starting model was trained."""
+    earlier, declared = Spec.load(Path(model)), read(model)
+    own = (earlier.prefix, earlier.prefix_of(1)) if earlier and earlier.task == "embed" else None
+    query, passage = own or ((declared.query_prompt, declared.passage_prompt) if declared else ("", ""))
+    if prefix is not None:
+        query = passage = prefix
+    return dataclasses.replace(spec, prefix=query, passage_prefix=passage if passage_prefix is None else passage_prefix)
+
+
+def write(folder: Path, spec: Spec, width: int) -> None:
+    modules = [
+        {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for number, (path, kind) in enumerate(_MODULES.items())
+    ]
+    passage = spec.prefix if spec.passage_prefix is None else spec.passage_prefix
+    prompts = {"query": spec.prefix, "document": passage, "passage": passage}
+    settings = {"prompts": prompts, "default_prompt_name": "query"} if spec.prefix or passage else {}
+    (folder / "1_Pooling").mkdir(exist_ok=True)
+    for name, content in {
+        "modules.json": modules,
+        _LENGTH: {"max_seq_length": spec.max_length, "do_lower_case": False},
+        _SETTINGS: {"similarity_fn_name": "cosine", **settings},
+        "1_Pooling/config.json": {"word_embedding_dimension": width}
+        | {key: mode == spec.pooling for mode, key in _MODES.items()},
+    }.items():
+        write_json(folder / name, content)
+
+
+def _read(model: str, name: str) -> Any:
+    try:
+        path = cached_file(model, name, revision=revision_of(model))
+    except OSError:
+        return None
+    return read_json(Path(path)) if path else None

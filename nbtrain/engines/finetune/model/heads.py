@@ -1,0 +1,78 @@
+"""Start from the head that a model already has, as far as it fits the new classes."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nbtrain.core.errors import listing
+from nbtrain.data.labels import Labels, label_key
+from nbtrain.engines.finetune.data.spec import Spec
+from nbtrain.engines.finetune.model.task import Task
+from nbtrain.engines.finetune.options import FinetuneOptions
+from nbtrain.models import loading
+from nbtrain.models.tokenizers import load_config
+from nbtrain.training.reporter import Reporter
+
+_CLASSIFIERS = dict.fromkeys(("classify", "multilabel"), "ForSequenceClassification") | {
+    "ner": "ForTokenClassification"
+}
+_TRAINED_HEADS = (*_CLASSIFIERS.values(), "ForQuestionAnswering")
+
+
+def load_with_head(task: Task, config: Any, options: FinetuneOptions, use: loading.Use, report: Reporter) -> Any:
+    """Load --model for the task. `config` has the task's classes."""
+    name, trust = str(options.model), options.trust_remote_code
+    stored = load_config(name, trust)
+    kind = next(iter(stored.architectures or [""]))
+    earlier = Spec.load(Path(name))
+    head = _CLASSIFIERS.get(earlier.task, "") if earlier else kind
+    has_own_head = task.spec.task in _CLASSIFIERS and head.endswith(_CLASSIFIERS[task.spec.task])
+    # Under ZeRO-3 no rank holds the whole layer.
+    mixing = _mixing(stored.id2label, task.spec) if has_own_head and options.zero_stage < 3 else None
+    if mixing is None:
+        model = loading.load_model(task.auto_class, name, config, trust, use)
+        if kind.endswith(_TRAINED_HEADS) and (model.new_modules or task.spec.task == "embed"):
+            report.note(f"The head of {name} does not fit this task, so it is replaced.")
+        elif has_own_head:
+            report.note(f"The head of {name} is kept. Its labels have other names, so its outputs are taken in order.")
+        return model
+    own = copy.deepcopy(config)
+    own.id2label, own.label2id = stored.id2label, stored.label2id
+    model = loading.load_model(task.auto_class, name, own, trust, use)
+    _rebuild(task, model, mixing)
+    new = [label for label, row in zip(task.spec.labels.names, mixing, strict=True) if not row.any()]
+    report.note(f"The head of {name} is kept{f', with new outputs for {listing(new)}' if new else ''}.")
+    return model
+
+
+def _mixing(labels: dict[int, Any], spec: Spec) -> torch.Tensor | None:
+    """Return a matrix that makes the new outputs of the old ones, or None if they have nothing in common."""
+    old, mixing = [labels[number] for number in sorted(labels)], torch.zeros(len(spec.classes), len(labels))
+    if len(old) == 1 and spec.positive is not None:  # A reranker's score is the log-odds of the positive class.
+        mixing[spec.positive], mixing[1 - spec.positive] = 0.5, -0.5
+        return mixing
+    places = {label_key(label): place for place, label in enumerate(old)}
+    for number, name in enumerate(spec.labels.names):
+        if label_key(name) in places:
+            mixing[number, places[label_key(name)]] = 1
+    meant = Labels(old).affirming() if len(old) == 2 else None
+    if mixing.sum() < 2 and meant is not None and spec.positive is not None and spec.labels.affirming() is not None:
+        yes = int(spec.labels.affirming() or 0)
+        return torch.eye(2)[[meant, 1 - meant] if yes == 0 else [1 - meant, meant]]
+    return mixing if mixing.any() else None
+
+
+@torch.no_grad()
+def _rebuild(task: Task, model: Any, mixing: torch.Tensor) -> None:
+    name, old = task.output_layer(model)
+    new = torch.nn.Linear(old.in_features, len(mixing), bias=old.bias is not None, device=old.weight.device)
+    mixing = mixing.to(new.weight)
+    new.weight.normal_(std=0.02).masked_fill_(mixing.any(1, keepdim=True), 0).add_(mixing @ old.weight.float())
+    if old.bias is not None:
+        new.bias.copy_(mixing @ old.bias.float())
+    model.set_submodule(name, new.to(old.weight.dtype))
+    model.new_modules, model.num_labels = sorted({*model.new_modules, name}), len(mixing)
+    model.kept_outputs = mixing.any(1)
+    task.configure(model.config)
