@@ -61,7 +61,7 @@ CASES = {
         "bert",
         {},
         easy,
-        {"folds": 2, "eval": None, "batch_size": 32, "max_steps": 12, "eval_every": 12},
+        {"folds": 2, "eval": None, "batch_size": 16, "lr": 2e-3, "max_steps": 40, "eval_every": 40},
     ),
     "classify with 8 bits": ("finetune", "mistral", BF16, easy, {"quantize": "8bit", "batch_size": 32}),
     "multilabel": ("finetune", "modernbert", {}, sample("mentions", 100), {"lr": 1e-3, "batch_size": 32}),

@@ -115,7 +115,7 @@ def test_a_step_is_the_same_however_it_is_cut_and_whatever_it_skips(llama, monke
     assert 0 < np.mean(list(whole.curve("train_equal_groups").values())) < 1
 
     def unskipped(objective, rows, step):
-        batch = objective.batch_of(objective.episodes_of(rows), ["old_log_p", "advantages"])
+        batch = objective.training_batch(objective.episodes_of(rows), ["advantages"], step)
         return batch, float(batch["mask"].sum())
 
     monkeypatch.setattr(GrpoObjective, "batch", unskipped)
