@@ -14,6 +14,7 @@ import nbtrain
 from nbtrain.api.announcing import launch_notes, with_unseen_labels_told
 from nbtrain.data.findings import Findings
 from nbtrain.data.sources import to_source
+from nbtrain.kernels_support.store.fingerprints import stamp_files
 from nbtrain.kernels_support.store.folder import RunFolder
 from nbtrain.widgets.view_model import RunView
 
@@ -49,6 +50,9 @@ def test_a_check_ends_quietly_when_its_reader_has_gone():
 )
 def test_a_launch_warns_when_the_run_before_it_may_have_trained_on_its_evaluation_rows(data, key, seed, warns):
     first, second = bare_run("first", data="a.csv", seed=0), bare_run("second", data=data, seed=seed)
-    first.update_record(inputs={"data": {"key": "1"}})
-    second.update_record(inputs={"data": {"key": key}, "model": {"run": str(first.path)}})
+    easy().to_csv("a.csv", index=False)
+    easy().assign(text=lambda rows: rows["text"] + " today").to_csv("b.csv", index=False)
+    for run, key_of_run, others in ((first, "1", {}), (second, key, {"model": {"run": str(first.path)}})):
+        files = stamp_files([Path(run.record()["options"]["data"]).absolute()], run.path.parent)
+        run.update_record(inputs={"data": {"key": key_of_run, "files": files}, **others})
     assert ("first trained on another split" in " ".join(launch_notes(second, Findings()))) == warns

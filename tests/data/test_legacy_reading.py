@@ -56,6 +56,6 @@ def test_a_released_rlhf_stage_goes_on_with_its_saved_split():
         parts = splits.of_stage(options, "sft", Path(), Findings(), lambda records: (records, {}))
         return [[turn["content"] for turn in record.prompt] for record in parts.train["sft"]]
 
-    with legacy.reading(lambda warning: None):
-        assert prompts() == [["Q0"]]
     assert [prompt[0] for prompt in prompts()] == ["Be brief."] * 11
+    Path("checkpoints/step-1-0").mkdir(parents=True)
+    assert prompts() == [["Q0"]]

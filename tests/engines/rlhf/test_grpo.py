@@ -199,7 +199,7 @@ def test_an_export_of_a_quantised_run_earns_the_runs_reward(llama, monkeypatch):
     serve_here(monkeypatch)
     given = {"model": llama, "stages": "grpo", "quantize": "4bit", "max_steps": 3, "max_new_tokens": 4, "lr": 1e-2}
     given |= {"generations": 2, "batch_size": 2, "reward": [size, lambda replies: [None] * len(replies)]}
-    run = finished_run("runs", "rlhf", samples.make("sums")[:60], **given)
+    run = finished_run("runs", "rlhf", samples.make("sums")[:60], **given).trust()
     assert "has given None for all 12 replies" in rlhf(samples.make("sums")[:60], **given).said("warning")
     [check] = record_of(run.export("out", variant="actor"))["checks"]
     assert (check["metric"], check["export"]) == ("reward", check["run"])

@@ -143,7 +143,9 @@ def test_before_any_update_the_ratio_is_one_and_kl_is_zero(name, lora, request, 
     ratios, usual = [], PpoObjective.summed_loss
 
     def watched(job, model, batch):
-        ratios.append(float((model(batch)["log_p"] - batch["old_log_p"]).detach().abs().max()))
+        sampled = [log_p for episode in batch.get("episodes", ()) for log_p in episode.reply.log_p]
+        old = torch.tensor(sampled) if sampled else batch["old_log_p"][batch["mask"] > 0]
+        ratios.append(float((model(batch)["log_p"][batch["mask"] > 0] - old).detach().abs().max()))
         return usual(job, model, batch)
 
     monkeypatch.setattr(PpoObjective, "summed_loss", watched)
