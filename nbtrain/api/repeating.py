@@ -71,6 +71,10 @@ def _flags(folder: RunFolder, purpose: str) -> dict[str, Any]:
         if name in options and options[name].identifies and value not in (None, options[name].default)
     }
     flags = ({"data": given["data"]} if "data" in given else {}) | given | record.get("changed", {})
+    # These change the weights, though `resume` may change them too. No machine's name is published.
+    for name in ("precision", "compile", "deepspeed", "procs", *["hosts"] * (purpose != "public")):
+        if name in options and located.get(name) not in (None, options[name].default):
+            flags[name] = located[name]
     for name, value in flags.items():
         described = record["inputs"].get(name, {})
         if "parts" in described:

@@ -12,9 +12,16 @@ import pandas as pd
 from nbtrain.core.errors import InputError, did_you_mean, listing
 
 UNKNOWN = -1
-_AFFIRMING = re.compile(r"1|true|t|yes|y|pos|positive|\+1?|good|accept(ed)?|approved?|是|有|好评|正面|正向|积极")
-_DENYING = re.compile(r"(false|no|none|not|non|neg|negative|without|never)\b.*|n|否|无|差评|负面|负向|消极")
-_NEGATIONS = ("not", "no", "non", "un", "in", "ir", "im", "il", "dis", "不", "未", "非", "没", "没有", "无")
+_AFFIRMING = re.compile(
+    r"1|true|t|yes|y|pos|positi[vf]\w?|\+1?|good|accept(ed)?|approved?|ja|oui|s[ií]|sim|да|👍|✓|✅|是|有|好评|正面|正向|积极"
+)
+_DENYING = re.compile(
+    r"(false|no|none|not|non|neg|n[eé]gati[vf]\w?|without|never|nein|não|нет)\b.*|n|👎|否|无|差评|负面|负向|消极"
+)
+# What a detector looks for, whatever the other class is called.
+_SOUGHT = re.compile(r"spam|fraud\w*|toxic|hate\w*|abnormal|anomal\w+|malignant|malicious|phishing|fake|defect\w*")
+_NEGATIONS = ("not", "no", "non", "un", "in", "ir", "im", "il", "dis", "mis", "不", "未", "非", "没", "没有", "无")
+_NUMBERING = re.compile(r"^_*(label|class)[_ ]+|^\d+ ?[-:.=)] ?(?=[^\W\d])")
 
 
 def label_key(label: Any) -> str:
@@ -65,11 +72,13 @@ class Labels:
 
     def affirming(self) -> int | None:
         """Return the one of two classes that means yes, if their names show it."""
-        first, second = keys = [re.sub(r"(?<=.)[_-]+", " ", label_key(value)) for value in self.values]
+        names = (_NUMBERING.sub("", label_key(value)) for value in self.values)
+        first, second = keys = [re.sub(r"(?<=.)[_-]+", " ", name) for name in names]
         for scores in (
             [_negates(second, first), _negates(first, second)],
             [bool(_AFFIRMING.fullmatch(key)) for key in keys],
             [bool(_DENYING.fullmatch(key)) for key in reversed(keys)],
+            [bool(_SOUGHT.fullmatch(key)) for key in keys],
         ):
             if scores.count(True) == 1:
                 return scores.index(True)

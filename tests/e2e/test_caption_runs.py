@@ -26,7 +26,7 @@ def test_a_run_on_two_ranks_and_its_export(resnet):
     alone = InProcess("caption", given).train()
     assert run.metrics["loss"] == pytest.approx(alone.metrics["loss"], rel=2e-3)
     assert run.metrics["test_cider"] == run.evaluate("c.json")["cider"]
-    assert nbtrain.caption(**given | {"batch_size": 4}).path == run.path
+    assert nbtrain.caption(**given | {"batch_size": 4}, procs=2).path == run.path
 
     results = COCO("c.json").loadRes(str(run.write_coco_results("results.json")))
     assert sorted(results.getImgIds()) == sorted(run.predictions["image_id"])

@@ -3,6 +3,7 @@
 import json
 import shutil
 import stat
+import time
 from pathlib import Path
 
 import pandas as pd
@@ -85,7 +86,8 @@ def test_chat_marks_follow_the_data_and_outlive_every_run(llama, in_this_process
     first, chat = marks()
     chat._act("mark", {"id": "a", "turns": ["Hi"], "replies": ["Yes.", "No."], "verdict": "first"})
     second, chat = marks(fresh=True)
-    assert chat.preferences["chosen"].tolist() == ["Yes."] and marks(data=REPLIES[1:])[1].marks.empty
+    assert chat.preferences["chosen"].tolist() == ["Yes."] and marks(data=REPLIES[1:-1])[1].marks.empty
+    assert len(marks(data=pd.concat([REPLIES, REPLIES[5:6]], ignore_index=True))[1].marks) == 1
     shutil.rmtree(
         first.path.parent / review.KEPT
     )  # Only the run's own folder has it, as with a run that was copied in.
@@ -129,6 +131,24 @@ def test_a_file_that_a_function_reads_is_part_of_the_line(bert):
     assert (first.metrics["weighted"], line().metrics["weighted"]) == (1, 2)
     with pytest.raises(InputError, match=r"weight\.txt has changed"):
         first.resume(max_steps=4)
+
+
+def test_so_is_one_that_it_names_and_compiled_code_reads(bert):
+    folder = Path("tables")
+
+    def weighted(truth, prediction):
+        pd.DataFrame({"rows": [time.time()]}).to_parquet("seen.parquet")
+        return float(pd.read_parquet(folder / "w.parquet")["w"][0]) + Path("bonus.txt").exists()
+
+    def line(weight):
+        pd.DataFrame({"w": [weight]}).to_parquet(folder / "w.parquet")
+        return nbtrain.finetune(easy(), model=bert, metric=weighted, **SHORT).wait()
+
+    folder.mkdir()
+    first = line(1)
+    assert line(1).path == first.path and line(3).metrics["weighted"] == 3 and line(1).path == first.path
+    Path("bonus.txt").touch()
+    assert line(1).metrics["weighted"] == 2
 
 
 def test_code_from_elsewhere_is_run_only_once_it_is_trusted(bert, in_this_process, monkeypatch, tmp_path):

@@ -29,12 +29,11 @@ def test_it_chooses_the_checkpoint_and_scores_other_data(bert, monkeypatch):
 
     serve_here(monkeypatch)
     given = {"model": bert, "metric": mistakes, "best_by": "mistakes", "lr": 5e-3, "max_steps": 30, "eval_every": 3}
-    most = finetune(easy(), **given | {"max_steps": 15, "eval_every": 1, "patience": 0})
+    most = finetune(easy(), **given | {"max_steps": 15, "eval_every": 1, "patience": 0, "lower_is_better": False})
     assert most.metrics["mistakes"] == max(list(most.curve("mistakes").values())[1:]) > 0
-    assert "add --lower-is-better" in most.said("warning")
-    run = finished_run("runs", "finetune", easy(), lower_is_better=True, test=easy(("weather", "food"), 30), **given)
+    run = finished_run("runs", "finetune", easy(), test=easy(("weather", "food"), 30), **given)
     assert (run.metrics["mistakes"], run.metrics["test_mistakes"]) == (0, 30)
-    assert run.evaluate(easy(("weather", "food"), 12))["mistakes"] == 12
+    assert run.trust().evaluate(easy(("weather", "food"), 12))["mistakes"] == 12
 
 
 @pytest.mark.parametrize(

@@ -90,8 +90,6 @@ def test_a_stopped_runs_card_claims_no_more_than_it_has(released_runs):
 def test_the_users_readme_stays_and_the_same_model_keeps_its_identity(run_of):
     key = folder_key(run_of("classify").export("out", check_rows=2))
     assert folder_key(run_of("classify").export("out", check_rows=3)) == key
-    manifest = Path("out/.nbtrain-files")
-    manifest.write_text(manifest.read_text().replace("README.md\n", ""))
     write("out/README.md", "mine")
     run_of("classify").export("out", check=False)
     assert Path("out/README.md").read_text() == "mine" and "## Use it" in Path("out/nbtrain-card.md").read_text()
@@ -149,7 +147,8 @@ def test_push_to_hub_is_private_unless_told_and_its_card_runs(run_of, monkeypatc
         assert repos["someone/tea"]["private"] and "adapter_model.safetensors" in repos["someone/tea"]["files"]
         run.push_to_hub("someone/tea", check_rows=1)
         files = repos["someone/tea"]["files"]
-        assert "model.safetensors" in files and not [name for name in files if "adapter" in name or name[0] == "."]
+        assert "model.safetensors" in files and not [name for name in files if "adapter" in name]
+        assert [name for name in files if name[0] == "."] == [".nbtrain-files"]
         assert b"1 of 1 answer" in files["README.md"] and not any(
             TOKEN.encode() in content for content in files.values()
         )

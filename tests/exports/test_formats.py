@@ -45,7 +45,9 @@ def test_one_adapter_gives_the_last_stages_model_from_the_original_base(run_of):
     run = run_of("chat")
     assert_agrees(folder := run.export("out", format="adapter", check_rows=2), "peft")
     config = json.loads((folder / "adapter_config.json").read_text())
-    assert (config["base_model_name_or_path"], config["r"]) == (run.options["model"], 4)
+    base = Path(config["base_model_name_or_path"])
+    assert not base.is_absolute() and config["r"] == 4
+    assert (base / "model.safetensors").read_bytes() == Path(run.options["model"], "model.safetensors").read_bytes()
     ids = torch.arange(5, 25)[None]
     ours, after_sft = (run.load(variant=variant)(ids).logits for variant in ("actor", "sft"))
     theirs = peft.AutoPeftModelForCausalLM.from_pretrained(folder)(ids).logits

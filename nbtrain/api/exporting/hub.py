@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.api.exporting.export import Checking, Destination, Part, export
-from nbtrain.api.exporting.replacement import MANIFEST
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import content_sample, write_json
 from nbtrain.core.text import say
-from nbtrain.models.exports.record import CARDS, RECORD
+from nbtrain.models.exports.record import CARDS, MANIFEST, RECORD
 
 # What an earlier export in another format or in shards would leave behind, for a loader to take in place of ours.
 _REPLACED = (

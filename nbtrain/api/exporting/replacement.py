@@ -11,10 +11,8 @@ from pathlib import Path
 from nbtrain.core.errors import InputError, listing
 from nbtrain.core.files import clear_abandoned, content_sample, give_usual_mode, scratch_beside, write_json
 from nbtrain.kernels_support.store.dependants import require_unneeded
-from nbtrain.models.exports.record import CARDS, RECORD
+from nbtrain.models.exports.record import CARDS, MANIFEST, RECORD
 
-MANIFEST = ".nbtrain-files"
-"""The files that an export wrote, each with a digest of what it wrote there."""
 _EDITABLE_BYTES = 1 << 20
 
 

@@ -17,7 +17,7 @@ from typing import Any
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import write_json
 from nbtrain.kernels_support.execution import children, failures, gpus, mpi, signals
-from nbtrain.kernels_support.store import catalog, identity, opened_files
+from nbtrain.kernels_support.store import catalog, functions, identity, opened_files
 from nbtrain.kernels_support.store.event_log import FROM_SCRATCH, EventWriter
 from nbtrain.kernels_support.store.folder import RunFolder
 from nbtrain.models import revisions
@@ -66,8 +66,9 @@ def _work(
     engine = get_engine(record["engine"])
     for module in () if "transformers" in sys.modules else _unneeded(record, engine.requires):
         sys.modules.setdefault(module, None)  # type: ignore[arg-type]
+    watcher = opened_files.Watcher(folder, stage_name, rank)
     if any("function" in given for given in record["inputs"].values()):
-        opened_files.Watcher(folder, stage_name, rank).start()
+        watcher.start()
     options = restore(engine, folder)
     if log:
         identity.check_linked_unchanged(engine, options, folder)
@@ -77,13 +78,20 @@ def _work(
     revisions.pin(record.get("revisions", {}), partial(_record_revision, folder))
     stage = next(stage for stage in engine.stages(options) if stage.name == stage_name)
     try:
-        metrics = stage.train(options, context)
+        with watcher.noting_named(_texts_of_functions(options, stage.ignores)):
+            metrics = stage.train(options, context)
     except Stopped:
         return failures.STOPPED_CODE
     if rank == 0:
         key = next(planned["key"] for planned in record["stages"] if planned["name"] == stage_name)
         write_json(context.folder / "done.json", {"key": key, "metrics": plain(metrics)})
     return 0
+
+
+def _texts_of_functions(options: Any, ignored: frozenset[str]) -> list[str]:
+    values = (value for name, value in vars(options).items() if name not in ignored)
+    given = (one for value in values for one in (value if isinstance(value, list) else [value]))
+    return [text for function in filter(callable, given) for text in functions.texts_in(function)]
 
 
 def _record_revision(folder: RunFolder, model: str, commit: str) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.files import digest, read_json, write_json
-from nbtrain.models.exports.record import descriptions_in
+from nbtrain.models.exports.record import MANIFEST, descriptions_in
 
 _QUICK_BYTES = 100 << 20
 
@@ -96,7 +96,9 @@ def _hash_set(paths: Sequence[str]) -> str:
 def folder_key(folder: Path) -> str:
     """For a model's folder, whose weights are too large to hash at launch."""
     # An export's card has timings, which differ each time that the same model is exported.
-    files = sorted(path for path in folder.iterdir() if path.is_file() and path.name not in descriptions_in(folder))
+    described = descriptions_in(folder)
+    files = sorted(path for path in folder.iterdir() if path.is_file() and path.name not in described)
+    files = [path for path in files if path.name != MANIFEST or b"{" not in path.read_bytes()]  # It digests the card.
     return digest([[path.name, path.stat().st_size, _hash_or_time(path)] for path in files])
 
 

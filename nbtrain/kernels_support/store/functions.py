@@ -39,6 +39,8 @@ class _Modules:
 
     defining: set[str] = field(default_factory=set)
     used_whole: set[str] = field(default_factory=set)
+    texts: dict[str, None] = field(default_factory=dict)
+    """Its strings and paths, in order."""
 
 
 def pack(function: Callable[..., Any], flag: str) -> Packed:
@@ -93,8 +95,18 @@ def differs_from(function: Callable[..., Any], key: str) -> bool:
     return own_key != key and bool(user_modules.sources_of(modules.defining))
 
 
+def texts_in(function: Callable[..., Any]) -> list[str]:
+    """Return the strings and paths in a function's code and in the values that it uses."""
+    modules = _Modules()
+    with suppress(Exception):  # Not all that a worker's copy holds can be described.
+        _describe(function, [], modules)
+    return list(modules.texts)
+
+
 def _describe(value: Any, within: list[int], modules: _Modules) -> Any:
     """A pickle will not do as a key: it holds the cell's file name, and sets in any order."""
+    if isinstance(value, str | Path):
+        modules.texts[str(value)] = None
     if value is None or isinstance(value, str | bytes | int | float):
         return repr(value)
     if id(value) in within:

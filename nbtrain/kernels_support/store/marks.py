@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +30,8 @@ def marks_without_run(model: str) -> Path:
 def marks_of(folder: RunFolder) -> "Marks":
     """Return the marks of all the runs on this run's data, those that have been deleted included."""
     kept = _kept_files(folder)
-    siblings = [other for other, _ in catalog.list_runs(folder.path.parent) if set(_kept_files(other)) & set(kept)]
+    marked = (other for other, _ in catalog.list_runs(folder.path.parent) if (other.path / MARKS).exists())
+    siblings = [other for other in marked if set(_kept_files(other)) & set(kept)]
     return Marks(folder.path / MARKS, copies=kept, others=[other.path / MARKS for other in siblings if other != folder])
 
 
@@ -42,11 +44,24 @@ def keep_marks(folder: RunFolder) -> None:
 
 
 def _kept_files(folder: RunFolder) -> list[Path]:
-    """Data is the same if its content is, or the files that it comes from, which gain rows over time."""
+    """Data gains rows over time, so it is also known by its files, or by its first or its last row."""
     record = folder.record()
     data = record.get("inputs", {}).get("data", {})
-    names = filter(None, [data.get("key"), [stamp["relative"] for stamp in data.get("files", ())]])
+    ends = _first_and_last_rows(folder.path / data["snapshot"]) if "snapshot" in data else []
+    names = filter(None, [data.get("key"), [stamp["relative"] for stamp in data.get("files", ())], *ends])
     return [folder.path.parent / KEPT / f"marks-{digest([record['engine'], name])}.jsonl" for name in names]
+
+
+@lru_cache(maxsize=256)
+def _first_and_last_rows(snapshot: Path) -> list[str]:
+    import pyarrow.parquet as pq
+
+    try:
+        table = pq.read_table(snapshot, memory_map=True)
+    except (OSError, ValueError):
+        return []
+    table = table.select([name for name in table.column_names if not name.startswith("__index_")])
+    return list(dict.fromkeys(str(table.slice(row, 1).to_pylist()) for row in (0, max(len(table) - 1, 0))))
 
 
 class Marks:

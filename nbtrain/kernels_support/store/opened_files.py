@@ -1,11 +1,13 @@
 """The user's files that a reward, a metric or another function of theirs reads. They are inputs of the run too."""
 
 import os
+import re
 import site
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -18,6 +20,8 @@ from nbtrain.kernels_support.store.user_modules import INSTALLED
 _LIBRARIES = (*INSTALLED, site.getusersitepackages(), str(Path(__file__).parents[2]) + os.sep)
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib/", "/usr/share/")
 _READS = ("open", "sqlite3.connect", "os.listdir", "os.scandir")
+_MAY_BE_PATH, _SUFFIX = re.compile(r"[\w~./][\w~./ ()+=-]{0,200}"), re.compile(r"\w\.[a-z]\w{1,11}$")
+_MOST_TEXTS, _MOST_FOLDERS = 1000, 10
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
@@ -37,6 +41,28 @@ class Watcher:
     def start(self) -> None:
         sys.addaudithook(self._hear)
 
+    @contextmanager
+    def noting_named(self, texts: Iterable[str]) -> Iterator[None]:
+        """Also note the files that these texts name, since compiled code opens them without an audit event."""
+        short = list(islice((text for text in texts if _MAY_BE_PATH.fullmatch(text)), _MOST_TEXTS))
+        folders = [".", *(folder for text in short if os.path.isdir(folder := os.path.expanduser(text)))]  # noqa: PTH111, PTH112
+        names = [os.path.expanduser(text) for text in short if _SUFFIX.search(text)]  # noqa: PTH111
+        paths = {os.path.abspath(Path(folder, name)) for folder in folders[:_MOST_FOLDERS] for name in names}  # noqa: PTH100
+        before = {path: _stamp(Path(path), self._root) for path in paths if self._is_data(path)}
+        try:
+            yield
+        finally:
+            with self._noting, suppress(OSError):
+                # What has changed meanwhile is taken for the function's own output.
+                named = {path: old if old == _stamp(Path(path), self._root) else None for path, old in before.items()}
+                self._stamps = named | self._stamps | {path: None for path in named if named[path] is None}
+                if named:
+                    write_json(self._path, self._stamps, durable=False)
+
+    def _is_data(self, path: str) -> bool:
+        is_code = path.endswith((".py", ".pyc")) or "__pycache__" in path
+        return not is_code and not path.startswith(self._ignored)
+
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event not in (*_READS, "os.rename", "os.remove"):
             return
@@ -44,8 +70,7 @@ class Watcher:
         if not isinstance(given, str | bytes | os.PathLike):
             return
         path = os.path.abspath(os.fsdecode(given))  # noqa: PTH100
-        is_code = path.endswith((".py", ".pyc")) or "__pycache__" in path
-        if is_code or path.startswith(self._ignored) or not _is_called_by_user(sys._getframe(1)):
+        if not self._is_data(path) or not _is_called_by_user(sys._getframe(1)):
             return
         writes = event not in _READS or (event == "open" and bool(arguments[2] & _WRITING))
         with self._noting, suppress(OSError):

@@ -10,6 +10,8 @@ from nbtrain.core.files import read_json, write_json
 RECORD = "nbtrain-export.json"
 CARDS = ("README.md", "nbtrain-card.md")
 """The card takes the second name in a folder where the user has a README of their own."""
+MANIFEST = ".nbtrain-files"
+"""The files that an export wrote, each with a digest of what it wrote there."""
 ONNX_FILE, GGUF_FILE, MODELFILE, ADAPTER_FILE = "model.onnx", "model.gguf", "Modelfile", "adapter_config.json"
 SOURCE = "source"
 """A subfolder with the configuration of a model whose weights are in another library's format."""

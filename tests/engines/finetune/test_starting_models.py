@@ -42,6 +42,19 @@ def test_a_rerankers_score_becomes_the_positive_class(bert, more):
     assert probability_of(1, done) == pytest.approx(expected.tolist(), abs=1e-4) and "is kept" in done.said("note")
 
 
+@pytest.mark.parametrize("old", [["LABEL_0"], ["up", "down"]])
+@pytest.mark.parametrize("names", [("answers", "off-topic"), ("off-topic", "answers")])
+def test_where_no_name_says_which_way_a_head_points_the_rows_do(bert, old, names):
+    classifier(bert, old)
+    rows = easy().drop_duplicates("text")
+    scorer = transformers.pipeline("text-classification", "start", top_k=None, device="cpu")
+    scores = pd.Series(
+        [next(one["score"] for one in row if one["label"] == old[0]) for row in scorer(list(rows["text"]))]
+    )
+    rows = rows.assign(label=np.where(scores > scores.quantile(0.3), *names))
+    assert finetune(rows, model="start", eval=0.3, **STILL).metrics["roc_auc"] > 0.99
+
+
 @pytest.mark.parametrize(
     ("old", "new"), [(("weather", "Food"), ("food", "weather")), (("NEG", "POS"), ("good", "poor"))]
 )
@@ -65,6 +78,8 @@ def test_a_new_class_gets_a_new_output_and_a_head_that_does_not_fit_is_announced
         *(("positive", "negative"), ("Pos", "NEG"), ("clicked", "not clicked"), ("clicked", "not_clicked")),
         *(("toxic", "non-toxic"), ("relevant", "irrelevant"), ("yes", "no"), (1, -1), (True, False), ("好评", "差评")),
         *(("churn", "no churn"), ("fraud", "none"), ("点击", "未点击"), ("safe", "unsafe")),
+        *(("LABEL_1", "LABEL_0"), ("__label__pos", "__label__neg"), ("1 - positive", "0 - negative"), ("ja", "nein")),
+        *(("positivo", "negativo"), ("👍", "👎"), ("match", "mismatch"), ("spam", "ham"), ("abnormal", "normal")),
     ],
 )
 def test_the_positive_class_is_chosen_by_its_meaning_even_where_it_is_the_commoner(positive, negative):
@@ -104,10 +119,11 @@ def test_an_opened_sentence_model_gives_its_own_vectors(bert, pooling, normalise
     np.testing.assert_allclose(ours, theirs.encode(TEXTS), atol=1e-5)
 
 
-def test_declared_prompts_are_trained_on_their_own_sides_and_exported(bert):
-    prompts = {"query": "find: ", "passage": "text: "}
+@pytest.mark.parametrize("names", [("query", "passage"), ("search_query", "Retrieval-document")])
+def test_declared_prompts_are_trained_on_their_own_sides_and_exported(bert, names):
+    prompts = dict(zip((*names, "clustering"), ("find: ", "text: ", "group: "), strict=True))
     theirs = sentence_model(bert, "mean", True, prompts)
-    queries, passages = (theirs.encode(TEXTS, prompt_name=name) for name in prompts)
+    queries, passages = (theirs.encode(TEXTS, prompt_name=name) for name in names)
     pairs = samples.make("searches")[:40]
     done = InProcess("finetune", {"data": pairs, "task": "embed", "model": "sentences", **STILL}).train()
     predictor, inputs = done.predictor(), done.engine.inputs(TEXTS)

@@ -54,6 +54,8 @@ def scores(data, texts, **given):
         (r"\boxed{2e3}", 2000),
         (12.0, 12),
         ("none", None),
+        ("4 hours 30 minutes", None),
+        ("3,5", None),
     ],
 )
 def test_the_last_number(text, number):
@@ -74,6 +76,20 @@ def test_the_last_number(text, number):
         (r"90^\circ", ["90", "It is 90 degrees"], ["9"]),
         (r"2\pi", [r"\boxed{\pi + \pi}"], ["2", r"\boxed{9^{9^{9^9}}}"]),
         ("18", ["3 * 6 = 18", "It costs $5 and $18", "18%"], ["", "18 or 19", "1/18"]),
+        ("18", ["**18**", "18 €", "A: 18", "So it is `18`.", "Step 2 - 18 eggs", "In 2019, 18 came"], ["2x+18"]),
+        ("60 km/h", ["60", "The speed is 60 km/h.", "60 m/s"], ["6"]),
+        ("25 °C", ["25", "25°", "It is 25°C now"], ["2"]),
+        ("12 cm2", ["12", "The area is 12 cm2.", "12 m²"], ["2"]),
+        ("3 \u00d7 10^8", ["300000000", r"The speed is 3 \times 10^8.", "3e8"], ["10^8", "8"]),
+        ("2.5 million", ["2,500,000", "The answer is 2 500 000.", "$2.5M", "about 2.5 million people"], ["2.5"]),
+        ("$1.2k", ["1200"], ["1.2"]),
+        ("x=2, y=3", ["x = 2, y = 3", "The point is (2, 3).", "So x = 2 and y = 3."], ["x=7, y=3", "3", "(3, 2)"]),
+        ("x = 2 or x = 3", ["x = 3 or x = 2", r"\boxed{2, 3}"], ["3"]),
+        ("1½", ["1.5", "The answer is 3 / 2.", "It is 1½ cups"], ["1", "2", "½"]),
+        ("2²", ["4"], ["2"]),
+        (r"\sqrt{2}", ["The answer is sqrt(2)."], ["2"]),
+        ("2x+1", ["The answer is 2x + 1.", "1 + 2x"], ["1"]),
+        (0.1 + 0.2, ["0.3"], ["0.31"]),
     ],
 )
 def test_a_key_and_a_reply_are_compared_as_mathematics(key, right, wrong):

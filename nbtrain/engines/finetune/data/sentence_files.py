@@ -24,6 +24,7 @@ class SentenceModel:
     normalises: bool
     query_prompt: str
     passage_prompt: str
+    prompts: dict[str, str]
     max_length: int | None
     unsupported: list[str]
     """Its parts that nbtrain cannot run."""
@@ -36,19 +37,29 @@ def read(model: str) -> SentenceModel | None:
         return None
     config, settings = _read(model, f"{modules['Pooling']}/config.json") or {}, _read(model, _SETTINGS) or {}
     mode = next((mode for mode, key in _MODES.items() if config.get(key) or config.get("pooling_mode") == mode), None)
-    prompts = {name: text for name, text in (settings.get("prompts") or {}).items() if text}
-    prompts = prompts or ({"query": "query: ", "passage": "passage: "} if _E5.fullmatch(model) else {})
+    prompts = settings.get("prompts") or {}
+    if not any(prompts.values()):
+        prompts = {"query": "query: ", "passage": "passage: "} if _E5.fullmatch(model) else {}
     usual = prompts.get(settings.get("default_prompt_name"), "")
-    has_passage = {"document", "passage", "corpus"} & (settings.get("prompts") or {}).keys() and "query" in prompts
-    passage = next((prompts[name] for name in ("document", "passage", "corpus") if name in prompts), None)
+    query, passage = _prompt_for(prompts, "query"), _prompt_for(prompts, "document|passage|corpus")
+    has_sides = bool(query) and passage is not None
     return SentenceModel(
         mode,
         "Normalize" in modules,
-        prompts.get("query", usual),
-        passage or ("" if has_passage else usual),
+        query or usual,
+        passage or ("" if has_sides else usual),
+        prompts,
         (_read(model, _LENGTH) or {}).get("max_seq_length"),
         [f"{name} layer" for name in modules if name not in _MODULES.values()] + ["way of pooling"] * (not mode),
     )
+
+
+def _prompt_for(prompts: dict[str, str], side: str) -> str | None:
+    """Models also call them search_query or Retrieval-document. The plainest name that has a text wins."""
+    names = sorted(
+        (name for name in prompts if re.fullmatch(rf"(?i)((search|retrieval)[-_.])?({side})", name)), key=len
+    )
+    return next((prompts[name] for name in names if prompts[name]), "" if names else None)
 
 
 def with_prompts(spec: Spec, model: str, prefix: str | None, passage_prefix: str | None) -> Spec:
@@ -58,7 +69,8 @@ def with_prompts(spec: Spec, model: str, prefix: str | None, passage_prefix: str
     query, passage = own or ((declared.query_prompt, declared.passage_prompt) if declared else ("", ""))
     if prefix is not None:
         query = passage = prefix
-    return dataclasses.replace(spec, prefix=query, passage_prefix=passage if passage_prefix is None else passage_prefix)
+    passage = passage if passage_prefix is None else passage_prefix
+    return dataclasses.replace(spec, prefix=query, passage_prefix=passage, prompts=declared.prompts if declared else {})
 
 
 def write(folder: Path, spec: Spec, width: int) -> None:
@@ -67,8 +79,9 @@ def write(folder: Path, spec: Spec, width: int) -> None:
         for number, (path, kind) in enumerate(_MODULES.items())
     ]
     passage = spec.prefix if spec.passage_prefix is None else spec.passage_prefix
-    prompts = {"query": spec.prefix, "document": passage, "passage": passage}
-    settings = {"prompts": prompts, "default_prompt_name": "query"} if spec.prefix or passage else {}
+    sides = {"query": spec.prefix, "document": passage, "passage": passage}
+    settings: dict[str, Any] = {"prompts": spec.prompts | sides} if spec.prompts or any(sides.values()) else {}
+    settings |= {"default_prompt_name": "query"} if any(sides.values()) else {}
     (folder / "1_Pooling").mkdir(exist_ok=True)
     for name, content in {
         "modules.json": modules,

@@ -53,6 +53,8 @@ class Spec:
     pooling: str | None = None
     passage_prefix: str | None = None
     """What goes before a passage, where `prefix` is for queries alone."""
+    prompts: dict[str, str] = field(default_factory=dict)
+    """All that the starting model declares, by name, for its export to declare too."""
     normalises: bool = True
 
     def prefix_of(self, column: int) -> str:

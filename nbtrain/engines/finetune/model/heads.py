@@ -4,24 +4,30 @@ import copy
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from nbtrain.core.errors import listing
 from nbtrain.data.labels import Labels, label_key
+from nbtrain.data.splits import sample_positions
 from nbtrain.engines.finetune.data.spec import Spec
-from nbtrain.engines.finetune.model.task import Task
+from nbtrain.engines.finetune.model.task import Examples, Task
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.models import loading
 from nbtrain.models.tokenizers import load_config
+from nbtrain.training.objective import on_device
 from nbtrain.training.reporter import Reporter
 
 _CLASSIFIERS = dict.fromkeys(("classify", "multilabel"), "ForSequenceClassification") | {
     "ner": "ForTokenClassification"
 }
+_TRIED_ROWS = 24
 _TRAINED_HEADS = (*_CLASSIFIERS.values(), "ForQuestionAnswering")
 
 
-def load_with_head(task: Task, config: Any, options: FinetuneOptions, use: loading.Use, report: Reporter) -> Any:
+def load_with_head(
+    task: Task, train: Examples, config: Any, options: FinetuneOptions, use: loading.Use, report: Reporter
+) -> Any:
     """Load --model for the task. `config` has the task's classes."""
     name, trust = str(options.model), options.trust_remote_code
     stored = load_config(name, trust)
@@ -30,7 +36,11 @@ def load_with_head(task: Task, config: Any, options: FinetuneOptions, use: loadi
     head = _CLASSIFIERS.get(earlier.task, "") if earlier else kind
     has_own_head = task.spec.task in _CLASSIFIERS and head.endswith(_CLASSIFIERS[task.spec.task])
     # Under ZeRO-3 no rank holds the whole layer.
-    mixing = _mixing(stored.id2label, task.spec) if has_own_head and options.zero_stage < 3 else None
+    may_rebuild = has_own_head and options.zero_stage < 3
+    mixing = _mixing(stored.id2label, task.spec) if may_rebuild else None
+    has_two_classes = may_rebuild and task.spec.positive is not None and len(stored.id2label) <= 2
+    is_guess = has_two_classes and (mixing is None or len(stored.id2label) == 1)
+    mixing = torch.eye(2) if is_guess and mixing is None else mixing
     if mixing is None:
         model = loading.load_model(task.auto_class, name, config, trust, use)
         if kind.endswith(_TRAINED_HEADS) and (model.new_modules or task.spec.task == "embed"):
@@ -42,6 +52,8 @@ def load_with_head(task: Task, config: Any, options: FinetuneOptions, use: loadi
     own.id2label, own.label2id = stored.id2label, stored.label2id
     model = loading.load_model(task.auto_class, name, own, trust, use)
     _rebuild(task, model, mixing)
+    if is_guess and _disagrees(task, model, train):
+        _rebuild(task, model, torch.eye(2).flip(0))
     new = [label for label, row in zip(task.spec.labels.names, mixing, strict=True) if not row.any()]
     report.note(f"The head of {name} is kept{f', with new outputs for {listing(new)}' if new else ''}.")
     return model
@@ -62,6 +74,21 @@ def _mixing(labels: dict[int, Any], spec: Spec) -> torch.Tensor | None:
         yes = int(spec.labels.affirming() or 0)
         return torch.eye(2)[[meant, 1 - meant] if yes == 0 else [1 - meant, meant]]
     return mixing if mixing.any() else None
+
+
+@torch.no_grad()
+def _disagrees(task: Task, model: Any, train: Examples) -> bool:
+    """Return whether a head ranks some training rows of its two classes the wrong way round, more often than not."""
+    was_training, device = model.training, task.output_layer(model)[1].weight.device
+    model.eval()
+    margins = []
+    for label in range(2):
+        rows = np.flatnonzero(train.targets == label)
+        rows = rows[sample_positions(len(rows), _TRIED_ROWS, 0)]
+        logits = [model(**on_device(task.inputs(train, row), device)).logits[0].float() for row in rows[:, None]]
+        margins.append(np.array([float(second - first) for first, second in logits]))
+    model.train(was_training)
+    return bool(np.sign(margins[1][:, None] - margins[0]).sum() < 0)
 
 
 @torch.no_grad()

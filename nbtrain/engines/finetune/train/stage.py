@@ -175,7 +175,7 @@ def _starting_model(
         config.vocab_size = len(task.tokenizer) if options.tokenizer else max(config.vocab_size, len(task.tokenizer))
         model = task.auto_class.from_config(config, dtype="float32", trust_remote_code=options.trust_remote_code)
     else:
-        model = load_with_head(task, config, options, use, context.report)
+        model = load_with_head(task, train, config, options, use, context.report)
         loading.fit_vocabulary(model, task.tokenizer)
     if isinstance(task, Regress):
         if (earlier := Spec.load(Path(options.model))) and earlier.task == "regress" and not options.from_scratch:

@@ -7,6 +7,7 @@ import threading
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
+from unicodedata import normalize
 
 from nbtrain.core.errors import InputError
 
@@ -21,11 +22,34 @@ _NUMBER = re.compile(
 _PLAIN = re.compile(rf"\\?[$€£¥]? ?{_NUMBER.pattern}\.? ?(\\?%)?")
 _THOUSANDS = re.compile(r"(?<=\d)(\{,\}|,\\!|\\[,; ]|[\u202f\u2009\u00a0])(?=\d{3}(?!\d))")
 _UNIT = re.compile(
-    r"(\\(text|mbox|mathrm)\s*\{[^{}\d]*\}|(?<![\\\w])([cmk]?m|ft|in|yd|mi|units?))\^\{?[23]\}?|\^\{?\\circ\}?"
+    r"(\\(text|mbox|mathrm)\s*\{[^{}\d]*\}|(?<![\\\w])([cmk]?m|ft|in|yd|mi|units?))(\^\{?[23]\}?|[²³]|(?<=m)[23]\b)"
+    r"|\^\{?\\circ\}?|° ?[CF]?\b|°|(?<=\d) ?[€£¥]|(?<=\d) ?(k?m|mi|ft|[a-z]{2,})/(s|h|[a-z]{2,})\b(\^2|²)?"
 )
+_SCALED = re.compile(r"(\d[\d,]*(?:\.\d+)?) (thousand|[mb]illion|trillion)\b|(?<=[$€£])(\d+(?:\.\d+)?)(k|K|M|bn)\b")
+_SCALES = {"thousand": 3, "k": 3, "million": 6, "m": 6, "billion": 9, "bn": 9, "trillion": 12}
+# Other ways to write the same mathematics, and what stands around an answer in Markdown or after a label.
+_SPELLINGS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        ("[\u2212\u2013]", "-"),
+        (r"(?<![\d)])\*\*|\*\*(?![\d(])|`|^\s*[A-Z]: ", ""),
+        (r"\*\*", "^"),
+        (" ?\u00d7 ?", r"\\times "),
+        (r"(?<!\\)sqrt\(([^()]*)\)", r"\\sqrt{\1}"),
+        (r"(?<![\d.,])(\d{1,3}) (\d{3}) (?=\d{3}(?!\d))", r"\1,\2,"),
+    )
+]
+_SPACED_OPERATOR = re.compile(r"(\d[a-z]?|[)}]|\b[x-z]) ([+*/]|\\times|\\cdot) (?=[\d(\\]|[x-z]\b)")
+_ASSIGNMENT = r"\b([a-z]) ?= ?(-?[\d./]*\d)"
+_ASSIGNMENTS = re.compile(rf"({_ASSIGNMENT}(, ?|,? and |,? or ))+{_ASSIGNMENT}\$?\.?$")
+_COMPOUND = re.compile(r"(\d+ ?[A-Za-z]+\.?,? (and )?)+\d+ ?[A-Za-z]+\.?|\d+,\d\d?")
 _TRAILING_TEXT = re.compile(r"(?<=[\d}])(\s|\\[, ])*\\(text|mbox|mathrm)\s*\{[^{}\d]*\}\s*$")
 _WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{2}[A-Za-z ]|[^\x00-\x7f€£¥°π√∞]")
-_EXPRESSION = re.compile(r"(?:\\[A-Za-z]+ ?|[-+\d.,:^/{}π√])+|\$[^$]+\$(?!\d)|\\\(.+?\\\)")
+_EXPRESSION = re.compile(
+    r"(?:\\[A-Za-z]+ ?|[-+*\d.,:^/{}π√]|\([-+*/\d.,^ ]+\)|(?<![A-Za-z])[a-z](?=[-+^]\d)|(?<=[\d+])[x-z]\b)+"
+    r"|\$[^$]+\$(?!\d)|\\\(.+?\\\)"
+)
+_IS_EXPRESSION = re.compile(r"\\[A-Za-z]|\d[/:]\d|[\^π√]|[\w)][+*][\w(]|[x-z]-\d|^\(.*,.*\)$")
 _MIXED = re.compile(r"(?<![\d./])(\d+) (\d+)/(\d+)")
 # A time or a ratio, and a range or a difference: either reading could be meant.
 _AMBIGUOUS = re.compile(r"\d:\d|^[\d.,]+ ?- ?[\d.,]+$")
@@ -37,18 +61,26 @@ _LONGEST, _SECONDS = 300, 5
 def answer_in(value: Any) -> Answer | None:
     """Return what is boxed, or follows ####, or is all of the text, or else the last number or expression in it."""
     if isinstance(value, numbers.Number) and not isinstance(value, bool):
-        return Decimal(str(value)) if math.isfinite(value) else None  # type: ignore[arg-type]
+        digits = f"{value:.15g}" if isinstance(value, float) else str(value)  # 0.1 + 0.2 is 0.3.
+        return Decimal(digits) if math.isfinite(value) else None  # type: ignore[arg-type]
     if not isinstance(value, str):
         return None
-    text = _THOUSANDS.sub(",", re.sub("[\u2212\u2013]", "-", value))
-    text = _UNIT.sub("", _last_boxed(text) or text.rpartition("####")[2]).strip()
+    boxed = _last_boxed(value)
+    text = _respelt(boxed or value.rpartition("####")[2])
+    if several := _ASSIGNMENTS.search(text):
+        names, values = zip(*re.findall(_ASSIGNMENT, several[0]), strict=True)
+        return _parsed(f"({', '.join(values)})" if len(set(names)) > 1 else ", ".join(values))
+    if not boxed and _COMPOUND.fullmatch(text):
+        return None
     text = _MIXED.sub(r"\1\\frac{\2}{\3}", text)
     whole = _TRAILING_TEXT.sub("", text.strip("$ ").removesuffix("."))
     if not _WORD.search(whole) and len(whole) <= _LONGEST and "\n" not in whole:
         return _read(re.sub(r"(?<=\d) (?=\d{3}(?!\d))", ",", whole.rpartition("=")[2].strip()))
-    found = [part for part in _EXPRESSION.findall(text) if re.search(r"\d|\\pi|π", part)]
+    found = [
+        part for part in _EXPRESSION.findall(_SPACED_OPERATOR.sub(_tightened, text)) if re.search(r"\d|\\pi|π", part)
+    ]
     last = re.sub(r"^\$|\$$|^\\\(|\\\)$", "", found[-1]).strip(" ,:").rstrip(".") if found else ""
-    if re.search(r"\\[A-Za-z]|\d[/:]\d|[\^π√]", last) and not _WORD.search(last := _TRAILING_TEXT.sub("", last)):
+    if _IS_EXPRESSION.search(last) and not _WORD.search(last := _TRAILING_TEXT.sub("", last)):
         return _read(last.rpartition("=")[2].strip())
     return next((_decimal(number) for number in reversed(list(_NUMBER.finditer(text)))), None)
 
@@ -58,6 +90,30 @@ def is_same(key: Answer, given: Answer | None) -> bool:
         return bool(key == given)
     sides = (_parsed(f"{side:f}") if isinstance(side, Decimal) else side for side in (key, given))
     return bool(_library().verify(*sides, timeout_seconds=_timeout()))
+
+
+def _respelt(text: str) -> str:
+    """Return the text with its units left off, and its numbers in plain digits or LaTeX."""
+    for pattern, replacement in _SPELLINGS:
+        text = pattern.sub(replacement, text)
+    text = _UNIT.sub("", _SCALED.sub(_multiplied, _THOUSANDS.sub(",", text)))
+    text = re.sub("[⁰¹²³⁴-⁹]+", lambda power: f"^{{{normalize('NFKC', power[0])}}}", text)
+    return re.sub(" ?([¼-¾⅐-⅞])", _as_fraction, text).strip()
+
+
+def _multiplied(found: re.Match[str]) -> str:
+    digits, scale = filter(None, found.groups())
+    return f"{Decimal(digits.replace(',', '')).scaleb(_SCALES[scale.lower()]):f}"
+
+
+def _as_fraction(found: re.Match[str]) -> str:
+    above, below = normalize("NFKC", found[1]).split("\u2044")
+    is_mixed = found.string[: found.start()][-1:].isdigit()
+    return rf"{'' if is_mixed else ' '}\frac{{{above}}}{{{below}}}"
+
+
+def _tightened(found: re.Match[str]) -> str:
+    return found[1] + found[2] + " " * found[2].startswith("\\")
 
 
 def _last_boxed(text: str) -> str | None:

@@ -47,7 +47,7 @@ class Slot:
     def with_made_up_value(self) -> "Slot":
         """Keep what prediction takes from `usual`: that cells are lists, or how their dates are spelt."""
         if self.kind == "number":
-            middle = self.edges[len(self.edges) // 2] if self.edges else 0
+            _, middle = min(zip(map(abs, self.ranks), self.edges, strict=True), default=(0, 0))
             moment = self.form == "date" and pd.Timestamp(middle, unit="s", tz=self.key or None).tz_localize(None)
             return dataclasses.replace(self, usual=str(moment or f"{middle:.15g}"))
         with warnings.catch_warnings(action="ignore"):
