@@ -49,23 +49,23 @@ def test_exporting_again_replaces_our_files_and_keeps_theirs_at_any_depth():
         write(f"out/{name}")
     export({"dense/model": "2"})
     assert contents("out") == {"dense/model": "2", **mine} and not Path("out/old").exists()
-    for clashing in ("README.md", "README.md/inside"):
-        with pytest.raises(InputError, match=r"would overwrite README\.md"):
+    for clashing in ("shared/notes", "shared/notes/inside"):
+        with pytest.raises(InputError, match="would overwrite shared/notes"):
             export({"dense/model": "3", clashing: "3"})
     assert contents("out") == {"dense/model": "2", **mine}
 
 
 def test_an_export_whose_manifest_lists_whole_folders_loses_nothing(capsys):
     for name, text in {
-        ".nbtrain-files": "dense\ntable",
         "dense/model": "1",
         "table": "1",
         "dense/extra": "mine",
+        ".nbtrain-files": "dense\ntable",
     }.items():
         write(f"out/{name}", text)
     export({"dense/model": "2"})
     assert contents("out") == {"dense/model": "2", "dense/extra": "mine"}
-    assert "still holds dense/extra" in capsys.readouterr().err
+    assert "still holds dense/extra" in capsys.readouterr().out
 
 
 def test_a_name_that_a_run_and_its_copy_share_picks_neither(capsys):

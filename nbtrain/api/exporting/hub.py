@@ -17,7 +17,16 @@ from nbtrain.models.exports.record import CARDS, MANIFEST, RECORD
 # What an earlier export in another format or in shards would leave behind, for a loader to take in place of ours.
 _REPLACED = (
     *("model*.safetensors*", "config.json", "adapter_model.safetensors", "adapter_config.json"),
-    *("model.onnx*", "model.gguf", "Modelfile", "source/*", "compact.safetensors", "model.bin", "table.parquet"),
+    *(
+        "model.onnx*",
+        "model.gguf",
+        "Modelfile",
+        "source/*",
+        "base/*",
+        "compact.safetensors",
+        "model.bin",
+        "table.parquet",
+    ),
 )
 _TEXTS = (".md", ".jinja", "config.json", "Modelfile")
 

@@ -30,7 +30,8 @@ def place_base(adapter: Path, target: Path, *, on_hub: bool) -> list[str]:
             shutil.copyfile(path, adapter / OWN_COPY / path.name)
     # peft's own classes look for a folder from where they are run.
     place = Path(os.path.normpath(target / relative))
-    name = os.path.relpath(place) if place.is_relative_to(Path.cwd()) and not on_hub else relative
+    is_in_reach = not on_hub and not _is_above_projects(Path(os.path.commonpath([place, Path.cwd()])))
+    name = os.path.relpath(place) if is_in_reach else relative
     write_json(adapter / ADAPTER_CONFIG, read_json(adapter / ADAPTER_CONFIG) | {"base_model_name_or_path": name})
     write_json(adapter / RECORD, read_json(adapter / RECORD) | {"name": relative, "relative": relative})
     return [f"Its base is the folder `{relative}`, {note}."]

@@ -41,6 +41,8 @@ class _Modules:
     used_whole: set[str] = field(default_factory=set)
     texts: dict[str, None] = field(default_factory=dict)
     """Its strings and paths, in order."""
+    is_copy: bool = False
+    """Whether it was unpickled, so that a function of the user's may have come without its module."""
 
 
 def pack(function: Callable[..., Any], flag: str) -> Packed:
@@ -97,7 +99,7 @@ def differs_from(function: Callable[..., Any], key: str) -> bool:
 
 def texts_in(function: Callable[..., Any]) -> list[str]:
     """Return the strings and paths in a function's code and in the values that it uses."""
-    modules = _Modules()
+    modules = _Modules(is_copy=True)
     with suppress(Exception):  # Not all that a worker's copy holds can be described.
         _describe(function, [], modules)
     return list(modules.texts)
@@ -118,7 +120,7 @@ def _describe(value: Any, within: list[int], modules: _Modules) -> Any:
             return value.__name__
         case CodeType():
             return [value.co_code.hex(), value.co_names, each(value.co_consts)]
-        case FunctionType() if _is_users(value):
+        case FunctionType() if _is_users(value) or (modules.is_copy and not inspect.getmodule(value)):
             used = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
             modules.defining.add(value.__module__)
             modules.used_whole.update(_imports(value.__code__, value.__globals__.get("__package__")))

@@ -39,7 +39,9 @@ def load_with_head(
     may_rebuild = has_own_head and options.zero_stage < 3
     mixing = _mixing(stored.id2label, task.spec) if may_rebuild else None
     has_two_classes = may_rebuild and task.spec.positive is not None and len(stored.id2label) <= 2
-    is_guess = has_two_classes and (mixing is None or len(stored.id2label) == 1)
+    is_guess = has_two_classes and (
+        mixing is None or (len(stored.id2label) == 1 and task.spec.labels.affirming() is None)
+    )
     mixing = torch.eye(2) if is_guess and mixing is None else mixing
     if mixing is None:
         model = loading.load_model(task.auto_class, name, config, trust, use)
