@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import largest_difference, usual_difference
 from recorder import Recorder
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from nbtrain import InputError
 from nbtrain.training import attention, layers, used_rows
@@ -70,7 +71,7 @@ def test_recomputed_activations_see_the_same_fast_paths_and_masks(reentrant, sho
 
 
 def attend_across_rows(module, query, key, value, given):
-    return attention.sdpa_attention_forward(module, query, key, value, None, **given)[0]
+    return sdpa_attention_forward(module, query, key, value, None, **given)[0]
 
 
 def doubled(forward, **settings):
