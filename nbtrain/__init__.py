@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from nbtrain.core.errors import InputError, RunFailed
-from nbtrain.core.moved import keep_old_names
 
 if TYPE_CHECKING:
     from nbtrain.api.functions import (
@@ -37,8 +36,6 @@ __all__ = [
     "sweep",
     "widedeep",
 ]
-
-keep_old_names()
 
 
 def __getattr__(name: str) -> Any:

@@ -10,7 +10,6 @@ import pandas as pd
 from nbtrain.api import colab, notebook
 from nbtrain.api.announcing import launch_notes
 from nbtrain.api.controls import Controls, all_options
-from nbtrain.api.repeating import line_with
 from nbtrain.api.run import Run
 from nbtrain.api.saved_model import SavedModel, open_saved
 from nbtrain.core.config_file import with_config
@@ -25,6 +24,7 @@ from nbtrain.kernels_support.execution import room
 from nbtrain.kernels_support.execution.launch import launch, prepare
 from nbtrain.kernels_support.serving.model_client import end_servers
 from nbtrain.kernels_support.store import catalog, housekeeping
+from nbtrain.kernels_support.store.command_lines import line_with
 from nbtrain.kernels_support.store.stored_options import with_runs_found
 from nbtrain.models import revisions
 from nbtrain.models.memory_plan import DoesNotFit

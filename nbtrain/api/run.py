@@ -15,7 +15,6 @@ from nbtrain.api import colab, generating
 from nbtrain.api.announcing import with_unseen_labels_told
 from nbtrain.api.exporting.export import Checking, Destination, Part, export
 from nbtrain.api.exporting.hub import push
-from nbtrain.api.repeating import line_of, save_config
 from nbtrain.api.waiting import wait_until_ended
 from nbtrain.core.errors import RunFailed
 from nbtrain.core.events import EventKind
@@ -31,6 +30,7 @@ from nbtrain.kernels_support.serving.model_client import ServedModel
 from nbtrain.kernels_support.serving.run_models import answering_variants, check_variant, served_model
 from nbtrain.kernels_support.store import signatures
 from nbtrain.kernels_support.store.catalog import opening_code
+from nbtrain.kernels_support.store.command_lines import line_of, save_config
 from nbtrain.kernels_support.store.event_log import read_events
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.kernels_support.store.marks import marks_of

@@ -11,7 +11,6 @@ from importlib.metadata import version
 from nbtrain.api import functions, groups
 from nbtrain.api.chat import chat
 from nbtrain.api.controls import all_options
-from nbtrain.api.repeating import config_of
 from nbtrain.api.run import Run
 from nbtrain.cli import doctor, models
 from nbtrain.core.config_file import with_config
@@ -20,6 +19,7 @@ from nbtrain.core.flags import Word, help_text, parse_flags, wants_help
 from nbtrain.core.option_types import Switch
 from nbtrain.core.text import say, without_escapes
 from nbtrain.engines.registry import ENGINES, get_engine
+from nbtrain.kernels_support.store.command_lines import config_of
 
 _RUN_COMMANDS = {
     "wait": "Follow a run to its end, and print its metrics.",

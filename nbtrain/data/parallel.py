@@ -15,7 +15,6 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.core.text import shortened
-from nbtrain.data import legacy
 from nbtrain.data.encodings import encoding_notes, open_text
 from nbtrain.data.formats.reading import Declared
 from nbtrain.data.languages import is_chinese, language_code
@@ -275,7 +274,7 @@ def _columns(table: Table, src: str | None, tgt: str | None, source: Source) -> 
         else:
             by_text = _is_reversed(frame[texts[0]], frame[texts[1]], src, tgt)
             by_name = by_text is None and _is_reversed_by_name(source, src, tgt)
-            is_reversed = bool(by_text) or (by_name and not legacy.keeps("the first column as the source"))
+            is_reversed = bool(by_text) or by_name
         first, second = (texts[1], texts[0]) if is_reversed else texts
         taken = [
             f"column {name} as {side} ({shortened(str(frame[name].iloc[0]), 50)!r})"

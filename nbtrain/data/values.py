@@ -14,7 +14,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from nbtrain.core.errors import InputError
-from nbtrain.data import legacy
 
 SPREADSHEET_ERRORS = (
     *("#N/A", "#NAME?", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"),
@@ -39,8 +38,7 @@ def typed(column: pd.Series) -> pd.Series:
         return column
     if (converted := _convert(column)) is None or converted.isna().all():
         return column
-    has_errors = legacy.is_on() and column.str.strip().isin(SPREADSHEET_ERRORS).any()
-    return column if has_errors and legacy.keeps(f"{column.name} as text, for its spreadsheet errors") else converted
+    return converted
 
 
 def _convert(column: pd.Series) -> pd.Series | None:
@@ -132,7 +130,7 @@ def as_texts(column: pd.Series) -> list[str]:
     """For a model to read. A list of words is joined by spaces, and anything more nested is refused."""
     values = column.tolist()
     for index, value in zip(column.index, values, strict=True) if column.dtype == object else ():
-        if not isinstance(value, str) and is_nested(value) and not legacy.keeps("objects as printed text"):
+        if not isinstance(value, str) and is_nested(value):
             inner = next(iter(leaves(value, str(column.name))))
             advice = f"Name one of its fields, such as {inner}" if isinstance(value, Mapping) else "Turn them into text"
             raise InputError(f"Row {index}, column {column.name} holds objects or lists, and no plain text. {advice}.")

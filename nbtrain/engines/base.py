@@ -5,14 +5,13 @@ import importlib.util
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from nbtrain.core.errors import InputError
-from nbtrain.data import legacy, limits
+from nbtrain.data import limits
 from nbtrain.data.findings import Findings
 from nbtrain.data.sources import DATA_SUFFIXES, Source, suffix_of, to_source
 from nbtrain.models import revisions
@@ -20,7 +19,6 @@ from nbtrain.models.memory import Lengths, Workload
 from nbtrain.training.context import Context
 from nbtrain.training.own_metrics import own_metrics
 from nbtrain.training.progress import Evaluation
-from nbtrain.training.results import began_with_legacy_reading
 
 if TYPE_CHECKING:
     import numpy as np
@@ -52,8 +50,7 @@ class Stage:
     def train(self, options: Any, context: Context) -> Metrics:
         module, name = self.function.split(":")
         revisions.request(options)
-        with legacy.reading(context.report.warning) if began_with_legacy_reading(context) else nullcontext():
-            metrics: Metrics = getattr(import_module(module), name)(options, context)
+        metrics: Metrics = getattr(import_module(module), name)(options, context)
         return metrics
 
 
@@ -182,6 +179,10 @@ class Engine(ABC):
         """The final metric by which runs are compared. None stands for the first."""
         name: str | None = options.best_by
         return name
+
+    def settled_by_model(self, options: Mapping[str, Any]) -> tuple[str, ...]:
+        """Return the options that a line leaves out if it starts from the model of a run with these."""
+        return ("from_scratch", "revision", "tokenizer")
 
     def has_base(self, options: Mapping[str, Any]) -> bool:
         """Whether variant="base" stands for --model. Its predictor gets the trained folder as `prompted_as`."""

@@ -58,9 +58,6 @@ class Exporter(ABC):
         call("export", folder, **choice)
         return []
 
-    def drop_examples(self, export: Path) -> None:  # noqa: B027 - most models hold none
-        """Take out of a written export any values of the data that a stored model may hold for its playground."""
-
     def held_out(self, stage: Path) -> pd.DataFrame | None:
         """A stage's evaluation rows."""
         return snapshots.load(stage / EVAL_ROWS) if (stage / EVAL_ROWS).exists() else None

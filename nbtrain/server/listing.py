@@ -35,7 +35,7 @@ class Listing:
 
     def notebook_of(self, folder: RunFolder) -> str | None:
         """Where it was, or else the nearest one under the root that has the run's cell, as after a renaming."""
-        origin = folder.record().get("origin") or {}
+        origin = folder.record()["origin"]
         if (known := self._within(origin.get("notebook"))) is None or (self._root / known).is_file():
             return known
         found: list[tuple[bool, int, Path]] = []
@@ -73,7 +73,7 @@ class Listing:
 
     def _row(self, folder: RunFolder, is_inside: bool) -> dict[str, Any] | None:
         record = folder.record()
-        origin = record.get("origin") or {}
+        origin = record["origin"]
         if not is_inside and all(self._within(origin.get(place)) is None for place in ("folder", "notebook")):
             return None
         state = folder.state()

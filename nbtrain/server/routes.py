@@ -133,7 +133,7 @@ class ResumeHandler(_Handler):
         folder = await self.folder(run_id)
         if not signatures.has_trusted_launcher(folder):
             return await self.refuse(str(signatures.refusal(folder)))
-        origin = folder.record().get("origin") or {}
+        origin = folder.record()["origin"]
         variables = {name: value for name, value in origin.get("variables", {}).items() if name in KEPT_VARIABLES}
         python, start = (
             given if given and Path(given).exists() else None for given in (origin.get("python"), origin.get("folder"))

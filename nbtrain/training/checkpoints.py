@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core import trust
+from nbtrain.core import migrate, trust
 from nbtrain.core.files import PARTIAL, publish_folder, read_json, remove_folder, write_json
 
 _RECORD = "checkpoint.json"
@@ -105,7 +105,7 @@ class Checkpoints:
             return None
         path = self._path(step, max(serials))
         record = read_json(path / _RECORD)
-        return record and Checkpoint(path, step, record["best_step"], record["state"])
+        return record and Checkpoint(path, step, record["best_step"], migrate.checkpoint_state(record["state"]))
 
     def _path(self, step: int, serial: int) -> Path:
         return self.folder / f"step-{step}-{serial}"

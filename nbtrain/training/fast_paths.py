@@ -20,7 +20,6 @@ from nbtrain.core.errors import listing
 from nbtrain.training import layers
 from nbtrain.training.attention import attention_span, training_attention
 from nbtrain.training.backends import Backend
-from nbtrain.training.checkpoints import Checkpoint
 from nbtrain.training.context import Context
 from nbtrain.training.cpu_kernels import MaskPool, quicker_on_cpu
 from nbtrain.training.graphs import CapturedPasses, CudaRecorder, Pass
@@ -44,7 +43,6 @@ class FastPaths:
         self.captured: CapturedPasses | None = None
         self._device = backend.device.type
         self._undo = ExitStack()
-        self._started = self._keeps_plain_step = False
         self._plain: Fingerprint | None = None
         self._mask_pool: MaskPool | None = None
         self._batch: Batch = {}
@@ -55,14 +53,12 @@ class FastPaths:
     def __exit__(self, *error: object) -> None:
         self._undo.close()
 
-    def start(self, epochs: float, resumed: Checkpoint | None) -> None:
+    def start(self, epochs: float) -> None:
         """Call before the first step of a run that makes this many passes over its data."""
         asked = self.options.compile
-        # Fast paths draw other dropout masks, so a run that began before there were any goes on as it began.
-        self._keeps_plain_step = bool(resumed and resumed.state.get("plain_step", True)) and asked == "auto"
-        self._started, self._epochs = True, epochs
+        self._epochs = epochs
         named = {"auto": _AUTO.get(self._device, ()), "on": FAST_PATHS, "off": ()}.get(asked, asked.split(","))
-        wanted = [] if self._keeps_plain_step else [name for name in FAST_PATHS if name in named]
+        wanted = [name for name in FAST_PATHS if name in named]
         self.objective.layout = Layout(fixed_shapes=self._device == "cuda")
         for name in wanted:
             try:
@@ -80,9 +76,6 @@ class FastPaths:
         self._report()
         if self.in_use:
             self.context.report.note(f"Fast paths in use (--compile): {listing(self.in_use)}.")
-
-    def state(self, saved: dict[str, Any]) -> dict[str, Any]:
-        return {"plain_step": self._keeps_plain_step if self._started else saved.get("plain_step", True)}
 
     @contextmanager
     def kernels(self) -> Iterator[None]:

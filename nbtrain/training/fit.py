@@ -75,7 +75,7 @@ class TorchLoop(TrainingLoop):
 
     def plan(self) -> Iterator[tuple[PlannedStep, PlannedStep]]:
         """Each step with the one after it, whose batch is built early."""
-        self._fast_paths.start(self._unbroken_total / self._plan.steps_per_epoch, self.resumed)
+        self._fast_paths.start(self._unbroken_total / self._plan.steps_per_epoch)
         objective, lengths = self.objective, self.objective.lengths
         # Where every step is as heavy as any other, the first is the trial.
         differ = lengths.min() < lengths.max() and not objective.samples_from_model
@@ -127,7 +127,6 @@ class TorchLoop(TrainingLoop):
             "position": dataclasses.asdict(self.position),
             "layout": self.backend.state_layout,
             "memory": self.objective.state,
-            **self._fast_paths.state(self.saved),
         }
 
     def named(self, metrics: dict[str, Any]) -> dict[str, Any]:

@@ -56,7 +56,7 @@ class TrainingLoop(ABC):
         self.saved = self.resumed.state if self.resumed else {}
         self.step = self._logged_step = self.resumed.step if self.resumed else 0
         self.epoch: float = self.saved.get("epoch", 0.0)
-        self._best = BestSoFar(**self.saved.get("standing", {}))
+        self._best = BestSoFar(**self.saved.get("best", {}))
         self._before: dict[str, Any] = self.saved.get("before", {})
         self._own_names: list[str] = self.saved.get("own_names", [])
         self._evaluated_step: int | None = self.saved.get("evaluated_step")
@@ -231,7 +231,7 @@ class TrainingLoop(ABC):
         self._show_progress("Saving")
         state = self.state() | {
             # A run that is reopened after its end starts with new patience.
-            "standing": dataclasses.asdict(self._best) | ({"evaluations_since": 0} if ending else {}),
+            "best": dataclasses.asdict(self._best) | ({"evaluations_since": 0} if ending else {}),
             "before": self._before,
             "first_losses": self._losses.first,
             "exploded": self._losses.exploded,

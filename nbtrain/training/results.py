@@ -1,11 +1,13 @@
 """The files that a finished stage leaves for `Run` to read."""
 
+import io
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from nbtrain.core.files import link_file, link_folder, write_json
+from nbtrain.core.errors import InputError
+from nbtrain.core.files import link_file, link_folder, read_json, write_json
 from nbtrain.data import snapshots
 from nbtrain.training import intervals
 from nbtrain.training.checkpoints import Checkpoint
@@ -15,24 +17,43 @@ from nbtrain.training.reporter import Reporter
 PREDICTIONS = "predictions.parquet"
 EVAL_ROWS = "eval_rows.parquet"
 SIZES = "sizes.json"
-_READING = "reading.json"
-"""Beside the sizes, unless the stage read its data as nbtrain 0.1.0 did."""
+_COMPARED_ROWS = 200
 
 
-def began_with_legacy_reading(context: Context) -> bool:
-    stages = (path.parent for path in context.folder.parent.glob(f"*/{SIZES}"))
-    return any(not (stage / _READING).exists() for stage in stages)
+class OtherRows(InputError):
+    """A stage's data has not changed, but is no longer read as the rows that its checkpoint was trained on."""
 
 
-def record_split(context: Context, train_rows: int, held: pd.DataFrame, eval_rows: int | None = None) -> dict[str, int]:
-    """Keep the user's own evaluation rows, in the order that views number them. Returns the sizes as metrics."""
+def record_split(
+    context: Context, train_rows: int, held: pd.DataFrame, eval_rows: int | None = None, *, from_data: bool = True
+) -> dict[str, int]:
+    """Keep the user's own evaluation rows, in the order that views number them, and return the sizes as metrics.
+
+    Rows that come `from_data` are read anew on resuming, and must be those that the stage began with.
+    """
     sizes = {"train_rows": train_rows, "eval_rows": eval_rows or len(held)}
     if context.is_main:
-        if not began_with_legacy_reading(context):
-            write_json(context.folder / _READING, {"version": 2})
+        if from_data and context.checkpoints.last() and not _is_as_recorded(context.folder, sizes, held):
+            raise OtherRows("This version of nbtrain reads the data as other rows than the run began with.")
         snapshots.save(held, context.folder / EVAL_ROWS)
         write_json(context.folder / SIZES, sizes)
     return sizes
+
+
+def _is_as_recorded(stage: Path, sizes: dict[str, int], held: pd.DataFrame) -> bool:
+    if (recorded := read_json(stage / SIZES)) != sizes:
+        return recorded is None
+    before = snapshots.load(stage / EVAL_ROWS)
+    now = snapshots.load(io.BytesIO(snapshots.to_bytes(held)))  # Storing changes some types.
+    columns = before.columns.intersection(now.columns)
+    old_cells, new_cells = (rows[columns][:_COMPARED_ROWS].map(_portable).to_numpy().tolist() for rows in (before, now))
+    return list(before.index) == list(now.index) and old_cells == new_cells
+
+
+def _portable(cell: object) -> str:
+    """An image's path changes when its project is moved."""
+    text = str(cell)
+    return text.rpartition("/")[2] if text.startswith("/") else text
 
 
 def held_rows(model: Path) -> pd.DataFrame:

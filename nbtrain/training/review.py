@@ -16,6 +16,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nbtrain.core import migrate
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import digest, locked, read_json
 
@@ -85,10 +86,7 @@ def keep_decisions(run: Path) -> None:
 def _read(path: Path) -> Iterator[dict[str, Any]]:
     for number, line in enumerate(path.read_bytes().splitlines() if path.is_file() else ()):
         with suppress(ValueError, LookupError, TypeError, OSError):  # A power cut can tear the last line.
-            made = json.loads(line)
-            if "row" not in made:  # It was stored by its position alone, some time after its run began.
-                began = read_json(path.with_name("run.json"))["created"]
-                made |= {"row": _row_keys(path.parent)[made["position"]], "time": began + number / 1e4}
+            made = migrate.decision(json.loads(line), number, path.parent, _row_keys)
             if made["action"] in ACTIONS:
                 yield made | {"row": RowKey(*made["row"]), "time": float(made["time"])}
 

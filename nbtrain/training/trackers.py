@@ -13,7 +13,7 @@ from nbtrain.core.options import declared
 from nbtrain.training.context import Context
 from nbtrain.training.options import Options
 
-_DEFAULT_PROJECT = "huggingface"  # Where transformers' Trainer files its runs, so that ours stand beside them.
+_DEFAULT_PROJECT = "nbtrain"
 # Each tracker's word for a run's name.
 _RUN_NAME = {
     "wandb": "name",

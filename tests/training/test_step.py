@@ -1,11 +1,12 @@
 """What a GPU needs of a step, as far as a CPU can show it: the host never waits for the device, and shapes repeat."""
 
+import importlib
 import traceback
 
 import numpy as np
 import pytest
 import torch
-from helpers import usual_difference
+from helpers import PROJECT, usual_difference
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -116,3 +117,11 @@ def test_sizes_are_few_and_waste_little():
     sizes = np.array([round_up(int(size)) for size in needed])
     assert len(set(sizes)) == 32
     assert (needed <= sizes).all() and (sizes <= np.maximum(needed + 7, 1.25 * needed)).all()
+
+
+def test_nothing_subclasses_trainer():
+    import transformers
+
+    for path in (PROJECT / "nbtrain/training").glob("[a-z]*.py"):
+        importlib.import_module(f"nbtrain.training.{path.stem}")
+    assert not [kind for kind in transformers.Trainer.__subclasses__() if kind.__module__.startswith("nbtrain")]

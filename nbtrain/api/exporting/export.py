@@ -25,6 +25,7 @@ from nbtrain.kernels_support.store.folder import RunFolder
 from nbtrain.kernels_support.store.models import FoundModel, stage_of
 from nbtrain.models.bases import adapter_in, base_of
 from nbtrain.models.exports.record import CARDS, read_record, write_record
+from nbtrain.models.notes import renew_notes
 
 Tell = Callable[[str], None]
 
@@ -129,7 +130,7 @@ def _export_one(
     scratch.mkdir(exist_ok=True)
     notes = exporter.write(model.call, scratch, choice)
     notes += place_base(scratch, to.folder, on_hub=to.on_hub) if format == "adapter" else []
-    exporter.drop_examples(scratch)
+    renew_notes(scratch)
     drop_paths(scratch)
     usage, size = exporter.usage(scratch, format), sum(p.stat().st_size for p in scratch.rglob("*") if p.is_file())
     checks = check_export(exporter, model, scratch, usage, format, reference)

@@ -7,11 +7,11 @@ from typing import Any
 
 import yaml
 
-from nbtrain.api.repeating import line_of
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import read_json
 from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.store import earlier_runs, fingerprints
+from nbtrain.kernels_support.store.command_lines import line_of
 from nbtrain.kernels_support.store.folder import RunFolder
 from nbtrain.kernels_support.store.models import FoundModel
 from nbtrain.kernels_support.store.relocation import located_options, resolved_options
@@ -35,7 +35,7 @@ def origin_of(folder: RunFolder, found: FoundModel) -> dict[str, Any]:
             for name, value in _metrics(folder, found).items()
             if isinstance(value, int | float) and math.isfinite(value)
         },
-        "versions": record.get("versions", {}),
+        "versions": record["versions"],
     }
 
 
@@ -86,7 +86,7 @@ def _base(folder: RunFolder) -> dict[str, Any] | None:
             return base
         return {"name": Path(name).name, "on_hub": False, **_licence(Path(name) / "README.md")}
     name = name if "/" in name or options.get("model") else f"timm/{name}"
-    revision = record.get("revisions", {}).get(name)
+    revision = record["revisions"].get(name)
     return {"name": name, "on_hub": True, "revision": revision, **_licence(_hub_card(name, revision))}
 
 

@@ -1,19 +1,17 @@
 """Write an export over an earlier one, as Run All does, and never over the user's files or what a run needs."""
 
 import filecmp
-import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from nbtrain.core import migrate
 from nbtrain.core.errors import InputError, listing
 from nbtrain.core.files import clear_abandoned, content_sample, give_usual_mode, scratch_beside, write_json
 from nbtrain.kernels_support.store.dependants import require_unneeded
 from nbtrain.models.exports.record import CARDS, MANIFEST, RECORD
-
-_EDITABLE_BYTES = 1 << 20
 
 
 def export_target(path: str | os.PathLike[str]) -> Path:
@@ -47,19 +45,13 @@ def is_theirs(path: Path) -> bool:
     return bool(top and path.exists() and not _is_as_written(top, str(path.relative_to(top)), _read_manifest(top)))
 
 
-def _read_manifest(folder: Path) -> dict[str, list[str] | None]:
-    """A file has two digests while it is being replaced, and none in a manifest that only listed names."""
-    text = (folder / MANIFEST).read_text("utf-8") if (folder / MANIFEST).exists() else ""
-    return dict(json.loads(text)) if text.startswith("{") else dict.fromkeys(text.splitlines())
+def _read_manifest(folder: Path) -> dict[str, list[str]]:
+    """A file has two digests while it is being replaced."""
+    return migrate.export_manifest(folder / MANIFEST) if (folder / MANIFEST).exists() else {}
 
 
-def _is_as_written(folder: Path, name: str, written: dict[str, list[str] | None]) -> bool:
-    if name not in written or not (path := folder / name).is_file():
-        return False
-    if (digests := written[name]) is not None:
-        return content_sample(path) in digests
-    is_newer = path.stat().st_mtime_ns > (folder / MANIFEST).stat().st_mtime_ns  # The manifest was written last.
-    return not is_newer or path.stat().st_size > _EDITABLE_BYTES
+def _is_as_written(folder: Path, name: str, written: dict[str, list[str]]) -> bool:
+    return name in written and (folder / name).is_file() and content_sample(folder / name) in written[name]
 
 
 def _move_in(new: Path, target: Path, tell: Callable[[str], None]) -> None:
@@ -68,14 +60,12 @@ def _move_in(new: Path, target: Path, tell: Callable[[str], None]) -> None:
     digests = {name: content_sample(new / name) for name in _files_in(new)}
     ours = {name for name in present if _is_as_written(target, name, written)}
     same = {name for name in present & digests.keys() if filecmp.cmp(new / name, target / name, shallow=False)}
-    # The first manifests listed a subfolder as a whole, and do not say which of its files are ours.
+    # A manifest that lists a subfolder as a whole does not say which of its files are ours.
     unsure = {name for name in present - written.keys() if name.partition("/")[0] in written}
     theirs = present - ours - unsure - same
     # An edit stands where this export would only put back what was edited. No program reads a card.
     edits = {
-        name
-        for name in theirs & digests.keys()
-        if digests[name] in (written.get(name) or ()) or Path(name).name in CARDS
+        name for name in theirs & digests.keys() if digests[name] in written.get(name, ()) or Path(name).name in CARDS
     }
     needed = {str(part) for name in digests for part in (name, *Path(name).parents)}
     if in_the_way := sorted((theirs - edits) & needed):

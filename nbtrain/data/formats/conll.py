@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError
-from nbtrain.data import legacy
 from nbtrain.data.encodings import open_text
 from nbtrain.data.formats.reading import Reading
 
@@ -21,7 +20,7 @@ Sentence = list[list[str]]
 def is_conll(path: Path, encoding: str | None) -> bool:
     sentences = _head(path, encoding)
     if not (columns := _tag_columns(sentences)):
-        return _has_bare_tags(sentences) and not legacy.keeps(f"{path.name} as a table")
+        return _has_bare_tags(sentences)
     first, rows = sentences[0][0], [row for sentence in sentences for row in sentence]
     is_table = len(sentences) == 1 and not _holds_tag(first, columns[-1])  # One block under a header.
     return not is_table and any(row[column] == "O" for row in rows for column in columns if len(row) >= -column)
@@ -35,8 +34,6 @@ def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
     tag = _entity_column(head)
     words = (column for column in range(width) if column != width + tag and not _is_numbering(head, column))
     token = next(words, 0)
-    if (token, tag) != (0, -1) and legacy.keeps("the first column as the tokens and the last as the tags"):
-        token, tag = 0, -1
     asked = {
         name.strip().lower(): int(match[1]) - 1
         for name in reading.known_columns

@@ -15,7 +15,6 @@ import pyarrow as pa
 import pyarrow.csv as arrow_csv
 
 from nbtrain.core.errors import InputError, counted
-from nbtrain.data import legacy
 from nbtrain.data.encodings import open_text
 from nbtrain.data.formats.header import has_header, table_start
 from nbtrain.data.formats.reading import Reading
@@ -81,7 +80,7 @@ def sniff(path: Path, hints: ReadHints, known_columns: tuple[str, ...] = ()) -> 
     dialect = Dialect(separator, _is_quoted(body, separator, whole), padded, undecided='"' not in body)
     records = _first_records(body, dialect)
     width, regularity = _usual_width(records)
-    if width == 1 and not legacy.is_on():  # Its commas are part of the text, and so are the spaces after them.
+    if width == 1:  # Its commas are part of the text, and so are the spaces after them.
         dialect = replace(dialect, padded=False)
     start = table_start(records, width, known_columns)
     first = records[start]
@@ -189,7 +188,7 @@ class _Body:
                 record = next(reader)
                 line, self._line = self._line + 1, start + reader.line_num
                 # pandas writes "" for a missing value in a single column, to tell it from a blank line.
-                is_row = record == [""] and len(self._layout.columns) == 1 and not (self._to_skip or legacy.is_on())
+                is_row = record == [""] and len(self._layout.columns) == 1 and not self._to_skip
                 if not is_row and (not any(record) or (len(record) == 1 and record[0].isspace())):
                     continue
                 if self._to_skip:
@@ -269,7 +268,7 @@ def _is_quoted(head: str, separator: str, whole: bool) -> bool:
         return not whole and "end of data" in str(error) and parsed >= len(plain) - 1
     if count < len(plain) or not width or separator != "\t":
         return True
-    return parsed >= len(plain) and (_is_work_of_a_writer(head) or legacy.keeps("quotation marks as quoting"))
+    return parsed >= len(plain) and _is_work_of_a_writer(head)
 
 
 def _is_work_of_a_writer(head: str) -> bool:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from nbtrain.core.errors import InputError, listing
-from nbtrain.data import legacy, snapshots
+from nbtrain.data import snapshots
 from nbtrain.data.features import class_names, decoded
 from nbtrain.data.formats.reading import Reading
 from nbtrain.data.objects import unique_names
@@ -29,10 +29,7 @@ def read_chunks(path: Path, reading: Reading, rows: int) -> Iterator[pd.DataFram
                 if not label_names:
                     reading.declared.note(f"The numbers in {name} stand for {listing(names)}, counting from 0.")
         for batch in file.iter_batches(rows):
-            stored = batch.to_pandas(integer_object_nulls=True)
-            chunk = decoded(stored, features, label_names=label_names)
-            if chunk is not stored and legacy.keeps("no notice of what a Parquet file declares"):
-                chunk = stored
+            chunk = decoded(batch.to_pandas(integer_object_nulls=True), features, label_names=label_names)
             yield chunk.set_axis(unique_names(chunk.columns), axis=1)
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path} is not a readable Parquet file ({error}). Write or download it again.") from None

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError, counted, listing
-from nbtrain.data import legacy
 from nbtrain.data.encodings import open_bytes
 from nbtrain.data.formats.header import has_header, table_start
 from nbtrain.data.formats.reading import Reading
@@ -22,8 +21,7 @@ def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
 
     def as_typed(cell: Any) -> Any:
         """Excel stores a carriage return as _x000D_."""
-        is_escaped = isinstance(cell, str) and "_x00" in cell and not legacy.keeps("Excel's escapes as text")
-        return unescape(cell) if is_escaped else cell
+        return unescape(cell) if isinstance(cell, str) and "_x00" in cell else cell
 
     book = _open(path)
     for sheet in book.worksheets:
@@ -36,7 +34,7 @@ def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
     if others := [other for other in book.worksheets if other is not sheet]:
         tables = [other.title for other in others if (other.max_column or 0) > 1 and (other.max_row or 0) > len(head)]
         is_cover = tables and len(head) < _COVER_ROWS and all(cell is None for row in head for cell in row[1:])
-        if is_cover and not legacy.keeps("a workbook's cover sheet as its data"):
+        if is_cover:
             raise InputError(
                 f"{path}: the sheet {sheet.title!r} has only a few lines, and {tables[0]!r} has a table. "
                 f"Choose one, as in pandas.read_excel({str(path)!r}, sheet_name={tables[0]!r}), and pass that."
@@ -78,8 +76,6 @@ def _open(path: Path) -> Any:
 def _fill_merged_cells(sheet: Any) -> int:
     """Downwards only, so that a title across the table stays one cell."""
     tall = [cells for cells in sheet.merged_cells.ranges if cells.max_row > cells.min_row]
-    if tall and legacy.keeps("a merged cell's value for its first row alone"):
-        return 0
     for cells in tall:
         sheet.unmerge_cells(cells.coord)
         for row in range(cells.min_row + 1, cells.max_row + 1):

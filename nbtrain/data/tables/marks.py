@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import counted, listing
-from nbtrain.data import legacy
 from nbtrain.data.values import SPREADSHEET_ERRORS, is_list
 
 VERDICT = "answer"
@@ -69,7 +68,7 @@ def marked_rows(frame: pd.DataFrame, used: Iterable[str | None]) -> dict[str, np
             cells = cells.map(lambda cell: cell if isinstance(cell, str) else None)
         if pd.api.types.infer_dtype(cells) == "string" and (errors := cells.str.strip().isin(SPREADSHEET_ERRORS)).any():
             marks[f"with the spreadsheet error {listing(cells[errors].unique())} in {name}"] = errors.to_numpy()
-    return {reason: rows for reason, rows in marks.items() if rows.any() and not legacy.keeps(f"the rows {reason}")}
+    return {reason: rows for reason, rows in marks.items() if rows.any()}
 
 
 def without(frame: pd.DataFrame, reasons: Mapping[str, np.ndarray]) -> tuple[np.ndarray, dict[str, pd.Index]]:

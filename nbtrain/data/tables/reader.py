@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from nbtrain.core.errors import InputError, listing
-from nbtrain.data import legacy, limits
+from nbtrain.data import limits
 from nbtrain.data.encodings import encoding_notes, open_bytes, open_text
 from nbtrain.data.formats import (
     class_folders,
@@ -110,12 +110,6 @@ def _bytes_in(chunk: pd.DataFrame) -> int:
 
 def format_of(path: Path, hints: ReadHints) -> str:
     suffix = suffix_of(path)
-    if (
-        suffix in (".conllu", ".iob2", ".tmx", ".xlf", ".xliff")
-        and hints.prose
-        and legacy.keeps(f"{path.name} as prose")
-    ):
-        return "text"
     if suffix == ".conll" and conllu.is_conllu(path, hints.encoding):
         return "conllu"
     if suffix in _FORMAT_OF_SUFFIX:

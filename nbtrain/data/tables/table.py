@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from nbtrain.data import legacy
 from nbtrain.data.formats.reading import Declared
 
 
@@ -26,4 +25,4 @@ class Table:
     def as_written(self, names: Iterable[str]) -> pd.DataFrame:
         """The frame with these columns as text for a model: `$1,200.50` and `007` are not numbers there."""
         texts = {name: self.written[name].array for name in names if name in self.written}
-        return self.frame if not texts or legacy.keeps(f"{min(texts)} as numbers") else self.frame.assign(**texts)
+        return self.frame.assign(**texts) if texts else self.frame

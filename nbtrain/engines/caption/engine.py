@@ -31,7 +31,14 @@ from nbtrain.engines.caption.data.splits import (
     prompted_examples,
 )
 from nbtrain.engines.caption.data.words import Vocabulary
-from nbtrain.engines.caption.options import METRICS, OF_OWN_TRAINING, OF_PRETRAINED, VOCABULARY, CaptionOptions
+from nbtrain.engines.caption.options import (
+    METRICS,
+    OF_OWN_DECODERS,
+    OF_OWN_TRAINING,
+    OF_PRETRAINED,
+    VOCABULARY,
+    CaptionOptions,
+)
 from nbtrain.engines.caption.spec import PRETRAINED, is_pretrained
 from nbtrain.models.checks import require_head, require_timm_model, require_trainable, saved_model
 from nbtrain.models.notes import read_notes
@@ -138,6 +145,9 @@ class Caption(Engine):
                 found = {image: size for image, size in sizes.items() if isinstance(image, str) and size >= 0}
                 linked[name] = {os.path.join(folder, image): size for image, size in found.items()}  # noqa: PTH118
         return linked
+
+    def settled_by_model(self, options: Mapping[str, Any]) -> tuple[str, ...]:
+        return ("revision",) if self.has_base(options) else (*OF_OWN_DECODERS, "image_size")
 
     def has_base(self, options: Mapping[str, Any]) -> bool:
         return options.get("decoder") == PRETRAINED

@@ -117,10 +117,8 @@ def _check_corpus(options: FinetuneOptions, findings: Findings, thorough: bool) 
 
 
 def _with_recipe(options: FinetuneOptions, table: Table) -> FinetuneOptions:
-    """These are settled here and stored with the run, so that one from before them goes on as it began."""
+    """Settle the defaults that follow from the labels. They are stored with the run."""
     chosen: dict[str, Any] = {}
-    if options.task not in (*CORPUS_TASKS, "regress", "ner"):
-        chosen["stratify"] = bool(options.stratify)
     is_fine_grained = options.task == "classify" and has_many_classes(table.frame[options.label])
     # At the body's rate, a new layer for many labels is still learning when the run ends.
     if (is_fine_grained or options.task == "multilabel") and not options.lr and not options.from_scratch:

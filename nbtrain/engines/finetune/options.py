@@ -63,8 +63,8 @@ class FinetuneOptions(PretrainedOptions):
         "Cross-validate: predict every row by a model that did not see it, then train one on all rows.",
         group="Data",
     )
-    stratify: bool | None = option(
-        None,
+    stratify: bool = option(
+        False,
         Switch(),
         "Hold out the same share of each class. Correcting a label may then move rows across the split.",
         group="Data",

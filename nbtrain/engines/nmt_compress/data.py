@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, counted
-from nbtrain.data import legacy
 from nbtrain.data.findings import EXAMPLES, Example, Findings, count_rows, warn_of_leak
 from nbtrain.data.limits import SENTENCE_CHARACTERS
 from nbtrain.data.parallel import Pairs, read_pairs
@@ -46,8 +45,6 @@ def clean_pairs(source: Source, src: str | None, tgt: str | None, hints: ReadHin
         [[isinstance(cell, str) and len(cell) > SENTENCE_CHARACTERS for cell in pairs.frame[name]] for name in names],
         axis=0,
     )
-    if overlong.any() and legacy.keeps("texts of any length as sentences"):
-        overlong[:] = False
     frame = pairs.frame.assign(**{name: tidy(pairs.frame[name].mask(overlong)) for name in names})
     reasons = marked_rows(pairs.frame, names) | {
         f"with a side of over {SENTENCE_CHARACTERS:,} characters": overlong,

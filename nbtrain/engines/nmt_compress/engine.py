@@ -18,7 +18,7 @@ from nbtrain.engines.base import Engine, Metrics, Predictor, Stage, require_room
 from nbtrain.engines.examples import with_target
 from nbtrain.engines.nmt_compress.data import prepare, unused_of
 from nbtrain.engines.nmt_compress.files import ENGINE_NAME, ROW, TABLE, export_format
-from nbtrain.engines.nmt_compress.options import METRICS, NmtOptions
+from nbtrain.engines.nmt_compress.options import FROM_SCRATCH, METRICS, NmtOptions
 from nbtrain.engines.nmt_compress.recipes import Recipe
 from nbtrain.engines.nmt_compress.sizes import SIZES, require_fewer_layers
 from nbtrain.models.checks import saved_model
@@ -81,6 +81,9 @@ class NmtCompress(Engine):
         if model := saved_model(options.model):
             light = dataclasses.replace(options, model=model, data=Source(options.data.name), eval=None, test=None)
             helper_process.call("nbtrain.engines.nmt_compress.model.starting:try_pretrained", light)
+
+    def settled_by_model(self, options: Mapping[str, Any]) -> tuple[str, ...]:
+        return ("revision", *FROM_SCRATCH)
 
     def stages(self, options: NmtOptions) -> list[Stage]:
         module = f"nbtrain.engines.nmt_compress.{'vectors.stages' if options.embeddings else 'stages'}"

@@ -17,7 +17,6 @@ from nbtrain.engines.nmt_compress.files import ENGINE_NAME, FORMATS, VECTOR_FORM
 from nbtrain.engines.nmt_compress.usage import usage_of
 from nbtrain.models.exports.choices import DTYPES, dtype_name
 from nbtrain.models.exports.snippets import Usage
-from nbtrain.models.notes import read_notes, write_notes
 
 _QUANTIZATIONS = ("int8", "float32", "float16", "bfloat16", "int16", "int8_float32", "int8_float16", "int8_bfloat16")
 _SENTENCES = 16
@@ -54,10 +53,6 @@ class NmtExporter(Exporter):
         elif dtype:
             raise InputError(f"The format {choice['format']} has no dtype. Leave it out.")
         return choice
-
-    def drop_examples(self, export: Path) -> None:
-        if (notes := read_notes(export, ENGINE_NAME)) and notes.pop("example", None):
-            write_notes(export, ENGINE_NAME, notes)
 
     def read(self, source: Source) -> pd.DataFrame:
         return clean_pairs(source, self.notes["src"], self.notes["tgt"], self.hints, Findings()).frame

@@ -11,7 +11,7 @@ from nbtrain.training.options import Model
 from nbtrain.training.torch_options import PretrainedOptions, TorchOptions
 
 METRICS = ("bleu", "chrf", "loss")
-_FROM_SCRATCH = ("size", "spm", "spm_type", "vocab_size", "character_coverage", "spm_sentences")
+FROM_SCRATCH = ("size", "spm", "spm_type", "vocab_size", "character_coverage", "spm_sentences")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +135,6 @@ class NmtOptions(PretrainedOptions):
                 raise InputError(f"{flag_of(name)} is for a pretrained --model. Name one, or leave it out.")
         if self.src and self.src == self.tgt:
             raise InputError(f"--src and --tgt are both {self.src}. Name two different sides.")
-        for given, unused in (("model", list(_FROM_SCRATCH)), ("spm", list(_FROM_SCRATCH[2:]))):
+        for given, unused in (("model", list(FROM_SCRATCH)), ("spm", list(FROM_SCRATCH[2:]))):
             if getattr(self, given) and (clash := [name for name in unused if getattr(self, name)]):
                 raise InputError(f"{flag_of(given)} already settles {flag_of(clash[0])}. Keep one.")

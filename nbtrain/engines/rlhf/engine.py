@@ -15,7 +15,7 @@ from nbtrain.engines.rlhf import memory
 from nbtrain.engines.rlhf.data import splits
 from nbtrain.engines.rlhf.data.preview import pending_examples
 from nbtrain.engines.rlhf.data.records import Record
-from nbtrain.engines.rlhf.options import METRICS, ONLINE, USUAL, RlhfOptions, stages_of_option
+from nbtrain.engines.rlhf.options import METRICS, ONLINE, PPO_KL_COEF, PPO_NEW_TOKENS, RlhfOptions, stages_of_option
 from nbtrain.engines.rlhf.reward_specs import curve_names, is_model
 from nbtrain.engines.rlhf.rewards.trial import look_for_answers, try_rewards
 from nbtrain.models.checks import label_number, require_head, require_tokenizer, saved_model
@@ -60,7 +60,9 @@ class Rlhf(Engine):
             if not getattr(options, name)
         ]
         last = chosen["stages"][-1]
-        chosen |= {name: value for name, value in USUAL.items() if last != "grpo" and getattr(options, name) is None}
+        if last == "ppo":
+            chosen["max_new_tokens"] = options.max_new_tokens or PPO_NEW_TOKENS
+            chosen["kl_coef"] = PPO_KL_COEF if options.kl_coef is None else options.kl_coef
         options = dataclasses.replace(options, **chosen)
         rewarded = splits.split(options, records, findings, thorough=thorough).train[last]
         look_for_answers(options.rewards, rewarded, findings)

@@ -24,8 +24,7 @@ METRICS = {
     "ppo": ("objective", "reward"),
     "grpo": ("reward",),
 }
-USUAL = {"max_new_tokens": 64, "kl_coef": 0.05}
-"""The defaults that GRPO alone does not share. Every other run stores them, whatever its stages."""
+PPO_NEW_TOKENS, PPO_KL_COEF = 64, 0.05
 _BOTH = "PPO and GRPO"
 FOR_THE_LAST_STAGE = ("best_by", "metric", "lower_is_better")
 _PER_STAGE = ("lr", "epochs", "max_steps", "batch_size")
@@ -271,7 +270,7 @@ class RlhfOptions(PretrainedOptions):
             if (
                 (own := stages_of_option(field.name))
                 and not set(own) & set(stages)
-                and getattr(self, field.name) not in (field.default, USUAL.get(field.name, field.default))
+                and getattr(self, field.name) != field.default
             ):
                 raise InputError(
                     f"{flag_of(field.name)} is for the {' or '.join(own)} stage, and the stages are "

@@ -177,7 +177,7 @@ class Setup(Encoder):
         frame = pd.DataFrame(
             {"prompt": [transcript(record.prompt) for record in held]}, index=[record.index for record in held]
         )
-        sizes = record_split(context, before + train_rows, frame) | {f"{self.stage}_rows": train_rows}
+        sizes = record_split(context, before + train_rows, frame, from_data=False) | {f"{self.stage}_rows": train_rows}
         objective.best_by = options.best_by or METRICS[self.stage][0]
         if not options.holds_out:
             _without_scores(objective)

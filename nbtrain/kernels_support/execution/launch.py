@@ -15,7 +15,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core import trust
+from nbtrain.core import migrate, trust
 from nbtrain.core.errors import InputError, listing
 from nbtrain.core.files import digest, new_folder, remove_folder, write_bytes, write_json
 from nbtrain.core.options import convert_given, declared, flag_of
@@ -26,7 +26,7 @@ from nbtrain.kernels_support.execution.environment import KEPT_VARIABLES
 from nbtrain.kernels_support.execution.gpus import check_placement
 from nbtrain.kernels_support.store import catalog, earlier_runs, identity, relocation, signatures
 from nbtrain.kernels_support.store.event_log import FROM_SCRATCH, EventWriter
-from nbtrain.kernels_support.store.folder import ACTIVE, FORMAT, RunFolder
+from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.kernels_support.store.stored_options import Stored, restore, store
 from nbtrain.models.revisions import superseded
 from nbtrain.training.placement import gpu_count
@@ -96,7 +96,7 @@ def launch(
         room.require_fit(engine, options, names_model="model" in given)
         default = catalog.free_name(_stem(stored.options["data"], engine.name), {record["name"] for _, record in runs})
         record = {
-            "format": FORMAT,
+            "format": migrate.RUN_FORMAT,
             "engine": engine.name,
             "name": default,
             "created": time.time(),
@@ -113,6 +113,8 @@ def launch(
             "inputs": stored.inputs,
             "stages": planning.plan(engine, options, stored.options, stored.inputs),
             "versions": dict(versions()),
+            "revisions": {},
+            "changed": {},
         }
         folder = RunFolder(root / f"{_slug(name or default)}-{secrets.token_hex(3)}")
         with new_folder(folder.path) as scratch:
@@ -204,7 +206,7 @@ def _resume(folder: RunFolder, changes: Mapping[str, Any]) -> list[str]:
             # What was trained under two sets of options is no other run's stage.
             for stage in stages:
                 stage["key"] = (folder.result(stage["name"]) or {"key": secrets.token_hex(10)})["key"]
-            folder.update_record(stages=stages, changed=record.get("changed", {}) | changed)
+            folder.update_record(stages=stages, changed=record["changed"] | changed)
         folder.update_record(options=values)
         signatures.sign_settings(folder)
     except BaseException:
@@ -228,14 +230,14 @@ def _revision_notes(record: Mapping[str, Any]) -> list[str]:
     return [
         f"{record['name']} started from {model} at revision {record['revisions'][model][:8]}, and that model is now at "
         f"{commit[:8]}. --fresh would start from the new one."
-        for model, commit in superseded(record.get("revisions", {})).items()
+        for model, commit in superseded(record["revisions"]).items()
         if not (record["options"].get("revision") and model == record["options"]["model"])
     ]
 
 
 def _pick_up(folder: RunFolder, placement: Mapping[str, Any], stored: Stored) -> str:
     record, status = folder.record(), folder.state()["status"]
-    changed = ", ".join(f"{option}={value}" for option, value in record.get("changed", {}).items())
+    changed = ", ".join(f"{option}={value}" for option, value in record["changed"].items())
     name = record["name"] + (f" (resumed with {changed})" if changed else "")
     if status == "done":
         shown = [flag_of(key) for key in _SHOWING if placement.get(key) not in (None, record["options"].get(key))]

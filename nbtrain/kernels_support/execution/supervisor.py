@@ -114,7 +114,7 @@ class Supervisor:
         """Whether what a stage's key leaves out is the same too. If so, this run now has the other's hub models."""
         if not identity.may_share(self.record, other, stage):
             return False
-        ours, theirs = self.folder.record().get("revisions", {}), other.record().get("revisions", {})
+        ours, theirs = self.folder.record()["revisions"], other.record()["revisions"]
         if any(ours[name] != theirs[name] for name in theirs.keys() & ours.keys()):
             return False
         if new := {name: commit for name, commit in theirs.items() if name not in ours}:
@@ -187,7 +187,7 @@ class Supervisor:
     def _place(self) -> str:
         """Wait for a free GPU for each process, or for all if there are fewer. They are kept through all stages."""
         hosts, count = self.options.get("hosts"), min(self.options["procs"], len(self._gpus))
-        if self.record.get("takes_turns") and not (self.lease or self.turn or self.in_job):
+        if self.record["takes_turns"] and not (self.lease or self.turn or self.in_job):
             self._let_earlier_runs_start()
         while count and not self.lease:
             # Who names a GPU gets it, however full it is.
@@ -199,7 +199,7 @@ class Supervisor:
                 self._wait_in_queue("Waiting for a free GPU" + (full if len(roomy) < count else ""), _GPU_POLL_SECONDS)
         # One run uses all of a machine's cores, so those of sweeps go one at a time.
         machines = [f"host-{host}" for host in hosts or ()] or ["cpu"]
-        while self.record.get("takes_turns") and not (self.lease or self.turn or self.in_job):
+        while self.record["takes_turns"] and not (self.lease or self.turn or self.in_job):
             self.turn = gpus.Lease.take(machines, len(machines))
             if not self.turn:
                 self._wait_in_queue("Waiting for its turn")
@@ -211,7 +211,7 @@ class Supervisor:
         """A lock goes to whoever asks first, but a sweep's runs that want the same place should start in order."""
 
         def queue_of(record: dict[str, Any]) -> list[Any]:
-            return [record.get("origin", {}).get("sweep"), *map(record["options"].get, ("device", "hosts", "slurm"))]
+            return [record["origin"].get("sweep"), *map(record["options"].get, ("device", "hosts", "slurm"))]
 
         for other, record in reversed(catalog.list_runs(self.folder.path.parent)):
             if record["created"] < self.record["created"] and queue_of(record) == queue_of(self.record):

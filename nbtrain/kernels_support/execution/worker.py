@@ -18,9 +18,11 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.files import write_json
 from nbtrain.kernels_support.execution import children, failures, gpus, mpi, signals
 from nbtrain.kernels_support.store import catalog, functions, identity, opened_files
+from nbtrain.kernels_support.store.command_lines import line_going_on
 from nbtrain.kernels_support.store.event_log import FROM_SCRATCH, EventWriter
 from nbtrain.kernels_support.store.folder import RunFolder
 from nbtrain.models import revisions
+from nbtrain.training.results import OtherRows
 
 _PR_SET_PDEATHSIG = 1
 
@@ -75,13 +77,17 @@ def _work(
         for warning in identity.drift_warnings(options, folder):
             context.report.warning(warning)
         threading.Thread(target=identity.remember_hashes, args=(engine, options, folder), daemon=True).start()
-    revisions.pin(record.get("revisions", {}), partial(_record_revision, folder))
+    revisions.pin(record["revisions"], partial(_record_revision, folder))
     stage = next(stage for stage in engine.stages(options) if stage.name == stage_name)
     try:
         with watcher.noting_named(_texts_of_functions(options, stage.ignores)):
             metrics = stage.train(options, context)
     except Stopped:
         return failures.STOPPED_CODE
+    except OtherRows as error:
+        raise InputError(
+            f"{error} Its checkpoint is kept. To go on from those weights, run: {line_going_on(folder)}"
+        ) from None
     if rank == 0:
         key = next(planned["key"] for planned in record["stages"] if planned["name"] == stage_name)
         write_json(context.folder / "done.json", {"key": key, "metrics": plain(metrics)})
@@ -97,7 +103,7 @@ def _texts_of_functions(options: Any, ignored: frozenset[str]) -> list[str]:
 def _record_revision(folder: RunFolder, model: str, commit: str) -> str:
     """The first rank to ask decides for all."""
     with catalog.changing(folder.path.parent):
-        known: dict[str, str] = {model: commit} | folder.record().get("revisions", {})
+        known: dict[str, str] = {model: commit} | folder.record()["revisions"]
         folder.update_record(revisions=known)
     return known[model]
 

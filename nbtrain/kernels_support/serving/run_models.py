@@ -99,7 +99,7 @@ class StoredRun:
 
     def pin_revisions(self) -> None:
         """A hub model may have moved on since the run started from it."""
-        revisions.pin(self.folder.record().get("revisions", {}), lambda _, commit: commit)
+        revisions.pin(self.folder.record()["revisions"], lambda _, commit: commit)
 
 
 def _await_snapshot(folder: RunFolder, variant: str | None, cancelled: Callable[[], bool]) -> None:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nbtrain.core import migrate
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import digest, is_running, read_json, write_json
 
-FORMAT = 1
 ACTIVE = ("queued", "running")
 HEARTBEAT_SECONDS = 2.0
 _SILENT_SECONDS = 30.0
@@ -48,6 +48,9 @@ class RunFolder:
         return (self.path / "run.json").exists()
 
     def record(self) -> dict[str, Any]:
+        return migrate.run_record(self._stored_record(), self.path.parent)
+
+    def _stored_record(self) -> dict[str, Any]:
         try:
             record = read_json(self.path / "run.json")
         except (ValueError, RecursionError, IsADirectoryError):
@@ -57,14 +60,14 @@ class RunFolder:
                 f"The run folder {self.path} is gone. If you moved it, use nbtrain.open_run(its new path)."
             )
         is_numbered = isinstance(record, dict) and isinstance(record.get("format"), int)
-        if is_numbered and record["format"] > FORMAT:
+        if is_numbered and record["format"] > migrate.RUN_FORMAT:
             raise InputError(f"{self.path} was written by a newer nbtrain. Upgrade nbtrain to open it.")
         if not is_numbered or not all(isinstance(record.get(name), kind) for name, kind in _FIELDS.items()):
             raise InputError(f"{self.path} is not a run: its run.json is damaged, or was written by another program.")
         return dict(record)
 
     def update_record(self, **changes: Any) -> None:
-        write_json(self.path / "run.json", self.record() | changes)
+        write_json(self.path / "run.json", self._stored_record() | changes)
 
     def result(self, stage: str) -> dict[str, Any] | None:
         """A finished stage's key and metrics."""
@@ -84,7 +87,7 @@ class RunFolder:
         """The metric by which runs are compared, and its value."""
         record, metrics = self.record(), self.metrics()
         chosen = (self.resolved(stage["name"]).get("best_by") for stage in record["stages"])
-        name = next((name for name in (record.get("headline"), *chosen, *metrics) if name in metrics), None)
+        name = next((name for name in (record["headline"], *chosen, *metrics) if name in metrics), None)
         return (name, metrics[name]) if name and isinstance(metrics[name], int | float) else None
 
     def state(self) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import pandas as pd
 
+from nbtrain.core import migrate
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import digest, read_json
 from nbtrain.data import snapshots
@@ -80,10 +81,10 @@ def unpack(path: Path) -> Any:
     sys.path += [entry for entry in search_path if entry not in sys.path]
     if sources := read_json(path.with_suffix(".json")):
         user_modules.import_from(sources)
-    function = pickle.loads(content)
+    function = migrate.unpickle(content)
     if (path := path.with_suffix(".held")).exists():  # Only at need: multiprocessing cannot send such a function.
         key, held = pickle.loads(path.read_bytes())
-        return pickle.loads(held) if differs_from(function, key) else function
+        return migrate.unpickle(held) if differs_from(function, key) else function
     return function
 
 

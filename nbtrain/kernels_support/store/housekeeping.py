@@ -56,7 +56,7 @@ def _foreign(folder: RunFolder) -> Iterator[str]:
     ours = {
         "": _RUN_FILES,
         "logs": ("*.log",),
-        "inputs": tuple(pattern for name in record.get("inputs", ()) for pattern in (name, f"{name}.*")),
+        "inputs": tuple(pattern for name in record["inputs"] for pattern in (name, f"{name}.*")),
         "stages": tuple(stage["name"] for stage in record["stages"]),
     }
     for inside, patterns in ours.items():

@@ -40,8 +40,7 @@ def _computes_as(options: Mapping[str, Any], folder: RunFolder, record: Mapping[
     """A run answers to the line that began it, and to one that names what it ended with."""
     asked, ended = arithmetic(options), arithmetic(record["options"])
     resolved = ended | {"precision": relocation.resolved_options(folder).get("precision", "auto")}
-    # Where the first line is not known, it may have been the one with no such flags.
-    return asked in (record.get("began_with", arithmetic({"procs": 1})), ended, resolved)
+    return asked in (record["began_with"], ended, resolved)
 
 
 def same_inputs(new: "Stored", old: Mapping[str, Any], cache: Path) -> bool:

@@ -46,7 +46,7 @@ def keep_marks(folder: RunFolder) -> None:
 def _kept_files(folder: RunFolder) -> list[Path]:
     """Data gains rows over time, so it is also known by its files, or by its first or its last row."""
     record = folder.record()
-    data = record.get("inputs", {}).get("data", {})
+    data = record["inputs"].get("data", {})
     ends = _first_and_last_rows(folder.path / data["snapshot"]) if "snapshot" in data else []
     names = filter(None, [data.get("key"), [stamp["relative"] for stamp in data.get("files", ())], *ends])
     return [folder.path.parent / KEPT / f"marks-{digest([record['engine'], name])}.jsonl" for name in names]

@@ -11,8 +11,7 @@ def located_options(folder: RunFolder) -> dict[str, Any]:
     """The stored options, with each folder where it lies now in relation to the run, if there is one there."""
     record, root = folder.record(), folder.path.parent
     options: dict[str, Any] = record["options"]
-    old_root = record.get("root") or str(Path((record.get("origin") or {}).get("folder", root.parent), root.name))
-    if old_root == str(root) or not ("root" in record or root.name == "nbtrain_runs"):
+    if (old_root := record["root"]) == str(root):
         return options
 
     def located(name: str, value: Any) -> Any:

@@ -41,7 +41,7 @@ def sign_settings(folder: RunFolder) -> None:
 
 def has_trusted_launcher(folder: RunFolder) -> bool:
     """Return whether the Python and the variables that started the run may be used to resume it."""
-    origin = (record := folder.record()).get("origin") or {}
+    origin = (record := folder.record())["origin"]
     is_ours = origin.get("python") in (None, sys.executable) and "PYTHONPATH" not in origin.get("variables", {})
     return is_ours or trust.is_signed(_launcher(record))
 
@@ -95,7 +95,7 @@ def _settings(record: Mapping[str, Any], names: tuple[str, ...]) -> list[bytes]:
 
 
 def _launcher(record: Mapping[str, Any]) -> bytes:
-    origin = record.get("origin") or {}
+    origin = record["origin"]
     return _encoded(record, *map(origin.get, ("python", "variables")))
 
 

@@ -85,7 +85,7 @@ def test_the_table_behaves_as_a_dict(actions, optimizer):
 
 
 def adagrad(w, gradients, lr):
-    sums = np.array([1.0, 0.1, 0.1])
+    sums = np.array([1.0, 0.01, 0.01])
     for g in gradients:
         sums += [g[0] ** 2, *[np.mean(g[1:] ** 2)] * 2]
         w = w - lr * g / (1e-8 + np.sqrt(sums))

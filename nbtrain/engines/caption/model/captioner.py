@@ -11,6 +11,7 @@ from PIL import Image
 from safetensors.torch import load_model, save_model
 from torch.nn import functional
 
+from nbtrain.core import migrate
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import link_file
 from nbtrain.data.images import data_uri
@@ -60,7 +61,7 @@ class Captioner(torch.nn.Module):
                 raise InputError(
                     f"{folder} has its own decoder, whose code would run. If you trust it, add --trust-remote-code."
                 )
-            own_class = cloudpickle.loads((folder / _OWN_CLASS).read_bytes())
+            own_class = migrate.unpickle((folder / _OWN_CLASS).read_bytes())
         captioner = cls(encoder, Vocabulary.load(folder / VOCABULARY), Spec(**notes), own_class, dropout)
         load_model(captioner.decoder, folder / _DECODER)
         return captioner.eval()

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nbtrain.data import legacy
 from nbtrain.data.features import NO_TAG
 from nbtrain.data.values import is_list, parse_list
 
@@ -30,8 +29,7 @@ def is_tag(text: str) -> bool:
 def as_words(value: Any) -> list[str]:
     """From a list, a list as a CSV file prints it, or text with spaces between the words."""
     if isinstance(value, str):
-        is_array = _NUMPY_INTEGERS.fullmatch(value) and not legacy.keeps("an array's brackets as part of its tags")
-        value = value[1:-1] if is_array else parse_list(value) or value
+        value = value[1:-1] if _NUMPY_INTEGERS.fullmatch(value) else parse_list(value) or value
     return [str(word) for word in value] if is_list(value) or isinstance(value, tuple) else str(value).split()
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import pandas as pd
 
 from nbtrain.core.errors import InputError, listing
-from nbtrain.data import legacy
 from nbtrain.data.formats import label_studio, squad
 from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import holds_prose, match_column, named_as, quoted, spread
@@ -49,7 +48,7 @@ def in_shape(table: Table, task: str | None, text: list[str] | None, label: str 
             return _from_word_rows(table, words, tags[-1])
     if task != "ner":
         single = {name: values for name in candidates if (values := _single_labels(frame[name])) is not None}
-        if single and not legacy.keeps("a list of one label as text"):
+        if single:
             table = dataclasses.replace(table, frame=frame.assign(**single))
     return table
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, listing
-from nbtrain.data import legacy, limits
+from nbtrain.data import limits
 from nbtrain.data.corpus import corpus_hints
 from nbtrain.data.findings import EXAMPLES, Findings, count_rows, warn_of_leak
 from nbtrain.data.formats.class_folders import files_of_classes
@@ -117,7 +117,7 @@ def read_labelled(
     """The usable rows of data other than the training table."""
     wanted = [*spec.text, *spec.targets]
     table = read_head(source, _with_folders(source, hints, sure=True), known_columns=wanted, thorough=thorough)
-    if not any(labels_in(name) is not None for name in spec.classes):  # An earlier release learned "['a']" as a class.
+    if not any(labels_in(name) is not None for name in spec.classes):  # A class may itself be named "['a']".
         table = in_shape(table, spec.task, spec.text, spec.label)
     if spec.task == "seq2seq" and spec.label:
         table = references.with_numbered_targets(table, spec.label)
@@ -169,7 +169,7 @@ def _without_a_target(frame: pd.DataFrame, spec: Spec, source: str, findings: Fi
     labels = frame[spec.label]
     reasons = {"with no label": is_blank(typed(labels) if spec.task == "regress" else labels)}
     for mark in ("-1", "-"):
-        if (rows := _unlabelled(labels, spec, mark)).any() and not legacy.keeps(f"{mark} as a label"):
+        if (rows := _unlabelled(labels, spec, mark)).any():
             reasons[f"labelled {mark}, which marks a row that has no label"] = rows
     return reasons
 
@@ -193,8 +193,6 @@ def _unlabelled(labels: pd.Series, spec: Spec, mark: str) -> np.ndarray:
 def _check_single(labels: pd.Series, source: str) -> None:
     for index, cell in (labels if labels.dtype == object else labels.drop_duplicates()).items():
         if (several := labels_in(cell)) is not None and not (isinstance(cell, str) and len(several) < 2):
-            if isinstance(cell, str) and legacy.keeps("several labels in a cell as one class"):
-                return
             raise InputError(
                 f"{source}: {quoted(str(labels.name))} holds several labels in a row, as {most_labels(labels)}. "
                 "A classifier takes one. Use --task multilabel or, for a tag on each word, --task ner."
@@ -257,7 +255,7 @@ def prepare(options: FinetuneOptions, table: Table, findings: Findings, *, thoro
     first, held = rows[:EXAMPLES], None
     if spec.task == "classify":
         classes = Labels.of(rows[spec.label])
-        if len(classes) > limits.CLASSES and not legacy.keeps("any number of classes"):
+        if len(classes) > limits.CLASSES:
             raise InputError(
                 f"{spec.label} has {len(classes):,} different labels, and a classifier takes up to {limits.CLASSES:,}. "
                 "Check --label, keep the commonest classes, or use --task regress for numbers."

@@ -40,8 +40,7 @@ def held_out(rows: pd.DataFrame, spec: Spec, options: FinetuneOptions, findings:
     if (groups := _natural_groups(rows, spec, findings)) is not None:
         return hold_out(len(rows), fraction, options.seed, groups=groups)
     classes = Labels.of(rows[spec.label]).ids(rows[spec.label]) if spec.task == "classify" else None
-    # Stored runs from before the flag have None, and were stratified.
-    if options.stratify is not False:
+    if options.stratify or spec.task in ("regress", "ner"):
         return hold_out(len(rows), fraction, options.seed, strata=classes)
     order = _text_order(rows, spec, options.seed)
     held = np.zeros(len(rows), dtype=bool)

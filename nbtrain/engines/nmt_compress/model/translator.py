@@ -43,8 +43,7 @@ class Spec:
 
     @classmethod
     def load(cls, folder: Path) -> "Spec":
-        notes = read_notes(folder, ENGINE_NAME) or {"src": "source", "tgt": "target"}
-        return cls(**{name: value for name, value in notes.items() if name != "example"})
+        return cls(**read_notes(folder, ENGINE_NAME) or {"src": "source", "tgt": "target"})
 
 
 @dataclasses.dataclass

@@ -57,7 +57,7 @@ def make_variant(options: NmtOptions, context: Context) -> Metrics:
             f"Each of the base's translations runs past {options.max_length} pieces, so a student can learn nothing "
             "from them. Train the base for longer, or lower --lr."
         ) from None
-    record_split(context, len(train[0].lengths), held)
+    record_split(context, len(train[0].lengths), held, from_data=False)
     original = compact.input_table(translator.model).weight.detach().clone()
     if recipe.codes:
         _swap_in_codes(translator, recipe.codes, train, options.seed, context)

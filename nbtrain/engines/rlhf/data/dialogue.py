@@ -13,7 +13,6 @@ from typing import Any
 import jinja2
 
 from nbtrain.core.errors import InputError
-from nbtrain.data import legacy
 from nbtrain.data.limits import clipped
 from nbtrain.engines.rlhf.data.turns import DEFAULT_MARKERS, Markers, Turn, as_json, as_turn, tools_of, written_out
 from nbtrain.models.notes import read_notes, write_notes
@@ -97,7 +96,7 @@ class Dialogue:
         notes = read_notes(Path(model), "rlhf") or {}
         markers = notes.get("markers") and tuple(notes["markers"])
         dialogue = cls(tokenizer, markers, plain=notes.get("plain", False), own_ends=notes.get("end_ids", ()))
-        dialogue.limits, dialogue.ends_every_reply = notes.get("limits"), notes.get("ends_every_reply", bool(notes))
+        dialogue.limits, dialogue.ends_every_reply = notes.get("limits"), notes.get("ends_every_reply", False)
         return dialogue
 
     def save(self, folder: Path, role: str) -> None:
@@ -151,11 +150,9 @@ class Dialogue:
             return text, spans, 0
         (asked, earlier), start = self._render(prompt, ask=True), spans[-1][0]
         if text.startswith(asked) and text[len(asked) : start] in ("", " ") and not asked.rstrip().endswith(_THINK):
-            return text, spans, 0 if legacy.is_on() else len(asked)
+            return text, spans, len(asked)
         if text.startswith(asked) and self._calls_stand_apart and self._native_calls(turn):
             return text, [*earlier, (len(asked), len(text))], len(asked)
-        if legacy.keeps("another start for replies than the chat template prompts with"):
-            return text, spans, 0
         reply, lead = text[start:], self._lead
         if _THOUGHT in reply and asked.rstrip().endswith(_THINK):
             reply, lead = reply.removeprefix(_THINK).lstrip(), ""

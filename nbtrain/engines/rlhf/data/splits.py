@@ -14,7 +14,6 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.core.files import write_bytes
-from nbtrain.data import legacy
 from nbtrain.data.findings import Findings, count_dropped, count_rows
 from nbtrain.data.limits import SENTENCE_CHARACTERS
 from nbtrain.data.sources import Source
@@ -292,10 +291,7 @@ def of_stage(options: RlhfOptions, stage: str, folder: Path, findings: Findings,
             return parts
     # A checkpoint counts its place and its reference's scores by row, so the stage goes on with the rows that it had.
     vars(findings).update(vars(Findings()))
-    if not legacy.keeps("these dialogues otherwise"):
-        findings.notes.append(
-            "A new run would take other rows from this data. This one keeps those that it began with."
-        )
+    findings.notes.append("A new run would take other rows from this data. This one keeps those that it began with.")
     return Splits(*({stage: [_from_row(*numbered) for numbered in enumerate(rows)]} for rows in saved))
 
 

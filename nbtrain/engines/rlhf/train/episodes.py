@@ -12,7 +12,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.engines.rlhf.data.dialogue import Dialogue
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import transcript
-from nbtrain.engines.rlhf.options import USUAL
+from nbtrain.engines.rlhf.options import PPO_NEW_TOKENS
 from nbtrain.engines.rlhf.rewards.replies import Replies
 from nbtrain.engines.rlhf.rewards.weighted import WeightedRewards
 from nbtrain.engines.rlhf.step_size import GRPO_NEW_TOKENS
@@ -51,9 +51,7 @@ class Player:
         """`options` are the run's, and `limit` is the most tokens that the model takes."""
         self.dialogue, self.rewards, self.seed = dialogue, rewards, options["seed"]
         self._is_grpo = options["stages"][-1] == "grpo"
-        new = options["max_new_tokens"] or (
-            min(GRPO_NEW_TOKENS, limit // 2) if self._is_grpo else int(USUAL["max_new_tokens"])
-        )
+        new = options["max_new_tokens"] or (min(GRPO_NEW_TOKENS, limit // 2) if self._is_grpo else PPO_NEW_TOKENS)
         if new >= limit - 1:
             raise InputError(f"--max-new-tokens {new} leaves no room for a prompt: the model takes {limit:,} tokens.")
         most = min(options["max_length"], limit)

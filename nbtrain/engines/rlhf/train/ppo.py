@@ -12,7 +12,7 @@ from nbtrain.data.findings import Findings
 from nbtrain.engines.base import Metrics
 from nbtrain.engines.rlhf.model.policy import MovingAverage
 from nbtrain.engines.rlhf.model.scoring import is_causal
-from nbtrain.engines.rlhf.options import USUAL, RlhfOptions
+from nbtrain.engines.rlhf.options import PPO_KL_COEF, RlhfOptions
 from nbtrain.engines.rlhf.rewards.replies import Replies
 from nbtrain.engines.rlhf.setup import Setup, load_actor, load_scorer, save
 from nbtrain.engines.rlhf.train import ppo_math, symptoms
@@ -21,8 +21,6 @@ from nbtrain.engines.rlhf.train.online import OnlineObjective
 from nbtrain.engines.rlhf.train.rewards import reward_folder
 from nbtrain.engines.rlhf.views import report_answers
 from nbtrain.models.loading import Use
-from nbtrain.models.rollout.fallback import decode_with_generate
-from nbtrain.models.rollout.sampling import Sampler
 from nbtrain.models.tokenizers import load_config, load_tokenizer
 from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.context import Context
@@ -46,7 +44,7 @@ class PpoObjective(OnlineObjective):
 
     def __init__(self, setup: Setup) -> None:
         options, last = setup.options, setup.context.checkpoints.last()
-        kl_coef = USUAL["kl_coef"] if options.kl_coef is None else options.kl_coef
+        kl_coef = PPO_KL_COEF if options.kl_coef is None else options.kl_coef
         super().__init__(setup, generations=1, kl_coef=kl_coef, needs_reference=True)
         self.updates_per_batch = options.ppo_passes
         use = Use.training(options, setup.context, setup.device)
@@ -84,14 +82,6 @@ class PpoObjective(OnlineObjective):
         if tokens.lengths.sum() < 2:
             raise InputError(f"--ptx-data {source.name} is empty.")
         return Blocks(tokens, min(_TEXT_BLOCK, setup.limit), [], [])
-
-    def play(self, rows: list[int]) -> list[Episode]:
-        """A run that began before replies had seeds of their own goes on drawing as it began."""
-        if self.state.setdefault("own_seeds", self.player.step == 0):
-            return super().play(rows)
-        sampler = Sampler([self.prompts[row] for row in rows], self.player.sampling, None)
-        decode_with_generate(self.model.actor, sampler, lambda: None)
-        return self.player.rewarded([self.setup.train[row] for row in rows], sampler.prompts, sampler.replies)
 
     def compared(self, episodes: list[Episode]) -> list[list[Episode]]:
         return [episodes]

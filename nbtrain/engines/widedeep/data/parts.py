@@ -45,7 +45,7 @@ def aligned_chunks(
             len(absent) < len(schema.inputs) / 2 or rows
         ):  # A few features that none of these records has are just missing.
             chunk = chunk.assign(**dict.fromkeys(absent))
-        if reader.format == "libfm":  # A model from before slots had forms was trained on rounded values.
+        if reader.format == "libfm":  # A slot with no form takes each feature as an id.
             coarse = [slot.name for slot in schema.slots if not slot.form and slot.name in chunk.columns]
             chunk = chunk.assign(**{name: chunk[name].map(_coarse, na_action="ignore") for name in coarse})
         yield align(

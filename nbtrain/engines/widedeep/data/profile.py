@@ -143,7 +143,6 @@ def build_schema(table: Table, targets: list[Target], options: WideDeepOptions, 
         targets,
         weight,
         rank_by,
-        adapts=True,
     )
 
 

@@ -91,8 +91,6 @@ class Schema:
     targets: list[Target] = field(default_factory=list)
     weight: str | None = None
     rank_by: str | None = None
-    adapts: bool = False
-    """Whether rates and passes follow from the data. Models from before that keep their fixed ones."""
 
     def __post_init__(self) -> None:
         if not self.targets:
@@ -140,5 +138,5 @@ class Schema:
         if (notes := read_notes(folder, "widedeep")) is None:
             raise InputError(f"{folder} is not a %widedeep model. Give run:NAME, or a folder from run.export.")
         notes["slots"], notes["classes"] = [Slot(**slot) for slot in notes["slots"]], from_json(notes["classes"])
-        targets = [Target(**one | {"classes": from_json(one["classes"])}) for one in notes.pop("targets", ())]
+        targets = [Target(**one | {"classes": from_json(one["classes"])}) for one in notes.pop("targets")]
         return cls(**notes, targets=targets)

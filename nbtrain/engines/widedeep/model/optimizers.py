@@ -11,8 +11,7 @@ SHOW, CLICK, AGE, WEIGHTS = 0, 1, 2, 3
 DEFAULT_LR = {"adagrad": 0.05, "adam": 0.002, "ftrl": 0.05}
 EPSILON = 1e-8
 # Where the accumulators start. A vector's gradient has come through the dense layers, and is much the smaller.
-WIDE_START, VECTOR_START = 1.0, 0.1
-BOLD_VECTOR_START = 0.01
+WIDE_START, VECTOR_START = 1.0, 0.01
 BETA1, BETA2 = 0.9, 0.999
 FTRL_BETA, FTRL_L1, FTRL_L2 = 1.0, 0.1, 1.0
 
@@ -22,7 +21,7 @@ def state_size(optimizer: str, width: int, wides: int) -> int:
 
 
 @njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
-def adagrad(table: Any, rows: Any, gradients: Any, lr: float, variances: Any, vector_start: float) -> None:
+def adagrad(table: Any, rows: Any, gradients: Any, lr: float, variances: Any) -> None:
     """One accumulator for each wide weight and one for the whole vector.
 
     A wide weight also takes the Newton step under its slot's prior, which matters only while it has been seen little.
@@ -39,13 +38,13 @@ def adagrad(table: Any, rows: Any, gradients: Any, lr: float, variances: Any, ve
         for at in range(wides, width):
             squares += gradients[number, at] ** 2
         table[index, WEIGHTS + width + wides] += squares / (width - wides)
-        rate = np.float32(lr / np.sqrt(vector_start + table[index, WEIGHTS + width + wides]))
+        rate = np.float32(lr / np.sqrt(VECTOR_START + table[index, WEIGHTS + width + wides]))
         for at in range(wides, width):
             table[index, WEIGHTS + at] -= rate * gradients[number, at]
 
 
 @njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
-def adam(table: Any, rows: Any, gradients: Any, lr: float, variances: Any, vector_start: float) -> None:
+def adam(table: Any, rows: Any, gradients: Any, lr: float, variances: Any) -> None:
     """Without bias correction, since rows have no common step count."""
     width = gradients.shape[1]
     for number, index in enumerate(rows):
@@ -59,7 +58,7 @@ def adam(table: Any, rows: Any, gradients: Any, lr: float, variances: Any, vecto
 
 
 @njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
-def ftrl(table: Any, rows: Any, gradients: Any, lr: float, variances: Any, vector_start: float) -> None:
+def ftrl(table: Any, rows: Any, gradients: Any, lr: float, variances: Any) -> None:
     """FTRL-proximal with `lr` as its alpha. The vector has no L1 term: at zero it would get no gradient to leave by."""
     width = gradients.shape[1]
     for number, index in enumerate(rows):

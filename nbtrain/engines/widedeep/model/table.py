@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from numba import njit
 
 from nbtrain.engines.widedeep.data.signs import mix
-from nbtrain.engines.widedeep.model.optimizers import AGE, CLICK, SHOW, UPDATES, VECTOR_START, WEIGHTS, state_size
+from nbtrain.engines.widedeep.model.optimizers import AGE, CLICK, SHOW, UPDATES, WEIGHTS, state_size
 from nbtrain.engines.widedeep.model.prefetch import AHEAD, prefetch
 
 INITIAL_SCALE = 0.01
@@ -119,7 +119,6 @@ class SignTable:
     def __init__(self, embed_size: int, optimizer: str, seed: int = 0, wides: int = 1) -> None:
         """A sign has `wides` wide weights: one for each label."""
         self.width, self.wides, self.optimizer, self._seed = wides + embed_size, wides, optimizer, np.uint64(seed)
-        self.vector_start = VECTOR_START
         self._size = 0
         self._keys = np.zeros(0, np.uint64)
         self._rows = np.zeros((0, WEIGHTS + self.width + state_size(optimizer, self.width, wides)), np.float32)
@@ -157,9 +156,7 @@ class SignTable:
             variances = updates[:, self.width + 2 :] / updates[:, self.width, None]
         for start in range(0, len(rows), _CACHED_ROWS):
             block = slice(start, start + _CACHED_ROWS)
-            UPDATES[self.optimizer](
-                self._rows, rows[block], updates[block, : self.width], lr, variances[block], self.vector_start
-            )
+            UPDATES[self.optimizer](self._rows, rows[block], updates[block, : self.width], lr, variances[block])
             _count(self._rows, rows[block], updates[block, self.width :])
 
     def age(self, decay: float, min_show: float, max_age: int | None) -> int:

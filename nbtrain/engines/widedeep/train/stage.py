@@ -23,7 +23,7 @@ from nbtrain.engines.widedeep.data.repeats import look_for_repeats
 from nbtrain.engines.widedeep.data.schema import Schema, Target
 from nbtrain.engines.widedeep.data.targets import find_labels, find_targets, target_values
 from nbtrain.engines.widedeep.model.exchange import Exchange, ShardedExchange, join
-from nbtrain.engines.widedeep.model.optimizers import BOLD_VECTOR_START, DEFAULT_LR
+from nbtrain.engines.widedeep.model.optimizers import DEFAULT_LR
 from nbtrain.engines.widedeep.model.table import SignTable
 from nbtrain.engines.widedeep.options import WideDeepOptions
 from nbtrain.engines.widedeep.train.baseline import linear_baselines
@@ -60,7 +60,6 @@ def train(options: WideDeepOptions, context: Context) -> Metrics:
     if world is not None:
         dense.use_threads(int(os.environ.get("OMP_NUM_THREADS", "1")))
     table = SignTable(schema.embed_size, schema.optimizer, options.seed, len(schema.targets))
-    table.vector_start = BOLD_VECTOR_START if schema.adapts else table.vector_start
     network = dense.Dense(dense.build(schema, options), schema.targets, _base_logits(schema, rows, options))
     if start and earlier:
         table.load(start, context.rank, context.world_size, with_state=earlier.optimizer == schema.optimizer)
@@ -185,7 +184,7 @@ def _feeds(
 def _with_defaults(options: WideDeepOptions, schema: Schema, rows: int, context: Context) -> WideDeepOptions:
     """Large logs overfit from the second pass on. Small ones get passes until the evaluation stops improving."""
     whole_batch = 256 if rows < 500_000 else 1024
-    passes = min(math.ceil(_SEEN_ROWS / rows), _MOST_PASSES) if schema.adapts else min(math.ceil(300_000 / rows), 4)
+    passes = min(math.ceil(_SEEN_ROWS / rows), _MOST_PASSES)
     chosen = {
         "batch_size": options.batch_size or max(min(whole_batch, rows // 20) // context.world_size, 1),
         "epochs": options.epochs or (None if options.max_steps else float(passes)),

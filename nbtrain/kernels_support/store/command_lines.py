@@ -17,13 +17,26 @@ from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.store import fingerprints
 from nbtrain.kernels_support.store.folder import RunFolder
 from nbtrain.kernels_support.store.relocation import located_options
+from nbtrain.training.options import RUN_PREFIX
 
 
 def line_of(folder: RunFolder, *, public: bool = False) -> str:
     """A `public` line leaves out where this machine's files lie."""
+    return _line(folder, _flags(folder, "public" if public else "line"))
+
+
+def line_going_on(folder: RunFolder) -> str:
+    """Return the run's line with its own model as the start."""
+    record = folder.record()
+    left_out = ("name", *get_engine(record["engine"]).settled_by_model(record["options"]))
+    flags = {name: value for name, value in _flags(folder, "line").items() if name not in left_out}
+    return _line(folder, flags | {"model": RUN_PREFIX + record["name"]})
+
+
+def _line(folder: RunFolder, flags: Mapping[str, Any]) -> str:
     engine = folder.record()["engine"]
     options, words = declared(get_engine(engine).options), [f"%{engine}"]
-    for name, value in _flags(folder, "public" if public else "line").items():
+    for name, value in flags.items():
         words += [_word(value)] if name == "data" else _words(name, options.get(name), value)
     return " ".join(words)
 
@@ -64,13 +77,13 @@ def _flags(folder: RunFolder, purpose: str) -> dict[str, Any]:
     """What was typed, with what `resume` has changed since."""
     record, located = folder.record(), located_options(folder)
     options = declared(get_engine(record["engine"]).options)
-    # An earlier version did not keep what was typed, so its line spells out all that is not the default.
-    given = record.get("given") or {
+    # Where what was typed is not known, the line spells out all that is not the default.
+    given = record["given"] or {
         name: value
         for name, value in located.items()
         if name in options and options[name].identifies and value not in (None, options[name].default)
     }
-    flags = ({"data": given["data"]} if "data" in given else {}) | given | record.get("changed", {})
+    flags = ({"data": given["data"]} if "data" in given else {}) | given | record["changed"]
     # These change the weights, though `resume` may change them too. No machine's name is published.
     for name in ("precision", "compile", "deepspeed", "procs", *["hosts"] * (purpose != "public")):
         if name in options and located.get(name) not in (None, options[name].default):
