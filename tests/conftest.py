@@ -63,3 +63,14 @@ def public_data():
     folder = Path(os.environ.get("NBTRAIN_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
     need(folder.is_dir(), f"the public data sets are not in {folder}; set NBTRAIN_TEST_DATA")
     return folder
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """Runs train, and their models answer, in the test's own process."""
+    from exported import serve_here, train_here
+
+    monkeypatch.setattr("nbtrain.kernels_support.execution.launch._start", train_here)
+    unload = serve_here(monkeypatch)
+    yield
+    unload()

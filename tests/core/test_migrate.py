@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import released
-from exported import serve_here, train_here
 from IPython.core.interactiveshell import InteractiveShell
 
 import nbtrain
@@ -15,19 +14,10 @@ from nbtrain import cli
 from nbtrain.core import migrate
 from nbtrain.core.files import read_json, write_json
 from nbtrain.data import snapshots
-from nbtrain.kernels_support.execution import launch
 from nbtrain.kernels_support.store.command_lines import line_going_on
 from nbtrain.training.results import EVAL_ROWS, SIZES, OtherRows
 
 LATEST = released.COMMITS[-1]
-
-
-@pytest.fixture
-def in_this_process(monkeypatch):
-    monkeypatch.setattr(launch, "_start", train_here)
-    unload = serve_here(monkeypatch)
-    yield
-    unload()
 
 
 def same(values):

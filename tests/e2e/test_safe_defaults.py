@@ -8,26 +8,16 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from exported import serve_here, train_here
 from helpers import easy
 
 import nbtrain
 from nbtrain import InputError
 from nbtrain.api.functions import remove_runs
 from nbtrain.cli import main
-from nbtrain.kernels_support.execution import launch
 from nbtrain.training import review
 
 SHORT = {"max_steps": 2, "eval_every": 2}
 REPLIES = pd.DataFrame({"prompt": [f"Why {n}?" for n in range(20)], "chosen": "The fox."})
-
-
-@pytest.fixture
-def in_this_process(monkeypatch):
-    monkeypatch.setattr(launch, "_start", train_here)
-    unload = serve_here(monkeypatch)
-    yield
-    unload()
 
 
 def decided(run):

@@ -68,7 +68,7 @@ def save_tally(tally: Tally, folder: Path) -> None:
 
 
 def load_tally(folder: Path) -> Tally | None:
-    """None for a checkpoint that an earlier nbtrain wrote."""
+    """Return the tally that was saved in this folder, if there is one."""
     if not (folder / TALLY).exists():
         return None
     with np.load(folder / TALLY) as saved:

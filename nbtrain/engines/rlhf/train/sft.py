@@ -46,7 +46,7 @@ def train(options: RlhfOptions, context: Context) -> Metrics:
 
 
 def perplexity_interval(predictions: pd.DataFrame, prefix: str = "") -> Metrics:
-    """Nothing for predictions that an earlier nbtrain saved, which do not count their tokens."""
+    """Return the interval as metrics, or nothing for predictions that do not count their tokens."""
     if "tokens" not in predictions:
         return {}
     losses, tokens = np.log(predictions["score"].to_numpy()), predictions["tokens"].to_numpy()
