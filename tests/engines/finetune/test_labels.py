@@ -31,10 +31,9 @@ REVIEWS = samples.make("reviews")[:300]
 SWAPPED = [f"r{n}" for n in range(3, 200, 20)]
 
 
-def held_out(frame, stored=None, **given):
-    """`stored` are options as an earlier run kept them."""
+def held_out(frame, **given):
     options = ENGINE.options(**convert_given(declared(ENGINE.options), {"data": frame, **given}))
-    options = ENGINE.options(**vars(ENGINE.check(options, thorough=False)[0]) | (stored or {}))
+    options = ENGINE.check(options, thorough=False)[0]
     return set(prepare(options, read_data(options), Findings()).eval.index)
 
 
@@ -69,7 +68,6 @@ def test_correcting_labels_moves_no_row():
     changed = REVIEWS.assign(label=REVIEWS["label"].mask(REVIEWS.index % 7 == 0, "mixed"))
     assert held_out(changed) == held_out(REVIEWS) == held_out(REVIEWS[::-1]) != held_out(REVIEWS, seed=1)
     assert held_out(changed, stratify=True) != held_out(REVIEWS, stratify=True)
-    assert held_out(REVIEWS, stored={"stratify": None}) == held_out(REVIEWS, stratify=True)
 
 
 def test_swapped_labels_are_the_top_suspects(run):

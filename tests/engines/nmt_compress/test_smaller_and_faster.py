@@ -39,7 +39,7 @@ def in_export(run, name, format, **options):
     target = Path(f"{name}-{format}")
     run.engine.predictor(str(folder_of(run, name)), "cpu", {}).export(target, format=format, **options)
     code = usage_of(target, format, read_notes(target, "nmt_compress")).code
-    return snippets.run(code, str(target), TEXTS, [], {})[0]
+    return snippets.run(code, str(target), TEXTS, [], {}, format)[0]
 
 
 def test_a_student_and_four_bits_recover():

@@ -5,8 +5,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import cached_file
-
 from nbtrain.core.files import read_json, write_json
 from nbtrain.engines.finetune.data.spec import Spec
 from nbtrain.models.revisions import revision_of
@@ -94,6 +92,8 @@ def write(folder: Path, spec: Spec, width: int) -> None:
 
 
 def _read(model: str, name: str) -> Any:
+    from transformers.utils import cached_file  # The kernel imports this module, and must import no framework.
+
     try:
         path = cached_file(model, name, revision=revision_of(model))
     except OSError:
