@@ -27,9 +27,9 @@ def test_two_ranks_and_adding_a_variant():
         Path(f"corpus.{side}").write_text("\n".join(PHRASES[side][:300]))
     given = {"src": "en", "eval": 0.02, "max_steps": 6, "eval_every": 6, "num_beams": 1, "vocab_size": 80}
     first = nbtrain.nmt_compress("corpus", **given, compress="codes:4x4+prune:0.5", procs=2).wait()
-    second = nbtrain.nmt_compress("corpus", **given, compress="int8,codes:4x4+prune:0.5", max_bleu_drop=100)
+    second = nbtrain.nmt_compress("corpus", **given, compress="int8,codes:4x4+prune:0.5", max_bleu_drop=100, procs=2)
     assert second.variants.index.tolist() == ["base", "int8", "codes:4x4+prune:0.5"]
-    assert sorted(path.name for path in second.path.glob("logs/*rank*")) == ["2-int8-rank0.log", "4-compare-rank0.log"]
+    assert sorted(path.name for path in second.path.glob("logs/*rank0*")) == ["2-int8-rank0.log", "4-compare-rank0.log"]
     pd.testing.assert_frame_equal(second.history, first.history)
     assert second.metrics["smallest"] == "int8"
     assert second.predict(PHRASES[7:9], variant="smallest").index.tolist() == [7, 8]
