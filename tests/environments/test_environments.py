@@ -122,12 +122,16 @@ def deberta():
     return "deberta"
 
 
-@pytest.mark.parametrize("extra", ["finetune", "caption", "widedeep", "nmt"])
+@pytest.mark.parametrize("extra", ["finetune", "rlhf", "caption", "widedeep", "nmt"])
 def test_an_extra_alone_trains_and_predicts(extra, bert, gpt2, resnet):
-    """The rlhf extra is the finetune extra under another name."""
-    assert closure("nbtrain[rlhf]") == closure("nbtrain[finetune]")
-    engines = {"finetune": ["finetune", "rlhf"], "nmt": ["nmt_compress"]}.get(extra, [extra])
-    trains(environment(f"nbtrain[{extra}]"), *(brief(engine, deberta(), gpt2, resnet) for engine in engines))
+    python = environment(f"nbtrain[{extra}]")
+    trains(python, brief({"nmt": "nmt_compress"}.get(extra, extra), deberta(), gpt2, resnet))
+    if extra == "rlhf":
+        run_in(
+            python,
+            "-c",
+            "import nbtrain.engines.rlhf.data.answers as a; assert a.is_same(*map(a.answer_in, (8, '2^3')))",
+        )
 
 
 def with_and_without_adapters(bert, gpt2):
