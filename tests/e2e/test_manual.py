@@ -22,6 +22,7 @@ from nbtrain.api import functions
 from nbtrain.data import samples
 
 BLOCK = re.compile(r"^```(python|sh|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+TRAINING_LINE = re.compile(r"%(finetune|rlhf|caption|widedeep|nmt_compress|sweep) (?!.*--check)")
 PAGES = [path for path in (PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))) if BLOCK.search(path.read_text())]
 
 
@@ -119,7 +120,9 @@ def test_a_pages_code_runs(page, monkeypatch, tmp_path):
                     shell.run_cell(code).raise_error()
     finally:
         InteractiveShell.clear_instance()
-    assert {nbtrain.open_run(name).wait().status for name in nbtrain.runs().index} <= {"done"}
+    code = "".join(code for _, code in BLOCK.findall(page.read_text()))
+    statuses = {nbtrain.open_run(name).wait().status for name in nbtrain.runs().index}
+    assert statuses == ({"done"} if TRAINING_LINE.search(code) else set())
 
 
 @pytest.mark.parametrize("example", sorted(PROJECT.glob("examples/*.py")), ids=lambda path: path.stem)
@@ -128,7 +131,7 @@ def test_an_example_runs(example):
 
 
 def test_every_link_leads_somewhere():
-    for page in (PROJECT / "README.md", *PROJECT.glob("docs/*.md")):
+    for page in (*PROJECT.glob("*.md"), *PROJECT.glob("docs/*.md")):
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"

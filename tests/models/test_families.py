@@ -43,10 +43,11 @@ def test_each_task_trains_and_predicts_as_it_was_evaluated(family):
         data, how = TASKS[task][1](), {"quantize": "4bit", "lr": 1e-2} if number % 2 else {"lr": 2e-3}
         given = {"data": data, "task": task, "model": model, "best_by": "loss", **SHORT, **how}
         given |= {"block_size": 16} if task in ("lm", "mlm") else {}
-        done = InProcess("finetune", given, task).train()
+        # So few steps need not help on other rows, but they must on those that they learn from.
+        done = InProcess("finetune", given | {"eval": data, "batch_size": 40, "lr": how["lr"] / 4}, task).train()
         assert "could not be drawn" not in done.said("warning"), task
         before, after = done.curve("loss").values()
-        assert after < before or task in ("classify", "regress", "mlm"), task
+        assert after < before, task
         predictor = done.predictor()
         if task not in ("lm", "mlm"):
             held = data.loc[snapshots.load(Path(task, "train/eval_rows.parquet")).index]
