@@ -13,7 +13,7 @@ from nbtrain.data.encodings import ENCODING_ADVICE
 from nbtrain.data.findings import Findings
 from nbtrain.data.sources import ReadHints
 from nbtrain.data.splits import HELD_OUT
-from nbtrain.data.tables import read_head
+from nbtrain.data.tables.reader import read_head
 from nbtrain.data.unused import UNUSED_FILE, unused_notes
 from nbtrain.engines.base import UNSEEN_LABEL_ROWS
 from nbtrain.kernels_support.store.folder import RunFolder

@@ -15,9 +15,9 @@ from tqdm import tqdm
 from nbtrain.core.errors import InputError, counted
 from nbtrain.core.text import say
 from nbtrain.data.sources import Source, suffix_of
-from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import find_column, match_column
 from nbtrain.data.tables.fields import with_fields
+from nbtrain.data.tables.table import Table
 from nbtrain.data.writing import table_target, write_table
 from nbtrain.engines.exporter import exporter_class
 from nbtrain.engines.kept_columns import kept_names

@@ -17,10 +17,11 @@ from nbtrain.data.formats.json_records import read_object
 from nbtrain.data.images import as_picture, files_under, is_image_name
 from nbtrain.data.objects import from_rows
 from nbtrain.data.sources import Data, DataOrFraction, Named, ReadHints, Source, refuse_mixed_splits, suffix_of
-from nbtrain.data.tables import Table, read_table
 from nbtrain.data.tables.columns import find_column, holds_lists, holds_prose, match_column, quoted, spread
 from nbtrain.data.tables.fields import unused_fields
 from nbtrain.data.tables.marks import VERDICT, has_verdicts, rejected
+from nbtrain.data.tables.reader import read_table
+from nbtrain.data.tables.table import Table
 from nbtrain.data.values import is_several, leaves, parse_list
 
 _TOKEN_LINE = re.compile(r"(\S[^\t]*?)#\d+[\t ](.*)", re.DOTALL)

@@ -11,10 +11,11 @@ from nbtrain.data.encodings import encoding_notes
 from nbtrain.data.findings import Findings, count_rows
 from nbtrain.data.formats import plain_text
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.tables import Table, TableReader, format_of
 from nbtrain.data.tables.columns import find_column, holds_prose, match_column
 from nbtrain.data.tables.fields import unused_fields
 from nbtrain.data.tables.marks import VERDICT, has_verdicts, marked_rows, without
+from nbtrain.data.tables.reader import TableReader, format_of
+from nbtrain.data.tables.table import Table
 from nbtrain.data.values import as_texts, is_blank
 
 _CHUNK_ROWS, _CHUNK_BYTES = 1000, 4 << 20

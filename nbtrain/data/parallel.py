@@ -20,10 +20,11 @@ from nbtrain.data.formats.reading import Declared
 from nbtrain.data.languages import is_chinese, language_code
 from nbtrain.data.limits import check_fits
 from nbtrain.data.sources import Data, DataOrFraction, Named, ReadHints, Source, refuse_mixed_splits
-from nbtrain.data.tables import Table, TableReader, read_table
 from nbtrain.data.tables.columns import find_column, holds_prose, match_column, quoted
 from nbtrain.data.tables.fields import unused_fields
 from nbtrain.data.tables.marks import VERDICT, has_verdicts
+from nbtrain.data.tables.reader import TableReader, read_table
+from nbtrain.data.tables.table import Table
 
 _WRAPPERS = re.compile(r"(\.(xml|sgm|txt))?(\.gz)?$", re.IGNORECASE)
 _LANGUAGE_CODE = re.compile(r"(?!dev|val|tst|old|new|all)[a-z]{2,3}([-_]\w{2,4})?|source|target")

@@ -12,7 +12,7 @@ import pandas as pd
 from nbtrain.data import snapshots
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.splits import sample_positions
-from nbtrain.data.tables import TableReader, read_table
+from nbtrain.data.tables.reader import TableReader, read_table
 from nbtrain.models.exports.snippets import Usage
 from nbtrain.models.notes import read_notes
 from nbtrain.training.results import EVAL_ROWS

@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import find_columns
+from nbtrain.data.tables.table import Table
 
 
 def with_kept(results: pd.DataFrame, inputs: pd.DataFrame, keep: Any, source: str) -> pd.DataFrame:

@@ -153,7 +153,7 @@ def _trainable(model: Sizes, options: PretrainedOptions) -> int:
 
 
 def _moment_bytes(options: PretrainedOptions) -> float:
-    name = options.setting("optim", "adamw")
+    name = options.tuning.optimizer
     if re.search("sgd|adafactor|lomo", name):
         return 0.0
     return (2 if "8bit" in name else 1 if "4bit" in name else 8) / (2 if re.search("lion|adagrad|rmsprop", name) else 1)

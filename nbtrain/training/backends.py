@@ -65,15 +65,14 @@ class Backend:
         return tuple(self.accelerator.prepare(objective.model, optimizer))
 
     def _start_accelerate(self, **plugins: Any) -> None:
-        setting = self.options.setting
+        tuning = self.options.tuning
         AcceleratorState._reset_state(reset_partial_state=True)  # A script may train several times.
         if self.device.type == "cpu":  # Accelerator(cpu=True) would turn DeepSpeed off.
             PartialState(cpu=True)
-        ddp = {"find_unused_parameters": True, "broadcast_buffers": False, "bucket_cap_mb": 25, "static_graph": False}
-        ddp = {name: setting(f"ddp_{name}", default) for name, default in ddp.items()}
-        if self.options.compiles_whole_model:
+        ddp = {name.removeprefix("ddp_"): value for name, value in vars(tuning).items() if name.startswith("ddp_")}
+        if tuning.compiles_whole_model:
             plugins["dynamo_plugin"] = TorchDynamoPlugin(
-                backend=setting("torch_compile_backend", "inductor"), mode=setting("torch_compile_mode")
+                backend=tuning.compile_backend or "inductor", mode=tuning.compile_mode
             )
         self.accelerator = Accelerator(
             mixed_precision=self.mixed_precision, kwargs_handlers=[DistributedDataParallelKwargs(**ddp)], **plugins
@@ -94,7 +93,7 @@ class Backend:
 
     def accumulating(self, *, last: bool) -> AbstractContextManager[Any]:
         """Around a micro-batch. Ranks exchange their gradients in the last one only."""
-        exchanges = last or self.options.accumulation_settings.get("sync_each_batch")
+        exchanges = last or self.options.tuning.accumulation.get("sync_each_batch")
         return nullcontext() if exchanges else self.accelerator.no_sync(self.model)
 
     def backward(self, loss: torch.Tensor) -> None:
@@ -107,7 +106,7 @@ class Backend:
         self.accelerator.unscale_gradients()
         gradients = [self.used_rows.take_gradient()] if self.used_rows else []
         gradients += [weight.grad for weight in self.weights if weight.grad is not None]
-        norm = clip_gradients(gradients, self.options.setting("max_grad_norm", 1.0)) if gradients else None
+        norm = clip_gradients(gradients, self.options.tuning.max_grad_norm) if gradients else None
         # Accelerate's wrapper searches the disk for a package at each step, and is needed only for these two.
         is_special = self.accelerator.scaler or self.accelerator.has_lomo_optimizer
         (self.optimizer if is_special else self.optimizer.optimizer).step()
@@ -126,7 +125,7 @@ class Backend:
 
     def _count_update(self) -> None:
         self._updates += 1
-        every = self.options.setting("torch_empty_cache_steps")
+        every = self.options.tuning.empty_cache_every
         if every and self._updates % every == 0 and self.device.type != "cpu":
             torch.get_device_module(self.device).empty_cache()
 

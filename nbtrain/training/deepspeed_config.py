@@ -28,7 +28,7 @@ def _config(options: TorchOptions, mixed_precision: str, world_size: int, *, wit
 
     # With ninja on PATH this would compile C++ for over a minute, to speed up inference on CPUs.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.utils.logger.setLevel(options.setting("log_level", "passive").replace("passive", "warning").upper())
+    deepspeed.utils.logger.setLevel(options.tuning.log_level.replace("passive", "warning").upper())
     given = options.deepspeed
     config: Any = {"zero_optimization": {"stage": given}} if isinstance(given, int) else copy.deepcopy(given)
     config.setdefault("zero_optimization", {})["stage3_gather_16bit_weights_on_model_save"] = True
@@ -38,13 +38,13 @@ def _config(options: TorchOptions, mixed_precision: str, world_size: int, *, wit
     config["train_micro_batch_size_per_gpu"], config["gradient_accumulation_steps"] = rows, passes
     config["train_batch_size"] = rows * passes * world_size
 
-    _agree(config, "gradient_clipping", options.setting("max_grad_norm", 1.0), "--max-grad-norm")
+    _agree(config, "gradient_clipping", options.tuning.max_grad_norm, "--max-grad-norm")
     for name in ("bf16", "fp16"):
         _agree(config.setdefault(name, {}), "enabled", mixed_precision == name, "--precision", f"{name}.")
     ours = {
         "lr": (options.lr, "--lr"),
-        "betas": (list(options.betas), "--adam-beta1 and --adam-beta2"),
-        "eps": (options.setting("adam_epsilon", 1e-8), "--adam-epsilon"),
+        "betas": ([options.tuning.adam_beta1, options.tuning.adam_beta2], "--adam-beta1 and --adam-beta2"),
+        "eps": (options.tuning.adam_epsilon, "--adam-epsilon"),
         "weight_decay": (options.weight_decay, "--weight-decay"),
     }
     settings = config.get("optimizer", {}).get("params", {}) if with_optimizer else {}

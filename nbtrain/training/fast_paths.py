@@ -80,7 +80,7 @@ class FastPaths:
     @contextmanager
     def kernels(self) -> Iterator[None]:
         """Around a step's forward and backward passes."""
-        is_compiled = "layers" in self.in_use or self.options.compiles_whole_model
+        is_compiled = "layers" in self.in_use or self.options.tuning.compiles_whole_model
         with (
             training_attention(right_padded=not self.objective.samples_from_model),
             quicker_on_cpu(self._device == "cpu" and not is_compiled, self._mask_pool),
@@ -98,12 +98,17 @@ class FastPaths:
         objective, options, alone = self.objective, self.options, self.context.world_size == 1
         _require(name in (*objective.fast_paths, "mask-pool"), "it does not apply to this kind of training")
         _require(not options.deepspeed, "it does not work with DeepSpeed")
-        _require(not options.compiles_whole_model, "--trainer-arg torch_compile is given")
+        _require(not options.tuning.compiles_whole_model, "--trainer-arg torch_compile is given")
         if name in ("last-layer", "layers"):  # They tell a step from an evaluation by whether gradients are on.
-            _require(not options.checkpointing_settings.get("use_reentrant"), "use_reentrant is given")
+            _require(not options.tuning.checkpointing.get("use_reentrant"), "use_reentrant is given")
         if name == "used-rows":
             _require(self._device == "cpu" and alone, "it is for one process on a CPU")
-            _require(options.uses_adamw and options.betas[0] ** 2 < options.betas[1], "it is for AdamW")
+            _require(
+                options.tuning.uses_adamw
+                and (options.tuning.adam_beta1, options.tuning.adam_beta2)[0] ** 2
+                < (options.tuning.adam_beta1, options.tuning.adam_beta2)[1],
+                "it is for AdamW",
+            )
             _require(large_untied_table(objective.model), "the model has no large embedding of its own to train")
         elif name == "mask-pool":
             _require(
@@ -118,7 +123,7 @@ class FastPaths:
             _require((options.batch_size or 1) > 1 and np.median(lengths) < lengths.max(), "there is no padding")
             _require(lengths.max() <= attention_span(objective.model.config), "rows are longer than the model's window")
             # NEFTune's noise is scaled by the length of a row.
-            _require(not options.setting("neftune_noise_alpha"), "--neftune is given")
+            _require(not options.tuning.neftune, "--neftune is given")
             has_dropout = any(
                 value for key, value in objective.model.config.to_dict().items() if _is_attention_dropout(key)
             )

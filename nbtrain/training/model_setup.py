@@ -24,33 +24,33 @@ class ModelSetup:
     def __init__(self, model: nn.Module, options: TorchOptions, context: Context) -> None:
         self._model, self._options, self._context = model, options, context
         self._parts = pretrained_parts(model)
+        wanted = options.tuning.saves_use_cache
         self._saved_use_cache = [
-            (config, options.setting("use_cache", config.use_cache))
+            (config, config.use_cache if wanted is None else wanted)
             for part in self._parts
             if hasattr(config := part.config.get_text_config(), "use_cache")
         ]
         self._undo = ExitStack()
 
     def __enter__(self) -> Self:
-        setting = self._options.setting
-        (transformers.enable_full_determinism if setting("full_determinism") else transformers.set_seed)(
-            self._options.seed
-        )
-        level = setting("log_level" if self._context.is_main else "log_level_replica", "passive")
+        tuning = self._options.tuning
+        seed = transformers.enable_full_determinism if tuning.deterministic else transformers.set_seed
+        seed(self._options.seed)
+        level = tuning.log_level if self._context.is_main else tuning.log_level_replica
         if level != "passive":
             transformers.logging.set_verbosity(transformers.logging.log_levels[level])
         self._use_cache(as_saved=False)
         self._undo.callback(self._use_cache, as_saved=True)
         for wanted, name, apply in (
             (self._options.gradient_checkpointing, "--gradient-checkpointing", self._recompute_activations),
-            (setting("neftune_noise_alpha"), "--neftune", self._add_noise),
-            (setting("use_liger_kernel"), "--trainer-arg use_liger_kernel", self._use_liger),
+            (tuning.neftune, "--neftune", self._add_noise),
+            (tuning.liger, "--trainer-arg use_liger_kernel", self._use_liger),
         ):
             if wanted and not self._parts:
                 self._context.report.warning(f"{name} has no effect: it needs a model from transformers.")
             for part in self._parts if wanted else ():
                 apply(part)
-        if "underflow_overflow" in setting("debug", ""):
+        if "underflow_overflow" in tuning.debug:
             from transformers.debug_utils import DebugUnderflowOverflow
 
             DebugUnderflowOverflow(self._model)
@@ -85,7 +85,7 @@ class ModelSetup:
         if not part.supports_gradient_checkpointing:
             self._context.report.warning(f"A {part.config.model_type} model cannot do gradient checkpointing.")
             return
-        given = self._options.checkpointing_settings
+        given = dict(self._options.tuning.checkpointing)
         own = {name: given.pop(name) for name in ("every_n_layers", "offload") if name in given}
         # The second is its name in older releases of transformers.
         enable = getattr(part, "activation_checkpointing_enable", None) or part.gradient_checkpointing_enable
@@ -93,7 +93,7 @@ class ModelSetup:
 
     def _add_noise(self, part: Any) -> None:
         """NEFTune (arXiv 2310.05914): uniform noise on the embeddings, of size alpha / sqrt(length x width)."""
-        alpha = self._options.setting("neftune_noise_alpha")
+        alpha = self._options.tuning.neftune
 
         def noisy(table: nn.Module, inputs: Any, vectors: torch.Tensor) -> torch.Tensor:
             size = alpha / (vectors.shape[-2] * vectors.shape[-1]) ** 0.5
@@ -109,6 +109,6 @@ class ModelSetup:
         from transformers.integrations.liger import apply_liger_kernel
 
         try:
-            apply_liger_kernel(part, self._options.setting("liger_kernel_config"))
+            apply_liger_kernel(part, self._options.tuning.liger_settings)
         except ImportError as error:
             raise InputError(f"--trainer-arg use_liger_kernel does not work here: {error}") from error

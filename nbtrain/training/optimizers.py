@@ -15,13 +15,17 @@ _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)", re.IGNORECA
 
 def build_optimizer(objective: Objective, options: TorchOptions, device: torch.device) -> Any:
     groups = _parameter_groups(objective, options)
-    if options.uses_adamw:
-        settings = {"lr": options.lr, "betas": options.betas, "eps": options.setting("adam_epsilon", 1e-8)}
-        return torch.optim.AdamW(groups, **settings, fused=options.setting("optim") != "adamw_torch")
+    if options.tuning.uses_adamw:
+        settings = {
+            "lr": options.lr,
+            "betas": (options.tuning.adam_beta1, options.tuning.adam_beta2),
+            "eps": options.tuning.adam_epsilon,
+        }
+        return torch.optim.AdamW(groups, **settings, fused=options.tuning.optimizer != "adamw_torch")
     try:
         return _from_transformers(objective.model, groups, options, device)
     except (ImportError, TypeError, ValueError, NotImplementedError) as error:
-        raise InputError(f"The optimiser {options.setting('optim')} does not work here: {error}") from error
+        raise InputError(f"The optimiser {options.tuning.optimizer} does not work here: {error}") from error
 
 
 def _parameter_groups(objective: Objective, options: TorchOptions) -> list[dict[str, Any]]:
@@ -52,10 +56,12 @@ def _from_transformers(model: Any, groups: list[dict[str, Any]], options: TorchO
         learning_rate=options.lr,
         weight_decay=options.weight_decay,
         gradient_accumulation_steps=options.micro_batches,
-        adam_beta1=options.betas[0],
-        adam_beta2=options.betas[1],
-        adam_epsilon=options.setting("adam_epsilon", 1e-8),
-        **{name: options.setting(name) for name in ("optim", "optim_args", "optim_target_modules")},
+        adam_beta1=options.tuning.adam_beta1,
+        adam_beta2=options.tuning.adam_beta2,
+        adam_epsilon=options.tuning.adam_epsilon,
+        optim=options.tuning.optimizer,
+        optim_args=options.tuning.optimizer_arguments,
+        optim_target_modules=options.tuning.optimizer_targets,
     )
     build, settings = Trainer.get_optimizer_cls_and_kwargs(arguments, model)
     # Some of them choose their own groups, or take the whole model.

@@ -16,6 +16,7 @@ from nbtrain.core.options import option
 from nbtrain.data.sources import Data, DataOrFraction, ReadHints, Source
 from nbtrain.data.splits import DEFAULT_MOST_ROWS, hold_out
 from nbtrain.training.placement import Hosts, SlurmSettings, gpu_count
+from nbtrain.training.trainer_args import Tuning
 
 RUN_PREFIX = "run:"
 
@@ -205,9 +206,9 @@ class Options:
     def read_hints(self) -> ReadHints:
         return ReadHints(self.encoding, self.sep, self.header)
 
-    def setting(self, name: str, default: Any = None) -> Any:
-        """A value that was given with --trainer-arg, in an engine that has that flag."""
-        return default
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning()
 
     def ignored_settings(self) -> list[str]:
         """A warning for each thing that was asked for and has no effect."""

@@ -34,9 +34,9 @@ def gpu_precision(asked: str, device: torch.device, families: Iterable[str]) -> 
 
 
 def configure_tf32(options: TorchOptions, precision: str, device: torch.device, report: Reporter) -> None:
-    wanted = options.setting("tf32")
+    wanted = options.tuning.tf32
     if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] < 8:
         if wanted is not None:
             report.warning("--trainer-arg tf32 has no effect: it needs an NVIDIA GPU of the Ampere family or later.")
-    elif wanted is not None or (options.compiles_whole_model and precision != "fp16"):
+    elif wanted is not None or (options.tuning.compiles_whole_model and precision != "fp16"):
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = wanted is not False

@@ -69,7 +69,7 @@ class Step:
     def _trial(self, rows: np.ndarray) -> None:
         shares, backend = self._micro_batches.shares(rows), self.backend
         # In place of the optimiser's moments, and of the gradients that earlier passes leave.
-        copies = 2 * (not backend.optimizer.state and self._options.uses_adamw) + (len(shares) > 1)
+        copies = 2 * (not backend.optimizer.state and self._options.tuning.uses_adamw) + (len(shares) > 1)
         ballast = [torch.empty_like(weight) for weight in backend.weights for _ in range(copies)]
         batch = self.objective.batch(rows[-self._micro_batches.rows_in_a_pass(rows) :], 0)[0]
         self._enter_training_mode()

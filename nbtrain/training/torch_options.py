@@ -11,7 +11,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.option_types import Choice, Integer, Names, Number, OptionType, Size, Switch, Text
 from nbtrain.core.options import flag_of, option
 from nbtrain.training.options import RUN_PREFIX, Model, Options
-from nbtrain.training.trainer_args import FLAGS, HONOURED, TrainerSettings
+from nbtrain.training.trainer_args import FIELD_OF_KEY, FLAGGED, TrainerSettings, Tuning, as_fields
 
 FAST_PATHS = ("last-layer", "packed", "layers", "graphs", "used-rows", "mask-pool")
 """In the order in which they are tried. Those that are checked on trial rows come first."""
@@ -143,81 +143,56 @@ class TorchOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for key, name in FLAGS.items():
-            if key in (self.trainer_arg or {}) and getattr(self, name) is not None:
+        for key in self.trainer_arg or ():
+            if (name := FIELD_OF_KEY.get(key)) in self._flagged:
                 raise InputError(f"{flag_of(name)} and --trainer-arg {key} are the same setting. Keep one.")
 
-    def setting(self, name: str, default: Any = None) -> Any:
-        """The value of a key of --trainer-arg, or of the flag that stands for it."""
-        flagged = getattr(self, FLAGS[name]) if name in FLAGS else None
-        value = (self.trainer_arg or {}).get(name, flagged)
-        return default if value is None else value
+    @property
+    def _flagged(self) -> dict[str, Any]:
+        return {name: value for name in FLAGGED if (value := getattr(self, name, None)) is not None}
 
     @property
-    def betas(self) -> tuple[float, float]:
-        return self.setting("adam_beta1", 0.9), self.setting("adam_beta2", self.default_beta2)
+    def tuning(self) -> Tuning:
+        defaults: dict[str, Any] = {"adam_beta2": self.default_beta2}
+        return Tuning(**defaults | as_fields(self.trainer_arg or {}) | self._flagged)
+
+    @property
+    def micro_batches(self) -> int:
+        """Return how many forward passes each rank makes in a step."""
+        return int(self.tuning.accumulation.get("num_steps", self.grad_accum))
+
+    def ignored_settings(self) -> list[str]:
+        typed = {f"--trainer-arg {key}": FIELD_OF_KEY.get(key) for key in self.trainer_arg or ()}
+        typed |= {flag_of(name): name for name in self._flagged}
+        return [f"{words} has no effect: {why}" for words, name in typed.items() if (why := self.why_ignored(name))]
+
+    def why_ignored(self, name: str | None) -> str | None:
+        """Say why this field of `Tuning` changes nothing in this run, if so."""
+        tuning, is_alone = self.tuning, self.procs == 1 and not self.hosts
+        if name is None:
+            return "nothing in nbtrain's training loop reads it."
+        if name == "label_smoothing":
+            return "use --label-smoothing."
+        if name.startswith("adam_") and re.search("sgd|adagrad|adafactor|rmsprop|lomo", tuning.optimizer):
+            return f"the optimiser is {tuning.optimizer}."
+        if name.startswith("optimizer_") and tuning.uses_adamw:
+            return "it is for another --optimizer than AdamW."
+        if (name.startswith("ddp_") and (is_alone or self.deepspeed)) or (name == "log_level_replica" and is_alone):
+            return "it is for several processes under DDP."
+        if name == "checkpointing" and not self.gradient_checkpointing:
+            return "it needs --gradient-checkpointing."
+        if name == "liger_settings" and not tuning.liger:
+            return "it needs use_liger_kernel=true."
+        if name.startswith(("run_name", "project", "trackio_")) and not self.report_to:
+            return "it needs --report-to."
+        if name == "accumulation" and not tuning.accumulation:
+            return "only its gradient_accumulation_kwargs are read."
+        return None
 
     @property
     def zero_stage(self) -> int:
         given = self.deepspeed
         return int(given.get("zero_optimization", {}).get("stage", 0) if isinstance(given, dict) else given or 0)
-
-    @property
-    def uses_adamw(self) -> bool:
-        return self.setting("optim", "adamw") in ("adamw", "adamw_torch", "adamw_torch_fused")
-
-    @property
-    def compiles_whole_model(self) -> bool:
-        return any(self.setting(f"torch_compile{part}") for part in ("", "_backend", "_mode"))
-
-    @property
-    def accumulation_settings(self) -> dict[str, Any]:
-        given = self.setting("accelerator_config", {})
-        config = given if isinstance(given, Mapping) else json.loads(Path(given).read_text())
-        return dict(config.get("gradient_accumulation_kwargs") or {})
-
-    @property
-    def checkpointing_settings(self) -> dict[str, Any]:
-        return dict(
-            self.setting("activation_checkpointing_kwargs") or self.setting("gradient_checkpointing_kwargs", {})
-        )
-
-    @property
-    def micro_batches(self) -> int:
-        """The forward passes of a step on each rank."""
-        return int(self.accumulation_settings.get("num_steps", self.grad_accum))
-
-    def ignored_settings(self) -> list[str]:
-        given = [*(self.trainer_arg or {}), *(key for key, name in FLAGS.items() if getattr(self, name) is not None)]
-        return [
-            (f"--trainer-arg {key}" if key in (self.trainer_arg or {}) else flag_of(FLAGS[key]))
-            + f" has no effect: {why}"
-            for key in given
-            if (why := self.why_ignored(key))
-        ]
-
-    def why_ignored(self, key: str) -> str | None:
-        """A sentence, if this key of --trainer-arg changes nothing in this run."""
-        optimizer, alone = self.setting("optim", "adamw"), self.procs == 1 and not self.hosts
-        if key == "label_smoothing_factor":
-            return "use --label-smoothing."
-        if key not in HONOURED:
-            return "nothing in nbtrain's training loop reads it."
-        if key.startswith("adam_") and re.search("sgd|adagrad|adafactor|rmsprop|lomo", optimizer):
-            return f"the optimiser is {optimizer}."
-        if key.startswith("optim_") and self.uses_adamw:
-            return "it is for another --optimizer than AdamW."
-        if (key.startswith("ddp_") and (alone or self.deepspeed)) or (key == "log_level_replica" and alone):
-            return "it is for several processes under DDP."
-        if key.endswith("checkpointing_kwargs") and not self.gradient_checkpointing:
-            return "it needs --gradient-checkpointing."
-        if key == "liger_kernel_config" and not self.setting("use_liger_kernel"):
-            return "it needs use_liger_kernel=true."
-        if key.startswith(("run_name", "project", "trackio_")) and not self.report_to:
-            return "it needs --report-to."
-        if key == "accelerator_config" and not self.accumulation_settings:
-            return "only its gradient_accumulation_kwargs are read."
-        return None
 
 
 @dataclass(frozen=True, kw_only=True)

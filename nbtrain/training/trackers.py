@@ -63,21 +63,22 @@ class Trackers:
 
         # Its own logger raises where Accelerate has set up no devices, as under TensorFlow.
         tracking.logger = logging.getLogger(tracking.__name__)
-        folder, setting = self._context.folder, self._options.setting
-        run_name = setting("run_name", f"{folder.parent.parent.name}-{folder.name}")
+        folder, tuning = self._context.folder, self._options.tuning
+        run_name = tuning.run_name or f"{folder.parent.parent.name}-{folder.name}"
         if name not in LOGGER_TYPE_TO_CLASS:
             return _Callback(name, run_name, self._context)
-        project = os.environ.get(_project_variable(name)) or setting("project", _DEFAULT_PROJECT)
+        project = os.environ.get(_project_variable(name)) or tuning.project or _DEFAULT_PROJECT
         if name == "tensorboard":
             parent = os.environ.get("TENSORBOARD_LOGGING_DIR")
             own = "" if parent else f"{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}"
             tracker = LOGGER_TYPE_TO_CLASS[name](own, os.path.expanduser(parent or folder / "runs"))  # noqa: PTH111
         elif name == "mlflow":
-            tracker = LOGGER_TYPE_TO_CLASS[name](setting("project", "Default"), run_name=run_name)
+            tracker = LOGGER_TYPE_TO_CLASS[name](tuning.project or "Default", run_name=run_name)
         else:
             extra = {_RUN_NAME[name]: run_name} if name in _RUN_NAME else {}
-            for key in ("space_id", "bucket_id") if name == "trackio" else ():
-                extra |= {key: value} if (value := setting(f"trackio_{key}")) else {}
+            if name == "trackio":
+                places = {"space_id": tuning.trackio_space_id, "bucket_id": tuning.trackio_bucket_id}
+                extra |= {key: value for key, value in places.items() if value}
             tracker = LOGGER_TYPE_TO_CLASS[name](project, **extra)
         tracker.main_process_only = False  # Only the first rank gets here, and Accelerate cannot tell that under MPI.
         tracker.start()

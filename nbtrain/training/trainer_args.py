@@ -1,41 +1,95 @@
-"""--trainer-arg: settings under the names that transformers' TrainingArguments gives them."""
+"""--trainer-arg: the one place that knows the names which transformers' TrainingArguments gives to settings."""
 
 import importlib.util
+import json
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import did_you_mean
 from nbtrain.core.option_types import Settings
 
-FLAGS = {
-    "optim": "optimizer",
-    "max_grad_norm": "max_grad_norm",
-    "adam_beta1": "adam_beta1",
-    "adam_beta2": "adam_beta2",
-    "adam_epsilon": "adam_epsilon",
-    "neftune_noise_alpha": "neftune",
-}
-"""The keys that are also options of their own."""
-HONOURED = frozenset(
-    {
-        *FLAGS,
-        *("optim_args", "optim_target_modules", "tf32", "full_determinism", "debug", "use_cache"),
-        *("torch_compile", "torch_compile_backend", "torch_compile_mode", "torch_empty_cache_steps"),
-        *(
-            "activation_checkpointing_kwargs",
-            "gradient_checkpointing_kwargs",
-            "use_liger_kernel",
-            "liger_kernel_config",
-        ),
-        *("ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers", "ddp_static_graph"),
-        *("run_name", "project", "trackio_space_id", "trackio_bucket_id"),
-        *("log_level", "log_level_replica", "accelerator_config"),
-    }
+
+@dataclass(frozen=True)
+class Tuning:
+    """The finer settings of training, whether a flag or a key of --trainer-arg gave them."""
+
+    optimizer: str = "adamw"
+    optimizer_arguments: str | None = None
+    optimizer_targets: Any = None
+    max_grad_norm: float = 1.0
+    adam_beta1: float = 0.9
+    adam_beta2: float = 0.999
+    adam_epsilon: float = 1e-8
+    neftune: float | None = None
+    label_smoothing: float = 0.0
+
+    tf32: bool | None = None
+    deterministic: bool = False
+    liger: bool = False
+    liger_settings: dict[str, Any] | None = None
+    compile_model: bool = False
+    compile_backend: str | None = None
+    compile_mode: str | None = None
+
+    checkpointing: dict[str, Any] = field(default_factory=dict)
+    empty_cache_every: int | None = None
+    accumulation: dict[str, Any] = field(default_factory=dict)
+    saves_use_cache: bool | None = None
+
+    ddp_find_unused_parameters: bool = True
+    ddp_broadcast_buffers: bool = False
+    ddp_bucket_cap_mb: int = 25
+    ddp_static_graph: bool = False
+
+    run_name: str | None = None
+    project: str | None = None
+    trackio_space_id: str | None = None
+    trackio_bucket_id: str | None = None
+    log_level: str = "passive"
+    log_level_replica: str = "passive"
+    debug: str = ""
+
+    @property
+    def uses_adamw(self) -> bool:
+        return self.optimizer in ("adamw", "adamw_torch", "adamw_torch_fused")
+
+    @property
+    def compiles_whole_model(self) -> bool:
+        return bool(self.compile_model or self.compile_backend or self.compile_mode)
+
+
+FLAGGED = ("optimizer", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "neftune")
+"""The fields of `Tuning` that are also options of their own."""
+_SAME_NAME = (
+    *("max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "tf32"),
+    *("ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers", "ddp_static_graph"),
+    *("run_name", "project", "trackio_space_id", "trackio_bucket_id", "log_level", "log_level_replica", "debug"),
 )
-"""The keys that training reads. Any other field of TrainingArguments is accepted, with a warning."""
+FIELD_OF_KEY = {key: key for key in _SAME_NAME} | {
+    "optim": "optimizer",
+    "optim_args": "optimizer_arguments",
+    "optim_target_modules": "optimizer_targets",
+    "neftune_noise_alpha": "neftune",
+    "label_smoothing_factor": "label_smoothing",
+    "full_determinism": "deterministic",
+    "use_liger_kernel": "liger",
+    "liger_kernel_config": "liger_settings",
+    "torch_compile": "compile_model",
+    "torch_compile_backend": "compile_backend",
+    "torch_compile_mode": "compile_mode",
+    "gradient_checkpointing_kwargs": "checkpointing",
+    "activation_checkpointing_kwargs": "checkpointing",
+    "torch_empty_cache_steps": "empty_cache_every",
+    "accelerator_config": "accumulation",
+    "use_cache": "saves_use_cache",
+}
+"""Any other field of TrainingArguments is accepted, with a warning."""
 
 _SECRET = re.compile(r"(^|_)(token|secret|password|credentials?|api_?key|key)$", re.IGNORECASE)
+
 _OWNED = {
     r"learning_rate": "Use --lr.",
     r"num_train_epochs": "Use --epochs.",
@@ -70,9 +124,18 @@ class TrainerSettings(Settings):
             for pattern, advice in _OWNED.items():
                 if re.fullmatch(pattern, key):
                     raise ValueError(f"cannot set {key}, which nbtrain manages. {advice}")
-            if key not in HONOURED and (known := _trainer_fields()) and key not in known:
+            if key not in FIELD_OF_KEY and (known := _trainer_fields()) and key not in known:
                 raise ValueError(f"{key} is not a field of TrainingArguments.{did_you_mean(key, known)}")
         return settings
+
+
+def as_fields(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values of --trainer-arg under the names of `Tuning`."""
+    values = {FIELD_OF_KEY[key]: value for key, value in given.items() if key in FIELD_OF_KEY and value is not None}
+    if config := values.pop("accumulation", None):
+        config = config if isinstance(config, Mapping) else json.loads(Path(config).read_text())
+        values["accumulation"] = config.get("gradient_accumulation_kwargs") or {}
+    return values
 
 
 def _trainer_fields() -> list[str]:

@@ -10,7 +10,7 @@ from fsspec.implementations.dirfs import DirFileSystem
 
 from nbtrain import InputError
 from nbtrain.data.sources import ReadHints, to_source
-from nbtrain.data.tables import read_table
+from nbtrain.data.tables.reader import read_table
 
 
 @pytest.fixture(autouse=True)

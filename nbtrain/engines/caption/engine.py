@@ -17,8 +17,8 @@ from nbtrain.data.findings import Findings, warn_of_leak
 from nbtrain.data.images import as_picture, files_under, is_image_name, unreadable
 from nbtrain.data.objects import to_frame
 from nbtrain.data.sources import DATA_SUFFIXES, ReadHints, Source, suffix_of, to_source
-from nbtrain.data.tables import read_table
 from nbtrain.data.tables.columns import match_column, quoted
+from nbtrain.data.tables.reader import read_table
 from nbtrain.engines.base import Engine, Predictor, Stage
 from nbtrain.engines.caption.data.grouping import without_broken
 from nbtrain.engines.caption.data.locating import locate

@@ -19,8 +19,8 @@ from nbtrain.data.findings import Findings
 from nbtrain.data.images import BadImage, Picture, data_uri, load_ahead, load_image
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.splits import sample_positions
-from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import match_column
+from nbtrain.data.tables.table import Table
 from nbtrain.engines.base import Predictor
 from nbtrain.engines.caption.data.grouping import gather, label_of, prompts_of, without_broken
 from nbtrain.engines.caption.data.locating import locate, relocated

@@ -83,6 +83,6 @@ def _saved(stages: list[Path], file: str, name: str, tasks: tuple[str, ...]) -> 
     if spec.task not in tasks:
         raise InputError(f"run.{name} is for --task {listing(tasks)}, and this run's is {spec.task}.")
     raise InputError(
-        f"This run has no {name}, since it held no rows out or an earlier nbtrain trained it. Run its line with "
+        f"This run has no {name}, since it held no rows out or did not store them. Run its line with "
         "--fresh, and with --folds in place of any --eval 0."
     )

@@ -7,7 +7,7 @@ from nbtrain.data.corpus import documents
 from nbtrain.data.findings import Findings
 from nbtrain.data.formats.class_folders import files_of_classes
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.tables import Table
+from nbtrain.data.tables.table import Table
 from nbtrain.data.values import printed
 from nbtrain.engines.base import Engine, Predictor, Stage, require_room
 from nbtrain.engines.finetune import attributes, memory

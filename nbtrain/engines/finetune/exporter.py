@@ -12,8 +12,8 @@ import pandas as pd
 from nbtrain.data.corpus import corpus_hints
 from nbtrain.data.labels import Labels
 from nbtrain.data.sources import Source
-from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import align
+from nbtrain.data.tables.table import Table
 from nbtrain.data.values import as_texts, is_missing
 from nbtrain.engines.exporter import CHECKED_ROWS, GENERATED_ROWS, Call, Chunk, Trial, as_source, sampled
 from nbtrain.engines.finetune.data.entities import split_words

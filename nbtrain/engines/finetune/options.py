@@ -178,12 +178,10 @@ class FinetuneOptions(PretrainedOptions):
     def holds_out(self) -> bool:
         return self.eval != 0 and not self.folds
 
-    def why_ignored(self, key: str) -> str | None:
-        if key == "label_smoothing_factor":
-            if self.label_smoothing:
-                return "--label-smoothing is given."
-            return self.why_not_smoothed()
-        return super().why_ignored(key)
+    def why_ignored(self, name: str | None) -> str | None:
+        if name == "label_smoothing":
+            return "--label-smoothing is given." if self.label_smoothing else self.why_not_smoothed()
+        return super().why_ignored(name)
 
     def why_not_smoothed(self) -> str | None:
         if self.loss:

@@ -15,8 +15,8 @@ from nbtrain.data.findings import Findings
 from nbtrain.data.formats import squad
 from nbtrain.data.labels import UNKNOWN
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.tables import read_table
 from nbtrain.data.tables.columns import align_table, match_column
+from nbtrain.data.tables.reader import read_table
 from nbtrain.data.values import as_texts, is_missing
 from nbtrain.engines.base import UNSEEN_LABEL_ROWS, Predictor
 from nbtrain.engines.finetune.data.entities import entities

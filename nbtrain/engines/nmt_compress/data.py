@@ -11,9 +11,9 @@ from nbtrain.data.limits import SENTENCE_CHARACTERS
 from nbtrain.data.parallel import Pairs, read_pairs
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.splits import default_fraction, hold_out, sample_positions
-from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import find_column
 from nbtrain.data.tables.marks import marked_rows, unheeded_marks, without
+from nbtrain.data.tables.table import Table
 from nbtrain.data.values import as_texts, is_blank
 from nbtrain.engines.nmt_compress.alignment import look_for_misalignment
 from nbtrain.engines.nmt_compress.options import NmtOptions

@@ -11,9 +11,10 @@ from nbtrain.data.findings import Findings, count_rows
 from nbtrain.data.row_weights import weights_of
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.splits import default_fraction
-from nbtrain.data.tables import Table, TableReader
 from nbtrain.data.tables.columns import align, match_column, quoted
 from nbtrain.data.tables.fields import unused_fields
+from nbtrain.data.tables.reader import TableReader
+from nbtrain.data.tables.table import Table
 from nbtrain.engines.base import Engine, Predictor, Stage
 from nbtrain.engines.widedeep.data import profile
 from nbtrain.engines.widedeep.data.schema import Schema, Target

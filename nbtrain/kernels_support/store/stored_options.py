@@ -26,7 +26,7 @@ class Stored:
     inputs: dict[str, dict[str, Any]] = field(default_factory=dict)
     """What the options that stand for data or models really refer to. `key` identifies the content.
 
-    `version` and `linked` identify more of it. Older runs lack them, so they count only where both sides have them.
+    `version` and `linked` identify more of it. They count only where both sides have them.
     """
     contents: dict[str, bytes] = field(default_factory=dict)
     """Files to write into the run's folder."""

@@ -12,7 +12,7 @@ import nbtrain
 from nbtrain import InputError
 from nbtrain.data import samples, snapshots
 from nbtrain.data.sources import ReadHints, to_source
-from nbtrain.data.tables import read_table
+from nbtrain.data.tables.reader import read_table
 from nbtrain.engines.widedeep.data import feed, parts
 from nbtrain.engines.widedeep.data.schema import Schema, Slot
 from nbtrain.engines.widedeep.evaluation import importance

@@ -4,8 +4,8 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, listing
 from nbtrain.data.captions import FIRST_PROMPT, PROMPT_NAMES, Captions
-from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import find_column, match_column, quoted
+from nbtrain.data.tables.table import Table
 from nbtrain.data.values import as_texts, is_blank
 from nbtrain.engines.caption.options import CaptionOptions
 

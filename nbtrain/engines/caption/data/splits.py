@@ -11,8 +11,8 @@ from nbtrain.core.errors import InputError, counted
 from nbtrain.data.findings import EXAMPLES, Example, Findings
 from nbtrain.data.sources import Source
 from nbtrain.data.splits import default_fraction, hold_out, sample_positions
-from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import find_column
+from nbtrain.data.tables.table import Table
 from nbtrain.engines.caption.data.grouping import gather, label_of
 from nbtrain.engines.caption.data.words import UNKNOWN, Vocabulary, split_words
 from nbtrain.engines.caption.options import CaptionOptions

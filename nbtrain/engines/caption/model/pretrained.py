@@ -19,8 +19,9 @@ from nbtrain.engines.caption.model.vision import FrozenVision, unsupported
 from nbtrain.engines.caption.spec import PretrainedSpec
 from nbtrain.models.attention import attention_example, eager_attention
 from nbtrain.models.frozen import widened
-from nbtrain.models.loading import Use, load_model, save_model, without_wrapper
-from nbtrain.models.saving import standalone
+from nbtrain.models.loading import Use, load_model
+from nbtrain.models.lora import without_wrapper
+from nbtrain.models.saving import save_model, standalone
 from nbtrain.models.tokenizers import load_config
 from nbtrain.training.layout import AS_THEY_COME, IGNORED, Batch
 from nbtrain.training.losses import TokenScorer

@@ -11,9 +11,9 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, listing
 from nbtrain.data.formats import label_studio, squad
-from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import holds_prose, match_column, named_as, quoted, spread
 from nbtrain.data.tables.marks import has_verdicts, rejected
+from nbtrain.data.tables.table import Table
 from nbtrain.data.values import is_missing, is_nested, is_several, parse_list, printed
 from nbtrain.engines.finetune.data.entities import OUTSIDE, is_tag
 from nbtrain.engines.finetune.data.spans import as_tagged_words, holds_spans

@@ -15,7 +15,7 @@ from nbtrain.core.files import read_json
 from nbtrain.data.features import NO_TAG
 from nbtrain.data.labels import Labels
 from nbtrain.data.sources import suffix_of
-from nbtrain.data.tables import Table
+from nbtrain.data.splits import HELD_OUT
 from nbtrain.data.tables.columns import (
     column_names,
     find_column,
@@ -31,12 +31,12 @@ from nbtrain.data.tables.columns import (
 )
 from nbtrain.data.tables.fields import fields_of
 from nbtrain.data.tables.marks import VERDICT, has_verdicts
+from nbtrain.data.tables.table import Table
 from nbtrain.data.values import as_texts, is_list, is_missing, is_nested, list_separator, parse_list, printed, typed
 from nbtrain.engines.finetune.data.entities import as_words, is_tag
 from nbtrain.engines.finetune.data.exports import TEXT_NAMES, labels_in
 from nbtrain.engines.finetune.data.label_sets import holds_marks, holds_sets
 from nbtrain.engines.finetune.data.recognition import recognise, writes_targets
-from nbtrain.engines.finetune.data.splitting import HELD_OUT
 from nbtrain.engines.finetune.options import CORPUS_TASKS, FinetuneOptions
 
 MOST_INTEGER_CLASSES = 20

@@ -13,8 +13,8 @@ import pandas as pd
 from nbtrain.core.errors import InputError, counted
 from nbtrain.data.findings import Findings
 from nbtrain.data.labels import Labels
-from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import quoted, spread
+from nbtrain.data.tables.table import Table
 from nbtrain.data.values import as_numbers, as_texts, is_several, parse_list
 from nbtrain.engines.finetune.data.spec import Spec
 from nbtrain.training.metrics import histogram

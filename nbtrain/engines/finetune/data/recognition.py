@@ -7,7 +7,6 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, listing
 from nbtrain.core.files import read_json
-from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import (
     column_names,
     holds_lists,
@@ -18,6 +17,7 @@ from nbtrain.data.tables.columns import (
     quoted,
     spread,
 )
+from nbtrain.data.tables.table import Table
 from nbtrain.data.values import as_texts, printed
 from nbtrain.engines.finetune.data.exports import ANSWER_NAMES, CONTEXT_NAMES, QUESTION_NAMES, TEXT_NAMES
 from nbtrain.engines.finetune.data.label_sets import holds_sets

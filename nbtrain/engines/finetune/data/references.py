@@ -10,8 +10,8 @@ import pandas as pd
 from nbtrain.core.errors import InputError
 from nbtrain.data.findings import Findings
 from nbtrain.data.limits import clipped
-from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import match_column
+from nbtrain.data.tables.table import Table
 from nbtrain.data.values import as_texts, is_nested, is_several
 from nbtrain.engines.finetune.data.spec import Spec
 from nbtrain.training.metrics import histogram

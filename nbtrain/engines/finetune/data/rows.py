@@ -15,10 +15,12 @@ from nbtrain.data.formats.class_folders import files_of_classes
 from nbtrain.data.labels import Labels, label_key
 from nbtrain.data.row_weights import weights_of
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.tables import Table, format_of, read_head
+from nbtrain.data.tables import format_of
 from nbtrain.data.tables.columns import align_table, match_column, quoted, split_names, spread
 from nbtrain.data.tables.fields import unused_fields
 from nbtrain.data.tables.marks import VERDICT, has_verdicts, marked_rows, unheeded_marks, without
+from nbtrain.data.tables.reader import read_head
+from nbtrain.data.tables.table import Table
 from nbtrain.data.values import (
     as_texts,
     is_blank,

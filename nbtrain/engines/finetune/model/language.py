@@ -14,7 +14,7 @@ from nbtrain.engines.finetune.data import encoding
 from nbtrain.engines.finetune.model.task import Examples, Task
 from nbtrain.engines.finetune.scores import Scored, Tally
 from nbtrain.models.generation import Generator
-from nbtrain.models.loading import without_wrapper
+from nbtrain.models.lora import without_wrapper
 from nbtrain.models.tokenizers import length_limit
 from nbtrain.training.layout import IGNORED, Batch, model_inputs
 from nbtrain.training.losses import TokenScorer, next_token_labels

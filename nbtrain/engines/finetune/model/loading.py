@@ -11,7 +11,8 @@ from nbtrain.engines.finetune.data.spec import Spec
 from nbtrain.engines.finetune.model.registry import TASKS
 from nbtrain.engines.finetune.model.regress import Regress
 from nbtrain.engines.finetune.model.task import Task
-from nbtrain.models.loading import Use, load_model, save_model
+from nbtrain.models.loading import Use, load_model
+from nbtrain.models.saving import save_model
 from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
 
 _TASK_OF_HEAD = {

@@ -16,7 +16,7 @@ from nbtrain.engines.finetune.text_scores import rouge
 from nbtrain.models import seq2seq
 from nbtrain.models.attention import most_tokens
 from nbtrain.models.generation import checked_settings, seeded
-from nbtrain.models.loading import without_wrapper
+from nbtrain.models.lora import without_wrapper
 from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.layout import Batch, Layout
 from nbtrain.training.losses import TokenScorer

@@ -15,12 +15,12 @@ import torch
 from nbtrain.core.files import write_json
 from nbtrain.core.text import shortened
 from nbtrain.data import snapshots
+from nbtrain.data.splits import HELD_OUT
 from nbtrain.data.values import as_texts
 from nbtrain.engines.finetune.attributes import POSITION, SUSPECTS
 from nbtrain.engines.finetune.data.label_sets import label_sets
 from nbtrain.engines.finetune.data.rows import Split
 from nbtrain.engines.finetune.data.spec import Spec
-from nbtrain.engines.finetune.data.splitting import HELD_OUT
 from nbtrain.engines.finetune.data.targets import numbers_of
 from nbtrain.engines.finetune.scores import Tally
 from nbtrain.training.context import Context

@@ -72,7 +72,7 @@ def run(options: FinetuneOptions, split: Split | None, context: Context) -> Metr
         tokenizer,
     )
     task.configure(config)
-    task.label_smoothing = options.label_smoothing or options.setting("label_smoothing_factor", 0.0)
+    task.label_smoothing = options.label_smoothing or options.tuning.label_smoothing
 
     if isinstance(task, Language):
         task.prompts = options.prompts or ()

@@ -20,8 +20,9 @@ from nbtrain.engines.nmt_compress.model.storage import Tensors
 from nbtrain.engines.nmt_compress.model.translator import Translator
 from nbtrain.engines.nmt_compress.options import NmtOptions
 from nbtrain.engines.nmt_compress.views import Views
-from nbtrain.models.loading import add_lora, save_model
+from nbtrain.models.lora import add_lora
 from nbtrain.models.notes import write_notes
+from nbtrain.models.saving import save_model
 from nbtrain.models.seq2seq import pair_batch
 from nbtrain.training.context import Context
 from nbtrain.training.layout import Batch

@@ -11,8 +11,8 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError
 from nbtrain.data.labels import label_key
-from nbtrain.data.tables import Table
 from nbtrain.data.tables.marks import marked_rows, without
+from nbtrain.data.tables.table import Table
 from nbtrain.data.values import is_list, parse_list
 from nbtrain.engines.rlhf.data.shapes import SCORED_COLUMNS, Shape, is_bad, is_good
 from nbtrain.engines.rlhf.data.turns import (

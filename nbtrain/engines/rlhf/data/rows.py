@@ -7,7 +7,8 @@ from typing import Any
 import pandas as pd
 
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.tables import Table, read_table
+from nbtrain.data.tables.reader import read_table
+from nbtrain.data.tables.table import Table
 from nbtrain.engines.rlhf.data.records import Record, read_records
 from nbtrain.engines.rlhf.data.shapes import Shape, recognise, without_targets
 from nbtrain.engines.rlhf.data.splits import read_by

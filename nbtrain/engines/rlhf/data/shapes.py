@@ -9,9 +9,9 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, listing
 from nbtrain.data.labels import label_key
-from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import column_names, find_column, match_column, quoted, spread
 from nbtrain.data.tables.marks import has_verdicts
+from nbtrain.data.tables.table import Table
 from nbtrain.data.values import is_list, is_nested, printed
 from nbtrain.engines.rlhf.data.turns import are_messages
 

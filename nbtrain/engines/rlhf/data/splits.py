@@ -18,10 +18,11 @@ from nbtrain.data.findings import Findings, count_dropped, count_rows
 from nbtrain.data.limits import SENTENCE_CHARACTERS
 from nbtrain.data.sources import Source
 from nbtrain.data.splits import default_fraction, held_count, hold_out, sample_positions
-from nbtrain.data.tables import Table, read_head
 from nbtrain.data.tables.columns import find_column, match_column, quoted
 from nbtrain.data.tables.fields import unused_fields
 from nbtrain.data.tables.marks import VERDICT, has_verdicts, unheeded_marks
+from nbtrain.data.tables.reader import read_head
+from nbtrain.data.tables.table import Table
 from nbtrain.engines.rlhf.data.keys import with_keys
 from nbtrain.engines.rlhf.data.records import Record, read_records
 from nbtrain.engines.rlhf.data.shapes import Shape, possible_labels, recognise, without_targets

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from nbtrain.engines.rlhf.model.scoring import token_values
-from nbtrain.models.loading import without_wrapper
+from nbtrain.models.lora import without_wrapper
 from nbtrain.training.layout import Batch, model_inputs
 from nbtrain.training.losses import TokenScorer
 from nbtrain.training.tree_layout import at_actions

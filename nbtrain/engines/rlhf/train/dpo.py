@@ -15,7 +15,7 @@ from nbtrain.engines.rlhf.own_metric import held_out_replies
 from nbtrain.engines.rlhf.setup import Setup, load_actor, save
 from nbtrain.engines.rlhf.train.pairs import PairObjective, Pairs
 from nbtrain.engines.rlhf.views import report_answers
-from nbtrain.models.loading import without_wrapper
+from nbtrain.models.lora import without_wrapper
 from nbtrain.training.context import Context
 from nbtrain.training.layout import AS_THEY_COME, Batch, Layout, model_inputs
 from nbtrain.training.losses import TokenScorer

@@ -26,7 +26,7 @@ from nbtrain.engines.rlhf.train.means import Means
 from nbtrain.engines.rlhf.train.pairs import accuracy
 from nbtrain.engines.rlhf.train.sft import INFERENCE_TOKENS, lengths_of
 from nbtrain.engines.rlhf.views import report_answers
-from nbtrain.models.loading import without_wrapper
+from nbtrain.models.lora import without_wrapper
 from nbtrain.training import intervals
 from nbtrain.training.context import Context
 from nbtrain.training.layout import Batch, model_inputs

@@ -19,7 +19,7 @@ from nbtrain.engines.rlhf.options import RlhfOptions
 from nbtrain.engines.rlhf.own_metric import held_out_replies
 from nbtrain.engines.rlhf.setup import Setup, load_actor, save
 from nbtrain.engines.rlhf.views import report_answers
-from nbtrain.models.loading import without_wrapper
+from nbtrain.models.lora import without_wrapper
 from nbtrain.training import intervals
 from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.context import Context

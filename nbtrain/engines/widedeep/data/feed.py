@@ -13,8 +13,8 @@ from nbtrain.core.errors import InputError
 from nbtrain.data.labels import UNKNOWN
 from nbtrain.data.sources import Source
 from nbtrain.data.splits import default_fraction, hold_out
-from nbtrain.data.tables import Table
 from nbtrain.data.tables.columns import find_column
+from nbtrain.data.tables.table import Table
 from nbtrain.engines.widedeep.data.parts import OpenPart, Part
 from nbtrain.engines.widedeep.data.signs import Rows, take_signs
 from nbtrain.engines.widedeep.data.targets import reader_of

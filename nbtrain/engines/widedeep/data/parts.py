@@ -13,8 +13,9 @@ from nbtrain.core.files import new_folder, read_json, remove_folder, write_json
 from nbtrain.data.labels import UNKNOWN
 from nbtrain.data.row_weights import weights_of
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.tables import Table, TableReader
 from nbtrain.data.tables.columns import align, match_column
+from nbtrain.data.tables.reader import TableReader
+from nbtrain.data.tables.table import Table
 from nbtrain.data.values import is_missing
 from nbtrain.engines.widedeep.data.cells import coarse_feature
 from nbtrain.engines.widedeep.data.schema import Schema

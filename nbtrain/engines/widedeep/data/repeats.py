@@ -6,7 +6,7 @@ import pandas as pd
 from nbtrain.core.errors import counted
 from nbtrain.data.findings import Findings, warn_of_leak
 from nbtrain.data.sources import Source
-from nbtrain.data.tables import Table
+from nbtrain.data.tables.table import Table
 from nbtrain.engines.widedeep.data.parts import aligned_chunks
 from nbtrain.engines.widedeep.data.schema import Schema
 from nbtrain.engines.widedeep.data.targets import target_values

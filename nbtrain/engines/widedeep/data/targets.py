@@ -10,9 +10,10 @@ import pandas as pd
 from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.data.findings import Findings
 from nbtrain.data.labels import UNKNOWN, Labels, label_key
-from nbtrain.data.tables import Table, TableReader
 from nbtrain.data.tables.columns import find_column, quoted, split_names
 from nbtrain.data.tables.marks import rejected
+from nbtrain.data.tables.reader import TableReader
+from nbtrain.data.tables.table import Table
 from nbtrain.data.values import as_numbers, is_list, is_missing, is_nested, printed, typed
 from nbtrain.engines.widedeep.data.schema import Schema, Target
 from nbtrain.engines.widedeep.options import WideDeepOptions
