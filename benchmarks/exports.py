@@ -15,7 +15,7 @@ from common import DATA, TURNS, main, report, report_ratio
 
 import nbtrain
 from nbtrain.data import samples
-from nbtrain.models.exports.gguf_runtimes import Ollama
+from nbtrain.export.formats.gguf_runtimes import Ollama
 
 os.environ["PATH"] += "".join(f":{folder}" for folder in Path(sys.prefix).glob("runtimes/*/bin"))
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import transformers
 
-from nbtrain.engines.finetune.text_scores import squad_scores
+from nbtrain.engines.finetune.tasks.text_scores import squad_scores
 
 model, train_file, test_file, lr, batch_size, epochs = sys.argv[1:]
 transformers.set_seed(seed := int(os.environ["SEED"]))

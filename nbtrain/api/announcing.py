@@ -12,10 +12,10 @@ from nbtrain.core.text import say
 from nbtrain.data.encodings import ENCODING_ADVICE
 from nbtrain.data.findings import Findings
 from nbtrain.data.sources import ReadHints
-from nbtrain.data.splits import HELD_OUT
+from nbtrain.data.split import HELD_OUT
 from nbtrain.data.tables.reader import read_head
 from nbtrain.data.unused import UNUSED_FILE, unused_notes
-from nbtrain.engines.base import UNSEEN_LABEL_ROWS
+from nbtrain.engines.predictor import UNSEEN_LABEL_ROWS
 from nbtrain.kernels_support.store.folder import RunFolder
 from nbtrain.kernels_support.store.stored_options import restore_option
 

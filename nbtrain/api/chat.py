@@ -8,8 +8,7 @@ from nbtrain.core.text import say, without_escapes
 from nbtrain.kernels_support.serving.model_client import ServedModel
 from nbtrain.kernels_support.serving.run_models import served_model
 from nbtrain.kernels_support.store.folder import ACTIVE
-from nbtrain.models.exports.record import format_of
-from nbtrain.models.notes import engine_of
+from nbtrain.models.folders import engine_of, format_of
 
 _DECODING = {"do_sample": True, "temperature": 0.8, "top_p": 0.95}
 # The end of a reply may turn out to be an invented human turn, so printing keeps this far behind.

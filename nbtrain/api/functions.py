@@ -1,7 +1,10 @@
 """The public functions. Magics and the command line come through here too."""
 
+import inspect
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -19,11 +22,12 @@ from nbtrain.core.options import convert_given, declared, flag_of
 from nbtrain.core.text import figure, say, size_text
 from nbtrain.data.findings import Findings, Report
 from nbtrain.engines.base import Engine
-from nbtrain.engines.registry import get_engine
+from nbtrain.engines.registry import ENGINES, add_engine, engine_names, get_engine
+from nbtrain.engines.table.engine import TableEngine
 from nbtrain.kernels_support.execution import room
 from nbtrain.kernels_support.execution.launch import launch, prepare
 from nbtrain.kernels_support.serving.model_client import end_servers
-from nbtrain.kernels_support.store import catalog, housekeeping
+from nbtrain.kernels_support.store import catalog, housekeeping, own_engines
 from nbtrain.kernels_support.store.command_lines import line_with
 from nbtrain.kernels_support.store.stored_options import with_runs_found
 from nbtrain.models import revisions
@@ -72,7 +76,7 @@ def start(engine_name: str, given: Mapping[str, Any]) -> Any:
 
 def handed_over(other: OtherEngine, values: Mapping[str, Any]) -> dict[str, Any]:
     """The options for the engine that takes the data instead."""
-    values = {name: value for name, value in values.items() if name != "task" or value != "lm"}
+    values = {name: value for name, value in values.items() if name not in other.replaced}
     if foreign := [flag_of(name) for name in values if name not in declared(get_engine(other.engine).options)]:
         raise InputError(f"{other} That takes no {listing(foreign)}: leave it out, or see %{other.engine} --help.")
     say(f"{other.reason}, so this runs {other.line}.")
@@ -129,12 +133,45 @@ def nmt_compress(data: Any = None, **options: Any) -> Any:
     return start("nmt_compress", {"data": data, **options})
 
 
+def register_engine(engine: Engine | type[Engine]) -> Callable[..., Any]:
+    """Add an engine of your own, and return its function. That is also `nbtrain.NAME`, and `%NAME` its magic."""
+    import nbtrain
+
+    kind = engine if isinstance(engine, type) else type(engine)
+    if not issubclass(kind, Engine):
+        raise InputError(f"register_engine takes a subclass of nbtrain.engines.table.TableEngine, not {kind.__name__}.")
+    wanted = ("name", "summary", "measures" if issubclass(kind, TableEngine) else "exporter")
+    if missing := [*sorted(kind.__abstractmethods__), *(one for one in wanted if not hasattr(kind, one))]:
+        raise InputError(f"The engine {kind.__name__} lacks {listing(missing)}. Add them to its class.")
+    if inspect.signature(kind).parameters:
+        raise InputError(f"Workers make {kind.__name__} without arguments. Turn those of its __init__ into options.")
+    name, is_own = kind.name, kind.name in set(engine_names()) - ENGINES.keys()
+    if not re.fullmatch(r"[a-z][a-z0-9_]*", name) or (
+        not is_own and (hasattr(nbtrain, name) or notebook.has_magic(name))
+    ):
+        raise InputError(f"An engine cannot be named {name!r}. Give it a new name of small letters, digits and _.")
+    add_engine(kind())
+
+    def function(data: Any = None, **options: Any) -> Any:
+        return start(name, {"data": data, **options})
+
+    function.__name__, function.__doc__ = name, f"{kind.summary} The keywords are the flags of `%{name} --help`."
+    setattr(nbtrain, name, function)
+    notebook.renew_magics()
+    return function
+
+
 @checking_keywords
 def open_run(name: str | os.PathLike[str]) -> Run:
     """The run with this name, or in this folder."""
     folder = catalog.find_run(name)
     catalog.remember_root(folder.path.parent)
     folder.keep_inputs_private()
+    # In a notebook, the stored source would take the place of the file that the user goes on editing.
+    if folder.record()["engine"] not in engine_names() and not notebook.is_present():
+        with suppress(InputError):  # A run that is not trusted must still open, so that it can be.
+            if file := own_engines.stored_file(folder):
+                own_engines.load_engine(file)
     return Run(folder)
 
 

@@ -21,11 +21,11 @@ from nbtrain.core.option_types import OptionType
 from nbtrain.core.options import Option, convert_given, declared, find_option
 from nbtrain.core.text import say
 from nbtrain.data.sources import Source
-from nbtrain.engines.registry import ENGINES, get_engine
+from nbtrain.engines.registry import engine_names, get_engine
 from nbtrain.kernels_support.execution.launch import launch
 from nbtrain.kernels_support.store.comparing import comparison_table, differing_sets
 from nbtrain.kernels_support.store.folder import ACTIVE
-from nbtrain.training.progress import LOWER_IS_BETTER, is_lower_better, own_is_lower_better
+from nbtrain.training.evaluation import LOWER_IS_BETTER, is_lower_better, own_is_lower_better
 
 _MOST_RUNS = 200
 
@@ -135,8 +135,8 @@ OVER = Option("over", None, _Axes(), "A flag and the values to try. Repeat it fo
 
 
 def sweepable(engine: str) -> str:
-    if engine not in ENGINES:
-        raise InputError(f"Say what to sweep first: {listing(ENGINES)}.{did_you_mean(engine, ENGINES)}")
+    if engine not in engine_names():
+        raise InputError(f"Say what to sweep first: {listing(engine_names())}.{did_you_mean(engine, engine_names())}")
     return engine
 
 

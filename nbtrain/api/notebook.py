@@ -7,8 +7,7 @@ from typing import Any
 
 
 def is_present() -> bool:
-    ipython = sys.modules.get("IPython")
-    return bool(ipython and hasattr(ipython.get_ipython(), "kernel"))
+    return hasattr(_shell(), "kernel")
 
 
 def show(thing: Any) -> None:
@@ -21,7 +20,7 @@ def origin() -> dict[str, str]:
     """The notebook and the cell that are running, as far as the front end tells the kernel."""
     if not is_present():
         return {}
-    shell = sys.modules["IPython"].get_ipython()
+    shell = _shell()
     # The first follows a renaming. Either may be relative to the server's root, which the kernel does not know.
     name = shell.user_ns.get("__session__") or os.environ.get("JPY_SESSION_NAME") or ""
     known = {
@@ -30,3 +29,19 @@ def origin() -> dict[str, str]:
         "cell": (shell.parent_header or {}).get("metadata", {}).get("cellId"),
     }
     return {key: value for key, value in known.items() if value}
+
+
+def has_magic(name: str) -> bool:
+    shell = _shell()
+    return bool(shell and (shell.find_line_magic(name) or shell.find_cell_magic(name)))
+
+
+def renew_magics() -> None:
+    """Give every engine its magic, in a shell that has loaded nbtrain."""
+    if (shell := _shell()) and "nbtrain" in shell.extension_manager.loaded:
+        sys.modules["nbtrain"].load_ipython_extension(shell)
+
+
+def _shell() -> Any:
+    ipython = sys.modules.get("IPython")
+    return ipython and ipython.get_ipython()

@@ -3,28 +3,27 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from nbtrain.api import colab, generating
-from nbtrain.api.announcing import with_unseen_labels_told
-from nbtrain.api.exporting.export import Checking, Destination, Part, export
-from nbtrain.api.exporting.hub import push
+from nbtrain.api import colab
+from nbtrain.api.exports import destination_at, part_of_run
+from nbtrain.api.model import TrainedModel
 from nbtrain.api.waiting import wait_until_ended
 from nbtrain.core.errors import RunFailed
 from nbtrain.core.events import EventKind
 from nbtrain.core.files import read_json
-from nbtrain.core.keywords import checking_keywords, members_checking_keywords
+from nbtrain.core.keywords import members_checking_keywords
 from nbtrain.core.text import figure, say, without_escapes
 from nbtrain.data import snapshots
 from nbtrain.data.sources import Source
 from nbtrain.engines.base import Engine
 from nbtrain.engines.registry import get_engine
+from nbtrain.export.hub import push
+from nbtrain.export.pipeline import Checking, Destination, export
 from nbtrain.kernels_support.execution import launch
 from nbtrain.kernels_support.serving.model_client import ServedModel
 from nbtrain.kernels_support.serving.run_models import answering_variants, check_variant, served_model
@@ -43,12 +42,14 @@ from nbtrain.widgets.selecting import selected_rows
 
 
 @members_checking_keywords
-class Run:
+class Run(TrainedModel):
     """A training run in the background.
 
     Members that need the result wait for it. On a stopped run they use the best checkpoint. `live=True`
     uses the weights as they are now, and `variant=` picks among a run's models.
     """
+
+    _called = "A run"
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
@@ -138,40 +139,12 @@ class Run:
         predictions: pd.DataFrame = self._evaluate_held_out(model, stage_of(self._folder, None)[0]).predictions
         return predictions
 
-    def predict(self, inputs: Any, *, live: bool = False, variant: str | None = None, **options: Any) -> pd.DataFrame:
-        """A row for each input, in order and with a frame's index. A table is read by the columns used in training."""
-        source = self._engine.inputs(inputs)
-        model = self._model(live, variant)
-        result: pd.DataFrame = model.call("predict", source, **options)
-        if model.step is not None:
-            result.attrs["step"] = model.step
-        return result
-
-    def evaluate(self, data: Any, *, live: bool = False, variant: str | None = None) -> dict[str, Any]:
-        """The metrics on any labelled data."""
-        source = self._engine.labelled(data)
-        return with_unseen_labels_told(self._model(live, variant).call("evaluate", source))
-
-    def embed(self, inputs: Any, *, live: bool = False, variant: str | None = None, **options: Any) -> np.ndarray:
-        """The model's vector for each input. An embedding model reads them as queries, or with `passages=True`."""
-        source = self._engine.inputs(inputs)
-        vectors: np.ndarray = self._model(live, variant).call("embed", source, **options)
-        return vectors
-
-    def generate(self, prompt: Any, *, live: bool = False, variant: str | None = None, **decoding: Any) -> Any:
-        """A language model's continuation of a text or reply to a conversation, or a list of them for a list.
-
-        The keywords are those of transformers' `generate`, plus `seed`. With `num_return_sequences` above 1,
-        each continuation becomes a list.
-        """
-        return generating.generate(lambda: self._model(live, variant), prompt, decoding)
-
     def panel(self) -> Any:
         """The live panel, with the run's whole history."""
         from nbtrain.widgets.panel import Panel
 
         def export_to(path: str, keywords: dict[str, Any], tell: Callable[[str], None]) -> None:
-            self._export(replace(Destination.at(path), tell=tell), Checking.of(True, None, None), **keywords)
+            self._export(destination_at(path, tell), Checking.of(True, None, None), **keywords)
 
         return Panel(self._folder, export_to)
 
@@ -214,7 +187,7 @@ class Run:
         `format`, `dtype` and `quantization` say how it is written. The check runs on some of the evaluation rows, or
         of `check_data`.
         """
-        to = Destination.at(path)
+        to = destination_at(path)
         self._export(to, Checking.of(check, check_data, check_rows), live=live, variant=variant, **options)
         return to.folder
 
@@ -231,7 +204,7 @@ class Run:
         """Upload one model's export with its card, and return its address. The other keywords are those of `export`."""
         checking = Checking.of(check, options.pop("check_data", None), options.pop("check_rows", None))
         variant, live = options.pop("variant", None), options.pop("live", False)
-        part = Part.of_run(self._folder, self._model(live, variant), variant)
+        part = part_of_run(self._folder, self._model(live, variant), variant)
         colab.share_token()
         return push(part, repo, checking, options, private=private, token=token, message=commit_message)
 
@@ -250,14 +223,11 @@ class Run:
         return self._engine.predictor(model.model, "cpu", model.settings).native()
 
     def __getattr__(self, name: str) -> Any:
-        """Members that only some engines' runs have."""
-        if name.startswith("_") or name not in (*self._engine.members, *self._engine.attributes):
-            raise AttributeError(f"A run has no {name}.")
-        if name in self._engine.attributes:
-            stages = self.wait()._folder.record()["stages"]
-            return self._engine.attributes[name]([self._folder.stage(stage["name"]) for stage in stages])
-        member = self._engine.members[name]
-        return update_wrapper(partial(checking_keywords(member, filled=1), self._call), member)
+        """Return a member that only some engines' runs have."""
+        if name.startswith("_") or name not in self._engine.attributes:
+            return super().__getattr__(name)
+        stages = self.wait()._folder.record()["stages"]
+        return self._engine.attributes[name]([self._folder.stage(stage["name"]) for stage in stages])
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self._engine.members, *self._engine.attributes]
@@ -279,9 +249,6 @@ class Run:
         names = [name for stage in reversed(self._folder.record()["stages"]) for name in stage["variants"]]
         return [name for name in names if find_model(self._folder, name)]
 
-    def _call(self, method: str, *arguments: Any, live: bool = False, variant: str | None = None) -> Any:
-        return self._model(live, variant).call(method, *arguments)
-
     def _model(self, live: bool, variant: str | None) -> ServedModel:
         check_variant(self._folder, variant)  # A misspelt variant should not cost a wait of hours.
         if not live:
@@ -297,10 +264,10 @@ class Run:
         self, to: Destination, checking: Checking, *, live: bool = False, variant: str | None = None, **options: Any
     ) -> None:
         """Only the default format holds several models, since any other is read from the top of its folder."""
-        parts = {"": Part.of_run(self._folder, self._model(live, variant), variant)}
+        parts = {"": part_of_run(self._folder, self._model(live, variant), variant)}
         if not variant and options.get("format") in (None, "transformers"):
             parts = {
-                name: Part.of_run(self._folder, served_model(self._folder, its_variant, live=live), its_variant)
+                name: part_of_run(self._folder, served_model(self._folder, its_variant, live=live), its_variant)
                 for name, its_variant in self._engine.exports(self._saved_variants()).items()
             } or parts
         export(parts, to, checking, options)

@@ -2,52 +2,35 @@
 
 import json
 import os
-from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
-from nbtrain.api import generating
-from nbtrain.api.announcing import with_unseen_labels_told
-from nbtrain.api.exporting.export import Checking, Destination, Part, export
+from nbtrain.api.exports import destination_at, part_of_export
+from nbtrain.api.model import TrainedModel
 from nbtrain.core.errors import InputError, did_you_mean, listing
-from nbtrain.core.keywords import checking_keywords, members_checking_keywords
+from nbtrain.core.keywords import members_checking_keywords
+from nbtrain.engines.base import Engine
 from nbtrain.engines.nmt_compress.files import ENGINE_NAME, export_format
 from nbtrain.engines.registry import get_engine
+from nbtrain.export.pipeline import Checking, export
 from nbtrain.kernels_support.serving.model_client import ServedModel
-from nbtrain.models.exports.record import format_of
-from nbtrain.models.notes import engine_of
+from nbtrain.models.folders import engine_of, format_of
 from nbtrain.training.options import RUN_PREFIX, Model
 
 
 @members_checking_keywords
-class SavedModel:
+class SavedModel(TrainedModel):
     """Its members mean what a run's do. `variant=` picks among the models of a whole %rlhf export."""
 
+    _called = "An opened model"
     _variants: tuple[str, ...] = ()
 
     def __init__(self, name: str, hosted: ServedModel, variants: tuple[str, ...] = ()) -> None:
         """The `variants` are folders beside the `hosted` model, which is one of them."""
-        self._name, self._hosted, self._engine, self._variants = name, hosted, get_engine(hosted.engine), variants
-
-    def predict(self, inputs: Any, *, variant: str | None = None, **options: Any) -> pd.DataFrame:
-        result: pd.DataFrame = self._model(variant).call("predict", self._engine.inputs(inputs), **options)
-        return result
-
-    def evaluate(self, data: Any, *, variant: str | None = None) -> dict[str, Any]:
-        return with_unseen_labels_told(self._model(variant).call("evaluate", self._engine.labelled(data)))
-
-    def embed(self, inputs: Any, *, variant: str | None = None, **options: Any) -> np.ndarray:
-        vectors: np.ndarray = self._model(variant).call("embed", self._engine.inputs(inputs), **options)
-        return vectors
-
-    def generate(self, prompt: Any, *, variant: str | None = None, **decoding: Any) -> Any:
-        return generating.generate(lambda: self._model(variant), prompt, decoding)
+        self._name, self._hosted, self._variants = name, hosted, variants
 
     def load(self, *, variant: str | None = None) -> Any:
-        if format_of(Path(folder := self._model(variant).model)) == "gguf":
+        if format_of(Path(folder := self._model(False, variant).model)) == "gguf":
             raise InputError("A GGUF model runs in llama.cpp's or Ollama's own process, so there is nothing to load.")
         native = self._engine.predictor(folder, "cpu", self._hosted.settings).native()
         return native.session if format_of(Path(folder)) == "onnx" else native
@@ -63,40 +46,43 @@ class SavedModel:
         **options: Any,
     ) -> Path:
         """Convert it to another format. It holds no evaluation rows, so it is checked only on `check_data`."""
-        model, to = self._model(variant), Destination.at(path)
+        model, to = self._model(False, variant), destination_at(path)
         if not engine_of(source := Path(model.model)):
             raise InputError(f"{self._name} is not a model that nbtrain exported, so its task is not known for sure.")
         if to.folder == (source.parent if self._variants else source) or to.folder.is_relative_to(source):
             raise InputError(f"{path} is the export itself, or lies in it. Give another folder.")
-        export({"": Part.of_export(model)}, to, Checking.of(check, check_data, check_rows), options)
+        export({"": part_of_export(model)}, to, Checking.of(check, check_data, check_rows), options)
         return to.folder
 
     def playground(self, *, variant: str | None = None) -> Any:
         from nbtrain.widgets.playground import Playground
 
-        self._model(variant)
+        self._model(False, variant)
         offered = [name for name in self._variants if name == variant or name not in self._engine.scoring_variants]
         offered.sort(key=lambda name: name != Path(self._hosted.model).name)
         trust = ", trust_remote_code=True" * bool(self._hosted.settings.get("trust_remote_code"))
         call = f"nbtrain.open_model({json.dumps(self._name, ensure_ascii=False)}{trust})"
         return Playground(
-            self._name, lambda chosen, *_: self._model(chosen), lambda: ("done", offered), call=call, variant=variant
+            self._name,
+            lambda chosen, *_: self._model(False, chosen),
+            lambda: ("done", offered),
+            call=call,
+            variant=variant,
         )
-
-    def __getattr__(self, name: str) -> Any:
-        """Members that only some engines' models have."""
-        if name.startswith("_") or name not in self._engine.members:
-            raise AttributeError(f"An opened model has no {name}.")
-        member = self._engine.members[name]
-        return update_wrapper(partial(checking_keywords(member, filled=1), self._call), member)
 
     def __repr__(self) -> str:
         return f"<%{self._engine.name} model in {self._name}>"
 
-    def _call(self, method: str, *arguments: Any, live: bool = False, variant: str | None = None) -> Any:
-        return self._model(variant if self._variants else None).call(method, *arguments)
+    @property
+    def _engine(self) -> Engine:
+        return get_engine(self._hosted.engine)
 
-    def _model(self, variant: str | None) -> ServedModel:
+    def _call(self, method: str, *arguments: Any, live: bool = False, variant: str | None = None) -> Any:
+        return self._model(False, variant if self._variants else None).call(method, *arguments)
+
+    def _model(self, live: bool, variant: str | None) -> ServedModel:
+        if live:
+            raise InputError(f"live is for a run that is training, and {self._name} is a saved model. Leave it out.")
         if variant is None:
             return self._hosted
         if variant not in self._variants:
@@ -108,7 +94,7 @@ class SavedModel:
 
 def open_saved(path: str | os.PathLike[str], trust_remote_code: bool) -> SavedModel:
     try:
-        location = Model(parts=("actor", "reward")).convert(path)
+        location = Model().convert(path)
     except ValueError as error:
         raise InputError(f"The model {error}") from None
     folder = Path(location)

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from tqdm import tqdm
 
+from nbtrain.api.exports import exporter_of
 from nbtrain.core.errors import InputError, counted
 from nbtrain.core.text import say
 from nbtrain.data.sources import Source, suffix_of
@@ -19,8 +20,7 @@ from nbtrain.data.tables.columns import find_column, match_column
 from nbtrain.data.tables.fields import with_fields
 from nbtrain.data.tables.table import Table
 from nbtrain.data.writing import table_target, write_table
-from nbtrain.engines.exporter import exporter_class
-from nbtrain.engines.kept_columns import kept_names
+from nbtrain.engines.predictor import kept_names
 from nbtrain.kernels_support.serving.model_client import ServedModel
 
 _LOG_SECONDS = 30.0
@@ -34,7 +34,7 @@ def predict_to_file(
     target, rows = table_target(path), 0
     if any(target == file.resolve() for file in source.paths):
         raise InputError(f"--out {path} is the input itself. Give another file.")
-    exporter = exporter_class(model.engine)(model.model, model.settings)
+    exporter = exporter_of(model)
 
     def results() -> Iterator[pd.DataFrame]:
         nonlocal rows

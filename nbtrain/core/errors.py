@@ -1,6 +1,7 @@
 """The errors that users see, and helpers for wording them."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
 
 from nbtrain.core.text import without_escapes
@@ -23,8 +24,9 @@ class InputError(_PlainError, ValueError):
 class OtherEngine(InputError):
     """The data is for another engine, which does what was asked when it gets these further options."""
 
-    def __init__(self, reason: str, engine: str, options: dict[str, str]) -> None:
-        self.reason, self.engine, self.options = reason, engine, options
+    def __init__(self, reason: str, engine: str, options: dict[str, str], replaced: tuple[str, ...] = ()) -> None:
+        """The `replaced` options are the ones that those take the place of."""
+        self.reason, self.engine, self.options, self.replaced = reason, engine, options, replaced
         self.line = " ".join([f"%{engine}", *(f"--{name} {value}" for name, value in options.items())])
         super().__init__(f"{reason}, which {self.line} trains on.")
 
@@ -65,3 +67,11 @@ def listing(items: Iterable[object], most: int = 8) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def require_package(module: str, needed_by: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise InputError(
+            f"{needed_by} needs {module}, which is not installed. "
+            f'In nbtrain\'s source folder, run: pip install ".[{extra}]"'
+        )

@@ -9,10 +9,8 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.option_types import Repeated, Switch
 from nbtrain.core.options import Option, find_option
 
-GROUPS = (
-    *("Data", "Task", "Vocabulary", "Model", "Training", "Stages", "PPO and GRPO", "PPO", "Compression"),
-    *("Evaluation", "Reading files", "Placement", "Run"),
-)
+_FIRST_GROUPS, _LAST_GROUPS = ("Data", "Task", "Model", "Training"), ("Evaluation", "Reading files", "Placement", "Run")
+"""An engine's own groups come between these."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +90,9 @@ def description(found: Option) -> str:
 def grouped(options: Mapping[str, Option]) -> dict[str, list[Option]]:
     """The flags under their headings, in reading order."""
     flags = [found for found in options.values() if found.name != "data"]
-    groups = sorted({found.group for found in flags}, key=GROUPS.index)
+    present = dict.fromkeys(found.group for found in flags)
+    own = [group for group in present if group not in (*_FIRST_GROUPS, *_LAST_GROUPS)]
+    groups = [group for group in (*_FIRST_GROUPS, *own, *_LAST_GROUPS) if group in present]
     return {group: [found for found in flags if found.group == group] for group in groups}
 
 

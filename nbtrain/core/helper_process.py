@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -24,13 +25,19 @@ def call(function: str, *arguments: Any, without: tuple[str, ...] = ()) -> Any:
     return result
 
 
+def imported(function: str) -> Callable[..., Any]:
+    """Return the function that "module:name" stands for."""
+    module, name = function.split(":")
+    found: Callable[..., Any] = getattr(import_module(module), name)
+    return found
+
+
 def _serve(function: str, *without: str) -> None:
     answer = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What libraries print must not run into the answer.
     sys.modules.update(dict.fromkeys(without))  # type: ignore[arg-type]
-    module, name = function.split(":")
     try:
-        result = getattr(import_module(module), name)(*pickle.load(sys.stdin.buffer))
+        result = imported(function)(*pickle.load(sys.stdin.buffer))
     except InputError as error:
         result = error
     with answer:

@@ -84,6 +84,13 @@ def checkpoint_state(state: dict[str, Any]) -> dict[str, Any]:
     return {"best" if name == "standing" else name: value for name, value in state.items()}
 
 
+def tally(columns: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
+    """Return a checkpoint's predictions as its tally, or nothing if they are from before they held enough for that."""
+    engine = read_json(checkpoint / "models" / "model" / "nbtrain.json", {}).get("engine")
+    lacks_tokens = (checkpoint / "models" / "sft").exists() and "tokens" not in columns
+    return {} if engine == "finetune" or lacks_tokens else columns
+
+
 def decision(made: dict[str, Any], line: int, run: Path, row_keys: Callable[[Path], Sequence[Any]]) -> dict[str, Any]:
     """Give a Review decision that has only a position its row, and a time that keeps it in its order."""
     if "row" in made:

@@ -1,132 +1,36 @@
 """What an engine declares. A module that defines an Engine must be quick to import: the kernel imports it."""
 
 import glob
-import importlib.util
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
-from importlib import import_module
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from nbtrain.core.errors import InputError
+from nbtrain.core.errors import require_package
 from nbtrain.data import limits
 from nbtrain.data.findings import Findings
-from nbtrain.data.sources import DATA_SUFFIXES, Source, suffix_of, to_source
+from nbtrain.data.sources import DATA_SUFFIXES, suffix_of, to_source
+from nbtrain.engines.predictor import Predictor
+from nbtrain.export.exporter import Exporter
 from nbtrain.models import revisions
 from nbtrain.models.memory import Lengths, Workload
 from nbtrain.training.context import Context
-from nbtrain.training.own_metrics import own_metrics
-from nbtrain.training.progress import Evaluation
+from nbtrain.training.evaluation import Metrics
+from nbtrain.training.stage import Stage
+from nbtrain.training.verdict import Headline, report_test
 
 if TYPE_CHECKING:
-    import numpy as np
     import pandas as pd
-
-Metrics = dict[str, Any]
-UNSEEN_LABEL_ROWS = "unseen_label_rows"
-"""In what `evaluate` returns, if there are any."""
-
-
-@dataclass(frozen=True)
-class Stage:
-    name: str
-    function: str
-    """"module:name" of `train(options, context)`, which returns the stage's final metrics."""
-    ignores: frozenset[str] = frozenset()
-    """Options that cannot change this stage's result."""
-    variants: tuple[str, ...] = ()
-    """The models that it leaves in models/. The first is its main one."""
-    parallel: bool = True
-    """False if one process does the work, whatever --procs says."""
-    launcher: Literal["plain", "mpi"] = "plain"
-    """How several ranks start: as plain processes with torch.distributed's variables, or through mpiexec."""
-    answers: bool = True
-    """False if its models serve later stages, and are used only when asked for by name."""
-    after: tuple[str, ...] | None = None
-    """The stages that it builds on, if not simply the one before it."""
-
-    def train(self, options: Any, context: Context) -> Metrics:
-        module, name = self.function.split(":")
-        revisions.request(options)
-        metrics: Metrics = getattr(import_module(module), name)(options, context)
-        return metrics
-
-
-class OwnRun(Protocol):
-    """What a predictor may ask of the run that trained its model."""
-
-    @property
-    def cache(self) -> Path:
-        """The folder of what its workers computed for later runs."""
-
-    def option(self, name: str) -> Any:
-        """As a worker has it. For a function, this runs code from the run's folder, so only `evaluate` asks."""
-
-    def model(self, variant: str) -> str | None:
-        """Its folder, once it has been saved."""
-
-
-class Predictor(ABC):
-    """A trained model, as the model server calls it. A generator method streams.
-
-    An engine's `members` may call further methods, which only its own predictors have.
-    """
-
-    def __init__(self) -> None:
-        self.check_cancelled: Callable[[], None] = lambda: None
-        """Long methods call this between batches. It raises once nobody is waiting for the answer."""
-        self.run: OwnRun | None = None
-        """Set by the model server. An export has none."""
-        self.metric: Callable[..., Any] | None = None
-        """A test stage sets its --metric here."""
-
-    @property
-    def metric_function(self) -> Callable[..., Any] | None:
-        """The run's --metric."""
-        return self.metric or (self.run.option("metric") if self.run else None)
-
-    def own_metrics(self, evaluation: Evaluation) -> Metrics:
-        return own_metrics(self.metric_function, evaluation)
-
-    @abstractmethod
-    def native(self) -> Any:
-        """The framework's own model."""
-
-    @abstractmethod
-    def predict(self, source: Source, /, *arguments: Any, **options: Any) -> "pd.DataFrame":
-        """A row for each input, under the input's index."""
-
-    @abstractmethod
-    def embed(self, source: Source) -> "np.ndarray":
-        """A vector for each input."""
-
-    def evaluate(self, data: Any, /) -> Metrics:
-        """`data` comes from `Engine.labelled`."""
-        raise InputError("This kind of model has no evaluate.")
-
-    def generate(self, prompts: list[Any], **decoding: Any) -> list[list[str]]:
-        """The texts for each prompt, which is a text or a list of messages."""
-        raise InputError("This kind of model has no generate. Use predict.")
-
-    def export(self, folder: Path, /, *arguments: Any, **options: Any) -> None:
-        """Write what `open_model` and the framework's own loaders read, unless the engine's `Exporter` does."""
-        raise InputError("This export cannot be converted. Export its run instead.")
-
-    @abstractmethod
-    def playground(self) -> dict[str, Any]:
-        """The kind of playground and its controls, as JSON."""
-
-    @abstractmethod
-    def play(self, texts: list[Any], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """The playground's answer, in parts."""
 
 
 class Engine(ABC):
     name: str
     summary: str
     options: type
+    exporter: type[Exporter]
+    training: Stage
+    """The stage that trains, in an engine that has only one."""
     extra: str
     requires: tuple[str, ...]
     """Modules that the extra installs."""
@@ -144,8 +48,25 @@ class Engine(ABC):
         Unless `thorough`, only the head of a large file is read.
         """
 
-    @abstractmethod
-    def stages(self, options: Any) -> list[Stage]: ...
+    def stages(self, options: Any) -> list[Stage]:
+        return [self.training, *self.test_stages(options)]
+
+    def test_stages(self, options: Any) -> list[Stage]:
+        return [Stage("test", self.test, parallel=False)] if options.test else []
+
+    def test(self, options: Any, context: Context) -> Metrics:
+        """Score the finished model on --test."""
+        context.report.progress("Scoring the test data")
+        model = context.stage_folder("train") / "models" / "model"
+        predictor = self.predictor(str(model), context.device, vars(options))
+        predictor.metric = options.metric
+        metrics = predictor.evaluate(options.test)
+        return report_test(context.report, metrics, [Headline(predictor.headlines[0], metrics["rows"], predictor.unit)])
+
+    def run(self, stage: Stage, options: Any, context: Context) -> Metrics:
+        """Do one stage's work in this process, and return its metrics."""
+        revisions.request(options)
+        return stage.run(options, context)
 
     @abstractmethod
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
@@ -214,11 +135,12 @@ class Engine(ABC):
 
     def require_packages(self, options: Any) -> None:
         for module, extra in self.packages(options).items():
-            if importlib.util.find_spec(module) is None:
-                raise InputError(
-                    f"{self.name} needs {module}, which is not installed. "
-                    f'In nbtrain\'s source folder, run: pip install ".[{extra}]"'
-                )
+            require_package(module, self.name, extra)
+
+
+def training_stage(function: str | Callable[..., Metrics], **details: Any) -> Stage:
+    """Return the usual stage: it is named train, and leaves one model."""
+    return Stage("train", function, ignores=frozenset({"test"}), variants=("model",), **details)
 
 
 def require_room(options: Any) -> None:
@@ -233,3 +155,9 @@ def _names_data(text: str) -> bool:
     if any(character.isspace() for character in text) or "://" in text:
         return False
     return suffix_of(Path(text)) in DATA_SUFFIXES or ("/" in text and bool(glob.glob(text)))  # noqa: PTH207
+
+
+def as_rows(value: Any) -> Any:
+    """Return a single row, given as a dict of its cells, as a list of rows. Anything else stays as it is."""
+    is_one_row = isinstance(value, Mapping) and not all(isinstance(item, list) for item in value.values())
+    return [value] if is_one_row else value

@@ -1,7 +1,7 @@
 """What `generate` and `score` are given: texts, or conversations as transformers and chat services write them."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -47,3 +47,8 @@ def _conversation(messages: list[Any], member: str) -> list[dict[str, Any]]:
     if not messages:
         raise InputError(f"{member} was given a conversation with no messages.")
     return [dict(message) for message in messages]
+
+
+def single_or_listed(texts: Sequence[Sequence[str | None]]) -> list[Any]:
+    """Return each prompt's text, or its list of texts where several were asked for."""
+    return [list(several) if len(several) > 1 else several[0] for several in texts]

@@ -15,10 +15,12 @@ ENGINES = {
     "widedeep": "nbtrain.engines.widedeep.engine",
     "nmt_compress": "nbtrain.engines.nmt_compress.engine",
 }
-FRAMEWORKS = dict.fromkeys(ENGINES, "torch") | {"widedeep": "tensorflow"}
+_registered: dict[str, "Engine"] = {}
+"""The engines that users have added."""
 PRELOADED = {
     "torch": (
-        "nbtrain.engines.finetune.train.stage",
+        "nbtrain.engines.finetune.train",
+        "nbtrain.engines.finetune.heads.language",
         "nbtrain.engines.rlhf.train.ppo",
         "nbtrain.engines.caption.train.stage",
         "nbtrain.engines.nmt_compress.train.base",
@@ -32,8 +34,27 @@ PRELOADED = {
 """What a spare process imports for each framework's engines. None of it may start a thread pool or touch a device."""
 
 
+def engine_names() -> list[str]:
+    return [*ENGINES, *_registered]
+
+
 def get_engine(name: str) -> "Engine":
+    if name in _registered:
+        return _registered[name]
     if name not in ENGINES:
-        raise InputError(f"This version of nbtrain has no engine {name}, only {listing(ENGINES)}. Upgrade nbtrain.")
+        raise InputError(
+            f"There is no engine {name} here, only {listing(engine_names())}. If it is your own, first run the code "
+            "that registers it. Otherwise upgrade nbtrain."
+        )
     engine: Engine = import_module(ENGINES[name]).ENGINE
     return engine
+
+
+def add_engine(engine: "Engine") -> None:
+    """Make a user's engine known to this process, in place of any earlier one of its name."""
+    _registered[engine.name] = engine
+
+
+def framework_of(name: str) -> str:
+    """Return what an engine's workers import. A supervisor asks this without loading the engine."""
+    return "tensorflow" if name == "widedeep" else "torch"

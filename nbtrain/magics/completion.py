@@ -8,7 +8,7 @@ import pandas as pd
 
 from nbtrain.core.option_types import Switch
 from nbtrain.data.tables.columns import quoted
-from nbtrain.engines.registry import ENGINES
+from nbtrain.engines.registry import engine_names
 from nbtrain.kernels_support.store import catalog
 from nbtrain.magics.commands import RUNS_ACTIONS, magic_options
 
@@ -33,9 +33,9 @@ def _choices(magic: str, before: list[str], word: str, namespace: Mapping[str, A
         return (
             [*_choices(before[0], before[1:], word, namespace), *["--over"] * word.startswith("-")]
             if before
-            else list(ENGINES)
+            else engine_names()
         )
-    if magic not in ENGINES:
+    if magic not in engine_names():
         return []
     options = magic_options(magic)
     if word.startswith("-"):

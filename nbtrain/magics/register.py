@@ -9,7 +9,7 @@ from IPython.core.error import TryNext
 from IPython.core.magic import needs_local_scope, no_var_expand
 
 from nbtrain.core.flags import Word
-from nbtrain.engines.registry import ENGINES
+from nbtrain.engines.registry import engine_names
 from nbtrain.magics import commands
 from nbtrain.magics.completion import candidates
 from nbtrain.magics.line import split_line
@@ -26,7 +26,7 @@ def register(shell: Any) -> None:
         magic.__doc__ = doc
         shell.register_magic_function(no_var_expand(needs_local_scope(magic)), kind, name)
 
-    for engine in ENGINES:
+    for engine in engine_names():
         doc = f"Train in the background and show it live. %{engine} --help lists the flags."
         add(engine, "line_cell", doc, partial(commands.train, engine, user_namespace=shell.user_ns))
     add("runs", "line", commands.RUNS_HELP, commands.runs)

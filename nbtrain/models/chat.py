@@ -16,7 +16,7 @@ def alternating(texts: Sequence[str]) -> list[dict[str, Any]]:
 def chat_ids(tokenizer: Any, messages: list[dict[str, Any]]) -> list[int]:
     """Up to where the reply begins. The first message may carry the `tools`."""
     if not tokenizer.chat_template:
-        raise InputError("This model has no chat template, so it takes texts and not conversations. %rlhf trains one.")
+        raise InputError("This model has no chat template, so it takes texts and not conversations. Give a chat model.")
     if not all("role" in message and ("content" in message or "tool_calls" in message) for message in messages):
         raise InputError('This model takes messages as {"role": ..., "content": ...}.')
     try:

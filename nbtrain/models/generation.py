@@ -6,7 +6,7 @@ Batches go through our rollout where it has the settings, and all else through t
 import queue
 import secrets
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
@@ -14,34 +14,64 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
-from nbtrain.core.errors import InputError, did_you_mean
+from nbtrain.core.errors import InputError
+from nbtrain.models.decoding import DEFAULT_NEW_TOKENS, SAMPLING, Decoding
 from nbtrain.models.frozen import widened
 from nbtrain.models.rollout.rollout import Rollout
 from nbtrain.models.rollout.sampling import Sampling
 from nbtrain.models.tokenizers import length_limit
 from nbtrain.training.tokens import padded
 
-DEFAULT_NEW_TOKENS = 50
 _BATCH_SEQUENCES = 16
 _TOP_TOKENS = 20
 _TAIL_GROUPS = 60
-_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-_WITHOUT_EFFECT = ("bos_token_id", "pad_token_id", "use_cache", "cache_implementation", "transformers_version")
+_WITHOUT_EFFECT = (
+    *("bos_token_id", "pad_token_id", "use_cache", "cache_implementation"),
+    *("max_length", "transformers_version", "_from_model_config"),
+)
 _MOST_TRIES = 8
 
 
-def checked_settings(decoding: Mapping[str, Any]) -> dict[str, Any]:
-    known = [name for name in vars(GenerationConfig()) if not name.startswith("_")] + ["seed"]
-    for name in decoding:
-        if name not in known:
-            raise InputError(f"{name} is not a decoding setting.{did_you_mean(name, known)}")
-    settings = {name: value for name, value in decoding.items() if value is not None}
-    for name, value in settings.items():
-        if isinstance(value, int) and name.endswith(("temperature", "_penalty", "_p")):
-            settings[name] = float(value)  # transformers refuses temperature=2.
-    if "max_length" not in settings:
-        settings.setdefault("max_new_tokens", DEFAULT_NEW_TOKENS)
-    return settings
+@torch.no_grad()
+def generate(
+    model: Any,
+    inputs: Mapping[str, Any],
+    decoding: Decoding,
+    *,
+    start: int,
+    end_ids: Collection[int],
+    after_token: Callable[[torch.Tensor], Sequence[bool] | None] = lambda ids: None,
+) -> list[list[int]]:
+    """Call transformers' `generate`, and return each sequence from place `start` through its first end token.
+
+    `after_token` sees the sequences so far. It may raise, or say which of them are over.
+    """
+    settings = {"use_cache": True, **decoding.settings, "return_dict_in_generate": False}
+    try:
+        with widened(model):
+            output = model.generate(**inputs, **settings, stopping_criteria=StoppingCriteriaList([_Asked(after_token)]))
+    except InputError:
+        raise
+    except (ValueError, TypeError) as error:
+        raise InputError(f"These decoding settings do not work: {error}") from error
+    return [_through_end(row, end_ids) for row in output[:, start:].tolist()]
+
+
+def _through_end(tokens: list[int], end_ids: Collection[int]) -> list[int]:
+    end = next((place + 1 for place, token in enumerate(tokens) if token in end_ids), None)
+    return tokens[:end]
+
+
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    return ids if isinstance(ids, list) else [] if ids is None else [ids]
+
+
+class _Asked(StoppingCriteria):
+    def __init__(self, ask: Callable[[torch.Tensor], Sequence[bool] | None]) -> None:
+        self._ask = ask
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        return torch.tensor(self._ask(input_ids) or [False] * len(input_ids), device=input_ids.device)
 
 
 @contextmanager
@@ -52,27 +82,20 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
         yield
 
 
-def _as_sampling(given: Mapping[str, Any], effective: Mapping[str, Any], seed: int | None) -> Sampling | None:
-    """None for what only `generate` does. That includes refusing bad values, and sampling what a seed gives there."""
+def _as_sampling(decoding: Decoding, effective: Mapping[str, Any]) -> Sampling | None:
+    """Return the settings as our rollout takes them, or None if they ask for what only `generate` does."""
     unset = GenerationConfig().to_dict()
     settings = {name: value for name, value in effective.items() if value is not None and value != unset.get(name)}
-    others = settings.keys() - {*_SAMPLING, *_WITHOUT_EFFECT, "eos_token_id", "num_return_sequences"}
-    if "max_length" in given or any(
-        settings[name] not in (False, 1 if name == "num_beams" else 0)
-        for name in others - {"max_new_tokens", "max_length", "_from_model_config"}
-    ):
+    own = {name: settings.pop(name) for name in ("do_sample", *SAMPLING, "repetition_penalty") if name in settings}
+    is_sampled, each = own.get("do_sample", False), settings.pop("num_return_sequences", 1)
+    if decoding.get("max_length") or settings.pop("num_beams", 1) > 1 or (each > 1 and not is_sampled):
         return None
-    ends, each = settings.get("eos_token_id", []), settings.get("num_return_sequences", 1)
-    chosen: dict[str, Any] = {"do_sample": False, "top_k": 50}
-    chosen |= {name: settings[name] for name in _SAMPLING if name in settings}
-    chosen |= {} if chosen["do_sample"] else {"temperature": 1.0}
-    sampling = Sampling(settings["max_new_tokens"], ends if isinstance(ends, list) else [ends], **chosen)
-    counts = (sampling.max_new_tokens, each, sampling.top_k)
-    shares = (sampling.temperature, sampling.repetition_penalty, sampling.top_p, sampling.min_p)
-    if not all(isinstance(count, int) for count in counts) or not all(isinstance(share, float) for share in shares):
+    new, ends = settings.pop("max_new_tokens"), _as_list(settings.pop("eos_token_id", None))
+    if any(value for name, value in settings.items() if name not in _WITHOUT_EFFECT):
         return None
-    in_range = min(counts[:2] + shares[:3]) > 0 <= min(sampling.top_k, sampling.min_p) and max(shares[2:]) <= 1
-    return sampling if in_range and (seed is None if sampling.do_sample else each == 1) else None
+    # transformers keeps the 50 likeliest tokens unless it is told otherwise.
+    chosen: dict[str, Any] = {"do_sample": False, "top_k": 50} | own | ({} if is_sampled else {"temperature": 1.0})
+    return Sampling(new, ends, **chosen)
 
 
 class Generator:
@@ -93,40 +116,39 @@ class Generator:
             self.tokenizer.eos_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
         ]
 
-    def continuations(self, prompts: Sequence[list[int]], decoding: Mapping[str, Any]) -> list[list[str]]:
-        """For each prompt, the text of each returned sequence."""
-        settings = checked_settings(decoding)
-        seed = settings.pop("seed", None)
-        effective = self.model.generation_config.to_dict() | settings
-        if sampling := _as_sampling(settings, effective, seed):
-            return self._rolled_out(prompts, sampling, effective.get("num_return_sequences") or 1)
-        # These settings count or search the padding too, and a seeded sample must not depend on its neighbours.
-        alone = (
-            "max_length" in settings
+    def continuations(self, prompts: Sequence[list[int]], given: Mapping[str, Any]) -> list[list[str]]:
+        """Return, for each prompt, the text of each sequence that was asked for."""
+        decoding = Decoding.checked(given).with_defaults(max_new_tokens=DEFAULT_NEW_TOKENS)
+        effective = self.model.generation_config.to_dict() | dict(decoding.settings)
+        sampling, each = _as_sampling(decoding, effective), effective.get("num_return_sequences") or 1
+        # A seeded sample must not depend on its neighbours, and some settings would count or search their padding.
+        is_seeded = decoding.seed is not None and effective.get("do_sample")
+        sees_padding = (
+            decoding.get("max_length")
             or effective.get("min_length")
             or effective.get("no_repeat_ngram_size")
             or effective.get("repetition_penalty") not in (None, 1.0)
-            or (seed is not None and effective.get("do_sample"))
         )
-        width = max(settings.get("num_beams", 1), settings.get("num_return_sequences", 1))
-        size = 1 if alone else max(_BATCH_SEQUENCES // width, 1)
-        texts: list[list[str]] = []
+        if is_seeded or (sees_padding and not sampling):
+            size = 1
+        else:
+            size = max(len(prompts) if sampling else _BATCH_SEQUENCES // decoding.width, 1)
+        texts = []
         for start in range(0, len(prompts), size):
             batch = prompts[start : start + size]
-            with seeded(seed, self.model.device):
-                rows = self.new_tokens(batch, settings)
-            each = len(rows) // len(batch)
-            for number, prompt in enumerate(batch):
-                texts.append([self.text_after(prompt, row) for row in rows[number * each : (number + 1) * each]])
-        return texts
-
-    def _rolled_out(self, prompts: Sequence[list[int]], sampling: Sampling, each: int) -> list[list[str]]:
-        self._require_room(max(map(len, prompts), default=0), sampling.max_new_tokens)
-        repeated, fresh = [prompt for prompt in prompts for _ in range(each)], secrets.randbits(64)
-        seeds = [(fresh, row) for row in range(len(repeated))]
-        replies = Rollout(self.model).sample(repeated, sampling, seeds, self.holds_stop_text, self.check_cancelled)
-        texts = [self.text_after(prompt, reply.tokens) for prompt, reply in zip(repeated, replies, strict=True)]
+            repeated = [prompt for prompt in batch for _ in range(each)]
+            with seeded(decoding.seed, self.model.device):
+                rows = self._rolled_out(repeated, sampling, is_seeded) if sampling else self.new_tokens(batch, decoding)
+            texts += [self.text_after(prompt, row) for prompt, row in zip(repeated, rows, strict=True)]
         return [texts[start : start + each] for start in range(0, len(texts), each)]
+
+    def _rolled_out(self, prompts: Sequence[list[int]], sampling: Sampling, is_seeded: bool) -> list[list[int]]:
+        """Decode in our own rollout. With a seed it draws as `generate` does, so it writes what `stream` shows."""
+        self._require_room(max(map(len, prompts)), sampling.max_new_tokens)
+        fresh = secrets.randbits(64)
+        seeds = None if is_seeded else [(fresh, row) for row in range(len(prompts))]
+        replies = Rollout(self.model).sample(prompts, sampling, seeds, self.holds_stop_text, self.check_cancelled)
+        return [reply.tokens for reply in replies]
 
     def holds_stop_text(self, new: list[int]) -> bool:
         return bool(self.stop_text and self.stop_text in self.tokenizer.decode(new[-len(self.stop_text.encode()) :]))
@@ -138,31 +160,32 @@ class Generator:
                 f"{limit:,} in all. Shorten the prompt or lower max_new_tokens."
             )
 
-    @torch.no_grad()
     def new_tokens(
-        self, prompts: Sequence[list[int]], settings: Mapping[str, Any], watcher: Any = None
+        self, prompts: Sequence[list[int]], decoding: Decoding, watcher: "_Watcher | None" = None
     ) -> list[list[int]]:
-        """Each returned sequence's new tokens, through its first end-of-text token."""
+        """Return the new tokens of each sequence that transformers decodes."""
         ids = torch.from_numpy(padded(list(prompts), self.tokenizer.pad_token_id, left=True)).to(self.model.device)
         mask = torch.from_numpy(padded([[1] * len(prompt) for prompt in prompts], 0, left=True)).to(ids.device)
-        self._require_room(ids.shape[1], settings.get("max_new_tokens", 1))
-        fixed = {"pad_token_id": self.tokenizer.pad_token_id, "use_cache": True}
-        try:
-            with widened(self.model):
-                output = self.model.generate(
-                    input_ids=ids,
-                    attention_mask=mask,
-                    tokenizer=self.tokenizer,
-                    logits_processor=LogitsProcessorList([watcher] if watcher else []),
-                    stopping_criteria=StoppingCriteriaList([_EachToken(self, ids.shape[1], watcher)]),
-                    **fixed | dict(settings) | {"return_dict_in_generate": False},
-                )
-        except (ValueError, TypeError) as error:
-            raise InputError(f"These decoding settings do not work: {error}") from error
-        ends = settings.get("eos_token_id", self.model.generation_config.eos_token_id)
-        ends = set(ends if isinstance(ends, list) else [ends])
-        rows = output[:, ids.shape[1] :].tolist()
-        return [row[: next((at + 1 for at, token in enumerate(row) if token in ends), None)] for row in rows]
+        start = ids.shape[1]
+        self._require_room(start, decoding.get("max_new_tokens", 1))
+
+        def after_token(so_far: torch.Tensor) -> list[bool]:
+            self.check_cancelled()
+            if watcher:
+                watcher.chosen(so_far)
+                if watcher.abandoned:
+                    return [True] * len(so_far)
+            return [self.holds_stop_text(new) for new in so_far[:, start:].tolist()] if self.stop_text else []
+
+        inputs = {
+            "input_ids": ids,
+            "attention_mask": mask,
+            "tokenizer": self.tokenizer,
+            "logits_processor": LogitsProcessorList([watcher] if watcher else []),
+        }
+        ends = _as_list(decoding.get("eos_token_id", self.model.generation_config.eos_token_id))
+        decoding = decoding.with_defaults(pad_token_id=self.tokenizer.pad_token_id)
+        return generate(self.model, inputs, decoding, start=start, end_ids=ends, after_token=after_token)
 
     def text_after(self, prompt: list[int], new: list[int]) -> str:
         """Decoded with the prompt's end, since some tokenizers drop a leading space."""
@@ -174,17 +197,16 @@ class Generator:
             whole[len(before) :] if whole.startswith(before) else self.tokenizer.decode(new, skip_special_tokens=True)
         )
 
-    def stream(self, prompt: list[int], decoding: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    def stream(self, prompt: list[int], given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         """Yields {"sequence", "token"} as tokens are chosen or, in a beam search, {"draft"} and then the tokens."""
-        settings = checked_settings(decoding)
-        seed = settings.pop("seed", None)
+        decoding = Decoding.checked(given).with_defaults(max_new_tokens=DEFAULT_NEW_TOKENS)
         updates: queue.Queue[Any] = queue.Queue()
-        watcher = _Watcher(self, prompt, updates.put, beams=settings.get("num_beams", 1) > 1)
+        watcher = _Watcher(self, prompt, updates.put, beams=decoding.get("num_beams", 1) > 1)
 
         def work() -> None:
             try:
-                with seeded(seed, self.model.device):
-                    updates.put(self.new_tokens([prompt], settings, watcher))
+                with seeded(decoding.seed, self.model.device):
+                    updates.put(self.new_tokens([prompt], decoding, watcher))
             except BaseException as error:
                 updates.put(error)
 
@@ -279,20 +301,5 @@ class _Watcher(LogitsProcessor):
                         "token": self._generator.describe_token(self._prompt, row, self._scores[number]),
                     }
                 )
-            if row[-1] in (ends if isinstance(ends, list) else [ends]):
+            if row[-1] in _as_list(ends):
                 self._ended.add(number)
-
-
-class _EachToken(StoppingCriteria):
-    def __init__(self, generator: Generator, prompt_length: int, watcher: _Watcher | None) -> None:
-        self._generator, self._prompt_length, self._watcher = generator, prompt_length, watcher
-
-    def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
-        generator = self._generator
-        generator.check_cancelled()
-        if self._watcher:
-            self._watcher.chosen(input_ids)
-        ended = [bool(self._watcher and self._watcher.abandoned)] * len(input_ids)
-        if generator.stop_text and not ended[0]:
-            ended = [generator.holds_stop_text(new) for new in input_ids[:, self._prompt_length :].tolist()]
-        return torch.tensor(ended, device=input_ids.device)

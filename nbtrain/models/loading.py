@@ -19,10 +19,10 @@ from nbtrain.models import frozen
 from nbtrain.models.adapters import Adapter
 from nbtrain.models.bases import Base, adapter_in, base_of
 from nbtrain.models.checks import require_trainable
-from nbtrain.models.exports.onnx_runtime import OnnxModel
-from nbtrain.models.exports.record import format_of
+from nbtrain.models.folders import format_of
 from nbtrain.models.lora import add_lora, has_adapter, resume_lora, without_wrapper
 from nbtrain.models.memory import LARGE_MATRIX
+from nbtrain.models.onnx_runtime import OnnxModel
 from nbtrain.models.revisions import revision_of
 from nbtrain.models.saving import EARLIER, GENERATION_CONFIG, save_model, standalone
 from nbtrain.models.shared_base import SharedBase

@@ -1,13 +1,14 @@
 """What the engines that train encoder-decoder models share: batches, generation and cross-attention."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from nbtrain.core.errors import InputError
 from nbtrain.models.attention import attention_example, eager_attention
+from nbtrain.models.decoding import Decoding
+from nbtrain.models.generation import generate
 from nbtrain.training.layout import AS_THEY_COME, IGNORED, Batch, Layout
 from nbtrain.training.tokens import padded
 
@@ -47,15 +48,17 @@ def source_inputs(model: Any, sources: Sequence[Any]) -> dict[str, torch.Tensor]
     }
 
 
-@torch.no_grad()
-def generate_ids(model: Any, sources: Sequence[Any], **settings: Any) -> list[list[int]]:
-    """Each returned sequence's ids, through the end mark."""
-    try:
-        rows = model.generate(**source_inputs(model, sources), **settings)[:, 1:].tolist()
-    except (ValueError, TypeError) as error:
-        raise InputError(f"These decoding settings do not work: {error}") from error
-    end = model.config.eos_token_id
-    return [row[: row.index(end) + 1] if end in row else row for row in rows]
+def generate_ids(
+    model: Any,
+    sources: Sequence[Any],
+    decoding: Decoding,
+    check_cancelled: Callable[[], None] = lambda: None,
+    **inputs: Any,
+) -> list[list[int]]:
+    """Return each decoded sequence's ids, through the end mark. `inputs` may hold the encoder's outputs."""
+    inputs |= source_inputs(model, sources)
+    ends = [model.config.eos_token_id]
+    return generate(model, inputs, decoding, start=1, end_ids=ends, after_token=lambda ids: check_cancelled())
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ from transformers.utils import cached_file
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import read_json
 from nbtrain.models.bases import ADAPTER_CONFIG, TOKENIZER_FILES, adapter_in, base_of
-from nbtrain.models.exports.record import SOURCE, format_of
+from nbtrain.models.folders import SOURCE, format_of
 from nbtrain.models.network import HUB_ADVICE, use_the_cache_if_offline
 from nbtrain.models.revisions import revision_of
 

@@ -13,11 +13,11 @@ import torch
 from nbtrain.training.backends import Backend, open_backend
 from nbtrain.training.batching import BatchPlan, PlannedStep, Position
 from nbtrain.training.context import Context
+from nbtrain.training.evaluation import Evaluation
 from nbtrain.training.fast_paths import FastPaths
 from nbtrain.training.loop import Outcome, TrainingLoop
 from nbtrain.training.model_setup import ModelSetup
 from nbtrain.training.objective import Objective
-from nbtrain.training.progress import Evaluation
 from nbtrain.training.schedule import evaluation_interval, lr_factor
 from nbtrain.training.step import Step
 from nbtrain.training.torch_options import TorchOptions

@@ -43,10 +43,6 @@ def bootstrap(metric: Callable[[np.ndarray], float | None], rows: int, *, is_sha
     return (min(float(low), value), max(float(high), value)) if np.isfinite([low, high]).all() else None
 
 
-def of_mean(values: np.ndarray, *, is_share: bool = False) -> Interval | None:
-    return bootstrap(lambda rows: float(values[rows].mean()), len(values), is_share=is_share)
-
-
 def of_auc(positive: np.ndarray, scores: np.ndarray) -> Interval | None:
     """DeLong's variance, on the logit scale. Resampling millions of clicks would take minutes."""
     sides = scores[positive], scores[~positive]
@@ -62,10 +58,6 @@ def of_auc(positive: np.ndarray, scores: np.ndarray) -> Interval | None:
         return of_share(auc, fewest)
     middle, half = math.log(auc / (1 - auc)), _Z * math.sqrt(variance) / (auc * (1 - auc))
     return 1 / (1 + math.exp(half - middle)), 1 / (1 + math.exp(-half - middle))
-
-
-def as_metrics(name: str, interval: Interval | None) -> dict[str, float]:
-    return {f"{name}_low": interval[0], f"{name}_high": interval[1]} if interval else {}
 
 
 def stated(metrics: Mapping[str, Any], name: str, rows: int, unit: str = "row", *, called: str | None = None) -> str:

@@ -10,23 +10,12 @@ from typing import Any
 
 from nbtrain.core.errors import listing
 from nbtrain.core.files import remove_folder
-from nbtrain.data import snapshots
 from nbtrain.training.checkpoints import Checkpoint
 from nbtrain.training.context import Context, Due, EvaluationInterrupted, Stopped
+from nbtrain.training.evaluation import OWN_PREFIX, Evaluation, choose_metric, own_is_lower_better, own_metrics
 from nbtrain.training.options import Options
-from nbtrain.training.own_metrics import PREFIX as OWN_PREFIX
-from nbtrain.training.own_metrics import own_metrics
-from nbtrain.training.progress import (
-    LATEST,
-    BestSoFar,
-    Diverged,
-    Evaluation,
-    LossWatch,
-    Throughput,
-    choose_metric,
-    own_is_lower_better,
-)
-from nbtrain.training.results import PREDICTIONS
+from nbtrain.training.progress import LATEST, BestSoFar, Diverged, LossWatch, Throughput
+from nbtrain.training.results import save_evaluation
 from nbtrain.training.schedule import logging_interval
 from nbtrain.training.trackers import Trackers
 
@@ -244,8 +233,8 @@ class TrainingLoop(ABC):
         with self.context.checkpoint(self.step, self._best.step, state) as folder:
             self.save_models(folder)
             self.save_for_resume(folder / "resume")
-            if best and best.predictions is not None and self.context.is_main:
-                snapshots.save(best.predictions, folder / PREDICTIONS)
+            if best and self.context.is_main:
+                save_evaluation(best, folder)
 
     def _require(self, is_finite: bool) -> None:
         if is_finite:

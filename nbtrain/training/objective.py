@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from nbtrain.training.evaluation import Evaluation
 from nbtrain.training.layout import AS_THEY_COME, Batch
-from nbtrain.training.progress import Evaluation
 
 
 class Objective(ABC):

@@ -3,18 +3,15 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-import pandas as pd
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.option_types import Duration, Function, Integer, Names, Number, OptionType, Switch, Text
 from nbtrain.core.options import option
 from nbtrain.data.sources import Data, DataOrFraction, ReadHints, Source
-from nbtrain.data.splits import DEFAULT_MOST_ROWS, hold_out
+from nbtrain.data.split import DEFAULT_MOST_ROWS, Begun, SplitSettings
 from nbtrain.training.placement import Hosts, SlurmSettings, gpu_count
 from nbtrain.training.trainer_args import Tuning
 
@@ -35,8 +32,8 @@ class Model(OptionType):
 
     metavar = "MODEL"
 
-    def __init__(self, parts: tuple[str, ...] = ("actor",)) -> None:
-        """An export that holds several models stands for the first of these `parts` that it has."""
+    def __init__(self, parts: tuple[str, ...] = ()) -> None:
+        """An export that holds several models stands for the first of these `parts` that it has, or else for its first."""
         self.parts = parts
 
     def convert(self, value: Any) -> str:
@@ -54,7 +51,9 @@ class Model(OptionType):
         if text.startswith(RUN_PREFIX):
             return text
         if text and (folder := Path(text).expanduser()).is_dir():
-            models = (folder / part for part in ("", *self.parts))
+            models = [folder / part for part in ("", *self.parts)] + sorted(
+                path.parent for path in folder.glob("*/nbtrain.json")
+            )
             return str(next((model for model in models if any(model.glob("*config.json"))), folder).resolve())
         if isinstance(value, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text):
             return text
@@ -100,6 +99,9 @@ class Options:
         None, Text("COLUMN"), "Keep rows that share this column's value on one side of the split.", group="Data"
     )
     split_by: str | None = option(None, Text("COLUMN"), "Hold out the latest rows by this time column.", group="Data")
+    keep_overlap: bool | None = option(
+        None, Switch(), "Train on rows that --eval has too, as some official splits require.", group="Data"
+    )
     limit: int | None = option(
         None, Integer(min=2), "Use a random sample of this many rows, for a quick trial.", group="Data"
     )
@@ -202,6 +204,9 @@ class Options:
         identifies=False,
     )
 
+    begun: Begun = field(default_factory=Begun)
+    """This is no option. A worker sets it from the stage's folder."""
+
     @property
     def read_hints(self) -> ReadHints:
         return ReadHints(self.encoding, self.sep, self.header)
@@ -223,12 +228,17 @@ class Options:
     def split_column(self) -> str | None:
         return self.group or self.split_by
 
-    def held_out(
-        self, rows: int, fraction: float, split_values: pd.Series | None, strata: np.ndarray | None = None
-    ) -> np.ndarray:
-        """A mask of the evaluation rows. `split_values` are those of `split_column`, if there is one."""
-        groups, times = (split_values, None) if self.group else (None, split_values)
-        return hold_out(rows, fraction, self.seed, strata=strata, groups=groups, times=times)
+    @property
+    def split_settings(self) -> SplitSettings:
+        return SplitSettings(
+            self.seed,
+            share=None if self.eval is None or isinstance(self.eval, Source) else self.eval,
+            group=self.group,
+            split_by=self.split_by,
+            limit=self.limit,
+            keep_overlap=bool(self.keep_overlap),
+            begun=self.begun,
+        )
 
     def __post_init__(self) -> None:
         if self.data is None:
@@ -241,6 +251,10 @@ class Options:
             raise InputError("--lower-is-better is for a --best-by that names a figure of your own --metric.")
         if self.eval == 0 and self.split_column and not getattr(self, "folds", None):
             raise InputError("--group and --split-by shape a split, and --eval 0 makes none. Keep one.")
+        if self.keep_overlap and not isinstance(self.eval, Source):
+            raise InputError(
+                "--keep-overlap is for rows that --eval's data shares with DATA. Name that data, or leave it out."
+            )
         if self.group and self.split_by:
             raise InputError("--group and --split-by are two different ways to split. Keep one.")
         if self.split_column and isinstance(self.eval, Source):

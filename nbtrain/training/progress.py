@@ -1,19 +1,13 @@
 """The bookkeeping of any training loop: which model is best, and how fast it goes."""
 
-import math
-import re
 import time
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-import pandas as pd
+from nbtrain.core.errors import InputError
+from nbtrain.training.evaluation import Metrics, merit
 
-from nbtrain.core.errors import InputError, did_you_mean, listing
-
-LOWER_IS_BETTER = {"loss", "logloss", "perplexity", "rmse", "mae", "ece"}
-_A_COST = re.compile(r"(?i)(^|[\W_])(loss|errors?|mistakes?|distance|cost|r?mse|mae|mape|wer|cer)($|[\W_])")
-_A_GAIN = re.compile(r"(?i)(^|[\W_])(neg|negative|inverse|free|saved|savings?|reduction|score|accuracy)($|[\W_])")
 WATCHED_ROWS, SAMPLE_LOSS = 32, "train_sample_loss"
 """Where nothing is held out, so many training rows are watched, under this name."""
 LATEST = "the latest"
@@ -57,19 +51,6 @@ class LossWatch:
 
 
 @dataclass
-class Evaluation:
-    metrics: dict[str, float]
-    predictions: pd.DataFrame | None = None
-    compared: pd.DataFrame | None = None
-    """The `truth` and the `prediction` that --metric gets, if not those of `predictions`."""
-
-    def with_rows(self) -> dict[str, Any]:
-        """As `run.evaluate` gives it."""
-        assert self.predictions is not None
-        return self.metrics | {"rows": len(self.predictions)}
-
-
-@dataclass
 class BestSoFar:
     """The best evaluation so far. It is saved in every checkpoint."""
 
@@ -90,45 +71,9 @@ class BestSoFar:
         return False
 
 
-def is_lower_better(name: str) -> bool:
-    """With several labels, a metric's name ends in its label."""
-    return name in LOWER_IS_BETTER or name.startswith(("logloss_", "rmse_", "mae_"))
-
-
-def own_is_lower_better(name: str, given: bool | None) -> bool:
-    """For a figure of the user's --metric: as --lower-is-better says, or else as its name does."""
-    return bool(_A_COST.search(name) and not _A_GAIN.search(name)) if given is None else given
-
-
-def _merit(metrics: dict[str, Any], best_by: str, lower: bool = False) -> tuple[float, float]:
-    def signed(name: str) -> float:
-        value = metrics.get(name)
-        if value is None or math.isnan(value):
-            return -math.inf
-        return float(-value if is_lower_better(name) or (lower and name == best_by) else value)
-
-    return signed(best_by), max(signed("loss"), signed("logloss"))
-
-
-def beats_baseline(metrics: dict[str, Any]) -> bool:
-    """Whether every X is better than its baseline_X or X_before."""
-    pairs = [
-        (name, metrics[other])
-        for name in metrics
-        for other in (f"baseline_{name}", f"{name}_before")
-        if other in metrics
-    ]
-    return all(_merit(metrics, name)[0] > _merit({name: rival}, name)[0] for name, rival in pairs)
-
-
-def choose_metric(given: str | None, available: tuple[str, ...], own: Any = None) -> str:
-    """Check --best-by. The first available metric is the default. The names that `own` gives show once it has run."""
-    name = (given or available[0]).removeprefix("eval_")
-    if name not in available and not own:
-        raise InputError(
-            f"--best-by {given} is not a metric here.{did_you_mean(name, available)} Choose from {listing(available)}."
-        )
-    return name
+def _merit(metrics: Metrics, best_by: str, lower: bool) -> tuple[float, float]:
+    losses = (merit(name, metrics.get(name)) for name in ("loss", "logloss"))
+    return merit(best_by, metrics.get(best_by), lower=lower), max(losses)
 
 
 class Throughput:

@@ -153,3 +153,10 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def with_row_names(frame: pd.DataFrame) -> pd.DataFrame:
+    """Return a frame with its index as a first column of text, so that it is not formatted as a figure."""
+    named = frame.reset_index(drop=True)
+    named.insert(0, "row", [str(name) for name in frame.index], allow_duplicates=True)
+    return named

@@ -4,19 +4,24 @@ import io
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from nbtrain.core import migrate
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import link_file, link_folder, read_json, write_json
 from nbtrain.data import snapshots
-from nbtrain.training import intervals
+from nbtrain.data.split import Begun
 from nbtrain.training.checkpoints import Checkpoint
 from nbtrain.training.context import Context
-from nbtrain.training.reporter import Reporter
+from nbtrain.training.evaluation import Evaluation, Tally, columns_of
 
 PREDICTIONS = "predictions.parquet"
 EVAL_ROWS = "eval_rows.parquet"
+TALLY = "tally.npz"
 SIZES = "sizes.json"
+FOLD = "fold-"
+"""A fold's stage is named so, with its number from 1."""
 _COMPARED_ROWS = 200
 
 
@@ -62,15 +67,36 @@ def held_rows(model: Path) -> pd.DataFrame:
     return snapshots.load(found[0]) if found else pd.DataFrame()
 
 
-def as_tested(metrics: dict[str, Any], headline: str, report: Reporter, unit: str = "row") -> dict[str, Any]:
-    """What a predictor's `evaluate` gave for --test, as the stage's metrics. The panel is told the headline."""
-    report.verdict(intervals.stated(metrics, headline, metrics["rows"], unit, called=f"Test {headline}"), good=None)
-    return {f"test_{name}": value for name, value in metrics.items()}
-
-
 def adopt(checkpoint: Checkpoint, stage_folder: Path) -> None:
     """Make a checkpoint's models and predictions the stage's result."""
     link_folder(checkpoint.path / "models", stage_folder / "models")
     if (checkpoint.path / PREDICTIONS).exists():
         (stage_folder / PREDICTIONS).unlink(missing_ok=True)
         link_file(checkpoint.path / PREDICTIONS, stage_folder / PREDICTIONS)
+
+
+def begun_split(stage: Path, *, has_checkpoint: bool) -> Begun:
+    """Return what a stage, and the folds beside it, stored of their split."""
+    folds = {
+        int(path.parent.name.removeprefix(FOLD)) - 1: snapshots.load(path).index
+        for path in stage.parent.glob(f"{FOLD}*/{EVAL_ROWS}")
+    }
+    if not has_checkpoint or not (sizes := read_json(stage / SIZES)):
+        return Begun(folds=folds)
+    return Begun(snapshots.load(stage / EVAL_ROWS).index, sizes["train_rows"], folds)
+
+
+def save_evaluation(evaluation: Evaluation, folder: Path) -> None:
+    if evaluation.predictions is not None:
+        snapshots.save(evaluation.predictions, folder / PREDICTIONS)
+    if evaluation.own_tally:  # Without its texts, which the predictions hold.
+        numbers: dict[str, Any] = {name: row for name, row in evaluation.own_tally.items() if row.dtype != object}
+        np.savez(folder / TALLY, **numbers)
+
+
+def load_tally(folder: Path) -> Tally:
+    """Return the tally of the evaluation that was saved in this folder."""
+    if (folder / TALLY).exists():
+        with np.load(folder / TALLY) as saved:
+            return dict(saved)
+    return migrate.tally(columns_of(snapshots.load(folder / PREDICTIONS)), folder)

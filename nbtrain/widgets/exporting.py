@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from nbtrain.core.errors import InputError, RunFailed
-from nbtrain.engines.exporter import exporter_class
+from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.store.folder import RunFolder
 
 Export = Callable[[str, dict[str, Any], Callable[[str], None]], None]
@@ -18,7 +18,7 @@ class ExportControl:
         record = folder.record()
         self._export, self._show, self._busy = export, show, threading.Lock()
         self._menu = {
-            "formats": list(exporter_class(record["engine"]).menu(record["options"]).items()),
+            "formats": list(get_engine(record["engine"]).exporter.menu(record["options"]).items()),
             "variants": [name for stage in reversed(record["stages"]) for name in stage["variants"]],
         }
         show(self._menu)

@@ -14,7 +14,7 @@ for name, given, example in json.loads(sys.argv[1]):
     options, _ = engine.check(engine.options(**convert_given(declared(engine.options), given)), thorough=False)
     engine.require_packages(options)
     for stage in (stages := engine.stages(options)):
-        stage.train(options, Context(folder / stage.name))
+        engine.run(stage, options, Context(folder / stage.name))
     last = [stage for stage in stages if stage.variants and stage.answers][-1]
     predictor = engine.predictor(str(folder / last.name / "models" / last.variants[0]), "cpu", {})
     inputs = engine.inputs(example)

@@ -17,14 +17,14 @@ import yaml
 from exported import QUICK, VERSION_4, finished_run, predict_of_card, record_of
 from folders import write
 from helpers import easy, need, until
+from nbtrain.models.exports.writing import write_transformers
 from safetensors.torch import load_file, save_file
 from stand_in_hub import TOKEN, stand_in_hub
 
 from nbtrain import InputError
 from nbtrain.engines.finetune import exporting
 from nbtrain.kernels_support.store.fingerprints import folder_key
-from nbtrain.models.exports.compatibility import READ_BY_VERSION_4
-from nbtrain.models.exports.writing import write_transformers
+from nbtrain.models.compatibility import READ_BY_VERSION_4
 
 
 def test_a_card_has_the_base_the_line_and_the_datas_hash_but_no_rows(bert, tmp_path):

@@ -17,8 +17,8 @@ from nbtrain.api.controls import all_options
 from nbtrain.core.config_file import with_config
 from nbtrain.core.options import convert_given
 from nbtrain.data.writing import write_table
-from nbtrain.engines import exporter
 from nbtrain.engines.registry import get_engine
+from nbtrain.export import exporter
 from nbtrain.kernels_support.execution import launch
 from nbtrain.magics import commands
 from nbtrain.magics.line import split_line

@@ -12,15 +12,14 @@ import tiny_models
 import torch
 import transformers
 from exported import assert_agrees, predict_of_card, put_on_path, record_of
+from nbtrain.models.exports.writing import write_source
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 import nbtrain
 from nbtrain import InputError
-from nbtrain.models.exports.choices import Choice
-from nbtrain.models.exports.gguf_model import write_gguf
-from nbtrain.models.exports.gguf_runtimes import LlamaCpp, Ollama
-from nbtrain.models.exports.local_server import LocalServer
-from nbtrain.models.exports.writing import write_source
+from nbtrain.core.option_types import Choice
+from nbtrain.export.formats.gguf import write_gguf
+from nbtrain.export.formats.gguf_runtimes import LlamaCpp, LocalServer, Ollama
 
 CHAT = [
     {"role": "system", "content": "Be brief."},

@@ -11,9 +11,9 @@ from exported import record_of, serve_here, train_here
 from helpers import easy, largest_difference
 
 import nbtrain
-from nbtrain.api.exporting.check import differs
 from nbtrain.data import samples
-from nbtrain.engines.pretrained_exporter import GREEDY
+from nbtrain.export.check import differs
+from nbtrain.export.exporter import GREEDY
 from nbtrain.kernels_support.execution import launch
 
 pytestmark = pytest.mark.gpu

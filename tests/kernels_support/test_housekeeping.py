@@ -15,8 +15,8 @@ from safetensors.numpy import save_file
 import nbtrain
 from nbtrain import InputError, cli
 from nbtrain.api import functions
-from nbtrain.api.exporting.replacement import export_target, replacing_export
 from nbtrain.core.files import new_folder
+from nbtrain.export.files import export_target, replacing_export
 from nbtrain.kernels_support.store import catalog, housekeeping
 from nbtrain.training.tokens import cached_tokens
 

@@ -16,7 +16,7 @@ from helpers import InProcess, easy, finetune, usual_difference, without_dropout
 import nbtrain
 from nbtrain import InputError
 from nbtrain.data import samples
-from nbtrain.engines.finetune.train.objective import FinetuneObjective
+from nbtrain.engines.finetune.objective import FinetuneObjective
 from nbtrain.engines.rlhf.train.ppo import PpoObjective
 from nbtrain.models import memory
 from nbtrain.models.sizes import Sizes

@@ -56,7 +56,7 @@ def train_here(folder, descriptor, device="cpu", stop_after=None):
                     device=device,
                 )
             try:
-                metrics = stage.train(options, context)
+                metrics = engine.run(stage, options, context)
             except Stopped:
                 return folder.write_state("stopped")
         write_json(folder.stage(stage.name) / "done.json", {"key": planned["key"], "metrics": plain(metrics)})

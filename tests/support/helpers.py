@@ -13,7 +13,7 @@ import pytest
 
 from nbtrain.core.options import convert_given, declared
 from nbtrain.engines.registry import get_engine
-from nbtrain.models.notes import engine_of
+from nbtrain.models.folders import engine_of
 from nbtrain.training.context import Context
 
 PROJECT = Path(__file__).parents[2]
@@ -134,7 +134,7 @@ class InProcess:
             context = Context(
                 Path(self.folder).absolute() / stage.name, sink=self.events.append, stop_requested=stop_requested
             )
-            self.metrics |= stage.train(self.options, context)
+            self.metrics |= engine.run(stage, self.options, context)
             self.finished.add(stage.name)
         return self
 

@@ -19,7 +19,7 @@ from nbtrain.data.objects import to_frame
 from nbtrain.data.sources import DATA_SUFFIXES, ReadHints, Source, suffix_of, to_source
 from nbtrain.data.tables.columns import match_column, quoted
 from nbtrain.data.tables.reader import read_table
-from nbtrain.engines.base import Engine, Predictor, Stage
+from nbtrain.engines.base import Engine, training_stage
 from nbtrain.engines.caption.data.grouping import without_broken
 from nbtrain.engines.caption.data.locating import locate
 from nbtrain.engines.caption.data.prompts import are_short_answers, with_prompts
@@ -31,6 +31,7 @@ from nbtrain.engines.caption.data.splits import (
     prompted_examples,
 )
 from nbtrain.engines.caption.data.words import Vocabulary
+from nbtrain.engines.caption.export import CaptionExporter
 from nbtrain.engines.caption.options import (
     METRICS,
     OF_OWN_DECODERS,
@@ -40,12 +41,13 @@ from nbtrain.engines.caption.options import (
     CaptionOptions,
 )
 from nbtrain.engines.caption.spec import PRETRAINED, is_pretrained
+from nbtrain.engines.predictor import Predictor
 from nbtrain.models.checks import require_head, require_timm_model, require_trainable, saved_model
-from nbtrain.models.notes import read_notes
-from nbtrain.training.progress import choose_metric
+from nbtrain.models.folders import read_notes
+from nbtrain.training.context import Context
+from nbtrain.training.evaluation import Metrics, choose_metric
+from nbtrain.training.verdict import Headline, report_test
 
-_TRAIN = Stage("train", "nbtrain.engines.caption.stages:train", ignores=frozenset({"test"}), variants=("model",))
-_TEST = Stage("test", "nbtrain.engines.caption.stages:test", parallel=False)
 _QUICK_CAPTIONS = 20_000
 
 
@@ -66,6 +68,8 @@ class Caption(Engine):
     name = extra = "caption"
     summary = "Train a model to caption images or answer questions on them, and see where it looks for each word."
     options = CaptionOptions
+    exporter = CaptionExporter
+    training = training_stage("nbtrain.engines.caption.train.stage:train", read=prepare)
     requires = ("torch", "torchvision", "timm", "transformers", "accelerate")
     members: ClassVar[Mapping[str, Callable[..., Any]]] = {"write_coco_results": _coco_results}
 
@@ -152,8 +156,24 @@ class Caption(Engine):
     def has_base(self, options: Mapping[str, Any]) -> bool:
         return options.get("decoder") == PRETRAINED
 
-    def stages(self, options: CaptionOptions) -> list[Stage]:
-        return [_TRAIN, _TEST] if options.test else [_TRAIN]
+    def test(self, options: CaptionOptions, context: Context) -> Metrics:
+        """Score the test images, which `check` has located. A decoder's class is the run's own, and so is trusted."""
+        from nbtrain.engines.caption.predict import CaptionPredictor
+
+        assert options.test
+        context.report.progress("Scoring the test images")
+        findings, model = Findings(), context.stage_folder("train") / "models" / "model"
+        trusted = options.trust_remote_code or options.decoder != PRETRAINED
+        predictor = CaptionPredictor(str(model), context.device, {"trust_remote_code": trusted})
+        captioned = captions_by_image(options.test, options.test_images, findings)
+        evaluation = predictor.evaluate_rows(captioned, options.test.name, findings, context.cache)
+        findings.tables.clear()
+        context.report.findings(findings)
+        metrics = evaluation.summary(predictor.measures, predictor.headlines, options.metric)
+        name = "exact_match" if options.best_by == "exact_match" else "cider"
+        return report_test(
+            context.report, metrics, [Headline(name, metrics["rows"], "row" if options.prompt_column else "image")]
+        )
 
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
         from nbtrain.engines.caption.predict import CaptionPredictor

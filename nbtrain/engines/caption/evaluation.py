@@ -6,11 +6,10 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from nbtrain.data.splits import sample_positions
+from nbtrain.data.split import sample_positions
 from nbtrain.engines.caption.data.words import split_words
 from nbtrain.engines.caption.metrics import Scorer
-from nbtrain.training import intervals
-from nbtrain.training.progress import Evaluation
+from nbtrain.training.evaluation import Evaluation, Measures, mean_of, share_of
 
 _CANDIDATES, _TRIAL_IMAGES = 60, 200
 
@@ -35,13 +34,10 @@ def evaluate_outputs(captioned: pd.DataFrame, scorer: Scorer, texts: Sequence[st
     return Evaluation(metrics, predictions.assign(score=scorer.ciders(captions)))
 
 
-def headline_intervals(predictions: pd.DataFrame) -> dict[str, float]:
-    found = intervals.as_metrics("cider", intervals.of_mean(predictions["score"].to_numpy()))
-    if "correct" in predictions:
-        found |= intervals.as_metrics(
-            "exact_match", intervals.of_share(predictions["correct"].mean(), len(predictions))
-        )
-    return found
+def caption_measures(*, is_asked: bool) -> Measures:
+    """Return the measures of the predictions. Where each image has a prompt, a caption may also be exactly right."""
+    exact = {"exact_match": share_of(lambda tally: tally["correct"])} if is_asked else {}
+    return {"cider": mean_of("score", is_share=False), **exact}
 
 
 def constant_caption(train: pd.DataFrame) -> list[str]:

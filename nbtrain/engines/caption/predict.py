@@ -17,24 +17,25 @@ from nbtrain.core.errors import InputError
 from nbtrain.data.captions import image_column, read_captions
 from nbtrain.data.findings import Findings
 from nbtrain.data.images import BadImage, Picture, data_uri, load_ahead, load_image
-from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.splits import sample_positions
+from nbtrain.data.sources import Source
+from nbtrain.data.split import sample_positions
 from nbtrain.data.tables.columns import match_column
 from nbtrain.data.tables.table import Table
-from nbtrain.engines.base import Predictor
 from nbtrain.engines.caption.data.grouping import gather, label_of, prompts_of, without_broken
 from nbtrain.engines.caption.data.locating import locate, relocated
 from nbtrain.engines.caption.data.prompts import read_prompts
-from nbtrain.engines.caption.evaluation import evaluate_outputs, headline_intervals, scorer_of
+from nbtrain.engines.caption.evaluation import caption_measures, evaluate_outputs, scorer_of
 from nbtrain.engines.caption.model.captioner import Captioner
 from nbtrain.engines.caption.model.features import FeatureCache
 from nbtrain.engines.caption.model.interface import Describer, OwnDescriber
 from nbtrain.engines.caption.model.pretrained import PretrainedCaptioner
 from nbtrain.engines.caption.spec import PretrainedSpec
-from nbtrain.models.exports.record import copy_model
+from nbtrain.engines.predictor import Predictor
+from nbtrain.export.formats.pretrained import FORMATS, Loaded
+from nbtrain.models.folders import copy_model
 from nbtrain.models.generation import seeded
+from nbtrain.training.evaluation import Evaluation, Measures
 from nbtrain.training.options import RUN_PREFIX
-from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import torch_device
 from nbtrain.training.reporter import plain
 from nbtrain.training.results import held_rows
@@ -44,12 +45,8 @@ _EXAMPLES = 8
 
 class CaptionPredictor(Predictor):
     def __init__(self, model: str, device: str, settings: Mapping[str, Any]) -> None:
-        super().__init__()
-        self._folder, self._settings, self._device = (
-            Path(settings.get("prompted_as", model)),
-            settings,
-            torch_device(device),
-        )
+        super().__init__(settings)
+        self._folder, self._device = Path(settings.get("prompted_as", model)), torch_device(device)
         self._batch_size = 8 if self._device.type == "cpu" else 64
         self._image_folders = [
             settings[name] for name in ("test_images", "eval_images", "images") if settings.get(name)
@@ -69,7 +66,7 @@ class CaptionPredictor(Predictor):
         )
         self._model = OwnDescriber(Captioner.load(self._folder, trusted).to(self._device))
 
-    def predict(self, source: Source, prompt: Any = None, **decoding: Any) -> pd.DataFrame:
+    def answers(self, source: Source, prompt: Any = None, **decoding: Any) -> pd.DataFrame:
         """An image that cannot be read keeps its place, with no prediction and the reason under `error`."""
         pictures, index = self._pictures(source)
         assert source.frame is not None
@@ -98,24 +95,29 @@ class CaptionPredictor(Predictor):
             -1, width
         )
 
-    def evaluate(self, given: tuple[Source, Path]) -> dict[str, Any]:
-        return self.metrics_of(self.evaluation(given))
+    def rows(self, source: Source) -> pd.DataFrame:
+        assert source.frame is not None
+        return source.frame.rename(columns=str)
 
-    def metrics_of(self, evaluation: Evaluation) -> dict[str, Any]:
-        assert evaluation.predictions is not None
-        return evaluation.with_rows() | self.own_metrics(evaluation) | headline_intervals(evaluation.predictions)
+    @property
+    def measures(self) -> Measures:
+        return caption_measures(is_asked=self._model.prompt is None)
+
+    @property
+    def headlines(self) -> list[str]:
+        return list(self.measures)
 
     def evaluation(self, given: tuple[Source, Path] | Source) -> Evaluation:
         """A source is a run's own evaluation rows."""
         if isinstance(given, Source):
             assert given.frame is not None
-            rows, name = relocated(given.frame, self._settings), given.name
+            rows, name = relocated(given.frame, self.settings), given.name
         else:
             rows, name = gather(*self._located(*given), given[0].name, Findings()), given[0].name
         return self.evaluate_rows(rows, name, Findings(), self.run.cache if self.run else None)
 
     def _located(self, source: Source, start: Path) -> tuple[pd.DataFrame, str | None]:
-        hints, columns = ReadHints.of(self._settings), {name: self._settings.get(name) for name in ("image", "text")}
+        hints, columns = self.hints, {name: self.settings.get(name) for name in ("image", "text")}
         captions = read_captions(source, hints, role="test", **columns)
         captions.near = [start if place == Path.cwd() else place for place in captions.near]
         frame, folder = locate(
@@ -153,8 +155,13 @@ class CaptionPredictor(Predictor):
             ]
         )
 
-    def export(self, folder: Path) -> None:
-        copy_model(self._folder, folder)
+    def export(self, folder: Path, format: str = "", dtype: str = "", quantization: str | None = None) -> list[str]:
+        if not isinstance(self._model, PretrainedCaptioner):
+            copy_model(self._folder, folder)
+            return []
+        notes = FORMATS[format].write(Loaded(self._model.model, self._model.prompter.processor), folder, dtype, None)
+        self._model.spec.save(folder)
+        return notes
 
     def native(self) -> Any:
         return self._model.native()
@@ -166,9 +173,9 @@ class CaptionPredictor(Predictor):
         prompts = prompts_of(held, self._model.prompt) if len(held) else []
         shown = [pair for pair in zip(images, prompts, strict=True) if not isinstance(pair[0], BadImage)]
         start = {
-            "strategy": "beam" if usual.num_beams > 1 else "greedy",
-            "num_beams": max(usual.num_beams, 2),
-            "max_new_tokens": usual.max_new_tokens,
+            "strategy": "beam" if usual.get("num_beams") > 1 else "greedy",
+            "num_beams": max(usual.get("num_beams"), 2),
+            "max_new_tokens": usual.get("max_new_tokens"),
         }
         setup: dict[str, Any] = {
             "mode": "caption",
@@ -201,7 +208,7 @@ class CaptionPredictor(Predictor):
 
     def _held(self) -> pd.DataFrame:
         held = held_rows(self._folder)
-        return relocated(held, self._settings) if len(held) else pd.DataFrame({"image": []})
+        return relocated(held, self.settings) if len(held) else pd.DataFrame({"image": []})
 
     def _pictures(self, source: Source) -> tuple[list[Picture], pd.Index]:
         """A name that the kernel could not find may be one of the run's own images."""
@@ -210,7 +217,7 @@ class CaptionPredictor(Predictor):
         def found(name: str) -> str:
             return next((str(path) for folder in self._image_folders if (path := Path(folder, name)).is_file()), name)
 
-        frame, named = source.frame, self._settings.get("image")
+        frame, named = source.frame, self.settings.get("image")
         known = named if named and match_column(frame, named) else None
         cells = frame.iloc[:, 0] if frame.shape[1] == 1 else frame[image_column(Table(source.name, frame), known)]
         return [

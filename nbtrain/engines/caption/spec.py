@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from nbtrain.models.notes import read_notes, write_notes
+from nbtrain.models.folders import read_notes, write_notes
 from nbtrain.training.options import RunReference
 
 PRETRAINED = "pretrained"

@@ -7,11 +7,11 @@ import pandas as pd
 
 from nbtrain.core.text import shortened
 from nbtrain.data.images import data_uri
-from nbtrain.data.splits import sample_positions
+from nbtrain.data.split import sample_positions
 from nbtrain.engines.caption.data.grouping import prompts_of
 from nbtrain.engines.caption.model.images import Images
 from nbtrain.engines.caption.model.interface import Describer
-from nbtrain.training.progress import Evaluation
+from nbtrain.training.evaluation import Evaluation
 from nbtrain.training.projection import project
 from nbtrain.training.reporter import Reporter, panel_table
 

@@ -1,3 +1,4 @@
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -5,40 +6,15 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.option_types import Choice, Function, Integer, Names, Number, Switch, Text, Texts
-from nbtrain.core.options import flag_of, option, redeclared
+from nbtrain.core.options import declared, flag_of, option, redeclared
 from nbtrain.data.sources import DataOrFraction, Source
+from nbtrain.data.split import SplitSettings
+from nbtrain.engines.finetune.tasks import TASKS
+from nbtrain.engines.finetune.tasks.base import Task
+from nbtrain.models.memory import Lengths, Workload
+from nbtrain.models.sizes import sizes_of
+from nbtrain.training.evaluation import choose_metric
 from nbtrain.training.torch_options import PretrainedOptions
-
-CORPUS_TASKS = ("lm", "mlm")
-METRICS = {
-    "classify": ("accuracy", "f1", "mcc", "loss", "roc_auc", "pr_auc", "ece"),
-    "multilabel": ("f1", "micro_f1", "precision", "recall", "exact_match", "loss"),
-    "regress": ("rmse", "pearson", "spearman", "mae", "loss"),
-    "ner": ("f1", "precision", "recall", "loss"),
-    "qa": ("f1", "exact_match", "loss"),
-    "seq2seq": ("rouge_l", "rouge_1", "rouge_2", "exact_match", "loss"),
-    "embed": ("ndcg", "mrr", "recall", "accuracy", "loss"),
-    "lm": ("perplexity", "accuracy", "loss"),
-    "mlm": ("perplexity", "accuracy", "loss"),
-}
-WHOLE_TEXT_TASKS = ("classify", "multilabel", "regress")
-_MOST_TEXTS = {"classify": 2, "multilabel": 2, "regress": 2, "qa": 2, "embed": 3, "seq2seq": 100}
-_ONLY_FOR = {
-    **dict.fromkeys(("label", "folds"), tuple(task for task in METRICS if task not in CORPUS_TASKS)),
-    **dict.fromkeys(("weight", "loss", "head_lr"), WHOLE_TEXT_TASKS),
-    **dict.fromkeys(("max_target_length", "num_beams"), ("seq2seq",)),
-    "prefix": ("seq2seq", "embed"),
-    "stride": ("qa",),
-    "pooling": ("embed",),
-    "passage_prefix": ("embed",),
-    "stratify": ("classify",),
-    "positive": ("classify",),
-    "class_weight": ("classify",),
-    "block_size": CORPUS_TASKS,
-    "line_by_line": CORPUS_TASKS,
-    "prompts": CORPUS_TASKS,
-    "mlm_probability": ("mlm",),
-}
 
 
 class _Columns(Text):
@@ -69,7 +45,9 @@ class FinetuneOptions(PretrainedOptions):
         "Hold out the same share of each class. Correcting a label may then move rows across the split.",
         group="Data",
     )
-    task: str | None = option(None, Choice(*METRICS), "What to learn. Default: inferred from the data.", group="Task")
+    task: str | None = option(
+        None, Choice(*sorted(TASKS)), "What to learn. Default: inferred from the data.", group="Task"
+    )
     text: list[str] | None = option(
         None,
         Names("COLUMN[,COLUMN]"),
@@ -157,15 +135,8 @@ class FinetuneOptions(PretrainedOptions):
         if self.from_scratch and self.lora:
             flag = "--quantize" if self.quantize else "--lora"
             raise InputError(f"{flag} adapts trained weights, and --from-scratch has none. Keep one.")
-        for name, tasks in _ONLY_FOR.items():
-            if self.task and self.task not in tasks and getattr(self, name):
-                raise InputError(
-                    f"{flag_of(name)} is for --task {' or '.join(tasks)}, and this is {self.task}. "
-                    "Leave it out, or set --task."
-                )
-        if self.task and self.text and len(self.text) > (most := _MOST_TEXTS.get(self.task, 1)):
-            allowed = {1: "one column", 2: "one or two columns"}.get(most, f"up to {most} columns")
-            raise InputError(f"--text takes {allowed} here. Join the others into it first.")
+        if self.task:
+            self._check_task()
         if self.folds and (self.eval or self.split_by):
             raise InputError(
                 f"--folds evaluates every row in turn, and {'--eval' if self.eval else '--split-by'} names other rows. "
@@ -186,6 +157,56 @@ class FinetuneOptions(PretrainedOptions):
     def why_not_smoothed(self) -> str | None:
         if self.loss:
             return "--loss takes the place of the cross-entropy."
-        if self.task in ("qa", "embed"):
-            return f"--task {self.task} has no classes to smooth."
-        return "a regression has no labels to smooth." if self.task == "regress" else None
+        return self.kind.why_not_smoothed if self.task else None
+
+    @property
+    def kind(self) -> type[Task]:
+        """Return the task's class, once the task is known."""
+        assert self.task
+        return TASKS[self.task]
+
+    @property
+    def split_settings(self) -> SplitSettings:
+        return dataclasses.replace(super().split_settings, folds=self.folds, stratify=self.stratify)
+
+    def _check_task(self) -> None:
+        for name in declared(FinetuneOptions):
+            tasks = sorted(task for task, kind in TASKS.items() if name in kind.own_options)
+            if tasks and self.task not in tasks and getattr(self, name):
+                raise InputError(
+                    f"{flag_of(name)} is for --task {' or '.join(tasks)}, and this is {self.task}. "
+                    "Leave it out, or set --task."
+                )
+        if self.text and len(self.text) > (most := self.kind.most_texts):
+            allowed = {1: "one column", 2: "one or two columns"}.get(most, f"up to {most} columns")
+            raise InputError(f"--text takes {allowed} here. Join the others into it first.")
+
+
+def resolve_defaults(options: FinetuneOptions, metrics: tuple[str, ...] | None) -> FinetuneOptions:
+    """Fill in the defaults that the task settles. `metrics` are what --best-by may name, if that is known yet."""
+    return dataclasses.replace(
+        options,
+        best_by=choose_metric(options.best_by, metrics, options.metric) if metrics else None,
+        epochs=options.epochs or (None if options.max_steps else 3.0),
+        batch_size=options.batch_size or options.kind.batch_size,
+    )
+
+
+def workloads(options: FinetuneOptions, lengths: Lengths, eval_rows: int | None = None) -> list[Workload]:
+    if (model := sizes_of("--model", options.model)) is None:
+        return []
+    if options.from_scratch:
+        model = model.in_float32()
+    kind = options.kind
+    work = Workload(
+        (model if kind.predicts_tokens else model.without_vocabulary_layer(),),
+        rows=options.batch_size or 1,
+        length=lengths.longest,
+        # An embedding model reads a text with its match, and both with all the others of the batch.
+        tokens=lengths.longest * (1 if kind.splits else 2),
+        splits=kind.splits,
+        predicts_tokens=kind.predicts_tokens,
+        sampled=3 if kind.writes else 0,
+        eval_rows=eval_rows,
+    )
+    return [work]

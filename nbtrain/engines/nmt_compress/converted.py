@@ -1,6 +1,6 @@
 """Use a translator that was exported for CTranslate2."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +8,10 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, did_you_mean, listing
-from nbtrain.data.findings import Findings
-from nbtrain.data.parallel import read_sentences
-from nbtrain.data.sources import ReadHints, Source
-from nbtrain.engines.base import Predictor
-from nbtrain.engines.nmt_compress.data import clean_pairs, require_sentences, sides, tidy
-from nbtrain.engines.nmt_compress.metrics import Scorer
+from nbtrain.data.sources import Source
+from nbtrain.engines.nmt_compress.data import require_sentences
 from nbtrain.engines.nmt_compress.model.ctranslate import Converted
-from nbtrain.engines.prompts import Prompt, texts_only
+from nbtrain.engines.nmt_compress.sentences import SentencePredictor
 
 _NAMES = {
     "num_beams": "beam_size",
@@ -26,25 +22,14 @@ _NAMES = {
 """transformers' decoding settings, as CTranslate2 calls them."""
 
 
-class ConvertedPredictor(Predictor):
-    def __init__(self, folder: Path, hints: ReadHints) -> None:
-        super().__init__()
-        self._converted, self._hints = Converted(folder), hints
-        self._spec = self._converted.spec
+class ConvertedPredictor(SentencePredictor):
+    def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
+        super().__init__(settings)
+        self._converted = Converted(folder)
+        self.src, self.tgt = self._converted.spec.src, self._converted.spec.tgt
 
-    def predict(self, source: Source, **decoding: Any) -> pd.DataFrame:
-        column = read_sentences(source, self._spec.src, self._hints)
-        texts, converted = tidy(column), self._converted
-        require_sentences(source, column.index, converted.encode(texts), converted.most_pieces)
-        return pd.DataFrame({"prediction": self._translate(texts, decoding)}, index=column.index)
-
-    def generate(self, prompts: list[Prompt], **decoding: Any) -> list[list[str]]:
-        return [[text] for text in self._translate(texts_only(prompts, "it translates"), decoding)]
-
-    def evaluate(self, source: Source) -> dict[str, Any]:
-        sources, references = sides(clean_pairs(source, self._spec.src, self._spec.tgt, self._hints, Findings()).frame)
-        scorer = Scorer(references)
-        return {**scorer.scores(self._translate(sources, {})), "bleu_signature": scorer.signature, "rows": len(sources)}
+    def require_short(self, source: Source, index: pd.Index, texts: list[str]) -> None:
+        require_sentences(source, index, self._converted.encode(texts), self._converted.most_pieces)
 
     def embed(self, source: Source) -> np.ndarray:
         raise InputError('CTranslate2 gives no vectors. For those, export with format="compact".')
@@ -56,12 +41,12 @@ class ConvertedPredictor(Predictor):
         return self._converted.native
 
     def playground(self) -> dict[str, Any]:
-        return {"mode": "predict", "fields": [self._spec.src]}
+        return {"mode": "predict", "fields": [self.src]}
 
     def play(self, texts: list[str], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        yield {"result": {"headline": self._translate(texts[:1], {})[0]}}
+        yield {"result": {"headline": self.translate(texts[:1], {})[0]}}
 
-    def _translate(self, texts: list[str], decoding: dict[str, Any]) -> list[str]:
+    def translate(self, texts: list[str], decoding: dict[str, Any]) -> list[str]:
         for name in decoding.keys() - _NAMES.keys():
             raise InputError(
                 f"CTranslate2 has no setting {name}.{did_you_mean(name, _NAMES)} It has {listing(_NAMES)}."

@@ -1,7 +1,5 @@
 """Clean the pairs and hold some out."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import pandas as pd
 
@@ -10,21 +8,12 @@ from nbtrain.data.findings import EXAMPLES, Example, Findings, count_rows, warn_
 from nbtrain.data.limits import SENTENCE_CHARACTERS
 from nbtrain.data.parallel import Pairs, read_pairs
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.splits import default_fraction, hold_out, sample_positions
-from nbtrain.data.tables.columns import find_column
+from nbtrain.data.split import Keys, Split, split_rows
 from nbtrain.data.tables.marks import marked_rows, unheeded_marks, without
 from nbtrain.data.tables.table import Table
 from nbtrain.data.values import as_texts, is_blank
 from nbtrain.engines.nmt_compress.alignment import look_for_misalignment
 from nbtrain.engines.nmt_compress.options import NmtOptions
-
-
-@dataclass
-class Split:
-    """In both frames, the first column is the source and the second the target."""
-
-    train: pd.DataFrame
-    eval: pd.DataFrame
 
 
 def tidy(column: pd.Series) -> list[str]:
@@ -74,6 +63,8 @@ def examples(pairs: pd.DataFrame, options: NmtOptions) -> list[Example]:
 
 
 def prepare(options: NmtOptions, findings: Findings) -> Split:
+    """Split the pairs. In both frames, the first column is the source and the second the target."""
+
     def read(source: Source) -> pd.DataFrame:
         return clean_pairs(source, options.src, options.tgt, options.read_hints, findings).frame
 
@@ -82,47 +73,18 @@ def prepare(options: NmtOptions, findings: Findings) -> Split:
     findings.warnings += unheeded_marks(pairs.frame, findings.unused)
     findings.marked = examples(pairs.frame, options)
     look_for_misalignment(pairs.frame, options.data.name, findings)
-    frame = pairs.frame.iloc[sample_positions(len(pairs.frame), options.limit, options.seed)]
-    if isinstance(options.eval, Source):
-        split = Split(frame, read(options.eval))
-        seen = split.eval.iloc[:, 0].isin(frame.iloc[:, 0]).to_numpy()
-        warn_of_leak(findings, split.eval.index[seen], len(seen))
-    else:
-        held = _held(frame, options)
-        split = Split(frame[~held], frame[held])
+    held = read(options.eval) if isinstance(options.eval, Source) else None
+    split = split_rows(Table(options.data.name, pairs.frame), held, _keys, options.split_settings, findings)
     if options.test:
         test = read(options.test)
-        warn_of_leak(findings, test.index[test.iloc[:, 0].isin(frame.iloc[:, 0]).to_numpy()], len(test), "test")
+        warn_of_leak(findings, test.index[test.iloc[:, 0].isin(split.train.iloc[:, 0]).to_numpy()], len(test), "test")
     _look_for_repeats(split.train, options.data.name, findings)
-    findings.train_rows, findings.eval_rows = len(split.train), len(split.eval)
     return split
 
 
-def _held(frame: pd.DataFrame, options: NmtOptions) -> np.ndarray:
-    fraction = options.eval if isinstance(options.eval, float) else default_fraction(len(frame))
-    table = Table(options.data.name, frame)
-    if options.split_by:
-        times = frame[find_column(table, options.split_by, "--split-by")]
-        return hold_out(len(frame), fraction, options.seed, times=times)
-    links = [frame.iloc[:, 0].str.casefold(), frame.iloc[:, 1].str.casefold()]
-    links += [frame[find_column(table, options.group, "--group")]] if options.group else []
-    groups = _connected(links)
-    if len(frame) > 1 and groups.nunique() < 2:
-        raise InputError(
-            f"The pairs in {options.data.name} all share a sentence or a --group, so none can be held out. Give --eval."
-        )
-    return hold_out(len(frame), fraction, options.seed, groups=groups)
-
-
-def _connected(links: list[pd.Series]) -> pd.Series:
-    """Rows get the same number if a chain of shared values joins them."""
-    keys = [pd.factorize(link.astype(str))[0] for link in links]
-    groups, before = pd.Series(np.arange(len(links[0]))), None
-    while before is None or not groups.equals(before):
-        before = groups
-        for key in keys:
-            groups = groups.groupby(key).transform("min")
-    return groups
+def _keys(pairs: pd.DataFrame) -> Keys:
+    sources, targets = sides(pairs)
+    return Keys(sources, links=[targets])
 
 
 def _look_for_repeats(frame: pd.DataFrame, name: str, findings: Findings) -> None:

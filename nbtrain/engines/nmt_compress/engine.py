@@ -11,24 +11,32 @@ from nbtrain.core.files import read_json
 from nbtrain.core.options import declared
 from nbtrain.data.findings import EXAMPLES, Findings
 from nbtrain.data.parallel import read_pairs
-from nbtrain.data.sources import ReadHints, Source
+from nbtrain.data.sources import Source
 from nbtrain.data.tables.columns import quoted
 from nbtrain.data.vectors import read_vectors
-from nbtrain.engines.base import Engine, Metrics, Predictor, Stage, require_room
+from nbtrain.engines.base import Engine, require_room
 from nbtrain.engines.examples import with_target
 from nbtrain.engines.nmt_compress.data import prepare, unused_of
+from nbtrain.engines.nmt_compress.export import NmtExporter
 from nbtrain.engines.nmt_compress.files import ENGINE_NAME, ROW, TABLE, export_format
 from nbtrain.engines.nmt_compress.options import FROM_SCRATCH, METRICS, NmtOptions
 from nbtrain.engines.nmt_compress.recipes import Recipe
 from nbtrain.engines.nmt_compress.sizes import SIZES, require_fewer_layers
+from nbtrain.engines.predictor import Predictor
 from nbtrain.models.checks import saved_model
-from nbtrain.models.notes import read_notes
+from nbtrain.models.folders import read_notes
 from nbtrain.training.checkpoints import variant_folder
-from nbtrain.training.progress import choose_metric
+from nbtrain.training.evaluation import Metrics, choose_metric
+from nbtrain.training.stage import Stage
 
 _SPREAD = ["codes:32x16", "codes:64x16", "prune:0.8", "int8", "codes:32x16+prune:0.7+int8"]
 _SPREAD_FOR_VECTORS = ["codes:32x16", "codes:64x16", "int8"]
 _QUICK_BYTES, _QUICK_ROWS = 2 << 20, 2000
+_OF_TRANSLATOR = [
+    f"nbtrain.engines.nmt_compress.train.{name}"
+    for name in ("base:train_base", "variant:make_variant", "compare:compare_variants")
+]
+_OF_VECTORS = [f"nbtrain.engines.nmt_compress.vectors.stages:{name}" for name in ("base", "variant", "compare")]
 _COMPARING = frozenset({"test", "compress", "max_bleu_drop"})
 
 
@@ -44,6 +52,7 @@ class NmtCompress(Engine):
     name, extra = ENGINE_NAME, "nmt"
     summary = "Train or load a translator, make it smaller and faster, and see what that costs in BLEU."
     options = NmtOptions
+    exporter = NmtExporter
     requires = ("torch", "transformers", "accelerate", "sentencepiece", "sacrebleu")
     attributes: ClassVar[Mapping[str, Callable[[list[Path]], Any]]] = {"variants": _variants}
 
@@ -62,7 +71,7 @@ class NmtCompress(Engine):
         require_room(options)
         if not options.model:
             require_fewer_layers(
-                options, SIZES[options.size][0] if options.size else max(size[0] for size in SIZES.values())
+                options, SIZES[options.size].layers if options.size else max(size.layers for size in SIZES.values())
             )
         heads = [options.data, *(source for source in (options.eval, options.test) if hasattr(source, "paths"))]
         for source in heads:
@@ -86,10 +95,11 @@ class NmtCompress(Engine):
         return ("revision", *FROM_SCRATCH)
 
     def stages(self, options: NmtOptions) -> list[Stage]:
-        module = f"nbtrain.engines.nmt_compress.{'vectors.stages' if options.embeddings else 'stages'}"
         recovering = {name for name in declared(NmtOptions) if name.startswith("recovery")}
         trains = not options.embeddings
-        stages = [Stage("base", f"{module}:base", _COMPARING | recovering, ("base",), parallel=trains)]
+        base, variant, compare = _OF_TRANSLATOR if trains else _OF_VECTORS
+        read = prepare if trains else None
+        stages = [Stage("base", base, _COMPARING | recovering, ("base",), parallel=trains, read=read)]
         for name in options.compress or ():
             recipe = Recipe.parse(name)
             recovers = trains and recipe.recovers
@@ -97,7 +107,7 @@ class NmtCompress(Engine):
             stages.append(
                 Stage(
                     variant_folder(name),
-                    f"{module}:variant",
+                    variant,
                     ignores,
                     (name,),
                     parallel=recovers,
@@ -109,7 +119,7 @@ class NmtCompress(Engine):
         chosen = ("smallest",) if trains else ()
         return [
             *stages,
-            Stage("compare", f"{module}:compare", variants=chosen, parallel=False, answers=False, after=every),
+            Stage("compare", compare, variants=chosen, parallel=False, answers=False, after=every),
         ]
 
     def model_metrics(self, stage: Path, metrics: Metrics, run_metrics: Metrics) -> Metrics:
@@ -129,14 +139,14 @@ class NmtCompress(Engine):
         if export_format(Path(model)) == "ctranslate2":
             from nbtrain.engines.nmt_compress.converted import ConvertedPredictor
 
-            return ConvertedPredictor(Path(model), ReadHints.of(settings))
+            return ConvertedPredictor(Path(model), settings)
         if export_format(Path(model)) == "vectors" or "words" in (read_notes(Path(model), self.name) or {}):
             from nbtrain.engines.nmt_compress.vectors.predict import VectorPredictor
 
-            return VectorPredictor(Path(model))
+            return VectorPredictor(Path(model), settings)
         from nbtrain.engines.nmt_compress.predict import TranslationPredictor
 
-        return TranslationPredictor(model, device, ReadHints.of(settings))
+        return TranslationPredictor(model, device, settings)
 
     def labelled(self, value: Any) -> Any:
         return declared(NmtOptions)["test"].convert(value)

@@ -9,7 +9,6 @@ import pandas as pd
 import torch
 
 from nbtrain.core.files import digest, read_json, write_json
-from nbtrain.data import snapshots
 from nbtrain.engines.nmt_compress.data import sides
 from nbtrain.engines.nmt_compress.files import ROW
 from nbtrain.engines.nmt_compress.metrics import Scorer
@@ -17,10 +16,9 @@ from nbtrain.engines.nmt_compress.model import compact
 from nbtrain.engines.nmt_compress.model.storage import weight_bytes
 from nbtrain.engines.nmt_compress.model.translator import Translator
 from nbtrain.engines.nmt_compress.views import Views
-from nbtrain.training import intervals
 from nbtrain.training.checkpoints import variant_folder
 from nbtrain.training.context import Context
-from nbtrain.training.results import PREDICTIONS
+from nbtrain.training.results import save_evaluation
 
 
 def content_of(folder: Path) -> list[str]:
@@ -41,16 +39,6 @@ def translated(folder: Path, sources: Sequence[str], device: torch.device, conte
     return translations
 
 
-def predictions_table(held: pd.DataFrame, translations: list[str], scorer: Scorer) -> pd.DataFrame:
-    columns = {"source": held.iloc[:, 0].to_numpy(), "truth": scorer.references, "prediction": translations}
-    return pd.DataFrame(columns | {"score": scorer.sentence_scores(translations)}, index=held.index)
-
-
-def bleu_interval(predictions: pd.DataFrame) -> dict[str, float]:
-    low_and_high = Scorer(predictions["truth"].tolist()).interval(predictions["prediction"].tolist())
-    return intervals.as_metrics("bleu", low_and_high if len(predictions) >= intervals.FEWEST_ROWS else None)
-
-
 def finish_variant(
     name: str, held: pd.DataFrame, device: torch.device, context: Context, views_at: int | None = None, **extra: Any
 ) -> tuple[dict[str, Any], list[str]]:
@@ -59,7 +47,7 @@ def finish_variant(
     folder = context.folder / "models" / variant_folder(name)
     sources, references = sides(held)
     translations, scorer = translated(folder, sources, device, context), Scorer(references)
-    snapshots.save(predictions_table(held, translations, scorer), context.folder / PREDICTIONS)
+    save_evaluation(scorer.evaluation(held, translations), context.folder)
     translator = Translator.load(str(folder), device)
     if views_at is not None:
         ids = translator.encode(sources), translator.encode(translations, target=True)

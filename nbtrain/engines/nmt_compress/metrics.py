@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 from sacrebleu.metrics import BLEU, CHRF
 
 from nbtrain.data.languages import has_no_spaces, is_chinese
-
-_RESAMPLES = 1000
+from nbtrain.training.evaluation import Evaluation, Measure, Measures, Tally
 
 
 class Scorer:
@@ -32,15 +32,24 @@ class Scorer:
         pairs = zip(translations, self.references, strict=True)
         return [float(self._chrf.sentence_score(ours, [theirs]).score) for ours, theirs in pairs]
 
-    def interval(self, translations: Sequence[str]) -> tuple[float, float]:
-        """BLEU's 95% interval over resampled sentences. Every variant gets the same resamples."""
+    def tally(self, translations: Sequence[str]) -> Tally:
+        """Return each sentence's matching and total n-grams, its length, and its reference's."""
         alone = BLEU(tokenize=self.tokenize, effective_order=True)
         scored = [
             alone.sentence_score(ours, [theirs]) for ours, theirs in zip(translations, self.references, strict=True)
         ]
-        counts = np.array([[*score.counts, *score.totals, score.sys_len, score.ref_len] for score in scored])
-        random = np.random.default_rng(0)
-        sums = (counts[random.integers(len(counts), size=len(counts))].sum(0).tolist() for _ in range(_RESAMPLES))
-        scores = [BLEU.compute_bleu(row[:4], row[4:8], row[8], row[9], smooth_method="exp").score for row in sums]
-        low, high = np.percentile(scores, [2.5, 97.5])
-        return float(low), float(high)
+        return {"counts": np.array([[*score.counts, *score.totals, score.sys_len, score.ref_len] for score in scored])}
+
+    def evaluation(self, pairs: pd.DataFrame, translations: Sequence[str]) -> Evaluation:
+        columns = {"source": pairs.iloc[:, 0].to_numpy(), "truth": self.references, "prediction": translations}
+        predictions = pd.DataFrame(columns | {"score": self.sentence_scores(translations)}, index=pairs.index)
+        metrics = self.scores(translations) | {"bleu_signature": self.signature}
+        return Evaluation(metrics, predictions, own_tally=self.tally(translations))
+
+
+def _bleu(tally: Tally) -> float:
+    sums = tally["counts"].sum(0).tolist()
+    return float(BLEU.compute_bleu(sums[:4], sums[4:8], sums[8], sums[9], smooth_method="exp").score)
+
+
+MEASURES: Measures = {"bleu": Measure(_bleu, is_share=False)}

@@ -1,7 +1,7 @@
 """Use a translator, compressed or not."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,53 +10,36 @@ import pandas as pd
 import torch
 
 from nbtrain.core.errors import InputError
-from nbtrain.data.findings import Findings
-from nbtrain.data.parallel import read_sentences
-from nbtrain.data.sources import ReadHints, Source
+from nbtrain.data.sources import Source
 from nbtrain.data.vectors import Vectors
-from nbtrain.engines.base import Predictor
-from nbtrain.engines.nmt_compress.data import clean_pairs, require_sentences, sides, tidy
-from nbtrain.engines.nmt_compress.measuring import bleu_interval, predictions_table
-from nbtrain.engines.nmt_compress.metrics import Scorer
+from nbtrain.engines.nmt_compress.data import require_sentences, sides
 from nbtrain.engines.nmt_compress.model import compact
 from nbtrain.engines.nmt_compress.model.codes import Coded
 from nbtrain.engines.nmt_compress.model.ctranslate import convert
 from nbtrain.engines.nmt_compress.model.storage import weight_bytes
 from nbtrain.engines.nmt_compress.model.translator import Translator
+from nbtrain.engines.nmt_compress.sentences import SentencePredictor
 from nbtrain.engines.nmt_compress.vectors.files import write_vectors
 from nbtrain.engines.nmt_compress.views import differences
-from nbtrain.engines.prompts import Prompt, texts_only
-from nbtrain.models.exports.compatibility import make_portable
-from nbtrain.models.exports.record import copy_model
-from nbtrain.models.generation import checked_settings, seeded
-from nbtrain.training.progress import Evaluation
+from nbtrain.models.compatibility import make_portable
+from nbtrain.models.decoding import Decoding
+from nbtrain.models.folders import copy_model
+from nbtrain.models.generation import seeded
 from nbtrain.training.ranks import torch_device
 from nbtrain.training.results import held_rows
 
 
-class TranslationPredictor(Predictor):
-    def __init__(self, model: str, device: str, hints: ReadHints) -> None:
-        super().__init__()
-        self._folder, self._hints = Path(model), hints
-        self._translator = Translator.load(model, torch_device(device))
-
-    def predict(self, source: Source, **decoding: Any) -> pd.DataFrame:
-        """The keywords are those of transformers' `generate`. An empty sentence gets an empty translation."""
-        texts, index = self._sentences(source)
-        translations = np.full(len(texts), "", dtype=object)
-        present = np.flatnonzero([bool(text) for text in texts])
-        translations[present] = self._translate([texts[row] for row in present], decoding)
-        return pd.DataFrame({"prediction": translations.tolist()}, index=index)
-
-    def generate(self, prompts: list[Prompt], **decoding: Any) -> list[list[str]]:
-        source = Source("the input", frame=pd.DataFrame({"0": texts_only(prompts, "it translates")}))
-        return [[text] for text in self.predict(source, **decoding)["prediction"]]
+class TranslationPredictor(SentencePredictor):
+    def __init__(self, model: str, device: str, settings: Mapping[str, Any]) -> None:
+        super().__init__(settings)
+        self._folder, self._translator = Path(model), Translator.load(model, torch_device(device))
+        self.src, self.tgt = self._translator.spec.src, self._translator.spec.tgt
 
     @torch.no_grad()
     def embed(self, source: Source) -> np.ndarray:
         """The mean of the encoder's states over each sentence."""
         translator = self._translator
-        sources = translator.encode(self._sentences(source)[0])
+        sources = translator.encode(self.sentences(source)[0])
         vectors = np.zeros((len(sources), translator.model.config.d_model), dtype=np.float32)
         for rows in translator.batches(sources, 1):
             self.check_cancelled()
@@ -64,20 +47,6 @@ class TranslationPredictor(Predictor):
             mask = inputs["attention_mask"][..., None]
             vectors[rows] = ((translator.model.get_encoder()(**inputs)[0] * mask).sum(1) / mask.sum(1)).cpu().numpy()
         return vectors
-
-    def evaluate(self, source: Source) -> dict[str, Any]:
-        evaluation = self.evaluation(source)
-        assert evaluation.predictions is not None
-        return evaluation.metrics | self.own_metrics(evaluation) | bleu_interval(evaluation.predictions)
-
-    def evaluation(self, source: Source) -> Evaluation:
-        spec = self._translator.spec
-        pairs = clean_pairs(source, spec.src, spec.tgt, self._hints, Findings()).frame
-        sources, references = sides(pairs)
-        translations, scorer = self._translate(sources, {}), Scorer(references)
-        metrics: dict[str, Any] = scorer.scores(translations)
-        metrics |= {"bleu_signature": scorer.signature, "rows": len(pairs)}
-        return Evaluation(metrics, predictions_table(pairs, translations, scorer))
 
     def export(
         self, folder: Path, format: str | None = None, quantization: str = "int8", dtype: str = "float32"
@@ -117,7 +86,7 @@ class TranslationPredictor(Predictor):
         """A second text is another variant's translation, against which the differences are marked."""
         translator, sentence = self._translator, " ".join(texts[0].split())
         began = time.perf_counter()
-        [translation] = self._translate([sentence], decoding and {"num_beams": 1} | decoding)
+        [translation] = self.translate([sentence], decoding and {"num_beams": 1} | decoding)
         result = {"text": translation, "seconds": time.perf_counter() - began, "name": translator.spec.recipe}
         result |= {"bytes": weight_bytes(self._folder), "marked": texts[1:] and differences(texts[1], translation)}
         yield {"translation": result}
@@ -132,17 +101,14 @@ class TranslationPredictor(Predictor):
         )
         return Vectors(words, layer.weight.detach().cpu().numpy()[: len(words)]), coded
 
-    def _sentences(self, source: Source) -> tuple[list[str], pd.Index]:
-        column = read_sentences(source, self._translator.spec.src, self._hints)
-        texts = tidy(column)
-        require_sentences(source, column.index, self._translator.encode(texts), self._translator.most_pieces)
-        return texts, column.index
+    def require_short(self, source: Source, index: pd.Index, texts: list[str]) -> None:
+        require_sentences(source, index, self._translator.encode(texts), self._translator.most_pieces)
 
-    def _translate(self, texts: list[str], decoding: dict[str, Any]) -> list[str]:
-        settings = {name: value for name, value in checked_settings(decoding).items() if name in decoding}
-        if settings.get("num_return_sequences", 1) > 1:
+    def translate(self, texts: list[str], decoding: dict[str, Any]) -> list[str]:
+        checked = Decoding.checked(decoding)
+        if checked.get("num_return_sequences", 1) > 1:
             raise InputError("There is one translation for each sentence. Leave out num_return_sequences.")
-        if settings.get("do_sample"):
-            settings.setdefault("num_beams", 1)
-        with seeded(settings.pop("seed", None), self._translator.model.device):
-            return self._translator.translate(texts, between=lambda: self.check_cancelled(), **settings)
+        if checked.get("do_sample"):
+            checked = checked.with_defaults(num_beams=1)
+        with seeded(checked.seed, self._translator.model.device):
+            return self._translator.translate(texts, between=lambda: self.check_cancelled(), **checked.settings)

@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 
 from nbtrain.data.languages import HAN
-from nbtrain.data.splits import sample_positions
+from nbtrain.data.split import sample_positions
 from nbtrain.engines.nmt_compress.data import sides
 from nbtrain.engines.nmt_compress.model import compact
 from nbtrain.engines.nmt_compress.model.translator import Translator

@@ -9,21 +9,28 @@ from nbtrain.core.errors import InputError, listing
 from nbtrain.core.options import declared
 from nbtrain.data.findings import Findings
 from nbtrain.data.sources import Source, to_source
-from nbtrain.engines.base import Engine, Predictor, Stage, require_room
+from nbtrain.engines.base import Engine, require_room
+from nbtrain.engines.predictor import Predictor
 from nbtrain.engines.prompts import as_prompts, texts_only
-from nbtrain.engines.rlhf import memory
 from nbtrain.engines.rlhf.data import splits
 from nbtrain.engines.rlhf.data.preview import pending_examples
 from nbtrain.engines.rlhf.data.records import Record
-from nbtrain.engines.rlhf.options import METRICS, ONLINE, PPO_KL_COEF, PPO_NEW_TOKENS, RlhfOptions, stages_of_option
+from nbtrain.engines.rlhf.export import RlhfExporter
+from nbtrain.engines.rlhf.options import (
+    RlhfOptions,
+    stages_of_option,
+    workloads,
+)
 from nbtrain.engines.rlhf.reward_specs import curve_names, is_model
 from nbtrain.engines.rlhf.rewards.trial import look_for_answers, try_rewards
+from nbtrain.engines.rlhf.stages import SFT, only_scores, possible_stages
 from nbtrain.models.checks import label_number, require_head, require_tokenizer, saved_model
+from nbtrain.models.folders import format_of, read_notes
 from nbtrain.models.memory import Lengths, Workload
-from nbtrain.models.notes import read_notes
-from nbtrain.training.progress import choose_metric
+from nbtrain.training.context import Context
+from nbtrain.training.evaluation import Metrics, choose_metric
+from nbtrain.training.stage import Stage
 
-_VARIANTS = {"sft": ("sft",), "rm": ("reward",), "ppo": ("actor", "actor_ema", "critic")}
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -42,6 +49,7 @@ class Rlhf(Engine):
     name = extra = "rlhf"
     summary = "Tune a chat model on preferences or on answers that can be checked: SFT, then PPO, GRPO, DPO or KTO."
     options = RlhfOptions
+    exporter = RlhfExporter
     requires = ("torch", "transformers", "accelerate", "peft")
     scoring_variants = ("reward", "critic")
     members: ClassVar[Mapping[str, Callable[..., Any]]] = {"score": score}
@@ -59,18 +67,16 @@ class Rlhf(Engine):
             for name, value in chosen.items()
             if not getattr(options, name)
         ]
-        last = chosen["stages"][-1]
-        if last == "ppo":
-            chosen["max_new_tokens"] = options.max_new_tokens or PPO_NEW_TOKENS
-            chosen["kl_coef"] = PPO_KL_COEF if options.kl_coef is None else options.kl_coef
         options = dataclasses.replace(options, **chosen)
-        rewarded = splits.split(options, records, findings, thorough=thorough).train[last]
+        last = options.methods[-1]
+        options = dataclasses.replace(options, **last.defaults(options))
+        rewarded = splits.split(options, records, findings, thorough=thorough).train[last.name]
         look_for_answers(options.rewards, rewarded, findings)
         if isinstance(options.test, Source):
             splits.read(options.test, options, findings, thorough=thorough)
         if options.best_by:
             curves = curve_names(options.rewards) if len(options.rewards) > 1 else []
-            options = dataclasses.replace(options, best_by=choose_metric(options.best_by, (*METRICS[last], *curves)))
+            options = dataclasses.replace(options, best_by=choose_metric(options.best_by, (*last.metrics, *curves)))
         if thorough:
             try_rewards(options.rewards, rewarded, findings)
             findings.notes.append("The lengths of all records are checked when the run starts.")
@@ -78,9 +84,9 @@ class Rlhf(Engine):
         return options, findings
 
     def check_models(self, options: RlhfOptions, given: Collection[str]) -> None:
-        trusted, only_scores = options.trust_remote_code, options.stages == ["rm"]
+        trusted, head = options.trust_remote_code, "SCORER" if only_scores(vars(options)) else "CAUSAL_LM"
         if "model" in given:
-            require_head("--model", options.model, "SCORER" if only_scores else "CAUSAL_LM", trusted=trusted)
+            require_head("--model", options.model, head, trusted=trusted)
         if source := next((name for name in ("tokenizer", "model") if name in given), None):
             require_tokenizer(f"--{source}", getattr(options, source))
         require_head("--rm-model", options.rm_model, "SCORER", trusted=trusted)
@@ -90,43 +96,41 @@ class Rlhf(Engine):
                 _check_reward(reward, given_reward, options)
 
     def longest_allowed(self, options: RlhfOptions) -> Lengths:
-        return memory.longest_allowed(options)
+        return Lengths(options.max_length, options.prompt_max_length or options.max_length * 3 // 4)
 
     def workloads(self, options: RlhfOptions, lengths: Lengths) -> list[Workload]:
-        return memory.workloads(options, lengths)
+        return workloads(options, lengths)
 
     def stages(self, options: RlhfOptions) -> list[Stage]:
-        assert options.stages
         stages = []
-        for name in options.stages:
+        for method in options.methods:
+            name = method.name
             ignores = {option for option in declared(RlhfOptions) if name not in (stages_of_option(option) or [name])}
-            ignores |= {"test"}
-            ignores |= set() if name == options.stages[-1] else {"best_by"}
-            answers = name != "rm" or options.stages == ["rm"]
-            stages.append(
-                Stage(
-                    name,
-                    f"nbtrain.engines.rlhf.train.{name}:train",
-                    frozenset(ignores),
-                    _VARIANTS.get(name, ("actor",)),
-                    answers=answers,
-                )
-            )
-        return [*stages, Stage("test", "nbtrain.engines.rlhf.testing:test", parallel=False)] if options.test else stages
+            ignores |= {"test"} if method is options.methods[-1] else {"test", "best_by"}
+            answers = not method.scores or len(options.methods) == 1
+            function = f"nbtrain.engines.rlhf.train.{name}:train"
+            stages.append(Stage(name, function, frozenset(ignores), method.variants, answers=answers))
+        return [*stages, *self.test_stages(options)]
+
+    def test(self, options: RlhfOptions, context: Context) -> Metrics:
+        from nbtrain.engines.rlhf.test_stage import test
+
+        return test(options, context)
 
     def headline(self, options: RlhfOptions) -> str:
-        assert options.stages
-        return {"sft": "sft_perplexity", **dict.fromkeys(ONLINE, "reward_after")}.get(
-            options.stages[-1], f"{options.stages[-1]}_accuracy"
-        )
+        return options.methods[-1].headline
 
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
+        if format_of(Path(model)) == "gguf":
+            from nbtrain.engines.rlhf.gguf import GgufActorPredictor
+
+            return GgufActorPredictor(model, settings)
         from nbtrain.engines.rlhf.predict import open_predictor
 
         return open_predictor(model, device, settings)
 
     def has_base(self, options: Mapping[str, Any]) -> bool:
-        return bool(options["stages"] != ["rm"])
+        return not only_scores(options)
 
     def completed(self, predictions: pd.DataFrame, stage: Path, call: Callable[..., Any]) -> pd.DataFrame:
         """SFT is evaluated without generating, so its replies are written when they are first asked for."""
@@ -136,8 +140,10 @@ class Rlhf(Engine):
         return predictions.assign(prediction=replies)
 
     def exports(self, variants: list[str]) -> dict[str, str]:
-        folders = {name: name for name in variants if name != "sft"}
-        return folders if "actor" in folders or "sft" not in variants else {"actor": "sft", **folders}
+        """Export SFT's model only where it is the last actor."""
+        [imitator] = SFT.variants
+        folders = {name: name for name in variants if name != imitator}
+        return folders if "actor" in folders or imitator not in variants else {"actor": imitator, **folders}
 
 
 def _check_reward(name: str, given: str, options: RlhfOptions) -> None:
@@ -151,28 +157,19 @@ def _check_reward(name: str, given: str, options: RlhfOptions) -> None:
 
 
 def _possible_stages(options: RlhfOptions, records: list[Record], findings: Findings) -> list[str]:
-    has_replies = bool(options.sft_data or splits.usable(records, "sft"))
-    own = options.ppo_data is None and options.grpo_data is None
-    if options.grpo_data or options.generations or (own and any(record.read for record in records)):
-        return ["sft", "grpo"] if options.sft_data else ["grpo"]
-    if options.reward:
-        return ["sft", "ppo"] if has_replies else ["ppo"]
-    if options.rm_data or splits.usable(records, "rm"):
-        return ["sft", "rm", "ppo"] if has_replies else ["rm", "ppo"]
-    if not has_replies and findings.warnings:
+    if methods := possible_stages(options, records):
+        return [method.name for method in methods]
+    if findings.warnings:
         raise InputError(f"{' '.join(findings.warnings)} For prompts alone, PPO needs --reward.")
-    if not has_replies and (unused := findings.unused):
+    if unused := findings.unused:
         raise InputError(
             f"No replies were recognised in {options.data.name}. If they are in {listing(unused, 20)}, name them with "
             "--chosen and perhaps --rejected. For prompts alone, PPO needs --reward: a classifier, or a function "
             "f(prompts, replies)."
         )
-    if not has_replies:
-        raise InputError(
-            f"{options.data.name} holds only prompts, so PPO needs --reward: a classifier, "
-            "or a function f(prompts, replies)."
-        )
-    return ["sft"]
+    raise InputError(
+        f"{options.data.name} holds only prompts, so PPO needs --reward: a classifier, or a function f(prompts, replies)."
+    )
 
 
 ENGINE = Rlhf()

@@ -1,5 +1,6 @@
 import dataclasses
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,46 +9,35 @@ from nbtrain.core.errors import InputError, counted, did_you_mean
 from nbtrain.core.option_types import Choice, Integer, Names, Number, Text
 from nbtrain.core.options import flag_of, option, redeclared
 from nbtrain.data.sources import Data, DataOrFraction, Source
+from nbtrain.data.split import Begun, SplitSettings
 from nbtrain.engines.rlhf.reward_specs import CHECKS, Spec, arguments_of, check_of
+from nbtrain.engines.rlhf.stages import METHODS, Method, Online
+from nbtrain.models.memory import Lengths, Workload
+from nbtrain.models.sizes import sizes_of
 from nbtrain.training.options import Model, eval_help
 from nbtrain.training.torch_options import PretrainedOptions
 
-STAGES = ("sft", "rm", "ppo", "dpo", "grpo", "kto")
 MOST_HELD_OUT = 300
-ONLINE = ("ppo", "grpo")
-"""The stages that sample replies and learn from their rewards."""
-METRICS = {
-    "sft": ("perplexity", "loss"),
-    "rm": ("accuracy", "loss"),
-    "dpo": ("accuracy", "loss", "margin"),
-    "kto": ("accuracy", "loss", "margin"),
-    "ppo": ("objective", "reward"),
-    "grpo": ("reward",),
-}
-PPO_NEW_TOKENS, PPO_KL_COEF = 64, 0.05
 _BOTH = "PPO and GRPO"
 FOR_THE_LAST_STAGE = ("best_by", "metric", "lower_is_better")
 _PER_STAGE = ("lr", "epochs", "max_steps", "batch_size")
-_SAMPLING = ("episodes", "max_new_tokens", "kl_coef", "temperature", "missing_eos_penalty")
-_OWN_OPTIONS = {
-    "ppo": ("reward", "reward_label", "reward_weights", *_SAMPLING, "score_clip", "ema_decay", "ptx_data", "ptx_coef"),
-    "grpo": ("reward", "reward_label", "reward_weights", *_SAMPLING, "generations"),
-}
 
 
 class Stages(Names):
     def convert(self, value: Any) -> list[str]:
         names = [name.strip().lower() for name in super().convert(value)]
         for name in names:
-            if name not in STAGES:
-                raise ValueError(f"takes some of {', '.join(STAGES)}, not {name!r}.{did_you_mean(name, STAGES)}")
-        last = set(names) - {"sft", "rm"}
-        if not names or len(last) > 1 or ("rm" in names and last - set(ONLINE)):
+            if name not in METHODS:
+                raise ValueError(f"takes some of {', '.join(METHODS)}, not {name!r}.{did_you_mean(name, METHODS)}")
+        methods = [method for name, method in METHODS.items() if name in names]
+        last = [method for method in methods if not method.imitates and not method.scores]
+        wastes_scorer = any(method.scores for method in methods) and any(not isinstance(one, Online) for one in last)
+        if not names or len(last) > 1 or wastes_scorer:
             raise ValueError(
                 "takes some of sft,rm,ppo, with grpo in place of ppo, or dpo or kto in place of the last two, "
                 "as in sft,dpo."
             )
-        return [name for name in STAGES if name in names]
+        return [method.name for method in methods]
 
 
 @dataclass
@@ -252,20 +242,15 @@ class RlhfOptions(PretrainedOptions):
             self._check_stages(self.stages)
 
     def _check_stages(self, stages: list[str]) -> None:
-        online = stages[-1].upper() if stages[-1] in ONLINE else None
-        if online and ("rm" in stages) == bool(self.reward):
-            raise InputError(
-                f"{online} takes its reward either from the rm stage or from --reward. Give exactly one of them."
-            )
-        zero = (
-            self.deepspeed.get("zero_optimization", {}).get("stage")
-            if isinstance(self.deepspeed, dict)
-            else self.deepspeed
-        )
-        if online and zero == 3:
-            raise InputError(
-                f"{online} does not run under ZeRO-3. Use --deepspeed 2, perhaps with --lora 16, or --stages sft,dpo."
-            )
+        if isinstance(last := self.methods[-1], Online):
+            if any(method.scores for method in self.methods) == bool(self.reward):
+                raise InputError(
+                    f"{last.title} takes its reward either from the rm stage or from --reward. Give exactly one of them."
+                )
+            if self.zero_stage == 3:
+                raise InputError(
+                    f"{last.title} does not run under ZeRO-3. Use --deepspeed 2, perhaps with --lora 16, or --stages sft,dpo."
+                )
         for field in dataclasses.fields(self):
             if (
                 (own := stages_of_option(field.name))
@@ -283,22 +268,37 @@ class RlhfOptions(PretrainedOptions):
     def rewards(self) -> list[Spec]:
         return as_specs(self.reward)
 
+    @property
+    def methods(self) -> list[Method]:
+        return [METHODS[name] for name in self.stages or ()]
+
+    @property
+    def imitates(self) -> bool:
+        """Say whether a stage learns the data's replies."""
+        return any(method.imitates for method in self.methods)
+
+    def own_data(self, method: Method) -> Source | None:
+        """Return what a stage trains on in place of its share of DATA."""
+        source: Source | None = getattr(self, f"{method.name}_data")
+        return source
+
+    @property
+    def split_settings(self) -> SplitSettings:
+        # A stage that has begun keeps its whole split in files of its own.
+        return dataclasses.replace(super().split_settings, most_rows=MOST_HELD_OUT, begun=Begun())
+
     def smaller_steps(self) -> list[dict[str, int]]:
-        if "grpo" not in (self.stages or ()):
-            return []
-        fewer = min(self.generations or 4, 4)
-        return [{"generations": fewer}, {"generations": fewer, "max_new_tokens": min(self.max_new_tokens or 128, 128)}]
+        return [step for method in self.methods for step in method.smaller_steps(self)]
 
     def why_not_smoothed(self) -> str | None:
-        return None if "sft" in (self.stages or ["sft"]) else "it is for the sft stage."
+        return None if self.imitates or not self.stages else "it is for the sft stage."
 
     def shares(self) -> dict[str, float]:
         """Three weights are for sft, rm and ppo, and dpo or kto takes the last two. Or each stage has one."""
         assert self.stages
         weights = self.data_split or [2, 4, 4]
         if len(weights) == 3:
-            by_stage = dict(zip(STAGES, [*weights, sum(weights[1:]), weights[2], sum(weights[1:])], strict=True))
-            return {stage: by_stage[stage] for stage in self.stages}
+            return {method.name: sum(weights[place] for place in method.share) for method in self.methods}
         if len(weights) != len(self.stages):
             raise InputError(f"--data-split takes three numbers, or one for each of {','.join(self.stages)}.")
         return dict(zip(self.stages, weights, strict=True))
@@ -308,11 +308,28 @@ class RlhfOptions(PretrainedOptions):
         assert self.stages
         own: dict[str, Any] = {name: getattr(self, f"{stage}_{name}") or getattr(self, name) for name in _PER_STAGE}
         if own["epochs"] is None and own["max_steps"] is None:
-            own["epochs"] = 2.0 if stage == "sft" else 1.0
+            own["epochs"] = METHODS[stage].epochs
         own |= {name: getattr(self, name) if stage == self.stages[-1] else None for name in FOR_THE_LAST_STAGE}
         return dataclasses.replace(self, max_time=self.max_time and self.max_time / len(self.stages), **own)
 
 
 def stages_of_option(name: str) -> tuple[str, ...]:
     """The only stages that read it. There are none for an option of all."""
-    return tuple(stage for stage in STAGES if name.startswith(f"{stage}_") or name in _OWN_OPTIONS.get(stage, ()))
+    return tuple(
+        stage for stage, method in METHODS.items() if name.startswith(f"{stage}_") or name in method.own_options
+    )
+
+
+def workloads(
+    options: RlhfOptions, lengths: Lengths, stages: Iterable[str] = (), eval_rows: int | None = None
+) -> list[Workload]:
+    """Return what the given stages hold in memory, or else what all do."""
+    actor = sizes_of("--model", options.model)
+    scorer = sizes_of("--rm-model", options.rm_model) if options.rm_model else actor
+    if actor is None or scorer is None:
+        return []
+    each = (
+        METHODS[stage].workload(options.for_stage(stage), actor, scorer.without_vocabulary_layer(), lengths)
+        for stage in stages or options.stages or ()
+    )
+    return [dataclasses.replace(work, eval_rows=eval_rows) for work in each]

@@ -12,7 +12,7 @@ from nbtrain.engines.rlhf.setup import Setup
 from nbtrain.models.generation import Generator
 from nbtrain.models.rollout.rollout import Rollout
 from nbtrain.models.rollout.sampling import Sampling
-from nbtrain.training.own_metrics import pairs_of
+from nbtrain.training.evaluation import pairs_of
 from nbtrain.training.ranks import map_rows
 
 _LONGEST_REPLY, _ROWS_AT_ONCE = 256, 32

@@ -12,36 +12,36 @@ import torch
 
 from nbtrain.core.errors import InputError
 from nbtrain.data.sources import Source
-from nbtrain.engines.base import Predictor
+from nbtrain.engines.language_model import LanguageModelPredictor
+from nbtrain.engines.predictor import Predictor
 from nbtrain.engines.prompts import Prompt, texts_only
 from nbtrain.engines.rlhf.data.dialogue import Dialogue, Encoded
 from nbtrain.engines.rlhf.data.records import Record, as_prompt
-from nbtrain.engines.rlhf.data.rows import read_rows
-from nbtrain.engines.rlhf.data.splits import usable
+from nbtrain.engines.rlhf.data.rows import prompts_in, read_rows
 from nbtrain.engines.rlhf.data.turns import Turn
 from nbtrain.engines.rlhf.model.scoring import pack
-from nbtrain.engines.rlhf.options import ONLINE, as_specs
+from nbtrain.engines.rlhf.options import as_specs
 from nbtrain.engines.rlhf.own_metric import greedy_replies, room_for_replies
 from nbtrain.engines.rlhf.reward_specs import Spec
 from nbtrain.engines.rlhf.setup import load_actor
+from nbtrain.engines.rlhf.stages import RM, SFT, Online, last_method, only_scores
 from nbtrain.engines.rlhf.train import sft
-from nbtrain.engines.rlhf.train.episodes import Player, reward_interval
-from nbtrain.engines.rlhf.train.kto import Rated
-from nbtrain.engines.rlhf.train.pairs import Pairs, accuracy, accuracy_interval
+from nbtrain.engines.rlhf.train.episodes import REWARD, Player
+from nbtrain.engines.rlhf.train.pairs import Pairs, pair_accuracy
 from nbtrain.engines.rlhf.train.rewards import RewardModel, load_rewards
+from nbtrain.export.formats.pretrained import FORMATS, Loaded
 from nbtrain.models.chat import alternating
-from nbtrain.models.generation import Generator, checked_settings
+from nbtrain.models.decoding import DEFAULT_NEW_TOKENS, Decoding
+from nbtrain.models.folders import read_notes
+from nbtrain.models.generation import Generator
 from nbtrain.models.loading import Use, fit_vocabulary
-from nbtrain.models.notes import read_notes
 from nbtrain.models.saving import standalone
 from nbtrain.models.tokenizers import length_limit, load_tokenizer
-from nbtrain.training import intervals
 from nbtrain.training.batching import batches_by_tokens
+from nbtrain.training.evaluation import Evaluation, Measures, Metrics, pairs_of
 from nbtrain.training.layout import model_inputs
 from nbtrain.training.losses import TokenScorer
 from nbtrain.training.objective import on_device
-from nbtrain.training.own_metrics import pairs_of
-from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import torch_device
 
 
@@ -56,17 +56,15 @@ class _DialoguePredictor(Predictor):
     role: str
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        super().__init__()
-        self._settings, self._trust = settings, settings.get("trust_remote_code", False)
+        super().__init__(settings)
+        self._trust = settings.get("trust_remote_code", False)
 
-    def evaluate_rows(self, records: list[Record]) -> Evaluation:
-        raise NotImplementedError
-
-    def evaluate(self, source: Source) -> dict[str, Any]:
-        return self.metrics_of(list(filter(None, self._rows(source)[1])))
-
-    def metrics_of(self, records: list[Record]) -> dict[str, Any]:
-        raise NotImplementedError
+    def export(self, folder: Path, format: str, dtype: str, quantization: str | None) -> list[str]:
+        dialogue = self.dialogue
+        loaded = Loaded(self.model, dialogue.tokenizer, is_chat=not dialogue.plain, stop=dialogue.stop_text)
+        notes = FORMATS[format].write(loaded, folder, dtype, quantization)
+        dialogue.save(folder, self.role)
+        return notes
 
     @torch.no_grad()
     def embed(self, source: Source) -> np.ndarray:
@@ -91,7 +89,7 @@ class _DialoguePredictor(Predictor):
     def _rows(
         self, source: Source, *, prompts_only: bool = False, rewards: Sequence[Spec] = ()
     ) -> tuple[pd.Index, list[Record | None]]:
-        return read_rows(source, self._settings, self.dialogue.markers, prompts_only=prompts_only, rewards=rewards)
+        return read_rows(source, self.settings, self.dialogue.markers, prompts_only=prompts_only, rewards=rewards)
 
     def _prompt(self, value: Any) -> list[Turn]:
         if self.dialogue.plain:
@@ -101,7 +99,7 @@ class _DialoguePredictor(Predictor):
         return prompt
 
 
-class ActorPredictor(_DialoguePredictor):
+class ActorPredictor(LanguageModelPredictor, _DialoguePredictor):
     role = "actor"
 
     def __init__(self, model: str, device: str, settings: Mapping[str, Any]) -> None:
@@ -115,42 +113,43 @@ class ActorPredictor(_DialoguePredictor):
         self.dialogue = Dialogue.saved_with(load_tokenizer(trained, self._trust), trained)
         fit_vocabulary(self.model, self.dialogue.tokenizer)
         self.model.generation_config.eos_token_id = self.dialogue.end_ids
-        self._generator = Generator(
+        self.is_chat = not self.dialogue.plain
+        self.generator = Generator(
             self.model, self.dialogue.tokenizer, lambda: self.check_cancelled(), self.dialogue.stop_text
         )
 
-    def generate(self, prompts: list[Prompt], **decoding: Any) -> list[list[str]]:
-        return self._replies([self._prompt(prompt) for prompt in prompts], decoding)
+    def prompts(self, source: Source) -> tuple[pd.Index, list[Prompt | None]]:
+        return prompts_in(source, self.settings, self.dialogue)
 
-    def predict(self, source: Source, **decoding: Any) -> pd.DataFrame:
-        index, records = self._rows(source, prompts_only=True)
-        replies = iter(self._replies([record.prompt for record in records if record], decoding))
-        found = [next(replies) if record else [None] for record in records]
-        return pd.DataFrame(
-            {"prediction": [several if len(several) > 1 else several[0] for several in found]}, index=index
-        )
+    def prompt_ids(self, prompt: Prompt, decoding: Mapping[str, Any]) -> list[int]:
+        """Leave room for the reply, for which a long chat loses its oldest tokens."""
+        asked = Decoding.checked(decoding).with_defaults(max_new_tokens=DEFAULT_NEW_TOKENS)
+        room = max(self._limit - asked.get("max_new_tokens", 1), 1)
+        return self.dialogue.prompt_ids(self._prompt(prompt))[-room:] or self.generator.encode("")
+
+    def tidied(self, reply: str) -> str:
+        return self.dialogue.cut(reply)
 
     def likeliest_replies(self, source: Source) -> list[str | None]:
         """For `predictions`, with room for a reply somewhat longer than any of the data's."""
         most = room_for_replies(self.dialogue.tokenizer, list(filter(None, self._rows(source)[1])), self._limit)
         return self.predict(source, do_sample=False, max_new_tokens=most)["prediction"].tolist()
 
-    def evaluate(self, source: Source) -> dict[str, Any]:
-        """The rewards of its own replies, if its run has any, and the perplexity of the data's replies."""
-        if not (specs := self._reward_specs):
-            return super().evaluate(source)
-        if not (records := list(filter(None, self._rows(source, rewards=specs)[1]))):
-            raise InputError(f"{source.name} has no prompt to answer.")
-        likelihood = self.evaluate_rows(records).metrics if usable(records, "sft") else {}
-        played = self._player.evaluation(records)
-        assert played.predictions is not None
-        return played.with_rows() | self.own_metrics(played) | reward_interval(played.predictions) | likelihood
+    @property
+    def measures(self) -> Measures:
+        return {"reward": REWARD} if self._reward_specs else {"perplexity": sft.PERPLEXITY}
 
-    def metrics_of(self, records: list[Record]) -> dict[str, Any]:
-        evaluation = self.evaluate_rows(records)
-        assert evaluation.predictions is not None
-        own = self.own_metrics(self.with_replies(evaluation, records)) if self.metric_function else {}
-        return evaluation.with_rows() | own | sft.perplexity_interval(evaluation.predictions)
+    def evaluation(self, source: Source) -> Evaluation:
+        """Score the rewards of its own replies, if its run has any, and the perplexity of the data's replies."""
+        records = list(filter(None, self._rows(source, rewards=self._reward_specs)[1]))
+        if not self._reward_specs:
+            evaluation = self.evaluate_rows(records)
+            return self.with_replies(evaluation, records) if self.metric_function else evaluation
+        if not records:
+            raise InputError(f"{source.name} has no prompt to answer.")
+        played = self._player.evaluation(records)
+        played.metrics |= self.evaluate_rows(records).metrics if SFT.usable(records) else {}
+        return played
 
     def with_replies(self, evaluation: Evaluation, records: list[Record]) -> Evaluation:
         """For --metric."""
@@ -160,19 +159,19 @@ class ActorPredictor(_DialoguePredictor):
 
     @cached_property
     def _reward_specs(self) -> list[Spec]:
-        if not self.run or self._settings["stages"][-1] not in ONLINE:
+        if not self.run or not isinstance(last_method(self.settings), Online):
             return []
         return as_specs(self.run.option("reward") or self.run.model("reward"))
 
     @cached_property
     def _player(self) -> Player:
-        rewards = load_rewards(self._reward_specs, self._settings, self.model.device, plain=self.dialogue.plain)
-        player = Player(self.model, self.dialogue, rewards, self._settings, self._limit)
+        rewards = load_rewards(self._reward_specs, self.settings, self.model.device, plain=self.dialogue.plain)
+        player = Player(self.model, self.dialogue, rewards, self.settings, self._limit)
         player.check_cancelled = lambda: self.check_cancelled()
         return player
 
     def evaluate_rows(self, records: list[Record]) -> Evaluation:
-        if not (records := usable(records, "sft")):
+        if not (records := SFT.usable(records)):
             raise InputError("An actor is evaluated by the perplexity of replies, and this data has none.")
         return sft.evaluate_outputs(
             records,
@@ -181,21 +180,8 @@ class ActorPredictor(_DialoguePredictor):
             ),
         )
 
-    def preference_accuracy(self, records: list[Record], reference: str) -> tuple[float, intervals.Interval | None]:
-        """How often the better reply has gained more probability than the worse, against the reference."""
-        gains = self._gains(
-            [(record.prompt, one) for record in records for pair in record.pairs for one in pair], reference
-        )
-        share = accuracy(gains[::2] - gains[1::2])
-        return share, accuracy_interval(share, usable(records, "dpo"))
-
-    def rating_accuracy(self, records: list[Record], reference: str) -> tuple[float, intervals.Interval | None]:
-        """The same for replies that are marked as good or bad."""
-        rated = Rated(usable(records, "kto"))
-        gains = self._gains(rated.dialogues(), reference)
-        return rated.accuracy(gains), rated.interval(gains)
-
-    def _gains(self, dialogues: list[tuple[list[Turn], str]], reference: str) -> np.ndarray:
+    def gains(self, dialogues: list[tuple[list[Turn], str]], reference: str) -> np.ndarray:
+        """Return how much log-probability each reply has gained against the reference."""
         rows = [row.last_reply_only() for row in self._encode(dialogues)]
         ours, theirs = (
             np.array(self._log_probabilities(model, rows))[:, 0]
@@ -209,23 +195,6 @@ class ActorPredictor(_DialoguePredictor):
             "starter": "",
             "controls": {"start": {"max_new_tokens": min(100, self._limit // 2)}},
         }
-
-    def play(self, texts: list[str], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """`texts` are the turns so far, the human's first. After the tokens come the replies as they are to be kept."""
-        ids = self._ids(alternating(texts), decoding)
-        if self.dialogue.plain:
-            yield from self._generator.stream(ids, decoding)
-        else:
-            yield from self._generator.stream_replies(ids, decoding, self.dialogue.cut)
-
-    def _ids(self, prompt: list[Turn], decoding: Mapping[str, Any]) -> list[int]:
-        """A long chat loses its oldest tokens."""
-        room = max(self._limit - checked_settings(decoding).get("max_new_tokens", 1), 1)
-        return self.dialogue.prompt_ids(prompt)[-room:] or self._generator.encode("")
-
-    def _replies(self, prompts: Sequence[list[Turn]], decoding: Mapping[str, Any]) -> list[list[str]]:
-        results = self._generator.continuations([self._ids(prompt, decoding) for prompt in prompts], decoding)
-        return [[self.dialogue.cut(text) for text in texts] for texts in results]
 
     def _encode(self, dialogues: list[tuple[list[Turn], str]]) -> list[Encoded]:
         return [row.fitted(self._limit * 3 // 4, self._limit) for row in self.dialogue.encode(dialogues)]
@@ -254,8 +223,8 @@ class RewardPredictor(_DialoguePredictor):
     def score(self, prompts: list[Any], replies: list[Any]) -> list[float]:
         return self._reward([self._prompt(prompt) for prompt in prompts], [str(reply) for reply in replies])
 
-    def predict(self, source: Source) -> pd.DataFrame:
-        """The score of each row's reply, or of its chosen one."""
+    def answers(self, source: Source) -> pd.DataFrame:
+        """Return the score of each row's reply, or of its chosen one."""
         index, records = self._rows(source)
         answered = [record for record in records if record and record.reply]
         if records and not answered:
@@ -268,7 +237,7 @@ class RewardPredictor(_DialoguePredictor):
         )
 
     def evaluate_rows(self, records: list[Record]) -> Evaluation:
-        if not (records := usable(records, "rm")):
+        if not (records := RM.usable(records)):
             raise InputError(
                 "A reward model is evaluated on pairs of a better and a worse reply, and this data has none."
             )
@@ -279,12 +248,15 @@ class RewardPredictor(_DialoguePredictor):
         )
         return pairs.evaluate_outputs(better - worse)
 
-    def metrics_of(self, records: list[Record]) -> dict[str, Any]:
-        evaluation = self.evaluate_rows(records)
-        interval = accuracy_interval(evaluation.metrics["accuracy"], usable(records, "rm"))
-        # In a longer run, --metric is for the actor's replies.
-        own = self.own_metrics(evaluation) if self._settings.get("stages") == ["rm"] else {}
-        return evaluation.with_rows() | own | intervals.as_metrics("accuracy", interval)
+    def evaluation(self, source: Source) -> Evaluation:
+        return self.evaluate_rows(list(filter(None, self._rows(source)[1])))
+
+    def evaluate(self, source: Source) -> Metrics:
+        records = list(filter(None, self._rows(source)[1]))
+        metric = self.metric_function if only_scores(self.settings) else None  # Otherwise it is for an actor's replies.
+        return self.evaluate_rows(records).summary(
+            {"accuracy": pair_accuracy(len(RM.usable(records)))}, ["accuracy"], metric
+        )
 
     def playground(self) -> dict[str, Any]:
         return {"mode": "predict", "fields": ["prompt", "reply"], "starter": ""}

@@ -11,18 +11,16 @@ from transformers import AutoModelForCausalLM, set_seed
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import read_json
-from nbtrain.data import snapshots
 from nbtrain.data.findings import EXAMPLES_TITLE, Findings
-from nbtrain.data.splits import sample_positions
-from nbtrain.engines.base import Metrics
-from nbtrain.engines.rlhf import memory
+from nbtrain.data.split import sample_positions
 from nbtrain.engines.rlhf.data import splits
 from nbtrain.engines.rlhf.data.dialogue import Dialogue
 from nbtrain.engines.rlhf.data.encoding import Encoder
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import transcript
 from nbtrain.engines.rlhf.model.scoring import is_causal, without_dropout
-from nbtrain.engines.rlhf.options import METRICS, ONLINE, RlhfOptions
+from nbtrain.engines.rlhf.options import RlhfOptions, workloads
+from nbtrain.engines.rlhf.stages import Method, Online
 from nbtrain.models import loading
 from nbtrain.models.fitting import fitted
 from nbtrain.models.frozen import share_weights
@@ -31,15 +29,15 @@ from nbtrain.models.memory import Lengths
 from nbtrain.models.scalar_head import scorer_class
 from nbtrain.models.tokenizers import load_config
 from nbtrain.training.context import Context
+from nbtrain.training.evaluation import Evaluation, Metrics
 from nbtrain.training.fit import fit
 from nbtrain.training.loop import Outcome
 from nbtrain.training.objective import Objective
-from nbtrain.training.progress import LATEST, SAMPLE_LOSS, WATCHED_ROWS, Evaluation
+from nbtrain.training.progress import LATEST, SAMPLE_LOSS, WATCHED_ROWS
 from nbtrain.training.ranks import join
-from nbtrain.training.results import PREDICTIONS, SIZES, adopt, record_split
+from nbtrain.training.results import SIZES, adopt, load_tally, record_split
 from nbtrain.training.sharding import gathered
-
-_LR_FACTORS = {"sft": 1.0, "rm": 0.5, "dpo": 0.1, "kto": 0.025, "ppo": 0.2, "grpo": 0.2}
+from nbtrain.training.stage import Judged, judge, resumed_model
 
 
 def load_actor(name: str, trust: bool, use: Use = TO_TRAIN, *, keep_adapter: bool = False) -> Any:
@@ -80,7 +78,7 @@ def save(
 
 def _workloads(given: RlhfOptions, stages: list[str], eval_rows: int, own: RlhfOptions, lengths: Lengths) -> Any:
     """A stage's `own` options lack the other stages' batch sizes."""
-    return memory.workloads(dataclasses.replace(own, batch_size=given.batch_size), lengths, stages, eval_rows)
+    return workloads(dataclasses.replace(own, batch_size=given.batch_size), lengths, stages, eval_rows)
 
 
 def _without_scores(objective: Any) -> None:
@@ -95,24 +93,31 @@ def _without_scores(objective: Any) -> None:
     objective.evaluate, objective.named, objective.best_by = watch, lambda metrics: metrics, LATEST
 
 
+def model_of(method: Method, context: Context) -> str:
+    """Return the folder of a finished stage's main model."""
+    return str(context.stage_folder(method.name) / "models" / method.variants[0])
+
+
 class Setup(Encoder):
-    def __init__(self, options: RlhfOptions, context: Context, stage: str) -> None:
-        assert options.model and options.stages
-        self.context, self.stage, self.trust = context, stage, options.trust_remote_code
-        self.earlier = options.stages[: options.stages.index(stage)] if stage in options.stages else options.stages
-        self.options = options.for_stage(stage) if stage in options.stages else options
-        self.device = join(context, even_alone=bool(options.deepspeed) and stage in options.stages)
-        self.start = str(context.stage_folder("sft") / "models" / "sft") if "sft" in self.earlier else options.model
+    def __init__(self, options: RlhfOptions, context: Context, method: Method, *, trains: bool = True) -> None:
+        """Unless it `trains`, it only serves to score the stage's finished model."""
+        assert options.model
+        self.context, self.method, self.stage, self.trust = context, method, method.name, options.trust_remote_code
+        self.earlier = options.methods[: options.methods.index(method)]
+        self.options = options.for_stage(self.stage) if trains else options
+        self.device = join(context, even_alone=bool(options.deepspeed) and trains)
+        self.imitator = next((earlier for earlier in self.earlier if earlier.imitates), None)
+        self.start = model_of(self.imitator, context) if self.imitator else options.model
         context.report.progress("Preparing the data")
         super().__init__(options, splits.has_only_bare_prompts(options))
         self.train: list[Record] = []
         self.held: list[Record] = []
         self._loaded: list[Any] = []
-        if stage in options.stages:
+        if trains:
             self._split(options)
-            stages = options.stages[len(self.earlier) :]
-            workloads = partial(_workloads, options, stages, len(self.held))
-            self.options = fitted(workloads, self.options, self.lengths(self.train), context, self.device)
+            stages = [one.name for one in options.methods[len(self.earlier) :]]
+            needs = partial(_workloads, options, stages, len(self.held))
+            self.options = fitted(needs, self.options, self.lengths(self.train), context, self.device)
         set_seed(options.seed)
 
     def _split(self, options: RlhfOptions) -> None:
@@ -127,17 +132,17 @@ class Setup(Encoder):
                 splits.write(records, self.stage, self.context.folder / name)
         if not options.holds_out:  # The panel still needs some rows to follow, which are in no result.
             self.held = [self.train[row] for row in sample_positions(len(self.train), WATCHED_ROWS, options.seed)]
-        self.shown = (parts.held.get("ppo") or self.held)[:3]
+        self.shown = (parts.held.get(options.methods[-1].name) or self.held)[:3]
 
     def trainable(self, load: Any, variant: str, start: str) -> Any:
         """The variant as the last checkpoint has it, or else the starting model with any adapters."""
         self.context.report.progress("Loading the model")
         use = Use.training(self.options, self.context, self.device)
-        if last := self.context.checkpoints.last():
-            model = load(str(last.path / "models" / variant), self.trust, use, keep_adapter=True)
+        if resumed := resumed_model(self.context, variant):
+            model = load(str(resumed), self.trust, use, keep_adapter=True)
         else:
             model = load(start, self.trust, use)
-            if variant != "reward" or not self.options.rm_model:
+            if not (self.method.scores and self.options.rm_model):
                 loading.fit_vocabulary(model, self.dialogue.tokenizer)
             model = loading.add_lora(model, self.options) if self.options.lora else model
         return self.sharing(model)
@@ -161,31 +166,49 @@ class Setup(Encoder):
             self._loaded.append(model)
         return model
 
-    def fit(self, objective: Objective, config: Any, train_rows: int, held: list[Record]) -> tuple[Outcome, Metrics]:
-        """Train, and leave the best models. Also returns the counts of rows, and the figures of --metric."""
-        options, context = self.options, self.context
-        usual = loading.default_lr(config, lora=bool(options.lora))
-        if self.stage in ONLINE:  # Their gradients are mostly noise, and a narrow model takes noise no better.
-            usual = min(usual, 4e-4 if options.lora else 5e-5)
-        lr = options.lr or float(f"{usual * _LR_FACTORS[self.stage]:.2g}")
-        options = dataclasses.replace(options, lr=lr, batch_size=options.batch_size or 8)
-        context.record_choices({f"{self.stage}_lr": lr, f"{self.stage}_batch_size": options.batch_size})
-        before = (
-            read_json(context.stage_folder(self.earlier[-1]) / SIZES, {}).get("train_rows", 0) if self.earlier else 0
-        )
-        held = held if options.holds_out else []
-        frame = pd.DataFrame(
-            {"prompt": [transcript(record.prompt) for record in held]}, index=[record.index for record in held]
-        )
-        sizes = record_split(context, before + train_rows, frame, from_data=False) | {f"{self.stage}_rows": train_rows}
-        objective.best_by = options.best_by or METRICS[self.stage][0]
-        if not options.holds_out:
-            _without_scores(objective)
-            context.report.note("Nothing is held out, so the model is that of the last step, and has no evaluation.")
-        outcome = fit(objective, options, context, self.device)
-        if context.is_main:
-            adopt(outcome.best, context.folder)
-        return outcome, outcome.own | sizes | {f"{self.stage}_eval_rows": len(held)}
 
-    def best_predictions(self, outcome: Outcome) -> pd.DataFrame:
-        return snapshots.load(outcome.best.path / PREDICTIONS)
+class StageObjective(Objective, Judged):
+    """A stage's training, which `run` takes from its first step to its verdict."""
+
+    setup: Setup
+
+    @property
+    def held_records(self) -> list[Record]:
+        """Return the record of each evaluation row."""
+        return self.setup.held
+
+    def warn(self, outcome: Outcome) -> None:
+        """Point out what has gone wrong in a finished training."""
+
+    def run(self) -> Metrics:
+        setup, context, method = self.setup, self.setup.context, self.setup.method
+        options, rows = self._resolved(), len(self.lengths)
+        held = self.held_records if options.holds_out else []
+        frame = pd.DataFrame({"prompt": [transcript(one.prompt) for one in held]}, index=[one.index for one in held])
+        earlier = read_json(context.stage_folder(setup.earlier[-1].name) / SIZES, {}) if setup.earlier else {}
+        sizes = record_split(context, earlier.get("train_rows", 0) + rows, frame, from_data=False)
+        sizes |= {f"{method.name}_rows": rows, f"{method.name}_eval_rows": len(held)}
+        self.title, self.best_by = method.title, options.best_by or method.metrics[0]
+        if not options.holds_out:
+            _without_scores(self)
+            context.report.note("Nothing is held out, so the model is that of the last step, and has no evaluation.")
+        outcome = fit(self, options, context, setup.device)
+        if not context.is_main:
+            return {}
+        adopt(outcome.best, context.folder)
+        if not options.holds_out:
+            return outcome.own | sizes
+        self.warn(outcome)
+        metrics = judge(
+            self, self.named(outcome.metrics), load_tally(outcome.best.path), self.baselines(outcome.before), context
+        )
+        return metrics | outcome.own | sizes
+
+    def _resolved(self) -> RlhfOptions:
+        options, method = self.setup.options, self.setup.method
+        usual = loading.default_lr(self.model.config, lora=bool(options.lora))
+        if isinstance(method, Online):  # Their gradients are mostly noise, and a narrow model takes noise no better.
+            usual = min(usual, 4e-4 if options.lora else 5e-5)
+        lr, batch_size = options.lr or float(f"{usual * method.lr_factor:.2g}"), options.batch_size or 8
+        self.setup.context.record_choices({f"{method.name}_lr": lr, f"{method.name}_batch_size": batch_size})
+        return dataclasses.replace(options, lr=lr, batch_size=batch_size)

@@ -43,9 +43,9 @@ def _report_answers(setup: Setup, model: Any, step: int, score: Callable[[list[s
         return
     asked = [_last_part(transcript(record.prompt)) for record in setup.shown]
     if step == 0:
-        inherited = read_json(context.stage_folder("sft") / _FILE, {}) if "sft" in setup.earlier else {}
+        inherited = read_json(context.stage_folder(setup.imitator.name) / _FILE, {}) if setup.imitator else {}
         inherited = inherited if inherited.get("prompt") == asked else {"prompt": asked}
-        write_json(context.folder / _FILE, inherited | {"sft" if "sft" in setup.earlier else "start": replies})
+        write_json(context.folder / _FILE, inherited | {setup.imitator.name if setup.imitator else "start": replies})
     columns: dict[str, list[Any]] = read_json(context.folder / _FILE) | ({setup.stage: replies} if step else {})
     del columns["prompt"]
     if score:
@@ -75,7 +75,7 @@ def before_and_now(setup: Setup, predictions: pd.DataFrame, step: int) -> dict[s
     rows, path = predictions.head(_COMPARED_ROWS), setup.context.folder / _FILE
     now = [_with_score(_both_ends(text), score) for text, score in zip(rows["prediction"], rows["score"], strict=True)]
     if step == 0:
-        write_json(path, {"sft" if "sft" in setup.earlier else "start": now})
+        write_json(path, {setup.imitator.name if setup.imitator else "start": now})
     columns = {"prompt": list(map(_last_part, rows["prompt"]))} | read_json(path) | ({setup.stage: now} if step else {})
     return panel_table("The likeliest replies, with their rewards", pd.DataFrame(columns))
 

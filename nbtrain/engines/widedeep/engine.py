@@ -10,23 +10,23 @@ from nbtrain.core.options import flag_of
 from nbtrain.data.findings import Findings, count_rows
 from nbtrain.data.row_weights import weights_of
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.splits import default_fraction
+from nbtrain.data.split import default_fraction
 from nbtrain.data.tables.columns import align, match_column, quoted
 from nbtrain.data.tables.fields import unused_fields
 from nbtrain.data.tables.reader import TableReader
 from nbtrain.data.tables.table import Table
-from nbtrain.engines.base import Engine, Predictor, Stage
+from nbtrain.engines.base import Engine, as_rows, training_stage
+from nbtrain.engines.predictor import Predictor
 from nbtrain.engines.widedeep.data import profile
 from nbtrain.engines.widedeep.data.schema import Schema, Target
 from nbtrain.engines.widedeep.data.targets import find_labels, find_targets, is_labelled, metric_names, target_values
+from nbtrain.engines.widedeep.export import WideDeepExporter
 from nbtrain.engines.widedeep.options import MOST_HELD_OUT, WideDeepOptions
 from nbtrain.models.checks import saved_model
+from nbtrain.training.evaluation import choose_metric
 from nbtrain.training.options import RunReference
-from nbtrain.training.progress import choose_metric
 
 _QUICK_ROWS = 2000
-_TRAIN = Stage("train", "nbtrain.engines.widedeep.train.stage:train", frozenset({"test"}), ("model",), launcher="mpi")
-_TEST = Stage("test", "nbtrain.engines.widedeep.predict:test", parallel=False)
 
 
 def _importance(call: Callable[..., Any], data: Any = None, *, live: bool = False) -> pd.DataFrame:
@@ -39,6 +39,8 @@ class WideDeep(Engine):
     name = extra = "widedeep"
     summary = "Train a wide & deep model of clicks, other yes-or-no outcomes or numbers, on ids without limit."
     options = WideDeepOptions
+    exporter = WideDeepExporter
+    training = training_stage("nbtrain.engines.widedeep.train.stage:train", launcher="mpi")
     requires = ("tensorflow", "keras", "numba", "sklearn")
     members: ClassVar[Mapping[str, Callable[..., Any]]] = {"importance": _importance}
 
@@ -99,9 +101,6 @@ class WideDeep(Engine):
             _show(schema, options, findings)
         return dataclasses.replace(options, label=",".join(labels)), findings
 
-    def stages(self, options: WideDeepOptions) -> list[Stage]:
-        return [_TRAIN, _TEST] if options.test else [_TRAIN]
-
     def packages(self, options: Any) -> dict[str, str]:
         return super().packages(options) | ({"mpi4py": self.extra} if getattr(options, "procs", 1) > 1 else {})
 
@@ -110,11 +109,10 @@ class WideDeep(Engine):
         from nbtrain.engines.widedeep.saved_model_predict import SavedModelPredictor
 
         kind = SavedModelPredictor if "runtime" in settings or _is_only_served(Path(model)) else WideDeepPredictor
-        return kind(Path(model), ReadHints.of(settings))
+        return kind(Path(model), settings)
 
     def inputs(self, value: Any) -> Any:
-        is_one_row = isinstance(value, Mapping) and not all(isinstance(item, list) for item in value.values())
-        return super().inputs([value] if is_one_row else value)
+        return super().inputs(as_rows(value))
 
 
 def _with_best_by(options: WideDeepOptions, targets: list[Target]) -> WideDeepOptions:

@@ -7,10 +7,9 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.engines.widedeep.data.schema import Schema, Target
-from nbtrain.engines.widedeep.metrics import auc, click_metrics, group_aucs, group_ndcgs, number_metrics
+from nbtrain.engines.widedeep.metrics import click_metrics, group_aucs, group_ndcgs, number_metrics
 from nbtrain.training import intervals
-from nbtrain.training.own_metrics import pairs_of
-from nbtrain.training.progress import Evaluation
+from nbtrain.training.evaluation import Evaluation, Measure, Measures, Tally, auc, pairs_of, rmse_of
 from nbtrain.training.reporter import panel_table
 
 
@@ -67,18 +66,21 @@ def headline_of(target: Target) -> str:
     return "auc" if target.classes else "rmse"
 
 
-def headline_intervals(schema: Schema, scored: pd.DataFrame) -> dict[str, float]:
-    found: dict[str, float] = {}
-    for target in schema.targets:
-        own = scored[scored[schema.named("truth", target)].notna()]
-        truth, predicted = (own[schema.named(side, target)] for side in ("truth", "prediction"))
-        if target.classes:
-            interval = intervals.of_auc((truth == target.classes[1]).to_numpy(dtype=bool), predicted.to_numpy())
-        else:
-            squared = intervals.of_mean(np.square((predicted - truth).to_numpy()))
-            interval = squared and (squared[0] ** 0.5, squared[1] ** 0.5)
-        found |= intervals.as_metrics(schema.named(headline_of(target), target), interval)
-    return found
+def headline_measures(schema: Schema) -> Measures:
+    """Return each label's AUC or RMSE, as a measure of the predictions' columns."""
+    return {schema.named(headline_of(target), target): _measure(schema, target) for target in schema.targets}
+
+
+def _measure(schema: Schema, target: Target) -> Measure:
+    truth, prediction = (schema.named(side, target) for side in ("truth", "prediction"))
+    if not target.classes:
+        return rmse_of(truth, prediction)
+
+    def sides(tally: Tally) -> tuple[np.ndarray, np.ndarray]:
+        known = pd.notna(tally[truth])
+        return (tally[truth][known] == target.classes[1]).astype(bool), tally[prediction][known]
+
+    return Measure(lambda tally: auc(*sides(tally)), formula=lambda tally: intervals.of_auc(*sides(tally)))
 
 
 def curves(schema: Schema, truth: np.ndarray, outputs: np.ndarray) -> list[dict[str, Any]]:

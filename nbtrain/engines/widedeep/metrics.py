@@ -3,12 +3,7 @@
 import numpy as np
 import pandas as pd
 
-
-def auc(positive: np.ndarray, scores: np.ndarray) -> float:
-    """Exact, with ties counted as half. NaN if there is only one class."""
-    found, rest = int(positive.sum()), int((~positive).sum())
-    ranks = pd.Series(scores).rank().to_numpy()
-    return float((ranks[positive].sum() - found * (found + 1) / 2) / (found * rest)) if found and rest else float("nan")
+from nbtrain.training.evaluation import auc
 
 
 def click_metrics(labels: np.ndarray, probabilities: np.ndarray) -> dict[str, float]:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.text import figure
-from nbtrain.data.splits import sample_positions
+from nbtrain.data.split import sample_positions
 from nbtrain.data.values import as_numbers, is_several
 from nbtrain.engines.widedeep.data.cells import as_lists, as_text, slot_values, starter
 from nbtrain.engines.widedeep.data.schema import Schema, Slot

@@ -1,7 +1,7 @@
 """Predict with a saved click model. Looking a sign up never adds it."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,46 +9,35 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError
-from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.splits import sample_positions
-from nbtrain.engines.base import Metrics, Predictor
+from nbtrain.data.sources import Source
+from nbtrain.data.split import sample_positions
+from nbtrain.data.tables.reader import read_table
+from nbtrain.engines.predictor import Predictor
 from nbtrain.engines.widedeep import playground
 from nbtrain.engines.widedeep.data.parts import aligned_chunks, group_signs
 from nbtrain.engines.widedeep.data.schema import Schema
 from nbtrain.engines.widedeep.data.signs import encode
 from nbtrain.engines.widedeep.data.targets import is_labelled, target_values
-from nbtrain.engines.widedeep.evaluation import evaluate_outputs, headline_intervals, headline_of, importance
+from nbtrain.engines.widedeep.evaluation import evaluate_outputs, headline_measures, importance
 from nbtrain.engines.widedeep.model.dense import DENSE_WEIGHTS, open_saved
 from nbtrain.engines.widedeep.model.pooling import pool, slot_roles
 from nbtrain.engines.widedeep.model.table import SignTable, distinct
-from nbtrain.engines.widedeep.options import WideDeepOptions
 from nbtrain.engines.widedeep.serving.graph import write_saved_model
-from nbtrain.training.context import Context
-from nbtrain.training.progress import Evaluation
-from nbtrain.training.results import as_tested, held_rows
+from nbtrain.training.evaluation import Evaluation, Measures
+from nbtrain.training.results import held_rows
 
 _IMPORTANCE_ROWS, _SHUFFLES = 20_000, 3
 
 
-def test(options: WideDeepOptions, context: Context) -> Metrics:
-    assert options.test
-    context.report.progress("Scoring the test data")
-    predictor = WideDeepPredictor(context.stage_folder("train") / "models" / "model", options.read_hints)
-    predictor.metric = options.metric
-    schema = Schema.load(context.stage_folder("train") / "models" / "model")
-    headline = schema.named(headline_of(schema.targets[0]), schema.targets[0])
-    return as_tested(predictor.evaluate(options.test), headline, context.report)
-
-
 class WideDeepPredictor(Predictor):
-    def __init__(self, folder: Path, hints: ReadHints) -> None:
-        super().__init__()
-        self._folder, self._hints, self._schema = folder, hints, Schema.load(folder)
+    def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
+        super().__init__(settings)
+        self._folder, self._schema = folder, Schema.load(folder)
         self._dense = open_saved(folder)
         self.table = SignTable(self._schema.embed_size, "adagrad", wides=len(self._schema.targets))
         self.table.load(folder, with_state=False)
 
-    def predict(self, source: Source) -> pd.DataFrame:
+    def answers(self, source: Source) -> pd.DataFrame:
         """`prediction` is the probability of the positive label, or the number. `unseen` is the share of the row's
         signs that are new.
         """
@@ -61,14 +50,16 @@ class WideDeepPredictor(Predictor):
         vectors = [self._pooled(chunk)[1].reshape(len(chunk), width) for chunk in self._chunks(source, labelled=False)]
         return np.concatenate([np.zeros((0, width), np.float32), *vectors])
 
-    def evaluate(self, source: Source) -> dict[str, Any]:
-        evaluation = self.evaluation(source)
-        assert evaluation.predictions is not None
-        return (
-            evaluation.with_rows()
-            | self.own_metrics(evaluation)
-            | headline_intervals(self._schema, evaluation.predictions)
-        )
+    def rows(self, source: Source) -> pd.DataFrame:
+        return read_table(source, self.hints, known_columns=self._schema.inputs).frame
+
+    @property
+    def measures(self) -> Measures:
+        return headline_measures(self._schema)
+
+    @property
+    def headlines(self) -> list[str]:
+        return list(self.measures)
 
     def evaluation(self, source: Source) -> Evaluation:
         schema, scored, truths, groups = self._schema, [], [], []
@@ -92,7 +83,7 @@ class WideDeepPredictor(Predictor):
             source = Source(
                 source.name, frame=source.frame.iloc[sample_positions(len(source.frame), _IMPORTANCE_ROWS, 0)]
             )
-        chunk = next(aligned_chunks(source, self._schema, self._hints, labelled=True, rows=_IMPORTANCE_ROWS), None)
+        chunk = next(aligned_chunks(source, self._schema, self.hints, labelled=True, rows=_IMPORTANCE_ROWS), None)
         if chunk is None or not is_labelled(truth := target_values(chunk, self._schema, source.name)).any():
             raise InputError(f"{source.name} has no labelled rows.")
         return importance(self._schema, self._pooled(chunk)[:3], truth, self._outputs, _SHUFFLES)
@@ -126,7 +117,7 @@ class WideDeepPredictor(Predictor):
         return held_rows(self._folder)
 
     def _chunks(self, source: Source, *, labelled: bool) -> Iterator[pd.DataFrame]:
-        for chunk in aligned_chunks(source, self._schema, self._hints, labelled=labelled, also=[self._schema.rank_by]):
+        for chunk in aligned_chunks(source, self._schema, self.hints, labelled=labelled, also=[self._schema.rank_by]):
             self.check_cancelled()
             yield chunk
 

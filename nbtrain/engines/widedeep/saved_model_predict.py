@@ -1,5 +1,6 @@
 """Predict through the SavedModel alone, as a server would."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +9,17 @@ import pandas as pd
 import tensorflow as tf
 
 from nbtrain.core.errors import InputError
-from nbtrain.data.sources import ReadHints, Source
-from nbtrain.engines.base import Predictor
+from nbtrain.data.sources import Source
+from nbtrain.engines.predictor import Predictor
 from nbtrain.engines.widedeep.data.schema import Schema
 from nbtrain.engines.widedeep.predict import WideDeepPredictor
 from nbtrain.engines.widedeep.serving.inputs import input_names, output_names, text_rows
 
 
 class SavedModelPredictor(WideDeepPredictor):
-    def __init__(self, folder: Path, hints: ReadHints) -> None:
-        Predictor.__init__(self)
-        self._folder, self._hints, self._schema = folder, hints, Schema.load(folder)
+    def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
+        Predictor.__init__(self, settings)
+        self._folder, self._schema = folder, Schema.load(folder)
         self._model = tf.saved_model.load(str(folder))
 
     def embed(self, source: Source) -> np.ndarray:

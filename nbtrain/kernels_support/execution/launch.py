@@ -20,7 +20,7 @@ from nbtrain.core.errors import InputError, listing
 from nbtrain.core.files import digest, new_folder, remove_folder, write_bytes, write_json
 from nbtrain.core.options import convert_given, declared, flag_of
 from nbtrain.engines.base import Engine
-from nbtrain.engines.registry import FRAMEWORKS, get_engine
+from nbtrain.engines.registry import framework_of, get_engine
 from nbtrain.kernels_support.execution import planning, room
 from nbtrain.kernels_support.execution.environment import KEPT_VARIABLES
 from nbtrain.kernels_support.execution.gpus import check_placement
@@ -147,7 +147,7 @@ def prepare(engine: Engine, options: Any) -> Stored:
 
 
 def _check_placement(engine: Engine, options: Any) -> None:
-    may_share = FRAMEWORKS[engine.name] == "tensorflow"
+    may_share = framework_of(engine.name) == "tensorflow"
     if options.slurm and 0 < gpu_count(options.slurm) < options.procs and not may_share:
         raise InputError(
             f"--procs {options.procs} needs a GPU each. Ask --slurm for gpus={options.procs}, or lower it."

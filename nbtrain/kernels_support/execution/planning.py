@@ -7,9 +7,11 @@ from typing import Any
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import digest
 from nbtrain.core.options import declared
-from nbtrain.engines.base import Engine, Stage
+from nbtrain.engines.base import Engine
+from nbtrain.kernels_support.store import own_engines
 from nbtrain.kernels_support.store.folder import RunFolder
 from nbtrain.training.checkpoints import Checkpoints
+from nbtrain.training.stage import Stage
 
 _LENGTHS = ("epochs", "episodes", "max_steps")
 _EXTENDING = (*_LENGTHS, "max_time", "patience")
@@ -96,7 +98,7 @@ def plan(engine: Engine, options: Any, values: Mapping[str, Any], inputs: Mappin
         if declarations[name].identifies
     }
     stages: list[dict[str, Any]] = []
-    key = engine.name
+    key = inputs.get(own_engines.INPUT, {}).get("key", engine.name)
     for stage in engine.stages(options):
         key = digest(
             [

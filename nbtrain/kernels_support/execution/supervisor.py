@@ -14,7 +14,7 @@ import psutil
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import link_folder, read_json, remove_folder
-from nbtrain.engines.registry import FRAMEWORKS
+from nbtrain.engines.registry import framework_of
 from nbtrain.kernels_support.execution import failures, gpus, signals, tensorflow_gpus
 from nbtrain.kernels_support.execution.stalls import StallWatch
 from nbtrain.kernels_support.execution.worker_group import WorkerGroup
@@ -138,7 +138,7 @@ class Supervisor:
             prefix=".nbtrain-", dir=self.folder.path if hosts else None, ignore_cleanup_errors=True
         ) as scratch:
             group = WorkerGroup(
-                FRAMEWORKS[self.record["engine"]],
+                framework_of(self.record["engine"]),
                 stage,
                 [str(self.folder.path), stage["name"], device, scratch],
                 Path(scratch),
@@ -173,7 +173,7 @@ class Supervisor:
     @cached_property
     def _gpus(self) -> list[str]:
         """Those that the run may use."""
-        device, is_tensorflow = self.options["device"], FRAMEWORKS[self.record["engine"]] == "tensorflow"
+        device, is_tensorflow = self.options["device"], framework_of(self.record["engine"]) == "tensorflow"
         found = [] if self.options.get("hosts") else gpus.candidates(device)
         if found and is_tensorflow and not tensorflow_gpus.are_usable():
             if device != "auto":

@@ -17,7 +17,7 @@ from typing import Any
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import write_json
 from nbtrain.kernels_support.execution import children, failures, gpus, mpi, signals
-from nbtrain.kernels_support.store import catalog, functions, identity, opened_files
+from nbtrain.kernels_support.store import catalog, functions, identity, opened_files, own_engines
 from nbtrain.kernels_support.store.command_lines import line_going_on
 from nbtrain.kernels_support.store.event_log import FROM_SCRATCH, EventWriter
 from nbtrain.kernels_support.store.folder import RunFolder
@@ -65,6 +65,8 @@ def _work(
         last = context.checkpoints.last()
         log.rewind(stage_name, last.step if last else FROM_SCRATCH)
         identity.check_data_unchanged(folder)
+    if file := own_engines.stored_file(folder):
+        own_engines.load_engine(file)
     engine = get_engine(record["engine"])
     for module in () if "transformers" in sys.modules else _unneeded(record, engine.requires):
         sys.modules.setdefault(module, None)  # type: ignore[arg-type]
@@ -81,7 +83,7 @@ def _work(
     stage = next(stage for stage in engine.stages(options) if stage.name == stage_name)
     try:
         with watcher.noting_named(_texts_of_functions(options, stage.ignores)):
-            metrics = stage.train(options, context)
+            metrics = engine.run(stage, options, context)
     except Stopped:
         return failures.STOPPED_CODE
     except OtherRows as error:

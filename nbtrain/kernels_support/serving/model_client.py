@@ -13,11 +13,12 @@ from typing import Any
 
 from nbtrain.core.errors import InputError, RunFailed
 from nbtrain.core.text import say
-from nbtrain.engines.registry import FRAMEWORKS
+from nbtrain.engines.registry import framework_of
 from nbtrain.kernels_support.execution import children, environment, gpus, spare
 from nbtrain.kernels_support.serving import placement
 from nbtrain.kernels_support.serving.placement import Place
 from nbtrain.kernels_support.store.folder import tail
+from nbtrain.kernels_support.store.own_engines import engine_file
 from nbtrain.training.checkpoints import Hold
 
 _SERVER = "nbtrain.kernels_support.serving.model_server"
@@ -129,6 +130,7 @@ class ServedModel:
             "version": [self.model, Path(self.model).is_dir() and Path(self.model).stat().st_ctime_ns],
             "settings": self.settings,
             "run": self.run,
+            "engine_file": engine_file(self.engine, self.run),
             "in_float32": self.in_float32,
             "method": method,
             "arguments": arguments,
@@ -164,7 +166,7 @@ class ServedModel:
         is_alive = process is not None and process.child.poll() is None
         if process and is_alive and (process.calls or not process.why_on_cpu):
             return process
-        device, is_torch = self.settings.get("device", "auto"), FRAMEWORKS[self.engine] == "torch"
+        device, is_torch = self.settings.get("device", "auto"), framework_of(self.engine) == "torch"
         # TensorFlow's models here are mostly a table in the host's memory, and would gain nothing from a GPU.
         allowed = process.allowed if process else placement.allowed_gpus(device) if is_torch else []
         place = Place(why_on_cpu=placement.NO_ROOM)
@@ -196,7 +198,7 @@ def _start(engine: str, otherwise: str, allowed: list[str], place: Place) -> _Pr
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(str(scratch / "host"))
             listener.listen(64)
-            framework, arguments = FRAMEWORKS[engine], [engine, "cuda" if gpu else otherwise]
+            framework, arguments = framework_of(engine), [engine, "cuda" if gpu else otherwise]
             variables = environment.anywhere(framework) | {"CUDA_VISIBLE_DEVICES": gpu or ""}
             descriptors = [listener.fileno(), *lease.descriptors]
             child = spare.start_child(framework, _SERVER, arguments, variables, scratch / "log", descriptors)

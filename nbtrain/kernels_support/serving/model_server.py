@@ -13,17 +13,18 @@ import threading
 import time
 import traceback
 from contextlib import closing, nullcontext, suppress
-from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError, is_out_of_memory
+from nbtrain.core.helper_process import imported
 from nbtrain.core.keywords import check_keywords
-from nbtrain.engines.opening import open_predictor
+from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.execution import children, gpus
 from nbtrain.kernels_support.serving.run_models import StoredRun
 from nbtrain.kernels_support.store.folder import RunFolder
+from nbtrain.kernels_support.store.own_engines import load_engine
 from nbtrain.models.arithmetic import float32_products
 
 IDLE_SECONDS = 600.0
@@ -39,6 +40,7 @@ class ModelServer:
         self._loaded: dict[bool, tuple[Any, Any]] = {}
         """The version and the predictor, by whether it is the run's base."""
         self._shared: Any = None
+        self._has_own_engine = False
         self.busy = threading.Lock()
         self.last_used = time.monotonic()
 
@@ -76,6 +78,13 @@ class ModelServer:
         check_cancelled()
         if request["method"] in ("unload", "function"):
             return self._without_model(*request["arguments"])
+        if request["engine_file"] and not self._has_own_engine:
+            load_engine(request["engine_file"])
+            self._has_own_engine = True
+        if request["method"] == "export_on_cpu":
+            self._without_model()
+            alone = get_engine(self._engine).predictor(request["model"], "cpu", request["settings"])
+            return alone.export(*request["arguments"], **request["keywords"])
         predictor = self._predictor(request)
         predictor.check_cancelled = check_cancelled
         if not hasattr(predictor, request["method"]):
@@ -106,7 +115,7 @@ class ModelServer:
         if run and is_base:
             run.pin_revisions()
         with self._shared.in_use() if self._shared else nullcontext():
-            predictor = open_predictor(self._engine, request["model"], self._device, request["settings"])
+            predictor = get_engine(self._engine).predictor(request["model"], self._device, request["settings"])
         predictor.run = run
         self._loaded[is_base] = (request["version"], predictor)
         return predictor
@@ -122,8 +131,7 @@ class ModelServer:
         """Let the models go, and then call any "module:name", which may load one of its own."""
         self._shared = None
         self._unload(False, True)
-        module, _, name = function.partition(":")
-        return getattr(import_module(module), name)(*arguments) if function else None
+        return imported(function)(*arguments) if function else None
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.files import digest, read_json, write_json
-from nbtrain.models.exports.record import MANIFEST, descriptions_in
+from nbtrain.models.folders import MANIFEST, descriptions_in
 
 _QUICK_BYTES = 100 << 20
 

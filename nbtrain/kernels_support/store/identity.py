@@ -143,6 +143,8 @@ def drift_warnings(options: Any, folder: RunFolder) -> list[str]:
     warnings = []
     for key, described in folder.record()["inputs"].items():
         name, _, part = key.partition(".")
+        if not hasattr(options, name):  # It is the engine itself.
+            continue
         value = getattr(options, name)[int(part)] if part else getattr(options, name)
         if "function" in described and functions.differs_from(value, described["key"]):
             warnings.append(

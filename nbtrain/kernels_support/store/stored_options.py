@@ -1,7 +1,7 @@
 """Options as they are kept in run.json, with their data snapshotted or stamped, and back again."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ from nbtrain.core.options import Option, declared
 from nbtrain.data import snapshots
 from nbtrain.data.sources import Source
 from nbtrain.engines.base import Engine
-from nbtrain.kernels_support.store import catalog, earlier_runs, fingerprints, functions, signatures
+from nbtrain.engines.registry import ENGINES
+from nbtrain.kernels_support.store import catalog, earlier_runs, fingerprints, functions, own_engines, signatures
 from nbtrain.kernels_support.store.folder import RunFolder
 from nbtrain.kernels_support.store.models import find_model
 from nbtrain.kernels_support.store.relocation import located_options
@@ -51,6 +52,8 @@ def store(engine: Engine, options: Any, root: Path) -> Stored:
         kept = {key: _store_value(key, option, part, root, stored) for key, part in parts.items()}
         keys = [stored.inputs[key]["key"] if key in stored.inputs else plain for key, plain in kept.items()]
         stored.options[name], stored.inputs[name] = list(kept.values()), {"key": keys, "parts": len(keys)}
+    if engine.name not in ENGINES:
+        _store_function(own_engines.INPUT, f"The engine {engine.name}", type(engine), stored)
     for name, sizes in engine.linked_files(options).items():
         stored.linked[name] = list(sizes)
         stored.inputs[name]["linked"] = fingerprints.stamp_set(stored.linked[name])
@@ -68,9 +71,7 @@ def _store_value(name: str, option: Option, value: Any, root: Path, stored: Stor
         stored.inputs[name] = _store_source(name, value, root, stored)
         return value.name
     if callable(value):
-        packed = functions.pack(value, option.flag)
-        stored.contents |= {f"inputs/{name}{suffix}": content for suffix, content in packed.files.items()}
-        stored.inputs[name] = {"function": f"inputs/{name}.pickle", "key": packed.key, "version": packed.imports}
+        _store_function(name, option.flag, value, stored)
         return getattr(value, "__name__", type(value).__name__)
     if _names_a_run(option, value):
         stored.inputs[name] = earlier_runs.describe(RunFolder(_found(value).path), value.partition("/")[2])
@@ -78,6 +79,12 @@ def _store_value(name: str, option: Option, value: Any, root: Path, stored: Stor
         folder = Path(value)
         stored.inputs[name] = {"key": fingerprints.folder_key(folder), "weights": weights_sample(folder)}
     return value
+
+
+def _store_function(name: str, called: str, function: Callable[..., Any], stored: Stored) -> None:
+    packed = functions.pack(function, called)
+    stored.contents |= {f"inputs/{name}{suffix}": content for suffix, content in packed.files.items()}
+    stored.inputs[name] = {"function": f"inputs/{name}.pickle", "key": packed.key, "version": packed.imports}
 
 
 def _store_source(name: str, source: Source, root: Path, stored: Stored) -> dict[str, Any]:

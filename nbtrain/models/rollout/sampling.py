@@ -89,7 +89,9 @@ class Sampler:
             log_p = narrow(None, log_p)
         p = log_p.softmax(-1) if self._filters else p
         if not self._draws:
-            return torch.multinomial(p, 1)[:, 0]
+            everyone = p.new_ones(len(self.prompts), p.shape[1])  # `generate` draws for replies that are over too.
+            everyone[list(rows)] = p
+            return torch.multinomial(everyone, 1)[list(rows), 0]
         # One random number for each row, where `multinomial` draws one for each entry of the vocabulary.
         shares = torch.tensor([[1 - self._draws[row].random()] for row in rows], device=p.device)
         totals = p.cumsum(-1)

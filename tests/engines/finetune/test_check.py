@@ -11,7 +11,7 @@ import pytest
 import nbtrain
 from nbtrain import InputError
 from nbtrain.data import samples
-from nbtrain.data.splits import hold_out
+from nbtrain.data.split import hold_out
 
 REVIEWS = samples.make("reviews")[:200]
 

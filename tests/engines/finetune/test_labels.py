@@ -10,6 +10,7 @@ import torch
 import transformers
 from exported import finished_run, serve_here
 from helpers import InProcess, easy, finetune, largest_difference, without_dropout
+from nbtrain.engines.finetune.data.spec import Spec
 from sklearn import metrics as sklearn
 
 import nbtrain
@@ -18,8 +19,7 @@ from nbtrain.core.options import convert_given, declared
 from nbtrain.data import samples, snapshots
 from nbtrain.data.findings import Findings
 from nbtrain.engines.finetune import class_tables, decisions
-from nbtrain.engines.finetune.data.rows import prepare, read_data
-from nbtrain.engines.finetune.data.spec import Spec
+from nbtrain.engines.finetune.data import prepare, read_data
 from nbtrain.engines.finetune.engine import ENGINE
 from nbtrain.training import review
 from nbtrain.training.context import Stopped

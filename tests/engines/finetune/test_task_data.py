@@ -7,13 +7,13 @@ import pandas as pd
 import pytest
 import transformers
 from checks import json_lines, text_file, told, without_helper_process  # noqa: F401
+from nbtrain.engines.finetune.data.spec import Spec
 
 import nbtrain
 from nbtrain import InputError
 from nbtrain.data import samples
 from nbtrain.engines.finetune.data import questions
-from nbtrain.engines.finetune.data.spec import Spec
-from nbtrain.engines.finetune.text_scores import rouge, squad_scores
+from nbtrain.engines.finetune.tasks.text_scores import rouge, squad_scores
 from nbtrain.engines.registry import get_engine
 from nbtrain.training.tokens import Tokens
 

@@ -10,14 +10,14 @@ import torch
 import transformers
 from exported import assert_agrees, finished_run, serve_here
 from helpers import InProcess, easy, finetune, largest_difference, weights
+from nbtrain.engines.finetune.data.spec import Spec
 from sklearn import metrics as sklearn
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from nbtrain.data import samples, snapshots
 from nbtrain.data.sources import to_source
-from nbtrain.engines.finetune.data.pairs import Matches
-from nbtrain.engines.finetune.data.spec import Spec
-from nbtrain.engines.finetune.model import embed
+from nbtrain.engines.finetune.heads import embed
+from nbtrain.engines.finetune.tasks.retrieval import Matches
 from nbtrain.training.context import Stopped
 
 QUICK = {"eval_every": 999, "lr": 4e-3}

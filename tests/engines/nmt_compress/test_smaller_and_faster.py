@@ -6,15 +6,15 @@ import transformers
 import translators
 from helpers import InProcess, largest_difference, weights
 from inputs import PHRASES
+from nbtrain.models.exports import snippets
 
 import nbtrain
 from nbtrain.engines.nmt_compress import sizes
+from nbtrain.engines.nmt_compress.export import usage_of
 from nbtrain.engines.nmt_compress.model import storage
 from nbtrain.engines.nmt_compress.model.translator import Translator
 from nbtrain.engines.nmt_compress.train import distilling
-from nbtrain.engines.nmt_compress.usage import usage_of
-from nbtrain.models.exports import snippets
-from nbtrain.models.notes import read_notes
+from nbtrain.models.folders import read_notes
 from nbtrain.training.context import Stopped
 
 GIVEN = {"data": PHRASES[:1500], "eval": PHRASES[1500:1530], "num_beams": 2, "batch_tokens": 400, "eval_every": 999}

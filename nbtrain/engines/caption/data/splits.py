@@ -1,7 +1,9 @@
 """Split by image, and describe the words."""
 
+import dataclasses
+import hashlib
+import os
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +12,7 @@ import pandas as pd
 from nbtrain.core.errors import InputError, counted
 from nbtrain.data.findings import EXAMPLES, Example, Findings
 from nbtrain.data.sources import Source
-from nbtrain.data.splits import default_fraction, hold_out, sample_positions
-from nbtrain.data.tables.columns import find_column
+from nbtrain.data.split import Keys, Split, sample_positions, split_rows
 from nbtrain.data.tables.table import Table
 from nbtrain.engines.caption.data.grouping import gather, label_of
 from nbtrain.engines.caption.data.words import UNKNOWN, Vocabulary, split_words
@@ -22,14 +23,6 @@ from nbtrain.training.metrics import histogram
 _THRESHOLD = 5
 
 
-@dataclass
-class Split:
-    """A row for each image, or for each prompt on one."""
-
-    train: pd.DataFrame
-    eval: pd.DataFrame
-
-
 def captions_by_image(source: Source, folder: str | None, findings: Findings) -> pd.DataFrame:
     """`source` must have been through the engine's `check`."""
     assert source.frame is not None
@@ -37,34 +30,30 @@ def captions_by_image(source: Source, folder: str | None, findings: Findings) ->
 
 
 def prepare(options: CaptionOptions, findings: Findings) -> Split:
+    """Split the rows, of which there is one for each image, or for each prompt on one."""
     captioned = captions_by_image(options.data, options.images, findings)
-    numbers, images = pd.factorize(captioned["image"].to_numpy())
-    is_asked = "prompt" in captioned
-    chosen = sample_positions(len(images) if is_asked else len(captioned), options.limit, options.seed)
-    captioned = captioned[np.isin(numbers, chosen)] if is_asked else captioned.iloc[chosen]
-    if isinstance(options.eval, Source):
-        held = captions_by_image(options.eval, options.eval_images, findings)
-        shared = captioned["image"].isin(held["image"]).to_numpy()
-        if shared.all():
-            findings.warnings.append("Every training image is in --eval too, so the scores say nothing of new images.")
-        elif shared.any():
-            findings.notes.append(f"Left {counted(int(shared.sum()), 'image')} out of training, since --eval has them.")
-            captioned = captioned[~shared]
-        split = Split(captioned, held)
-    else:
-        table, name = Table(options.data.name, captioned), options.split_column
-        values = captioned[find_column(table, name, "--group" if options.group else "--split-by")] if name else None
-        share = options.eval or default_fraction(len(captioned))
-        if is_asked and not name:  # An image's questions stay on one side.
-            mask = hold_out(len(captioned), share, options.seed, groups=pd.Series(numbers[np.isin(numbers, chosen)]))
-        else:
-            mask = options.held_out(len(captioned), share, values)
-        split = Split(captioned[~mask], captioned[mask])
+    settings = options.split_settings
+    if is_asked := "prompt" in captioned:  # --limit counts images.
+        numbers, images = pd.factorize(captioned["image"].to_numpy())
+        captioned = captioned[np.isin(numbers, sample_positions(len(images), options.limit, options.seed))]
+        settings = dataclasses.replace(settings, limit=None)
+    held = captions_by_image(options.eval, options.eval_images, findings) if isinstance(options.eval, Source) else None
+
+    def keys(frame: pd.DataFrame) -> Keys:
+        return Keys([_image_key(image, options.images) for image in frame["image"]])
+
+    split = split_rows(Table(options.data.name, captioned), held, keys, settings, findings)
     if len(split.eval) < 10:
         few = counted(len(split.eval), "question" if is_asked else "image")
         findings.warnings.append(f"CIDEr means little on {few}. Give more to --eval.")
-    findings.train_rows, findings.eval_rows = int(split.train["captions"].map(len).sum()), len(split.eval)
+    findings.train_rows = int(split.train["captions"].map(len).sum())
     return split
+
+
+def _image_key(image: str | bytes, folder: str | None) -> str:
+    """Name an image in a way that stays when its project is moved, and that tells a.jpg from A.jpg."""
+    name = image if isinstance(image, bytes) else os.fsencode(image.removeprefix(f"{folder}/"))
+    return hashlib.sha256(name).hexdigest()
 
 
 def choose_vocabulary(

@@ -18,10 +18,11 @@ from nbtrain.data.images import data_uri
 from nbtrain.engines.caption.data.words import END, START, Vocabulary
 from nbtrain.engines.caption.decoders import DECODERS
 from nbtrain.engines.caption.model.encoder import Encoder, EncoderSpec
-from nbtrain.engines.caption.model.search import Decoding, search
+from nbtrain.engines.caption.model.search import caption_decoding, search
 from nbtrain.engines.caption.options import VOCABULARY
 from nbtrain.models.attention import attention_example
-from nbtrain.models.notes import read_notes, write_notes
+from nbtrain.models.decoding import Decoding
+from nbtrain.models.folders import read_notes, write_notes
 from nbtrain.training.layout import IGNORED
 from nbtrain.training.tokens import padded
 
@@ -117,7 +118,7 @@ class Captioner(torch.nn.Module):
         return torch.from_numpy(padded([[*self.vocabulary.ids(words), END] for words in captions], IGNORED))
 
     def decoding(self, **given: Any) -> Decoding:
-        return Decoding.checked({"num_beams": self.spec.num_beams, "max_new_tokens": self.spec.max_words + 1} | given)
+        return caption_decoding(given, self.spec.num_beams, self.spec.max_words + 1)
 
     @torch.no_grad()
     def write(self, features: torch.Tensor, decoding: Decoding) -> list[tuple[list[str], float]]:

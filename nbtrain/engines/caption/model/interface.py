@@ -11,7 +11,7 @@ from nbtrain.data.images import BadImage, Picture
 from nbtrain.engines.caption.data.words import join_words, split_words
 from nbtrain.engines.caption.model.captioner import Captioner
 from nbtrain.engines.caption.model.features import TimmFeatures
-from nbtrain.engines.caption.model.search import Decoding
+from nbtrain.models.decoding import Decoding
 
 
 class Describer(Protocol):

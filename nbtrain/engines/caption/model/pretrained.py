@@ -14,11 +14,12 @@ from PIL import Image
 
 from nbtrain.data.images import BadImage, Picture, data_uri
 from nbtrain.engines.caption.model.prompting import Prompter, load_processor
-from nbtrain.engines.caption.model.search import Decoding
+from nbtrain.engines.caption.model.search import caption_decoding
 from nbtrain.engines.caption.model.vision import FrozenVision, unsupported
 from nbtrain.engines.caption.spec import PretrainedSpec
 from nbtrain.models.attention import attention_example, eager_attention
-from nbtrain.models.frozen import widened
+from nbtrain.models.decoding import SAMPLING, Decoding
+from nbtrain.models.generation import generate
 from nbtrain.models.loading import Use, load_model
 from nbtrain.models.lora import without_wrapper
 from nbtrain.models.saving import save_model, standalone
@@ -30,7 +31,6 @@ from nbtrain.training.tokens import padded
 from nbtrain.training.tree_layout import at_actions, lay_out
 
 AUTO_CLASS = transformers.AutoModelForImageTextToText
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _SHARED_ROW = 256
 
 
@@ -83,7 +83,7 @@ class PretrainedCaptioner:
         return self.prompter.seen(image).size != image.size
 
     def decoding(self, **given: Any) -> Decoding:
-        return Decoding.checked({"num_beams": self.spec.num_beams, "max_new_tokens": self.spec.max_new_tokens} | given)
+        return caption_decoding(given, self.spec.num_beams, self.spec.max_new_tokens)
 
     def batch(
         self, features: torch.Tensor, images: Sequence[int], prompts: Sequence[str], captions: Sequence[list[int]]
@@ -153,13 +153,13 @@ class PretrainedCaptioner:
         return [(self.prompter.decode(ids), total / len(ids)) for ids, total in zip(written, sums, strict=True)]
 
     def generation_settings(self, decoding: Decoding) -> dict[str, Any]:
-        """For transformers' `generate`, which warns of any setting that is not in use."""
-        settings = dataclasses.asdict(decoding) | ({"num_beams": 1} if decoding.do_sample else {})
-        unused = [
-            "seed",
-            *(() if decoding.do_sample else _SAMPLING),
-            *["length_penalty"] * (settings["num_beams"] == 1),
-        ]
+        """Return only the settings that are in use, since transformers warns of any other."""
+        settings = dict(decoding.settings)
+        if settings["do_sample"]:
+            settings["num_beams"] = 1
+        unused = [] if settings["do_sample"] else list(SAMPLING)
+        if settings["num_beams"] == 1:
+            unused.append("length_penalty")
         ends = {} if self.is_blip else {"eos_token_id": self.prompter.end}
         return {name: value for name, value in settings.items() if name not in unused} | ends
 
@@ -181,10 +181,10 @@ class PretrainedCaptioner:
                 for name in each[0]
             }
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-            with self.vision.replaced(features[rows]) as images, widened(self.inner):
-                output = self.inner.generate(**inputs, **images, **self.generation_settings(decoding), use_cache=True)
-            for row, ids in zip(rows, output[:, length:].tolist(), strict=True):
-                written[row] = ids[: ids.index(end) + 1] if end in ids else ids
+            settings = Decoding(self.generation_settings(decoding))
+            with self.vision.replaced(features[rows]) as images:
+                decoded = generate(self.inner, inputs | images, settings, start=length, end_ids=[end])
+            written.update(zip(rows, decoded, strict=True))
         return [written[row] for row in range(len(prompts))]
 
     @torch.no_grad()

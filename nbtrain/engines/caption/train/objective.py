@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 
 from nbtrain.data.images import data_uri
-from nbtrain.data.splits import sample_positions
+from nbtrain.data.split import sample_positions
 from nbtrain.engines.caption.data.words import END, join_words, split_words
 from nbtrain.engines.caption.evaluation import evaluate_outputs, scorer_of
 from nbtrain.engines.caption.model.captioner import Captioner
@@ -17,9 +17,9 @@ from nbtrain.engines.caption.model.interface import OwnDescriber
 from nbtrain.engines.caption.options import CaptionOptions
 from nbtrain.engines.caption.views import Views
 from nbtrain.training.context import Context
+from nbtrain.training.evaluation import Evaluation
 from nbtrain.training.layout import IGNORED, Batch
 from nbtrain.training.objective import Objective
-from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import map_rows
 from nbtrain.training.tokens import Tokens, padded
 

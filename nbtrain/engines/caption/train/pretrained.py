@@ -1,6 +1,5 @@
 """The train stage of a pretrained vision-language model."""
 
-import dataclasses
 import math
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,7 @@ from transformers import set_seed
 
 from nbtrain.core.errors import InputError, counted
 from nbtrain.data.findings import EXAMPLES, Findings
-from nbtrain.engines.base import Metrics
-from nbtrain.engines.caption.data.splits import Split
+from nbtrain.data.split import Split
 from nbtrain.engines.caption.model.features import FeatureCache
 from nbtrain.engines.caption.model.pretrained import AUTO_CLASS, PretrainedCaptioner
 from nbtrain.engines.caption.model.prompting import CHAT_PROMPT, Prompter, fix_image_size, load_processor
@@ -21,15 +19,17 @@ from nbtrain.engines.caption.model.vision import unsupported
 from nbtrain.engines.caption.options import CaptionOptions
 from nbtrain.engines.caption.spec import PretrainedSpec
 from nbtrain.engines.caption.train.pretrained_objective import PretrainedObjective
-from nbtrain.engines.caption.train.results import conclude
+from nbtrain.engines.caption.train.results import finish
 from nbtrain.engines.examples import decoded
 from nbtrain.models import loading
 from nbtrain.models.tokenizers import length_limit, load_config
 from nbtrain.training.context import Context
+from nbtrain.training.evaluation import Metrics
 from nbtrain.training.fit import fit
 from nbtrain.training.objective import on_device
 from nbtrain.training.ranks import join
 from nbtrain.training.results import record_split
+from nbtrain.training.stage import resolve
 
 _EPOCHS, _LEAST_STEPS, _MOST_EPOCHS = 1, 100, 10
 _PROBES = ("A first caption.", "A first try at another.", "One more")
@@ -50,14 +50,14 @@ def run(options: CaptionOptions, split: Split, context: Context) -> Metrics:
         "lr": options.lr or loading.default_lr(captioner.inner.config, lora=bool(options.lora)),
         "epochs": options.epochs or (None if options.max_steps else epochs),
     }
-    context.record_choices(chosen | {"prompt": captioner.spec.prompt})
-    options = dataclasses.replace(options, **chosen)
+    context.record_choices({"prompt": captioner.spec.prompt})
+    options = resolve(options, context, **chosen)
     objective = PretrainedObjective(captioner, train, held, options, context)
     _describe(objective, options, findings)
     context.report.findings(findings)
-    sizes = record_split(context, sum(map(len, objective.captions)), held.captioned)
+    record_split(context, sum(map(len, objective.captions)), held.captioned)
     outcome = fit(objective, options, context, device)
-    return conclude(outcome, train, held, context, was_trained_before=True) | sizes if context.is_main else {}
+    return finish(outcome, train, held, context, was_trained_before=True)
 
 
 def _captioner(options: CaptionOptions, train: pd.DataFrame, context: Context, device: Any) -> PretrainedCaptioner:

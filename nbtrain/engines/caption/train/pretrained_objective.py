@@ -13,9 +13,9 @@ from nbtrain.engines.caption.model.pretrained import PretrainedCaptioner
 from nbtrain.engines.caption.options import CaptionOptions
 from nbtrain.engines.caption.views import Views
 from nbtrain.training.context import Context
+from nbtrain.training.evaluation import Evaluation
 from nbtrain.training.layout import Batch
 from nbtrain.training.objective import Objective
-from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import map_rows
 
 

@@ -1,50 +1,57 @@
 """What the train stage leaves once training has ended."""
 
 from collections import Counter
+from dataclasses import dataclass
 
 import pandas as pd
 
-from nbtrain.core.text import figure
 from nbtrain.data import snapshots
-from nbtrain.engines.base import Metrics
 from nbtrain.engines.caption.data.prompts import are_short_answers
 from nbtrain.engines.caption.data.words import join_words
-from nbtrain.engines.caption.evaluation import constant_caption, evaluate_outputs, headline_intervals, scorer_of
+from nbtrain.engines.caption.evaluation import caption_measures, constant_caption, evaluate_outputs, scorer_of
 from nbtrain.engines.caption.model.images import Images
-from nbtrain.training import intervals
 from nbtrain.training.context import Context
+from nbtrain.training.evaluation import Measures, Metrics
 from nbtrain.training.loop import Outcome
-from nbtrain.training.results import PREDICTIONS, adopt
+from nbtrain.training.results import PREDICTIONS
+from nbtrain.training.stage import Judged, conclude
+from nbtrain.training.verdict import Baseline, Headline
 
 
-def conclude(
+@dataclass
+class Result(Judged):
+    train: pd.DataFrame
+    held: pd.DataFrame
+    was_trained_before: bool
+
+    @property
+    def measures(self) -> Measures:
+        return caption_measures(is_asked="prompt" in self.held)
+
+    def headlines(self, metrics: Metrics) -> list[Headline]:
+        if "prompt" not in self.held:
+            return [Headline("cider", len(self.held), "image", "CIDEr")]
+        if are_short_answers(self.train["captions"].explode()):
+            return [Headline("exact_match", len(self.held), called="Exact match")]
+        return [Headline("cider", len(self.held), called="CIDEr")]
+
+    def baselines(self, before: Metrics) -> list[Baseline]:
+        constant = join_words(constant_caption(self.train))
+        figures = evaluate_outputs(self.held, scorer_of(self.held), [constant] * len(self.held)).metrics
+        simple = [Baseline(name, figures[name], f'always saying "{constant}" gives') for name in self.measures]
+        return simple + [Baseline.before(name, before) for name in self.measures if self.was_trained_before]
+
+
+def finish(
     outcome: Outcome, train: Images, held: Images, context: Context, *, was_trained_before: bool = False
 ) -> Metrics:
-    adopt(outcome.best, context.folder)
-    predictions = snapshots.load(context.folder / PREDICTIONS)
-    metrics = outcome.metrics | headline_intervals(predictions)
-    if warning := collapse_warning(predictions):
+    if not context.is_main:
+        return {}
+    result = Result(train.captioned, held.captioned, was_trained_before)
+    metrics = conclude(result, outcome, context, also=result.measures)
+    if warning := collapse_warning(snapshots.load(context.folder / PREDICTIONS)):
         context.report.warning(warning)
-    constant = join_words(constant_caption(train.captioned))
-    baselines = evaluate_outputs(held.captioned, scorer_of(held.captioned), [constant] * len(held.captioned)).metrics
-    name, *_ = names = [name for name in ("exact_match", "cider") if name in baselines]
-    unit, called = ("row", "Exact match") if name == "exact_match" else ("image", "CIDEr")
-    if name == "exact_match" and not are_short_answers(train.captioned["captions"].explode()):
-        name, called = "cider", "CIDEr"
-    verdict = (
-        f'{intervals.stated(metrics, name, len(predictions), unit, called=called)}; always saying "{constant}" gives '
-    )
-    verdict += figure(baselines[name])
-    to_beat = baselines[name]
-    if was_trained_before:
-        metrics |= {f"{one}_before": outcome.before[one] for one in names}
-        verdict, to_beat = (
-            f"{verdict}, and the untuned model {figure(outcome.before[name])}",
-            max(to_beat, outcome.before[name]),
-        )
-    context.report.verdict(f"{verdict}.", good=metrics[name] > to_beat)
-    sizes = {"train_images": train.captioned["image"].nunique(), "best_step": outcome.best.step}
-    return metrics | {f"baseline_{one}": baselines[one] for one in names} | sizes
+    return metrics | {"train_images": train.captioned["image"].nunique()}
 
 
 def collapse_warning(predictions: pd.DataFrame) -> str | None:

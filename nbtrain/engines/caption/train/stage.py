@@ -11,27 +11,34 @@ from transformers import set_seed
 from nbtrain.core.files import new_folder
 from nbtrain.data.findings import Findings
 from nbtrain.data.images import unreadable
-from nbtrain.data.splits import sample_positions
-from nbtrain.engines.base import Metrics
+from nbtrain.data.split import Split, sample_positions
 from nbtrain.engines.caption.data.grouping import without_broken
-from nbtrain.engines.caption.data.splits import Split, choose_vocabulary
+from nbtrain.engines.caption.data.splits import choose_vocabulary
 from nbtrain.engines.caption.data.words import split_words
 from nbtrain.engines.caption.model.captioner import ENCODER, Captioner, Spec
 from nbtrain.engines.caption.model.encoder import Encoder
 from nbtrain.engines.caption.model.features import FeatureCache, TimmFeatures
 from nbtrain.engines.caption.model.images import Images
 from nbtrain.engines.caption.options import CaptionOptions
+from nbtrain.engines.caption.spec import PRETRAINED
+from nbtrain.engines.caption.train import pretrained
 from nbtrain.engines.caption.train.objective import CaptionObjective
-from nbtrain.engines.caption.train.results import conclude
+from nbtrain.engines.caption.train.results import finish
 from nbtrain.training.context import Context
+from nbtrain.training.evaluation import Metrics
 from nbtrain.training.fit import fit
 from nbtrain.training.ranks import join
 from nbtrain.training.results import record_split
+from nbtrain.training.stage import resolve
 
 _EPOCHS, _LEAST_STEPS = 10, 400
 
 
-def run(options: CaptionOptions, split: Split, context: Context) -> Metrics:
+def train(options: CaptionOptions, split: Split, context: Context) -> Metrics:
+    return (pretrained.run if options.decoder == PRETRAINED else _train_own)(options, split, context)
+
+
+def _train_own(options: CaptionOptions, split: Split, context: Context) -> Metrics:
     device, findings = join(context), Findings()
     captioner = _captioner(options, split.train, context, findings).to(device)
     context.report.findings(findings)
@@ -45,33 +52,23 @@ def run(options: CaptionOptions, split: Split, context: Context) -> Metrics:
         chosen_rows = sample_positions(len(train.captioned), 2000 if train.cached else 64, options.seed)
         captioner.decoder.centre(train.features(chosen_rows, captioner))
     captions = int(train.captioned["captions"].map(len).sum())
-    sizes = record_split(context, captions, held.captioned)
+    record_split(context, captions, held.captioned)
 
     batch_size = options.batch_size or (64 if train.cached and captions > 5000 else 32)
     epochs = min(max(_EPOCHS, math.ceil(_LEAST_STEPS * batch_size / captions)), 60)
-    chosen = {
-        "batch_size": batch_size,
-        "lr": options.lr or 1e-3,
-        "epochs": options.epochs or (None if options.max_steps else epochs),
-    }
-    spec = captioner.spec
-    context.record_choices(
-        chosen
-        | {
-            "embed_size": spec.embed_size,
-            "hidden_size": spec.hidden_size,
-            "encoder": options.encoder or captioner.encoder.spec.architecture,
-        }
+    epochs_or_none = options.epochs or (None if options.max_steps else epochs)
+    options = resolve(options, context, batch_size=batch_size, lr=options.lr or 1e-3, epochs=epochs_or_none)
+    spec, encoder = captioner.spec, captioner.encoder.spec
+    shape = {"embed_size": spec.embed_size, "hidden_size": spec.hidden_size, "image_size": encoder.size}
+    names = {"encoder": options.encoder or encoder.architecture} | (
+        {} if options.decoder else {"decoder": spec.decoder}
     )
-    context.record_choices(
-        {"image_size": captioner.encoder.spec.size} | ({} if options.decoder else {"decoder": spec.decoder})
-    )
-    options = dataclasses.replace(options, **chosen)  # type: ignore[arg-type]
+    context.record_choices(shape | names)
     objective = CaptionObjective(captioner, train, held, frozen, options, context)
     with context.report.view("Data"):
         objective.report_batch()
     outcome = fit(objective, options, context, device)
-    return conclude(outcome, train, held, context) | sizes if context.is_main else {}
+    return finish(outcome, train, held, context)
 
 
 def _captioner(options: CaptionOptions, train: pd.DataFrame, context: Context, findings: Findings) -> Captioner:

@@ -15,7 +15,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.files import read_json, write_json
 from nbtrain.engines.nmt_compress.files import ENGINE_NAME
 from nbtrain.engines.nmt_compress.model.translator import Spec, Translator
-from nbtrain.models.notes import read_notes, write_notes
+from nbtrain.models.folders import read_notes, write_notes
 from nbtrain.models.tokenizers import load_tokenizer
 
 _BATCH_ROWS, _SORTED_ROWS = 32, 2048

@@ -14,7 +14,7 @@ from transformers import MarianConfig, MarianMTModel, MarianTokenizer
 from nbtrain.core.errors import InputError, listing
 from nbtrain.core.files import write_json
 from nbtrain.data.languages import has_no_spaces, language_code
-from nbtrain.data.splits import sample_positions
+from nbtrain.data.split import sample_positions
 from nbtrain.engines.nmt_compress.data import sides
 from nbtrain.engines.nmt_compress.model.languages import set_languages
 from nbtrain.engines.nmt_compress.model.shrinking import decoder_layers

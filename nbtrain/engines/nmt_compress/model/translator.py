@@ -16,7 +16,8 @@ from nbtrain.engines.nmt_compress.files import ENGINE_NAME
 from nbtrain.engines.nmt_compress.model import compact, storage
 from nbtrain.engines.nmt_compress.recipes import Recipe
 from nbtrain.models import loading, seq2seq
-from nbtrain.models.notes import read_notes, write_notes
+from nbtrain.models.decoding import Decoding
+from nbtrain.models.folders import read_notes, write_notes
 from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
 from nbtrain.training.batching import batches_by_tokens
 
@@ -131,7 +132,7 @@ class Translator:
             for row in sources
         ]
         settings = {"num_beams": self.spec.num_beams, "max_length": None} | decoding | {"max_new_tokens": max(limits)}
-        rows = seq2seq.generate_ids(self.model, sources, **settings)
+        rows = seq2seq.generate_ids(self.model, sources, Decoding(settings))
         return [row[:limit] for row, limit in zip(rows, limits, strict=True)]
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,26 +12,26 @@ from transformers import set_seed
 
 from nbtrain.core.errors import InputError, counted
 from nbtrain.core.files import new_folder, write_json
-from nbtrain.core.text import figure
 from nbtrain.data import snapshots
-from nbtrain.engines.base import Metrics
-from nbtrain.engines.nmt_compress.data import Split, sides
-from nbtrain.engines.nmt_compress.measuring import bleu_interval, finish_variant
-from nbtrain.engines.nmt_compress.metrics import Scorer
+from nbtrain.data.split import Split
+from nbtrain.engines.nmt_compress.data import sides
+from nbtrain.engines.nmt_compress.measuring import finish_variant
+from nbtrain.engines.nmt_compress.metrics import MEASURES, Scorer
 from nbtrain.engines.nmt_compress.model import starting
 from nbtrain.engines.nmt_compress.model.translator import Translator
 from nbtrain.engines.nmt_compress.options import METRICS, NmtOptions
+from nbtrain.engines.nmt_compress.sizes import SIZES
 from nbtrain.engines.nmt_compress.train.objective import AdapterObjective, BaseObjective
 from nbtrain.engines.nmt_compress.views import Views
-from nbtrain.training import intervals
 from nbtrain.training.context import Context
+from nbtrain.training.evaluation import Evaluation, Measures, Metrics, own_metrics
 from nbtrain.training.fit import fit
 from nbtrain.training.metrics import histogram
-from nbtrain.training.own_metrics import own_metrics
-from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import join
-from nbtrain.training.results import PREDICTIONS, adopt, record_split
+from nbtrain.training.results import PREDICTIONS, adopt, load_tally, record_split
+from nbtrain.training.stage import Judged, judge, resolve
 from nbtrain.training.tokens import Rows, Subset, cached_tokens, texts_key, tokenizer_key
+from nbtrain.training.verdict import Baseline, Headline
 
 TRAIN_ROWS, HANDOVER = "train_rows.parquet", "handover.json"
 """What the base stage leaves for the variants."""
@@ -105,32 +106,41 @@ def train_base(options: NmtOptions, split: Split, context: Context) -> Metrics:
     write_json(context.folder / HANDOVER, handover | {"places": places}, indent=None)
     row, _ = finish_variant("base", split.eval, device, context, None if trains else 0)
     sources, references = sides(split.eval)
-    scorer = Scorer(references)
-    copied = scorer.bleu(sources)
-    values = {"bleu": row["bleu"], "chrf": row["chrf"], "baseline_bleu": copied, "bleu_signature": scorer.signature}
-    predictions = snapshots.load(context.folder / PREDICTIONS)
-    values |= own_metrics(options.metric, Evaluation(dict.fromkeys(METRICS, 0.0), predictions)) | bleu_interval(
-        predictions
-    )
-    reached = intervals.stated(values, "bleu", len(predictions), "evaluation pair", called="BLEU")
-    verdict = f"{reached}; copying the source gives {figure(copied)}"
-    is_good = row["bleu"] > copied + 1
+    scorer, predictions = Scorer(references), snapshots.load(context.folder / PREDICTIONS)
+    values = {"bleu": row["bleu"], "chrf": row["chrf"], "bleu_signature": scorer.signature}
+    values |= own_metrics(options.metric, Evaluation(dict.fromkeys(METRICS, 0.0), predictions))
+    before, fault = {}, None
     if options.model and trains:
         context.report.progress("Scoring the model before training")
         untuned = starting.pretrained_translator(options)
         untuned = Translator(untuned.model.to(device), untuned.tokenizer, translator.spec)
-        values["bleu_before"] = before = scorer.bleu(untuned.translate(sources))
-        verdict += f", and the model before training {figure(before)}"
-        is_good = is_good and row["bleu"] > before
+        before["bleu"] = scorer.bleu(untuned.translate(sources))
     # One fluent sentence for every source can score well above copying.
     if (different := predictions["prediction"].nunique()) * 5 <= len(set(references)):
-        verdict += (
-            f". It writes only {counted(different, 'different translation')}, so it does not read its source yet. "
-            "Train for longer, or lower --lr"
+        fault = (
+            f"It writes only {counted(different, 'different translation')}, so it does not read its source yet. "
+            "Train for longer, or lower --lr."
         )
-        is_good = False
-    context.report.verdict(f"{verdict}.", good=is_good)
+    result = _Result(sources, scorer)
+    values = judge(result, values, load_tally(context.folder), result.baselines(before), context, fault=fault)
     return values | sizes | ({"loss": best.state["metrics"]["loss"], "best_step": best.step} if trains else {})
+
+
+@dataclass
+class _Result(Judged):
+    sources: list[str]
+    scorer: Scorer
+
+    @property
+    def measures(self) -> Measures:
+        return MEASURES
+
+    def headlines(self, metrics: Metrics) -> list[Headline]:
+        return [Headline("bleu", len(self.sources), "evaluation pair", "BLEU")]
+
+    def baselines(self, before: Metrics) -> list[Baseline]:
+        copying = Baseline("bleu", self.scorer.bleu(self.sources), "copying the source gives", margin=1.0)
+        return [copying, Baseline.before("bleu", before)] if before else [copying]
 
 
 def _starting_point(options: NmtOptions, split: Split, context: Context) -> Translator:
@@ -156,21 +166,17 @@ def _with_defaults(options: NmtOptions, train: tuple[Rows, Rows], device: torch.
     epochs = min(max(round(_USUAL_STEPS * per_step / tokens), 10), _MOST_EPOCHS)
     # A short run at the full rate ends up ignoring its source.
     seen = per_step * options.max_steps if options.max_steps else tokens * (options.epochs or epochs)
-    lr = (
-        float(f"{starting.SIZES[options.size][5] * min(seen / 1e7, 1) ** (1 / 3):.2g}")
-        if options.size
-        else 1e-3
-        if options.lora
-        else 2e-4
-    )
+    if options.size:
+        lr = float(f"{SIZES[options.size].lr * min(seen / 1e7, 1) ** (1 / 3):.2g}")
+    else:
+        lr = 1e-3 if options.lora else 2e-4
     chosen = {
         "batch_tokens": None if options.batch_size else batch_tokens,
         "epochs": options.epochs or (None if options.max_steps else epochs),
         "lr": options.lr or lr,
         "size": options.size,
     }
-    context.record_choices(chosen)
-    return dataclasses.replace(options, **chosen)  # type: ignore[arg-type]
+    return resolve(options, context, **chosen)
 
 
 def _describe(

@@ -8,17 +8,15 @@ from nbtrain.core.files import link_folder, read_json, write_json
 from nbtrain.core.text import figure
 from nbtrain.data import snapshots
 from nbtrain.data.findings import Findings
-from nbtrain.engines.base import Metrics
 from nbtrain.engines.nmt_compress.data import clean_pairs, sides
 from nbtrain.engines.nmt_compress.files import ROW, SWAPPED, TABLE
 from nbtrain.engines.nmt_compress.measuring import translated
-from nbtrain.engines.nmt_compress.metrics import Scorer
+from nbtrain.engines.nmt_compress.metrics import MEASURES, Scorer
 from nbtrain.engines.nmt_compress.options import METRICS, NmtOptions
 from nbtrain.engines.nmt_compress.train.timing import speeds
 from nbtrain.training.checkpoints import variant_folder
 from nbtrain.training.context import Context
-from nbtrain.training.own_metrics import own_metrics, pairs_of
-from nbtrain.training.progress import Evaluation
+from nbtrain.training.evaluation import Evaluation, Metrics, own_metrics, pairs_of
 from nbtrain.training.ranks import torch_device
 from nbtrain.training.reporter import plain
 from nbtrain.training.results import EVAL_ROWS
@@ -28,6 +26,7 @@ _FASTER = 1.2
 
 
 def compare_variants(options: NmtOptions, context: Context) -> Metrics:
+    context.report.progress("Comparing the variants")
     device, names = torch_device(context.device), ["base", *(options.compress or ())]
     stages = {name: context.stage_folder(variant_folder(name)) for name in names}
     folders = {name: stage / "models" / stage.name for name, stage in stages.items()}
@@ -48,7 +47,8 @@ def compare_variants(options: NmtOptions, context: Context) -> Metrics:
             **scorer.scores(translations),
             **timed[name],
         }
-        row["bleu_low"], row["bleu_high"] = scorer.interval(translations)
+        # Every variant gets the same resamples. Too few pairs have none.
+        row["bleu_low"], row["bleu_high"] = MEASURES["bleu"].interval(scorer.tally(translations)) or (row["bleu"],) * 2
         users[name] = own_metrics(
             options.metric, Evaluation(dict.fromkeys(METRICS, 0.0), pairs_of(references, translations))
         )

@@ -17,7 +17,7 @@ from nbtrain.engines.nmt_compress.measuring import content_of
 from nbtrain.engines.nmt_compress.metrics import Scorer
 from nbtrain.engines.nmt_compress.model.ctranslate import Converted, convert
 from nbtrain.engines.nmt_compress.model.translator import Translator
-from nbtrain.models.notes import write_notes
+from nbtrain.models.folders import write_notes
 from nbtrain.training.context import Context
 from nbtrain.training.tokens import texts_key
 

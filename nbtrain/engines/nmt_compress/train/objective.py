@@ -20,16 +20,15 @@ from nbtrain.engines.nmt_compress.model.storage import Tensors
 from nbtrain.engines.nmt_compress.model.translator import Translator
 from nbtrain.engines.nmt_compress.options import NmtOptions
 from nbtrain.engines.nmt_compress.views import Views
+from nbtrain.models.folders import write_notes
 from nbtrain.models.lora import add_lora
-from nbtrain.models.notes import write_notes
 from nbtrain.models.saving import save_model
 from nbtrain.models.seq2seq import pair_batch
 from nbtrain.training.context import Context
+from nbtrain.training.evaluation import Evaluation, pairs_of
 from nbtrain.training.layout import Batch
 from nbtrain.training.losses import summed_cross_entropy
 from nbtrain.training.objective import Objective, on_device
-from nbtrain.training.own_metrics import pairs_of
-from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import map_rows
 from nbtrain.training.tokens import Rows
 

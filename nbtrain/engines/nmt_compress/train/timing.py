@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from nbtrain.core.errors import InputError
-from nbtrain.data.splits import sample_positions
+from nbtrain.data.split import sample_positions
 from nbtrain.engines.nmt_compress.metrics import Scorer
 from nbtrain.engines.nmt_compress.model.ctranslate import Converted, convert
 from nbtrain.engines.nmt_compress.model.translator import Translator

@@ -11,7 +11,6 @@ import torch
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import new_folder, read_json
 from nbtrain.data import snapshots
-from nbtrain.engines.base import Metrics
 from nbtrain.engines.nmt_compress.data import sides
 from nbtrain.engines.nmt_compress.files import SWAPPED
 from nbtrain.engines.nmt_compress.measuring import finish_variant
@@ -27,6 +26,7 @@ from nbtrain.engines.nmt_compress.train.distilling import choose_beams, taught_p
 from nbtrain.engines.nmt_compress.train.recovery import RecoveryObjective, sparsity_of
 from nbtrain.engines.nmt_compress.views import Views, piece_counts
 from nbtrain.training.context import Context
+from nbtrain.training.evaluation import Metrics
 from nbtrain.training.fit import fit
 from nbtrain.training.ranks import join
 from nbtrain.training.results import EVAL_ROWS, PREDICTIONS, adopt, record_split
@@ -36,6 +36,7 @@ _STEPS_OF_PRETRAINED, _CHUNK_ROWS = 2000, 20_000
 
 
 def make_variant(options: NmtOptions, context: Context) -> Metrics:
+    context.report.progress("Loading the model")
     device, recipe, base = join(context), Recipe.parse(context.folder.name), context.stage_folder("base")
     handover, held = read_json(base / HANDOVER), snapshots.load(base / EVAL_ROWS)
     translator = Translator.load(str(base / "models" / "base"), device, _dropout(base / "models" / "base", recipe))

@@ -1,6 +1,6 @@
 """A matrix of word vectors in the compact format: save it, load it and look words up."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,14 @@ from nbtrain.data.parallel import read_sentences
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.values import as_texts
 from nbtrain.data.vectors import Vectors
-from nbtrain.engines.base import Predictor
 from nbtrain.engines.nmt_compress.files import ENGINE_NAME
 from nbtrain.engines.nmt_compress.model import storage
 from nbtrain.engines.nmt_compress.model.codes import Coded, CodedEmbedding, pack_codes, unpack_codes
 from nbtrain.engines.nmt_compress.recipes import Recipe
 from nbtrain.engines.nmt_compress.vectors.files import read_exported, write_vectors
 from nbtrain.engines.nmt_compress.word_map import neighbours
-from nbtrain.models.exports.record import copy_model
-from nbtrain.models.notes import read_notes, write_notes
+from nbtrain.engines.predictor import Predictor
+from nbtrain.models.folders import copy_model, read_notes, write_notes
 
 
 def save_vectors(folder: Path, words: list[str], content: torch.Tensor | Coded, recipe: Recipe) -> None:
@@ -34,8 +33,8 @@ def save_vectors(folder: Path, words: list[str], content: torch.Tensor | Coded, 
 
 
 class VectorPredictor(Predictor):
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
+    def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
+        super().__init__(settings)
         self._folder, self._packed, self.coded = folder, None, None
         if notes := read_notes(folder, ENGINE_NAME):
             stored = storage.read(folder)[0]
@@ -53,7 +52,7 @@ class VectorPredictor(Predictor):
         rows = self._find(source).to_numpy()
         return np.where(rows[:, None] < 0, np.float32("nan"), self.table.numpy()[rows])
 
-    def predict(self, source: Source, count: int = 10) -> pd.DataFrame:
+    def answers(self, source: Source, count: int = 10) -> pd.DataFrame:
         """Each word's nearest neighbours, or None for a word that the matrix lacks."""
         found = self._find(source)
         rows = torch.tensor(found.clip(lower=0).to_numpy())
@@ -65,8 +64,6 @@ class VectorPredictor(Predictor):
 
     def evaluation(self, source: Source) -> Any:
         raise InputError("A matrix of word vectors has no evaluation rows. run.variants has its figures.")
-
-    evaluate = evaluation
 
     def export(self, folder: Path, format: str = "compact") -> None:
         if format == "compact":

@@ -8,9 +8,8 @@ import torch
 
 from nbtrain.core.files import new_folder, read_json, write_json
 from nbtrain.core.text import figure
-from nbtrain.data.splits import sample_positions
+from nbtrain.data.split import sample_positions
 from nbtrain.data.vectors import read_vectors
-from nbtrain.engines.base import Metrics
 from nbtrain.engines.nmt_compress.files import ROW, TABLE
 from nbtrain.engines.nmt_compress.model.codes import learn_codes, relative_error
 from nbtrain.engines.nmt_compress.model.storage import weight_bytes
@@ -20,6 +19,7 @@ from nbtrain.engines.nmt_compress.vectors.predict import VectorPredictor, save_v
 from nbtrain.engines.nmt_compress.word_map import MOST_WORDS, neighbours, report_word_map
 from nbtrain.training.checkpoints import variant_folder
 from nbtrain.training.context import Context
+from nbtrain.training.evaluation import Metrics
 from nbtrain.training.ranks import torch_device
 
 _PLACES = "places.json"
@@ -37,7 +37,7 @@ def base(options: NmtOptions, context: Context) -> Metrics:
 
 def variant(options: NmtOptions, context: Context) -> Metrics:
     recipe, base_stage = Recipe.parse(context.folder.name), context.stage_folder("base")
-    original, rounds = VectorPredictor(base_stage / "models" / "base"), [0]
+    original, rounds = VectorPredictor(base_stage / "models" / "base", {}), [0]
 
     def on_round(done: int, total: int, error: float) -> None:
         rounds.append(done)
@@ -56,7 +56,10 @@ def _finish(name: str, step: int, context: Context, previous: Any) -> Any:
     """Measure the saved file against the base, and draw its first words, which such files have commonest first."""
     context.report.progress("Measuring the saved file")
     folder = context.folder / "models" / variant_folder(name)
-    saved, original = VectorPredictor(folder), VectorPredictor(context.stage_folder("base") / "models" / "base").table
+    saved, original = (
+        VectorPredictor(folder, {}),
+        VectorPredictor(context.stage_folder("base") / "models" / "base", {}).table,
+    )
     rows = torch.from_numpy(sample_positions(len(original), _QUERIES, 0))
     before, after = (neighbours(table[rows], table, rows, _NEIGHBOURS) for table in (original, saved.table))
     row = {

@@ -15,7 +15,7 @@ import jinja2
 from nbtrain.core.errors import InputError
 from nbtrain.data.limits import clipped
 from nbtrain.engines.rlhf.data.turns import DEFAULT_MARKERS, Markers, Turn, as_json, as_turn, tools_of, written_out
-from nbtrain.models.notes import read_notes, write_notes
+from nbtrain.models.folders import read_notes, write_notes
 
 _SLOT = "\ue000"
 _THINK, _THOUGHT = "<think>", "</think>"

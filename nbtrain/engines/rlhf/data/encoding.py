@@ -18,8 +18,8 @@ from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import Turn, as_turn, tools_of
 from nbtrain.engines.rlhf.options import RlhfOptions
 from nbtrain.models import revisions
+from nbtrain.models.folders import read_notes
 from nbtrain.models.memory import Lengths
-from nbtrain.models.notes import read_notes
 from nbtrain.models.tokenizers import end_ids_of, length_limit, load_config, load_tokenizer
 
 

@@ -14,7 +14,7 @@ from nbtrain.engines.rlhf.data.turns import as_json
 from nbtrain.engines.rlhf.reward_specs import Spec, check_of, column_for
 
 
-class Keys:
+class AnswerKeys:
     def __init__(self, kind: str, column: str) -> None:
         self.kind, self.column = kind, column
         self.read: Callable[[Any], Any] = answer_in if kind == "number" else _text
@@ -38,7 +38,7 @@ class Keys:
 
 def with_keys(specs: Sequence[Spec], records: list[Record]) -> tuple[list[Record], dict[str, pd.Index]]:
     """Leave out the rows that no reward can judge, which happens only where all rewards are checks."""
-    columns = [Keys(*check) for check in map(check_of, specs) if check]
+    columns = [AnswerKeys(*check) for check in map(check_of, specs) if check]
     if not records or not columns or len(columns) < len(specs):
         return records, {}
     is_judged = [any(keys.of(record) for keys in columns) for record in records]

@@ -14,23 +14,19 @@ from nbtrain.engines.examples import NO_METRIC, with_tokenizer
 from nbtrain.engines.rlhf.data import splits
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import DEFAULT_MARKERS, transcript
-from nbtrain.engines.rlhf.options import ONLINE, RlhfOptions
+from nbtrain.engines.rlhf.options import RlhfOptions
+from nbtrain.engines.rlhf.stages import METHODS
 
 _TRIED_RECORDS, _LONGEST_RECORDS, _PLAIN_CHARACTERS = 100, 16, 2000
 
 
 def shown_replies(record: Record, stages: list[str]) -> list[tuple[str, str, bool]] | None:
-    """Each with its heading, and whether SFT imitates it. Empty for a prompt alone, and None if no stage uses it."""
-    is_imitated = "sft" in stages and bool(record.reply)
-    if record.pairs and {"rm", "dpo"} & set(stages):
-        better, worse = record.pairs[0]
-        return [("Chosen:\n", better, is_imitated), ("\nRejected:\n", worse, False)]
-    if record.rated and "kto" in stages:
-        return [
-            ("\n" * number + ("Good:\n" if is_good else "Bad:\n"), reply, is_imitated and is_good)
-            for number, (reply, is_good) in enumerate(record.rated)
-        ]
-    return [("", record.reply or "", True)] if is_imitated else [] if set(ONLINE) & set(stages) else None
+    """Return each reply with its heading and whether it is imitated, or None if no stage uses the record."""
+    if not (users := [METHODS[name] for name in stages if METHODS[name].examples_in(record)]):
+        return None
+    imitated = record.reply if any(method.imitates for method in users) else None
+    fullest = max((method.shown(record) for method in reversed(users)), key=len)
+    return [(heading, reply, reply == imitated) for heading, reply in fullest]
 
 
 def replies_of(record: Record) -> set[str]:

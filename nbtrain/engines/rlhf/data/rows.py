@@ -9,6 +9,8 @@ import pandas as pd
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.tables.reader import read_table
 from nbtrain.data.tables.table import Table
+from nbtrain.engines.prompts import Prompt
+from nbtrain.engines.rlhf.data.dialogue import Dialogue
 from nbtrain.engines.rlhf.data.records import Record, read_records
 from nbtrain.engines.rlhf.data.shapes import Shape, recognise, without_targets
 from nbtrain.engines.rlhf.data.splits import read_by
@@ -46,3 +48,8 @@ def read_rows(
     for position, record in found.items():
         record.index = table.frame.index[position]
     return table.frame.index, [found.get(position) for position in range(len(frame))]
+
+
+def prompts_in(source: Source, settings: Mapping[str, Any], dialogue: Dialogue) -> tuple[pd.Index, list[Prompt | None]]:
+    index, records = read_rows(source, settings, dialogue.markers, prompts_only=True)
+    return index, [(record.question if dialogue.plain else record.prompt) if record else None for record in records]

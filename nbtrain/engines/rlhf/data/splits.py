@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,10 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.core.files import write_bytes
-from nbtrain.data.findings import Findings, count_dropped, count_rows
+from nbtrain.data.findings import Findings, count_rows
 from nbtrain.data.limits import SENTENCE_CHARACTERS
 from nbtrain.data.sources import Source
-from nbtrain.data.splits import default_fraction, held_count, hold_out, sample_positions
+from nbtrain.data.split import FEWEST_KIN, Keys, held_count, held_out, overlap_left_out, sample_positions
 from nbtrain.data.tables.columns import find_column, match_column, quoted
 from nbtrain.data.tables.fields import unused_fields
 from nbtrain.data.tables.marks import VERDICT, has_verdicts, unheeded_marks
@@ -27,22 +28,14 @@ from nbtrain.engines.rlhf.data.keys import with_keys
 from nbtrain.engines.rlhf.data.records import Record, read_records
 from nbtrain.engines.rlhf.data.shapes import Shape, possible_labels, recognise, without_targets
 from nbtrain.engines.rlhf.data.turns import Markers, Reply, as_reply, tools_of
-from nbtrain.engines.rlhf.options import MOST_HELD_OUT, ONLINE, RlhfOptions, stages_of_option
+from nbtrain.engines.rlhf.options import RlhfOptions, stages_of_option
 from nbtrain.engines.rlhf.reward_specs import Spec, arguments_of, columns_read, misleading_name, wanted_columns
+from nbtrain.engines.rlhf.stages import METHODS, Online
 
 Filter = Callable[[list[Record]], tuple[list[Record], dict[str, pd.Index]]]
 """Keeps the records that fit a model, and gives the others' index by reason."""
 
 FILES = ("train.jsonl", "eval.jsonl")
-_FEWEST_CONVERSATIONS = 10
-_NEEDS = {
-    "sft": "replies to learn from",
-    "rm": "pairs of a better and a worse reply",
-    "dpo": "pairs of a better and a worse reply",
-    "kto": "replies marked as good or bad by a --label column, or pairs",
-    "ppo": "prompts",
-    "grpo": "prompts",
-}
 
 
 @dataclass
@@ -61,7 +54,11 @@ def read(
 ) -> list[Record]:
     named = [options.prompt, options.chosen, options.rejected, options.label]
     # Another stage's own data need not have what the rewards read.
-    is_rewarded = all(source is not getattr(options, f"{stage}_data") for stage in ("sft", "rm"))
+    is_rewarded = all(
+        source is not options.own_data(one)
+        for one in options.methods or METHODS.values()
+        if not isinstance(one, Online)
+    )
     rewards = options.rewards if is_rewarded else []
     known = [*filter(None, named), *wanted_columns(rewards)]
     table = read_head(source, options.read_hints, known_columns=known, thorough=thorough)
@@ -76,13 +73,13 @@ def read(
         if not (is_main and (options.ppo_data or options.grpo_data)):
             raise
         rewards, rewarded = [], []
-    shape = shape if "sft" in (options.stages or ()) else without_targets(shape, rewarded)
+    shape = shape if options.imitates else without_targets(shape, rewarded)
     records, dropped = read_records(table, shape, markers_of(options), keep, rewarded if rewards else None)
     takes_all = any(callable(spec) and arguments_of(spec).takes_any for spec in rewards)
     _describe(table, shape, [*keep, *(table.frame.columns if takes_all else rewarded)], records, findings)
     findings.notes += [f"The reward reads {listing(rewarded)} of {table.name}."] if rewarded else []
     findings.warnings += filter(None, (misleading_name(spec, list(map(str, table.frame.columns))) for spec in rewards))
-    if "sft" not in (options.stages or ()):  # SFT can learn from a row that has no key.
+    if not options.imitates:  # SFT can learn from a row that has no key.
         records, keyless = with_keys(rewards, records)
         dropped |= keyless
     records, unfit = fits(records) if fits else (records, {})
@@ -118,16 +115,13 @@ def _describe(table: Table, shape: Shape, keep: list[str], records: list[Record]
 
 
 def has_only_bare_prompts(options: RlhfOptions) -> bool:
-    """PPO or GRPO alone, on plain texts, which a model with no chat template continues as they are."""
-    source = options.ppo_data or options.grpo_data or options.data
-    return options.stages in (["ppo"], ["grpo"]) and all(
-        record.is_bare for record in read(source, options, Findings(), thorough=False)
+    """Say whether the run only samples replies to plain texts, which a model with no chat template continues."""
+    first, *later = options.methods
+    if later or not isinstance(first, Online):
+        return False
+    return all(
+        record.is_bare for record in read(options.own_data(first) or options.data, options, Findings(), thorough=False)
     )
-
-
-def usable(records: list[Record], stage: str) -> list[Record]:
-    needed = {"sft": "reply", "kto": "rated"}.get(stage, "prompt" if stage in ONLINE else "pairs")
-    return [record for record in records if getattr(record, needed)]
 
 
 def split(
@@ -145,88 +139,68 @@ def split(
     if isinstance(options.eval, Source):
         held = read(options.eval, options, findings, fits, thorough=thorough)
     elif options.holds_out:
-        records, held = _divide(records, options)
+        records, held = _divide(records, options, findings)
     else:
         held = []
-    train = _share(_unseen(records, held, options.data.name, findings), options)
-    held_for = {stage: usable(held, stage) for stage in options.stages}
-    for stage in options.stages:
-        source = getattr(options, f"{stage}_data")
+    train = _share(_unseen(records, held, options.data.name, options, findings), options)
+    held_for = {}
+    for method in options.methods:
+        stage, source = method.name, options.own_data(method)
         if source:
-            train[stage] = _unseen(
-                read(source, options, findings, fits, thorough=thorough), held, source.name, findings
-            )
-        train[stage] = usable(train[stage], stage)
-        if stage in ONLINE and source and any(record.read for record in train[stage]):
+            own = read(source, options, findings, fits, thorough=thorough)
+            train[stage] = _unseen(own, held, source.name, options, findings)
+        train[stage], held_for[stage] = method.usable(train[stage]), method.usable(held)
+        if isinstance(method, Online) and source and any(record.read for record in train[stage]):
             held_for[stage] = [record for record in held_for[stage] if record.read]
         if source and train[stage] and not held_for[stage] and options.holds_out:
-            own = dataclasses.replace(options, data=source, eval=None, group=None, split_by=None)
-            train[stage], held_for[stage] = _divide(train[stage], own)
+            alone = dataclasses.replace(options, data=source, eval=None, group=None, split_by=None, keep_overlap=None)
+            train[stage], held_for[stage] = _divide(train[stage], alone, findings)
+        findings.notes += method.data_notes(records, options)
         if only not in (None, stage):
             continue
         if not train[stage]:
             raise InputError(
-                f"The {stage} stage needs {_NEEDS[stage]}, and gets none from {(source or options.data).name}. "
+                f"The {stage} stage needs {method.needs}, and gets none from {(source or options.data).name}. "
                 f"Give --{stage}-data, or change --stages."
             )
         if not held_for[stage] and options.holds_out:
             raise InputError(
-                f"The {stage} stage is evaluated on {_NEEDS[stage]}, and the held-out data has none. "
+                f"The {stage} stage is evaluated on {method.needs}, and the held-out data has none. "
                 "Give --eval data that has."
             )
-    if (
-        unlearned := sum(record.reply is None and not record.is_bare for record in records)
-        if "sft" in options.stages
-        else 0
-    ):
-        findings.notes.append(
-            f"Left out of SFT: {counted(unlearned, 'conversation')} labelled as bad or without a reply."
-        )
-    if options.stages == ["sft"] and unlearned and any(record.rated for record in records):
-        findings.notes.append("--stages kto would learn from the bad replies too.")
-    if "kto" in options.stages and (unrated := sum(not record.rated for record in records)):
-        findings.notes.append(f"Left out of KTO: {counted(unrated, 'row')} marked neither as good nor as bad.")
     rated = {(_openings(record)[-1], *pair) for record in records for pair in record.pairs}
     if conflicts := sorted({prompt[:60] for prompt, better, worse in rated if (prompt, worse, better) in rated}):
         findings.notes.append(
             f"Training has conflicting preferences for {counted(len(conflicts), 'prompt')}, such as {conflicts[0]!r}."
         )
-    sizes = {stage: [size(part, stage) for part in (train[stage], held_for[stage])] for stage in options.stages}
-    units = {"sft": "dialogues", "ppo": "prompts", "grpo": "prompts", "kto": "replies"}
-    findings.tables["Stages"] = pd.DataFrame(
-        [[f"{stage} ({units.get(stage, 'pairs')})", *counts] for stage, counts in sizes.items()],
-        columns=["stage", "train", "eval"],
-    )
-    findings.train_rows, findings.eval_rows = sum(counts[0] for counts in sizes.values()), len(held)
+    sizes = [
+        [f"{one.name} ({one.unit})", one.size(train[one.name]), one.size(held_for[one.name])] for one in options.methods
+    ]
+    table = findings.tables["Stages"] = pd.DataFrame(sizes, columns=["stage", "train", "eval"])
+    findings.train_rows, findings.eval_rows = int(table["train"].sum()), len(held)
     return Splits(train, held_for)
 
 
-def size(records: list[Record], stage: str) -> int:
-    if stage == "kto":
-        return sum(len(record.rated) for record in records)
-    return sum(len(record.pairs) for record in records) if stage in ("rm", "dpo") else len(records)
-
-
-def _divide(records: list[Record], options: RlhfOptions) -> tuple[list[Record], list[Record]]:
-    mask = _hold_out(records, options)
+def _divide(records: list[Record], options: RlhfOptions, findings: Findings) -> tuple[list[Record], list[Record]]:
+    mask = _hold_out(records, options, findings)
     return [records[n] for n in np.flatnonzero(~mask)], [records[n] for n in np.flatnonzero(mask)]
 
 
-def _hold_out(records: list[Record], options: RlhfOptions) -> np.ndarray:
-    fraction = options.eval if isinstance(options.eval, float) else default_fraction(len(records), MOST_HELD_OUT)
+def _hold_out(records: list[Record], options: RlhfOptions, findings: Findings) -> np.ndarray:
+    settings, openings = options.split_settings, [_openings(record) for record in records]
+    prompts, firsts = [keys[-1] for keys in openings], [keys[0] for keys in openings]
     if options.split_column:
-        values = pd.Series([next(iter(record.columns.values())) for record in records], name=options.split_column)
-        return options.held_out(len(records), fraction, values)
-    # Dialogues that open alike are mostly parts of one conversation, and stay on one side.
-    openings = [_openings(record) for record in records]
-    groups = pd.Series([keys[0] for keys in openings], name="prompt")
-    if groups.nunique() >= _FEWEST_CONVERSATIONS:
-        return hold_out(len(records), fraction, options.seed, groups=groups)
-    if len({keys[-1] for keys in openings}) < 2:
+        columns = {options.split_column: [next(iter(record.columns.values())) for record in records]}
+        return held_out(Table(options.data.name, pd.DataFrame(columns)), Keys(prompts), settings, findings)
+    if len(set(firsts)) >= FEWEST_KIN:  # Dialogues that open alike are mostly parts of one conversation.
+        return held_out(
+            Table(options.data.name, pd.DataFrame(index=range(len(records)))), Keys(firsts), settings, findings
+        )
+    if len(set(prompts)) < 2:
         raise InputError(
             f"{options.data.name} has only one prompt, so none can be held out. Give more, or --eval data, or --eval 0."
         )
-    return _last_turns(openings, held_count(len(records), fraction), options.seed)
+    return _last_turns(openings, held_count(len(records), settings.fraction(len(records))), options.seed)
 
 
 def _last_turns(openings: list[list[str]], wanted: int, seed: int) -> np.ndarray:
@@ -251,21 +225,13 @@ def _openings(record: Record) -> list[str]:
     return ["\n".join(said[: count + 1]) for count in range(0, len(said), 2)]
 
 
-def _unseen(records: list[Record], held: list[Record], name: str, findings: Findings) -> list[Record]:
-    """Without the records that contain an evaluation prompt."""
-    prompts = {_openings(record)[-1] for record in held}
-    kept = [record for record in records if prompts.isdisjoint(_openings(record))]
-    if not kept:
-        raise InputError(
-            f"Every prompt of {name} is also an evaluation prompt. Give other --eval data, or leave it out."
-        )
-    if len(kept) < len(records):
-        count_dropped(findings, name, len(records) - len(kept))
-        findings.notes.append(
-            f"{name}: left {counted(len(records) - len(kept), 'row')} out of training, "
-            "since their prompts are also evaluated."
-        )
-    return kept
+def _unseen(
+    records: list[Record], held: list[Record], name: str, options: RlhfOptions, findings: Findings
+) -> list[Record]:
+    """Leave out the records that contain an evaluation prompt."""
+    prompts = {_openings(record)[-1].casefold() for record in held}
+    is_seen = np.array([not prompts.isdisjoint(map(str.casefold, _openings(record))) for record in records], dtype=bool)
+    return list(compress(records, ~overlap_left_out(is_seen, name, options.split_settings, findings)))
 
 
 def _share(records: list[Record], options: RlhfOptions) -> dict[str, list[Record]]:
@@ -307,23 +273,16 @@ def write(records: list[Record], stage: str, path: Path) -> None:
 
 
 def _as_rows(records: list[Record], stage: str) -> list[dict[str, object]]:
-    def saved(reply: str | None) -> object:
-        return [reply.turn] if isinstance(reply, Reply) else reply
-
-    rows: list[dict[str, object]] = []
+    method, rows = METHODS[stage], []
     for record in records:
         turns = [{key: value for key, value in turn.items() if key != "tools"} for turn in record.prompt]
-        is_text = len(turns) == 1 and not (record.is_chat and stage == "grpo")
+        is_text = len(turns) == 1 and not (record.is_chat and method.keeps_chats)
         prompt: dict[str, object] = {"prompt": record.question if is_text else turns}
-        prompt |= {"tools": tools} if (tools := tools_of(record.prompt)) else {}
-        if stage in ("rm", "dpo"):
-            rows += [{**prompt, "chosen": saved(better), "rejected": saved(worse)} for better, worse in record.pairs]
-        elif stage == "kto":
-            rows += [{**prompt, "chosen": saved(reply), "label": is_good} for reply, is_good in record.rated]
-        elif stage == "sft":
-            rows.append({**prompt, "chosen": saved(record.reply)})
-        else:
-            rows.append(prompt | {name: record.row[name] for name in record.read if name not in prompt})
+        if tools := tools_of(record.prompt):
+            prompt["tools"] = tools
+        for example in method.saved_rows(record):
+            saved = {name: [value.turn] if isinstance(value, Reply) else value for name, value in example.items()}
+            rows.append(prompt | {name: value for name, value in saved.items() if name not in prompt})
     return rows
 
 

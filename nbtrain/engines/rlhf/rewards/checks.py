@@ -3,7 +3,7 @@
 from typing import Any
 
 from nbtrain.engines.rlhf.data.answers import is_same
-from nbtrain.engines.rlhf.data.keys import Keys
+from nbtrain.engines.rlhf.data.keys import AnswerKeys
 from nbtrain.engines.rlhf.rewards.replies import Replies
 
 
@@ -11,7 +11,7 @@ class Check:
     """Gives 1 if the reply, or its answer, is one of the row's keys."""
 
     def __init__(self, kind: str, column: str) -> None:
-        self._keys = Keys(kind, column)
+        self._keys = AnswerKeys(kind, column)
 
     def __call__(self, replies: Replies) -> list[float | None]:
         return [

@@ -12,7 +12,7 @@ from nbtrain.core import helper_process
 from nbtrain.core.errors import InputError, RunFailed, counted, listing
 from nbtrain.core.text import shortened
 from nbtrain.data.findings import Findings
-from nbtrain.engines.rlhf.data.keys import Keys
+from nbtrain.engines.rlhf.data.keys import AnswerKeys
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import transcript
 from nbtrain.engines.rlhf.reward_specs import Spec, check_of, is_model, name_of
@@ -27,7 +27,7 @@ _REPLIES = ("The answer is 42.", "I do not know.")
 def look_for_answers(specs: Sequence[Spec], records: list[Record], findings: Findings) -> None:
     """Show the keys that each check takes, and count the rows that it skips where other rewards still judge them."""
     for kind, column in filter(None, map(check_of, specs)):
-        keys = Keys(kind, column)
+        keys = AnswerKeys(kind, column)
         if lacking := [record.index for record in records if not keys.of(record)]:
             if len(lacking) == len(records):
                 raise keys.none_found()
@@ -37,7 +37,7 @@ def look_for_answers(specs: Sequence[Spec], records: list[Record], findings: Fin
             findings.tables[f"The keys that number:{column} takes"] = _keys_taken(keys, records)
 
 
-def _keys_taken(keys: Keys, records: list[Record]) -> pd.DataFrame:
+def _keys_taken(keys: AnswerKeys, records: list[Record]) -> pd.DataFrame:
     """The first rows, and the first whose key does not stand in the text as it is taken."""
     rows = [(record.index, listing(keys.cells(record)), listing(keys.of(record))) for record in records]
     odd = [row for row in rows[_SHOWN_KEYS:] if not row[1].endswith(row[2])]

@@ -8,24 +8,24 @@ import numpy as np
 import torch
 
 from nbtrain.core.files import read_json, write_json
-from nbtrain.engines.base import Metrics
 from nbtrain.engines.rlhf.model.pair_layout import sum_by_reply
 from nbtrain.engines.rlhf.options import RlhfOptions
 from nbtrain.engines.rlhf.own_metric import held_out_replies
 from nbtrain.engines.rlhf.setup import Setup, load_actor, save
+from nbtrain.engines.rlhf.stages import DPO
 from nbtrain.engines.rlhf.train.pairs import PairObjective, Pairs
 from nbtrain.engines.rlhf.views import report_answers
 from nbtrain.models.lora import without_wrapper
 from nbtrain.training.context import Context
+from nbtrain.training.evaluation import Evaluation, Metrics
 from nbtrain.training.layout import AS_THEY_COME, Batch, Layout, model_inputs
 from nbtrain.training.losses import TokenScorer
 from nbtrain.training.objective import on_device
-from nbtrain.training.progress import Evaluation
 from nbtrain.training.ranks import map_rows
 
 
 def train(options: RlhfOptions, context: Context) -> Metrics:
-    return DpoObjective(Setup(options, context, "dpo")).run()
+    return DpoObjective(Setup(options, context, DPO)).run()
 
 
 class DpoObjective(PairObjective):

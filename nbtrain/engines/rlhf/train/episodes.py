@@ -12,16 +12,14 @@ from nbtrain.core.errors import InputError
 from nbtrain.engines.rlhf.data.dialogue import Dialogue
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import transcript
-from nbtrain.engines.rlhf.options import PPO_NEW_TOKENS
 from nbtrain.engines.rlhf.rewards.replies import Replies
 from nbtrain.engines.rlhf.rewards.weighted import WeightedRewards
-from nbtrain.engines.rlhf.step_size import GRPO_NEW_TOKENS
+from nbtrain.engines.rlhf.stages import Online, last_method
 from nbtrain.models.generation import Generator
 from nbtrain.models.rollout.rollout import Rollout
 from nbtrain.models.rollout.sampling import Sampled, Sampling, Seed
 from nbtrain.training import intervals
-from nbtrain.training.own_metrics import pairs_of
-from nbtrain.training.progress import Evaluation
+from nbtrain.training.evaluation import Evaluation, Measure, Tally, mean_of, pairs_of
 
 TRAINING, EVALUATION, SHOWING = range(3)
 """The first number of a seed after the run's own."""
@@ -50,8 +48,10 @@ class Player:
     ) -> None:
         """`options` are the run's, and `limit` is the most tokens that the model takes."""
         self.dialogue, self.rewards, self.seed = dialogue, rewards, options["seed"]
-        self._is_grpo = options["stages"][-1] == "grpo"
-        new = options["max_new_tokens"] or (min(GRPO_NEW_TOKENS, limit // 2) if self._is_grpo else PPO_NEW_TOKENS)
+        method = last_method(options)
+        assert isinstance(method, Online)
+        self._seeks_answers = method.seeks_answers
+        new = options["max_new_tokens"] or method.usual_new_tokens(limit)
         if new >= limit - 1:
             raise InputError(f"--max-new-tokens {new} leaves no room for a prompt: the model takes {limit:,} tokens.")
         most = min(options["max_length"], limit)
@@ -62,7 +62,9 @@ class Player:
         self.step = self.total_steps = 0
         self.logged: dict[str, list[float]] = {}
         """What reward functions passed to `log_metric` in the last call."""
-        self._generator = Generator(model, dialogue.tokenizer, stop_text=dialogue.stop_text if self._is_grpo else None)
+        self._generator = Generator(
+            model, dialogue.tokenizer, stop_text=dialogue.stop_text if self._seeks_answers else None
+        )
 
     def prompt_ids(self, records: Sequence[Record]) -> list[list[int]]:
         return [self.dialogue.prompt_ids(record.prompt)[-self._room :] for record in records]
@@ -78,7 +80,7 @@ class Player:
     def evaluate(self, records: Sequence[Record], numbers: Sequence[int]) -> list[Episode]:
         """GRPO is judged by its likeliest reply. PPO's is sampled, with the same seeds every time, to estimate KL."""
         seeds = [(EVALUATION, number) for number in numbers]
-        return self.play(records, self.prompt_ids(records), seeds, greedy=self._is_grpo)
+        return self.play(records, self.prompt_ids(records), seeds, greedy=self._seeks_answers)
 
     def evaluation(self, records: Sequence[Record]) -> Evaluation:
         """On one process."""
@@ -98,7 +100,7 @@ class Player:
 
     def _text(self, prompt: list[int], tokens: list[int]) -> str:
         text = self._generator.text_after(prompt, tokens)
-        return self.dialogue.cut(text) if self._is_grpo else text if self.dialogue.plain else text.strip()
+        return self.dialogue.cut(text) if self._seeks_answers else text if self.dialogue.plain else text.strip()
 
 
 def summary(episode: Episode) -> dict[str, Any]:
@@ -123,6 +125,9 @@ def evaluation_of(records: Sequence[Record], summaries: Sequence[Mapping[str, An
     return Evaluation(metrics, frame, pairs_of((record.truth for record in records), frame["prediction"]))
 
 
-def reward_interval(predictions: pd.DataFrame, name: str = "reward") -> dict[str, float]:
-    scores = predictions["score"].dropna().to_numpy()
-    return intervals.as_metrics(name, intervals.of_mean(scores, is_share=bool(np.isin(scores, (0, 1)).all())))
+def _reward_interval(tally: Tally) -> intervals.Interval | None:
+    scores = tally["score"][~np.isnan(tally["score"])]
+    return mean_of("score", is_share=bool(np.isin(scores, (0, 1)).all())).interval({"score": scores})
+
+
+REWARD = Measure(mean_of("score").value, formula=_reward_interval)

@@ -10,23 +10,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbtrain.engines.base import Metrics
-from nbtrain.engines.rlhf import step_size
 from nbtrain.engines.rlhf.options import RlhfOptions
 from nbtrain.engines.rlhf.setup import Setup, save
+from nbtrain.engines.rlhf.stages import GRPO
 from nbtrain.engines.rlhf.train import ppo_math
 from nbtrain.engines.rlhf.train.episodes import SHOWING, Episode, summary
 from nbtrain.engines.rlhf.train.online import OnlineObjective
 from nbtrain.engines.rlhf.views import before_and_now, group_table
 from nbtrain.training.context import Context
+from nbtrain.training.evaluation import Evaluation, Metrics
 from nbtrain.training.layout import Batch
-from nbtrain.training.progress import Evaluation
 
 _SHOWN_GROUPS = 2
 
 
 def train(options: RlhfOptions, context: Context) -> Metrics:
-    return GrpoObjective(Setup(options, context, "grpo")).run()
+    return GrpoObjective(Setup(options, context, GRPO)).run()
 
 
 def group_advantages(rewards: np.ndarray) -> np.ndarray:
@@ -40,8 +39,8 @@ def group_advantages(rewards: np.ndarray) -> np.ndarray:
 class GrpoObjective(OnlineObjective):
     def __init__(self, setup: Setup) -> None:
         options = setup.options
-        generations, kl_coef = step_size.generations(options, "grpo"), options.kl_coef or 0.0
-        super().__init__(setup, generations=generations, kl_coef=kl_coef, needs_reference=kl_coef > 0)
+        generations, kl_coef = GRPO.generations(options), options.kl_coef or 0.0
+        super().__init__(setup, kl_coef=kl_coef, needs_reference=kl_coef > 0)
         self.updates_per_batch, self.evaluation_effort = options.grpo_passes or 1, 0.6 / generations
         self.eval_rows += _SHOWN_GROUPS * generations
         setup.context.record_choices({"generations": generations})

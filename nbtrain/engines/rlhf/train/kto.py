@@ -14,27 +14,30 @@ import pandas as pd
 import torch
 
 from nbtrain.core.files import read_json, write_json
-from nbtrain.engines.base import Metrics
 from nbtrain.engines.rlhf.data.dialogue import Encoded
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import transcript
 from nbtrain.engines.rlhf.model.pair_layout import longest_joined
 from nbtrain.engines.rlhf.options import RlhfOptions
 from nbtrain.engines.rlhf.own_metric import held_out_replies
-from nbtrain.engines.rlhf.setup import Setup, load_actor, save
+from nbtrain.engines.rlhf.setup import Setup, StageObjective, load_actor, save
+from nbtrain.engines.rlhf.stages import KTO
 from nbtrain.engines.rlhf.train.means import Means
-from nbtrain.engines.rlhf.train.pairs import accuracy
+from nbtrain.engines.rlhf.train.pairs import accuracy, length_baseline
 from nbtrain.engines.rlhf.train.sft import INFERENCE_TOKENS, lengths_of
 from nbtrain.engines.rlhf.views import report_answers
 from nbtrain.models.lora import without_wrapper
 from nbtrain.training import intervals
 from nbtrain.training.context import Context
+from nbtrain.training.evaluation import Evaluation, Measure, Measures, Metrics, Tally, auc
 from nbtrain.training.layout import Batch, model_inputs
+from nbtrain.training.loop import Outcome
 from nbtrain.training.losses import TokenScorer
-from nbtrain.training.objective import Objective, on_device
-from nbtrain.training.progress import Evaluation
+from nbtrain.training.objective import on_device
 from nbtrain.training.ranks import map_rows
+from nbtrain.training.results import load_tally
 from nbtrain.training.tree_layout import at_actions, lay_out
+from nbtrain.training.verdict import Baseline, Headline
 
 _BETA = 0.1
 _MOST_FAVOUR = 4 / 3
@@ -43,29 +46,7 @@ _SATURATED = -2.0
 
 
 def train(options: RlhfOptions, context: Context) -> Metrics:
-    setup = Setup(options, context, "kto")
-    objective = KtoObjective(setup)
-    held = objective.held
-    outcome, sizes = setup.fit(objective, objective.model.config, len(objective.lengths), held.records)
-    if not setup.options.holds_out:
-        return sizes
-    longer_wins = objective.train.accuracy(objective.train.reply_lengths) > 0.5
-    reached, baseline = outcome.metrics["accuracy"], held.accuracy(held.reply_lengths * (1 if longer_wins else -1))
-    scores = setup.best_predictions(outcome)["score"].to_numpy()
-    interval = held.interval(scores)
-    if held.is_good.any() and scores[held.is_good].mean() < _SATURATED:
-        context.report.warning(
-            "KTO has made good replies far less likely along with the bad ones, and its loss no longer pulls them "
-            "back. Train again with a lower --kto-lr."
-        )
-    metrics = objective.named(outcome.metrics) | intervals.as_metrics("kto_accuracy", interval)
-    if math.isnan(baseline):
-        context.report.warning("KTO has no accuracy, since the held-out replies are all of one kind. Give --eval data.")
-    else:
-        rule = f'"the {"longer" if longer_wins else "shorter"} reply wins"'
-        stated = intervals.stated(metrics, "kto_accuracy", len(held.replies), called="accuracy")
-        context.report.verdict(f"KTO: {stated}; {rule} gives {baseline:.3f}", good=reached > baseline)
-    return metrics | {"kto_baseline_accuracy": baseline} | sizes
+    return KtoObjective(Setup(options, context, KTO)).run()
 
 
 def class_weights(good: int, bad: int) -> tuple[float, float]:
@@ -95,19 +76,21 @@ class Rated:
 
     def accuracy(self, scores: np.ndarray) -> float:
         """How often a good reply scores above a bad one: its own partner in pairs, and otherwise any."""
-        good, bad = scores[self.is_good], np.sort(scores[~self.is_good])
         if self._are_pairs:
-            return accuracy(good - scores[~self.is_good])
-        below = np.searchsorted(bad, good, "left") + np.searchsorted(bad, good, "right")
-        return float(below.mean() / 2 / len(bad)) if len(good) and len(bad) else math.nan
+            return accuracy(scores[self.is_good] - scores[~self.is_good])
+        return auc(self.is_good, scores)
 
-    def interval(self, scores: np.ndarray) -> intervals.Interval | None:
-        if self._are_pairs:
-            return intervals.of_share(self.accuracy(scores), len(scores) // 2)
-        return intervals.of_auc(self.is_good, scores)
+    @property
+    def measure(self) -> Measure:
+        def interval(tally: Tally) -> intervals.Interval | None:
+            if self._are_pairs:
+                return intervals.of_share(self.accuracy(tally["score"]), len(self.replies) // 2)
+            return intervals.of_auc(self.is_good, tally["score"])
+
+        return Measure(lambda tally: self.accuracy(tally["score"]), formula=interval)
 
 
-class KtoObjective(Objective):
+class KtoObjective(StageObjective):
     samples_from_model = True
     fast_paths = frozenset({"used-rows", "last-layer"})
 
@@ -197,8 +180,35 @@ class KtoObjective(Objective):
         replies = held_out_replies(self.setup, self.model) if math.isfinite(metrics["loss"]) else None
         return Evaluation(metrics, pd.DataFrame(rows, index=[record.index for record in held.records]), replies)
 
-    def named(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        return {"kto_accuracy": metrics["accuracy"]}
+    def named(self, metrics: Metrics) -> Metrics:
+        return {KTO.headline: metrics["accuracy"]}
+
+    @property
+    def held_records(self) -> list[Record]:
+        return self.held.records
+
+    @property
+    def measures(self) -> Measures:
+        return {KTO.headline: self.held.measure}
+
+    def headlines(self, metrics: Metrics) -> list[Headline]:
+        has_both_kinds = len(set(self.held.is_good.tolist())) == 2
+        return [Headline(KTO.headline, len(self.held.replies), called="accuracy")] if has_both_kinds else []
+
+    def baselines(self, before: Metrics) -> list[Baseline]:
+        longer_wins = self.train.accuracy(self.train.reply_lengths) > 0.5
+        value = self.held.accuracy(self.held.reply_lengths * (1 if longer_wins else -1))
+        return [length_baseline(KTO, longer_wins, value)]
+
+    def warn(self, outcome: Outcome) -> None:
+        report, is_good = self.setup.context.report, self.held.is_good
+        if is_good.any() and load_tally(outcome.best.path)["score"][is_good].mean() < _SATURATED:
+            report.warning(
+                "KTO has made good replies far less likely along with the bad ones, and its loss no longer pulls them "
+                "back. Train again with a lower --kto-lr."
+            )
+        if not self.headlines(outcome.metrics):
+            report.warning("KTO has no accuracy, since the held-out replies are all of one kind. Give --eval data.")
 
     def save(self, models: Path, weights: dict[str, Any] | None) -> None:
         save(self.model, self.setup.dialogue, models / "actor", "actor", weights)

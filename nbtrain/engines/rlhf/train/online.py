@@ -9,32 +9,33 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbtrain.engines.base import Metrics
 from nbtrain.engines.rlhf.model.pair_layout import longest_joined
 from nbtrain.engines.rlhf.model.policy import Policy
-from nbtrain.engines.rlhf.setup import Setup, load_actor
-from nbtrain.engines.rlhf.step_size import step_size
-from nbtrain.engines.rlhf.train.episodes import TRAINING, Episode, Player, evaluation_of, reward_interval, summary
+from nbtrain.engines.rlhf.setup import Setup, StageObjective, load_actor
+from nbtrain.engines.rlhf.stages import Online
+from nbtrain.engines.rlhf.train.episodes import REWARD, TRAINING, Episode, Player, evaluation_of, summary
 from nbtrain.engines.rlhf.train.means import Means
 from nbtrain.engines.rlhf.train.rewards import open_rewards
 from nbtrain.engines.rlhf.train.symptoms import FirstSteps
-from nbtrain.training import intervals
+from nbtrain.training.evaluation import Evaluation, Measures, Metrics
 from nbtrain.training.graphs import CudaRecorder
 from nbtrain.training.layout import Batch
-from nbtrain.training.objective import Objective, on_device
-from nbtrain.training.progress import Evaluation
+from nbtrain.training.objective import on_device
 from nbtrain.training.ranks import map_rows
 from nbtrain.training.tree_layout import lay_out
+from nbtrain.training.verdict import Baseline, Headline
 
 _EVALUATION_ROWS = {"cuda": 256}
 
 
-class OnlineObjective(Objective):
+class OnlineObjective(StageObjective):
     samples_from_model = True
 
-    def __init__(self, setup: Setup, *, generations: int, kl_coef: float, needs_reference: bool) -> None:
+    def __init__(self, setup: Setup, *, kl_coef: float, needs_reference: bool) -> None:
         options = setup.options
-        self.setup, self.generations, self.kl_coef = setup, generations, kl_coef
+        assert isinstance(setup.method, Online)
+        self.setup, self.method, self.kl_coef = setup, setup.method, kl_coef
+        self.generations = self.method.generations(options)
         self.pad = setup.dialogue.tokenizer.pad_token_id
         rewards = open_rewards(setup)
         actor, critic = setup.trainable(load_actor, "actor", setup.start), self.load_critic()
@@ -67,25 +68,21 @@ class OnlineObjective(Objective):
     def prepare(self, parts: list[list[Episode]]) -> None:
         """Fill in `per_token` for the episodes of each micro-batch. Called on every rank, without gradients."""
 
-    def run(self) -> Metrics:
-        setup, title = self.setup, self.setup.stage.upper()
-        outcome, sizes = setup.fit(self, self.model.config, len(setup.train), setup.held)
-        if not setup.options.holds_out:
-            return sizes
-        after, before = outcome.metrics["reward"], outcome.before["reward"]
-        drift = f", at KL {outcome.metrics['kl']:.1f}" if "kl" in outcome.metrics else ""
-        metrics = self.named(outcome.metrics) | reward_interval(setup.best_predictions(outcome), "reward_after")
-        stated = intervals.stated(metrics, "reward_after", len(setup.held), "held-out prompt", called="reward")
-        setup.context.report.verdict(
-            f"{title}: {stated}{drift}; before {title} it was {before:.3f}",
-            good=after > before,
-        )
-        return {"reward_before": before} | metrics | sizes
+    @property
+    def measures(self) -> Measures:
+        return {self.method.headline: REWARD}
+
+    def headlines(self, metrics: Metrics) -> list[Headline]:
+        drift = f", at KL {metrics['kl']:.1f}" if "kl" in metrics else ""
+        return [Headline(self.method.headline, len(self.setup.held), "held-out prompt", "reward", drift)]
+
+    def baselines(self, before: Metrics) -> list[Baseline]:
+        return [Baseline(self.method.headline, before["reward"], f"before {self.title} it was", key="reward_before")]
 
     def _size_steps(self) -> None:
         """By default a step takes as many forward passes as the length of its episodes calls for."""
         options, replies = self.setup.options, self.generations * self.player.sampling.max_new_tokens
-        size, accumulation = step_size(options, self.setup.stage, float(np.quantile(self.lengths, 0.9)) + replies)
+        size, accumulation = self.method.step_size(options, float(np.quantile(self.lengths, 0.9)) + replies)
         changes: dict[str, Any] = {"batch_size": size, "grad_accum": accumulation}
         per_step = min(size * accumulation * self.setup.context.world_size, len(self.lengths))
         steps_per_epoch = math.ceil(len(self.lengths) / per_step)
@@ -169,7 +166,7 @@ class OnlineObjective(Objective):
     @property
     def eos_penalty(self) -> float:
         given = self.setup.options.missing_eos_penalty
-        return given if given is not None else float(self.setup.stage == "ppo" and not self.setup.dialogue.plain)
+        return self.method.eos_penalty(self.setup.dialogue.plain) if given is None else given
 
     def after_step(self, step: int, total: int) -> None:
         self.player.step, rollout, report = step, self.player.rollout, self.setup.context.report

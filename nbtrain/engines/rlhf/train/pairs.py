@@ -8,20 +8,22 @@ import numpy as np
 import pandas as pd
 import torch
 
-from nbtrain.data.splits import sample_positions
-from nbtrain.engines.base import Metrics
+from nbtrain.data.split import sample_positions
 from nbtrain.engines.rlhf.data.dialogue import Encoded
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import Turn, transcript
 from nbtrain.engines.rlhf.model.pair_layout import Pair, joined_length, lay_out_pairs, longest_joined
-from nbtrain.engines.rlhf.setup import Setup
+from nbtrain.engines.rlhf.setup import Setup, StageObjective
+from nbtrain.engines.rlhf.stages import Method
 from nbtrain.engines.rlhf.train.sft import INFERENCE_TOKENS
 from nbtrain.training import intervals
 from nbtrain.training.batching import batches_by_tokens
+from nbtrain.training.evaluation import Evaluation, Measure, Measures, Metrics
 from nbtrain.training.layout import AS_THEY_COME, Batch, Layout
-from nbtrain.training.objective import Objective, on_device
-from nbtrain.training.progress import Evaluation
+from nbtrain.training.loop import Outcome
+from nbtrain.training.objective import on_device
 from nbtrain.training.ranks import map_rows
+from nbtrain.training.verdict import Baseline, Headline
 
 Encode = Callable[[list[tuple[list[Turn], str]]], list[Encoded]]
 
@@ -80,12 +82,20 @@ def accuracy(margins: np.ndarray) -> float:
     return float(np.mean((margins > 0) + 0.5 * (margins == 0)))
 
 
-def accuracy_interval(share: float, records: Sequence[Record]) -> intervals.Interval | None:
-    """A prompt's pairs share their replies, so they count as one."""
-    return intervals.of_share(share, len(records))
+def pair_accuracy(prompts: int) -> Measure:
+    """Return the measure of the pairs' margins. A prompt's pairs share their replies, so its interval counts prompts."""
+    return Measure(
+        lambda tally: accuracy(tally["score"]),
+        formula=lambda tally: intervals.of_share(accuracy(tally["score"]), prompts),
+    )
 
 
-class PairObjective(Objective):
+def length_baseline(method: Method, longer_wins: bool, value: float) -> Baseline:
+    words = f'"the {"longer" if longer_wins else "shorter"} reply wins" gives'
+    return Baseline(method.headline, value, words, key=f"{method.name}_baseline_accuracy")
+
+
+class PairObjective(StageObjective):
     fast_paths = frozenset({"used-rows", "last-layer", "layers", "graphs"})
 
     def __init__(self, setup: Setup, model: Any, encode: Encode, pad: int) -> None:
@@ -136,23 +146,26 @@ class PairObjective(Objective):
     def named(self, metrics: dict[str, Any]) -> dict[str, Any]:
         return {f"{self.setup.stage}_{name}": metrics[name] for name in ("accuracy", "train_accuracy")}
 
-    def run(self) -> Metrics:
-        setup = self.setup
-        outcome, sizes = setup.fit(self, self.model.config, len(self.lengths), self.held.records)
-        if not setup.options.holds_out:
-            return sizes
+    @property
+    def held_records(self) -> list[Record]:
+        return self.held.records
+
+    @property
+    def measures(self) -> Measures:
+        return {self.setup.method.headline: pair_accuracy(len(self.setup.held))}
+
+    def headlines(self, metrics: Metrics) -> list[Headline]:
+        return [Headline(self.setup.method.headline, len(self.held.records), "pair", called="accuracy")]
+
+    def baselines(self, before: Metrics) -> list[Baseline]:
         longer_wins = accuracy(self.train.length_gaps()) > 0.5
-        baseline = accuracy(self.held.length_gaps() * (1 if longer_wins else -1))
-        reached, report = outcome.metrics["accuracy"], setup.context.report
-        title = "Reward model" if setup.stage == "rm" else "DPO"
-        rule = f'"the {"longer" if longer_wins else "shorter"} reply wins"'
-        name = f"{setup.stage}_accuracy"
-        metrics = self.named(outcome.metrics) | intervals.as_metrics(name, accuracy_interval(reached, setup.held))
-        stated = intervals.stated(metrics, name, len(self.held.records), "pair", called="accuracy")
-        report.verdict(f"{title}: {stated}; {rule} gives {baseline:.3f}", good=reached > baseline)
-        if outcome.metrics["train_accuracy"] > reached + 0.2:
-            report.warning(
-                f"{title}: accuracy is {outcome.metrics['train_accuracy']:.2f} on its training pairs and "
-                f"{reached:.2f} on others. Give it more pairs, or fewer --{setup.stage}-epochs."
+        value = accuracy(self.held.length_gaps() * (1 if longer_wins else -1))
+        return [length_baseline(self.setup.method, longer_wins, value)]
+
+    def warn(self, outcome: Outcome) -> None:
+        trained, reached = outcome.metrics["train_accuracy"], outcome.metrics["accuracy"]
+        if trained > reached + 0.2:
+            self.setup.context.report.warning(
+                f"{self.title}: accuracy is {trained:.2f} on its training pairs and {reached:.2f} on others. "
+                f"Give it more pairs, or fewer --{self.setup.stage}-epochs."
             )
-        return metrics | {f"{setup.stage}_baseline_accuracy": baseline} | sizes

@@ -9,12 +9,12 @@ import torch
 from nbtrain.core.errors import InputError
 from nbtrain.data.corpus import documents
 from nbtrain.data.findings import Findings
-from nbtrain.engines.base import Metrics
 from nbtrain.engines.rlhf.model.policy import MovingAverage
 from nbtrain.engines.rlhf.model.scoring import is_causal
-from nbtrain.engines.rlhf.options import PPO_KL_COEF, RlhfOptions
+from nbtrain.engines.rlhf.options import RlhfOptions
 from nbtrain.engines.rlhf.rewards.replies import Replies
 from nbtrain.engines.rlhf.setup import Setup, load_actor, load_scorer, save
+from nbtrain.engines.rlhf.stages import PPO
 from nbtrain.engines.rlhf.train import ppo_math, symptoms
 from nbtrain.engines.rlhf.train.episodes import Episode
 from nbtrain.engines.rlhf.train.online import OnlineObjective
@@ -24,9 +24,9 @@ from nbtrain.models.loading import Use
 from nbtrain.models.tokenizers import load_config, load_tokenizer
 from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.context import Context
+from nbtrain.training.evaluation import Evaluation, Metrics
 from nbtrain.training.layout import Batch
 from nbtrain.training.losses import next_token_labels
-from nbtrain.training.progress import Evaluation
 from nbtrain.training.tokens import Blocks, cached_tokens, padded, texts_key, tokenizer_key
 
 _TEXT_BLOCK = 128
@@ -35,7 +35,7 @@ _SCORED_TOKENS = 8192
 
 
 def train(options: RlhfOptions, context: Context) -> Metrics:
-    return PpoObjective(Setup(options, context, "ppo")).run()
+    return PpoObjective(Setup(options, context, PPO)).run()
 
 
 class PpoObjective(OnlineObjective):
@@ -44,8 +44,7 @@ class PpoObjective(OnlineObjective):
 
     def __init__(self, setup: Setup) -> None:
         options, last = setup.options, setup.context.checkpoints.last()
-        kl_coef = PPO_KL_COEF if options.kl_coef is None else options.kl_coef
-        super().__init__(setup, generations=1, kl_coef=kl_coef, needs_reference=True)
+        super().__init__(setup, kl_coef=PPO.defaults(options)["kl_coef"], needs_reference=True)
         self.updates_per_batch = options.ppo_passes
         use = Use.training(options, setup.context, setup.device)
         saved = last and load_actor(str(last.path / "models" / "actor_ema"), setup.trust, use, keep_adapter=True)

@@ -15,12 +15,13 @@ from nbtrain.engines.rlhf.model.scoring import end_scores, pack
 from nbtrain.engines.rlhf.reward_specs import Spec, is_model
 from nbtrain.engines.rlhf.rewards.replies import Reward
 from nbtrain.engines.rlhf.rewards.weighted import WeightedRewards
-from nbtrain.engines.rlhf.setup import Setup, load_scorer
+from nbtrain.engines.rlhf.setup import Setup, load_scorer, model_of
+from nbtrain.engines.rlhf.stages import RM
 from nbtrain.engines.rlhf.train.sft import INFERENCE_TOKENS, lengths_of
 from nbtrain.models import loading
 from nbtrain.models.checks import label_number
+from nbtrain.models.folders import engine_of, read_notes
 from nbtrain.models.loading import Use
-from nbtrain.models.notes import engine_of, read_notes
 from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
 from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.objective import on_device
@@ -63,7 +64,7 @@ def load_rewards(
 
 
 def _specs(setup: Setup) -> list[Spec]:
-    return setup.options.rewards or [str(setup.context.stage_folder("rm") / "models" / "reward")]
+    return setup.options.rewards or [model_of(RM, setup.context)]
 
 
 def _is_ours(name: str) -> bool:

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbtrain.engines.base import Metrics
 from nbtrain.engines.rlhf.data.dialogue import Dialogue
 from nbtrain.engines.rlhf.model.pair_layout import sum_by_reply
 from nbtrain.engines.rlhf.model.scoring import token_values
 from nbtrain.engines.rlhf.options import RlhfOptions
 from nbtrain.engines.rlhf.setup import Setup, load_scorer, save
+from nbtrain.engines.rlhf.stages import RM
 from nbtrain.engines.rlhf.train.pairs import PairObjective, Pairs
 from nbtrain.models.tokenizers import length_limit, load_tokenizer
 from nbtrain.training.context import Context
+from nbtrain.training.evaluation import Evaluation, Metrics
 from nbtrain.training.layout import AS_THEY_COME, IGNORED, Batch, Layout
-from nbtrain.training.progress import Evaluation
 from nbtrain.training.reporter import panel_table
 
 # The loss sees only differences. This keeps the scores themselves near zero, where PPO clips them.
@@ -24,7 +24,7 @@ _CENTRING = 0.01
 
 
 def train(options: RlhfOptions, context: Context) -> Metrics:
-    return RewardObjective(Setup(options, context, "rm")).run()
+    return RewardObjective(Setup(options, context, RM)).run()
 
 
 class RewardObjective(PairObjective):

@@ -9,49 +9,37 @@ import numpy as np
 import pandas as pd
 import torch
 
-from nbtrain.core.text import figure
-from nbtrain.engines.base import Metrics
 from nbtrain.engines.rlhf.data.dialogue import Encoded
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import transcript
 from nbtrain.engines.rlhf.model.scoring import pack
 from nbtrain.engines.rlhf.options import RlhfOptions
 from nbtrain.engines.rlhf.own_metric import held_out_replies
-from nbtrain.engines.rlhf.setup import Setup, load_actor, save
+from nbtrain.engines.rlhf.setup import Setup, StageObjective, load_actor, save
+from nbtrain.engines.rlhf.stages import SFT
 from nbtrain.engines.rlhf.views import report_answers
 from nbtrain.models.lora import without_wrapper
-from nbtrain.training import intervals
 from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.context import Context
+from nbtrain.training.evaluation import Evaluation, Measure, Measures, Metrics, Tally, perplexity
 from nbtrain.training.layout import IGNORED, Batch, model_inputs
 from nbtrain.training.losses import TokenScorer
-from nbtrain.training.objective import Objective, on_device
-from nbtrain.training.progress import Evaluation
+from nbtrain.training.objective import on_device
 from nbtrain.training.ranks import map_rows
+from nbtrain.training.verdict import Baseline, Headline
 
 INFERENCE_TOKENS = 4096
 
 
 def train(options: RlhfOptions, context: Context) -> Metrics:
-    setup = Setup(options, context, "sft")
-    objective = SftObjective(setup)
-    outcome, sizes = setup.fit(objective, objective.model.config, len(setup.train), setup.held)
-    if not setup.options.holds_out:
-        return sizes
-    after, before = outcome.metrics["perplexity"], outcome.before["perplexity"]
-    metrics = objective.named(outcome.metrics) | perplexity_interval(setup.best_predictions(outcome), "sft_")
-    reached = intervals.stated(metrics, "sft_perplexity", len(setup.held), called="perplexity of replies")
-    context.report.verdict(f"SFT: {reached}; before training it was {figure(before)}", good=after < before)
-    return metrics | {"sft_perplexity_before": before} | sizes
+    return SftObjective(Setup(options, context, SFT)).run()
 
 
-def perplexity_interval(predictions: pd.DataFrame, prefix: str = "") -> Metrics:
-    """Return the interval as metrics, or nothing for predictions that do not count their tokens."""
-    if "tokens" not in predictions:
-        return {}
-    losses, tokens = np.log(predictions["score"].to_numpy()), predictions["tokens"].to_numpy()
-    interval = intervals.bootstrap(lambda rows: np.exp(np.average(losses[rows], weights=tokens[rows])), len(tokens))
-    return intervals.as_metrics(f"{prefix}perplexity", interval)
+def _perplexity(tally: Tally) -> float:
+    return perplexity(np.average(np.log(tally["score"]), weights=tally["tokens"]))
+
+
+PERPLEXITY = Measure(_perplexity, is_share=False)
 
 
 def lengths_of(rows: Sequence[Encoded]) -> np.ndarray:
@@ -77,12 +65,12 @@ def evaluate_outputs(records: Sequence[Record], outputs: Sequence[tuple[float, i
         "tokens": counts.astype(int),
     }
     return Evaluation(
-        {"perplexity": math.exp(min(loss, 700)), "loss": loss},
+        {"perplexity": perplexity(loss), "loss": loss},
         pd.DataFrame(rows, index=[record.index for record in records]),
     )
 
 
-class SftObjective(Objective):
+class SftObjective(StageObjective):
     fast_paths = frozenset({"used-rows", "last-layer", "packed", "layers", "graphs"})
 
     def __init__(self, setup: Setup) -> None:
@@ -117,8 +105,18 @@ class SftObjective(Objective):
             evaluation.predictions["prediction"] = evaluation.compared["prediction"].to_numpy()
         return evaluation
 
-    def named(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        return {"sft_perplexity": metrics["perplexity"]}
+    def named(self, metrics: Metrics) -> Metrics:
+        return {SFT.headline: metrics["perplexity"]}
+
+    @property
+    def measures(self) -> Measures:
+        return {SFT.headline: PERPLEXITY}
+
+    def headlines(self, metrics: Metrics) -> list[Headline]:
+        return [Headline(SFT.headline, len(self.held), called="perplexity of replies")]
+
+    def baselines(self, before: Metrics) -> list[Baseline]:
+        return [Baseline.before(SFT.headline, self.named(before))]
 
     def save(self, models: Path, weights: dict[str, Any] | None) -> None:
         save(self.model, self.setup.dialogue, models / "sft", "actor", weights)

@@ -8,8 +8,9 @@ import numpy as np
 
 from nbtrain.engines.rlhf.reward_specs import curve_names, name_of
 from nbtrain.engines.rlhf.setup import Setup
+from nbtrain.engines.rlhf.stages import Online
 from nbtrain.engines.rlhf.train.episodes import Episode
-from nbtrain.training.progress import Evaluation
+from nbtrain.training.evaluation import Evaluation
 from nbtrain.training.reporter import Reporter
 
 _RUNAWAY_NATS_PER_TOKEN, _RUNAWAY_NATS = 1.0, 15.0
@@ -52,7 +53,7 @@ class FirstSteps:
             if len(specs) > 1 and curve not in scoring:
                 text = f"--reward {name_of(spec)} has given None for all {len(ended)} replies so far. Check it."
                 setup.context.report.warning(text, step)
-        if ended.mean() < 0.5 and not (setup.stage == "ppo" and setup.dialogue.plain):
+        if ended.mean() < 0.5 and isinstance(setup.method, Online) and setup.method.expects_ends(setup.dialogue.plain):
             text = (
                 f"Most replies ({len(ended) - ended.sum()} of {len(ended)}) were cut off at {self._longest_reply} "
                 "tokens, before they had ended. Raise --max-new-tokens, or ask for shorter replies in the prompt."

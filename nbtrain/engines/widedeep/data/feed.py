@@ -12,7 +12,7 @@ import pandas as pd
 from nbtrain.core.errors import InputError
 from nbtrain.data.labels import UNKNOWN
 from nbtrain.data.sources import Source
-from nbtrain.data.splits import default_fraction, hold_out
+from nbtrain.data.split import default_fraction, held_count, hold_out_unseen, stratified
 from nbtrain.data.tables.columns import find_column
 from nbtrain.data.tables.table import Table
 from nbtrain.engines.widedeep.data.parts import OpenPart, Part
@@ -181,9 +181,8 @@ def split(parts: list[Part], held_parts: list[Part] | None, options: WideDeepOpt
             return rows[by_column[part.first_row + rows] == held]
         if len(rows) < 3:
             return rows[: 0 if held else None]
-        return rows[
-            hold_out(len(rows), fraction, options.seed + part.first_row, strata=part.array("labels")[rows]) == held
-        ]
+        is_held = stratified(part.array("labels")[rows], held_count(len(rows), fraction), options.seed + part.first_row)
+        return rows[is_held == held]
 
     train, held = Feed(parts, lambda part: side(part, False)), Feed(parts, lambda part: side(part, True))
     if not held.rows:
@@ -199,4 +198,4 @@ def _split_by_column(options: WideDeepOptions, fraction: float) -> np.ndarray | 
         chunk[find_column(Table(options.data.name, chunk), name, "the split")] for chunk in reader_of(options).chunks()
     )
     values = pd.concat(chunks)
-    return options.held_out(len(values), fraction, values)
+    return hold_out_unseen(len(values), fraction, options.split_settings, values)

@@ -19,8 +19,8 @@ from nbtrain.data.values import as_numbers, is_missing, is_several, typed
 from nbtrain.engines.widedeep.data.cells import slot_values, slots_of
 from nbtrain.engines.widedeep.data.schema import Schema, Slot, Target
 from nbtrain.engines.widedeep.data.targets import given_labels, reader_of
-from nbtrain.engines.widedeep.metrics import auc
 from nbtrain.engines.widedeep.options import WideDeepOptions
+from nbtrain.training.evaluation import auc
 
 SAMPLE_ROWS = 100_000
 _SAMPLE_BYTES = 200 << 20

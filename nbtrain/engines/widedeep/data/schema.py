@@ -13,7 +13,7 @@ from pandas.tseries.api import guess_datetime_format
 from nbtrain.core.errors import InputError
 from nbtrain.data.labels import Labels
 from nbtrain.data.snapshots import from_json, to_json
-from nbtrain.models.notes import read_notes, write_notes
+from nbtrain.models.folders import read_notes, write_notes
 
 
 @dataclass(frozen=True)

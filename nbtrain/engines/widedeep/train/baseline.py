@@ -6,8 +6,9 @@ import numpy as np
 
 from nbtrain.engines.widedeep.data.feed import Feed
 from nbtrain.engines.widedeep.data.schema import Schema
-from nbtrain.engines.widedeep.metrics import auc, number_metrics
+from nbtrain.engines.widedeep.metrics import number_metrics
 from nbtrain.engines.widedeep.model.table import distinct
+from nbtrain.training.evaluation import auc
 
 _ROWS = 50_000
 _STRENGTHS = (0.02, 0.1, 0.5)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,8 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, counted
 from nbtrain.core.files import remove_folder
-from nbtrain.data import snapshots
 from nbtrain.data.findings import Findings, count_rows
 from nbtrain.data.sources import Source
-from nbtrain.engines.base import Metrics
 from nbtrain.engines.widedeep import evaluation
 from nbtrain.engines.widedeep.data import feed, profile
 from nbtrain.engines.widedeep.data.parts import Part, aligned_chunks, encode_source
@@ -28,9 +27,11 @@ from nbtrain.engines.widedeep.model.table import SignTable
 from nbtrain.engines.widedeep.options import WideDeepOptions
 from nbtrain.engines.widedeep.train.baseline import linear_baselines
 from nbtrain.engines.widedeep.views import slot_map
-from nbtrain.training import intervals
 from nbtrain.training.context import Context
-from nbtrain.training.results import PREDICTIONS, adopt, record_split
+from nbtrain.training.evaluation import Measures, Metrics, merit
+from nbtrain.training.results import record_split
+from nbtrain.training.stage import Judged, conclude, resolve, resumed_model
+from nbtrain.training.verdict import Baseline, Headline
 
 _KEPT_EVAL_ROWS, _FEWEST_GROUPS = 200_000, 20
 _SEEN_ROWS, _MOST_PASSES = 600_000, 10
@@ -40,7 +41,7 @@ def train(options: WideDeepOptions, context: Context) -> Metrics:
     world = join(context)
     context.report.progress("Reading")
     last = context.checkpoints.last()
-    start = last.path / "models" / "model" if last else Path(options.model) if options.model else None
+    start = resumed_model(context) or (Path(options.model) if options.model else None)
     findings = Findings()
     earlier = Schema.load(start) if start else None
     schema = profile.continued(earlier, options) if earlier else _new_schema(options, findings)
@@ -73,45 +74,55 @@ def train(options: WideDeepOptions, context: Context) -> Metrics:
     held_source = options.eval if isinstance(options.eval, Source) else options.data
     if held_source.frame is not None:
         loop.index = held_source.frame.index[held.positions()]
-    sizes = record_split(
+    record_split(
         context, rows.rows, _own_rows(held_source, held.positions(), schema, options, context), eval_rows=held.rows
     )
 
     outcome = loop.run()
     if not context.is_main:
         return {}
-    adopt(outcome.best, context.folder)
     context.report.progress("Fitting the baseline")
-    metrics = outcome.metrics | evaluation.headline_intervals(schema, snapshots.load(context.folder / PREDICTIONS))
-    metrics |= _judge(metrics, schema, rows, held, options, context)
+    metrics = conclude(_Result(schema, rows, held, options.seed), outcome, context)
+    _warn_of_few_groups(metrics, schema, context)
     remove_folder(context.folder / "encoded")
     signs = sum(len(np.load(path, mmap_mode="r")) for path in outcome.best.path.glob("models/model/table/signs-*.npy"))
-    return metrics | {"signs": signs} | sizes | {"best_step": outcome.best.step}
+    return metrics | {"signs": signs}
 
 
-def _judge(
-    metrics: Metrics, schema: Schema, rows: feed.Feed, held: feed.Feed, options: WideDeepOptions, context: Context
-) -> Metrics:
-    """Give the verdict, and return the baselines."""
-    baselines, used = linear_baselines(schema, rows, held, options.seed)
-    on, sentences, wins, named = f" on {counted(used, 'row')}" if used < rows.rows else "", [], [], {}
-    for target, baseline, count in zip(schema.targets, baselines, held.totals.counts, strict=True):
-        name = schema.named(evaluation.headline_of(target), target)
-        named[f"baseline_{name}"], reached = baseline, metrics.get(name)
-        if reached is not None and math.isfinite(reached):
-            rival = "logistic regression" if target.classes else "ridge regression"
-            sentences.append(
-                f"{intervals.stated(metrics, name, int(count))}; {rival}{on} gives {intervals.shown(baseline)}"
-            )
-            wins.append(reached > baseline - 0.001 if target.classes else reached < baseline * 1.002)
+@dataclass
+class _Result(Judged):
+    schema: Schema
+    rows: feed.Feed
+    held: feed.Feed
+    seed: int
+
+    @property
+    def measures(self) -> Measures:
+        return evaluation.headline_measures(self.schema)
+
+    def headlines(self, metrics: Metrics) -> list[Headline]:
+        each = zip(self.measures, self.held.totals.counts, strict=True)
+        return [Headline(name, int(count)) for name, count in each if merit(name, metrics.get(name)) > -math.inf]
+
+    def baselines(self, before: Metrics) -> list[Baseline]:
+        """Fit a linear model on the same signs. To be level with that is no failure."""
+        values, used = linear_baselines(self.schema, self.rows, self.held, self.seed)
+        on = f" on {counted(used, 'row')}" if used < self.rows.rows else ""
+        return [
+            Baseline(name, value, f"logistic regression{on} gives", margin=-0.001)
+            if target.classes
+            else Baseline(name, value, f"ridge regression{on} gives", margin=-0.002 * value)
+            for name, target, value in zip(self.measures, self.schema.targets, values, strict=True)
+        ]
+
+
+def _warn_of_few_groups(metrics: Metrics, schema: Schema, context: Context) -> None:
+    for target in schema.targets:
         if (groups := metrics.get(schema.named("groups", target), _FEWEST_GROUPS)) < _FEWEST_GROUPS:
             context.report.warning(
                 f"Only {counted(groups, 'value')} of {schema.rank_by} have evaluation rows that differ in "
                 f"{target.label}, so gauc and ndcg say little. Hold out more with --eval, or whole groups with --group."
             )
-    if sentences:
-        context.report.verdict(". ".join(sentences), good=all(wins))
-    return named
 
 
 def _base_logits(schema: Schema, rows: feed.Feed, options: WideDeepOptions) -> np.ndarray:
@@ -191,8 +202,7 @@ def _with_defaults(options: WideDeepOptions, schema: Schema, rows: int, context:
         "lr": options.lr or 1e-3,
         "sparse_lr": options.sparse_lr or DEFAULT_LR[schema.optimizer],
     }
-    context.record_choices(chosen)
-    return dataclasses.replace(options, **chosen)  # type: ignore[arg-type]
+    return resolve(options, context, **chosen)
 
 
 def _own_rows(

@@ -23,8 +23,8 @@ from nbtrain.engines.widedeep.model.table import distinct
 from nbtrain.engines.widedeep.options import WideDeepOptions
 from nbtrain.engines.widedeep.views import SlotMap
 from nbtrain.training.context import Context, Due, EvaluationInterrupted
+from nbtrain.training.evaluation import Evaluation
 from nbtrain.training.loop import TrainingLoop
-from nbtrain.training.progress import Evaluation
 from nbtrain.training.projection import project
 from nbtrain.training.reporter import panel_table
 from nbtrain.training.schedule import evaluation_interval

@@ -1,1 +1,0 @@
-"""Write an export, check it in its own runtime, and describe it."""

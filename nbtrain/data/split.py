@@ -1,0 +1,411 @@
+"""Which rows are trained on and which are evaluated. Every engine's split is made here.
+
+A row's side follows from a hash of its input, so that correcting a label or reordering the data moves no row.
+"""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.errors import InputError, counted
+from nbtrain.data.findings import Findings, count_dropped
+from nbtrain.data.tables.columns import find_column
+from nbtrain.data.tables.table import Table
+
+DEFAULT_FRACTION = 0.1
+DEFAULT_MOST_ROWS = 5000
+HELD_OUT = "nbtrain_held_out"
+"""A column of `run.corrected` that says which rows were evaluated. With it, dropping rows moves no others."""
+FEWEST_KIN = 10
+"""Related rows stay together only if that leaves this many sets to choose from."""
+
+
+@dataclass(frozen=True)
+class Begun:
+    """The split that a stage stored when it began, and keeps when it is resumed."""
+
+    held: pd.Index | None = None
+    train_rows: int | None = None
+    folds: Mapping[int, pd.Index] = field(default_factory=dict)
+    """The rows of each fold that has begun, from 0."""
+
+
+@dataclass(frozen=True)
+class SplitSettings:
+    seed: int = 0
+    share: float | None = None
+    """The share to hold out, which may be 0. By default it is a tenth, up to `most_rows`."""
+    most_rows: int = DEFAULT_MOST_ROWS
+    group: str | None = None
+    split_by: str | None = None
+    limit: int | None = None
+    folds: int | None = None
+    stratify: bool = False
+    keep_overlap: bool = False
+    begun: Begun = field(default_factory=Begun)
+
+    def fraction(self, rows: int) -> float:
+        return default_fraction(rows, self.most_rows) if self.share is None else self.share
+
+
+@dataclass(frozen=True)
+class Keys:
+    """What an engine says of its rows, with a value for each."""
+
+    inputs: Sequence[str]
+    """Rows with the same input are copies, whatever its case and spacing."""
+    links: Sequence[Sequence[str]] = ()
+    """Rows that share one of these are as good as copies, as two pairs with one translation are."""
+    kin: pd.Series | None = None
+    """Rows that share this would give each other away, as questions on one context do."""
+    classes: np.ndarray | None = None
+    are_copies: bool = True
+    """False if rows are equal by chance, as those of a few small categories are."""
+
+    @cached_property
+    def distinct(self) -> Sequence[str]:
+        """Return the inputs, with those that are equal by chance told apart."""
+        if self.are_copies:
+            return self.inputs
+        texts = pd.Series(self.inputs, dtype=object)
+        return [f"{text} {number}" for text, number in zip(texts, texts.groupby(texts).cumcount(), strict=True)]
+
+
+@dataclass
+class Split:
+    train: pd.DataFrame
+    eval: pd.DataFrame
+    positions: tuple[np.ndarray, np.ndarray]
+    """Where the training and the evaluation rows lie among those that were split. --eval's own rows have no place."""
+    folds: np.ndarray | None = None
+    """Each training row's fold, under --folds."""
+
+    def of_fold(self, number: int) -> Self:
+        assert self.folds is not None
+        rows, places, held = self.train, self.positions[0], self.folds == number
+        return dataclasses.replace(self, train=rows[~held], eval=rows[held], positions=(places[~held], places[held]))
+
+
+def split_rows(
+    table: Table,
+    held: pd.DataFrame | None,
+    keys_of: Callable[[pd.DataFrame], Keys],
+    settings: SplitSettings,
+    findings: Findings,
+) -> Split:
+    """Split a table's usable rows. `held` are the rows of --eval, if that names data."""
+    is_split_here = held is None and settings.share != 0 and not settings.folds
+    places = _limited(table.frame, settings, keeps_marked=is_split_here)
+    rows = table.frame.iloc[places]
+    keys, folds = keys_of(rows), None
+    is_held = is_left_out = np.zeros(len(rows), dtype=bool)
+    if held is not None and keys.are_copies:
+        evaluated = set(map(_folded, keys_of(held).inputs))
+        is_seen = np.array([_folded(text) in evaluated for text in keys.inputs], dtype=bool)
+        is_left_out = overlap_left_out(is_seen, table.name, settings, findings)
+    elif settings.folds:
+        folds = _fold_numbers(Table(table.name, rows), keys, settings, findings)
+        findings.notes.append(
+            f"Each row is evaluated once, by one of {settings.folds} models that did not train on it."
+        )
+    elif is_split_here:
+        is_held = held_out(Table(table.name, rows), keys, settings, findings)
+    is_trained = ~is_held & ~is_left_out
+    split = Split(
+        rows[is_trained], rows[is_held] if held is None else held, (places[is_trained], places[is_held]), folds
+    )
+    findings.train_rows, findings.eval_rows = len(split.train), len(split.train if settings.folds else split.eval)
+    return split
+
+
+def held_out(table: Table, keys: Keys, settings: SplitSettings, findings: Findings) -> np.ndarray:
+    """Return a mask of the evaluation rows. Both sides get at least one row."""
+    rows = table.frame
+    if (stored := _mask_of(settings.begun.held, rows.index)) is not None:
+        return stored
+    if (marked := _as_marked(rows, settings, findings)) is not None:
+        return marked
+    wanted = held_count(len(rows), settings.fraction(len(rows)))
+    if settings.split_by:
+        return latest(rows[find_column(table, settings.split_by, "--split-by")], wanted)
+    units = _units(table, keys, settings, findings)
+    order = _unit_order(units, keys.distinct, settings.seed)
+    if settings.stratify and keys.classes is not None:
+        classes = keys.classes[np.unique(units, return_index=True)[1]]
+        share = held_count(len(classes), settings.fraction(len(rows)))
+        return np.asarray(stratified(classes, share, settings.seed)[units])
+    is_chosen = _first_units(np.bincount(units), order, wanted)
+    if keys.classes is not None and not settings.group:
+        _mix_classes(is_chosen, order, units, keys.classes, findings)
+    return np.asarray(is_chosen[units])
+
+
+def overlap_left_out(is_seen: np.ndarray, name: str, settings: SplitSettings, findings: Findings) -> np.ndarray:
+    """Return a mask of the training rows to leave out, given those whose input is also evaluated."""
+    if not is_seen.any():
+        return is_seen
+    seen = counted(int(is_seen.sum()), "row")
+    if settings.keep_overlap or settings.begun.train_rows == len(is_seen):
+        findings.warnings.append(f"{name}: {seen} are trained on and also evaluated, which flatters the scores.")
+        return np.zeros(len(is_seen), dtype=bool)
+    if is_seen.all():
+        raise InputError(
+            f"Every row of {name} is also in the --eval data, so the scores would say nothing of new rows. "
+            "Give other --eval data, or leave it out. --keep-overlap trains on them all the same."
+        )
+    count_dropped(findings, name, int(is_seen.sum()))
+    message = f"{name}: left {seen} out of training, since the evaluation data has them too."
+    (findings.warnings if is_seen.mean() > 0.2 else findings.notes).append(message)
+    return is_seen
+
+
+def default_fraction(rows: int, most_rows: int = DEFAULT_MOST_ROWS) -> float:
+    """Return a tenth, or less where that would be more rows than a steady estimate needs."""
+    return min(DEFAULT_FRACTION, most_rows / max(rows, 1))
+
+
+def sample_positions(rows: int, limit: int | None, seed: int) -> np.ndarray:
+    if limit is None or limit >= rows:
+        return np.arange(rows)
+    return np.sort(np.random.default_rng(seed).choice(rows, limit, replace=False))
+
+
+def held_count(rows: int, fraction: float) -> int:
+    if rows < 2:
+        raise InputError("One row is too few to split. Give more data, or separate evaluation data with --eval.")
+    return min(max(round(rows * fraction), 1), rows - 1)
+
+
+def hold_out_unseen(rows: int, fraction: float, settings: SplitSettings, values: pd.Series | None = None) -> np.ndarray:
+    """Return a mask for data that is too large to hold, of which at most the --group or --split-by `values` are known."""
+    wanted = held_count(rows, fraction)
+    if values is None:
+        return stratified(np.zeros(rows, dtype=int), wanted, settings.seed)
+    if settings.split_by:
+        return latest(values, wanted)
+    units = _group_numbers(values)
+    _require_several(units, f"--group {values.name} has one value, so no group can be held out. Choose another column.")
+    order = np.random.default_rng(settings.seed).permutation(units.max() + 1)
+    return np.asarray(_first_units(np.bincount(units), order, wanted)[units])
+
+
+def stratified(strata: np.ndarray, wanted: int, seed: int) -> np.ndarray:
+    """Return a mask to which each class gives its share, while it keeps a row for training."""
+    _, classes, sizes = np.unique(strata, return_inverse=True, return_counts=True)
+    order = np.random.default_rng(seed).permutation(len(strata))
+    rank = np.empty(len(strata))
+    rank[order] = pd.Series(classes[order]).groupby(classes[order]).cumcount().to_numpy()
+    priority = np.where(rank == sizes[classes] - 1, np.inf, (rank + 0.5) / sizes[classes])
+    priority[(rank == 0) & (sizes[classes] > 1)] -= 1  # Even a rare class is evaluated.
+    chosen = order[np.argsort(priority[order], kind="stable")[:wanted]]
+    held = np.zeros(len(strata), dtype=bool)
+    held[chosen[np.isfinite(priority[chosen])]] = True
+    if not held.any():
+        raise InputError("Every label occurs only once, so there is nothing to learn or hold out. Check --label.")
+    return held
+
+
+def latest(times: pd.Series, wanted: int) -> np.ndarray:
+    """Return a mask of the latest rows. Equal times stay together, so training sees nothing as late as those."""
+    moments = _as_moments(times)
+    cut = np.sort(moments)[-wanted]
+    held = moments >= cut if cut > moments.min() else moments > cut
+    if not held.any():
+        raise InputError(f"--split-by {times.name} has one value, so no rows are later. Choose another column.")
+    return held
+
+
+def _folded(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
+def _limited(rows: pd.DataFrame, settings: SplitSettings, *, keeps_marked: bool) -> np.ndarray:
+    """Return the positions that --limit leaves. Marked evaluation rows all stay, and marked training rows come next."""
+    if HELD_OUT not in rows.columns or not settings.limit or not keeps_marked:
+        return sample_positions(len(rows), settings.limit, settings.seed)
+    held, known = _marks(rows)
+    chosen, room = [np.flatnonzero(held)], max(settings.limit - held.sum(), settings.limit // 2)
+    for group in (np.flatnonzero(known & ~held), np.flatnonzero(~known)):
+        chosen.append(group[sample_positions(len(group), room, settings.seed)])
+        room -= len(chosen[-1])
+    return np.sort(np.concatenate(chosen))
+
+
+def _mask_of(stored: pd.Index | None, index: pd.Index) -> np.ndarray | None:
+    """Return where stored rows lie, unless their index no longer tells them from the others."""
+    if stored is None:
+        return None
+    mask = index.isin(stored)
+    return mask if 0 < mask.sum() == len(stored) < len(index) else None
+
+
+def _units(table: Table, keys: Keys, settings: SplitSettings, findings: Findings) -> np.ndarray:
+    """Number the sets of rows that must stay on one side."""
+    ties = [
+        pd.factorize(np.array(list(map(_folded, texts)), dtype=object))[0] for texts in (keys.distinct, *keys.links)
+    ]
+    if settings.group:
+        ties.append(_group_numbers(table.frame[find_column(table, settings.group, "--group")]))
+        lone = f"--group {settings.group} has one value, so no group can be held out. Choose another column."
+        _require_several(ties[-1], lone)
+    elif keys.kin is not None and FEWEST_KIN <= keys.kin.nunique() < len(keys.kin):
+        ties.append(_group_numbers(keys.kin))
+        findings.notes.append(f"Rows with the same {keys.kin.name} stay on one side of the split.")
+    units = _connected(ties)
+    if settings.group and not units.any():  # A few common inputs may join all groups, which the user asked to part.
+        findings.warnings.append(f"Equal rows occur in several values of {settings.group}, and so on both sides.")
+        return ties[-1]
+    _require_several(
+        units, f"The rows of {table.name} are all copies of each other, so none can be held out. Give --eval."
+    )
+    return units
+
+
+def _require_several(units: np.ndarray, problem: str) -> None:
+    if not units.any():
+        raise InputError(problem)
+
+
+def _group_numbers(groups: pd.Series) -> np.ndarray:
+    """Number the groups from 0. A row with no value is a group of its own."""
+    codes = pd.factorize(groups.astype(str).where(groups.notna()))[0]
+    loners = codes < 0
+    codes[loners] = codes.max() + 1 + np.arange(loners.sum())
+    return codes
+
+
+def _connected(ties: list[np.ndarray]) -> np.ndarray:
+    """Give rows the same number, from 0, if a chain of shared values joins them."""
+    units, before = pd.Series(np.arange(len(ties[0]))), None
+    while before is None or not units.equals(before):
+        before = units
+        for tie in ties:
+            units = units.groupby(tie).transform("min")
+    return pd.factorize(units)[0]
+
+
+def _unit_order(units: np.ndarray, inputs: Sequence[str], seed: int) -> np.ndarray:
+    """Shuffle the units by a hash of an input of each, which no other unit's presence or place changes."""
+    first: dict[int, str] = {}
+    for unit, text in zip(units.tolist(), inputs, strict=True):
+        first[unit] = min(text, first.get(unit, text))
+    texts = (f"{seed} 1 {first[unit]}".encode(errors="replace") for unit in range(len(first)))
+    hashes = b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in texts)
+    return np.argsort(np.frombuffer(hashes, ">u8"), kind="stable")
+
+
+def _first_units(sizes: np.ndarray, order: np.ndarray, wanted: int) -> np.ndarray:
+    """Take each unit in turn if it brings the count of rows nearer to the wanted one. One is always left."""
+    is_chosen, total, count = np.zeros(len(sizes), dtype=bool), 0, 0
+    for unit in order:
+        if total >= wanted or count == len(sizes) - 1:
+            break
+        if total + sizes[unit] - wanted < wanted - total:
+            is_chosen[unit], total, count = True, total + sizes[unit], count + 1
+    if not count:
+        is_chosen[sizes.argmin()] = True
+    return is_chosen
+
+
+def _mix_classes(
+    is_chosen: np.ndarray, order: np.ndarray, units: np.ndarray, of_rows: np.ndarray, findings: Findings
+) -> None:
+    """Swap two units if a side has a single class. Only here do the labels have a say."""
+    classes = of_rows[np.unique(units, return_index=True)[1]]
+    for side, name in ((False, "training"), (True, "evaluation")):
+        inside, outside = order[is_chosen[order] == side], order[is_chosen[order] != side]
+        labels = of_rows[is_chosen[units] == side]
+        # Training must keep a unit of the class that it gives up.
+        is_spare = np.bincount(classes[outside], minlength=of_rows.max() + 1) > side
+        others = outside[(classes[outside] != labels[0]) & is_spare[classes[outside]]]
+        if len(labels) > 1 and (labels == labels[0]).all() and len(others):
+            is_chosen[others[0]] = side
+            is_chosen[inside[-1]] = side if len(inside) == 1 else not side
+            findings.notes.append(f"The {name} rows would all have had one label, so one was swapped for another.")
+
+
+def _fold_numbers(table: Table, keys: Keys, settings: SplitSettings, findings: Findings) -> np.ndarray:
+    """Return each row's fold, from 0. Folds that have begun keep their rows."""
+    assert settings.folds
+    units = _units(table, keys, settings, findings)
+    sizes, order = np.bincount(units), _unit_order(units, keys.distinct, settings.seed)
+    if len(sizes) < settings.folds:
+        what = counted(len(sizes), "row" if len(sizes) == len(units) else "group")
+        raise InputError(f"--folds {settings.folds} needs at least that many, and there are {what}. Lower it.")
+    if settings.stratify and keys.classes is not None:
+        classes = keys.classes[np.unique(units, return_index=True)[1]]
+        order = order[np.argsort(classes[order], kind="stable")]
+    folds, filled = np.full(len(units), -1), np.zeros(settings.folds)
+    for number, stored in settings.begun.folds.items():
+        if (mask := _mask_of(stored, table.frame.index)) is not None:
+            folds[mask], filled[number] = number, np.inf
+    sizes = np.bincount(units[folds < 0], minlength=len(sizes))
+    of_units = np.empty(len(sizes), dtype=int)
+    for unit in order[np.argsort(-sizes[order], kind="stable")]:
+        of_units[unit] = filled.argmin()
+        filled[of_units[unit]] += sizes[unit]
+    return np.where(folds < 0, of_units[units], folds)
+
+
+def _as_marked(rows: pd.DataFrame, settings: SplitSettings, findings: Findings) -> np.ndarray | None:
+    if HELD_OUT not in rows.columns:
+        return None
+    held, known = _marks(rows)
+    fraction = settings.fraction(len(rows))
+    share = held.sum() / max(known.sum(), 1)
+    if not 0 < held.sum() < len(rows) or (settings.share and abs(share - fraction) > fraction / 4 + 2 / len(rows)):
+        findings.warnings.append(f"{HELD_OUT} marks {share:.0%} of the rows, which does not fit. They are split anew.")
+        return None
+    added = f" Rows with no mark ({(~known).sum():,}) are trained on." if not known.all() else ""
+    findings.notes.append(f"The evaluation rows are those that {HELD_OUT} marks. Drop it for a new split.{added}")
+    return held
+
+
+def _marks(rows: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """Return which rows are marked as held out, and which have any mark."""
+    marks = rows[HELD_OUT].astype(str).str.casefold()
+    held = marks.isin(("true", "1", "1.0")).to_numpy()
+    return held, held | marks.isin(("false", "0", "0.0")).to_numpy()
+
+
+def _as_moments(times: pd.Series) -> np.ndarray:
+    if pd.api.types.is_numeric_dtype(times):
+        readings = [times]
+    elif pd.api.types.infer_dtype(times) != "string":
+        readings = [pd.to_datetime(times, utc=True, errors="coerce")]
+    else:
+        readings = [
+            pd.to_numeric(times, errors="coerce"),
+            pd.to_datetime(times, utc=True, errors="coerce", format="ISO8601"),
+        ]
+        if all(reading.isna().any() for reading in readings):
+            readings += _day_and_month_readings(times)
+    complete = [reading.rank(method="dense").to_numpy() for reading in readings if not reading.isna().any()]
+    if not complete:
+        bad = times[min(readings, key=lambda reading: reading.isna().sum()).isna().to_numpy()]
+        raise InputError(
+            f"--split-by {times.name}: row {bad.index[0]} has {bad.iloc[0]!r}, which is not a time in the form of the "
+            "other rows. Write times as 2024-01-31, or drop that row."
+        )
+    if len(readings) > 2 and not np.array_equal(complete[0], complete[-1]):
+        raise InputError(
+            f"--split-by {times.name}: dates such as {times.iloc[0]!r} could have the day or the month first. "
+            "Write them as 2024-01-31, or convert the column with pandas.to_datetime."
+        )
+    return complete[0]
+
+
+def _day_and_month_readings(times: pd.Series) -> list[pd.Series]:
+    import warnings
+
+    from pandas.tseries.api import guess_datetime_format
+
+    with warnings.catch_warnings(action="ignore"):
+        forms = {guess_datetime_format(str(times.iloc[0]), dayfirst=first) for first in (False, True)}
+    return [pd.to_datetime(times, utc=True, errors="coerce", format=form) for form in sorted(filter(None, forms))]

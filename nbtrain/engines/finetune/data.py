@@ -1,0 +1,201 @@
+"""Read, clean, split and preview a task's data. This runs in the kernel as a check, and in the worker."""
+
+from __future__ import annotations
+
+import dataclasses
+import heapq
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.errors import InputError, counted
+from nbtrain.data.corpus import corpus_hints
+from nbtrain.data.findings import EXAMPLES, Findings, count_rows
+from nbtrain.data.formats.class_folders import files_of_classes
+from nbtrain.data.limits import clipped
+from nbtrain.data.row_weights import weights_of
+from nbtrain.data.sources import ReadHints, Source
+from nbtrain.data.split import HELD_OUT, Split, split_rows
+from nbtrain.data.tables.columns import align_table, quoted
+from nbtrain.data.tables.fields import unused_fields
+from nbtrain.data.tables.marks import VERDICT, has_verdicts, marked_rows, unheeded_marks, without
+from nbtrain.data.tables.reader import format_of, read_head
+from nbtrain.data.tables.table import Table
+from nbtrain.data.values import (
+    as_texts,
+    is_blank,
+)
+from nbtrain.engines.examples import NO_METRIC, with_tokenizer
+from nbtrain.engines.finetune.columns import holds_answers, labels_in, unpacked, with_single_labels
+from nbtrain.engines.finetune.options import FinetuneOptions
+from nbtrain.engines.finetune.tasks import TASKS
+from nbtrain.engines.finetune.tasks.base import Task
+from nbtrain.engines.finetune.tasks.language import Language
+from nbtrain.engines.finetune.tasks.ner import Ner
+from nbtrain.models import revisions
+
+_DOCUMENT_BYTES = 20_000
+_POSITION = "\0position"
+_LONGEST_ROWS, _LONGEST_CHARACTERS = 16, 1_000_000
+
+
+@dataclass(kw_only=True)
+class Prepared(Split):
+    task: Task
+    first: pd.DataFrame
+    """The first usable rows, to show."""
+    table: pd.DataFrame
+    """All of DATA, unusable rows too. The split's positions are in this."""
+
+
+def read_split(options: FinetuneOptions, findings: Findings) -> Prepared | None:
+    """Return None for a corpus, which is read only once there is a tokenizer."""
+    return None if options.kind.streams else prepare(options, read_data(options), findings)
+
+
+def read_data(options: FinetuneOptions, *, thorough: bool = True) -> Table:
+    """Read DATA as far as the options say what it is, which may be not at all."""
+    kind = TASKS.get(str(options.task))
+    named = [*(options.text or ()), *filter(None, [options.label, options.split_column, options.weight])]
+    named += options.label.split(",") if options.label and "," in options.label else []
+    if kind and kind.streams:
+        hints = corpus_hints(options.read_hints, ",".join(options.text or ["text"]))
+        return read_head(options.data, hints, known_columns=named)
+    if Language.is_asked_for(options):
+        return read_head(options.data, options.read_hints, known_columns=named)
+    hints = _with_folders(options.data, options.read_hints, sure=bool(options.task or options.label))
+    table = read_head(options.data, hints, known_columns=named, thorough=thorough)
+    table, text, label = unpacked(table, options.text, options.label), options.text, options.label
+    if kind:
+        return kind.shaped(table, text, label)
+    if holds_answers(table.frame) and not (label or has_verdicts(table.frame)):
+        return table
+    tagged = Ner.shaped(table, text, label)
+    return with_single_labels(table, text, label) if tagged is table else tagged
+
+
+def _with_folders(source: Source, hints: ReadHints, *, sure: bool) -> ReadHints:
+    """Read short files in a few folders as rows and their classes. Long ones are more likely a corpus."""
+    files = files_of_classes(source.paths)
+    if not files or hints.sep:
+        return hints
+    some = files[:: len(files) // 20 + 1]
+    are_texts = sum(format_of(path, hints) == "text" for path in some) > len(some) / 2
+    are_rows = (
+        len(files) >= 2 * len({path.parent for path in files})
+        and np.median([path.stat().st_size for path in some]) < _DOCUMENT_BYTES
+    )
+    return dataclasses.replace(hints, by_folder=bool(are_texts and (sure or are_rows)))
+
+
+def read_labelled(
+    source: Source, task: Task, hints: ReadHints, findings: Findings, *, thorough: bool = True
+) -> pd.DataFrame:
+    """Return the usable rows of data other than the training table."""
+    wanted = [*task.text, *task.targets]
+    table = read_head(source, _with_folders(source, hints, sure=True), known_columns=wanted, thorough=thorough)
+    if not any(labels_in(name) is not None for name in task.classes):  # A class may itself be named "['a']".
+        table = task.shaped(unpacked(table, task.text, task.label), task.text, task.label)
+    table = align_table(table, wanted, task.columns, task.label, from_file=source.frame is None)
+    return usable_rows(task.in_rows(table), task, findings)
+
+
+def usable_rows(table: Table, task: Task, findings: Findings) -> pd.DataFrame:
+    frame, used = table.as_written([*task.text, *task.text_targets]), [*task.text, *task.targets]
+    findings.notes += table.notes
+    reasons = marked_rows(frame.assign(**table.written), used) | {
+        "with no text": np.any([is_blank(frame[name]) for name in task.text], axis=0),
+        **task.unusable(frame, table.name, findings),
+    }
+    kept, dropped = without(frame, reasons)
+    count_rows(findings, table.name, len(frame), dropped)
+    frame = frame[kept]
+    if frame.empty and table.whole:
+        why = ", ".join(f"{counted(len(index), 'row')} {reason}" for reason, index in dropped.items() if len(index))
+        raise InputError(
+            f"No row of {table.name} has both a text in {quoted(*task.text)} and a label in {quoted(*used[-1:])}: "
+            f"{why}."
+        )
+    for name in task.text:
+        if frame[name].dtype == object:
+            as_texts(frame[name])  # Refuses objects.
+    task.check_targets(frame, table.name)
+    return frame
+
+
+def prepare(options: FinetuneOptions, table: Table, findings: Findings, *, thorough: bool = True) -> Prepared | None:
+    """Return None if only the table's head was read, which shows too little to split or count."""
+    task = options.kind.of(options, table)
+    table = task.in_rows(table)
+    numbered = dataclasses.replace(table, frame=table.frame.assign(**{_POSITION: np.arange(len(table.frame))}))
+    rows = usable_rows(numbered, task, findings)
+    rows, positions = rows.drop(columns=_POSITION), rows[_POSITION].to_numpy()
+    further = task.further_columns(table.frame)
+    marks = [VERDICT if has_verdicts(table.frame) else None, table.declared.roles.get("sentence"), HELD_OUT]
+    used = [*task.text, *task.targets, *further, options.split_column, options.weight, *marks]
+    findings.add_unused(unused_fields(table, used))
+    if options.weight:
+        weights_of(rows[options.weight])
+    findings.warnings += unheeded_marks(table.frame, findings.unused)
+    task, held = task.before_split(table, rows), None
+    if isinstance(options.eval, Source):
+        held = read_labelled(options.eval, task, options.read_hints, findings, thorough=thorough)
+    if options.test and not thorough:
+        read_labelled(options.test, task, options.read_hints, Findings(), thorough=False)
+    if not table.whole:
+        return None
+    split = split_rows(Table(table.name, rows), held, task.keys, options.split_settings, findings)
+    return Prepared(
+        split.train,
+        split.eval,
+        (positions[split.positions[0]], positions[split.positions[1]]),
+        split.folds,
+        task=task.described(split.train, split.eval, options, findings),
+        first=rows[:EXAMPLES][[name for name in rows if name in (*task.text, *task.targets, *further)]],
+        table=table.as_written([*task.text, *task.text_targets]),
+    )
+
+
+def first_look(options: FinetuneOptions, split: Prepared | None) -> tuple[Task, pd.DataFrame]:
+    """Return the task as the data has settled it, and the rows to show."""
+    if split:
+        return split.task, split.first
+    assert issubclass(options.kind, Language)
+    task = options.kind.of(options)
+    return task, task.first_rows(options)
+
+
+def pending_examples(options: FinetuneOptions, split: Prepared | None) -> Callable[[], Findings]:
+    assert options.model
+    task, rows = first_look(options, split)
+    light = dataclasses.replace(
+        options, data=Source(options.data.name), eval=None, test=None, loss=None, keep_overlap=None, **NO_METRIC
+    )
+    arguments = (light, task, Source("the first rows", frame=rows), _longest_texts(split) if split else [])
+    function = f"{__name__}:load_and_show"
+    return partial(with_tokenizer, function, options.tokenizer or options.model, arguments, task.plain_examples(rows))
+
+
+def load_and_show(options: FinetuneOptions, task: Task, first: Source, longest: list[str]) -> Findings:
+    """Tokenise the first rows and the longest. This runs in a helper process."""
+    from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
+
+    assert options.model and first.frame is not None
+    revisions.request(options)
+    findings, trust = Findings(), options.trust_remote_code
+    config = load_config(options.model, trust)
+    tokenizer = load_tokenizer(options.tokenizer or options.model, trust, **task.tokenizer_settings)
+    task = task.fitted_to_model(options, length_limit(config, tokenizer), findings)
+    findings.marked = task.examples(tokenizer, first.frame)
+    counts = (len(tokenizer(clipped(text, task.max_length), verbose=False)["input_ids"]) for text in longest)
+    findings.longest = min(max(counts, default=task.max_length), task.max_length), 0
+    return findings
+
+
+def _longest_texts(split: Prepared) -> list[str]:
+    """Choose them by their characters, which spares the memory plan from tokenising them all."""
+    texts = map(split.task.sequence_of, zip(*(split.train[name] for name in split.task.text), strict=True))
+    return [text[:_LONGEST_CHARACTERS] for text in heapq.nlargest(_LONGEST_ROWS, texts, key=len)]

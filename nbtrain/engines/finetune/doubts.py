@@ -1,0 +1,109 @@
+"""Find the rows whose label is probably wrong.
+
+A held-out row is judged by the finished model. A training row is judged by how much the model disagreed with it, on
+average, each time that it came up. That costs nothing, and it still shows after the model has learned the row by heart
+(Pleiss et al. 2020, "area under the margin").
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from nbtrain.core.files import write_json
+from nbtrain.core.text import shortened
+from nbtrain.data import snapshots
+from nbtrain.data.split import HELD_OUT
+from nbtrain.data.values import as_texts
+from nbtrain.engines.finetune.data import Prepared
+from nbtrain.engines.finetune.results import POSITION, SUSPECTS
+from nbtrain.engines.finetune.tasks.whole_text import WholeText
+from nbtrain.training.context import Context
+from nbtrain.training.evaluation import Tally
+from nbtrain.training.reporter import plain
+from nbtrain.training.review import QUEUE, REVIEWED_ROWS
+
+_FILE = "doubts.npy"
+_QUEUED_ROWS, _QUEUED_CHARACTERS = 5000, 1500
+
+
+class TrainingDoubts:
+    """For each training row: its summed doubt, how often it came up, and what the model last put instead."""
+
+    def __init__(self, rows: int, context: Context) -> None:
+        last, self._ranks = context.checkpoints.last(), context.ranks
+        is_saved = last and (last.path / "resume" / _FILE).exists()
+        self._totals = np.load(last.path / "resume" / _FILE) if last and is_saved else np.zeros((3, rows))
+        self._recent: torch.Tensor | None = None
+
+    def add(self, rows: torch.Tensor, doubt: torch.Tensor, instead: torch.Tensor) -> None:
+        """On the device, so that a step never waits."""
+        if self._recent is None:
+            self._recent = doubt.new_zeros(self._totals.shape)
+        self._recent[:2].index_add_(1, rows, torch.stack([doubt, torch.ones_like(doubt)]))
+        self._recent[2].index_copy_(0, rows, instead.float())
+
+    def collect(self) -> None:
+        """Every rank calls this whenever metrics are logged, which is also before each checkpoint."""
+        if self._recent is None:
+            return
+        rows = self._recent[1].nonzero()[:, 0]
+        for seen, values in self._ranks.gather((rows.cpu().numpy(), self._recent[:, rows].cpu().numpy())):
+            self._totals[:2, seen] += values[:2]
+            self._totals[2, seen] = values[2]
+        self._recent.zero_()
+
+    def save(self, folder: Path) -> None:
+        np.save(folder / _FILE, self._totals)
+
+    def tally(self) -> Tally:
+        """NaN for a row that never came up."""
+        total, count, instead = self._totals
+        return {"doubt": total / np.where(count, count, np.nan), "instead": instead}
+
+
+def write_suspects(task: WholeText, split: Prepared, judged: dict[str, tuple[np.ndarray, Tally]], folder: Path) -> int:
+    """`judged` are positions in DATA with their doubts, by what judged them. Returns the number of suspects."""
+    parts = []
+    for name, (positions, tally) in judged.items():
+        score = task.doubt_scores(tally["doubt"])
+        parts.append(pd.DataFrame({POSITION: positions, "score": score, "instead": tally["instead"], "judged": name}))
+    found = pd.concat(parts).query(f"score > {task.suspect_above}").sort_values("score", ascending=False)
+    rows = split.table.iloc[found[POSITION].to_numpy()]
+    truth, suggested = task.suggestions(rows, found["instead"].to_numpy())
+    columns: dict[str, Any] = {name: rows[name].array for name in task.text}
+    columns |= {"truth": pd.Series(truth).to_numpy(), "prediction": pd.Series(suggested).to_numpy()}
+    columns |= {name: found[name].to_numpy() for name in ("score", "judged", POSITION)}
+    suspects = pd.DataFrame(columns, index=rows.index)
+    snapshots.save(suspects, folder / SUSPECTS)
+    snapshots.save(_with_split(split), folder / REVIEWED_ROWS)
+    write_json(folder / QUEUE, plain(_queue(task, suspects, rows[:_QUEUED_ROWS])), indent=None)
+    return len(suspects)
+
+
+def _with_split(split: Prepared) -> pd.DataFrame:
+    trained, held = split.positions
+    if not len(held):
+        return split.table
+    marks = pd.array([None] * len(split.table), dtype="boolean")
+    marks[trained], marks[held] = False, True
+    return split.table.assign(**{HELD_OUT: marks if marks.isna().any() else marks.to_numpy(bool)})
+
+
+def _queue(task: WholeText, suspects: pd.DataFrame, rows: pd.DataFrame) -> dict[str, Any]:
+    texts = zip(*(as_texts(rows[name]) for name in task.text), strict=True)
+    judged = suspects[[POSITION, "truth", "prediction", "score"]][: len(rows)].to_dict("records")
+    queued = [
+        {
+            "position": row[POSITION],
+            "row": str(index),
+            "texts": [shortened(text, _QUEUED_CHARACTERS) for text in own],
+            "label": task.named(row["truth"]),
+            "suggestion": task.named(row["prediction"]),
+            "score": row["score"],
+        }
+        for index, own, row in zip(rows.index, texts, judged, strict=True)
+    ]
+    return {"form": task.review_form, "classes": task.labels.names, "total": len(suspects), "rows": queued}

@@ -1,0 +1,77 @@
+"""How a fine-tuned model is handed over: its formats, what its check asks, and the code that uses it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from nbtrain.data.sources import Source
+from nbtrain.data.tables.columns import align
+from nbtrain.data.tables.table import Table
+from nbtrain.engines.finetune.tasks import TASKS, saved_task
+from nbtrain.engines.finetune.tasks.classify import Classify
+from nbtrain.export.exporter import (
+    Call,
+    Chunk,
+    Menu,
+    PretrainedExporter,
+    Trial,
+    as_source,
+    menu_of,
+)
+from nbtrain.export.formats.pretrained import Gguf, Onnx, PeftAdapter
+from nbtrain.export.usage import Usage, code_of, gguf_usage, loading_blanks, packages_of
+
+
+class FinetuneExporter(PretrainedExporter):
+    def __init__(self, model: str, settings: Mapping[str, Any]) -> None:
+        super().__init__(model, settings)
+        self.task = saved_task(Path(model)) or Classify(text=["text"], label="label")  # Anyone else's reads one text.
+        self.formats, self.kind = self.task.formats, f"A model of --task {self.task.name}"
+        self.hints = self.task.reading_hints(self.hints)
+
+    @staticmethod
+    def menu(options: Mapping[str, Any]) -> Menu:
+        return menu_of(TASKS[options["task"]].formats, options)
+
+    def columns(self) -> tuple[str, ...]:
+        return tuple(self.task.text)
+
+    def chunks(self, source: Source) -> Iterator[Chunk]:
+        for chunk, _ in super().chunks(source):
+            # A file's unnamed columns are in the order of the training data, and a frame's in that of the flags.
+            is_unnamed = chunk.shape[1] > 1 and all(map(str.isdigit, chunk.columns))
+            yield chunk, Source(source.name, frame=self._aligned(chunk, source.name) if is_unnamed else chunk)
+
+    def read(self, source: Source) -> pd.DataFrame:
+        return self._aligned(super().read(source), source.name)
+
+    def _aligned(self, frame: pd.DataFrame, name: str) -> pd.DataFrame:
+        task = self.task
+        return align(Table(name, frame), task.text, task.columns or task.text, task.label, from_file=True)
+
+    def trial(self, rows: pd.DataFrame, most: int | None, format: str) -> Trial:
+        longest = self.config.get("max_position_embeddings") or 512
+        return Trial([], None) if rows.empty else self.task.trial(rows, most, longest)
+
+    def ask(self, call: Call, inputs: list[Any], decoding: Mapping[str, Any], format: str) -> list[Any]:
+        rows = [row if isinstance(row, list) else [row] for row in inputs]
+        frame = pd.DataFrame(rows, columns=self.task.text[: len(rows[0])], dtype=object)
+        return self.task.card_answers(call("predict", as_source(frame), **decoding))
+
+    def usage(self, export: Path, format: str) -> Usage:
+        task = saved_task(export) or self.task
+        if format == Gguf.name:
+            return gguf_usage(task.card_example, None)
+        blanks = loading_blanks(export, format, f"AutoModel{task.architecture}", self.is_trusted)
+        blanks |= {"HUB_TASK": task.hub_task, "IN_BATCHES": True} | task.blanks(export)
+        code, notes = code_of(f"nbtrain.engines.finetune.snippets.{task.name}", **blanks), task.card_notes(format)
+        if format == Onnx.name:
+            packages = ("onnxruntime", "tokenizers")
+            return Usage("onnxruntime", packages, code, task.card_example, task.hub_task, notes, tags=["onnx"])
+        runtime = "transformers' pipeline" if task.uses_pipeline else "transformers"
+        runtime = "peft" if format == PeftAdapter.name else runtime
+        return Usage(runtime, packages_of(format), code, task.card_example, task.hub_task, notes)

@@ -1,0 +1,34 @@
+"""A class for each --task. None of them imports a framework; their torch side is in heads/."""
+
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core.errors import InputError
+from nbtrain.engines.finetune.tasks.base import Task
+from nbtrain.engines.finetune.tasks.classify import Classify
+from nbtrain.engines.finetune.tasks.embed import Embed
+from nbtrain.engines.finetune.tasks.language import CausalLanguage, MaskedLanguage
+from nbtrain.engines.finetune.tasks.multilabel import Multilabel
+from nbtrain.engines.finetune.tasks.ner import Ner
+from nbtrain.engines.finetune.tasks.qa import Questions
+from nbtrain.engines.finetune.tasks.regress import Regress
+from nbtrain.engines.finetune.tasks.seq2seq import Seq2Seq
+from nbtrain.models.folders import read_notes
+
+# In the order in which they are asked whether a table is theirs.
+_KINDS = (Regress, Multilabel, Classify, MaskedLanguage, CausalLanguage, Questions, Embed, Seq2Seq, Ner)
+TASKS: dict[str, type[Task]] = {kind.name: kind for kind in _KINDS}
+
+
+def saved_task(folder: Path) -> Task | None:
+    """Return the task of a model that %finetune wrote."""
+    notes = read_notes(folder, "finetune")
+    return TASKS[notes["task"]].load(folder) if notes else None
+
+
+def foreign_task(name: str, config: Any) -> Task:
+    """Return the task of anyone else's model. A sentence encoder is one, whatever its head."""
+    for kind in (Embed, *_KINDS):
+        if task := kind.of_foreign(name, config):
+            return task
+    raise InputError(f"{name} has no head for any of %finetune's tasks, so there is nothing to try it on.")

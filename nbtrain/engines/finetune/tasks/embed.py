@@ -1,0 +1,327 @@
+"""--task embed: vectors that bring matching texts together, from pairs, triplets, scored pairs or labelled texts."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.errors import InputError, counted
+from nbtrain.data.findings import Example, Findings
+from nbtrain.data.split import Keys
+from nbtrain.data.tables.columns import (
+    holds_lists,
+    is_named_as_id,
+    match_column,
+    named_as,
+    quoted,
+    spread,
+)
+from nbtrain.data.tables.table import Table
+from nbtrain.data.values import as_texts, is_several, parse_list
+from nbtrain.engines.examples import with_target
+from nbtrain.engines.finetune.columns import Reading, is_varied, may_be_label
+from nbtrain.engines.finetune.tasks import sentence_files
+from nbtrain.engines.finetune.tasks.base import Task
+from nbtrain.engines.finetune.tasks.classify import require_single_labels
+from nbtrain.engines.finetune.tasks.regress import require_numbers, shown_numbers
+from nbtrain.engines.finetune.tasks.retrieval import Matches
+from nbtrain.engines.finetune.tasks.whole_text import SENTENCE_ENCODER
+from nbtrain.export.usage import Code
+from nbtrain.training.evaluation import Measure, Measures, Tally, correlation_of, mean_of
+from nbtrain.training.metrics import histogram
+
+if TYPE_CHECKING:
+    from nbtrain.engines.finetune.options import FinetuneOptions
+
+_ANCHORS = ("anchor", "query", "question")
+_POSITIVES = ("positive", "pos", "positives", "positive_passage")
+_NEGATIVES = ("negative", "neg", "negatives", "hard_negative", "negative_passage")
+_DOCUMENTS = ("passage", "document", "doc")
+_RELEVANCE = ("relevance", "relevant", "is_relevant", "is_duplicate")
+_GRADES = ("label", "labels", "score", "similarity", "similarity_score", *_RELEVANCE, "quality")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embed(Task):
+    name, head = "embed", "nbtrain.engines.finetune.heads.embed:EmbedHead"
+    architecture, model_kind, hub_task = "", "ANY", "feature-extraction"
+    metrics = ("ndcg", "mrr", "recall", "accuracy", "loss")
+    own_options = (*Task.own_options, "prefix", "passage_prefix", "pooling")
+    models, chinese_model = (SENTENCE_ENCODER, "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"), None
+    most_texts, uses_pipeline = 3, False
+    splits = False  # A row's negatives are the rest of its batch.
+    why_not_smoothed = "--task embed has no classes to smooth."
+
+    prefix: str = ""
+    pairing: str | None = None
+    """What an embedding model learned from: pairs, triplets, scored or labels."""
+    pooling: str | None = None
+    passage_prefix: str | None = None
+    """What goes before a passage, where `prefix` is for queries alone."""
+    prompts: dict[str, str] = field(default_factory=dict)
+    """All that the starting model declares, by name, for its export to declare too."""
+    normalises: bool = True
+
+    @classmethod
+    def claims_table(cls, reading: Reading) -> bool:
+        if not reading.label and (named := _named_pairs(reading.frame, reading.text, reading.free)):
+            return reading.take(named, None)
+        found = _any_pairs(reading.table, reading.text, reading.label, reading.free) if reading.is_sure else None
+        return found is not None and reading.take(*found)
+
+    @classmethod
+    def needs_label(cls, text: list[str]) -> bool:
+        return len(text) == 1
+
+    @classmethod
+    def of_foreign(cls, name: str, config: Any) -> Self | None:
+        if not (declared := sentence_files.read(name)):
+            return None
+        if declared.unsupported:
+            raise InputError(
+                f"nbtrain cannot run the {' and the '.join(declared.unsupported)} of {name}, so its vectors would be "
+                "wrong. Open it with sentence-transformers."
+            )
+        return cls(
+            text=["text"],
+            max_length=declared.max_length or 512,
+            prefix=declared.query_prompt,
+            passage_prefix=declared.passage_prompt,
+            pooling=declared.pooling,
+            normalises=declared.normalises,
+        )
+
+    @property
+    def foreign_length(self) -> int:
+        return self.max_length
+
+    @classmethod
+    def of(cls, options: FinetuneOptions, table: Table) -> Self:
+        task = super().of(options, table)
+        pairing = _pairing_of(task.text, task.label)
+        return dataclasses.replace(task, prefix=options.prefix or "", pairing=pairing, pooling=options.pooling)
+
+    def prefix_of(self, column: int) -> str:
+        """Return a column's prefix. Texts that are compared as equals, as scored pairs are, all count as queries."""
+        is_passage = column > 0 and self.pairing not in ("scored", "labels")
+        return self.passage_prefix if is_passage and self.passage_prefix is not None else self.prefix
+
+    def in_rows(self, table: Table) -> Table:
+        """Give a query with lists of passages as many rows as its longer list has, all under its index."""
+        listed = [name for name in self.text[1:] if holds_passages(table.frame[name])]
+        if not listed:
+            return table
+        cells = [
+            [[cell] if (found := _passages(cell)) is None else found for cell in table.frame[name]] for name in listed
+        ]
+        counts = [max(1, *map(len, row)) for row in zip(*cells, strict=True)]
+        filled = {
+            name: [
+                text
+                for texts, count in zip(column, counts, strict=True)
+                for text in islice(cycle(texts or [None]), count)
+            ]
+            for name, column in zip(listed, cells, strict=True)
+        }
+        frame = table.as_written(self.text).iloc[np.repeat(np.arange(len(counts)), counts)].assign(**filled)
+        table.declared.note(f"{table.name}: the lists in {quoted(*listed)} make {counted(len(frame), 'row')}.")
+        return dataclasses.replace(table, frame=frame, written={})
+
+    def check_targets(self, frame: pd.DataFrame, source: str) -> None:
+        if self.pairing == "scored":
+            require_numbers(frame[self.label], source)
+        elif self.pairing == "labels":
+            require_single_labels(frame[self.label], source)
+
+    def keys(self, frame: pd.DataFrame) -> Keys:
+        queries = None if self.label else pd.Series(as_texts(frame[self.text[0]]), name=self.text[0])
+        return dataclasses.replace(super().keys(frame), kin=queries)
+
+    def described(self, train: pd.DataFrame, held: pd.DataFrame, options: FinetuneOptions, findings: Findings) -> Self:
+        _describe(self, train, held, findings)
+        return self
+
+    def fitted_to_model(self, options: FinetuneOptions, limit: int, findings: Findings) -> Self:
+        """Also give each side its prefix: as the flags say, or else as the starting model was trained."""
+        earlier, declared = self.load(Path(str(options.model))), sentence_files.read(str(options.model))
+        if earlier:
+            query, passage = earlier.prefix, earlier.prefix_of(1)
+        else:
+            query, passage = (declared.query_prompt, declared.passage_prompt) if declared else ("", "")
+        if options.prefix is not None:
+            query = passage = options.prefix
+        if options.passage_prefix is not None:
+            passage = options.passage_prefix
+        task = super().fitted_to_model(options, limit, findings)
+        return dataclasses.replace(
+            task, prefix=query, passage_prefix=passage, prompts=declared.prompts if declared else {}
+        )
+
+    def input_columns(self, frame: pd.DataFrame) -> tuple[list[str], list[str]]:
+        """Read one text, which has a vector, or two, which also have a similarity."""
+        if frame.shape[1] == 1:
+            return self.text[:1], self.text[:1]
+        is_pair = all(map(str.isdigit, frame.columns)) or match_column(frame, self.text[:2][-1])
+        columns = self.text[: 2 if is_pair else 1]
+        return columns, self.columns or columns
+
+    def shown_targets(self, rows: pd.DataFrame) -> list[str]:
+        return shown_numbers(rows[self.label]) if self.pairing == "scored" else super().shown_targets(rows)
+
+    def examples(self, tokenizer: Any, rows: pd.DataFrame) -> list[Example]:
+        sides = ([self.prefix_of(side) + text for text in as_texts(rows[name])] for side, name in enumerate(self.text))
+        return self._matched(rows, [self.as_read(tokenizer, [side]) for side in sides])
+
+    def plain_examples(self, rows: pd.DataFrame) -> list[Example]:
+        return self._matched(rows, self.plain_texts(rows))
+
+    def _matched(self, rows: pd.DataFrame, sides: list[list[str]]) -> list[Example]:
+        if self.label:
+            return list(map(with_target, map(" | ".join, zip(*sides, strict=True)), self.shown_targets(rows)))
+        return [
+            with_target(query, positive) + [(f", and not {text}", False) for text in negative]
+            for query, positive, *negative in zip(*sides, strict=True)
+        ]
+
+    def sequence_of(self, cells: Sequence[Any]) -> str:
+        return max(map(str, cells), key=len)
+
+    @property
+    def measures(self) -> Measures:
+        if self.pairing != "scored":
+            return {name: mean_of(name, is_share=name != "loss") for name in self.metrics}
+
+        def ndcg(tally: Tally) -> float | None:
+            """Score all pairs as one ranking, with their scores as gains."""
+            gains, discounts = tally["truth"] - tally["truth"].min(), 1 / np.log2(np.arange(len(tally["truth"])) + 2)
+            best = np.sort(gains)[::-1] @ discounts
+            return float(gains[np.argsort(-tally["similarity"], kind="stable")] @ discounts / best) if best else None
+
+        return {
+            "spearman": correlation_of("similarity", "truth", of_ranks=True),
+            "pearson": correlation_of("similarity", "truth"),
+            "ndcg": Measure(ndcg),
+            "loss": mean_of("loss", is_share=False),
+        }
+
+    @property
+    def headline(self) -> str:
+        return next(iter(self.measures))
+
+    def deciding_metrics(self, options: FinetuneOptions, train: pd.DataFrame | None) -> tuple[str, ...]:
+        return tuple(self.measures)
+
+    def trial_texts(self, rows: pd.DataFrame) -> list[list[str]]:
+        return [as_texts(rows[self.text[0]])]
+
+    def card_answers(self, results: pd.DataFrame) -> list[Any]:
+        return list(map(np.asarray, results["prediction"]))
+
+    def blanks(self, export: Path) -> dict[str, Any]:
+        pooled = {"cls": ":1", "lasttoken": "-1:"}.get(str(self.pooling), ":")
+        return super().blanks(export) | {"POOLED": Code(pooled), "PREFIX": self.prefix, "HAS_PREFIX": bool(self.prefix)}
+
+    @property
+    def card_example(self) -> Any:
+        return "The soup was hot, and it came quickly."
+
+    def card_notes(self, format: str) -> str:
+        notes = "`sentence_transformers.SentenceTransformer(folder)` opens it too." if format == "transformers" else ""
+        if self.prefix_of(1) != self.prefix:
+            notes += f"\n\nThis code reads queries. A passage gets the prefix `{self.prefix_of(1)!r}` instead."
+        return notes
+
+
+def _pairing_of(text: list[str], label: str | None) -> str:
+    forms = {(1, True): "labels", (2, True): "scored", (2, False): "pairs", (3, False): "triplets"}
+    if (len(text), bool(label)) not in forms:
+        raise InputError(
+            "--task embed takes pairs (--text query,positive), triplets (--text query,positive,negative), scored "
+            "pairs (--text a,b --label score) or labelled texts (--text text --label class)."
+        )
+    return forms[len(text), bool(label)]
+
+
+def holds_passages(column: pd.Series) -> bool:
+    """Say whether it holds lists of texts, also as a CSV file prints them."""
+    sample = spread(column)
+    return len(sample) > 0 and all(_passages(cell) is not None for cell in sample)
+
+
+def _passages(cell: Any) -> list[Any] | None:
+    if not isinstance(cell, str):
+        return list(cell) if is_several(cell) else None
+    found = parse_list(cell)
+    return found if all(isinstance(text, str) for text in found or ()) else None
+
+
+def _describe(task: Embed, train: pd.DataFrame, held: pd.DataFrame, findings: Findings) -> None:
+    matches = Matches.of(train, task)
+    if matches.scores is not None:
+        if matches.scores.min() == matches.scores.max():
+            raise InputError(f"Every training pair has the same {task.label}. If they all match, leave out --label.")
+        findings.tables["Targets"] = histogram(matches.scores, "value")
+    elif matches.classes is not None:
+        sizes = np.bincount(matches.classes)
+        if len(sizes) < 2 or sizes.max() < 2:
+            raise InputError(f"--task embed needs two or more labels in {task.label}, and texts that share one.")
+        if alone := int((sizes == 1).sum()):
+            findings.notes.append(
+                f"{counted(alone, 'training row')} have a label of their own, and only serve as negatives."
+            )
+        if len(held) and np.bincount(Matches.of(held, task).classes).max() < 2:  # type: ignore[arg-type]
+            raise InputError(
+                "No two evaluation rows share a label, so there is nothing to find. Hold out more with --eval."
+            )
+    elif len(set(matches.texts[:, 1].tolist())) < 2 and task.pairing == "pairs":
+        raise InputError(f"Every pair has the same {task.text[1]}, so there are no negatives. Check --text.")
+    if further := [name for name in task.columns if name not in task.text and re.match(r"(?i)(hard.)?neg", name)]:
+        findings.warnings.append(f"{quoted(*further)} is not used. To train on it, gather all negatives in one column.")
+    findings.notes.append(
+        {
+            "pairs": f"Each {task.text[0]} is drawn to its {task.text[-1]}, and away from others in its batch.",
+            "triplets": f"Each {task.text[0]} is drawn away from its {task.text[-1]}, and from others in its batch.",
+            "scored": f"Pairs with a higher {task.label} are made more alike than pairs with a lower one.",
+            "labels": f"Texts with the same {task.label} are drawn together, and away from the others in their batch.",
+        }[str(task.pairing)]
+    )
+
+
+def _named_pairs(frame: pd.DataFrame, text: list[str] | None, free: list[str]) -> list[str] | None:
+    columns = text or free
+    anchor, positive, negative = (named_as(columns, names)[:1] for names in (_ANCHORS, _POSITIVES, _NEGATIVES))
+    if not positive and sum(not is_named_as_id(name) for name in frame.columns) == 2 + len(negative):
+        positive = named_as(columns, _DOCUMENTS)[:1]
+    found = [*anchor, *positive, *negative]
+    are_texts = all(not pd.api.types.is_numeric_dtype(frame[name]) for name in found)
+    is_plain = anchor and positive and are_texts and not named_as(free, _GRADES) and len(text or found) == len(found)
+    return found if is_plain else None
+
+
+def _any_pairs(
+    table: Table, text: list[str] | None, label: str | None, free: list[str]
+) -> tuple[list[str], str | None] | None:
+    frame = table.frame
+    prose = [name for name in free if is_varied(frame[name], 0.1) or holds_lists(frame[name])]
+    # A passage that several questions share repeats, as a class does.
+    asked = [*named_as(free, _ANCHORS)[:1], *named_as(free, ("context", "paragraph", *_DOCUMENTS))[:1]]
+    prose = asked if len(asked) == 2 and len(prose) < 2 and not label else prose
+    found = text or (prose if len(prose) in (2, 3) and not named_as(prose, _GRADES) else None)
+    if not found or len(found) == 1:
+        return None
+    label = label or next(iter(named_as(free, _GRADES) if len(found) == 2 else ()), None)
+    grades = [name for name in free if name not in found and may_be_label(frame[name], numbers=True)]
+    if grades and len(found) == 2 and not (label or text):
+        raise InputError(
+            f"Does {quoted(grades[0])} say how well the texts of {table.name} match? If so, add --label "
+            f"{quoted(grades[0])}. If every row is a match, add --text {quoted(*found)}."
+        )
+    return found, label

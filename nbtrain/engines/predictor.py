@@ -1,0 +1,138 @@
+"""A trained model, as the model server calls it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.errors import InputError
+from nbtrain.core.keywords import check_keywords
+from nbtrain.data.sources import ReadHints, Source
+from nbtrain.data.tables.columns import find_columns
+from nbtrain.data.tables.reader import read_table
+from nbtrain.data.tables.table import Table
+from nbtrain.training.evaluation import Evaluation, Measures, Metrics
+
+UNSEEN_LABEL_ROWS = "unseen_label_rows"
+"""In what `evaluate` returns, if there are any."""
+
+
+class OwnRun(Protocol):
+    """What a predictor may ask of the run that trained its model."""
+
+    @property
+    def cache(self) -> Path:
+        """The folder of what its workers computed for later runs."""
+
+    def option(self, name: str) -> Any:
+        """As a worker has it. For a function, this runs code from the run's folder, so only `evaluate` asks."""
+
+    def model(self, variant: str) -> str | None:
+        """Its folder, once it has been saved."""
+
+
+class Predictor(ABC):
+    """A trained model, as the model server calls it. A generator method streams.
+
+    An engine's `members` may call further methods, which only its own predictors have.
+    """
+
+    unit = "row"
+    """What its evaluations count."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        """`settings` are the run's options as JSON."""
+        self.settings, self.hints = settings, ReadHints.of(settings)
+        self.check_cancelled: Callable[[], None] = lambda: None
+        """Long methods call this between batches. It raises once nobody is waiting for the answer."""
+        self.run: OwnRun | None = None
+        """Set by the model server. An export has none."""
+        self.metric: Callable[..., Any] | None = None
+        """A test stage sets its --metric here."""
+
+    @property
+    def metric_function(self) -> Callable[..., Any] | None:
+        """The run's --metric."""
+        return self.metric or (self.run.option("metric") if self.run else None)
+
+    @abstractmethod
+    def native(self) -> Any:
+        """The framework's own model."""
+
+    def predict(self, source: Source, /, *arguments: Any, keep: Any = None, **options: Any) -> pd.DataFrame:
+        """Return the answers, with the input's columns that `keep` names."""
+        check_keywords(self.answers, options, "This model's predict", filled=1 + len(arguments))
+        results = self.answers(source, *arguments, **options)
+        if keep is None or keep is False:
+            return results
+        whole = with_kept(results, self.rows(source), keep, source.name)
+        whole.attrs = results.attrs
+        return whole
+
+    @abstractmethod
+    def answers(self, source: Source, /, *arguments: Any, **options: Any) -> pd.DataFrame:
+        """Return a row for each input, under the input's index."""
+
+    def rows(self, source: Source) -> pd.DataFrame:
+        """Return the input with all its columns, in a row for each answer."""
+        return read_table(source, self.hints).frame
+
+    def embed(self, source: Source) -> np.ndarray:
+        """Return a vector for each input."""
+        raise InputError("This kind of model gives no vectors.")
+
+    @property
+    def measures(self) -> Measures:
+        return {}
+
+    @property
+    def headlines(self) -> list[str]:
+        """Return the metrics that get an interval. --test states the first."""
+        return list(self.measures)[:1]
+
+    def evaluation(self, data: Any, /) -> Evaluation:
+        """Score labelled data, which comes from `Engine.labelled`."""
+        raise InputError("This kind of model has no evaluate.")
+
+    def evaluate(self, data: Any, /) -> Metrics:
+        return self.evaluation(data).summary(self.measures, self.headlines, self.metric_function)
+
+    def generate(self, prompts: list[Any], **decoding: Any) -> list[list[str]]:
+        """The texts for each prompt, which is a text or a list of messages."""
+        raise InputError("This kind of model has no generate. Use predict.")
+
+    def export(self, folder: Path, /, *arguments: Any, **options: Any) -> list[str] | None:
+        """Write the model as its `Exporter` has chosen, and return anything that the user must know of the result."""
+        raise InputError("This export cannot be converted. Export its run instead.")
+
+    @abstractmethod
+    def playground(self) -> dict[str, Any]:
+        """The kind of playground and its controls, as JSON."""
+
+    @abstractmethod
+    def play(self, texts: list[Any], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """The playground's answer, in parts."""
+
+
+def with_kept(results: pd.DataFrame, inputs: pd.DataFrame, keep: Any, source: str) -> pd.DataFrame:
+    """`keep` is a column, a list of them, or True for all. Both frames have the same rows."""
+    if len(inputs) != len(results):
+        raise InputError(f"keep needs a table with a row for each answer, and {source} is none. Give a DataFrame.")
+    asked = keep.split(",") if isinstance(keep, str) else keep if hasattr(keep, "__iter__") else [keep]
+    names = list(inputs.columns) if keep is True else find_columns(Table(source, inputs), list(map(str, asked)), "keep")
+    kept = inputs[list(dict.fromkeys(names))].set_axis(kept_names(list(dict.fromkeys(names)), results.columns), axis=1)
+    return pd.concat([frame.reset_index(drop=True) for frame in (kept, results)], axis=1).set_axis(results.index)
+
+
+def kept_names(names: list[str], results: Iterable[str]) -> list[str]:
+    """A kept column never takes the place of a result, nor the other way round."""
+    taken, chosen = set(results), []
+    for name in names:
+        while name in taken:
+            name = f"input_{name}"
+        taken.add(name)
+        chosen.append(name)
+    return chosen

@@ -1,0 +1,1 @@
+"""The formats that a Hugging Face model is written in."""

@@ -1,0 +1,231 @@
+"""From a model's outputs to figures. Every engine's metrics, intervals and --metric are worked out here.
+
+An evaluation is reduced to a tally: a few arrays with a value for each row. A measure turns any tally into a figure,
+so the same code scores the evaluation, the resamples behind an interval, and pooled folds.
+"""
+
+import math
+import numbers
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.errors import InputError, did_you_mean, listing
+from nbtrain.training import intervals
+from nbtrain.training.intervals import Interval
+
+Metrics = dict[str, Any]
+Tally = dict[str, np.ndarray]
+Measures = Mapping[str, "Measure"]
+"""By the metric's name. The first is the headline."""
+
+LOWER_IS_BETTER = {"loss", "logloss", "perplexity", "rmse", "mae", "ece"}
+
+_A_COST = re.compile(r"(?i)(^|[\W_])(loss|errors?|mistakes?|distance|cost|r?mse|mae|mape|wer|cer)($|[\W_])")
+
+_A_GAIN = re.compile(r"(?i)(^|[\W_])(neg|negative|inverse|free|saved|savings?|reduction|score|accuracy)($|[\W_])")
+OWN_PREFIX = "own_"
+"""Goes before a name that nbtrain uses too."""
+
+_RESERVED = ("epoch", "step", "stage", "time", "lr", "grad_norm", "train_loss", "rows", "train_rows", "eval_rows")
+
+
+@dataclass(frozen=True)
+class Measure:
+    value: Callable[[Tally], float | None]
+    """This gives None where the rows have no such figure."""
+    is_share: bool = True
+    """Whether it lies between 0 and 1."""
+    formula: Callable[[Tally], Interval | None] | None = None
+    """Its interval, where that needs no resampling."""
+
+    def interval(self, tally: Tally) -> Interval | None:
+        if self.formula:
+            return self.formula(tally)
+        rows = len(next(iter(tally.values())))
+        return intervals.bootstrap(lambda some: self.value(_Rows(tally, some)), rows, is_share=self.is_share)
+
+
+class _Rows(dict[str, np.ndarray]):
+    """Some rows of a tally. Only the arrays that a metric reads are copied."""
+
+    def __init__(self, tally: Tally, rows: np.ndarray) -> None:
+        self._tally, self._rows = tally, rows
+
+    def __missing__(self, name: str) -> np.ndarray:
+        self[name] = self._tally[name][self._rows]
+        return self[name]
+
+
+@dataclass
+class Evaluation:
+    metrics: Metrics
+    predictions: pd.DataFrame | None = None
+    compared: pd.DataFrame | None = None
+    """The `truth` and the `prediction` that --metric gets, if not those of `predictions`."""
+    own_tally: Tally | None = None
+    """What the measures read, if not the columns of `predictions`."""
+
+    @classmethod
+    def of(cls, measures: Measures, predictions: pd.DataFrame, tally: Tally | None = None) -> "Evaluation":
+        return cls(metrics_of(measures, tally or columns_of(predictions)), predictions, own_tally=tally)
+
+    @property
+    def tally(self) -> Tally:
+        return self.own_tally or ({} if self.predictions is None else columns_of(self.predictions))
+
+    def summary(self, measures: Measures, headlines: Iterable[str], metric: Callable[..., Any] | None) -> Metrics:
+        """Return what `run.evaluate` gives: the metrics, the rows, the figures of --metric and the intervals."""
+        assert self.predictions is not None
+        counts = {"rows": len(self.predictions)}
+        return self.metrics | counts | own_metrics(metric, self) | intervals_of(measures, self.tally, headlines)
+
+
+def columns_of(predictions: pd.DataFrame) -> Tally:
+    return {str(name): column.to_numpy() for name, column in predictions.items()}
+
+
+def metrics_of(measures: Measures, tally: Tally) -> Metrics:
+    with warnings.catch_warnings(action="ignore"):
+        values = {name: measure.value(tally) for name, measure in measures.items()}
+    return {name: float(value) for name, value in values.items() if value is not None}
+
+
+def intervals_of(measures: Measures, tally: Tally, names: Iterable[str | None]) -> Metrics:
+    """Return NAME_low and NAME_high for those of the names that are measures."""
+    found: Metrics = {}
+    for name in dict.fromkeys(names) if tally else ():
+        if name and name in measures and (interval := measures[name].interval(tally)):
+            found[f"{name}_low"], found[f"{name}_high"] = interval
+    return found
+
+
+def mean_of(column: str, *, is_share: bool = True) -> Measure:
+    return Measure(lambda tally: float(np.nanmean(tally[column])), is_share)
+
+
+def ratio_of(above: str, below: str, *, is_share: bool = True) -> Measure:
+    return Measure(lambda tally: float(tally[above].sum() / max(tally[below].sum(), 1)), is_share)
+
+
+def share_of(is_right: Callable[[Tally], np.ndarray]) -> Measure:
+    """Return the measure of how many rows are right, with Wilson's interval."""
+
+    def interval(tally: Tally) -> Interval | None:
+        right = is_right(tally)
+        return intervals.of_share(float(right.mean()), len(right))
+
+    return Measure(lambda tally: float(is_right(tally).mean()), formula=interval)
+
+
+def accuracy_of(truth: str = "truth", prediction: str = "prediction") -> Measure:
+    return share_of(lambda tally: tally[truth] == tally[prediction])
+
+
+def rmse_of(truth: str = "truth", prediction: str = "prediction") -> Measure:
+    return Measure(lambda tally: float(np.sqrt(np.nanmean((tally[prediction] - tally[truth]) ** 2))), is_share=False)
+
+
+def correlation_of(first: str, second: str, *, of_ranks: bool = False) -> Measure:
+    def correlation(tally: Tally) -> float:
+        sides = [pd.Series(tally[name]).rank() if of_ranks else tally[name] for name in (first, second)]
+        return float(np.corrcoef(sides[0], sides[1])[0, 1])
+
+    return Measure(correlation, is_share=False)
+
+
+def auc(is_positive: np.ndarray, scores: np.ndarray) -> float:
+    """Return how often a positive row scores above a negative one, or NaN where that cannot be told."""
+    from sklearn.metrics import roc_auc_score
+
+    if is_positive.all() or not is_positive.any() or not np.isfinite(scores).all():
+        return math.nan
+    return float(roc_auc_score(is_positive, scores))
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))  # A float holds no more.
+
+
+def is_lower_better(name: str) -> bool:
+    """Say so of a metric, whose name may end in a label."""
+    return name in LOWER_IS_BETTER or name.startswith(("logloss_", "rmse_", "mae_"))
+
+
+def own_is_lower_better(name: str, given: bool | None) -> bool:
+    """Say so of a figure of the user's --metric, as --lower-is-better says, or else as its name does."""
+    return bool(_A_COST.search(name) and not _A_GAIN.search(name)) if given is None else given
+
+
+def merit(name: str, value: float | None, *, lower: bool = False) -> float:
+    """Return a figure with the sign that makes more better. A missing one is worst."""
+    if value is None or math.isnan(value):
+        return -math.inf
+    return float(-value if lower or is_lower_better(name) else value)
+
+
+def choose_metric(given: str | None, available: tuple[str, ...], own: Any = None) -> str:
+    """Check --best-by. The first available metric is the default. The names that `own` gives show once it has run."""
+    name = (given or available[0]).removeprefix("eval_")
+    if name not in available and not own:
+        raise InputError(
+            f"--best-by {given} is not a metric here.{did_you_mean(name, available)} Choose from {listing(available)}."
+        )
+    return name
+
+
+def own_metrics(function: Callable[..., Any] | None, evaluation: Evaluation) -> dict[str, float]:
+    """Return the figures of the user's --metric f(truth, prediction), if there is one and it has rows to score."""
+    frame = evaluation.predictions if evaluation.compared is None else evaluation.compared
+    if function is None or frame is None or frame.empty:
+        return {}
+    name = _function_name(function)
+    # Numbered from 0, so that they work as lists, as arrays and as Series.
+    truth, prediction = (frame[column].reset_index(drop=True).copy() for column in ("truth", "prediction"))
+    try:
+        result = function(truth, prediction)
+    except Exception as error:  # The user's code may raise anything.
+        raise InputError(
+            f"--metric {name} raised {type(error).__name__}: {error}\nIt gets two Series of {len(frame):,} rows. The "
+            f"first truth is {str(truth[0])[:200]!r}, and its prediction {str(prediction[0])[:200]!r}."
+        ) from error
+    values = {str(key): value for key, value in result.items()} if isinstance(result, Mapping) else {name: result}
+    return {
+        OWN_PREFIX * (key in evaluation.metrics or key in _RESERVED) + key: _as_number(value, name)
+        for key, value in values.items()
+    }
+
+
+def _function_name(function: Any) -> str:
+    name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+    return "metric" if name == "<lambda>" else str(name)
+
+
+def pairs_of(truth: Any, prediction: Any) -> pd.DataFrame:
+    """Return a frame for `Evaluation.compared`."""
+    return pd.DataFrame({"truth": list(truth), "prediction": list(prediction)})
+
+
+def _as_number(value: Any, name: str) -> float:
+    if value is None:
+        return math.nan
+    if isinstance(value, numbers.Real | np.bool_) or getattr(value, "shape", None) == ():
+        return float(value)
+    raise InputError(
+        f"--metric {name} must return one number for all rows, or a dict of numbers, and it gave a "
+        f"{type(value).__name__}. If that has a value for each row, return their mean."
+    )
+
+
+TOKEN_LOSS = ratio_of("loss", "tokens", is_share=False)
+TOKEN_MEASURES: Measures = {
+    "perplexity": Measure(lambda tally: perplexity(TOKEN_LOSS.value(tally) or 0.0), is_share=False),
+    "accuracy": ratio_of("right", "tokens"),
+    "loss": TOKEN_LOSS,
+}
+"""For a language model's tally, which has each row's summed `loss`, its `tokens`, and how many it got `right`."""

@@ -1,0 +1,111 @@
+"""What every stage that trains does around its engine's own work: read, resolve, load or resume, fit, and judge."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from nbtrain.core.files import read_json
+from nbtrain.core.helper_process import imported
+from nbtrain.data.findings import Findings
+from nbtrain.training.context import Context
+from nbtrain.training.evaluation import Measures, Metrics, Tally, intervals_of
+from nbtrain.training.loop import Outcome
+from nbtrain.training.options import Options
+from nbtrain.training.results import SIZES, adopt, begun_split, load_tally
+from nbtrain.training.verdict import Baseline, Headline, give_verdict
+
+AnyOptions = TypeVar("AnyOptions", bound=Options)
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    function: str | Callable[..., Metrics]
+    """`f(options, context)`, which returns the stage's metrics. As "module:name" it is imported only when needed."""
+    ignores: frozenset[str] = frozenset()
+    """Options that cannot change this stage's result."""
+    variants: tuple[str, ...] = ()
+    """The models that it leaves in models/. The first is its main one."""
+    parallel: bool = True
+    """False if one process does the work, whatever --procs says."""
+    launcher: Literal["plain", "mpi"] = "plain"
+    """How several ranks start: as plain processes with torch.distributed's variables, or through mpiexec."""
+    answers: bool = True
+    """False if its models serve later stages, and are used only when asked for by name."""
+    after: tuple[str, ...] | None = None
+    """The stages that it builds on, if not simply the one before it."""
+    read: Callable[[Any, Findings], Any] | None = None
+    """Gives the rows, which the function then gets after the options. The panel shows them before the slow imports."""
+
+    def run(self, options: Options, context: Context) -> Metrics:
+        has_checkpoint = context.checkpoints.last() is not None
+        options = dataclasses.replace(options, begun=begun_split(context.folder, has_checkpoint=has_checkpoint))
+        arguments: list[Any] = [options]
+        if self.read:
+            context.report.progress("Reading the data")
+            findings = Findings()
+            arguments.append(self.read(options, findings))
+            context.report.findings(findings)
+            context.report.progress("Loading the model")
+        function = imported(self.function) if isinstance(self.function, str) else self.function
+        return function(*arguments, context)
+
+
+class Judged(ABC):
+    """What an engine says of its training, so that the result can be judged."""
+
+    title: str | None = None
+    """Tells its verdict from those of a run's other stages."""
+
+    @property
+    @abstractmethod
+    def measures(self) -> Measures: ...
+
+    @abstractmethod
+    def headlines(self, metrics: Metrics) -> list[Headline]: ...
+
+    @abstractmethod
+    def baselines(self, before: Metrics) -> list[Baseline]:
+        """Return what the headlines are set against. `before` are the metrics of the untrained model."""
+
+
+def resolve(options: AnyOptions, context: Context, **chosen: Any) -> AnyOptions:
+    """Fill in the options that could be settled only with the data or the model at hand, and publish them."""
+    context.record_choices(chosen)
+    return dataclasses.replace(options, **chosen)
+
+
+def resumed_model(context: Context, variant: str = "model") -> Path | None:
+    """Return the folder of a model in the last checkpoint, if the stage has one."""
+    last = context.checkpoints.last()
+    return last.path / "models" / variant if last else None
+
+
+def conclude(judged: Judged, outcome: Outcome, context: Context, *, also: Iterable[str] = ()) -> Metrics:
+    """Make the best checkpoint the stage's result, and judge it. Only the first rank calls this."""
+    adopt(outcome.best, context.folder)
+    metrics = judge(
+        judged, outcome.metrics, load_tally(outcome.best.path), judged.baselines(outcome.before), context, also=also
+    )
+    return metrics | read_json(context.folder / SIZES) | {"best_step": outcome.best.step}
+
+
+def judge(
+    judged: Judged,
+    metrics: Metrics,
+    tally: Tally,
+    baselines: list[Baseline],
+    context: Context,
+    *,
+    also: Iterable[str | None] = (),
+    fault: str | None = None,
+) -> Metrics:
+    """Give the verdict, and return the metrics with their baselines and intervals. Those in `also` get an interval too."""
+    headlines = judged.headlines(metrics)
+    names = [*(headline.metric for headline in headlines), *also]
+    metrics = metrics | intervals_of(judged.measures, tally, names)
+    give_verdict(context.report, metrics, headlines, baselines, title=judged.title, fault=fault)
+    return metrics | {baseline.name: baseline.value for baseline in baselines}
