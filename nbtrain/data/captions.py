@@ -90,9 +90,7 @@ def _from_path(path: Path, hints: ReadHints, role: str, image: str | None, text:
     if suffix_of(path) == ".json" and (document := read_object(path, hints.encoding)):
         if isinstance(document.get("images"), list) and all(isinstance(item, dict) for item in document["images"]):
             if "annotations" in document:
-                return Captions(
-                    path.name, coco.read_captions(document, path), near, unused=_others(document, coco.FIELDS)
-                )
+                return Captions(path.name, coco.read_coco(document, path), near, unused=_others(document, coco.FIELDS))
             if (
                 document["images"] and {"id", "file_name"} <= document["images"][0].keys()
             ):  # A test set, with no captions.
@@ -101,7 +99,7 @@ def _from_path(path: Path, hints: ReadHints, role: str, image: str | None, text:
                     path.name, pd.DataFrame(rows, columns=["image", "caption", "image_id"], dtype=object), near
                 )
             if document["images"] and "sentences" in document["images"][0]:
-                frame, unused = karpathy.read_captions(document, path, role), _others(document, karpathy.FIELDS)
+                frame, unused = karpathy.read_karpathy(document, path, role), _others(document, karpathy.FIELDS)
                 return Captions(path.name, frame, near, has_splits=True, unused=unused)
         if document and all(map(is_image_name, islice(document, 20))):
             if all(isinstance(value, Mapping) for value in document.values()):

@@ -19,7 +19,7 @@ _ZEHNER = "zwanzig dreißig vierzig fünfzig sechzig siebzig achtzig neunzig"
 _GOODS = "lamps:Lampen chairs:Stühle cups:Tassen books:Bücher ropes:Seile boxes:Kisten keys:Schlüssel bags:Taschen"
 _KINDS = "red:rote small:kleine new:neue heavy:schwere cheap:billige green:grüne"
 _PLACES = "Munich:München Cologne:Köln Vienna:Wien Prague:Prag Milan:Mailand Geneva:Genf"
-_VERBS = "send:schicken bring:bringen deliver:liefern"
+_ORDER_VERBS = "send:schicken bring:bringen deliver:liefern"
 _REASONS = "the shop is empty:der Laden leer ist,the fair begins:die Messe beginnt,the road is open:die Straße frei ist"
 
 
@@ -42,7 +42,7 @@ def order(random: Random) -> dict[str, Any]:
         parts = _number(random.choice([random.randint(2, 99), random.randint(2, 999)])), one_of(_KINDS), one_of(_GOODS)
         return [" ".join(side) for side in zip(*parts, strict=True)]
 
-    items, verb, place = [item() for _ in range(random.randint(1, 2))], one_of(_VERBS), one_of(_PLACES)
+    items, verb, place = [item() for _ in range(random.randint(1, 2))], one_of(_ORDER_VERBS), one_of(_PLACES)
     goods = " and ".join(english for english, _ in items), " und ".join(german for _, german in items)
     if random.random() < 0.5:
         return {

@@ -26,7 +26,7 @@ def files_of_classes(paths: Sequence[Path]) -> list[Path]:
     return inside if is_layout else []
 
 
-def read_records(paths: Sequence[Path], reading: Reading) -> Iterator[dict[str, Any]]:
+def read_class_folders(paths: Sequence[Path], reading: Reading) -> Iterator[dict[str, Any]]:
     inside = files_of_classes(paths)
     reading.declared.roles |= {"task": "classify", "text": "text", "label": "label"}
     reading.declared.note(

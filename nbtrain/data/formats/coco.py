@@ -12,7 +12,7 @@ from nbtrain.core.errors import InputError
 FIELDS = ("images.id", "images.file_name", "annotations.image_id", "annotations.caption")
 
 
-def read_captions(document: dict[str, Any], path: Path) -> pd.DataFrame:
+def read_coco(document: dict[str, Any], path: Path) -> pd.DataFrame:
     try:
         from pycocotools.coco import COCO
     except ImportError:

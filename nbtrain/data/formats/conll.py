@@ -26,7 +26,7 @@ def is_conll(path: Path, encoding: str | None) -> bool:
     return not is_table and any(row[column] == "O" for row in rows for column in columns if len(row) >= -column)
 
 
-def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
+def read_conll(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
     """`tokens` and `tags`. Any other column is read if it is asked for, as column1, column2 and so on."""
     if not (head := _head(path, reading.hints.encoding)):
         return

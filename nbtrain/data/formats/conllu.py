@@ -22,7 +22,7 @@ def is_conllu(path: Path, encoding: str | None) -> bool:
     return "" in lines and bool(words) and bool(_FIRST_WORD.fullmatch(words[0]))
 
 
-def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
+def read_conllu(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
     """`tokens`, with `ner` if MISC holds entities and otherwise `upos`, and any other field that is asked for."""
     try:
         import conllu

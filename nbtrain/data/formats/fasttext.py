@@ -19,7 +19,7 @@ def is_fasttext(path: Path, encoding: str | None) -> bool:
     return sum(bool(_LABEL.search(line)) for line in lines) > len(lines) / 2
 
 
-def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
+def read_fasttext(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
     reading.declared.roles |= {"task": "classify", "text": "text", "label": "label"}
     with open_text(path, reading.hints.encoding, newline=None) as file:
         for line in filter(None, map(str.strip, file)):

@@ -14,7 +14,7 @@ FIELDS = tuple(
 _SPLITS = {"train": ("train", "restval"), "eval": ("val",), "test": ("test",)}
 
 
-def read_captions(document: dict[str, Any], path: Path, role: str) -> pd.DataFrame:
+def read_karpathy(document: dict[str, Any], path: Path, role: str) -> pd.DataFrame:
     try:
         rows = [
             (

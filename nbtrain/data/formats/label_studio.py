@@ -12,13 +12,13 @@ from nbtrain.data.values import is_list, leaves
 _VALUES = ("choices", "labels", "rating", "number", "taxonomy", "text")
 
 
-def is_export(frame: pd.DataFrame) -> bool:
+def is_label_studio(frame: pd.DataFrame) -> bool:
     return (
         {"data", "annotations"} <= set(frame.columns) and len(frame) > 0 and isinstance(frame["data"].iloc[0], Mapping)
     )
 
 
-def flattened(frame: pd.DataFrame, declared: Declared) -> tuple[pd.DataFrame, pd.DataFrame]:
+def flat_label_studio(frame: pd.DataFrame, declared: Declared) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A column for each field of the tasks' data, and one for each control that annotators filled in."""
     results, differing = [], 0
     for annotations in frame["annotations"]:

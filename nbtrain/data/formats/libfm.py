@@ -20,7 +20,7 @@ def is_libfm(path: Path, encoding: str | None) -> bool:
     return bool(lines) and all(_LINE.fullmatch(line) for line in lines)
 
 
-def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
+def read_libfm(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
     """A `label`, and a list of `features` or a list for each field. A value other than 1 follows its index."""
     with open_text(path, reading.hints.encoding, newline=None) as file:
         for number, line in enumerate(file, 1):

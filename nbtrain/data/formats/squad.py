@@ -9,7 +9,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.data.values import is_list
 
 
-def is_export(frame: pd.DataFrame) -> bool:
+def is_squad(frame: pd.DataFrame) -> bool:
     """Whether the rows are articles, or paragraphs with their questions."""
     if "paragraphs" in frame.columns and len(frame):
         first = frame["paragraphs"].iloc[0]
@@ -17,7 +17,7 @@ def is_export(frame: pd.DataFrame) -> bool:
     return {"context", "qas"} <= set(frame.columns)
 
 
-def flattened(frame: pd.DataFrame, source: str) -> pd.DataFrame:
+def flat_squad(frame: pd.DataFrame, source: str) -> pd.DataFrame:
     """A row for each question, with the fields of its paragraph and its article."""
     rows: list[dict[str, Any]] = []
     for index, article in zip(frame.index, frame.to_dict("records"), strict=True):

@@ -10,7 +10,7 @@ from nbtrain.data.formats.xml_units import elements, name_of, skip_others, text_
 _LANGUAGE = "{http://www.w3.org/XML/1998/namespace}lang"
 
 
-def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
+def read_tmx(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
     for element in elements(path, "header", "tu"):
         if name_of(element) == "header":
             if (source := element.get("srclang", "*all*")) != "*all*":

@@ -10,7 +10,7 @@ from nbtrain.data.formats.xml_units import elements, skip_others, text_of
 _UNTRANSLATED = ("new", "needs-translation", "rejected", "initial")
 
 
-def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
+def read_xliff(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
     """A unit that is marked as not translated has no target, since tools fill it with a copy of the source."""
     targets: set[str] = set()
     for unit in elements(path, "trans-unit", "segment"):

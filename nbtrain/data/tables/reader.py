@@ -48,14 +48,14 @@ _FORMAT_OF_SUFFIX = {
 _RECORD_READERS: dict[str, Callable[[Path, Reading], Iterator[dict[str, Any]]]] = {
     "json": json_records.read_records,
     "xlsx": xlsx.read_records,
-    "conll": conll.read_records,
-    "conllu": conllu.read_records,
-    "fasttext": fasttext.read_records,
+    "conll": conll.read_conll,
+    "conllu": conllu.read_conllu,
+    "fasttext": fasttext.read_fasttext,
     "text": plain_text.read_records,
     "tfrecord": tfrecord.read_records,
-    "libfm": libfm.read_records,
-    "tmx": tmx.read_records,
-    "xliff": xliff.read_records,
+    "libfm": libfm.read_libfm,
+    "tmx": tmx.read_tmx,
+    "xliff": xliff.read_xliff,
 }
 _WITH_OWN_ENCODING = ("parquet", "xlsx", "tfrecord", "tmx", "xliff")
 CHUNK_ROWS, _CHUNK_BYTES = 50_000, 256 << 20
@@ -202,7 +202,7 @@ class TableReader:
             self.format = "folders"
             yield from (
                 (paths[0], chunk)
-                for chunk in self._frames(class_folders.read_records(paths, reading), rows, most_bytes)
+                for chunk in self._frames(class_folders.read_class_folders(paths, reading), rows, most_bytes)
             )
             return
         for path in paths:

@@ -105,10 +105,10 @@ def suggested_flags(flag: str, names: Iterable[str]) -> str:
 
 def unpacked(table: Table, text: list[str] | None, label: str | None) -> Table:
     """Flatten what Label Studio and SQuAD nest. What an export settles goes into the table's declared roles."""
-    if label_studio.is_export(table.frame):
+    if label_studio.is_label_studio(table.frame):
         table = _from_label_studio(table, text, label)
-    if squad.is_export(table.frame):
-        table = dataclasses.replace(table, frame=squad.flattened(table.frame, table.name), written={})
+    if squad.is_squad(table.frame):
+        table = dataclasses.replace(table, frame=squad.flat_squad(table.frame, table.name), written={})
     return table
 
 
@@ -146,7 +146,7 @@ def _single_labels(column: pd.Series) -> Any:
 
 
 def _from_label_studio(table: Table, text: list[str] | None, label: str | None) -> Table:
-    data, labels = label_studio.flattened(table.frame, table.declared)
+    data, labels = label_studio.flat_label_studio(table.frame, table.declared)
     if labels.shape[1] == 0:
         raise InputError(f"{table.name} is a Label Studio export with no finished annotation of a text. Export again.")
     if labels.shape[1] == 1:

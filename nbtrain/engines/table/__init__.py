@@ -2,7 +2,8 @@
 
 from nbtrain.core.option_types import Choice, Integer, Names, Number, Switch, Text
 from nbtrain.core.options import option
-from nbtrain.engines.table.engine import TableEngine, TableOptions
+from nbtrain.engines.table.data import TableOptions
+from nbtrain.engines.table.engine import TableEngine
 from nbtrain.training.evaluation import Measure, accuracy_of, rmse_of
 
 __all__ = [

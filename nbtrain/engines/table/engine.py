@@ -1,56 +1,35 @@
 """What an engine for a table declares, and what it gets done for it: reading, splitting and defaults."""
 
 import dataclasses
-import math
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from nbtrain.core.errors import InputError, listing
-from nbtrain.core.option_types import Names, Text
-from nbtrain.core.options import option
-from nbtrain.data.findings import EXAMPLES, Findings, count_rows
-from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.split import HELD_OUT, Keys, Split, split_rows
-from nbtrain.data.tables.columns import align_table, find_column, find_columns, is_named_as_id, named_as, quoted
+from nbtrain.data.findings import Findings
+from nbtrain.data.split import HELD_OUT, Split
+from nbtrain.data.tables.columns import find_column, find_columns, is_named_as_id, named_as, quoted
 from nbtrain.data.tables.fields import unused_fields
-from nbtrain.data.tables.marks import without
 from nbtrain.data.tables.reader import read_table
 from nbtrain.data.tables.table import Table
-from nbtrain.data.values import is_blank
 from nbtrain.engines.base import Engine, as_rows, require_room, training_stage
-from nbtrain.engines.examples import with_target
 from nbtrain.engines.predictor import Predictor
-from nbtrain.export.exporter import CHECKED_ROWS, Call, Exporter, Menu, as_source, sampled
+from nbtrain.engines.table.data import TableOptions, labelled_rows, read_split, resolve_defaults
+from nbtrain.export.exporter import CHECKED_ROWS, Call, Exporter, Menu, Trial, as_source, sampled
 from nbtrain.export.usage import Usage, through_nbtrain
 from nbtrain.models.folders import engine_of
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Measures, Metrics, choose_metric
 from nbtrain.training.stage import Stage
-from nbtrain.training.torch_options import TorchOptions
 
 if TYPE_CHECKING:
     import torch
 
 Notes = dict[str, Any]
 _LABEL_NAMES = ("label", "target", "class", "y")
-_LEAST_STEPS, _LEAST_EPOCHS = 600, 10
-_ROOM_FOR_CHANCE = 100
-"""Equal rows are chance unless the columns' values could make this many times as many rows as there are."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class TableOptions(TorchOptions):
-    label: str | None = option(
-        None, Text("COLUMN"), "The column to predict. Default: one named label or target.", group="Data"
-    )
-    features: list[str] | None = option(
-        None, Names("COLUMN,COLUMN"), "The columns to read. Default: all others.", group="Data"
-    )
 
 
 class TableExporter(Exporter):
@@ -149,53 +128,6 @@ class TableEngine(Engine):
 
     def inputs(self, value: Any) -> Any:
         return super().inputs(as_rows(value))
-
-
-def read_split(options: TableOptions, findings: Findings) -> Split:
-    assert options.features and options.label
-    features, label, hints = options.features, options.label, options.read_hints
-    rows = labelled_rows(options.data, features, label, hints, findings)
-    held = labelled_rows(options.eval, features, label, hints, findings) if isinstance(options.eval, Source) else None
-    cells = rows[features].astype(str)
-    are_copies = math.prod(cells.nunique().tolist()) > _ROOM_FOR_CHANCE * len(rows)
-
-    def keys(frame: pd.DataFrame) -> Keys:
-        return Keys(list(map(str, frame[features].itertuples(index=False, name=None))), are_copies=are_copies)
-
-    pairs = zip(cells[:EXAMPLES].to_dict("records"), rows[label], strict=False)
-    findings.marked = [
-        with_target(", ".join(f"{name} {cell}" for name, cell in row.items()), str(truth)) for row, truth in pairs
-    ]
-    return split_rows(Table(options.data.name, rows), held, keys, options.split_settings, findings)
-
-
-def labelled_rows(
-    source: Source, features: list[str], label: str, hints: ReadHints, findings: Findings
-) -> pd.DataFrame:
-    table = table_with(source, [*features, label], label, hints)
-    findings.notes += table.notes
-    kept, dropped = without(table.frame, {"with no label": is_blank(table.frame[label])})
-    count_rows(findings, table.name, len(table.frame), dropped)
-    if not kept.any():
-        raise InputError(f"No row of {table.name} has a label in {quoted(label)}. Check --label.")
-    return table.frame[kept]
-
-
-def table_with(source: Source, columns: list[str], label: str, hints: ReadHints) -> Table:
-    """Read a table that must have these columns."""
-    table = read_table(source, hints, known_columns=columns)
-    return align_table(table, columns, columns, label, from_file=source.frame is None)
-
-
-def resolve_defaults(options: TableOptions, rows: int) -> TableOptions:
-    batch_size = options.batch_size or min(max(rows // 20, 16), 256)
-    epochs = max(_LEAST_EPOCHS, math.ceil(_LEAST_STEPS * batch_size / rows))
-    return dataclasses.replace(
-        options,
-        batch_size=batch_size,
-        epochs=options.epochs or (None if options.max_steps else float(epochs)),
-        lr=options.lr or 3e-3,
-    )
 
 
 def _named(options: TableOptions) -> list[str]:

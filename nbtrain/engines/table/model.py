@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -19,7 +19,7 @@ from nbtrain.data.sources import Source
 from nbtrain.data.split import Split
 from nbtrain.data.values import typed
 from nbtrain.engines.predictor import Predictor
-from nbtrain.engines.table.engine import Notes, TableEngine, TableOptions, labelled_rows, table_with
+from nbtrain.engines.table.data import TableOptions, labelled_rows, table_with
 from nbtrain.models.folders import copy_model, read_notes, write_notes
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Measures, Metrics, columns_of, mean_of, merit
@@ -32,6 +32,9 @@ from nbtrain.training.results import record_split
 from nbtrain.training.stage import Judged, conclude, resumed_model
 from nbtrain.training.verdict import Baseline, Headline
 
+if TYPE_CHECKING:
+    from nbtrain.engines.table.engine import Notes, TableEngine
+
 _WEIGHTS = "model.safetensors"
 _INFERENCE_ROWS, _SHOWN_ROWS = 1024, 20
 
@@ -40,14 +43,14 @@ _INFERENCE_ROWS, _SHOWN_ROWS = 1024, 20
 class TableModel:
     """An engine's module, with what its folder says besides the weights."""
 
-    engine: TableEngine
+    engine: "TableEngine"
     module: torch.nn.Module
     features: list[str]
     label: str
-    notes: Notes
+    notes: "Notes"
 
     @classmethod
-    def load(cls, engine: TableEngine, folder: Path) -> "TableModel":
+    def load(cls, engine: "TableEngine", folder: Path) -> "TableModel":
         saved = read_notes(folder, engine.name) or {}
         model = cls(engine, engine.build(saved["notes"]), **saved)
         safetensors.torch.load_model(model.module, folder / _WEIGHTS)
@@ -75,7 +78,7 @@ class TableModel:
         return Evaluation.of({**self.engine.measures, "loss": mean_of("loss", is_share=False)}, predictions)
 
 
-def train(engine: TableEngine, options: TableOptions, split: Split, context: Context) -> Metrics:
+def train(engine: "TableEngine", options: TableOptions, split: Split, context: Context) -> Metrics:
     assert options.features and options.label
     device = join(context, even_alone=bool(options.deepspeed))
     record_split(context, len(split.train), split.eval)
@@ -144,7 +147,7 @@ class TableObjective(Objective, Judged):
 
 
 class TablePredictor(Predictor):
-    def __init__(self, engine: TableEngine, folder: Path, device: str, settings: Mapping[str, Any]) -> None:
+    def __init__(self, engine: "TableEngine", folder: Path, device: str, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
         self._folder, self._model = folder, TableModel.load(engine, folder)
         self._model.module.to(torch_device(device)).eval()

@@ -94,8 +94,8 @@ class Questions(Calibrated):
 
     def input_table(self, source: Source, hints: ReadHints) -> Table:
         table = super().input_table(source, hints)
-        if squad.is_export(table.frame):
-            table.frame = squad.flattened(table.frame, table.name)
+        if squad.is_squad(table.frame):
+            table.frame = squad.flat_squad(table.frame, table.name)
         return table
 
     def unusable(self, frame: pd.DataFrame, source: str, findings: Findings) -> dict[str, np.ndarray]:

@@ -21,7 +21,7 @@ from nbtrain.models.folders import write_notes
 from nbtrain.training.context import Context
 from nbtrain.training.tokens import texts_key
 
-_CHUNK_ROWS = 4096
+_TAUGHT_ROWS = 4096
 _BLEU_FOR_A_BEAM = 0.3
 
 
@@ -35,13 +35,13 @@ def taught_pairs(
     folder = context.cache / "translations" / digest([content_of(base), texts_key([pd.DataFrame({"0": sources})])])
     folder.mkdir(parents=True, exist_ok=True)
     chunks = {
-        folder / str(start): sources[start : start + _CHUNK_ROWS] for start in range(0, len(sources), _CHUNK_ROWS)
+        folder / str(start): sources[start : start + _TAUGHT_ROWS] for start in range(0, len(sources), _TAUGHT_ROWS)
     }
     mine = [path for path in list(chunks)[context.rank :: context.world_size] if not path.exists()]
     translate = _fastest(teacher, device) if mine else teacher.translate
     for done, path in zip(count(len(chunks) - len(mine)), mine):
         context.report.progress(
-            "Translating for the student", done=done * _CHUNK_ROWS, total=len(sources), unit="sentences"
+            "Translating for the student", done=done * _TAUGHT_ROWS, total=len(sources), unit="sentences"
         )
         write_json(path, translate(chunks[path]), indent=None)
     context.ranks.barrier()
