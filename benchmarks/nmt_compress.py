@@ -107,7 +107,7 @@ def codes() -> None:
     import torch
     from peers.gumbel_codes import gumbel_table
 
-    from nbtrain.engines.nmt_compress.model.codes import learn_codes, relative_error
+    from nbtrain.engines.nmt_compress.compress.codes import learn_codes, relative_error
 
     table = _run().load().get_input_embeddings().weight.detach()
     torch.manual_seed(0)

@@ -11,8 +11,7 @@ import torch
 from torch import nn
 
 import nbtrain
-from nbtrain.core.option_types import Integer
-from nbtrain.core.options import option
+from nbtrain.core.options import Integer, option
 from nbtrain.engines.table.data import TableOptions
 from nbtrain.engines.table.engine import TableEngine
 from nbtrain.training.evaluation import accuracy_of

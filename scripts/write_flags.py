@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from nbtrain.api.controls import all_options
+from nbtrain.api.functions import all_options
 from nbtrain.core.flags import description, grouped, signature
 from nbtrain.engines.registry import ENGINES, get_engine
 

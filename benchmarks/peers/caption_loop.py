@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
-from nbtrain.engines.caption.data.words import END, START, Vocabulary, split_words
 from nbtrain.engines.caption.decoders import ShowAndTell
+from nbtrain.engines.caption.words import END, START, Vocabulary, split_words
 
 EPOCHS, BATCH, PADDING = 3, 32, -100
 

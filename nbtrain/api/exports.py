@@ -17,12 +17,11 @@ from nbtrain.export.exporter import Exporter
 from nbtrain.export.files import export_target
 from nbtrain.export.pipeline import Destination, Part
 from nbtrain.kernels_support.serving.model_client import ServedModel
-from nbtrain.kernels_support.store import earlier_runs, fingerprints
+from nbtrain.kernels_support.store import fingerprints, models
 from nbtrain.kernels_support.store.command_lines import line_of
-from nbtrain.kernels_support.store.dependants import model_folders, require_unneeded
-from nbtrain.kernels_support.store.folder import RunFolder
+from nbtrain.kernels_support.store.folder import RunFolder, located_options, resolved_options
+from nbtrain.kernels_support.store.housekeeping import model_folders, require_unneeded
 from nbtrain.kernels_support.store.models import FoundModel, stage_of
-from nbtrain.kernels_support.store.relocation import located_options, resolved_options
 from nbtrain.models.bases import adapter_in, base_of
 from nbtrain.models.folders import read_record
 from nbtrain.training.checkpoints import Checkpoints
@@ -113,7 +112,7 @@ def _base(folder: RunFolder) -> dict[str, Any] | None:
     record, options = folder.record(), resolved_options(folder) | located_options(folder)
     if "run" in (earlier := record["inputs"].get("model", {})):
         try:
-            return _base(earlier_runs.folder_of(earlier, folder.path.parent))
+            return _base(models.folder_of(earlier, folder.path.parent))
         except InputError:
             return {"name": options["model"], "on_hub": False}
     name = options.get("model") or options.get("encoder")

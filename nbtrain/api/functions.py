@@ -3,29 +3,28 @@
 import inspect
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 import pandas as pd
 
-from nbtrain.api import colab, notebook
-from nbtrain.api.announcing import launch_notes
-from nbtrain.api.controls import Controls, all_options
+from nbtrain.api import notebook
+from nbtrain.api.model import SavedModel, open_saved
+from nbtrain.api.notices import launch_notes
 from nbtrain.api.run import Run
-from nbtrain.api.saved_model import SavedModel, open_saved
-from nbtrain.core.config_file import with_config
-from nbtrain.core.errors import InputError, OtherEngine, listing
-from nbtrain.core.keywords import checking_keywords
-from nbtrain.core.options import convert_given, declared, flag_of
+from nbtrain.core.errors import InputError, OtherEngine, checking_keywords, listing
+from nbtrain.core.flags import with_config
+from nbtrain.core.options import Option, Switch, Text, convert_given, declared, flag_of, option
 from nbtrain.core.text import figure, say, size_text
 from nbtrain.data.findings import Findings, Report
 from nbtrain.engines.base import Engine
 from nbtrain.engines.registry import ENGINES, add_engine, engine_names, get_engine
 from nbtrain.engines.table.engine import TableEngine
-from nbtrain.kernels_support.execution import room
-from nbtrain.kernels_support.execution.launch import launch, prepare
+from nbtrain.kernels_support.execution.launch import launch, prepare, with_plan
 from nbtrain.kernels_support.serving.model_client import end_servers
 from nbtrain.kernels_support.store import catalog, housekeeping, own_engines
 from nbtrain.kernels_support.store.command_lines import line_with
@@ -33,6 +32,40 @@ from nbtrain.kernels_support.store.stored_options import with_runs_found
 from nbtrain.models import revisions
 from nbtrain.models.memory_plan import DoesNotFit
 from nbtrain.training.options import RUN_PREFIX
+
+
+class RunName(Text):
+    def convert(self, value: Any) -> str:
+        name = super().convert(value).strip()
+        if not name or len(name) > 100 or name[0] in ".-" or not name.isprintable() or "/" in name or "\\" in name:
+            raise ValueError(
+                f"{name!r} will not do. A name has up to 100 characters, no slashes, and no leading dot or dash."
+            )
+        return name
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConfigFile:
+    config: str | None = option(
+        None, Text("FILE"), "Read flags from a YAML file. Those given beside it win.", group="Run"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Controls(ConfigFile):
+    name: str | None = option(
+        None, RunName("NAME"), "The run's name. An earlier run of that name gets a suffix.", group="Run"
+    )
+    wait: bool = option(False, Switch(), "Return only when the run has ended.", group="Run")
+    fresh: bool = option(
+        False, Switch(), "Train anew even if an earlier run had the same options and data.", group="Run"
+    )
+    check: bool = option(False, Switch(), "Train nothing, and return a report on the data.", group="Run")
+    panel: bool = option(True, Switch(), "Show the live panel in a notebook.", group="Run")
+
+
+def all_options(engine: Engine) -> dict[str, Option]:
+    return declared(engine.options, Controls)
 
 
 def start(engine_name: str, given: Mapping[str, Any]) -> Any:
@@ -49,7 +82,7 @@ def start(engine_name: str, given: Mapping[str, Any]) -> Any:
     if controls.check:
         prepare(engine, options)
         engine.check_models(options, values.keys())
-        findings.pending = room.with_plan(engine, options, findings)
+        findings.pending = with_plan(engine, options, findings)
         return Report(**vars(findings))
     try:
         folder, messages = launch(
@@ -84,7 +117,7 @@ def handed_over(other: OtherEngine, values: Mapping[str, Any]) -> dict[str, Any]
 
 
 def checked(engine: Engine, values: Mapping[str, Any], *, thorough: bool) -> tuple[Any, Findings]:
-    colab.share_token()
+    notebook.share_token()
     given = engine.options(**with_runs_found(declared(engine.options), values))
     revisions.request(given)
     options, findings = engine.check(given, thorough=thorough)
@@ -135,8 +168,7 @@ def nmt_compress(data: Any = None, **options: Any) -> Any:
 
 def register_engine(engine: Engine | type[Engine]) -> Callable[..., Any]:
     """Add an engine of your own, and return its function. That is also `nbtrain.NAME`, and `%NAME` its magic."""
-    import nbtrain
-
+    nbtrain = sys.modules["nbtrain"]
     kind = engine if isinstance(engine, type) else type(engine)
     if not issubclass(kind, Engine):
         raise InputError(f"register_engine takes a subclass of nbtrain.engines.table.TableEngine, not {kind.__name__}.")
@@ -215,7 +247,7 @@ def playground(model: Any, *, trust_remote_code: bool = False) -> Any:
 @checking_keywords
 def open_model(path: str | os.PathLike[str], *, trust_remote_code: bool = False) -> SavedModel:
     """An exported folder or a hub model, to predict with where there is no run."""
-    colab.share_token()
+    notebook.share_token()
     return open_saved(path, trust_remote_code)
 
 

@@ -10,20 +10,26 @@ from typing import Any
 import pandas as pd
 
 from nbtrain.api import functions, notebook
-from nbtrain.api.announcing import launch_notes
-from nbtrain.api.controls import Controls, all_options
+from nbtrain.api.functions import Controls, all_options
+from nbtrain.api.notebook import wait_until_ended
+from nbtrain.api.notices import launch_notes
 from nbtrain.api.run import Run
-from nbtrain.api.waiting import wait_until_ended
-from nbtrain.core.config_file import with_config
-from nbtrain.core.errors import InputError, OtherEngine, RunFailed, did_you_mean, listing
-from nbtrain.core.keywords import checking_keywords, members_checking_keywords
-from nbtrain.core.option_types import OptionType
-from nbtrain.core.options import Option, convert_given, declared, find_option
+from nbtrain.core.errors import (
+    InputError,
+    OtherEngine,
+    RunFailed,
+    checking_keywords,
+    did_you_mean,
+    listing,
+    members_checking_keywords,
+)
+from nbtrain.core.flags import with_config
+from nbtrain.core.options import Option, OptionType, convert_given, declared, find_option
 from nbtrain.core.text import say
 from nbtrain.data.sources import Source
 from nbtrain.engines.registry import engine_names, get_engine
 from nbtrain.kernels_support.execution.launch import launch
-from nbtrain.kernels_support.store.comparing import comparison_table, differing_sets
+from nbtrain.kernels_support.store.comparison import comparison_table, differing_sets
 from nbtrain.kernels_support.store.folder import ACTIVE
 from nbtrain.training.evaluation import LOWER_IS_BETTER, is_lower_better, own_is_lower_better
 
@@ -83,7 +89,7 @@ class Group:
         return self.wait()
 
     def panel(self) -> Any:
-        from nbtrain.widgets.comparison import ComparisonPanel
+        from nbtrain.widgets.panel import ComparisonPanel
 
         return ComparisonPanel([run._folder for run in self.runs])
 

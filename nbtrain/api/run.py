@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbtrain.api import colab
+from nbtrain.api import notebook
 from nbtrain.api.exports import destination_at, part_of_run
 from nbtrain.api.model import TrainedModel
-from nbtrain.api.waiting import wait_until_ended
-from nbtrain.core.errors import RunFailed
+from nbtrain.api.notebook import wait_until_ended
+from nbtrain.core.errors import RunFailed, members_checking_keywords
 from nbtrain.core.events import EventKind
 from nbtrain.core.files import read_json
-from nbtrain.core.keywords import members_checking_keywords
 from nbtrain.core.text import figure, say, without_escapes
 from nbtrain.data import snapshots
 from nbtrain.data.sources import Source
@@ -31,14 +30,13 @@ from nbtrain.kernels_support.store import signatures
 from nbtrain.kernels_support.store.catalog import opening_code
 from nbtrain.kernels_support.store.command_lines import line_of, save_config
 from nbtrain.kernels_support.store.event_log import read_events
-from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
+from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder, resolved_options
 from nbtrain.kernels_support.store.marks import marks_of
 from nbtrain.kernels_support.store.models import find_model, stage_of
-from nbtrain.kernels_support.store.relocation import resolved_options
-from nbtrain.training import intervals
+from nbtrain.training import evaluation
 from nbtrain.training.checkpoints import Checkpoints
 from nbtrain.training.results import EVAL_ROWS, PREDICTIONS, SIZES
-from nbtrain.widgets.selecting import selected_rows
+from nbtrain.widgets.selection import selected_rows
 
 
 @members_checking_keywords
@@ -90,7 +88,7 @@ class Run(TrainedModel):
         """Go on from the last checkpoint, perhaps on another device, with a smaller batch or for more epochs."""
         if self._folder.stop_requested():
             wait_until_ended(self._folder, None)
-        colab.share_token()
+        notebook.share_token()
         for note in launch.resume(self._folder, changes):
             say(note)
         return self
@@ -205,7 +203,7 @@ class Run(TrainedModel):
         checking = Checking.of(check, options.pop("check_data", None), options.pop("check_rows", None))
         variant, live = options.pop("variant", None), options.pop("live", False)
         part = part_of_run(self._folder, self._model(live, variant), variant)
-        colab.share_token()
+        notebook.share_token()
         return push(part, repo, checking, options, private=private, token=token, message=commit_message)
 
     @property
@@ -237,7 +235,7 @@ class Run(TrainedModel):
             return f"<Run in {self.path}, which is gone>"
         result, metrics = self._folder.headline(), self._folder.metrics()
         if result and f"{result[0]}_low" in metrics:
-            return f"<Run {self.name}: {self.status}, {intervals.stated(metrics, result[0], metrics['eval_rows'])}>"
+            return f"<Run {self.name}: {self.status}, {evaluation.stated(metrics, result[0], metrics['eval_rows'])}>"
         return f"<Run {self.name}: {self.status}{f', {result[0]} {figure(result[1])}' if result else ''}>"
 
     @property
@@ -253,7 +251,7 @@ class Run(TrainedModel):
         check_variant(self._folder, variant)  # A misspelt variant should not cost a wait of hours.
         if not live:
             self.wait()
-        colab.share_token()  # An adapter's base may be private.
+        notebook.share_token()  # An adapter's base may be private.
         model = served_model(self._folder, variant, live=live)
         if model.step is not None:
             which = "the weights" if live else "its best checkpoint,"

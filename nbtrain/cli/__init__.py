@@ -10,13 +10,12 @@ from importlib.metadata import version
 
 from nbtrain.api import functions, groups
 from nbtrain.api.chat import chat
-from nbtrain.api.controls import all_options
+from nbtrain.api.functions import all_options
 from nbtrain.api.run import Run
 from nbtrain.cli import doctor, models
-from nbtrain.core.config_file import with_config
 from nbtrain.core.errors import InputError, RunFailed, did_you_mean
-from nbtrain.core.flags import Word, help_text, parse_flags, wants_help
-from nbtrain.core.option_types import Switch
+from nbtrain.core.flags import Word, help_text, parse_flags, wants_help, with_config
+from nbtrain.core.options import Switch
 from nbtrain.core.text import say, without_escapes
 from nbtrain.engines.registry import ENGINES, get_engine
 from nbtrain.kernels_support.store.command_lines import config_of

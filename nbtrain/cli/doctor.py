@@ -19,7 +19,7 @@ from nbtrain.core.errors import InputError, RunFailed, counted
 from nbtrain.core.text import size_text, without_escapes
 from nbtrain.data import limits
 from nbtrain.engines.registry import ENGINES, get_engine
-from nbtrain.kernels_support.execution import gpus, tensorflow_gpus
+from nbtrain.kernels_support.execution import gpus
 from nbtrain.kernels_support.execution.launch import versions
 from nbtrain.kernels_support.serving.model_client import end_servers
 
@@ -70,12 +70,12 @@ def _trials(installed: list[str], folder: Path) -> Iterator[tuple[str, Trial, st
             yield "a classifier", _classifier, device
             yield "a language model with LoRA", _language_model, device
     if "widedeep" in installed:
-        usable = found if found and tensorflow_gpus.are_usable() else 0
+        usable = found if found and gpus.are_usable() else 0
         for device in ("cpu", *(f"cuda:{number}" for number in range(usable))):
             print(f"TensorFlow on {device}", flush=True)
             yield "a click model", _click_model, device
         if found and not usable:
-            print(f"  note: {tensorflow_gpus.ADVICE}")
+            print(f"  note: {gpus.ADVICE}")
 
 
 def _try(name: str, trial: Trial, folder: Path, device: str) -> bool:

@@ -7,19 +7,28 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.api import functions
-from nbtrain.api.announcing import with_unseen_labels_told
-from nbtrain.api.controls import ConfigFile
+from nbtrain.api.functions import ConfigFile
+from nbtrain.api.model import SavedModel
+from nbtrain.api.notices import with_unseen_labels_told
+from nbtrain.api.predict import predict_to_file, with_reading
 from nbtrain.api.run import Run
-from nbtrain.api.saved_model import SavedModel
-from nbtrain.api.streaming import predict_to_file, with_reading
-from nbtrain.core.config_file import with_config
 from nbtrain.core.errors import InputError, did_you_mean
-from nbtrain.core.flags import Word, flags_help, parse_flags, wants_help
-from nbtrain.core.option_types import Integer, Names, Number, Settings, Switch, Text
-from nbtrain.core.options import convert_given, declared, option, redeclared
+from nbtrain.core.flags import Word, flags_help, parse_flags, wants_help, with_config
+from nbtrain.core.options import (
+    Integer,
+    Names,
+    Number,
+    Settings,
+    Switch,
+    Text,
+    convert_given,
+    declared,
+    option,
+    redeclared,
+)
 from nbtrain.data.writing import table_target
 from nbtrain.kernels_support.store import catalog
-from nbtrain.kernels_support.store.dependants import require_unneeded
+from nbtrain.kernels_support.store.housekeeping import require_unneeded
 from nbtrain.training.options import RUN_PREFIX, Options
 
 _READING = ("encoding", "sep", "header")

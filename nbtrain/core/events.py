@@ -3,7 +3,10 @@
 from enum import StrEnum
 from typing import Any
 
+from nbtrain.core.errors import listing
+
 Event = dict[str, Any]
+UNUSED, UNUSED_FILE = "Nothing reads", "unused.json"
 
 
 class EventKind(StrEnum):
@@ -18,3 +21,9 @@ class EventKind(StrEnum):
     VERDICT = "verdict"
     REWIND = "rewind"
     """A stage went back to `step`. Readers drop what it had reported after that step."""
+
+
+def unused_notes(fields: list[str]) -> list[str]:
+    return (
+        [f"{UNUSED} {'this field' if len(fields) == 1 else 'these fields'}: {listing(fields, 30)}."] if fields else []
+    )

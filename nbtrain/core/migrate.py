@@ -16,18 +16,22 @@ from nbtrain.core.files import content_sample, read_json
 RUN_FORMAT = 2
 NOTES_FORMAT = 2
 
-_MOVED_MODULES = {
-    # A stored function may hold what `load()` returns, a run, an opened model or a check's result.
-    "nbtrain.engines.caption.captioner": "nbtrain.engines.caption.model.captioner",
-    "nbtrain.engines.caption.encoder": "nbtrain.engines.caption.model.encoder",
-    "nbtrain.engines.caption.words": "nbtrain.engines.caption.data.words",
-    "nbtrain.engines.nmt_compress.codes": "nbtrain.engines.nmt_compress.model.codes",
-    "nbtrain.engines.nmt_compress.compact": "nbtrain.engines.nmt_compress.model.compact",
-    "nbtrain.engines.widedeep.dense": "nbtrain.engines.widedeep.model.dense",
-    "nbtrain.engines.findings": "nbtrain.data.findings",
-    "nbtrain.kernels_support.folder": "nbtrain.kernels_support.store.folder",
-    "nbtrain.kernels_support.hosts": "nbtrain.kernels_support.serving.model_client",
+# A stored function may hold what `load()` returns, a run, an opened model or a check's result.
+_FORMER_MODULES = {
+    "api.model": ["api.saved_model"],
+    "data.findings": ["engines.findings"],
+    "engines.caption.lstm.captioner": ["engines.caption.captioner", "engines.caption.model.captioner"],
+    "engines.caption.lstm.encoder": ["engines.caption.encoder", "engines.caption.model.encoder"],
+    "engines.caption.words": ["engines.caption.data.words"],
+    "engines.nmt_compress.compress.codes": ["engines.nmt_compress.codes", "engines.nmt_compress.model.codes"],
+    "engines.nmt_compress.compress.compact": ["engines.nmt_compress.compact", "engines.nmt_compress.model.compact"],
+    "engines.rlhf.model": ["models.scalar_head"],
+    "engines.widedeep.dense": ["engines.widedeep.model.dense"],
+    "kernels_support.serving.model_client": ["kernels_support.hosts"],
+    "kernels_support.store.folder": ["kernels_support.folder"],
+    "models.lora": ["models.adapters"],
 }
+_MOVED_MODULES = {f"nbtrain.{old}": f"nbtrain.{new}" for new, former in _FORMER_MODULES.items() for old in former}
 _RENAMED_CLASSES = {("nbtrain.kernels_support.hosts", "HostedModel"): "ServedModel"}
 _EDITABLE_BYTES = 1 << 20
 

@@ -7,15 +7,22 @@ from typing import Any
 import pandas as pd
 
 from nbtrain.core.errors import InputError
+from nbtrain.data.columns import (
+    VERDICT,
+    Table,
+    find_column,
+    has_verdicts,
+    holds_prose,
+    marked_rows,
+    match_column,
+    unused_fields,
+    without,
+)
 from nbtrain.data.encodings import encoding_notes
 from nbtrain.data.findings import Findings, count_rows
 from nbtrain.data.formats import plain_text
+from nbtrain.data.reader import TableReader, format_of
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.tables.columns import find_column, holds_prose, match_column
-from nbtrain.data.tables.fields import unused_fields
-from nbtrain.data.tables.marks import VERDICT, has_verdicts, marked_rows, without
-from nbtrain.data.tables.reader import TableReader, format_of
-from nbtrain.data.tables.table import Table
 from nbtrain.data.values import as_texts, is_blank
 
 _CHUNK_ROWS, _CHUNK_BYTES = 1000, 4 << 20

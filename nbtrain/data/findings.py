@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import counted, listing
+from nbtrain.core.events import unused_notes
 from nbtrain.core.text import without_escapes
-from nbtrain.data.unused import unused_notes
 
 EXAMPLES = 3
 EXAMPLES_TITLE = "The first records, as the model gets them"
@@ -136,3 +137,17 @@ def count_dropped(findings: Findings, name: str, rows: int) -> None:
         is_its = (table["data"] == name) & ~table["data"].duplicated()
         table["dropped"] += rows * is_its
         table["kept"] -= rows * is_its
+
+
+def histogram(values: np.ndarray, name: str, counted: str = "rows", bins: int = 10) -> pd.DataFrame:
+    """Counts over ranges, with the long tail in the last one."""
+    whole = np.issubdtype(values.dtype, np.integer)
+    low, high = values.min(), values.max()
+    edges = np.linspace(low, np.quantile(values, 0.99), bins + 1)[:-1]
+    edges = np.unique(edges.astype(int) if whole else edges)
+    counts = np.bincount(np.searchsorted(edges, values, side="right") - 1, minlength=len(edges))
+    ends = [*(edges[1:] - whole), high]
+    ranges = [
+        f"{start:.5g}" if start == end else f"{start:.5g} – {end:.5g}" for start, end in zip(edges, ends, strict=True)
+    ]
+    return pd.DataFrame({name: ranges, counted: counts})

@@ -1,5 +1,6 @@
 """Built-in samples, generated from word lists by the seeded code below. No person wrote or labelled them."""
 
+import io
 import math
 from collections.abc import Callable
 from random import Random
@@ -8,9 +9,26 @@ from typing import Any
 import pandas as pd
 
 from nbtrain.core.errors import InputError, did_you_mean, listing
-from nbtrain.data.orders import order
-from nbtrain.data.scenes import scene
 
+_ONES = (
+    "one two three four five six seven eight nine ten "
+    "eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen"
+)
+_EINER = (
+    "eins zwei drei vier fünf sechs sieben acht neun zehn "
+    "elf zwölf dreizehn vierzehn fünfzehn sechzehn siebzehn achtzehn neunzehn"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_ZEHNER = "zwanzig dreißig vierzig fünfzig sechzig siebzig achtzig neunzig"
+_GOODS = "lamps:Lampen chairs:Stühle cups:Tassen books:Bücher ropes:Seile boxes:Kisten keys:Schlüssel bags:Taschen"
+_KINDS = "red:rote small:kleine new:neue heavy:schwere cheap:billige green:grüne"
+_PLACES = "Munich:München Cologne:Köln Vienna:Wien Prague:Prag Milan:Mailand Geneva:Genf"
+_ORDER_VERBS = "send:schicken bring:bringen deliver:liefern"
+_REASONS = "the shop is empty:der Laden leer ist,the fair begins:die Messe beginnt,the road is open:die Straße frei ist"
+SIDE = 160
+_SHAPES = ("circle", "square", "triangle", "cross")
+_COLOURS = {"red": "#d62828", "blue": "#1d5fd1", "green": "#2a9d3f", "yellow": "#f2b705", "black": "#202020"}
+_CORNERS = ((42, 42), (118, 42), (42, 118), (118, 118))
 _THINGS = (
     "soup",
     "bread",
@@ -88,6 +106,69 @@ _OBJECTS = (
 _QUALITIES = (("small", "klein"), ("big", "groß"), ("old", "alt"), ("red", "rot"), ("black", "schwarz"), ("new", "neu"))
 _VERBS = (("sees", "sieht"), ("finds", "findet"), ("likes", "mag"), ("paints", "malt"), ("needs", "braucht"))
 _TIMES = (("", ""), ("", ""), ("today", "heute"), ("now", "jetzt"), ("sometimes", "manchmal"))
+
+
+def _number(number: int) -> tuple[str, str]:
+    """From 1 to 999."""
+    if number < 20:
+        return _ONES.split()[number - 1], _EINER.split()[number - 1]
+    if number < 100:
+        tens, ones = (_TENS.split()[number // 10 - 2], _ZEHNER.split()[number // 10 - 2]), _number(number % 10 or 1)
+        return (f"{tens[0]} {ones[0]}", f"{ones[1].replace('eins', 'ein')}und{tens[1]}") if number % 10 else tens
+    hundreds, rest = _number(number // 100), _number(number % 100) if number % 100 else ("", "")
+    return f"{hundreds[0]} hundred {rest[0]}".strip(), f"{hundreds[1].replace('eins', 'ein')}hundert{rest[1]}"
+
+
+# Spelt numbers make this hard enough for compression to cost something: German puts the ones before the tens.
+def order(random: Random) -> dict[str, Any]:
+    def one_of(pairs: str, between: str = " ") -> list[str]:
+        return random.choice(pairs.split(between)).split(":")
+
+    def item() -> list[str]:
+        parts = _number(random.choice([random.randint(2, 99), random.randint(2, 999)])), one_of(_KINDS), one_of(_GOODS)
+        return [" ".join(side) for side in zip(*parts, strict=True)]
+
+    items, verb, place = [item() for _ in range(random.randint(1, 2))], one_of(_ORDER_VERBS), one_of(_PLACES)
+    goods = " and ".join(english for english, _ in items), " und ".join(german for _, german in items)
+    if random.random() < 0.5:
+        return {
+            "en": f"We must {verb[0]} {goods[0]} to {place[0]}.",
+            "de": f"Wir müssen {goods[1]} nach {place[1]} {verb[1]}.",
+        }
+    reason = one_of(_REASONS, ",")
+    return {
+        "en": f"We {verb[0]} {goods[0]} to {place[0]} because {reason[0]}.",
+        "de": f"Weil {reason[1]}, {verb[1]} wir {goods[1]} nach {place[1]}.",
+    }
+
+
+def scene(random: Random) -> dict[str, Any]:
+    """One or two shapes. `boxes` says where each is, as shape, left, top, right and bottom."""
+    from PIL import Image, ImageDraw
+
+    count = random.choice((1, 2, 2))
+    image = Image.new("RGB", (SIDE, SIDE), tuple(random.randint(228, 250) for _ in range(3)))
+    pen, names, boxes = ImageDraw.Draw(image), [], []
+    places = sorted(random.sample(range(4), count))
+    for shape, colour, place in zip(
+        random.sample(_SHAPES, count), random.sample(list(_COLOURS), count), places, strict=True
+    ):
+        x, y = (centre + random.randint(-6, 6) for centre in _CORNERS[place])
+        reach, fill = random.randint(22, 30), _COLOURS[colour]
+        left, top, right, bottom = box = (x - reach, y - reach, x + reach, y + reach)
+        if shape == "triangle":
+            pen.polygon([(left, bottom), (right, bottom), (x, top)], fill)
+        elif shape == "cross":
+            pen.rectangle((left, y - 7, right, y + 7), fill)
+            pen.rectangle((x - 7, top, x + 7, bottom), fill)
+        else:
+            (pen.ellipse if shape == "circle" else pen.rectangle)(box, fill)
+        names.append(f"a {colour} {shape}")
+        boxes.append([shape, *box])
+    captions = [f"{names[0]} on its own"] if count == 1 else [" and ".join(names), " and ".join(reversed(names))]
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG")
+    return {"image": buffer.getvalue(), "caption": captions, "boxes": boxes}
 
 
 def _remark(random: Random, thing: str, good: bool) -> str:

@@ -14,9 +14,8 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, counted
+from nbtrain.data.columns import Table, find_column
 from nbtrain.data.findings import Findings, count_dropped
-from nbtrain.data.tables.columns import find_column
-from nbtrain.data.tables.table import Table
 
 DEFAULT_FRACTION = 0.1
 DEFAULT_MOST_ROWS = 5000
@@ -183,7 +182,7 @@ def held_count(rows: int, fraction: float) -> int:
 
 
 def hold_out_unseen(rows: int, fraction: float, settings: SplitSettings, values: pd.Series | None = None) -> np.ndarray:
-    """Return a mask for data that is too large to hold, of which at most the --group or --split-by `values` are known."""
+    """Return a mask for data that is too large to hold. `values` are those of --group or --split-by."""
     wanted = held_count(rows, fraction)
     if values is None:
         return stratified(np.zeros(rows, dtype=int), wanted, settings.seed)

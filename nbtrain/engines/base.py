@@ -3,13 +3,15 @@
 import glob
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from nbtrain.core.errors import require_package
+from nbtrain.core import helper_process
+from nbtrain.core.errors import InputError, RunFailed, require_package
 from nbtrain.data import limits
-from nbtrain.data.findings import Findings
+from nbtrain.data.findings import Example, Findings
 from nbtrain.data.sources import DATA_SUFFIXES, suffix_of, to_source
 from nbtrain.engines.predictor import Predictor
 from nbtrain.export.exporter import Exporter
@@ -17,11 +19,14 @@ from nbtrain.models import revisions
 from nbtrain.models.memory import Lengths, Workload
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Metrics
-from nbtrain.training.stage import Stage
-from nbtrain.training.verdict import Headline, report_test
+from nbtrain.training.options import RUN_PREFIX
+from nbtrain.training.stage import Headline, Stage, report_test
 
 if TYPE_CHECKING:
     import pandas as pd
+
+NO_METRIC: dict[str, Any] = {"metric": None, "lower_is_better": None}
+"""For the helper's options. It runs without torch, which the user's code may import."""
 
 
 class Engine(ABC):
@@ -161,3 +166,30 @@ def as_rows(value: Any) -> Any:
     """Return a single row, given as a dict of its cells, as a list of rows. Anything else stays as it is."""
     is_one_row = isinstance(value, Mapping) and not all(isinstance(item, list) for item in value.values())
     return [value] if is_one_row else value
+
+
+def with_tokenizer(function: str, model: str, arguments: tuple[Any, ...], plain: list[Example]) -> Findings:
+    """The examples that `function` gives in a helper process, or the `plain` ones if it cannot load the tokenizer."""
+    try:
+        if model.startswith(RUN_PREFIX):
+            raise InputError(f"The tokenizer of {model} is loaded only when the run starts.")
+        findings: Findings = helper_process.call(function, *arguments, without=("torch", "torchvision"))
+    except (InputError, RunFailed) as error:
+        reason = str(error).partition("\n")[0]
+        return Findings(marked=plain, warnings=[f"The examples are shown without template or truncation. {reason}"])
+    return findings
+
+
+def decoded(tokenizer: Any, ids: Sequence[int], trained: Sequence[int]) -> Example:
+    """Each piece is cut from the whole, since a tokenizer may drop the space before a piece that it decodes alone."""
+    pieces, count, done = [], 0, 0
+    for is_trained, run in groupby(trained):
+        count += len(list(run))
+        text = tokenizer.decode(list(ids[:count]), clean_up_tokenization_spaces=False)
+        pieces.append((text[done:], bool(is_trained)))
+        done = len(text)
+    return pieces
+
+
+def with_target(given: str, target: str) -> Example:
+    return [(f"{given} → ", False), (target, True)]

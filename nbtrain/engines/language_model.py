@@ -13,8 +13,7 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError
 from nbtrain.data.sources import Source
-from nbtrain.engines.predictor import Predictor
-from nbtrain.engines.prompts import Prompt, single_or_listed
+from nbtrain.engines.predictor import Predictor, Prompt, single_or_listed
 from nbtrain.export.formats.gguf_runtimes import open_runtime
 from nbtrain.models.chat import alternating
 from nbtrain.training.evaluation import TOKEN_MEASURES, Evaluation, Measures

@@ -22,14 +22,14 @@ PRELOADED = {
         "nbtrain.engines.finetune.train",
         "nbtrain.engines.finetune.heads.language",
         "nbtrain.engines.rlhf.train.ppo",
-        "nbtrain.engines.caption.train.stage",
+        "nbtrain.engines.caption.train.lstm",
         "nbtrain.engines.nmt_compress.train.base",
         "transformers.models.bert.modeling_bert",
         "transformers.models.llama.modeling_llama",
         "sklearn.metrics",
         "peft",
     ),
-    "tensorflow": ("nbtrain.engines.widedeep.train.step", "sklearn.metrics", "sklearn.linear_model"),
+    "tensorflow": ("nbtrain.engines.widedeep.step", "sklearn.metrics", "sklearn.linear_model"),
 }
 """What a spare process imports for each framework's engines. None of it may start a thread pool or touch a device."""
 

@@ -15,7 +15,7 @@ from nbtrain.core.options import flag_of
 from nbtrain.core.text import figure, size_text
 from nbtrain.export.check import described, differs
 from nbtrain.export.usage import Usage
-from nbtrain.models.compatibility import READ_BY_VERSION_4
+from nbtrain.models.folders import READ_BY_VERSION_4
 
 _LIBRARIES = {"transformers": "transformers", "adapter": "peft", "onnx": "onnx", "gguf": "gguf"}
 

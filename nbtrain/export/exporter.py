@@ -11,9 +11,9 @@ import pandas as pd
 from nbtrain.core.errors import InputError, did_you_mean, listing
 from nbtrain.core.files import read_json
 from nbtrain.data import snapshots
+from nbtrain.data.reader import TableReader, read_table
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.split import sample_positions
-from nbtrain.data.tables.reader import TableReader, read_table
 from nbtrain.export.formats.pretrained import FORMATS, Gguf, Onnx, PeftAdapter
 from nbtrain.export.usage import Usage
 from nbtrain.models.folders import SOURCE, engine_of, format_of, read_notes

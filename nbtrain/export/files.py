@@ -1,4 +1,4 @@
-"""Put an export's files in place: without this machine's paths, and over an earlier export but never over the user's own."""
+"""Put an export's files in place, without this machine's paths, and never over a file of the user's own."""
 
 import filecmp
 import json

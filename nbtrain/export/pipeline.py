@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from nbtrain.core.errors import InputError
-from nbtrain.core.keywords import check_keywords
-from nbtrain.core.option_types import Integer, Switch
+from nbtrain.core.errors import InputError, check_keywords
+from nbtrain.core.options import Integer, Switch
 from nbtrain.core.text import say, size_text
 from nbtrain.data.sources import Source, to_source
 from nbtrain.export.card import card_text, kind_of, overview_text

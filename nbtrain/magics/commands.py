@@ -6,11 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from nbtrain.api import functions, groups, notebook
-from nbtrain.api.controls import all_options
+from nbtrain.api.functions import all_options
 from nbtrain.core.errors import InputError, did_you_mean
 from nbtrain.core.flags import Word, help_text, parse_flags, wants_help
-from nbtrain.core.option_types import Text
-from nbtrain.core.options import Option
+from nbtrain.core.options import Option, Text
 from nbtrain.core.text import say
 from nbtrain.data.sources import Data, Named
 from nbtrain.engines.registry import get_engine

@@ -1,4 +1,4 @@
-"""Attention weights in the form that the attention view takes."""
+"""Attention weights as the view takes them, and whether a model is quick enough for such views."""
 
 import base64
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from nbtrain.models.frozen import count_weights
+from nbtrain.training.reporter import Reporter
+
 _MOST_WEIGHTS = 150_000
+# Beyond this a CPU takes seconds for each token, and a few samples would take longer than the training.
+_MOST_CPU_WEIGHTS = 2_000_000_000
 
 
 @contextmanager
@@ -67,3 +72,11 @@ def self_attention(model: Any, tokenizer: Any, inputs: dict[str, Sequence[int]])
     return attention_example(
         tokenizer.decode(ids, skip_special_tokens=True), token_texts(tokenizer, ids), None, weights
     )
+
+
+def affords_views(model: Any, report: Reporter, step: int) -> bool:
+    if model.device.type != "cpu" or count_weights(model.parameters()) <= _MOST_CPU_WEIGHTS:
+        return True
+    if step == 0:
+        report.note("Samples and attention are not shown, since a model of this size would take too long on a CPU.")
+    return False

@@ -12,8 +12,7 @@ from nbtrain.core.errors import InputError, did_you_mean, listing
 from nbtrain.core.files import read_json
 from nbtrain.data.labels import label_key
 from nbtrain.models.bases import ADAPTER_CONFIG, TOKENIZER_FILES, adapter_in, base_of
-from nbtrain.models.network import HUB_ADVICE, use_the_cache_if_offline
-from nbtrain.models.revisions import revision_of
+from nbtrain.models.revisions import HUB_ADVICE, revision_of, use_the_cache_if_offline
 from nbtrain.training.options import RunReference
 
 _HEADS = {

@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from nbtrain.models.arithmetic import may_use_16_bits
 from nbtrain.models.memory import WIDENED_BYTES
-from nbtrain.training.layers import repeated_layers
+from nbtrain.training.fast_paths.layers import repeated_layers
 from nbtrain.training.ranks import has_bf16
 
 LINEAR = (nn.Linear, Conv1D)

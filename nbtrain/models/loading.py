@@ -1,11 +1,14 @@
 """Load a Hugging Face model straight to its device: a whole one, or a base with its adapters."""
 
 import copy
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,26 +17,26 @@ from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from nbtrain.core import heap
-from nbtrain.core.errors import InputError, listing
+from nbtrain.core.errors import InputError, listing, require_package
 from nbtrain.models import frozen
-from nbtrain.models.adapters import Adapter
 from nbtrain.models.bases import Base, adapter_in, base_of
 from nbtrain.models.checks import require_trainable
-from nbtrain.models.folders import format_of
-from nbtrain.models.lora import add_lora, has_adapter, resume_lora, without_wrapper
+from nbtrain.models.folders import ONNX_FILE, format_of
+from nbtrain.models.frozen import is_quantised
+from nbtrain.models.lora import Adapter, add_lora, has_adapter, resume_lora, without_wrapper
 from nbtrain.models.memory import LARGE_MATRIX
-from nbtrain.models.onnx_runtime import OnnxModel
 from nbtrain.models.revisions import revision_of
 from nbtrain.models.saving import EARLIER, GENERATION_CONFIG, save_model, standalone
-from nbtrain.models.shared_base import SharedBase
 from nbtrain.models.tokenizers import explained, on_disk_if_adapter
-from nbtrain.training import gpu_attention
 from nbtrain.training.context import Context
-from nbtrain.training.deepspeed_config import loading_config
-from nbtrain.training.precision import DTYPES, gpu_precision
-from nbtrain.training.sharding import is_sharded, sharded_loading
+from nbtrain.training.fast_paths import kernels
+from nbtrain.training.ranks import DTYPES, gpu_precision
+from nbtrain.training.sharding import is_sharded, loading_config, sharded_loading
 from nbtrain.training.torch_options import PretrainedOptions
 
+Loaded = tuple[Any, list[str]]
+"""A model, and the names of its weights that no file provided."""
+_SET_BY_LOADING = ("dtype", "quantization_config")
 __all__ = [
     "TO_TRAIN",
     "Use",
@@ -47,6 +50,69 @@ __all__ = [
 ]
 
 transformers.utils.logging.disable_progress_bar()
+
+
+class OnnxModel(torch.nn.Module):
+    device, dtype = torch.device("cpu"), torch.float32
+
+    def __init__(self, folder: Path, config: Any) -> None:
+        super().__init__()
+        require_package("onnxruntime", "An ONNX model", "onnx")
+        import onnxruntime
+
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS") or 0)
+        self.config = config
+        self.session = onnxruntime.InferenceSession(folder / ONNX_FILE, settings, ["CPUExecutionProvider"])
+
+    def forward(self, **inputs: Any) -> Any:
+        wanted = [one.name for one in self.session.get_inputs()]
+        arrays = {name: inputs.get(name, torch.zeros_like(inputs["input_ids"])).long().numpy() for name in wanted}
+        names = [one.name for one in self.session.get_outputs()]
+        outputs = dict(zip(names, map(torch.from_numpy, self.session.run(None, arrays)), strict=True))
+        # Tasks average these for their map of the rows, which an export does not draw.
+        return SimpleNamespace(**outputs, hidden_states=[torch.zeros(*inputs["input_ids"].shape, 1)])
+
+    def can_generate(self) -> bool:
+        return False
+
+    @property
+    def base_model(self) -> Any:
+        raise InputError(
+            'An ONNX export gives its head\'s outputs and no more. For vectors, use format="transformers".'
+        )
+
+
+class SharedBase:
+    active: ContextVar["SharedBase | None"] = ContextVar("shared_base", default=None)
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, Loaded] = {}
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Let the models that are loaded meanwhile rest on this base."""
+        token = self.active.set(self)
+        try:
+            yield
+        finally:
+            self.active.reset(token)
+
+    def model(self, key: Hashable, config: Any, load: Callable[[], Loaded]) -> Loaded:
+        """Return a model with modules and settings of its own. Its weights must not be changed in place."""
+        if key not in self._kept:
+            self._kept.clear()
+            self._kept[key] = load()
+        original, new_weights = self._kept[key]
+        copies = {id(weight): torch.nn.Parameter(weight.data, requires_grad=False) for weight in original.parameters()}
+        for layer in filter(is_quantised, original.modules()):
+            parts = (layer.weight, getattr(layer, "quant_state", None), getattr(layer, "state", None))
+            copies |= {id(part): part for part in parts if part is not None}
+        model = copy.deepcopy(original, copies)
+        for name, value in vars(config).items():
+            if not name.startswith("_") and name not in (*_SET_BY_LOADING, *config.sub_configs):
+                setattr(model.config, name, value)
+        return model, new_weights
 
 
 @dataclass(frozen=True)
@@ -125,7 +191,7 @@ def _load_base(auto_class: Any, base: Base, config: Any, trust: bool, use: Use) 
     with explained(base.name):
         stored = transformers.AutoConfig.from_pretrained(base.name, revision=base.revision, trust_remote_code=trust)
     if torch.device(use.device).type == "cuda":
-        gpu_attention.use_for_every_model()
+        kernels.use_for_every_model()
     config, settings = copy.deepcopy(config), {}
     packed = getattr(stored, "quantization_config", None)
     if packed and not use.predicts:

@@ -6,8 +6,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from nbtrain.training.cuda_check import cuda_problem, driver_version
-from nbtrain.training.ranks import has_bf16
+from nbtrain.training.ranks import cuda_problem, driver_version, has_bf16
 
 _SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 

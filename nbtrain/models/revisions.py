@@ -1,14 +1,29 @@
-"""A hub model's name may come to stand for other weights, so a run keeps to the commit that it first loaded."""
+"""The model hub: whether it can be reached, and the commit that a name stood for when a run first met it."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from nbtrain.models.network import use_the_cache_if_offline
-
+HUB_ADVICE = "Check the spelling on huggingface.co and the network, or set HF_TOKEN for a private model."
 _pinned: dict[str, str] = {}
 _requested: dict[str, str] = {}
 _recorders: list[Callable[[str, str], str]] = []
+
+
+@cache
+def use_the_cache_if_offline() -> None:
+    """Otherwise each of a model's files is tried for half a minute before the cached one is used."""
+    import huggingface_hub
+    from huggingface_hub import constants
+
+    for _ in range(0 if constants.HF_HUB_OFFLINE else 2):
+        try:
+            huggingface_hub.get_session().head(constants.ENDPOINT, timeout=8)
+            return
+        except Exception as error:  # The client's types differ between its versions.
+            print(f"The model hub cannot be reached ({type(error).__name__}). Cached models still load.", flush=True)
+    constants.HF_HUB_OFFLINE = True
 
 
 def pin(known: Mapping[str, str], record: Callable[[str, str], str]) -> None:

@@ -15,10 +15,9 @@ from transformers import GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
 from nbtrain.core.files import write_json
-from nbtrain.models.adapters import update_of
 from nbtrain.models.bases import ADAPTER
 from nbtrain.models.frozen import LINEAR, is_quantised, matrix_of
-from nbtrain.models.lora import has_adapter, without_wrapper
+from nbtrain.models.lora import has_adapter, update_of, without_wrapper
 
 EARLIER = "earlier"
 """Inside an adapter's folder: what it was trained on top of, besides the base."""

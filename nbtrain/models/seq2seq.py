@@ -7,8 +7,7 @@ import numpy as np
 import torch
 
 from nbtrain.models.attention import attention_example, eager_attention
-from nbtrain.models.decoding import Decoding
-from nbtrain.models.generation import generate
+from nbtrain.models.generation import Decoding, generate
 from nbtrain.training.layout import AS_THEY_COME, IGNORED, Batch, Layout
 from nbtrain.training.tokens import padded
 

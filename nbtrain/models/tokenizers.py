@@ -15,8 +15,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.files import read_json
 from nbtrain.models.bases import ADAPTER_CONFIG, TOKENIZER_FILES, adapter_in, base_of
 from nbtrain.models.folders import SOURCE, format_of
-from nbtrain.models.network import HUB_ADVICE, use_the_cache_if_offline
-from nbtrain.models.revisions import revision_of
+from nbtrain.models.revisions import HUB_ADVICE, revision_of, use_the_cache_if_offline
 
 _GENERATION_CONFIG = "generation_config.json"
 _MAY_BE_MISSING = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}

@@ -14,13 +14,12 @@ from jupyter_server.utils import url_path_join
 from tornado import web
 
 from nbtrain.core.errors import InputError
-from nbtrain.kernels_support.execution.environment import KEPT_VARIABLES
+from nbtrain.kernels_support.execution.children import KEPT_VARIABLES
 from nbtrain.kernels_support.store import catalog, housekeeping, signatures
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
-from nbtrain.server.listing import Listing
-from nbtrain.server.views import Views
+from nbtrain.server.listing import Listing, Views
 from nbtrain.training import review
-from nbtrain.widgets.selecting import select
+from nbtrain.widgets.selection import select
 
 
 class _Handler(APIHandler):

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 
 from nbtrain.training.backends import Backend, open_backend
-from nbtrain.training.batching import BatchPlan, PlannedStep, Position
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation
-from nbtrain.training.fast_paths import FastPaths
+from nbtrain.training.fast_paths.selection import FastPaths
 from nbtrain.training.loop import Outcome, TrainingLoop
 from nbtrain.training.model_setup import ModelSetup
 from nbtrain.training.objective import Objective
-from nbtrain.training.schedule import evaluation_interval, lr_factor
+from nbtrain.training.progress import evaluation_interval, lr_factor
 from nbtrain.training.step import Step
+from nbtrain.training.tokens import BatchPlan, PlannedStep, Position
 from nbtrain.training.torch_options import TorchOptions
 
 # No working model has a weight near this, and one that does overflows in its next step.

@@ -14,9 +14,8 @@ from nbtrain.training.checkpoints import Checkpoint
 from nbtrain.training.context import Context, Due, EvaluationInterrupted, Stopped
 from nbtrain.training.evaluation import OWN_PREFIX, Evaluation, choose_metric, own_is_lower_better, own_metrics
 from nbtrain.training.options import Options
-from nbtrain.training.progress import LATEST, BestSoFar, Diverged, LossWatch, Throughput
+from nbtrain.training.progress import LATEST, BestSoFar, Diverged, LossWatch, Throughput, logging_interval
 from nbtrain.training.results import save_evaluation
-from nbtrain.training.schedule import logging_interval
 from nbtrain.training.trackers import Trackers
 
 

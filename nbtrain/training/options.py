@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.option_types import Duration, Function, Integer, Names, Number, OptionType, Switch, Text
-from nbtrain.core.options import option
+from nbtrain.core.options import Duration, Function, Integer, Names, Number, OptionType, Switch, Text, option
 from nbtrain.data.sources import Data, DataOrFraction, ReadHints, Source
 from nbtrain.data.split import DEFAULT_MOST_ROWS, Begun, SplitSettings
 from nbtrain.training.placement import Hosts, SlurmSettings, gpu_count
@@ -33,7 +32,7 @@ class Model(OptionType):
     metavar = "MODEL"
 
     def __init__(self, parts: tuple[str, ...] = ()) -> None:
-        """An export that holds several models stands for the first of these `parts` that it has, or else for its first."""
+        """An export of several models stands for the first of these `parts` that it has, or else for its first."""
         self.parts = parts
 
     def convert(self, value: Any) -> str:

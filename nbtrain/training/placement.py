@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core.option_types import Duration, Integer, Names, OptionType
+from nbtrain.core.options import Duration, Integer, Names, OptionType
 
 _SWITCHES = ("exclusive", "contiguous", "oversubscribe", "overcommit", "requeue", "no-requeue", "spread-job", "no-kill")
 _GPUS = re.compile(r"(?:[\w.+-]+:)?(\d+)")

@@ -1,7 +1,11 @@
-"""Join the ranks of a stage through torch.distributed, and share evaluation among them."""
+"""The device and the ranks of a stage: joining them, sharing work among them, and the arithmetic that they use."""
 
+import ctypes
+import gc
 import os
-from collections.abc import Callable, Sequence
+import re
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -9,13 +13,86 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from nbtrain.core.errors import InputError
+from nbtrain.core.errors import InputError, is_out_of_memory
 from nbtrain.training.context import Context, Due, EvaluationInterrupted, Ranks
-from nbtrain.training.cuda_check import cuda_problem
-from nbtrain.training.out_of_memory import in_pieces_that_fit
+from nbtrain.training.reporter import Reporter
+from nbtrain.training.torch_options import TorchOptions, planned_precision
 
+_CHOOSER = "https://pytorch.org/get-started/locally/"
 # One rank may tokenise or write for hours while the others wait. The supervisor notices a dead rank.
 _PATIENCE = timedelta(days=1)
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+# Below this, a CPU spends its time outside matrix products, and bf16 would cost accuracy for no speed.
+_CPU_BF16_PARAMETERS = 1_000_000
+
+
+def cuda_problem(index: int = 0) -> str | None:
+    """None if torch can compute on that GPU."""
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is built for the CPU alone. Install a CUDA build: see {_CHOOSER}"
+    build = f"torch {torch.__version__} is built for CUDA {torch.version.cuda}"
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        is_available = torch.cuda.is_available()
+    if not is_available:
+        driver = driver_version()
+        if driver and driver[0] < int(torch.version.cuda.partition(".")[0]):
+            return (
+                f"The NVIDIA driver is too old: it supports CUDA {driver[0]}.{driver[1]}, and {build}. Update the "
+                f"driver, or install a torch built for CUDA {driver[0]}: see {_CHOOSER}"
+            )
+        reason = str(said[0].message).partition("(Triggered")[0].strip() if said else "The driver shows it no GPU."
+        return f"{build}, which does not start. {reason} Check that nvidia-smi works, or reinstall the NVIDIA driver."
+    major, minor = torch.cuda.get_device_capability(index)
+    targets = [
+        (kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", str(torch.cuda.get_arch_list()))
+    ]
+    # A compiled kernel runs on later cards of its generation, and PTX on any later card.
+    own = 10 * major + minor
+    if not targets or any(at <= own and (kind == "compute" or at // 10 == major) for kind, at in targets):
+        return None
+    is_old = own < min(at for _, at in targets)
+    return (
+        f"The {torch.cuda.get_device_name(index)} (compute capability {major}.{minor}) is too "
+        f"{'old' if is_old else 'new'}: {build}, with no kernels for it. "
+        f"Install a torch built for {'an older' if is_old else 'a newer'} CUDA: see {_CHOOSER}"
+    )
+
+
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver supports."""
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
+
+
+def runs_out(work: Callable[[], object]) -> bool:
+    """Do the work. If memory ran out, all that it had allocated is free again on return."""
+    try:
+        work()
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+    else:
+        return False
+    gc.collect()  # Only out here, since the error held the frames, and they the tensors.
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    return True
+
+
+def in_pieces_that_fit(work: Callable[[np.ndarray], Sequence[Any]], rows: np.ndarray) -> Sequence[Any]:
+    """`work` gives a result for each row."""
+    if len(rows) == 1:
+        return work(rows)
+    results: list[Any] = []
+    if runs_out(lambda: results.extend(work(rows))):
+        return [result for half in np.array_split(rows, 2) for result in in_pieces_that_fit(work, half)]
+    return results
 
 
 class TorchRanks(Ranks):
@@ -111,3 +188,29 @@ def map_rows(
             results.update(zip(rows.tolist(), outputs, strict=True))
     merged = {row: result for part in context.ranks.gather(results) for row, result in part.items()}
     return [merged[row] for row in sorted(merged)]
+
+
+def choose_precision(asked: str, device: torch.device, model: Any) -> str:
+    if asked == "fp16" and device.type != "cuda":
+        raise InputError("--precision fp16 needs a GPU. Use bf16 or fp32.")
+    if asked != "auto":
+        return asked
+    if device.type == "cuda":
+        families = (getattr(getattr(part, "config", None), "model_type", "") for part in model.modules())
+        return gpu_precision(asked, device, families)
+    is_large = sum(weight.numel() for weight in model.parameters()) > _CPU_BF16_PARAMETERS
+    return "bf16" if is_large and has_bf16(device) else "fp32"
+
+
+def gpu_precision(asked: str, device: torch.device, families: Iterable[str]) -> str:
+    """fp32 on any other device."""
+    return planned_precision(asked, "cuda", has_bf16(device), families) if device.type == "cuda" else "fp32"
+
+
+def configure_tf32(options: TorchOptions, precision: str, device: torch.device, report: Reporter) -> None:
+    wanted = options.tuning.tf32
+    if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] < 8:
+        if wanted is not None:
+            report.warning("--trainer-arg tf32 has no effect: it needs an NVIDIA GPU of the Ampere family or later.")
+    elif wanted is not None or (options.tuning.compiles_whole_model and precision != "fp16"):
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = wanted is not False

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbtrain.core.events import Event, EventKind
+from nbtrain.core.events import Event, EventKind, unused_notes
 from nbtrain.core.files import write_bytes, write_json
 from nbtrain.core.text import shortened
 from nbtrain.data.findings import EXAMPLES_TITLE, Findings
-from nbtrain.data.unused import unused_notes
 
 _PROGRESS_SECONDS = 0.4
+MOST_POINTS = 5000
 
 
 class Reporter:
@@ -160,3 +160,17 @@ def with_row_names(frame: pd.DataFrame) -> pd.DataFrame:
     named = frame.reset_index(drop=True)
     named.insert(0, "row", [str(name) for name in frame.index], allow_duplicates=True)
     return named
+
+
+def project(vectors: np.ndarray, previous: np.ndarray | None = None) -> np.ndarray:
+    """The two principal components at unit spread, turned or mirrored to lie as close as they can to `previous`."""
+    centred = np.nan_to_num(vectors.astype(np.float64))
+    centred -= centred.mean(axis=0)
+    _, axes = np.linalg.eigh(centred.T @ centred)
+    places = np.zeros((len(centred), 2))
+    places[:, : min(2, len(axes))] = centred @ axes[:, :-3:-1]
+    places /= max(float(np.sqrt((places**2).mean())), 1e-12)
+    if previous is not None and previous.shape == places.shape:
+        left, _, right = np.linalg.svd(places.T @ previous)
+        places = places @ left @ right
+    return places

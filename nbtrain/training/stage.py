@@ -2,22 +2,91 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from nbtrain.core.files import read_json
 from nbtrain.core.helper_process import imported
 from nbtrain.data.findings import Findings
+from nbtrain.training import evaluation
 from nbtrain.training.context import Context
-from nbtrain.training.evaluation import Measures, Metrics, Tally, intervals_of
+from nbtrain.training.evaluation import Measures, Metrics, Tally, intervals_of, merit
 from nbtrain.training.loop import Outcome
 from nbtrain.training.options import Options
+from nbtrain.training.reporter import Reporter
 from nbtrain.training.results import SIZES, adopt, begun_split, load_tally
-from nbtrain.training.verdict import Baseline, Headline, give_verdict
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The figure that something simpler gets on the evaluation rows."""
+
+    metric: str
+    value: float
+    words: str
+    """What leads up to the figure, such as "always guessing the mean gives"."""
+    is_untrained: bool = False
+    margin: float = 0.0
+    """How much better the model must be. Below 0, it may be that much worse."""
+    key: str | None = None
+    """Its name among the run's metrics, if not the usual one."""
+
+    @classmethod
+    def before(cls, metric: str, untrained: Metrics) -> "Baseline":
+        """Return the baseline of the model as it was before training."""
+        return cls(metric, untrained[metric], "before training it was", is_untrained=True)
+
+    @property
+    def name(self) -> str:
+        return self.key or (f"{self.metric}_before" if self.is_untrained else f"baseline_{self.metric}")
+
+
+@dataclass(frozen=True)
+class Headline:
+    """A metric that a verdict states."""
+
+    metric: str
+    rows: int
+    unit: str = "row"
+    called: str | None = None
+    remark: str = ""
+    """What follows the figure and its interval."""
+
+
+def give_verdict(
+    report: Reporter,
+    metrics: Metrics,
+    headlines: Sequence[Headline],
+    baselines: Sequence[Baseline] = (),
+    *,
+    title: str | None = None,
+    fault: str | None = None,
+) -> None:
+    """State each headline beside its baselines. A `fault` makes the result a bad one, whatever the figures say."""
+    sentences, wins = [], []
+    for headline in headlines:
+        name = headline.metric
+        rivals = [baseline for baseline in baselines if baseline.metric == name]
+        reached = evaluation.stated(metrics, name, headline.rows, headline.unit, called=headline.called)
+        others = (f"{rival.words} {evaluation.shown(rival.value)}" for rival in rivals)
+        sentences.append("; ".join([reached + headline.remark, *others]))
+        wins += [merit(name, metrics.get(name)) > merit(name, rival.value) + rival.margin for rival in rivals]
+    if fault:
+        sentences.append(fault)
+        wins.append(False)
+    if sentences:
+        text = ". ".join(sentences)
+        report.verdict(f"{title}: {text}" if title else text, good=all(wins) if wins else None)
+
+
+def report_test(report: Reporter, metrics: Metrics, headlines: Sequence[Headline]) -> Metrics:
+    """State the figures of --test, and return them under the names that a run's metrics give them."""
+    give_verdict(report, metrics, [replace(one, called=f"Test {one.called or one.metric}") for one in headlines])
+    return {f"test_{name}": value for name, value in metrics.items()}
 
 
 @dataclass(frozen=True)
@@ -103,7 +172,7 @@ def judge(
     also: Iterable[str | None] = (),
     fault: str | None = None,
 ) -> Metrics:
-    """Give the verdict, and return the metrics with their baselines and intervals. Those in `also` get an interval too."""
+    """Give the verdict, and return the metrics with the baselines, and intervals for the headlines and `also`."""
     headlines = judged.headlines(metrics)
     names = [*(headline.metric for headline in headlines), *also]
     metrics = metrics | intervals_of(judged.measures, tally, names)

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.option_types import Choice, Integer, Names, Number, OptionType, Size, Switch, Text
-from nbtrain.core.options import flag_of, option
+from nbtrain.core.options import Choice, Integer, Names, Number, OptionType, Size, Switch, Text, flag_of, option
 from nbtrain.training.options import RUN_PREFIX, Model, Options
 from nbtrain.training.trainer_args import FIELD_OF_KEY, FLAGGED, TrainerSettings, Tuning, as_fields
 

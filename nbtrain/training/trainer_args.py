@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import did_you_mean
-from nbtrain.core.option_types import Settings
+from nbtrain.core.options import Settings
 
 
 @dataclass(frozen=True)

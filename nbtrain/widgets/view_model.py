@@ -1,22 +1,25 @@
 """A run's folder as the plain data that views take. It imports no widget library and executes nothing."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.events import Event, EventKind
+from nbtrain.core.events import UNUSED, UNUSED_FILE, Event, EventKind, unused_notes
 from nbtrain.core.files import read_json
 from nbtrain.core.text import without_escapes
-from nbtrain.data.unused import UNUSED, UNUSED_FILE, unused_notes
 from nbtrain.kernels_support.store.catalog import opening_code
 from nbtrain.kernels_support.store.event_log import EventReader, is_undone
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
-from nbtrain.widgets.curves import Curves
-from nbtrain.widgets.reviewing import review_section, review_version
+from nbtrain.training.review import QUEUE, decision_files, read_decisions, read_queue
 
+_UNDECIDED, _DECIDED = 100, 100
+_MOST_POINTS = 300
+_NOT_CURVES = ("epoch",)
+_LAST = ("lr", "grad_norm")
 SECTIONS = ("header", "curves", "results", "review", "samples", "attention", "embeddings", "data", "logs")
 _FRAME_KINDS = (EventKind.SAMPLES, EventKind.ATTENTION, EventKind.EMBEDDINGS)
 _MOST_FRAMES, _FRAME_BYTES = 16, 1_500_000
@@ -29,6 +32,109 @@ _IDENTITY: dict[str, tuple[str, ...]] = {
     EventKind.WARNING: ("topic",),
     EventKind.VERDICT: ("stage",),
 }
+
+
+def review_version(run: Path) -> list[tuple[int, int]]:
+    """Return a value that changes with the suspects and with any decision."""
+    stamps = []
+    for path in (*run.glob(f"stages/*/{QUEUE}"), *decision_files(run)):
+        with suppress(FileNotFoundError):  # Another run may just have been deleted.
+            stamps.append((path.stat().st_mtime_ns, path.stat().st_size))
+    return stamps
+
+
+def review_section(run: Path) -> dict[str, Any]:
+    if not (queue := read_queue(run)):
+        return {"rows": []}
+    made = read_decisions(run)
+    rows = [row | {"rank": rank, "decision": made.get(row["position"])} for rank, row in enumerate(queue["rows"], 1)]
+    near = [row for row in rows if row["decision"]][-_DECIDED:] + [row for row in rows if not row["decision"]][
+        :_UNDECIDED
+    ]
+    counts = Counter(row["decision"]["action"] for row in rows if row["decision"])
+    return queue | {
+        "rows": sorted(near, key=lambda row: row["rank"]),
+        "decided": {action: counts[action] for action in ("keep", "relabel", "drop")},
+    }
+
+
+class Thinned:
+    """A series whose neighbouring points are averaged in pairs whenever it grows too long."""
+
+    def __init__(self) -> None:
+        self._buckets: list[list[float]] = []
+        self._width = 1
+
+    def add(self, step: int, value: float) -> None:
+        if self._buckets and self._buckets[-1][0] == step and self._buckets[-1][2] == 1:
+            self._buckets.pop()
+        if self._buckets and self._buckets[-1][2] < self._width:
+            self._buckets[-1] = [step, self._buckets[-1][1] + value, self._buckets[-1][2] + 1]
+            return
+        if len(self._buckets) == _MOST_POINTS:
+            pairs = zip(self._buckets[::2], self._buckets[1::2], strict=True)
+            self._buckets = [[second[0], first[1] + second[1], first[2] + second[2]] for first, second in pairs]
+            self._width *= 2
+        self._buckets.append([step, value, 1])
+
+    def rewind(self, step: int) -> bool:
+        """Drop what came after, and say whether anything is left."""
+        self._buckets = [bucket for bucket in self._buckets if bucket[0] <= step]
+        return bool(self._buckets)
+
+    def points(self) -> list[list[float]]:
+        return [[step, float(f"{total / count:.5g}")] for step, total, count in self._buckets]
+
+
+class Curves:
+    def __init__(self) -> None:
+        self._series: dict[tuple[str, str], Thinned] = {}
+        self._bests: dict[str, list[Event]] = {}
+        self.latest: dict[str, dict[str, float]] = {}
+
+    def add(self, event: Event) -> None:
+        stage = event["stage"]
+        if event.get("best"):
+            self._bests[stage] = [*self._bests.get(stage, [])[-20:], event]
+        for name, value in event["values"].items():
+            if value is not None and name not in _NOT_CURVES:
+                self._series.setdefault((stage, name), Thinned()).add(event["step"], value)
+                self.latest.setdefault(stage, {})[name] = value
+
+    def rewind(self, stage: str, step: int) -> None:
+        self._series = {key: series for key, series in self._series.items() if key[0] != stage or series.rewind(step)}
+        self._bests[stage] = [best for best in self._bests.get(stage, []) if best["step"] <= step]
+        if left := {name: series.points()[-1][1] for (own, name), series in self._series.items() if own == stage}:
+            self.latest[stage] = left
+        else:
+            self.latest.pop(stage, None)
+
+    def best_steps(self) -> dict[str, int]:
+        """Of each stage's model that is kept."""
+        return {stage: bests[-1]["step"] for stage, bests in self._bests.items() if bests}
+
+    def charts(self) -> list[dict[str, Any]]:
+        """A chart for each stage and metric, in which train_X shares the axes with X."""
+        charts: dict[tuple[str, str], dict[str, Any]] = {}
+        for (stage, name), series in self._series.items():
+            title, best = name.removeprefix("train_"), (self._bests.get(stage) or [{}])[-1]
+            chart = charts.setdefault(
+                (stage, title),
+                {"stage": stage, "title": title, "best": best.get("step"), "series": []},
+            )
+            chart["series"].append(
+                {
+                    "name": name,
+                    "training": name != title or name in _LAST,
+                    "points": series.points(),
+                    "kept": best.get("values", {}).get(name),
+                }
+            )
+        stages = list(self.latest)
+        return sorted(
+            charts.values(),
+            key=lambda chart: (stages.index(chart["stage"]), chart["title"] in _LAST, chart["title"] != "loss"),
+        )
 
 
 def view_file(folder: RunFolder, stage: str, name: str) -> Path:

@@ -19,11 +19,11 @@ from helpers import InProcess, easy, state_of, until
 
 import nbtrain
 from nbtrain import InputError, cli
-from nbtrain.api import colab
+from nbtrain.api import notebook
 from nbtrain.core.errors import did_you_mean
 from nbtrain.core.files import write_json
 from nbtrain.data import samples, snapshots
-from nbtrain.engines.nmt_compress.model.translator import Translator
+from nbtrain.engines.nmt_compress.translator import Translator
 from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.serving import model_client
 from nbtrain.kernels_support.serving.model_server import ModelServer
@@ -223,7 +223,7 @@ def test_a_token_in_colabs_secrets_reaches_workers_and_no_file(bert, monkeypatch
     stand_in = SimpleNamespace(userdata=SimpleNamespace(get={"HF_TOKEN": "hf_madeUpForThisTest\n"}.__getitem__))
     monkeypatch.setitem(sys.modules, "google.colab", stand_in)
     monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", "no-login")
-    monkeypatch.setattr(colab, "_may_ask", True)
+    monkeypatch.setattr(notebook, "_may_ask", True)
     monkeypatch.setenv("NBTRAIN_SPARE_SECONDS", "0")
     monkeypatch.setenv("HF_TOKEN", "")
     monkeypatch.delenv("HF_TOKEN")

@@ -11,7 +11,7 @@ from folders import bare_run
 from helpers import easy, finetune
 
 import nbtrain
-from nbtrain.api.announcing import launch_notes, with_unseen_labels_told
+from nbtrain.api.notices import launch_notes, with_unseen_labels_told
 from nbtrain.data.findings import Findings
 from nbtrain.data.sources import to_source
 from nbtrain.kernels_support.store.fingerprints import stamp_files

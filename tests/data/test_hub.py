@@ -9,8 +9,8 @@ from checks import text_file, without_helper_process  # noqa: F401
 from fsspec.implementations.dirfs import DirFileSystem
 
 from nbtrain import InputError
+from nbtrain.data.reader import read_table
 from nbtrain.data.sources import ReadHints, to_source
-from nbtrain.data.tables.reader import read_table
 
 
 @pytest.fixture(autouse=True)

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from nbtrain import InputError
 from nbtrain.data import snapshots
 from nbtrain.data.formats import plain_text
+from nbtrain.data.reader import TableReader, read_table
 from nbtrain.data.sources import ReadHints, to_source
-from nbtrain.data.tables.reader import TableReader, read_table
 from nbtrain.data.values import parse_list, typed
 
 ROWS = pd.DataFrame(

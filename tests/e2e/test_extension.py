@@ -88,7 +88,7 @@ import threading
 from nbtrain.widgets.panel import Panel
 
 def send(self, *arguments, **keywords):
-    if threading.current_thread().name != "nbtrain.widgets.following":
+    if threading.current_thread().name != "nbtrain.widgets.base":
         super(Panel, self)._send(*arguments, **keywords)
 
 Panel._send = send"""

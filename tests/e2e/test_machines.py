@@ -13,7 +13,7 @@ from folders import bare_run, put_scripts_on_path, script, write
 from helpers import easy, last_step, need, processes_of, state_of, until
 
 import nbtrain
-from nbtrain.kernels_support.execution import children, mpi, slurm
+from nbtrain.kernels_support.execution import children, slurm, worker_group
 from nbtrain.training.placement import Hosts, SlurmSettings, gpu_count
 
 
@@ -177,7 +177,7 @@ def test_mpiexec_outlasts_a_signal_to_the_whole_job_until_its_ranks_have_saved(n
     code += "open(f'ready-{mpi.own_rank()}', 'w')\nwhile not folder.stop_requested(): time.sleep(0.02)\n"
     write("modules/rank.py", code + "time.sleep(0.3)\nopen(f'saved-{mpi.own_rank()}', 'w')\n")
     monkeypatch.setenv("PYTHONPATH", str(Path("modules").absolute()), prepend=":")
-    launcher = mpi.start("rank", [], {}, Path("log"), 2)
+    launcher = worker_group.start("rank", [], {}, Path("log"), 2)
     try:
         until(lambda: len(list(Path().glob("ready-*"))) == 2, 30)
         for process in (*psutil.Process(launcher.pid).children(recursive=True), launcher):

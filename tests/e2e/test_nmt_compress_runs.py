@@ -5,7 +5,7 @@ import pandas as pd
 from inputs import PHRASES
 
 import nbtrain
-from nbtrain.data.vectors import write_rows
+from nbtrain.engines.nmt_compress.vectors.readers import write_rows
 
 
 def test_a_plain_matrix_as_a_run():

@@ -17,14 +17,13 @@ import yaml
 from exported import QUICK, VERSION_4, finished_run, predict_of_card, record_of
 from folders import write
 from helpers import easy, need, until
-from nbtrain.models.exports.writing import write_transformers
 from safetensors.torch import load_file, save_file
 from stand_in_hub import TOKEN, stand_in_hub
 
 from nbtrain import InputError
-from nbtrain.engines.finetune import exporting
+from nbtrain.export.formats.pretrained import Loaded, Transformers
 from nbtrain.kernels_support.store.fingerprints import folder_key
-from nbtrain.models.compatibility import READ_BY_VERSION_4
+from nbtrain.models.folders import READ_BY_VERSION_4
 
 
 def test_a_card_has_the_base_the_line_and_the_datas_hash_but_no_rows(bert, tmp_path):
@@ -63,12 +62,15 @@ def test_a_regressor_is_refused_a_precision_that_cannot_hold_its_predictions(ber
 
 
 def test_an_export_that_differs_or_fails_is_told_and_kept(run_of, monkeypatch, capsys):
-    def spoiled(model, tokenizer, folder, dtype):
-        write_transformers(model, tokenizer, folder, dtype)
+    write_rightly = Transformers.write
+
+    def spoiled(format, loaded, folder, *precision):
+        notes = write_rightly(format, loaded, folder, *precision)
         tensors = load_file(folder / "model.safetensors")
         save_file(tensors | {"classifier.weight": -tensors["classifier.weight"]}, folder / "model.safetensors")
+        return notes
 
-    monkeypatch.setattr(exporting, "write_transformers", spoiled)
+    monkeypatch.setattr(Transformers, "write", spoiled)
     card, said = (run_of("classify").export("out") / "README.md").read_text(), capsys.readouterr().err
     assert (
         "Warning: In transformers' pipeline, 0 of 30 answers" in said
@@ -76,7 +78,7 @@ def test_an_export_that_differs_or_fails_is_told_and_kept(run_of, monkeypatch, c
     )
     assert "the run gives" in said and "the run gives" not in card and "**Warning.**" in card
 
-    monkeypatch.setattr(exporting, "write_transformers", lambda *given: write(given[2] / "config.json", "{}"))
+    monkeypatch.setattr(Transformers, "write", lambda *given: write(given[2] / "config.json", "{}") and [])
     assert record_of(run_of("classify").export("out"))["checks"][0]["failed"]
     assert "Warning: It failed in transformers' pipeline." in capsys.readouterr().err
 
@@ -125,7 +127,9 @@ def test_transformers_4_reads_the_families_that_cards_say_it_does(run_of, releas
     for name, config in configs.items():
         tokenizer = families._tokenizer(name)
         tokenizer.add_special_tokens({"extra_special_tokens": ["<|im_start|>"]})
-        write_transformers(families.auto_class(name).from_config(config), tokenizer, Path(name), "float32")
+        Transformers().write(
+            Loaded(families.auto_class(name).from_config(config), tokenizer), Path(name), "float32", None
+        )
 
     command = [sys.executable, "-c", f"{READ_ALL}\nprint(json.dumps(results))", *READ_BY_VERSION_4]
     done = subprocess.run(

@@ -13,8 +13,8 @@ from helpers import easy
 
 import nbtrain
 from nbtrain import InputError, cli
-from nbtrain.api.controls import all_options
-from nbtrain.core.config_file import with_config
+from nbtrain.api.functions import all_options
+from nbtrain.core.flags import with_config
 from nbtrain.core.options import convert_given
 from nbtrain.data.writing import write_table
 from nbtrain.engines.registry import get_engine

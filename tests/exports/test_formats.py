@@ -15,7 +15,7 @@ from helpers import easy, weights
 import nbtrain
 from nbtrain import InputError
 from nbtrain.data import samples
-from nbtrain.engines.nmt_compress import sizes
+from nbtrain.engines.nmt_compress.options import SIZES, ModelSize
 
 PIPELINE = "transformers' pipeline"
 TEXTS = ["the soup was fine", "the winter was quite quite fine", "the curry was fine " * 100]
@@ -164,7 +164,7 @@ def test_a_translator_needs_only_ctranslate2(released_runs):
 
 @pytest.mark.parametrize("tested", [False, True])
 def test_a_variants_card_has_its_own_scores(tested, monkeypatch):
-    monkeypatch.setitem(sizes.SIZES, "tiny", (1, 48, 4, 192, 250, 3e-2))
+    monkeypatch.setitem(SIZES, "tiny", ModelSize(1, 48, 4, 192, 250, 3e-2))
     phrases = samples.make("phrases")
     given = {"src": "en", "tgt": "de", "eval": phrases[:30], "num_beams": 1, "max_steps": 400, "batch_tokens": 400}
     given |= {"compress": "prune:0.95", "recovery_steps": 1, "max_bleu_drop": 100, "lr": 3e-3, "dropout": 0}

@@ -12,14 +12,13 @@ import tiny_models
 import torch
 import transformers
 from exported import assert_agrees, predict_of_card, put_on_path, record_of
-from nbtrain.models.exports.writing import write_source
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 import nbtrain
 from nbtrain import InputError
-from nbtrain.core.option_types import Choice
 from nbtrain.export.formats.gguf import write_gguf
 from nbtrain.export.formats.gguf_runtimes import LlamaCpp, LocalServer, Ollama
+from nbtrain.export.formats.pretrained import Gguf, Loaded
 
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -79,8 +78,7 @@ def written(family, kind, quantization=None, **changes):
     for name, weight in model.named_parameters():  # Fresh biases and norms would hide a mix-up of them.
         weight.data += 0.2 * torch.randn_like(weight) * name.endswith(("bias", "norm.weight"))
     folder = Path("out").absolute()
-    write_source(model, tokenizer, folder)
-    write_gguf(model, tokenizer, folder, Choice("gguf", "float16", quantization), is_chat=True, stop=None)
+    Gguf().write(Loaded(model, tokenizer, is_chat=True), folder, "float16", quantization)
     return folder, model, tokenizer
 
 
@@ -180,5 +178,5 @@ def test_the_note_on_templates_says_when_ollama_takes_the_models_own(more, is_pr
     folder = families.build("llama", "model")
     model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(folder), tokenizer_like("qwen2")
     tokenizer.chat_template = more + "{% if messages | length > 3 %}Long.{% endif %}" + TEMPLATE
-    [note] = write_gguf(model, tokenizer, Path(), Choice("gguf", "float16", None), is_chat=True, stop=None)
+    [note] = write_gguf(model, tokenizer, Path(), "float16", is_chat=True, stop=None)
     assert "the Modelfile's template differs" in note and ("a recent Ollama" in note) == is_preferred

@@ -12,7 +12,7 @@ from nbtrain import InputError
 from nbtrain.data.sources import to_source
 from nbtrain.engines.registry import get_engine
 from nbtrain.engines.widedeep.data.schema import Schema
-from nbtrain.engines.widedeep.serving.inputs import input_names, text_rows
+from nbtrain.engines.widedeep.saved_model.inputs import input_names, text_rows
 
 ROWS = 400
 

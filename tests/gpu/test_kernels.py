@@ -12,9 +12,9 @@ from exported import QUICK, assert_agrees, finished_run, serve_here
 
 import nbtrain
 from nbtrain.data import samples
-from nbtrain.engines.nmt_compress.model import ctranslate
-from nbtrain.engines.nmt_compress.model.translator import Translator
-from nbtrain.engines.nmt_compress.train import distilling
+from nbtrain.engines.nmt_compress import ctranslate2
+from nbtrain.engines.nmt_compress.train import variant
+from nbtrain.engines.nmt_compress.translator import Translator
 from nbtrain.engines.rlhf.setup import load_actor
 from nbtrain.models.loading import Use
 from nbtrain.models.rollout.rollout import Rollout
@@ -79,7 +79,7 @@ def test_an_export_is_compared_with_the_run_in_its_own_precision(monkeypatch, re
 
 
 def test_ctranslate2_is_tried_on_a_sentence_before_it_is_trusted(monkeypatch):
-    library = ctranslate._library()
+    library = ctranslate2._library()
     real = library.Translator
 
     class WithoutCublas:
@@ -93,9 +93,9 @@ def test_ctranslate2_is_tried_on_a_sentence_before_it_is_trusted(monkeypatch):
     monkeypatch.setattr(library, "get_cuda_device_count", lambda: 1)
     released.unpack(Path("released"))
     teacher = Translator.load(str(next(Path("released/done").glob("*/*/stages/base/models/base"))), "cuda")
-    assert distilling._fastest(teacher, torch.device("cuda"))(["The dog."]) == teacher.translate(["The dog."])
-    ctranslate.convert(teacher, Path("converted"), "float32")
-    converted = ctranslate.Converted(Path("converted"), "cuda")
+    assert variant._fastest(teacher, torch.device("cuda"))(["The dog."]) == teacher.translate(["The dog."])
+    ctranslate2.convert(teacher, Path("converted"), "float32")
+    converted = ctranslate2.Converted(Path("converted"), "cuda")
     assert converted.device == "cpu" and len(converted.translate(["The dog."])) == 1
 
 

@@ -112,11 +112,11 @@ def short_samples(monkeypatch):
     """On the pretend GPU, the samples for the panel would take most of the time."""
     monkeypatch.setitem(GREEDY, "max_new_tokens", 5)
     for name in (
-        *("finetune.model.language._SHOWN_TOKENS", "finetune.model.language._GUESSED_TOKENS"),
-        *("rlhf.views._NEW_TOKENS", "rlhf.own_metric._LONGEST_REPLY"),
+        *("finetune.heads.language._SHOWN_TOKENS", "finetune.heads.language._GUESSED_TOKENS"),
+        *("rlhf.views._NEW_TOKENS", "rlhf.views._LONGEST_REPLY"),
     ):
         monkeypatch.setattr(f"nbtrain.engines.{name}", 4)
-    monkeypatch.setattr("nbtrain.engines.nmt_compress.train.timing._ROUNDS", 1)
+    monkeypatch.setattr("nbtrain.engines.nmt_compress.train.compare._ROUNDS", 1)
 
 
 def starting_model(family, stored, request):

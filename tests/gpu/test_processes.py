@@ -14,8 +14,8 @@ from kills import cases
 
 import nbtrain
 from nbtrain.engines.registry import ENGINES
-from nbtrain.kernels_support.execution import gpus, tensorflow_gpus
-from nbtrain.kernels_support.serving import model_client, placement
+from nbtrain.kernels_support.execution import gpus
+from nbtrain.kernels_support.serving import model_client
 from nbtrain.kernels_support.store.event_log import read_events
 
 pytestmark = pytest.mark.gpu
@@ -33,8 +33,8 @@ def devices():
 @pytest.mark.parametrize("engine", ENGINES)
 def test_an_engine_learns_on_the_gpu_and_gives_its_memory_back(engine, bert, gpt2, resnet):
     options, example = cases(bert, gpt2, resnet)[engine]
-    if engine == "widedeep" and not tensorflow_gpus.are_usable():
-        pytest.skip(tensorflow_gpus.ADVICE)
+    if engine == "widedeep" and not gpus.are_usable():
+        pytest.skip(gpus.ADVICE)
     run = getattr(nbtrain, engine)(**options | {"device": "cuda", "lr": 2e-3, "checkpoint_every": 300})
     workers = until(lambda: state_of(run).get("workers"))
     history = run.wait().history
@@ -74,10 +74,10 @@ def test_a_playground_says_that_the_cpu_answers_during_training_and_moves_afterw
         playground._act("play", {"request": "a", "texts": ["the soup"], "decoding": {}})
         return until(lambda: sent[-1].get("done") and sent[-1])["note"]
 
-    assert (note(), devices()) == (placement.TRAINING, ["cpu"])
+    assert (note(), devices()) == (model_client.TRAINING, ["cpu"])
     for _ in range(2):
         run.predict(["the soup"], live=True)
-    assert capsys.readouterr().err.count(placement.TRAINING) == 1
+    assert capsys.readouterr().err.count(model_client.TRAINING) == 1
     run.stop()
     assert (note(), devices()) == (None, gpus.visible_gpus())
 
@@ -101,7 +101,7 @@ def test_a_lora_runs_base_is_the_same_weights_and_idle_servers_make_room(pretend
     run.export("export", variant="sft", check_rows=1)
     assert "1 of 1 answers" in capsys.readouterr().err
     assert nbtrain.open_model("export").generate("Why 3?", **BRIEF) == tuned
-    assert placement.NO_ROOM in capsys.readouterr().err
+    assert model_client.NO_ROOM in capsys.readouterr().err
     assert run.generate("Why 3?", **BRIEF) == tuned and devices()[-1] == "GPU-pretend"
 
 

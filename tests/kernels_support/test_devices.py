@@ -12,12 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 import nbtrain
 from nbtrain import InputError
-from nbtrain.engines.nmt_compress.model import codes
-from nbtrain.kernels_support.execution import children, failures, gpus, mpi, tensorflow_gpus
+from nbtrain.engines.nmt_compress.compress import codes
+from nbtrain.kernels_support.execution import children, failures, gpus, worker_group
 from nbtrain.kernels_support.execution.supervisor import Supervisor
-from nbtrain.kernels_support.serving.placement import allowed_gpus, find_place
+from nbtrain.kernels_support.serving.model_client import allowed_gpus, find_place
 from nbtrain.kernels_support.store.event_log import read_events
-from nbtrain.training import cuda_check
+from nbtrain.training import ranks
 from nbtrain.training.context import Context
 from nbtrain.training.ranks import join
 
@@ -80,13 +80,13 @@ def test_mig_slices_are_gpus_of_their_own(machine, monkeypatch):
 def test_widedeep_holds_only_a_gpu_that_it_can_use_and_its_ranks_share_that(machine, monkeypatch):
     machine(a=15_000)
     nbtrain.widedeep("sample:clicks", limit=100, procs=4, check=True)
-    monkeypatch.setattr(tensorflow_gpus, "are_usable", lambda: False)
+    monkeypatch.setattr(gpus, "are_usable", lambda: False)
     assert placed("plain", engine="widedeep", procs=4) == []
     advice = read_events(Path("nbtrain_runs/plain-000000/events.jsonl"))[0]["text"]
     assert advice.index("a new environment without PyTorch") < advice.index("tensorflow[and-cuda]")
     with pytest.raises(InputError, match=r"tensorflow\[and-cuda\]"):
         placed("named", engine="widedeep", device="cuda")
-    monkeypatch.setattr(tensorflow_gpus, "are_usable", lambda: True)
+    monkeypatch.setattr(gpus, "are_usable", lambda: True)
     assert placed("able", engine="widedeep", procs=4) == ["GPU-a"]
 
 
@@ -101,7 +101,7 @@ def test_widedeep_holds_only_a_gpu_that_it_can_use_and_its_ranks_share_that(mach
 )
 def test_a_gpu_that_torch_cannot_use_is_explained(build, driver, card, expected, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", build)
-    monkeypatch.setattr(cuda_check, "driver_version", lambda: driver)
+    monkeypatch.setattr(ranks, "driver_version", lambda: driver)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(card))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "card")
@@ -113,7 +113,7 @@ def test_a_gpu_that_torch_cannot_use_is_explained(build, driver, card, expected,
     assert "The CPU trains" in events[0]["text"]
     if card:
         card = (8, 9)
-        assert cuda_check.cuda_problem() is None
+        assert ranks.cuda_problem() is None
 
 
 @pytest.mark.parametrize(("insists", "notes"), [(False, 1), (True, 0)])
@@ -143,7 +143,7 @@ def test_codebooks_are_fitted_without_float64_on_an_apple_gpu():
 def test_mpi_is_told_of_the_shm_provider_only_where_its_wheel_has_it(platform, provider, monkeypatch):
     monkeypatch.setattr("sys.platform", platform)
     monkeypatch.setattr(children, "start_child", lambda module, arguments, variables, log, launcher: variables)
-    assert mpi.start("worker", [], {}, Path("log"), 2).get("FI_PROVIDER") == provider
+    assert worker_group.start("worker", [], {}, Path("log"), 2).get("FI_PROVIDER") == provider
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,10 @@ from helpers import InProcess, easy, finetune, usual_difference, without_dropout
 import nbtrain
 from nbtrain import InputError
 from nbtrain.data import samples
-from nbtrain.engines.finetune.objective import FinetuneObjective
+from nbtrain.engines.finetune.train import FinetuneObjective
 from nbtrain.engines.rlhf.train.ppo import PpoObjective
 from nbtrain.models import memory
-from nbtrain.models.sizes import Sizes
+from nbtrain.models.memory import Sizes
 
 PAIRS = pd.DataFrame({"prompt": [f"Why {n}?" for n in range(40)], "chosen": "The fox.", "rejected": "No idea."})
 LOSSES = {objective: objective.summed_loss for objective in (FinetuneObjective, PpoObjective)}
@@ -184,7 +184,7 @@ def test_a_run_under_a_real_cap_ends_with_the_weights_of_an_uncapped_one(monkeyp
 
 @pytest.mark.parametrize(("typed", "size"), [("16GB", 16e9), ("1.5 GiB", 1.5 * 2**30), ("500m", 5e8), (16e9, 16e9)])
 def test_sizes_are_read_with_their_units(typed, size):
-    from nbtrain.core.option_types import Size
+    from nbtrain.core.options import Size
 
     assert Size().convert(typed) == size
     with pytest.raises(ValueError, match="with its unit"):

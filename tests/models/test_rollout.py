@@ -9,7 +9,7 @@ from recorder import Recorder
 
 from nbtrain import InputError
 from nbtrain.models.generation import Generator
-from nbtrain.models.rollout.cache import Cache
+from nbtrain.models.rollout.decoder import Cache
 from nbtrain.models.rollout.rollout import Rollout
 from nbtrain.models.rollout.sampling import Sampler, Sampling
 
@@ -155,7 +155,7 @@ def test_generation_takes_the_rollout_where_it_gives_what_generate_would(llama, 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 def test_steps_are_captured_on_a_gpu():
-    from nbtrain.training.graphs import CudaRecorder
+    from nbtrain.training.fast_paths.graphs import CudaRecorder
 
     model, sampling = model_of("llama"), Sampling(14, ENDS)
     rollout = Rollout(model.cuda(), CudaRecorder())

@@ -17,7 +17,7 @@ import nbtrain
 from nbtrain.kernels_support.serving.model_client import _processes
 from nbtrain.kernels_support.store import catalog
 from nbtrain.kernels_support.store.event_log import read_events
-from nbtrain.training.schedule import logging_interval
+from nbtrain.training.progress import logging_interval
 
 
 def cases(bert, gpt2, resnet):

@@ -74,7 +74,7 @@ def many_classes():
 
 
 def thin_image():
-    from nbtrain.engines.caption.model.encoder import Encoder
+    from nbtrain.engines.caption.lstm.encoder import Encoder
 
     return list(Encoder.pretrained(RESNET, 256).pixels([Image.new("RGB", (1, 20_000))]).shape)
 

@@ -3,7 +3,7 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from nbtrain.training.batching import BatchPlan, Position
+from nbtrain.training.tokens import BatchPlan, Position
 
 LENGTHS = np.random.default_rng(0).integers(3, 100, 1003)
 

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from nbtrain.training import cpu_kernels
+from nbtrain.training.fast_paths import kernels
 
 
-@pytest.mark.parametrize("dropout", [cpu_kernels.dropout, cpu_kernels.MaskPool(0)])
+@pytest.mark.parametrize("dropout", [kernels.dropout, kernels.MaskPool(0)])
 def test_dropout_keeps_the_mean(dropout):
     torch.manual_seed(0)
     dropped = dropout(torch.ones(301, 1001), 0.3)
@@ -13,7 +13,7 @@ def test_dropout_keeps_the_mean(dropout):
 
 
 def test_pooled_masks_are_unrelated_and_do_not_depend_on_earlier_sizes():
-    fresh, used = cpu_kernels.MaskPool(0), cpu_kernels.MaskPool(0)
+    fresh, used = kernels.MaskPool(0), kernels.MaskPool(0)
     used(torch.ones(3_000_000), 0.1)
     masks = []
     for pool in (fresh, used):
@@ -30,4 +30,4 @@ def test_pooled_masks_are_unrelated_and_do_not_depend_on_earlier_sizes():
 def test_attention_equals_torchs(masking):
     parts = [torch.randn(2, 3, 5, 8) for _ in range(3)]
     theirs = torch.nn.functional.scaled_dot_product_attention(*parts, **masking)
-    assert torch.allclose(cpu_kernels.attention(*parts, dropout_p=1e-9, **masking), theirs, atol=1e-5)
+    assert torch.allclose(kernels.cpu_attention(*parts, dropout_p=1e-9, **masking), theirs, atol=1e-5)

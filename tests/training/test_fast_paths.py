@@ -10,8 +10,9 @@ from recorder import Recorder
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from nbtrain import InputError
-from nbtrain.training import attention, layers, used_rows
-from nbtrain.training.fast_paths import FastPaths
+from nbtrain.training import used_rows
+from nbtrain.training.fast_paths import kernels, layers
+from nbtrain.training.fast_paths.selection import FastPaths
 
 
 def in_use(run):
@@ -81,7 +82,7 @@ def doubled(forward, **settings):
 @pytest.mark.parametrize(
     ("kind", "path", "fault", "note"),
     [
-        ("sft", "packed", (attention, "_row_by_row", attend_across_rows), "differed from the plain step's"),
+        ("sft", "packed", (kernels, "_row_by_row", attend_across_rows), "differed from the plain step's"),
         ("sft", "layers", (torch, "compile", doubled), "differed from the plain step's"),
         ("classify", "graphs", (Recorder, "record", lambda self, work: lambda: None), "differed from the plain step's"),
         ("classify", "last-layer", (layers, "keep_first_token", lambda model: 1 / 0), "raised ZeroDivisionError"),

@@ -6,7 +6,7 @@ from helpers import easy, largest_difference
 from torch.nn import functional
 
 import nbtrain
-from nbtrain.training import precision
+from nbtrain.training import ranks
 from nbtrain.training.losses import summed_cross_entropy
 
 SETTINGS = [
@@ -57,8 +57,8 @@ def test_a_card_without_bf16_gets_fp16_unless_the_model_overflows(has_bf16, fami
 
     model = torch.nn.Linear(1, 1)
     model.config = transformers.AutoConfig.for_model(family)
-    monkeypatch.setattr(precision, "has_bf16", lambda device: has_bf16)
-    assert precision.choose_precision("auto", torch.device("cuda"), model) == chosen
+    monkeypatch.setattr(ranks, "has_bf16", lambda device: has_bf16)
+    assert ranks.choose_precision("auto", torch.device("cuda"), model) == chosen
 
 
 def test_the_chunked_loss_does_not_overflow_in_fp16():

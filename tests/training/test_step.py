@@ -10,7 +10,7 @@ from helpers import PROJECT, usual_difference
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nbtrain.training import fast_paths
+from nbtrain.training.fast_paths import selection
 from nbtrain.training.fit import TorchLoop
 from nbtrain.training.layout import Layout, round_up
 from nbtrain.training.step import Step
@@ -62,7 +62,7 @@ def shapes(monkeypatch):
         seen.append(tuple(value.shape if torch.is_tensor(value) else value for value in batch.values()))
         return forward_backward(self, batch)
 
-    monkeypatch.setattr(fast_paths, "Layout", lambda fixed_shapes: Layout(fixed_shapes=True))
+    monkeypatch.setattr(selection, "Layout", lambda fixed_shapes: Layout(fixed_shapes=True))
     monkeypatch.setattr(Step, "forward_backward", noting)
     return seen
 

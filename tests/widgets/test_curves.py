@@ -1,4 +1,4 @@
-from nbtrain.widgets.curves import Thinned
+from nbtrain.widgets.view_model import Thinned
 
 
 def test_a_thinned_curve_stays_small_and_true():

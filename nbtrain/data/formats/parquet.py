@@ -10,9 +10,8 @@ import pyarrow.parquet as pq
 
 from nbtrain.core.errors import InputError, listing
 from nbtrain.data import snapshots
-from nbtrain.data.features import class_names, decoded
 from nbtrain.data.formats.reading import Reading
-from nbtrain.data.objects import unique_names
+from nbtrain.data.objects import class_names, decoded, unique_names
 
 
 def read_chunks(path: Path, reading: Reading, rows: int) -> Iterator[pd.DataFrame]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.data.encodings import open_bytes
-from nbtrain.data.formats.header import has_header, table_start
+from nbtrain.data.formats.delimited import has_header, table_start
 from nbtrain.data.formats.reading import Reading
 from nbtrain.data.objects import unique_names
 

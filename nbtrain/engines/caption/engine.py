@@ -12,41 +12,42 @@ import pandas as pd
 from nbtrain.core import helper_process
 from nbtrain.core.errors import InputError, did_you_mean
 from nbtrain.core.options import declared, flag_of
-from nbtrain.data.captions import Captions, holds_images, read_captions
+from nbtrain.data.columns import match_column, quoted
 from nbtrain.data.findings import Findings, warn_of_leak
 from nbtrain.data.images import as_picture, files_under, is_image_name, unreadable
 from nbtrain.data.objects import to_frame
+from nbtrain.data.reader import read_table
 from nbtrain.data.sources import DATA_SUFFIXES, ReadHints, Source, suffix_of, to_source
-from nbtrain.data.tables.columns import match_column, quoted
-from nbtrain.data.tables.reader import read_table
 from nbtrain.engines.base import Engine, training_stage
-from nbtrain.engines.caption.data.grouping import without_broken
-from nbtrain.engines.caption.data.locating import locate
-from nbtrain.engines.caption.data.prompts import are_short_answers, with_prompts
-from nbtrain.engines.caption.data.splits import (
+from nbtrain.engines.caption.data import (
+    are_short_answers,
     captions_by_image,
     choose_vocabulary,
     examples,
     prepare,
     prompted_examples,
+    with_prompts,
+    without_broken,
 )
-from nbtrain.engines.caption.data.words import Vocabulary
 from nbtrain.engines.caption.export import CaptionExporter
 from nbtrain.engines.caption.options import (
     METRICS,
     OF_OWN_DECODERS,
     OF_OWN_TRAINING,
     OF_PRETRAINED,
+    PRETRAINED,
     VOCABULARY,
     CaptionOptions,
+    is_pretrained,
 )
-from nbtrain.engines.caption.spec import PRETRAINED, is_pretrained
+from nbtrain.engines.caption.readers import Captions, holds_images, locate, read_captions
+from nbtrain.engines.caption.words import Vocabulary
 from nbtrain.engines.predictor import Predictor
 from nbtrain.models.checks import require_head, require_timm_model, require_trainable, saved_model
 from nbtrain.models.folders import read_notes
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Metrics, choose_metric
-from nbtrain.training.verdict import Headline, report_test
+from nbtrain.training.stage import Headline, Stage, report_test
 
 _QUICK_CAPTIONS = 20_000
 
@@ -69,7 +70,6 @@ class Caption(Engine):
     summary = "Train a model to caption images or answer questions on them, and see where it looks for each word."
     options = CaptionOptions
     exporter = CaptionExporter
-    training = training_stage("nbtrain.engines.caption.train.stage:train", read=prepare)
     requires = ("torch", "torchvision", "timm", "transformers", "accelerate")
     members: ClassVar[Mapping[str, Callable[..., Any]]] = {"write_coco_results": _coco_results}
 
@@ -155,6 +155,13 @@ class Caption(Engine):
 
     def has_base(self, options: Mapping[str, Any]) -> bool:
         return options.get("decoder") == PRETRAINED
+
+    def stages(self, options: CaptionOptions) -> list[Stage]:
+        module = "vlm" if options.decoder == PRETRAINED else "lstm"
+        return [
+            training_stage(f"nbtrain.engines.caption.train.{module}:train", read=prepare),
+            *self.test_stages(options),
+        ]
 
     def test(self, options: CaptionOptions, context: Context) -> Metrics:
         """Score the test images, which `check` has located. A decoder's class is the run's own, and so is trusted."""

@@ -10,8 +10,8 @@ import pandas as pd
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import read_json
 from nbtrain.data.sources import Source
-from nbtrain.engines.caption.data.locating import relocated
-from nbtrain.engines.caption.spec import PRETRAINED, PretrainedSpec
+from nbtrain.engines.caption.options import PRETRAINED, PretrainedSpec
+from nbtrain.engines.caption.readers import relocated
 from nbtrain.export.exporter import (
     GENERATED_ROWS,
     Call,

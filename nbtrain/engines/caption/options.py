@@ -1,22 +1,52 @@
+"""The options of %caption, and what the folder of a tuned vision-language model says of itself."""
+
+import dataclasses
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.option_types import Choice, Integer, Number, OptionType, Switch, Text
-from nbtrain.core.options import flag_of, option, redeclared
-from nbtrain.data.captions import CaptionData, CaptionDataOrFraction
+from nbtrain.core.options import Choice, Integer, Number, OptionType, Switch, Text, flag_of, option, redeclared
 from nbtrain.data.sources import File, Source
-from nbtrain.engines.caption.spec import PRETRAINED
-from nbtrain.training.options import Model
+from nbtrain.engines.caption.readers import CaptionData, CaptionDataOrFraction
+from nbtrain.models.folders import read_notes, write_notes
+from nbtrain.training.options import Model, RunReference
 from nbtrain.training.torch_options import PretrainedOptions, TorchOptions
 
+PRETRAINED = "pretrained"
+"""The `decoder` of a run whose --model is a vision-language model."""
 METRICS = ("cider", "bleu1", "bleu2", "bleu3", "bleu4", "rouge_l", "loss")
 VOCABULARY = "vocabulary.json"
 OF_PRETRAINED = ("prompt", "prompt_column", "quantize", "lora", "revision")
 OF_OWN_DECODERS = ("encoder", "decoder", "embed_size", "hidden_size", "vocab", "vocab_threshold")
 OF_OWN_TRAINING = ("dropout", "augment", "tune_encoder", "attention_penalty")
+
+
+@dataclasses.dataclass(frozen=True)
+class PretrainedSpec:
+    prompt: str | None
+    """None if each image has its own."""
+    prompt_column: str | None
+    num_beams: int
+    max_new_tokens: int
+    square: int | None
+    """The side that images are squared to, for a processor that would give each shape another number of tokens."""
+
+    @classmethod
+    def load(cls, folder: Path) -> "PretrainedSpec | None":
+        notes = read_notes(folder, "caption") or {}
+        return cls(**notes) if notes.pop("decoder", None) == PRETRAINED else None
+
+    def save(self, folder: Path) -> None:
+        write_notes(folder, "caption", {"decoder": PRETRAINED, **dataclasses.asdict(self)})
+
+
+def is_pretrained(model: str | None) -> bool:
+    """Of --model: whether it is a vision-language model, and not a captioner with one of our own decoders."""
+    if isinstance(model, RunReference):
+        return model.options.get("decoder") == PRETRAINED
+    return model is not None and (read_notes(Path(model), "caption") or {}).get("decoder", PRETRAINED) == PRETRAINED
 
 
 class Folder(OptionType):

@@ -14,22 +14,19 @@ import pandas as pd
 import torch
 
 from nbtrain.core.errors import InputError
-from nbtrain.data.captions import image_column, read_captions
+from nbtrain.data.columns import Table, match_column
 from nbtrain.data.findings import Findings
 from nbtrain.data.images import BadImage, Picture, data_uri, load_ahead, load_image
 from nbtrain.data.sources import Source
 from nbtrain.data.split import sample_positions
-from nbtrain.data.tables.columns import match_column
-from nbtrain.data.tables.table import Table
-from nbtrain.engines.caption.data.grouping import gather, label_of, prompts_of, without_broken
-from nbtrain.engines.caption.data.locating import locate, relocated
-from nbtrain.engines.caption.data.prompts import read_prompts
-from nbtrain.engines.caption.evaluation import caption_measures, evaluate_outputs, scorer_of
-from nbtrain.engines.caption.model.captioner import Captioner
-from nbtrain.engines.caption.model.features import FeatureCache
-from nbtrain.engines.caption.model.interface import Describer, OwnDescriber
-from nbtrain.engines.caption.model.pretrained import PretrainedCaptioner
-from nbtrain.engines.caption.spec import PretrainedSpec
+from nbtrain.engines.caption.data import gather, label_of, prompts_of, read_prompts, without_broken
+from nbtrain.engines.caption.describer import Describer, OwnDescriber
+from nbtrain.engines.caption.features import FeatureCache
+from nbtrain.engines.caption.lstm.captioner import Captioner
+from nbtrain.engines.caption.metrics import caption_measures, evaluate_outputs, scorer_of
+from nbtrain.engines.caption.options import PretrainedSpec
+from nbtrain.engines.caption.readers import image_column, locate, read_captions, relocated
+from nbtrain.engines.caption.vlm.captioner import PretrainedCaptioner
 from nbtrain.engines.predictor import Predictor
 from nbtrain.export.formats.pretrained import FORMATS, Loaded
 from nbtrain.models.folders import copy_model

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from nbtrain.core.errors import InputError, listing
-from nbtrain.data.formats import label_studio, squad
-from nbtrain.data.tables.columns import (
+from nbtrain.data.columns import (
+    Table,
+    has_verdicts,
     holds_prose,
     is_identifier,
     is_named_as_id,
@@ -23,8 +24,7 @@ from nbtrain.data.tables.columns import (
     quoted,
     spread,
 )
-from nbtrain.data.tables.marks import has_verdicts
-from nbtrain.data.tables.table import Table
+from nbtrain.data.formats import annotated
 from nbtrain.data.values import is_nested, is_several, parse_list, printed
 
 if TYPE_CHECKING:
@@ -105,10 +105,10 @@ def suggested_flags(flag: str, names: Iterable[str]) -> str:
 
 def unpacked(table: Table, text: list[str] | None, label: str | None) -> Table:
     """Flatten what Label Studio and SQuAD nest. What an export settles goes into the table's declared roles."""
-    if label_studio.is_label_studio(table.frame):
+    if annotated.is_label_studio(table.frame):
         table = _from_label_studio(table, text, label)
-    if squad.is_squad(table.frame):
-        table = dataclasses.replace(table, frame=squad.flat_squad(table.frame, table.name), written={})
+    if annotated.is_squad(table.frame):
+        table = dataclasses.replace(table, frame=annotated.flat_squad(table.frame, table.name), written={})
     return table
 
 
@@ -146,7 +146,7 @@ def _single_labels(column: pd.Series) -> Any:
 
 
 def _from_label_studio(table: Table, text: list[str] | None, label: str | None) -> Table:
-    data, labels = label_studio.flat_label_studio(table.frame, table.declared)
+    data, labels = annotated.flat_label_studio(table.frame, table.declared)
     if labels.shape[1] == 0:
         raise InputError(f"{table.name} is a Label Studio export with no finished annotation of a text. Export again.")
     if labels.shape[1] == 1:

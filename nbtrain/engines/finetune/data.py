@@ -12,23 +12,26 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, counted
+from nbtrain.data.columns import (
+    VERDICT,
+    Table,
+    align_table,
+    has_verdicts,
+    marked_rows,
+    quoted,
+    unheeded_marks,
+    unused_fields,
+    without,
+)
 from nbtrain.data.corpus import corpus_hints
 from nbtrain.data.findings import EXAMPLES, Findings, count_rows
-from nbtrain.data.formats.class_folders import files_of_classes
+from nbtrain.data.formats.plain_text import files_of_classes
 from nbtrain.data.limits import clipped
-from nbtrain.data.row_weights import weights_of
+from nbtrain.data.reader import format_of, read_head
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.split import HELD_OUT, Split, split_rows
-from nbtrain.data.tables.columns import align_table, quoted
-from nbtrain.data.tables.fields import unused_fields
-from nbtrain.data.tables.marks import VERDICT, has_verdicts, marked_rows, unheeded_marks, without
-from nbtrain.data.tables.reader import format_of, read_head
-from nbtrain.data.tables.table import Table
-from nbtrain.data.values import (
-    as_texts,
-    is_blank,
-)
-from nbtrain.engines.examples import NO_METRIC, with_tokenizer
+from nbtrain.data.values import as_texts, is_blank, weights_of
+from nbtrain.engines.base import NO_METRIC, with_tokenizer
 from nbtrain.engines.finetune.columns import holds_answers, labels_in, unpacked, with_single_labels
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.tasks import TASKS

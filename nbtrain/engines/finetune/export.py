@@ -8,9 +8,8 @@ from typing import Any
 
 import pandas as pd
 
+from nbtrain.data.columns import Table, align
 from nbtrain.data.sources import Source
-from nbtrain.data.tables.columns import align
-from nbtrain.data.tables.table import Table
 from nbtrain.engines.finetune.tasks import TASKS, saved_task
 from nbtrain.engines.finetune.tasks.classify import Classify
 from nbtrain.export.exporter import (

@@ -11,7 +11,7 @@ import pandas as pd
 from nbtrain.data.sources import Source
 from nbtrain.engines.finetune.tasks.language import CausalLanguage
 from nbtrain.engines.language_model import GgufPredictor
-from nbtrain.engines.prompts import Prompt, texts_only
+from nbtrain.engines.predictor import Prompt, texts_only
 from nbtrain.models.tokenizers import load_tokenizer
 from nbtrain.training.evaluation import Evaluation
 

@@ -12,12 +12,14 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, OtherEngine, listing
 from nbtrain.core.options import flag_of
-from nbtrain.data.sources import suffix_of
-from nbtrain.data.split import HELD_OUT
-from nbtrain.data.tables.columns import (
+from nbtrain.data.columns import (
+    VERDICT,
+    Table,
     column_names,
+    fields_of,
     find_column,
     find_columns,
+    has_verdicts,
     holds_lists,
     holds_prose,
     is_identifier,
@@ -27,9 +29,8 @@ from nbtrain.data.tables.columns import (
     split_names,
     spread,
 )
-from nbtrain.data.tables.fields import fields_of
-from nbtrain.data.tables.marks import VERDICT, has_verdicts
-from nbtrain.data.tables.table import Table
+from nbtrain.data.sources import suffix_of
+from nbtrain.data.split import HELD_OUT
 from nbtrain.data.values import as_texts, is_list, is_nested, parse_list, printed
 from nbtrain.engines.finetune.columns import CLASS_ID, LABEL_NAMES, TEXT_NAMES, Reading
 from nbtrain.engines.finetune.options import FinetuneOptions

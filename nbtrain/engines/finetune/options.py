@@ -5,14 +5,25 @@ from typing import Any
 import pandas as pd
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.option_types import Choice, Function, Integer, Names, Number, Switch, Text, Texts
-from nbtrain.core.options import declared, flag_of, option, redeclared
+from nbtrain.core.options import (
+    Choice,
+    Function,
+    Integer,
+    Names,
+    Number,
+    Switch,
+    Text,
+    Texts,
+    declared,
+    flag_of,
+    option,
+    redeclared,
+)
 from nbtrain.data.sources import DataOrFraction, Source
 from nbtrain.data.split import SplitSettings
 from nbtrain.engines.finetune.tasks import TASKS
 from nbtrain.engines.finetune.tasks.base import Task
-from nbtrain.models.memory import Lengths, Workload
-from nbtrain.models.sizes import sizes_of
+from nbtrain.models.memory import Lengths, Workload, sizes_of
 from nbtrain.training.evaluation import choose_metric
 from nbtrain.training.torch_options import PretrainedOptions
 

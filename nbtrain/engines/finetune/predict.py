@@ -10,9 +10,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from nbtrain.core.errors import InputError
-from nbtrain.core.keywords import check_keywords
-from nbtrain.core.option_types import Integer, Number
+from nbtrain.core.errors import InputError, check_keywords
+from nbtrain.core.options import Integer, Number
 from nbtrain.data.sources import Source
 from nbtrain.data.values import is_missing
 from nbtrain.engines.finetune.heads.base import Head
@@ -20,13 +19,12 @@ from nbtrain.engines.finetune.heads.language import CausalHead
 from nbtrain.engines.finetune.model import open_head
 from nbtrain.engines.finetune.tasks.calibration import Calibrated
 from nbtrain.engines.language_model import LanguageModelPredictor
-from nbtrain.engines.predictor import UNSEEN_LABEL_ROWS, Predictor
-from nbtrain.engines.prompts import Prompt
+from nbtrain.engines.predictor import UNSEEN_LABEL_ROWS, Predictor, Prompt
 from nbtrain.export.formats.pretrained import FORMATS, Loaded, Transformers
 from nbtrain.models.attention import most_tokens, self_attention
 from nbtrain.models.chat import alternating, chat_ids
 from nbtrain.models.folders import engine_of
-from nbtrain.models.onnx_runtime import OnnxModel
+from nbtrain.models.loading import OnnxModel
 from nbtrain.models.saving import standalone
 from nbtrain.training.evaluation import Evaluation, Measures
 from nbtrain.training.ranks import torch_device

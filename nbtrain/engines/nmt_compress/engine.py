@@ -9,19 +9,26 @@ import pandas as pd
 from nbtrain.core import helper_process
 from nbtrain.core.files import read_json
 from nbtrain.core.options import declared
+from nbtrain.data.columns import quoted
 from nbtrain.data.findings import EXAMPLES, Findings
-from nbtrain.data.parallel import read_pairs
 from nbtrain.data.sources import Source
-from nbtrain.data.tables.columns import quoted
-from nbtrain.data.vectors import read_vectors
-from nbtrain.engines.base import Engine, require_room
-from nbtrain.engines.examples import with_target
+from nbtrain.engines.base import Engine, require_room, with_target
 from nbtrain.engines.nmt_compress.data import prepare, unused_of
 from nbtrain.engines.nmt_compress.export import NmtExporter
-from nbtrain.engines.nmt_compress.files import ENGINE_NAME, ROW, TABLE, export_format
-from nbtrain.engines.nmt_compress.options import FROM_SCRATCH, METRICS, NmtOptions
-from nbtrain.engines.nmt_compress.recipes import Recipe
-from nbtrain.engines.nmt_compress.sizes import SIZES, require_fewer_layers
+from nbtrain.engines.nmt_compress.options import (
+    ENGINE_NAME,
+    FROM_SCRATCH,
+    METRICS,
+    ROW,
+    SIZES,
+    TABLE,
+    NmtOptions,
+    Recipe,
+    export_format,
+    require_fewer_layers,
+)
+from nbtrain.engines.nmt_compress.readers import read_pairs
+from nbtrain.engines.nmt_compress.vectors.readers import read_vectors
 from nbtrain.engines.predictor import Predictor
 from nbtrain.models.checks import saved_model
 from nbtrain.models.folders import read_notes
@@ -89,7 +96,7 @@ class NmtCompress(Engine):
     def check_models(self, options: NmtOptions, given: Collection[str]) -> None:
         if model := saved_model(options.model):
             light = dataclasses.replace(options, model=model, data=Source(options.data.name), eval=None, test=None)
-            helper_process.call("nbtrain.engines.nmt_compress.model.starting:try_pretrained", light)
+            helper_process.call("nbtrain.engines.nmt_compress.model:try_pretrained", light)
 
     def settled_by_model(self, options: Mapping[str, Any]) -> tuple[str, ...]:
         return ("revision", *FROM_SCRATCH)
@@ -137,7 +144,7 @@ class NmtCompress(Engine):
 
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
         if export_format(Path(model)) == "ctranslate2":
-            from nbtrain.engines.nmt_compress.converted import ConvertedPredictor
+            from nbtrain.engines.nmt_compress.ctranslate2 import ConvertedPredictor
 
             return ConvertedPredictor(Path(model), settings)
         if export_format(Path(model)) == "vectors" or "words" in (read_notes(Path(model), self.name) or {}):

@@ -7,12 +7,12 @@ from typing import Any
 import pandas as pd
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.option_types import Choice
+from nbtrain.core.options import Choice
 from nbtrain.data.findings import Findings
-from nbtrain.data.parallel import sentence_chunks
 from nbtrain.data.sources import Source
 from nbtrain.engines.nmt_compress.data import clean_pairs, sides
-from nbtrain.engines.nmt_compress.files import FORMATS, VECTOR_FORMATS, export_format
+from nbtrain.engines.nmt_compress.options import FORMATS, VECTOR_FORMATS, export_format
+from nbtrain.engines.nmt_compress.readers import sentence_chunks
 from nbtrain.export.exporter import CHECKED_ROWS, CHUNK_ROWS, Call, Chunk, Exporter, Menu, Trial, as_source, sampled
 from nbtrain.export.formats.pretrained import DTYPES, dtype_name
 from nbtrain.export.usage import Usage, code_of, loading_blanks, packages_of, through_nbtrain

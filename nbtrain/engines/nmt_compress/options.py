@@ -1,17 +1,125 @@
-from dataclasses import dataclass
-from typing import ClassVar
+"""The options of %nmt_compress: its flags, the recipes of --compress, and the sizes of a new model."""
 
-from nbtrain.core.errors import InputError
-from nbtrain.core.option_types import Choice, Integer, Number, Text
-from nbtrain.core.options import flag_of, option, redeclared
-from nbtrain.data.parallel import ParallelData, ParallelDataOrFraction
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from nbtrain.core.errors import InputError, did_you_mean
+from nbtrain.core.options import Choice, Integer, Names, Number, Text, flag_of, option, redeclared
 from nbtrain.data.sources import File, Source
-from nbtrain.engines.nmt_compress.recipes import Recipe, Recipes
+from nbtrain.engines.nmt_compress.readers import ParallelData, ParallelDataOrFraction
 from nbtrain.training.options import Model
 from nbtrain.training.torch_options import PretrainedOptions, TorchOptions
 
+ENGINE_NAME = "nmt_compress"
+"""As a model's nbtrain.json gives it."""
+ROW, TABLE = "variant.json", "variants.json"
+"""A stage's own metrics, and the comparison of all."""
+VECTOR_FORMATS = ("glove", "word2vec", "npy")
+FORMATS = ("compact", "transformers", "ctranslate2", *VECTOR_FORMATS)
+SWAPPED = "swapped"
+"""The folder of a variant before any recovery."""
 METRICS = ("bleu", "chrf", "loss")
 FROM_SCRATCH = ("size", "spm", "spm_type", "vocab_size", "character_coverage", "spm_sentences")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    codes: tuple[int, int] | None = None
+    """Codebooks, and vectors in each."""
+    prune: float = 0.0
+    int8: bool = False
+    int4: bool = False
+    distill: int = 0
+    """The student's decoder layers."""
+    trim: bool = False
+
+    def __post_init__(self) -> None:
+        if self.int8 and self.int4:
+            raise ValueError("cannot have int8 and int4 in one variant. Separate variants with commas.")
+
+    @property
+    def recovers(self) -> bool:
+        """Whether it trains."""
+        return bool(self.codes or self.prune or self.int4 or self.distill)
+
+    @classmethod
+    def parse(cls, text: str) -> "Recipe":
+        parts: dict[str, Any] = {}
+        for part in text.lower().replace(" ", "").split("+"):
+            # A dash stands for the colon in the names of stages and folders.
+            method, _, setting = re.sub("^([a-z]+)-", r"\1:", part).partition(":")
+            if method in parts:
+                raise ValueError(f"{text} has {method} twice. Separate variants with commas.")
+            if method not in _SETTINGS:
+                raise ValueError(
+                    f"has no method {method!r}.{did_you_mean(method, _SETTINGS)} "
+                    "Write distill:1, trim, codes:32x16, prune:0.8, int8 or int4, with + to combine them."
+                )
+            parts[method] = _SETTINGS[method](setting)
+        return cls(**parts)
+
+    @property
+    def name(self) -> str:
+        codes = self.codes and f"codes:{self.codes[0]}x{self.codes[1]}"
+        shape = (self.trim and "trim", self.distill and f"distill:{self.distill}")
+        parts = (*shape, codes, self.prune and f"prune:{self.prune:g}", self.int8 and "int8", self.int4 and "int4")
+        return "+".join(part for part in parts if part) or "base"
+
+
+def _codes(setting: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d{1,3})[x×*](\d{1,3})", setting)
+    books, size = (int(match[1]), int(match[2])) if match else (0, 0)
+    if not books or size not in (2, 4, 8, 16, 32, 64, 128, 256) or books * size > 8192:
+        raise ValueError(
+            f"codes:{setting} will not do. Write codebooks x vectors, as in codes:32x16. "
+            "The second is a power of two up to 256, and their product is 8,192 at most."
+        )
+    return books, size
+
+
+def _share(setting: str) -> float:
+    match = re.fullmatch(r"(\d*\.?\d+)(%?)", setting)
+    share = float(match[1]) / (100 if match[2] else 1) if match else 0
+    if not 0.001 <= share <= 0.999:
+        raise ValueError(f"prune:{setting} will not do. Give the share of weights to remove, as in prune:0.8.")
+    return float(f"{share:g}")
+
+
+def _layers(setting: str) -> int:
+    if not re.fullmatch(r"[1-9]\d?", setting):
+        raise ValueError(f"distill:{setting} will not do. Give the student's decoder layers, as in distill:1.")
+    return int(setting)
+
+
+def _switch(method: str, setting: str) -> bool:
+    if setting:
+        raise ValueError(f"{method} takes no setting.")
+    return True
+
+
+_SETTINGS: dict[str, Callable[[str], Any]] = {"codes": _codes, "prune": _share, "distill": _layers}
+_SETTINGS |= {method: partial(_switch, method) for method in ("int8", "int4", "trim")}
+
+
+class Recipes(Names):
+    def convert(self, value: Any) -> list[str]:
+        texts = [text for text in super().convert(value) if text.strip().lower() not in ("none", "base", "")]
+        return list(dict.fromkeys(Recipe.parse(text).name for text in texts))
+
+    def suggestions(self) -> tuple[str, ...]:
+        return ("distill:1", "trim", "codes:32x16", "codes:64x16", "prune:0.8", "int8", "int4", "none")
+
+
+def export_format(folder: Path) -> str | None:
+    """Of an export that is another program's files, which transformers cannot read."""
+    if (folder / "model.bin").exists() and (folder / "tokenizer").is_dir():
+        return "ctranslate2"
+    is_matrix = any((folder / f"embeddings.{suffix}").exists() for suffix in ("txt", "npy"))
+    return "vectors" if is_matrix and not any(folder.glob("*.safetensors")) else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,3 +246,27 @@ class NmtOptions(PretrainedOptions):
         for given, unused in (("model", list(FROM_SCRATCH)), ("spm", list(FROM_SCRATCH[2:]))):
             if getattr(self, given) and (clash := [name for name in unused if getattr(self, name)]):
                 raise InputError(f"{flag_of(given)} already settles {flag_of(clash[0])}. Keep one.")
+
+
+class ModelSize(NamedTuple):
+    layers: int
+    """On each side."""
+    width: int
+    heads: int
+    feed_forward: int
+    pieces: int
+    lr: float
+
+
+SIZES = {
+    "tiny": ModelSize(3, 128, 4, 512, 4000, 3e-3),
+    "small": ModelSize(4, 256, 4, 1024, 16_000, 1.2e-3),
+    "base": ModelSize(6, 512, 8, 2048, 32_000, 7e-4),
+}
+
+
+def require_fewer_layers(options: NmtOptions, decoder_layers: int) -> None:
+    """Before the base is trained, and not hours later."""
+    for name in options.compress or ():
+        if Recipe.parse(name).distill >= decoder_layers:
+            raise InputError(f"--compress {name} needs fewer decoder layers than the base, which has {decoder_layers}.")

@@ -11,20 +11,18 @@ import torch
 
 from nbtrain.core.errors import InputError
 from nbtrain.data.sources import Source
-from nbtrain.data.vectors import Vectors
+from nbtrain.engines.nmt_compress.compress import compact
+from nbtrain.engines.nmt_compress.compress.codes import Coded
+from nbtrain.engines.nmt_compress.compress.storage import weight_bytes
+from nbtrain.engines.nmt_compress.ctranslate2 import convert
 from nbtrain.engines.nmt_compress.data import require_sentences, sides
-from nbtrain.engines.nmt_compress.model import compact
-from nbtrain.engines.nmt_compress.model.codes import Coded
-from nbtrain.engines.nmt_compress.model.ctranslate import convert
-from nbtrain.engines.nmt_compress.model.storage import weight_bytes
-from nbtrain.engines.nmt_compress.model.translator import Translator
 from nbtrain.engines.nmt_compress.sentences import SentencePredictor
-from nbtrain.engines.nmt_compress.vectors.files import write_vectors
+from nbtrain.engines.nmt_compress.translator import Translator
+from nbtrain.engines.nmt_compress.vectors.predict import write_vectors
+from nbtrain.engines.nmt_compress.vectors.readers import Vectors
 from nbtrain.engines.nmt_compress.views import differences
-from nbtrain.models.compatibility import make_portable
-from nbtrain.models.decoding import Decoding
-from nbtrain.models.folders import copy_model
-from nbtrain.models.generation import seeded
+from nbtrain.models.folders import copy_model, make_portable
+from nbtrain.models.generation import Decoding, seeded
 from nbtrain.training.ranks import torch_device
 from nbtrain.training.results import held_rows
 

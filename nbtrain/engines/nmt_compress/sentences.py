@@ -6,12 +6,11 @@ from typing import Any
 import pandas as pd
 
 from nbtrain.data.findings import Findings
-from nbtrain.data.parallel import read_sentences, sentence_chunks
 from nbtrain.data.sources import Source
 from nbtrain.engines.nmt_compress.data import clean_pairs, sides, tidy
 from nbtrain.engines.nmt_compress.metrics import MEASURES, Scorer
-from nbtrain.engines.predictor import Predictor
-from nbtrain.engines.prompts import Prompt, texts_only
+from nbtrain.engines.nmt_compress.readers import read_sentences, sentence_chunks
+from nbtrain.engines.predictor import Predictor, Prompt, texts_only
 from nbtrain.export.exporter import CHUNK_ROWS
 from nbtrain.training.evaluation import Evaluation, Measures
 

@@ -10,8 +10,7 @@ from nbtrain.core.options import declared
 from nbtrain.data.findings import Findings
 from nbtrain.data.sources import Source, to_source
 from nbtrain.engines.base import Engine, require_room
-from nbtrain.engines.predictor import Predictor
-from nbtrain.engines.prompts import as_prompts, texts_only
+from nbtrain.engines.predictor import Predictor, as_prompts, texts_only
 from nbtrain.engines.rlhf.data import splits
 from nbtrain.engines.rlhf.data.preview import pending_examples
 from nbtrain.engines.rlhf.data.records import Record
@@ -22,7 +21,7 @@ from nbtrain.engines.rlhf.options import (
     workloads,
 )
 from nbtrain.engines.rlhf.reward_specs import curve_names, is_model
-from nbtrain.engines.rlhf.rewards.trial import look_for_answers, try_rewards
+from nbtrain.engines.rlhf.rewards import look_for_answers, try_rewards
 from nbtrain.engines.rlhf.stages import SFT, only_scores, possible_stages
 from nbtrain.models.checks import label_number, require_head, require_tokenizer, saved_model
 from nbtrain.models.folders import format_of, read_notes
@@ -168,7 +167,8 @@ def _possible_stages(options: RlhfOptions, records: list[Record], findings: Find
             "f(prompts, replies)."
         )
     raise InputError(
-        f"{options.data.name} holds only prompts, so PPO needs --reward: a classifier, or a function f(prompts, replies)."
+        f"{options.data.name} holds only prompts, so PPO needs --reward: "
+        "a classifier, or a function f(prompts, replies)."
     )
 
 

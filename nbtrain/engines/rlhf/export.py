@@ -9,8 +9,7 @@ from typing import Any
 import pandas as pd
 
 from nbtrain.engines.rlhf.data.records import Record
-from nbtrain.engines.rlhf.data.rows import NAMING_OPTIONS, read_rows
-from nbtrain.engines.rlhf.data.splits import FILES
+from nbtrain.engines.rlhf.data.splits import FILES, NAMING_OPTIONS, read_rows
 from nbtrain.engines.rlhf.stages import Online, last_method, only_scores
 from nbtrain.export.exporter import (
     GENERATED_ROWS,

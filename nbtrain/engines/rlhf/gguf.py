@@ -8,10 +8,10 @@ import pandas as pd
 from nbtrain.core.errors import InputError
 from nbtrain.data.sources import Source
 from nbtrain.engines.language_model import GgufPredictor
-from nbtrain.engines.prompts import Prompt, texts_only
+from nbtrain.engines.predictor import Prompt, texts_only
 from nbtrain.engines.rlhf.data.dialogue import Dialogue
 from nbtrain.engines.rlhf.data.records import as_prompt
-from nbtrain.engines.rlhf.data.rows import prompts_in, read_rows
+from nbtrain.engines.rlhf.data.splits import prompts_in, read_rows
 from nbtrain.engines.rlhf.stages import SFT
 from nbtrain.models.tokenizers import load_tokenizer
 from nbtrain.training.evaluation import TOKEN_MEASURES, Evaluation, Measures

@@ -6,14 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError, counted, did_you_mean
-from nbtrain.core.option_types import Choice, Integer, Names, Number, Text
-from nbtrain.core.options import flag_of, option, redeclared
+from nbtrain.core.options import Choice, Integer, Names, Number, Text, flag_of, option, redeclared
 from nbtrain.data.sources import Data, DataOrFraction, Source
 from nbtrain.data.split import Begun, SplitSettings
 from nbtrain.engines.rlhf.reward_specs import CHECKS, Spec, arguments_of, check_of
 from nbtrain.engines.rlhf.stages import METHODS, Method, Online
-from nbtrain.models.memory import Lengths, Workload
-from nbtrain.models.sizes import sizes_of
+from nbtrain.models.memory import Lengths, Workload, sizes_of
 from nbtrain.training.options import Model, eval_help
 from nbtrain.training.torch_options import PretrainedOptions
 
@@ -245,11 +243,13 @@ class RlhfOptions(PretrainedOptions):
         if isinstance(last := self.methods[-1], Online):
             if any(method.scores for method in self.methods) == bool(self.reward):
                 raise InputError(
-                    f"{last.title} takes its reward either from the rm stage or from --reward. Give exactly one of them."
+                    f"{last.title} takes its reward either from the rm stage or from --reward. "
+                    "Give exactly one of them."
                 )
             if self.zero_stage == 3:
                 raise InputError(
-                    f"{last.title} does not run under ZeRO-3. Use --deepspeed 2, perhaps with --lora 16, or --stages sft,dpo."
+                    f"{last.title} does not run under ZeRO-3. "
+                    "Use --deepspeed 2, perhaps with --lora 16, or --stages sft,dpo."
                 )
         for field in dataclasses.fields(self):
             if (

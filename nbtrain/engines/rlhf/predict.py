@@ -13,15 +13,13 @@ import torch
 from nbtrain.core.errors import InputError
 from nbtrain.data.sources import Source
 from nbtrain.engines.language_model import LanguageModelPredictor
-from nbtrain.engines.predictor import Predictor
-from nbtrain.engines.prompts import Prompt, texts_only
+from nbtrain.engines.predictor import Predictor, Prompt, texts_only
 from nbtrain.engines.rlhf.data.dialogue import Dialogue, Encoded
 from nbtrain.engines.rlhf.data.records import Record, as_prompt
-from nbtrain.engines.rlhf.data.rows import prompts_in, read_rows
+from nbtrain.engines.rlhf.data.splits import prompts_in, read_rows
 from nbtrain.engines.rlhf.data.turns import Turn
-from nbtrain.engines.rlhf.model.scoring import pack
+from nbtrain.engines.rlhf.model import pack
 from nbtrain.engines.rlhf.options import as_specs
-from nbtrain.engines.rlhf.own_metric import greedy_replies, room_for_replies
 from nbtrain.engines.rlhf.reward_specs import Spec
 from nbtrain.engines.rlhf.setup import load_actor
 from nbtrain.engines.rlhf.stages import RM, SFT, Online, last_method, only_scores
@@ -29,20 +27,20 @@ from nbtrain.engines.rlhf.train import sft
 from nbtrain.engines.rlhf.train.episodes import REWARD, Player
 from nbtrain.engines.rlhf.train.pairs import Pairs, pair_accuracy
 from nbtrain.engines.rlhf.train.rewards import RewardModel, load_rewards
+from nbtrain.engines.rlhf.views import greedy_replies, room_for_replies
 from nbtrain.export.formats.pretrained import FORMATS, Loaded
 from nbtrain.models.chat import alternating
-from nbtrain.models.decoding import DEFAULT_NEW_TOKENS, Decoding
 from nbtrain.models.folders import read_notes
-from nbtrain.models.generation import Generator
+from nbtrain.models.generation import DEFAULT_NEW_TOKENS, Decoding, Generator
 from nbtrain.models.loading import Use, fit_vocabulary
 from nbtrain.models.saving import standalone
 from nbtrain.models.tokenizers import length_limit, load_tokenizer
-from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.evaluation import Evaluation, Measures, Metrics, pairs_of
 from nbtrain.training.layout import model_inputs
 from nbtrain.training.losses import TokenScorer
 from nbtrain.training.objective import on_device
 from nbtrain.training.ranks import torch_device
+from nbtrain.training.tokens import batches_by_tokens
 
 
 def open_predictor(model: str, device: str, settings: Mapping[str, Any]) -> Predictor:

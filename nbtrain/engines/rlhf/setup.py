@@ -18,7 +18,7 @@ from nbtrain.engines.rlhf.data.dialogue import Dialogue
 from nbtrain.engines.rlhf.data.encoding import Encoder
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import transcript
-from nbtrain.engines.rlhf.model.scoring import is_causal, without_dropout
+from nbtrain.engines.rlhf.model import is_causal, scorer_class, without_dropout
 from nbtrain.engines.rlhf.options import RlhfOptions, workloads
 from nbtrain.engines.rlhf.stages import Method, Online
 from nbtrain.models import loading
@@ -26,7 +26,6 @@ from nbtrain.models.fitting import fitted
 from nbtrain.models.frozen import share_weights
 from nbtrain.models.loading import TO_TRAIN, Use
 from nbtrain.models.memory import Lengths
-from nbtrain.models.scalar_head import scorer_class
 from nbtrain.models.tokenizers import load_config
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Metrics

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from nbtrain.core.errors import counted
 from nbtrain.engines.rlhf.reward_specs import is_model
-from nbtrain.models.memory import Lengths, Workload
-from nbtrain.models.sizes import Sizes, sizes_of
+from nbtrain.models.memory import Lengths, Sizes, Workload, sizes_of
 
 if TYPE_CHECKING:
     from nbtrain.engines.rlhf.data.records import Record

@@ -1,7 +1,6 @@
 """The base of a user's own engine: any PyTorch model on a table. docs/own_engine.md describes these names."""
 
-from nbtrain.core.option_types import Choice, Integer, Names, Number, Switch, Text
-from nbtrain.core.options import option
+from nbtrain.core.options import Choice, Integer, Names, Number, Switch, Text, option
 from nbtrain.engines.table.data import TableOptions
 from nbtrain.engines.table.engine import TableEngine
 from nbtrain.training.evaluation import Measure, accuracy_of, rmse_of

@@ -7,17 +7,14 @@ from dataclasses import dataclass
 import pandas as pd
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.option_types import Names, Text
-from nbtrain.core.options import option
+from nbtrain.core.options import Names, Text, option
+from nbtrain.data.columns import Table, align_table, quoted, without
 from nbtrain.data.findings import EXAMPLES, Findings, count_rows
+from nbtrain.data.reader import read_table
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.split import Keys, Split, split_rows
-from nbtrain.data.tables.columns import align_table, quoted
-from nbtrain.data.tables.marks import without
-from nbtrain.data.tables.reader import read_table
-from nbtrain.data.tables.table import Table
 from nbtrain.data.values import is_blank
-from nbtrain.engines.examples import with_target
+from nbtrain.engines.base import with_target
 from nbtrain.training.torch_options import TorchOptions
 
 _LEAST_STEPS, _LEAST_EPOCHS = 600, 10

@@ -9,12 +9,10 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from nbtrain.core.errors import InputError, listing
+from nbtrain.data.columns import Table, find_column, find_columns, is_named_as_id, named_as, quoted, unused_fields
 from nbtrain.data.findings import Findings
+from nbtrain.data.reader import read_table
 from nbtrain.data.split import HELD_OUT, Split
-from nbtrain.data.tables.columns import find_column, find_columns, is_named_as_id, named_as, quoted
-from nbtrain.data.tables.fields import unused_fields
-from nbtrain.data.tables.reader import read_table
-from nbtrain.data.tables.table import Table
 from nbtrain.engines.base import Engine, as_rows, require_room, training_stage
 from nbtrain.engines.predictor import Predictor
 from nbtrain.engines.table.data import TableOptions, labelled_rows, read_split, resolve_defaults
@@ -137,6 +135,7 @@ def _named(options: TableOptions) -> list[str]:
 def _label_of(table: Table) -> str:
     if not (named := named_as(list(table.frame.columns), _LABEL_NAMES)):
         raise InputError(
-            f"Which column of {table.name} is the label? Say so with --label. Its columns: {listing(table.frame.columns, 20)}."
+            f"Which column of {table.name} is the label? Say so with --label. "
+            f"Its columns: {listing(table.frame.columns, 20)}."
         )
     return named[0]

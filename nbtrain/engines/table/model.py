@@ -29,8 +29,7 @@ from nbtrain.training.objective import Objective
 from nbtrain.training.ranks import join, torch_device
 from nbtrain.training.reporter import panel_table, plain, with_row_names
 from nbtrain.training.results import record_split
-from nbtrain.training.stage import Judged, conclude, resumed_model
-from nbtrain.training.verdict import Baseline, Headline
+from nbtrain.training.stage import Baseline, Headline, Judged, conclude, resumed_model
 
 if TYPE_CHECKING:
     from nbtrain.engines.table.engine import Notes, TableEngine

@@ -7,14 +7,12 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.options import flag_of
+from nbtrain.data.columns import Table, align, match_column, quoted, unused_fields
 from nbtrain.data.findings import Findings, count_rows
-from nbtrain.data.row_weights import weights_of
+from nbtrain.data.reader import TableReader
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.split import default_fraction
-from nbtrain.data.tables.columns import align, match_column, quoted
-from nbtrain.data.tables.fields import unused_fields
-from nbtrain.data.tables.reader import TableReader
-from nbtrain.data.tables.table import Table
+from nbtrain.data.values import weights_of
 from nbtrain.engines.base import Engine, as_rows, training_stage
 from nbtrain.engines.predictor import Predictor
 from nbtrain.engines.widedeep.data import profile
@@ -40,7 +38,7 @@ class WideDeep(Engine):
     summary = "Train a wide & deep model of clicks, other yes-or-no outcomes or numbers, on ids without limit."
     options = WideDeepOptions
     exporter = WideDeepExporter
-    training = training_stage("nbtrain.engines.widedeep.train.stage:train", launcher="mpi")
+    training = training_stage("nbtrain.engines.widedeep.train:train", launcher="mpi")
     requires = ("tensorflow", "keras", "numba", "sklearn")
     members: ClassVar[Mapping[str, Callable[..., Any]]] = {"importance": _importance}
 
@@ -92,9 +90,7 @@ class WideDeep(Engine):
             if isinstance(source, Source) and (table.whole or thorough):
                 _check_columns(source, schema, options.read_hints)
         if thorough:
-            from nbtrain.engines.widedeep.data.repeats import (
-                look_for_repeats,  # It brings Numba, which is slow to import.
-            )
+            from nbtrain.engines.widedeep.data.preview import look_for_repeats
 
             look_for_repeats(table, schema, options, findings)
             _count(schema, options, findings)
@@ -105,8 +101,7 @@ class WideDeep(Engine):
         return super().packages(options) | ({"mpi4py": self.extra} if getattr(options, "procs", 1) > 1 else {})
 
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
-        from nbtrain.engines.widedeep.predict import WideDeepPredictor
-        from nbtrain.engines.widedeep.saved_model_predict import SavedModelPredictor
+        from nbtrain.engines.widedeep.predict import SavedModelPredictor, WideDeepPredictor
 
         kind = SavedModelPredictor if "runtime" in settings or _is_only_served(Path(model)) else WideDeepPredictor
         return kind(Path(model), settings)

@@ -10,7 +10,7 @@ import pandas as pd
 from nbtrain.core.errors import InputError, did_you_mean, listing
 from nbtrain.data.sources import Source
 from nbtrain.engines.widedeep.data.schema import Schema
-from nbtrain.engines.widedeep.serving.inputs import input_names, numeric_columns, output_names, text_rows
+from nbtrain.engines.widedeep.saved_model.inputs import input_names, numeric_columns, output_names, text_rows
 from nbtrain.export.exporter import CHECKED_ROWS, Call, Chunk, Exporter, Menu, Trial, as_source, sampled
 from nbtrain.export.usage import Usage, code_of
 

@@ -3,8 +3,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.option_types import Choice, Function, Integer, Names, Number, Text
-from nbtrain.core.options import option, redeclared
+from nbtrain.core.options import Choice, Function, Integer, Names, Number, Text, option, redeclared
 from nbtrain.data.sources import Source
 from nbtrain.training.options import Model, Options, eval_help
 

@@ -12,7 +12,7 @@ from nbtrain.data.values import as_numbers
 from nbtrain.engines.widedeep.data.cells import as_text, slot_values
 from nbtrain.engines.widedeep.data.schema import Schema, Slot
 from nbtrain.engines.widedeep.data.signs import bucket_signs, hash_texts
-from nbtrain.engines.widedeep.model.table import distinct
+from nbtrain.engines.widedeep.table import distinct
 
 _MOST_VALUES, _LEAST_ROWS, _SAMPLE_ROWS = 1000, 3, 20_000
 

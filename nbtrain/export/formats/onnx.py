@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from nbtrain.core.errors import InputError
 from nbtrain.models.folders import ONNX_FILE
-from nbtrain.training.layers import after_last_attention
+from nbtrain.training.fast_paths.layers import after_last_attention
 
 Outputs = Callable[[Any, torch.Tensor], Mapping[str, torch.Tensor]]
 """From the model's output and the attention mask, the graph's outputs by name."""

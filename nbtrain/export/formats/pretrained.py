@@ -14,8 +14,7 @@ from nbtrain.core.files import read_json, write_json
 from nbtrain.export.formats.gguf_runtimes import GGUF_FAMILIES, gguf_refusal
 from nbtrain.export.usage import QUANTIZATION_FILE
 from nbtrain.models.bases import adapter_in
-from nbtrain.models.compatibility import make_portable
-from nbtrain.models.folders import ADAPTER_FILE, SOURCE
+from nbtrain.models.folders import ADAPTER_FILE, SOURCE, make_portable
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -91,8 +90,7 @@ class PeftAdapter(Format):
     def write(self, loaded: Loaded, folder: Path, dtype: str, quantization: str | None) -> list[str]:
         import torch
 
-        from nbtrain.models.adapters import Adapter
-        from nbtrain.models.lora import adapter_of
+        from nbtrain.models.lora import Adapter, adapter_of
 
         model = loaded.model
         if not getattr(model, "earlier", None):

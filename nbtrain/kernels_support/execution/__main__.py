@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from nbtrain.kernels_support.execution import slurm
-from nbtrain.kernels_support.execution.signals import stop_on_signals
+from nbtrain.kernels_support.execution.children import stop_on_signals
 from nbtrain.kernels_support.execution.supervisor import Supervisor
 from nbtrain.kernels_support.store.folder import RunFolder
 

@@ -1,18 +1,25 @@
-"""Put a worker's death into words: the cause, and a next step."""
+"""Put a worker's death or silence into words: the cause, and a next step."""
 
 import errno
+import os
 import shutil
 import signal
 import time
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError, is_out_of_memory
-from nbtrain.core.text import without_escapes
+from nbtrain.core.options import flag_of
+from nbtrain.core.text import duration, without_escapes
+from nbtrain.kernels_support.store.folder import RunFolder
 
 _FULL_BYTES = 1 << 20
 STOPPED_CODE = 75
 """A worker's exit status after a stop request."""
+_BUSY_PHASES = ("Training", "Evaluating")
+_USUAL_PAUSES = 3
 
 
 def record_of(error: BaseException, folder: Path) -> dict[str, Any]:
@@ -94,3 +101,27 @@ def _use_less(options: dict[str, Any]) -> str:
     same_step = f", grad_accum={2 * options['grad_accum']}" if "grad_accum" in options else ""
     name = options.get("batch_option") or name
     return f"run.resume({name}={size // 2}{same_step}) goes on from the last checkpoint with less."
+
+
+class StallWatch:
+    def __init__(self, folder: RunFolder, inputs: Mapping[str, Any]) -> None:
+        self._folder, self._limit = folder, float(os.environ.get("NBTRAIN_STALL_SECONDS", "60"))
+        names = {name.partition(".")[0] for name, described in inputs.items() if "function" in described}
+        self._functions = sorted(map(flag_of, names))
+        self._size, self._since, self._longest, self._was_busy = -1, time.monotonic(), 0.0, False
+
+    def warning(self, phase: str | None) -> str | None:
+        """Call now and then. A pause counts only if it is far longer than any that the stage has come back from."""
+        now = time.monotonic()
+        with suppress(OSError):
+            if (size := self._folder.events.stat().st_size) != self._size:
+                self._longest = max(self._longest, now - self._since if self._was_busy else 0)
+                self._size, self._since = size, now
+        self._was_busy = phase in _BUSY_PHASES
+        if not self._was_busy or now - self._since < (limit := max(self._limit, _USUAL_PAUSES * self._longest)):
+            return None
+        suspect = f" {' or '.join(self._functions)} may be stuck." if self._functions else ""
+        return (
+            f"The run has made no progress for over {duration(limit)}.{suspect} "
+            "The log shows where the workers are, and stopping the run ends them."
+        )

@@ -14,10 +14,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nbtrain.core.errors import InputError, counted
+from nbtrain.core import helper_process
+from nbtrain.core.errors import InputError, RunFailed, counted
 
 WANTED_SECONDS = 3.0
 _FULL_MIB = 2048
+ADVICE = (
+    "TensorFlow cannot use this machine's GPU. For that, give %widedeep a new environment without PyTorch, and run "
+    'pip install ".[widedeep]" "tensorflow[and-cuda]" there. Beside PyTorch, that would overwrite its cuDNN and NCCL.'
+)
 
 
 def visible_gpus() -> list[str]:
@@ -180,3 +185,16 @@ def _open(gpu: str, kind: str) -> int:
         return os.open(path, os.O_RDWR | os.O_NOFOLLOW)
     os.fchmod(descriptor, 0o666)
     return descriptor
+
+
+def are_usable() -> bool:
+    try:
+        return bool(helper_process.call(f"{__name__}:count"))
+    except RunFailed:
+        return False
+
+
+def count() -> int:
+    import tensorflow
+
+    return len(tensorflow.config.list_physical_devices("GPU"))

@@ -8,29 +8,39 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from nbtrain.core import migrate, trust
-from nbtrain.core.errors import InputError, listing
+from nbtrain.core.errors import InputError, RunFailed, listing
 from nbtrain.core.files import digest, new_folder, remove_folder, write_bytes, write_json
 from nbtrain.core.options import convert_given, declared, flag_of
+from nbtrain.data import limits
+from nbtrain.data.findings import Findings
 from nbtrain.engines.base import Engine
 from nbtrain.engines.registry import framework_of, get_engine
-from nbtrain.kernels_support.execution import planning, room
-from nbtrain.kernels_support.execution.environment import KEPT_VARIABLES
+from nbtrain.kernels_support.execution import gpus
+from nbtrain.kernels_support.execution.children import KEPT_VARIABLES
 from nbtrain.kernels_support.execution.gpus import check_placement
-from nbtrain.kernels_support.store import catalog, earlier_runs, identity, relocation, signatures
+from nbtrain.kernels_support.store import catalog, identity, models, own_engines, signatures
 from nbtrain.kernels_support.store.event_log import FROM_SCRATCH, EventWriter
-from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
+from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder, settle
 from nbtrain.kernels_support.store.stored_options import Stored, restore, store
+from nbtrain.models import memory_plan
+from nbtrain.models.checks import read_config, require_trainable, saved_model
+from nbtrain.models.memory import Lengths, Machine
 from nbtrain.models.revisions import superseded
+from nbtrain.training.checkpoints import Checkpoints
 from nbtrain.training.placement import gpu_count
+from nbtrain.training.stage import Stage
 
+_LENGTHS = ("epochs", "episodes", "max_steps")
+_EXTENDING = (*_LENGTHS, "max_time", "patience")
 _PACKAGES = (
     "nbtrain",
     "torch",
@@ -51,6 +61,171 @@ _PACKAGES = (
 )
 _SHOWING = ("report_to", "show_slot")
 """Options that change no result, and act only while a run trains."""
+
+
+@dataclass
+class Amendment:
+    changes: dict[str, Any] = field(default_factory=dict)
+    """Those of the user's that some stage will still act on."""
+    implied: dict[str, Any] = field(default_factory=dict)
+    """Old limits that have to make way for them."""
+    reopened: str | None = None
+    """The first finished stage that trains on. All after it start over."""
+    notes: list[str] = field(default_factory=list)
+
+
+def amend(folder: RunFolder, engine: Engine, options: Any, changes: Mapping[str, Any]) -> Amendment:
+    """`options` are the run's so far."""
+    declarations, amendment = declared(engine.options), Amendment()
+    stages = [stage for stage in engine.stages(options) if stage.variants]
+    chain = [stage for stage in stages if not stage.after]
+    if folder.state()["status"] == "done" and not any(name.endswith(_EXTENDING) for name in changes):
+        raise InputError(
+            f"{folder.record()['name']} is done. To train it further, give more epochs, max_steps or max_time."
+        )
+    longer: dict[str, Stage] = {}
+    idle: dict[str, str] = {}
+    for name in (name for name in changes if name.endswith(_EXTENDING)):
+        stage = next((stage for stage in reversed(chain) if name not in stage.ignores), None)
+        if stage and folder.result(stage.name):
+            if reason := _why_not_longer(folder, stage, name, changes[name], getattr(options, name)):
+                idle[name] = reason
+            else:
+                longer[name] = stage
+    first = min(map(stages.index, longer.values()), default=len(stages))
+    to_train = [stage for place, stage in enumerate(stages) if place >= first or not folder.result(stage.name)]
+    amendment.reopened = stages[first].name if longer else None
+    for name, stage in longer.items():
+        if name.endswith(_LENGTHS):
+            amendment.implied |= _limits_lifted(stage, chain, vars(options) | amendment.implied)
+    values = vars(options) | amendment.implied
+    for name, value in changes.items():
+        # A stage that is derived from another has a length of its own.
+        readers = [one for one in to_train if name not in one.ignores and not (one.after and name.endswith(_LENGTHS))]
+        overriding = [own for stage in readers if values.get(own := f"{stage.name}_{name}")]
+        if not declarations[name].identifies or len(overriding) < len(readers):
+            amendment.changes[name] = value
+        else:
+            reason = f"{overriding[0]} takes its place" if overriding else idle.get(name, "its stage has finished")
+            amendment.notes.append(f"{name}={value} changes nothing: {reason}.")
+    return amendment
+
+
+def _why_not_longer(folder: RunFolder, stage: Stage, name: str, value: Any, old: Any) -> str | None:
+    last = Checkpoints(folder.stage(stage.name) / "checkpoints").last()
+    if last and name.endswith("max_steps") and value <= last.step:
+        return f"the {stage.name} stage has already trained {last.step:,} steps"
+    if last and name.endswith("epochs") and value <= last.state.get("epoch", 0):
+        return f"the {stage.name} stage has already trained {last.state['epoch']:.3g} epochs"
+    if value == old and not name.endswith(("max_steps", "epochs")):
+        return f"the {stage.name} stage finished with that"
+    return None
+
+
+def _limits_lifted(stage: Stage, chain: list[Stage], values: Mapping[str, Any]) -> dict[str, Any]:
+    """The limit that ended a stage would end it again. Later stages keep theirs, under their own flags."""
+    shared = [name for name in (*_LENGTHS, "max_time") if name in values and name not in stage.ignores]
+    lifted: dict[str, Any] = dict.fromkeys(
+        [*shared, *(own for name in shared if (own := f"{stage.name}_{name}") in values)]
+    )
+    for later in chain[chain.index(stage) + 1 :]:
+        for name in shared:
+            if (own := f"{later.name}_{name}") in values and values[own] is None:
+                lifted[own] = values[name]
+    return lifted
+
+
+def plan(engine: Engine, options: Any, values: Mapping[str, Any], inputs: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Each stage is keyed by its own options and the keys before it."""
+    declarations = declared(engine.options)
+    keyed = {
+        name: inputs[name]["key"] if name in inputs else value
+        for name, value in values.items()
+        if declarations[name].identifies
+    }
+    stages: list[dict[str, Any]] = []
+    key = inputs.get(own_engines.INPUT, {}).get("key", engine.name)
+    for stage in engine.stages(options):
+        key = digest(
+            [
+                [earlier["key"] for earlier in stages if earlier["name"] in stage.after] if stage.after else key,
+                stage.name,
+                {name: value for name, value in keyed.items() if name not in stage.ignores and value is not None},
+            ]
+        )
+        stages.append(
+            {
+                "name": stage.name,
+                "key": key,
+                "variants": list(stage.variants),
+                "parallel": stage.parallel,
+                "answers": stage.answers,
+                "launcher": stage.launcher,
+                "after": stage.after,
+            }
+        )
+    return stages
+
+
+def require_fit(engine: Engine, options: Any, *, names_model: bool) -> None:
+    """Against all of the device's memory, since the run may be waiting for another to leave it.
+
+    A default model is small, and is not worth asking the hub about.
+    """
+    if (lengths := engine.longest_allowed(options)) is None or not (names_model or options.memory):
+        return
+    try:
+        config = (name := saved_model(options.model)) and read_config("--model", name)
+        engine.workloads(options, lengths)
+    except (InputError, RunFailed):  # The worker explains why a model cannot be loaded.
+        return
+    if config:
+        require_trainable(options.model, config, has_lora=bool(options.lora))
+    if machine := _machine(options, free=False):
+        memory_plan.require_fit(engine.workloads, options, lengths, machine)
+
+
+def with_plan(engine: Engine, options: Any, findings: Findings) -> Callable[[], Findings] | None:
+    """The findings' pending part, followed by the plan, which needs the lengths that a tokenizer counts there."""
+    examples, allowed = findings.pending, engine.longest_allowed(options)
+    if allowed is None:
+        return examples
+    return partial(_plan, engine.name, options, examples, allowed)
+
+
+def _plan(engine_name: str, options: Any, examples: Callable[[], Findings] | None, allowed: Lengths) -> Findings:
+    late = examples() if examples else Findings()
+    if (machine := _machine(options, free=True)) is None:
+        late.notes.append("For a memory plan, say with --memory how much each of the other machine's devices has.")
+        return late
+    lengths = Lengths(*late.longest) if late.longest else allowed
+    try:
+        late.add(memory_plan.describe(get_engine(engine_name).workloads, options, lengths, machine))
+    except (InputError, RunFailed) as error:
+        late.notes.append(f"There is no memory plan. {str(error).splitlines()[0]}")
+    return late
+
+
+def _machine(options: Any, *, free: bool) -> Machine | None:
+    """None if the run goes to a machine of which nothing is known."""
+    is_elsewhere = bool(options.hosts or options.slurm)
+    found = [] if is_elsewhere else gpus.candidates(options.device)
+    on_gpu = bool(found) or (is_elsewhere and options.device != "cpu")
+    if options.memory or is_elsewhere:
+        available = options.memory
+    elif found:
+        available = gpus.most_bytes(found, free=free)
+    else:
+        available = limits.free_bytes(options.procs) if free else limits.memory_bytes() // options.procs
+    has_bf16 = gpus.have_bf16(found) if on_gpu else _cpu_has_bf16()
+    world_size = options.procs * max(len(options.hosts or ()), 1)
+    return Machine("cuda" if on_gpu else "cpu", available, has_bf16, world_size) if available else None
+
+
+def _cpu_has_bf16() -> bool:
+    with suppress(OSError):
+        return "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    return False
 
 
 def launch(
@@ -88,12 +263,12 @@ def launch(
             folder, record = found
             renamed = _name(folder, name)
             with suppress(OSError):
-                relocation.settle(folder)
+                settle(folder)
                 folder.update_record(**started)
                 _vouch_for(folder, stored)
             placement = {key: stored.options[key] for key, option in declarations.items() if not option.identifies}
             return folder, [_pick_up(folder, placement, stored), *renamed, *_revision_notes(record)]
-        room.require_fit(engine, options, names_model="model" in given)
+        require_fit(engine, options, names_model="model" in given)
         default = catalog.free_name(_stem(stored.options["data"], engine.name), {record["name"] for _, record in runs})
         record = {
             "format": migrate.RUN_FORMAT,
@@ -111,7 +286,7 @@ def launch(
             "options": stored.options,
             "began_with": identity.arithmetic(stored.options),
             "inputs": stored.inputs,
-            "stages": planning.plan(engine, options, stored.options, stored.inputs),
+            "stages": plan(engine, options, stored.options, stored.inputs),
             "versions": dict(versions()),
             "revisions": {},
             "changed": {},
@@ -125,7 +300,7 @@ def launch(
         folder.keep_inputs_private()
         signatures.sign_own(folder, stored.options, stored.contents)
         _start(folder, folder.claim())
-        borrowed = (earlier_runs.unfinished_note(one) for one in stored.inputs.values() if "run" in one)
+        borrowed = (models.unfinished_note(one) for one in stored.inputs.values() if "run" in one)
         return folder, [*filter(None, borrowed), *_name(folder, name)]
 
 
@@ -180,7 +355,7 @@ def _resume(folder: RunFolder, changes: Mapping[str, Any]) -> list[str]:
         raise InputError(f"{record['name']} is still {status}. Stop it first, then resume it with the changes.")
     restored = restore(engine, folder, with_functions=False)
     replace(restored, **changes)  # A change that is a mistake is refused, even if it would have no effect.
-    amendment = planning.amend(folder, engine, restored, changes)
+    amendment = amend(folder, engine, restored, changes)
     if status == "done" and not amendment.reopened:
         return amendment.notes
     changes = amendment.implied | amendment.changes
@@ -195,9 +370,9 @@ def _resume(folder: RunFolder, changes: Mapping[str, Any]) -> list[str]:
     _check_placement(engine, options)
     descriptor = folder.claim()
     try:
-        relocation.settle(folder)
+        settle(folder)
         values = folder.record()["options"] | changes
-        stages = planning.plan(engine, options, values, record["inputs"])
+        stages = plan(engine, options, values, record["inputs"])
         if amendment.reopened:
             _reopen(folder, amendment.reopened)
         has_progress = any(folder.path.glob("stages/*/checkpoints/[!.]*"))

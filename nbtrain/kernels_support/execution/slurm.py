@@ -10,7 +10,7 @@ from typing import Any
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import read_json, write_json
-from nbtrain.kernels_support.execution.signals import stop_on_signals
+from nbtrain.kernels_support.execution.children import stop_on_signals
 from nbtrain.kernels_support.execution.supervisor import Supervisor
 from nbtrain.kernels_support.store.folder import ACTIVE, HEARTBEAT_SECONDS, RunFolder, tail
 from nbtrain.training.placement import gpu_count

@@ -15,13 +15,12 @@ import psutil
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import link_folder, read_json, remove_folder
 from nbtrain.engines.registry import framework_of
-from nbtrain.kernels_support.execution import failures, gpus, signals, tensorflow_gpus
-from nbtrain.kernels_support.execution.stalls import StallWatch
+from nbtrain.kernels_support.execution import children, failures, gpus
+from nbtrain.kernels_support.execution.failures import StallWatch
 from nbtrain.kernels_support.execution.worker_group import WorkerGroup
-from nbtrain.kernels_support.store import catalog, earlier_runs, housekeeping, identity
-from nbtrain.kernels_support.store.event_log import FROM_SCRATCH, EventWriter, read_events
+from nbtrain.kernels_support.store import catalog, housekeeping, identity, models
+from nbtrain.kernels_support.store.event_log import FROM_SCRATCH, EventWriter, latest_progress, read_events
 from nbtrain.kernels_support.store.folder import ACTIVE, HEARTBEAT_SECONDS, RunFolder, tail
-from nbtrain.kernels_support.store.progress import latest_progress
 from nbtrain.models.bases import link_model
 from nbtrain.models.revisions import superseded
 from nbtrain.training.checkpoints import Checkpoints
@@ -89,10 +88,10 @@ class Supervisor:
             target = self.folder.path / "inputs" / name
             if "run" not in described or target.exists():
                 continue
-            earlier = earlier_runs.folder_of(described, self.folder.path.parent)
+            earlier = models.folder_of(described, self.folder.path.parent)
             while earlier.state()["status"] in ACTIVE:
                 self._wait_in_queue(f"Waiting for {earlier.record()['name']} to finish")
-            link_model(earlier_runs.promised_model(earlier, described).path, target, within=earlier.path)
+            link_model(models.promised_model(earlier, described).path, target, within=earlier.path)
 
     def _link_finished(self, stage: dict[str, Any]) -> bool:
         """Take over another run's finished stage with the same key, history included."""
@@ -164,7 +163,7 @@ class Supervisor:
         if self.folder.result(stage["name"]):
             return
         # A worker that is still starting has no handler yet for the signal that asks the run to stop.
-        was_warned = self.folder.stop_requested() and any(-code in signals.WARNINGS for code in codes.values())
+        was_warned = self.folder.stop_requested() and any(-code in children.WARNINGS for code in codes.values())
         if failures.STOPPED_CODE in codes.values() or not codes or was_warned:
             raise _Ended("stopped")
         options = failures.as_trained(self.options, self.folder.resolved(stage["name"]), stage["name"])
@@ -175,11 +174,11 @@ class Supervisor:
         """Those that the run may use."""
         device, is_tensorflow = self.options["device"], framework_of(self.record["engine"]) == "tensorflow"
         found = [] if self.options.get("hosts") else gpus.candidates(device)
-        if found and is_tensorflow and not tensorflow_gpus.are_usable():
+        if found and is_tensorflow and not gpus.are_usable():
             if device != "auto":
-                raise InputError(f"--device {device} cannot be used. {tensorflow_gpus.ADVICE}")
+                raise InputError(f"--device {device} cannot be used. {gpus.ADVICE}")
             with EventWriter(self.folder.events) as log:  # Under no stage, since a stage's start rewinds its own.
-                text = f"The CPU trains. {tensorflow_gpus.ADVICE}"
+                text = f"The CPU trains. {gpus.ADVICE}"
                 log({"kind": "note", "stage": "", "step": None, "time": time.time(), "text": text})
             return []
         return gpus.for_processes(found, self.options["procs"], may_share=is_tensorflow)
@@ -255,7 +254,7 @@ class Supervisor:
         warning = self._stalls.warning(latest.get("progress", {}).get("phase") if workers else None)
         for pid in pids if warning and not self._is_stalled else ():
             with suppress(OSError):
-                os.kill(pid, signals.SHOW_STACK)
+                os.kill(pid, children.SHOW_STACK)
         self._is_stalled = bool(warning)
         with suppress(OSError):  # A full disk is for the worker to report.
             self.folder.write_state(

@@ -16,7 +16,7 @@ from typing import Any
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import write_json
-from nbtrain.kernels_support.execution import children, failures, gpus, mpi, signals
+from nbtrain.kernels_support.execution import children, failures, gpus, worker_group
 from nbtrain.kernels_support.store import catalog, functions, identity, opened_files, own_engines
 from nbtrain.kernels_support.store.command_lines import line_going_on
 from nbtrain.kernels_support.store.event_log import FROM_SCRATCH, EventWriter
@@ -139,7 +139,7 @@ def main() -> None:
     path, stage, device, scratch = sys.argv[1:]
     number, count = os.environ["NBTRAIN_RANK"].split("/")
     under_mpi, under_torchrun = number == "mpi", number == "torchrun"
-    rank = mpi.own_rank() if under_mpi else int(os.environ.get("RANK", 0) if under_torchrun else number)
+    rank = worker_group.own_rank() if under_mpi else int(os.environ.get("RANK", 0) if under_torchrun else number)
     world_size = int(count)
     if RunFolder(Path(path)).record()["options"].get("hosts"):  # Each machine has its own GPUs.
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus.candidates(device))
@@ -147,14 +147,14 @@ def main() -> None:
 
     def leave(code: int) -> None:
         if under_mpi or under_torchrun:
-            mpi.sign_in(Path(scratch), rank, code)
+            worker_group.sign_in(Path(scratch), rank, code)
             # The launcher would take an exit for a crash, and kill a rank that is still writing.
             threading.Event().wait()
         # Libraries' exit handlers can hang on a rank that has gone, and everything of value is on disk.
         os._exit(code)
 
     if under_mpi or under_torchrun:
-        mpi.sign_in(Path(scratch), rank)
+        worker_group.sign_in(Path(scratch), rank)
     if under_mpi:
         threading.Thread(target=_die_with_supervisor, args=(RunFolder(Path(path)),), daemon=True).start()
         if visible := list(filter(None, os.environ["CUDA_VISIBLE_DEVICES"].split(","))):
@@ -165,10 +165,10 @@ def main() -> None:
     if sys.platform == "linux":  # The lifeline is a thread, which native code that holds the GIL can keep waiting.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     faulthandler.enable()
-    faulthandler.register(signals.SHOW_STACK)
+    faulthandler.register(children.SHOW_STACK)
     # Between machines, a launcher ends the other ranks with SIGTERM when one has failed, and that is no stop.
     if not RunFolder(Path(path)).record()["options"].get("hosts"):
-        signals.stop_on_signals(RunFolder(Path(path)))
+        children.stop_on_signals(RunFolder(Path(path)))
     children.collect_rarely()
     children.refuse_hub_kernels()
     os.nice(5)  # The notebook stays responsive on a busy machine.

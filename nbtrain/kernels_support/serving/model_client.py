@@ -5,6 +5,7 @@ import shutil
 import socket
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -14,15 +15,63 @@ from typing import Any
 from nbtrain.core.errors import InputError, RunFailed
 from nbtrain.core.text import say
 from nbtrain.engines.registry import framework_of
-from nbtrain.kernels_support.execution import children, environment, gpus, spare
-from nbtrain.kernels_support.serving import placement
-from nbtrain.kernels_support.serving.placement import Place
+from nbtrain.kernels_support.execution import children, gpus, spare
 from nbtrain.kernels_support.store.folder import tail
 from nbtrain.kernels_support.store.own_engines import engine_file
 from nbtrain.training.checkpoints import Hold
 
+TRAINING = "The CPU answers, since a run is training on the GPU. The model moves there once that is free."
+NO_ROOM = "The CPU answers, since the GPU has too little free memory for this."
+
+EndIdle = Callable[[list[str]], bool]
+"""Ends this process's idle servers on these GPUs, and returns whether there were any."""
 _SERVER = "nbtrain.kernels_support.serving.model_server"
 _MAX_SERVERS = 4
+
+
+@dataclass(frozen=True)
+class Place:
+    lease: gpus.Lease | None = None
+    why_on_cpu: str | None = None
+    """Given only if the machine has a GPU that the model might have used."""
+
+
+def allowed_gpus(device: str) -> list[str]:
+    """Return the GPUs from which a run with this --device is served."""
+    try:
+        return gpus.candidates(device)
+    except InputError:  # It was trained on another machine.
+        return gpus.visible_gpus()
+
+
+def find_place(allowed: list[str], end_idle: EndIdle, too_little: int = 0) -> Place:
+    """Take a share of the emptiest GPU. `too_little` is a number of free bytes that the model did not fit in."""
+    if not allowed:
+        return Place()
+    if not (untrained := [gpu for gpu in allowed if not gpus.is_wanted(gpu) and _can_take(gpu, shared=True)]):
+        return Place(why_on_cpu=TRAINING)
+    if too_little and (gpus.most_bytes(untrained, free=True) or 0) < 1.1 * too_little:
+        return Place(why_on_cpu=NO_ROOM)
+    if not (roomy := gpus.with_room(untrained)) and make_room(untrained, end_idle):
+        roomy = gpus.with_room(untrained)
+    lease = gpus.Lease.take(roomy, 1, shared=True)
+    return Place(lease) if lease else Place(why_on_cpu=TRAINING if roomy else NO_ROOM)
+
+
+def make_room(crowded: list[str], end_idle: EndIdle) -> bool:
+    """End the idle servers on these GPUs, those of other kernels too. Return whether there were any."""
+    if end_idle(crowded):
+        return True
+    if shared := [gpu for gpu in crowded if _can_take(gpu, shared=True) and not _can_take(gpu, shared=False)]:
+        gpus.ask_for(shared)
+        time.sleep(gpus.WANTED_SECONDS)
+    return any(_can_take(gpu, shared=False) for gpu in shared)
+
+
+def _can_take(gpu: str, *, shared: bool) -> bool:
+    if lease := gpus.Lease.take([gpu], 1, shared=shared):
+        lease.release()
+    return bool(lease)
 
 
 class ModelGone(InputError):
@@ -141,7 +190,7 @@ class ServedModel:
         """After the GPU's memory has run out. Return whether it is worth trying there again."""
         _discard(self.host, process)
         with _lock:
-            if placement.make_room(process.allowed, _end_idle):
+            if make_room(process.allowed, _end_idle):
                 return True
             if is_for_loading:
                 _too_little[self.model] = gpus.most_bytes(process.allowed, free=True) or 1
@@ -168,10 +217,10 @@ class ServedModel:
             return process
         device, is_torch = self.settings.get("device", "auto"), framework_of(self.engine) == "torch"
         # TensorFlow's models here are mostly a table in the host's memory, and would gain nothing from a GPU.
-        allowed = process.allowed if process else placement.allowed_gpus(device) if is_torch else []
-        place = Place(why_on_cpu=placement.NO_ROOM)
+        allowed = process.allowed if process else allowed_gpus(device) if is_torch else []
+        place = Place(why_on_cpu=NO_ROOM)
         if may_use_gpu:
-            place = placement.find_place(allowed, _end_idle, _too_little.get(self.model, 0))
+            place = find_place(allowed, _end_idle, _too_little.get(self.model, 0))
         if process and is_alive and not place.lease:
             process.why_on_cpu = place.why_on_cpu
             return process
@@ -199,7 +248,7 @@ def _start(engine: str, otherwise: str, allowed: list[str], place: Place) -> _Pr
             listener.bind(str(scratch / "host"))
             listener.listen(64)
             framework, arguments = framework_of(engine), [engine, "cuda" if gpu else otherwise]
-            variables = environment.anywhere(framework) | {"CUDA_VISIBLE_DEVICES": gpu or ""}
+            variables = children.anywhere(framework) | {"CUDA_VISIBLE_DEVICES": gpu or ""}
             descriptors = [listener.fileno(), *lease.descriptors]
             child = spare.start_child(framework, _SERVER, arguments, variables, scratch / "log", descriptors)
     finally:

@@ -17,9 +17,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core.errors import InputError, is_out_of_memory
+from nbtrain.core.errors import InputError, check_keywords, is_out_of_memory
 from nbtrain.core.helper_process import imported
-from nbtrain.core.keywords import check_keywords
 from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.execution import children, gpus
 from nbtrain.kernels_support.serving.run_models import StoredRun
@@ -106,7 +105,7 @@ class ModelServer:
         if is_base in self._loaded and self._loaded[is_base][0] == request["version"]:
             return self._loaded[is_base][1]
         if is_base and not self._shared:
-            from nbtrain.models.shared_base import SharedBase
+            from nbtrain.models.loading import SharedBase
 
             self._without_model()  # Its adapter may be merged into the weights.
             self._shared = SharedBase()

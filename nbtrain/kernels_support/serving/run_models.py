@@ -10,9 +10,8 @@ from nbtrain.core.errors import InputError, RunFailed
 from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.serving.model_client import ServedModel
 from nbtrain.kernels_support.store import identity, signatures
-from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
+from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder, located_options
 from nbtrain.kernels_support.store.models import find_model, hold_model, stage_of
-from nbtrain.kernels_support.store.relocation import located_options
 from nbtrain.kernels_support.store.stored_options import restore_option
 from nbtrain.models import revisions
 from nbtrain.models.bases import adapter_in

@@ -7,16 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core.config_file import FunctionName, config_text
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import write_bytes
-from nbtrain.core.option_types import Switch
-from nbtrain.core.options import Option, declared, flag_of
+from nbtrain.core.flags import FunctionName, config_text
+from nbtrain.core.options import Option, Switch, declared, flag_of
 from nbtrain.data.sources import Source
 from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.store import fingerprints
-from nbtrain.kernels_support.store.folder import RunFolder
-from nbtrain.kernels_support.store.relocation import located_options
+from nbtrain.kernels_support.store.folder import RunFolder, located_options
 from nbtrain.training.options import RUN_PREFIX
 
 

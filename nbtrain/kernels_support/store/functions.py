@@ -23,6 +23,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.files import digest, read_json
 from nbtrain.data import snapshots
 from nbtrain.kernels_support.store import user_modules
+from nbtrain.training.evaluation import Measure
 
 
 class Packed(NamedTuple):
@@ -135,6 +136,11 @@ def _describe(value: Any, within: list[int], modules: _Modules) -> Any:
                     [cell.cell_contents for cell in value.__closure__ or ()],
                 ]
             )
+        case FunctionType() if _is_ours(value) and "<locals>" in value.__qualname__:
+            # Its pickle would hold our code and its place, which change with every release.
+            return [value.__qualname__, each([cell.cell_contents for cell in value.__closure__ or ()])]
+        case Measure():
+            return each(vars(value))
         case MethodType():
             return each([value.__func__, value.__self__])
         case partial():
@@ -201,6 +207,11 @@ def _submodules(package: Any, code: CodeType) -> Iterator[str]:
             yield from (inner.__name__, *_submodules(inner, code))
 
 
+def _is_ours(thing: Any) -> bool:
+    return str(thing.__module__).partition(".")[0] == "nbtrain"
+
+
 def _is_users(thing: Any) -> bool:
     file = getattr(inspect.getmodule(thing), "__file__", None)
-    return thing.__module__ == "__main__" or (file is not None and not file.startswith(user_modules.INSTALLED))
+    is_outside_libraries = file is not None and not file.startswith(user_modules.INSTALLED) and not _is_ours(thing)
+    return thing.__module__ == "__main__" or is_outside_libraries

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.options import flag_of
-from nbtrain.kernels_support.store import dependants, fingerprints, opened_files, relocation
-from nbtrain.kernels_support.store.folder import RunFolder
+from nbtrain.kernels_support.store import fingerprints, housekeeping, opened_files
+from nbtrain.kernels_support.store.folder import RunFolder, resolved_options
 from nbtrain.models.bases import weights_sample
 
 if TYPE_CHECKING:  # The supervisor imports this module, and should not pay for pandas.
@@ -39,7 +39,7 @@ def find_same(new: "Stored", runs: list[tuple[RunFolder, dict[str, Any]]]) -> tu
 def _computes_as(options: Mapping[str, Any], folder: RunFolder, record: Mapping[str, Any]) -> bool:
     """A run answers to the line that began it, and to one that names what it ended with."""
     asked, ended = arithmetic(options), arithmetic(record["options"])
-    resolved = ended | {"precision": relocation.resolved_options(folder).get("precision", "auto")}
+    resolved = ended | {"precision": resolved_options(folder).get("precision", "auto")}
     return asked in (record["began_with"], ended, resolved)
 
 
@@ -98,13 +98,13 @@ def check_models_unchanged(folder: RunFolder) -> None:
     stages = [folder.stage(stage["name"]) for stage in folder.record()["stages"] if stage["variants"]]
     has_own_weights = all(any((stage / "checkpoints").glob("[!.]*")) for stage in stages[:1])
     has_begun = any(folder.path.glob("stages/*/checkpoints/[!.]*"))
-    for name in dependants.model_folders(folder) if has_begun else ():
-        if not has_own_weights or dependants.still_loads(folder, name):
+    for name in housekeeping.model_folders(folder) if has_begun else ():
+        if not has_own_weights or housekeeping.still_loads(folder, name):
             check_weights_unchanged(folder, name)
 
 
 def check_weights_unchanged(folder: RunFolder, name: str) -> None:
-    path = dependants.model_folders(folder).get(name)
+    path = housekeeping.model_folders(folder).get(name)
     if path and path.is_dir() and weights_sample(path) != folder.record()["inputs"][name]["weights"]:
         raise InputError(
             f"The weights in {path} have changed since this run began, and it needs the old ones. Put those back, or "

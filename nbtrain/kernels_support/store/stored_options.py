@@ -12,10 +12,9 @@ from nbtrain.data import snapshots
 from nbtrain.data.sources import Source
 from nbtrain.engines.base import Engine
 from nbtrain.engines.registry import ENGINES
-from nbtrain.kernels_support.store import catalog, earlier_runs, fingerprints, functions, own_engines, signatures
-from nbtrain.kernels_support.store.folder import RunFolder
+from nbtrain.kernels_support.store import catalog, fingerprints, functions, models, own_engines, signatures
+from nbtrain.kernels_support.store.folder import RunFolder, located_options
 from nbtrain.kernels_support.store.models import find_model
-from nbtrain.kernels_support.store.relocation import located_options
 from nbtrain.models.bases import weights_sample
 from nbtrain.training.options import RUN_PREFIX, Model, RunReference
 
@@ -74,7 +73,7 @@ def _store_value(name: str, option: Option, value: Any, root: Path, stored: Stor
         _store_function(name, option.flag, value, stored)
         return getattr(value, "__name__", type(value).__name__)
     if _names_a_run(option, value):
-        stored.inputs[name] = earlier_runs.describe(RunFolder(_found(value).path), value.partition("/")[2])
+        stored.inputs[name] = models.describe(RunFolder(_found(value).path), value.partition("/")[2])
     elif isinstance(option.type, Model) and value and Path(value).is_absolute():
         folder = Path(value)
         stored.inputs[name] = {"key": fingerprints.folder_key(folder), "weights": weights_sample(folder)}

@@ -13,8 +13,8 @@ from PIL import Image
 
 import nbtrain
 from nbtrain.engines.caption.decoders import DECODERS
-from nbtrain.engines.caption.model.search import search
-from nbtrain.models.decoding import Decoding
+from nbtrain.engines.caption.lstm.captioner import search
+from nbtrain.models.generation import Decoding
 from nbtrain.training.context import Stopped
 
 SHAPES = {"circle", "square", "triangle", "cross"}

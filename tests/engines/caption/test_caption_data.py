@@ -15,10 +15,10 @@ import nbtrain
 from nbtrain.core.options import convert_given, declared
 from nbtrain.data.findings import Findings
 from nbtrain.data.images import BadImage, load_image
-from nbtrain.engines.caption.data.splits import prepare
-from nbtrain.engines.caption.data.words import Vocabulary, join_words, split_words
+from nbtrain.engines.caption.data import prepare
 from nbtrain.engines.caption.engine import ENGINE
 from nbtrain.engines.caption.metrics import Scorer
+from nbtrain.engines.caption.words import Vocabulary, join_words, split_words
 
 NAMES = [f"img {number}.jpg" for number in range(20)]
 CAPTIONS = {name: [f'A café, "number" {number}.', f"The same thing #{number}"] for number, name in enumerate(NAMES)}

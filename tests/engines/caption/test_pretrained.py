@@ -14,7 +14,7 @@ from PIL import Image
 import nbtrain
 from nbtrain.data import samples
 from nbtrain.data.findings import Findings
-from nbtrain.engines.caption.model.vision import FrozenVision
+from nbtrain.engines.caption.vlm.processor import FrozenVision
 from nbtrain.training.context import Stopped
 
 COLOURS = {"Red": (1, 0, 0), "Green": (0, 1, 0), "Blue": (0, 0, 1)}

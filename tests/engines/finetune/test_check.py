@@ -11,7 +11,6 @@ import pytest
 import nbtrain
 from nbtrain import InputError
 from nbtrain.data import samples
-from nbtrain.data.split import hold_out
 
 REVIEWS = samples.make("reviews")[:200]
 
@@ -137,25 +136,6 @@ def test_a_missing_extra_names_the_command():
     )
 
 
-def test_splits_are_seeded_stratified_and_honest():
-    strata = np.array([0] * 90 + [1] * 9 + [2])
-    held = hold_out(100, 0.2, 0, strata=strata)
-    assert np.bincount(strata[held], minlength=3).tolist() == [18, 2, 0]
-    assert (held == hold_out(100, 0.2, 0, strata=strata)).all()
-    assert (held != hold_out(100, 0.2, 1, strata=strata)).any()
-
-    groups = pd.Series(np.arange(100) % 17)
-    held = hold_out(100, 0.2, 0, groups=groups)
-    assert 15 <= held.sum() <= 25
-    assert not set(groups[held]) & set(groups[~held])
-
-    days = pd.Series(pd.date_range("2024-01-01", periods=100)).sample(frac=1, random_state=0)
-    held = hold_out(100, 0.2, 0, times=days.dt.strftime("%d/%m/%Y"))
-    assert days[held].min() > days[~held].max()
-    with pytest.raises(InputError, match="day or the month first"):
-        hold_out(3, 0.3, 0, times=pd.Series(["01/02/2024", "02/01/2024", "03/01/2024"], name="when"))
-
-
 def test_a_rare_class_is_evaluated():
     assert check(REVIEWS[:100].assign(label=[0] * 96 + [1] * 4)).tables["Labels"]["eval"].tolist() == [9, 1]
 
@@ -168,8 +148,8 @@ def test_the_one_other_column_is_the_label():
 
 
 def test_a_large_sorted_file_is_not_judged_by_its_head(monkeypatch):
-    monkeypatch.setattr("nbtrain.data.tables.reader._QUICK_BYTES", 10)
-    monkeypatch.setattr("nbtrain.data.tables.reader._QUICK_ROWS", 20)
+    monkeypatch.setattr("nbtrain.data.reader._QUICK_BYTES", 10)
+    monkeypatch.setattr("nbtrain.data.reader._QUICK_ROWS", 20)
     REVIEWS.assign(label=np.arange(200) // 25 / 2).to_csv("sorted.csv", index=False)
     assert "--task regress" in check("sorted.csv").choices
 

@@ -13,7 +13,7 @@ from sklearn import metrics as sklearn
 from nbtrain import InputError
 from nbtrain.data import samples, snapshots
 from nbtrain.data.sources import to_source
-from nbtrain.engines.finetune.tasks.entities import Entity, entities, entity_counts, entity_scores
+from nbtrain.engines.finetune.tasks.ner import Entity, entities, entity_counts, entity_scores
 from nbtrain.training.checkpoints import Checkpoints
 from nbtrain.training.context import Stopped
 

@@ -10,7 +10,6 @@ import torch
 import transformers
 from exported import finished_run, serve_here
 from helpers import InProcess, easy, finetune, largest_difference, without_dropout
-from nbtrain.engines.finetune.data.spec import Spec
 from sklearn import metrics as sklearn
 
 import nbtrain
@@ -18,9 +17,12 @@ from nbtrain import InputError
 from nbtrain.core.options import convert_given, declared
 from nbtrain.data import samples, snapshots
 from nbtrain.data.findings import Findings
-from nbtrain.engines.finetune import class_tables, decisions
 from nbtrain.engines.finetune.data import prepare, read_data
 from nbtrain.engines.finetune.engine import ENGINE
+from nbtrain.engines.finetune.tasks.calibration import calibration_error, coverage_curve
+from nbtrain.engines.finetune.tasks.classify import Classify, confusion
+from nbtrain.engines.finetune.tasks.multilabel import Multilabel
+from nbtrain.engines.finetune.tasks.whole_text import weakest
 from nbtrain.training import review
 from nbtrain.training.context import Stopped
 from nbtrain.training.reporter import Reporter
@@ -160,31 +162,31 @@ def timid_model(rows, seed):
 
 
 def test_calibration_holds_on_new_rows():
-    spec, new = Spec("classify", ["text"], classes=list(range(77))), timid_model(5000, 1)
-    tuned = decisions.tuned(spec, timid_model(1000, 0))
-    sure, right = decisions.confidence_and_success(tuned, new)
+    spec, new = Classify(text=["text"], classes=list(range(77))), timid_model(5000, 1)
+    tuned = spec.tuned(timid_model(1000, 0))
+    sure, right = tuned.confidence(new), tuned.success(new)
     assert tuned.calibration == pytest.approx([1 / 3], rel=0.1)
-    assert decisions.calibration_error(sure, right) < 0.03 < 0.3 < decisions.calibration_error(new["score"], right)
-    for threshold, answered, accuracy, _ in decisions.coverage_curve(sure, right).to_numpy():
+    assert calibration_error(sure, right) < 0.03 < 0.3 < calibration_error(new["score"], right)
+    for threshold, answered, accuracy, _ in coverage_curve(sure, right).to_numpy():
         assert (answered, accuracy) == pytest.approx(((sure >= threshold).mean(), right[sure >= threshold].mean()))
 
 
 def test_thresholds_suit_each_label():
     truth = np.random.default_rng(0).random((400, 2)) < 0.2
     probabilities = np.where(truth, [0.2, 0.9], [0.05, 0.7])
-    spec = decisions.tuned(Spec("multilabel", ["text"]), {"truth": truth, "probabilities": probabilities})
-    assert (decisions.chosen_labels(probabilities, spec) == truth).all()
+    spec = Multilabel(text=["text"]).tuned({"truth": truth, "probabilities": probabilities})
+    assert (spec.chosen_labels(probabilities) == truth).all()
 
 
 def test_confused_classes_are_neighbours_on_the_map():
     truth = np.repeat(np.arange(77), 10)
     predicted = np.concatenate([[{3: 60, 60: 3, 20: 41}.get(n, n)] * 4 + [n] * 6 for n in range(77)])
-    spec = Spec("classify", ["text"], classes=[f"c{n}" for n in range(77)])
-    table = class_tables.confusion(spec, {"truth": truth, "predicted": predicted}, Reporter(None, "train", Path()))
+    spec = Classify(text=["text"], classes=[f"c{n}" for n in range(77)])
+    table = confusion(spec, {"truth": truth, "predicted": predicted}, Reporter(None, "train", Path()))
     place = table["names"].index
     assert (table["style"], len(table["names"]), sum(row[2] for row in table["rows"])) == ("confusion", 77, 770)
     assert abs(place("c3") - place("c60")) == abs(place("c20") - place("c41")) == 1
-    shown = class_tables.weakest(class_tables.by_class(spec, {"truth": truth, "predicted": predicted}))
+    shown = weakest(spec.by_class({"truth": truth, "predicted": predicted}))
     assert {row[-1] for row in shown["rows"]} == {"c3", "c60", "c41", ""}
 
 

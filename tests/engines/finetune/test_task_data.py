@@ -7,12 +7,11 @@ import pandas as pd
 import pytest
 import transformers
 from checks import json_lines, text_file, told, without_helper_process  # noqa: F401
-from nbtrain.engines.finetune.data.spec import Spec
 
 import nbtrain
 from nbtrain import InputError
 from nbtrain.data import samples
-from nbtrain.engines.finetune.data import questions
+from nbtrain.engines.finetune.tasks.qa import Questions, answer_tokens, answers_of
 from nbtrain.engines.finetune.tasks.text_scores import rouge, squad_scores
 from nbtrain.engines.registry import get_engine
 from nbtrain.training.tokens import Tokens
@@ -131,16 +130,14 @@ def test_misplaced_and_missing_answers_are_counted(check):
 def test_windows_cover_a_long_context_and_find_its_answer(bert):
     context = "we sat by the window . " * 30 + "the fox found a red boot . " + "it was raining . " * 20
     frame = pd.DataFrame({"question": ["what ? " * 40], "context": [context], "answer": ["a red boot"]})
-    spec = Spec("qa", ["question", "context"], "answer", max_length=40, stride=8)
+    spec = Questions(text=["question", "context"], label="answer", max_length=40, stride=8)
     tokenizer = transformers.AutoTokenizer.from_pretrained(bert)
-    windows, (answers,) = Tokens.of(questions.encode_windows(tokenizer, spec, frame)), questions.answers_of(frame, spec)
+    windows, (answers,) = Tokens.of(spec.encode(tokenizer, frame)), answers_of(frame, spec)
     rows = range(len(windows.lengths))
     offsets = tokenizer(context, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
     assert windows.lengths.max() == 40
     assert set(windows.per_token["starts"]) == {-1, *(start for start, _ in offsets)}
-    found = {
-        row: questions.answer_tokens(answers, windows.row(row, "starts"), windows.row(row, "ends")) for row in rows
-    }
+    found = {row: answer_tokens(answers, windows.row(row, "starts"), windows.row(row, "ends")) for row in rows}
     texts = [tokenizer.decode(windows.row(row)[span[0] : span[1] + 1]) for row, span in found.items() if span]
     assert set(texts) == {"a red boot"} and len(texts) < 3
 

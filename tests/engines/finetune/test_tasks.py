@@ -10,14 +10,14 @@ import torch
 import transformers
 from exported import assert_agrees, finished_run, serve_here
 from helpers import InProcess, easy, finetune, largest_difference, weights
-from nbtrain.engines.finetune.data.spec import Spec
 from sklearn import metrics as sklearn
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from nbtrain.data import samples, snapshots
 from nbtrain.data.sources import to_source
 from nbtrain.engines.finetune.heads import embed
-from nbtrain.engines.finetune.tasks.retrieval import Matches
+from nbtrain.engines.finetune.tasks import saved_task
+from nbtrain.engines.finetune.tasks.embed import Embed, Matches
 from nbtrain.training.context import Stopped
 
 QUICK = {"eval_every": 999, "lr": 4e-3}
@@ -45,7 +45,7 @@ def test_several_labels(bert):
     frame = samples.make("mentions")[:800]
     done = finetune(frame, model=bert, epochs=5, **QUICK)
     assert done.metrics["f1"] > 0.9 > done.metrics["baseline_f1"] + 0.2
-    predictions, spec = saved(), Spec.load(done.model())
+    predictions, spec = saved(), saved_task(done.model())
     truth, predicted = map(
         MultiLabelBinarizer(classes=spec.classes).fit_transform, predictions[["truth", "prediction"]].T.to_numpy()
     )
@@ -163,7 +163,7 @@ def test_scored_pairs_make_vectors(bert):
 def test_a_true_match_is_never_a_negative():
     pairs = [("q1", "d1"), ("q2", "d1"), ("q1", "d2"), ("q3", "d3"), ("d3", "d4"), ("q4", "d5")]
     frame = pd.DataFrame(pairs, columns=["a", "b"]).assign(c=["d3", "d2", "d5", "d1", "d1", "q4"])
-    matches = Matches.of(frame, Spec("embed", ["a", "b", "c"], pairing="triplets"))
+    matches = Matches.of(frame, Embed(text=["a", "b", "c"], pairing="triplets"))
     texts, names = matches.texts.T.ravel(), [*frame["b"], *frame["c"]]
     negatives = [{names[at] for at in np.flatnonzero(row)} for row in embed._by_pair(matches, texts, 6)["negatives"]]
     assert negatives[0] == {"d3", "d4", "d5", "q4"}
@@ -171,13 +171,13 @@ def test_a_true_match_is_never_a_negative():
     assert negatives[3] == {"d1", "d2", "d5", "q4"}
 
     labelled = pd.DataFrame({"text": list("abcda"), "label": list("xxyyy")})
-    goal = embed._by_class(Matches.of(labelled, Spec("embed", ["text"], "label", pairing="labels")), np.arange(4))
+    goal = embed._by_class(Matches.of(labelled, Embed(text=["text"], label="label", pairing="labels")), np.arange(4))
     assert np.argwhere(goal["negatives"]).tolist() == [[1, 2], [1, 3], [2, 1], [3, 1]]
 
 
 def test_grouping_by_length_leaves_the_loss_as_it_is(bert):
     tokenizer = transformers.AutoTokenizer.from_pretrained(bert)
-    task = embed.Embed(Spec("embed", ["query", "positive"], max_length=64, pairing="pairs"), tokenizer)
+    task = embed.EmbedHead(Embed(text=["query", "positive"], max_length=64, pairing="pairs"), tokenizer)
     task.attach(transformers.AutoModel.from_pretrained(bert).eval())
     task.passes, frame = 3, SEARCHES.drop_duplicates("positive")[:9]
     ours = task.summed_loss(task.model, task.batch(task.examples(frame), np.arange(9), (0,))[0])

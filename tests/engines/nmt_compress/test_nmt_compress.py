@@ -17,11 +17,12 @@ from safetensors.torch import load_file
 
 import nbtrain
 from nbtrain.data import snapshots
-from nbtrain.data.vectors import read_vectors
-from nbtrain.engines.nmt_compress.model import codes, starting, storage
-from nbtrain.engines.nmt_compress.model.ctranslate import convert
-from nbtrain.engines.nmt_compress.model.translator import Translator
+from nbtrain.engines.nmt_compress.compress import codes, storage
+from nbtrain.engines.nmt_compress.ctranslate2 import convert
+from nbtrain.engines.nmt_compress.options import SIZES, ModelSize
 from nbtrain.engines.nmt_compress.train.objective import Learner
+from nbtrain.engines.nmt_compress.translator import Translator
+from nbtrain.engines.nmt_compress.vectors.readers import read_vectors
 from nbtrain.models.seq2seq import pair_batch
 from nbtrain.training.context import Stopped
 
@@ -32,7 +33,7 @@ QUICK = {"data": PHRASES[:300], "eval": PHRASES[300:310], "max_steps": 12, "num_
 @pytest.fixture(scope="module", autouse=True)
 def smaller_than_tiny():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(starting.SIZES, "tiny", (1, 48, 4, 192, 250, 3e-2))
+        patch.setitem(SIZES, "tiny", ModelSize(1, 48, 4, 192, 250, 3e-2))
         yield
 
 

@@ -11,12 +11,11 @@ from hypothesis import strategies as st
 import nbtrain
 from nbtrain.data import samples
 from nbtrain.data.findings import Findings
-from nbtrain.data.parallel import ParallelData, read_pairs, read_sentences
 from nbtrain.data.sources import ReadHints
-from nbtrain.data.vectors import read_vectors, write_rows
 from nbtrain.engines.nmt_compress.data import prepare
-from nbtrain.engines.nmt_compress.options import NmtOptions
-from nbtrain.engines.nmt_compress.recipes import Recipes
+from nbtrain.engines.nmt_compress.options import NmtOptions, Recipes
+from nbtrain.engines.nmt_compress.readers import ParallelData, read_pairs, read_sentences
+from nbtrain.engines.nmt_compress.vectors.readers import read_vectors, write_rows
 
 
 def pairs(data, src=None, tgt=None):

@@ -6,14 +6,14 @@ import transformers
 import translators
 from helpers import InProcess, largest_difference, weights
 from inputs import PHRASES
-from nbtrain.models.exports import snippets
 
 import nbtrain
-from nbtrain.engines.nmt_compress import sizes
+from nbtrain.engines.nmt_compress.compress import storage
 from nbtrain.engines.nmt_compress.export import usage_of
-from nbtrain.engines.nmt_compress.model import storage
-from nbtrain.engines.nmt_compress.model.translator import Translator
-from nbtrain.engines.nmt_compress.train import distilling
+from nbtrain.engines.nmt_compress.options import SIZES, ModelSize
+from nbtrain.engines.nmt_compress.train import variant
+from nbtrain.engines.nmt_compress.translator import Translator
+from nbtrain.export.usage import run_code
 from nbtrain.models.folders import read_notes
 from nbtrain.training.context import Stopped
 
@@ -23,7 +23,7 @@ TEXTS = PHRASES["en"][1600:1608].tolist()
 
 @pytest.fixture(autouse=True)
 def smaller_than_tiny(monkeypatch):
-    monkeypatch.setitem(sizes.SIZES, "tiny", (2, 48, 4, 96, 250, 3e-2))
+    monkeypatch.setitem(SIZES, "tiny", ModelSize(2, 48, 4, 96, 250, 3e-2))
 
 
 def variants(run):
@@ -39,7 +39,7 @@ def in_export(run, name, format, **options):
     target = Path(f"{name}-{format}")
     run.engine.predictor(str(folder_of(run, name)), "cpu", {}).export(target, format=format, **options)
     code = usage_of(target, format, read_notes(target, "nmt_compress")).code
-    return snippets.run(code, str(target), TEXTS, [], {}, format)[0]
+    return run_code(code, str(target), TEXTS, [], {}, format)[0]
 
 
 def test_a_student_and_four_bits_recover():
@@ -65,7 +65,7 @@ def test_a_student_learns_the_base_and_not_the_references():
 
 
 def test_a_base_that_never_ends_a_sentence_is_named_as_the_cause(monkeypatch):
-    monkeypatch.setattr(distilling, "_fastest", lambda *_: lambda texts: ["und " * 300] * len(texts))
+    monkeypatch.setattr(variant, "_fastest", lambda *_: lambda texts: ["und " * 300] * len(texts))
     with pytest.raises(nbtrain.InputError, match="base's translations runs past"):
         InProcess("nmt_compress", GIVEN | {"data": PHRASES[:100], "max_steps": 1, "compress": "distill:1"}).train()
 

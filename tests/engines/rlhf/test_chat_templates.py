@@ -10,7 +10,7 @@ from helpers import InProcess
 from nbtrain.engines.rlhf.data.dialogue import Dialogue
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import as_reply, as_turn
-from nbtrain.engines.rlhf.rewards.replies import Replies
+from nbtrain.engines.rlhf.rewards import Replies
 from nbtrain.engines.rlhf.train.rewards import load_rewards
 
 THINKS, EMPTY = "<think>\nhm\n</think>\n\nYes.", "<think>\n\n</think>\n\n"

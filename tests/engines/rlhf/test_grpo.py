@@ -13,12 +13,11 @@ from exported import finished_run, record_of, serve_here
 from helpers import InProcess, largest_difference, usual_difference
 
 from nbtrain.data import samples, snapshots
-from nbtrain.engines.rlhf.model.pair_layout import longest_joined
-from nbtrain.engines.rlhf.model.policy import Policy
-from nbtrain.engines.rlhf.train import kto, ppo_math
+from nbtrain.engines.rlhf.model import Policy, longest_joined
+from nbtrain.engines.rlhf.train import kto, online
 from nbtrain.engines.rlhf.train.grpo import GrpoObjective, group_advantages
 from nbtrain.training.context import Stopped
-from nbtrain.training.tree_layout import lay_out
+from nbtrain.training.layout import lay_out
 
 # Which letter pays depends on the row, so only a reward that gets the right row's column can teach it.
 LETTERS = pd.DataFrame(
@@ -52,7 +51,7 @@ def test_advantages_and_losses_match_worked_examples():
     assert group_advantages(np.array([1, 0, np.nan, 0, 0])) == pytest.approx([1.5, -0.5, 0, -0.5, -0.5], rel=1e-3)
     assert not group_advantages(np.full(3, 0.1)).any()
     log_p, old, reference = torch.tensor([[[0.4, 0.9]], [[0.2, 0.1]], [[0.8, 0.1]]]).log()
-    assert ppo_math.kl_loss(log_p, old, reference, torch.tensor([[1.0, 0]])) == pytest.approx(2 * (1 - np.log(2)))
+    assert online.kl_loss(log_p, old, reference, torch.tensor([[1.0, 0]])) == pytest.approx(2 * (1 - np.log(2)))
     losses = kto.row_losses(torch.tensor([12.0, 12]), torch.tensor([True, False]), 2.0, 0.1)
     assert losses.tolist() == pytest.approx([0.268941, 0.731059], abs=1e-6)
     assert [kto.class_weights(*counts) for counts in [(10, 40), (12, 10), (40, 10)]] == [(4, 1), (1, 1), (1, 3)]

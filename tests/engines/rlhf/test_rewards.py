@@ -17,9 +17,7 @@ from nbtrain.engines.rlhf.data import splits
 from nbtrain.engines.rlhf.data.answers import answer_in, is_same
 from nbtrain.engines.rlhf.engine import ENGINE
 from nbtrain.engines.rlhf.options import RlhfOptions
-from nbtrain.engines.rlhf.rewards.replies import Replies
-from nbtrain.engines.rlhf.rewards.trial import TITLE
-from nbtrain.engines.rlhf.rewards.weighted import WeightedRewards
+from nbtrain.engines.rlhf.rewards import TITLE, Replies, WeightedRewards
 
 SUMS = pd.DataFrame({"question": [f"{n} + 1?" for n in range(30)], "answer": [f"So #### {n + 1}" for n in range(30)]})
 CHATS = SUMS.assign(question=[[{"role": "user", "content": text}] for text in SUMS["question"]])

@@ -12,16 +12,13 @@ from nbtrain import InputError
 from nbtrain.data import samples
 from nbtrain.data.sources import to_source
 from nbtrain.engines.rlhf.data.dialogue import Encoded
-from nbtrain.engines.rlhf.model.pair_layout import lay_out_pairs, longest_joined, sum_by_reply
-from nbtrain.engines.rlhf.model.policy import Policy
-from nbtrain.engines.rlhf.model.scoring import end_scores, pack
+from nbtrain.engines.rlhf.model import Policy, end_scores, lay_out_pairs, longest_joined, pack, sum_by_reply
 from nbtrain.engines.rlhf.setup import load_actor, load_scorer
-from nbtrain.engines.rlhf.train import ppo_math
+from nbtrain.engines.rlhf.train import online
 from nbtrain.engines.rlhf.train.ppo import PpoObjective
 from nbtrain.training.context import Stopped
-from nbtrain.training.layout import model_inputs
+from nbtrain.training.layout import lay_out, model_inputs
 from nbtrain.training.losses import TokenScorer
-from nbtrain.training.tree_layout import lay_out
 
 # The sample differs only in tone, which is too subtle for models this small and this new.
 PREFERENCES = samples.make("preferences").assign(rejected=["No idea.", "Ask someone else."] * 450)
@@ -39,9 +36,9 @@ def letter_e(prompts, replies):
 
 def test_gae_matches_a_worked_example():
     mask = torch.tensor([[1.0, 1, 1], [1, 0, 0]])
-    rewards = ppo_math.token_rewards(torch.tensor([9.0, -1]), torch.tensor([[1.0, 2, 0], [3, 7, 7]]), mask, 0.1)
+    rewards = online.token_rewards(torch.tensor([9.0, -1]), torch.tensor([[1.0, 2, 0], [3, 7, 7]]), mask, 0.1)
     torch.testing.assert_close(rewards, torch.tensor([[-0.1, -0.2, 5], [-1.3, 0, 0]]))
-    advantages, returns = ppo_math.advantages_and_returns(rewards, torch.tensor([[1.0, 2, 3], [0.5, 9, 9]]), mask)
+    advantages, returns = online.advantages_and_returns(rewards, torch.tensor([[1.0, 2, 3], [0.5, 9, 9]]), mask)
     # Surprises 0.9, 0.8 and 2, each carried back at 0.95.
     torch.testing.assert_close(advantages, torch.tensor([[3.465, 2.7, 2], [-1.8, 0, 0]]))
     torch.testing.assert_close(returns, torch.tensor([[4.465, 4.7, 5], [-1.3, 0, 0]]))
@@ -49,11 +46,11 @@ def test_gae_matches_a_worked_example():
 
 def test_both_losses_match_worked_examples():
     mask, zero = torch.tensor([[1.0, 1, 1, 1, 0]]), torch.zeros(1, 5)
-    loss, clipped = ppo_math.policy_loss(
+    loss, clipped = online.policy_loss(
         torch.tensor([[1.5, 1.5, 0.5, 0.5, 9]]).log(), zero, torch.tensor([[2.0, -2, 2, -2, 9]]), mask
     )
     assert (float(loss), int(clipped)) == (pytest.approx(-2.4 + 3 - 1 + 1.6), 2)
-    loss = ppo_math.value_loss(torch.tensor([[1.0, 0.1, -1, 0, 9]]), zero, torch.tensor([[1.0, 1, 1, 0, 0]]), mask)
+    loss = online.value_loss(torch.tensor([[1.0, 0.1, -1, 0, 9]]), zero, torch.tensor([[1.0, 1, 1, 0, 0]]), mask)
     assert float(loss) == pytest.approx(0.5 * (0.64 + 0.81 + 4))
 
 
@@ -131,9 +128,9 @@ def test_the_choice_to_stop_gets_gradient(gpt2):
     """The reply is the end-of-text token alone, which is also the pad token."""
     policy, batch = policy_of(gpt2), lay_out(ASKED[2:], SAID[2:], pad=0)
     before = policy(batch)["log_p"]
-    rewards = ppo_math.token_rewards(torch.ones(1), torch.zeros(1, 1), batch["mask"], 0.1)
-    advantages, _ = ppo_math.advantages_and_returns(rewards, torch.zeros(1, 1), batch["mask"])
-    ppo_math.policy_loss(before, before.detach(), advantages, batch["mask"])[0].backward()
+    rewards = online.token_rewards(torch.ones(1), torch.zeros(1, 1), batch["mask"], 0.1)
+    advantages, _ = online.advantages_and_returns(rewards, torch.zeros(1, 1), batch["mask"])
+    online.policy_loss(before, before.detach(), advantages, batch["mask"])[0].backward()
     torch.optim.SGD(policy.actor.parameters(), lr=0.01).step()
     assert policy(batch)["log_p"] > before + 0.01
 

@@ -10,9 +10,9 @@ from sklearn.metrics import ndcg_score, roc_auc_score
 import nbtrain
 from nbtrain.data import snapshots
 from nbtrain.data.sources import to_source
+from nbtrain.engines.widedeep import step
 from nbtrain.engines.widedeep.data.schema import Schema
 from nbtrain.engines.widedeep.metrics import group_aucs, group_ndcgs
-from nbtrain.engines.widedeep.train import step
 from nbtrain.training.context import Stopped
 
 

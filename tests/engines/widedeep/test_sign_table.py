@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from nbtrain.engines.widedeep.data.schema import Schema, Slot
 from nbtrain.engines.widedeep.data.signs import encode
-from nbtrain.engines.widedeep.model.table import SignTable
+from nbtrain.engines.widedeep.table import SignTable
 
 
 def signs_of(values, slot="user", dtype=None):

@@ -11,11 +11,11 @@ from sklearn.metrics import log_loss, roc_auc_score
 import nbtrain
 from nbtrain import InputError
 from nbtrain.data import samples, snapshots
+from nbtrain.data.reader import read_table
 from nbtrain.data.sources import ReadHints, to_source
-from nbtrain.data.tables.reader import read_table
 from nbtrain.engines.widedeep.data import feed, parts
 from nbtrain.engines.widedeep.data.schema import Schema, Slot
-from nbtrain.engines.widedeep.evaluation import importance
+from nbtrain.engines.widedeep.metrics import importance
 from nbtrain.training.context import Context, Stopped
 
 CLICKS = samples.make("clicks")

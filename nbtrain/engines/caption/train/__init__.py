@@ -1,1 +1,1 @@
-"""The stages that train, and their objectives."""
+"""The training of each kind of captioner."""

@@ -1,21 +1,91 @@
-"""What the train stage leaves once training has ended."""
+"""What training shows and leaves: the views of each evaluation, and the verdict."""
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from nbtrain.core.text import shortened
 from nbtrain.data import snapshots
-from nbtrain.engines.caption.data.prompts import are_short_answers
-from nbtrain.engines.caption.data.words import join_words
-from nbtrain.engines.caption.evaluation import caption_measures, constant_caption, evaluate_outputs, scorer_of
-from nbtrain.engines.caption.model.images import Images
+from nbtrain.data.images import data_uri
+from nbtrain.data.split import sample_positions
+from nbtrain.engines.caption.data import are_short_answers, prompts_of
+from nbtrain.engines.caption.describer import Describer
+from nbtrain.engines.caption.features import Images
+from nbtrain.engines.caption.metrics import caption_measures, constant_caption, evaluate_outputs, scorer_of
+from nbtrain.engines.caption.words import join_words
 from nbtrain.training.context import Context
-from nbtrain.training.evaluation import Measures, Metrics
+from nbtrain.training.evaluation import Evaluation, Measures, Metrics
 from nbtrain.training.loop import Outcome
+from nbtrain.training.reporter import Reporter, panel_table, project
 from nbtrain.training.results import PREDICTIONS
-from nbtrain.training.stage import Judged, conclude
-from nbtrain.training.verdict import Baseline, Headline
+from nbtrain.training.stage import Baseline, Headline, Judged, conclude
+
+_GALLERY, _LOOKS, _MAP_POINTS = 8, 6, 400
+
+
+class Views:
+    def __init__(self, model: Describer, held: Images, seed: int, report: Reporter) -> None:
+        self._model, self._held, self._seed, self._report = model, held, seed, report
+        self._shown = sample_positions(len(held.captioned), _GALLERY, seed)
+        self._shown_images = held.load(self._shown, model.image_side)
+
+    def show(self, step: int, state: dict[str, Any], evaluation: Evaluation, vectors: tuple[np.ndarray, ...]) -> None:
+        assert evaluation.predictions is not None
+        if not np.isfinite(evaluation.metrics["loss"]):
+            return
+        shown = evaluation.predictions.iloc[self._shown]
+        with self._report.view("Samples"):
+            self._gallery(step, shown)
+        with self._report.view("Attention"):
+            self._attention(step, shown[:_LOOKS])
+        with self._report.view("Embeddings"):
+            self._map(step, state, vectors, evaluation.predictions["score"].to_numpy())
+
+    def _gallery(self, step: int, shown: pd.DataFrame) -> None:
+        table = {
+            "image": [{"image": data_uri(image, 200)} for image in self._shown_images],
+            "caption": shown["prediction"].tolist(),
+            **({"prompt": shown["prompt"].tolist()} if "prompt" in shown else {}),
+            "references": ["\n".join(several[:3]) for several in shown["truth"]],
+            "CIDEr": shown["score"].tolist(),
+        }
+        self._report.samples(step, [panel_table("Evaluation images", pd.DataFrame(table), "gallery")])
+
+    def _attention(self, step: int, shown: pd.DataFrame) -> None:
+        rows, model = self._shown[: len(shown)], self._model
+        if self._held.cached:
+            features = list(self._held.cached_features(rows))
+        else:
+            pictures = self._held.captioned["image"].iloc[rows].tolist()
+            features = [one for batch in model.encoded(pictures) for one in batch]
+        titles = shown["prompt"] if "prompt" in shown else [several[0] for several in shown["truth"]]
+        parts = zip(
+            features, prompts_of(shown, model.prompt), shown["prediction"], self._shown_images, titles, strict=False
+        )
+        if looks := list(filter(None, (model.looks(*part) for part in parts))):
+            self._report.attention(step, looks)
+
+    def _map(self, step: int, state: dict[str, Any], vectors: tuple[np.ndarray, ...], ciders: np.ndarray) -> None:
+        rows, report = sample_positions(len(self._held.captioned), _MAP_POINTS, self._seed), self._report
+        if "points" not in state:
+            points = {
+                "rows": rows,
+                "texts": [shortened(several[0], 160) for several in self._held.captioned["captions"].iloc[rows]],
+                "images": [
+                    data_uri(image, 72)
+                    for part in np.array_split(rows, -(-len(rows) // 32))
+                    for image in self._held.load(part, 72)
+                ],
+                "meaning": "CIDEr",
+            }
+            state["points"] = report.document(points)
+        previous = state.get("places")
+        places = project(np.stack([vectors[row] for row in rows]), previous and np.array(previous))
+        state["places"] = places.round(2).tolist()
+        report.embeddings(step, state["points"], places, ciders[rows].round(2))
 
 
 @dataclass

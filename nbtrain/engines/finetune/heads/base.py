@@ -12,26 +12,33 @@ import pandas as pd
 import torch
 
 from nbtrain.core.errors import InputError
-from nbtrain.data.findings import Findings
+from nbtrain.data.findings import Findings, histogram
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.split import sample_positions
 from nbtrain.engines.finetune.data import Prepared, read_labelled
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.tasks.base import Task
-from nbtrain.engines.prompts import Prompt
+from nbtrain.engines.predictor import Prompt
 from nbtrain.models.attention import most_tokens, self_attention
 from nbtrain.models.loading import default_lr
 from nbtrain.models.lora import without_wrapper
-from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Metrics, Tally
 from nbtrain.training.layout import Batch, Layout
-from nbtrain.training.metrics import histogram
 from nbtrain.training.objective import Objective, on_device
 from nbtrain.training.progress import WATCHED_ROWS
 from nbtrain.training.reporter import Reporter, plain
-from nbtrain.training.tokens import Encoded, Rows, Tokens, cached_tokens, padded, texts_key, tokenizer_key
-from nbtrain.training.verdict import Baseline
+from nbtrain.training.stage import Baseline
+from nbtrain.training.tokens import (
+    Encoded,
+    Rows,
+    Tokens,
+    batches_by_tokens,
+    cached_tokens,
+    padded,
+    texts_key,
+    tokenizer_key,
+)
 
 SHOWN_ROWS = 20
 _ATTENTION_EXAMPLES, _ATTENTION_TOKENS = 2, 24
@@ -86,7 +93,7 @@ class Head(ABC):
     def training_examples(
         self, split: Prepared | None, is_held: bool, options: FinetuneOptions, context: Context, findings: Findings
     ) -> tuple[Examples, Examples]:
-        """Tokenise the training rows, and those to evaluate. Unless `is_held`, those are a few of the training rows."""
+        """Tokenise the rows to train on and to evaluate. Unless `is_held`, the latter are a few of the former."""
         assert split
         watched = split.eval if is_held else self.watched_rows(split.train, options.seed)
         train, held = (self._cached_examples(frame, context) for frame in (split.train, watched))
@@ -131,7 +138,8 @@ class Head(ABC):
             share = float((tokens.per_token["input_ids"][:1_000_000] == unknown).mean())
             if share > 0.1:
                 findings.warnings.append(
-                    f"{share:.0%} of the tokens are unknown to {options.model}. Choose a --model made for this language."
+                    f"{share:.0%} of the tokens are unknown to {options.model}. "
+                    "Choose a --model made for this language."
                 )
 
     def evaluation_examples(self, source: Source, hints: ReadHints) -> Examples:

@@ -19,16 +19,15 @@ from nbtrain.data.values import as_texts
 from nbtrain.engines.finetune.heads.base import SHOWN_ROWS, Examples, Head
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.tasks import sentence_files
-from nbtrain.engines.finetune.tasks.embed import Embed
-from nbtrain.engines.finetune.tasks.retrieval import SCALE, Matches, distinct_texts, tally_of
+from nbtrain.engines.finetune.tasks.embed import SCALE, Embed, Matches, distinct_texts, tally_of
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Metrics, Tally, metrics_of
 from nbtrain.training.layout import AS_THEY_COME, Batch, Layout
 from nbtrain.training.objective import on_device
 from nbtrain.training.progress import WATCHED_ROWS
 from nbtrain.training.reporter import Reporter, panel_table, with_row_names
+from nbtrain.training.stage import Baseline
 from nbtrain.training.tokens import Tokens
-from nbtrain.training.verdict import Baseline
 
 _EXCLUDED = -1e4
 _CUTS = 16

@@ -21,7 +21,7 @@ from nbtrain.engines.finetune.data import Prepared
 from nbtrain.engines.finetune.heads.base import Examples, Head
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.tasks.language import Language, MaskedLanguage
-from nbtrain.engines.prompts import single_or_listed
+from nbtrain.engines.predictor import single_or_listed
 from nbtrain.models.generation import Generator
 from nbtrain.models.lora import without_wrapper
 from nbtrain.models.tokenizers import length_limit
@@ -32,8 +32,8 @@ from nbtrain.training.losses import TokenScorer, next_token_labels
 from nbtrain.training.objective import on_device
 from nbtrain.training.progress import WATCHED_ROWS
 from nbtrain.training.reporter import Reporter, panel_table
+from nbtrain.training.stage import Baseline
 from nbtrain.training.tokens import Encoded, Rows, Subset, Tokens, cached_tokens, padded, texts_key, tokenizer_key
-from nbtrain.training.verdict import Baseline
 
 _ANY_MASK = re.compile(r"\[MASK\]|<mask>", re.IGNORECASE)
 _DEFAULT_EVAL_TOKENS = 50_000

@@ -10,21 +10,21 @@ import torch
 from transformers import AutoModelForTokenClassification
 
 from nbtrain.engines.finetune.heads.base import SHOWN_ROWS, Examples, Head
-from nbtrain.engines.finetune.tasks.entities import (
+from nbtrain.engines.finetune.tasks.ner import (
     OUTSIDE,
+    Ner,
     as_words,
     entities,
     entity_counts,
     entity_scores,
     split_words,
 )
-from nbtrain.engines.finetune.tasks.ner import Ner
 from nbtrain.training.evaluation import Evaluation, Metrics, Tally
 from nbtrain.training.layout import IGNORED, Batch, model_inputs
 from nbtrain.training.objective import on_device
 from nbtrain.training.reporter import Reporter, panel_table, with_row_names
+from nbtrain.training.stage import Baseline
 from nbtrain.training.tokens import padded
-from nbtrain.training.verdict import Baseline
 
 
 class NerHead(Head):

@@ -20,7 +20,7 @@ from nbtrain.training.evaluation import Evaluation, Metrics, Tally
 from nbtrain.training.layout import Batch, model_inputs
 from nbtrain.training.objective import on_device
 from nbtrain.training.reporter import Reporter, panel_table, with_row_names
-from nbtrain.training.verdict import Baseline
+from nbtrain.training.stage import Baseline
 
 _KEPT_SPANS, _SHOWN_AROUND = 20, 120
 _SENTENCE = re.compile(r"[^.!?。\n]+")

@@ -16,21 +16,19 @@ from nbtrain.engines.finetune.heads.base import Examples, Head
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.tasks.seq2seq import Seq2Seq, references_of
 from nbtrain.engines.finetune.tasks.text_scores import rouge
-from nbtrain.engines.prompts import Prompt, single_or_listed, texts_only
+from nbtrain.engines.predictor import Prompt, single_or_listed, texts_only
 from nbtrain.models import seq2seq
 from nbtrain.models.attention import most_tokens
-from nbtrain.models.decoding import Decoding
-from nbtrain.models.generation import seeded
+from nbtrain.models.generation import Decoding, seeded
 from nbtrain.models.lora import without_wrapper
-from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Metrics, Tally
 from nbtrain.training.layout import Batch, Layout
 from nbtrain.training.losses import TokenScorer
 from nbtrain.training.objective import on_device
 from nbtrain.training.reporter import Reporter, panel_table, with_row_names
-from nbtrain.training.tokens import Tokens
-from nbtrain.training.verdict import Baseline
+from nbtrain.training.stage import Baseline
+from nbtrain.training.tokens import Tokens, batches_by_tokens
 
 _BATCH_TOKENS, _BATCH_ROWS, _SHOWN_TEXTS, _ATTENTION_PIECES = 8192, 64, 8, 40
 # What a checkpoint was tuned to for its own data, such as 56 tokens at least for news, would fight the user's.

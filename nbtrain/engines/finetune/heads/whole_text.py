@@ -15,7 +15,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.text import figure
 from nbtrain.data.findings import Findings
 from nbtrain.data.labels import UNKNOWN
-from nbtrain.data.row_weights import weights_of
+from nbtrain.data.values import weights_of
 from nbtrain.engines.finetune.heads.base import SHOWN_ROWS, Examples, Head
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.tasks.classify import RIVALS, Classify, confusion
@@ -27,7 +27,7 @@ from nbtrain.training.evaluation import Evaluation, Metrics, Tally
 from nbtrain.training.layout import Batch, model_inputs
 from nbtrain.training.reporter import Reporter, panel_table, with_row_names
 from nbtrain.training.sharding import gathered
-from nbtrain.training.verdict import Baseline
+from nbtrain.training.stage import Baseline
 
 
 class WholeTextHead(Head):

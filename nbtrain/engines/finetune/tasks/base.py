@@ -18,23 +18,18 @@ import pandas as pd
 
 from nbtrain.core.errors import counted
 from nbtrain.core.text import shortened
+from nbtrain.data.columns import Table, align_table, spread
 from nbtrain.data.findings import Example, Findings
 from nbtrain.data.labels import Labels
 from nbtrain.data.limits import clipped
+from nbtrain.data.reader import read_table
 from nbtrain.data.snapshots import from_json, to_json
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.split import HELD_OUT, Keys
-from nbtrain.data.tables.columns import align_table, spread
-from nbtrain.data.tables.reader import read_table
-from nbtrain.data.tables.table import Table
-from nbtrain.data.values import (
-    as_texts,
-    is_blank,
-    is_missing,
-)
-from nbtrain.engines.examples import with_target
+from nbtrain.data.values import as_texts, is_blank, is_missing
+from nbtrain.engines.base import with_target
 from nbtrain.engines.finetune.columns import Reading, with_single_labels
-from nbtrain.engines.prompts import Prompt
+from nbtrain.engines.predictor import Prompt
 from nbtrain.export.exporter import (
     CHECKED_ROWS,
     GENERATED_ROWS,
@@ -288,7 +283,7 @@ class Task(ABC):
     # Its tokens.
 
     def tokenized(self, tokenizer: Any, frame: pd.DataFrame, **settings: Any) -> tuple[list[list[str]], Any]:
-        """Return the texts of the frame's one or two columns, as far as they could matter, and the tokenizer's output."""
+        """Return the frame's texts, as far as they could matter, and the tokenizer's output."""
         keep_end = tokenizer.truncation_side == "left"
         texts = [
             [clipped(text, self.max_length, keep_end=keep_end) for text in as_texts(column)]

@@ -14,21 +14,11 @@ import pandas as pd
 from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.core.text import shortened
 from nbtrain.data import limits
+from nbtrain.data.columns import VERDICT, Table, has_verdicts, quoted
 from nbtrain.data.findings import Findings
 from nbtrain.data.labels import UNKNOWN, Labels, label_key
 from nbtrain.data.split import Keys
-from nbtrain.data.tables.columns import (
-    quoted,
-)
-from nbtrain.data.tables.marks import VERDICT, has_verdicts
-from nbtrain.data.tables.table import Table
-from nbtrain.data.values import (
-    is_missing,
-    is_nested,
-    leaves,
-    list_separator,
-    printed,
-)
+from nbtrain.data.values import is_missing, is_nested, leaves, list_separator, printed
 from nbtrain.engines.finetune.columns import Reading, labels_in
 from nbtrain.engines.finetune.tasks.base import has_head, label_names
 from nbtrain.engines.finetune.tasks.calibration import Calibrated, calibration_error

@@ -15,15 +15,14 @@ import pandas as pd
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import read_json
 from nbtrain.core.text import shortened
+from nbtrain.data.columns import Table
 from nbtrain.data.corpus import corpus_hints, documents
 from nbtrain.data.findings import EXAMPLES, Example, Findings
-from nbtrain.data.formats.class_folders import files_of_classes
-from nbtrain.data.formats.plain_text import passages_of
+from nbtrain.data.formats.plain_text import files_of_classes, passages_of
 from nbtrain.data.limits import clipped
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.tables.table import Table
 from nbtrain.data.values import as_texts, is_missing
-from nbtrain.engines.examples import decoded
+from nbtrain.engines.base import decoded
 from nbtrain.engines.finetune.columns import Reading
 from nbtrain.engines.finetune.tasks.base import KNOWN_HEADS, Task, has_head
 from nbtrain.export.exporter import (

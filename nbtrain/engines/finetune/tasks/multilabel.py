@@ -16,28 +16,13 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.data import limits
+from nbtrain.data.columns import Table, is_identifier, is_named_as_id, named_as, quoted, split_names, spread
 from nbtrain.data.findings import Findings
 from nbtrain.data.labels import UNKNOWN, Labels, label_key
-from nbtrain.data.tables.columns import (
-    is_identifier,
-    is_named_as_id,
-    named_as,
-    quoted,
-    split_names,
-    spread,
-)
-from nbtrain.data.tables.table import Table
-from nbtrain.data.values import (
-    NO_NUMBER,
-    is_blank,
-    is_nested,
-    list_separator,
-    parse_list,
-    printed,
-)
+from nbtrain.data.values import NO_NUMBER, is_blank, is_nested, list_separator, parse_list, printed
 from nbtrain.engines.finetune.columns import LABEL_NAMES, Reading, labels_in
 from nbtrain.engines.finetune.tasks.base import has_head, label_names
-from nbtrain.engines.finetune.tasks.entities import as_words
+from nbtrain.engines.finetune.tasks.ner import as_words
 from nbtrain.engines.finetune.tasks.whole_text import Labelling, faster_head, macro_f1
 from nbtrain.training.evaluation import Evaluation, Measure, Measures, Tally, mean_of, share_of
 

@@ -16,25 +16,17 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, listing
-from nbtrain.data.findings import Example, Findings
-from nbtrain.data.formats import squad
+from nbtrain.data.columns import Table, column_names, match_column, named_as, quoted, spread
+from nbtrain.data.findings import Example, Findings, histogram
+from nbtrain.data.formats import annotated
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.split import Keys
-from nbtrain.data.tables.columns import (
-    column_names,
-    match_column,
-    named_as,
-    quoted,
-    spread,
-)
-from nbtrain.data.tables.table import Table
 from nbtrain.data.values import as_texts, is_blank, is_several, parse_list
-from nbtrain.engines.examples import with_target
+from nbtrain.engines.base import with_target
 from nbtrain.engines.finetune.columns import ANSWER_NAMES, CONTEXT_NAMES, QUESTION_NAMES, Reading
 from nbtrain.engines.finetune.tasks.base import Task, has_head
 from nbtrain.engines.finetune.tasks.calibration import Calibrated
 from nbtrain.training.evaluation import Measure, Measures, Tally, mean_of, ratio_of
-from nbtrain.training.metrics import histogram
 from nbtrain.training.tokens import Encoded, Tokens
 
 if TYPE_CHECKING:
@@ -94,8 +86,8 @@ class Questions(Calibrated):
 
     def input_table(self, source: Source, hints: ReadHints) -> Table:
         table = super().input_table(source, hints)
-        if squad.is_squad(table.frame):
-            table.frame = squad.flat_squad(table.frame, table.name)
+        if annotated.is_squad(table.frame):
+            table.frame = annotated.flat_squad(table.frame, table.name)
         return table
 
     def unusable(self, frame: pd.DataFrame, source: str, findings: Findings) -> dict[str, np.ndarray]:
@@ -108,8 +100,8 @@ class Questions(Calibrated):
             )
         if len(moved := frame.index[[bool(answer and answer.was_moved) for answer in first]]):
             findings.notes.append(
-                f"{source}: {START} is off in {counted(len(moved), 'row')} (index {listing(moved)}), so the nearest place "
-                "with the answer's text is used."
+                f"{source}: {START} is off in {counted(len(moved), 'row')} (index {listing(moved)}), "
+                "so the nearest place with the answer's text is used."
             )
         return {f"whose answer is not in its {self.text[1]}": lost}
 
@@ -133,8 +125,8 @@ class Questions(Calibrated):
     def encode(self, tokenizer: Any, frame: pd.DataFrame) -> Encoded:
         """Return a row for each window.
 
-        `window` counts them within a question, and `starts` and `ends` are each token's
-        characters in the context, or -1.
+        `window` counts them within a question, and `starts` and `ends` are each token's characters in the context,
+        or -1.
         """
         if not tokenizer.is_fast:
             raise InputError(

@@ -10,22 +10,13 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, counted
-from nbtrain.data.findings import Findings
-from nbtrain.data.tables.columns import (
-    spread,
-)
-from nbtrain.data.values import (
-    is_blank,
-    is_missing,
-    list_separator,
-    printed,
-    typed,
-)
+from nbtrain.data.columns import spread
+from nbtrain.data.findings import Findings, histogram
+from nbtrain.data.values import is_blank, is_missing, list_separator, printed, typed
 from nbtrain.engines.finetune.columns import Reading
 from nbtrain.engines.finetune.tasks.base import has_head
 from nbtrain.engines.finetune.tasks.whole_text import MOST_INTEGER_CLASSES, WholeText
 from nbtrain.training.evaluation import Measure, Measures, Tally, correlation_of, rmse_of
-from nbtrain.training.metrics import histogram
 
 if TYPE_CHECKING:
     from nbtrain.engines.finetune.options import FinetuneOptions

@@ -13,23 +13,15 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, listing
 from nbtrain.core.files import read_json
-from nbtrain.data.findings import Example, Findings
+from nbtrain.data.columns import Table, column_names, holds_prose, match_column, named_as, quoted
+from nbtrain.data.findings import Example, Findings, histogram
 from nbtrain.data.limits import clipped
-from nbtrain.data.tables.columns import (
-    column_names,
-    holds_prose,
-    match_column,
-    named_as,
-    quoted,
-)
-from nbtrain.data.tables.table import Table
 from nbtrain.data.values import as_texts, is_nested, is_several
-from nbtrain.engines.examples import with_target
+from nbtrain.engines.base import with_target
 from nbtrain.engines.finetune.columns import TEXT_NAMES, Reading, is_varied, may_be_label
 from nbtrain.engines.finetune.tasks.base import KNOWN_HEADS, Task, has_head
 from nbtrain.engines.finetune.tasks.multilabel import holds_sets
 from nbtrain.training.evaluation import TOKEN_LOSS, Measures, mean_of
-from nbtrain.training.metrics import histogram
 
 if TYPE_CHECKING:
     from nbtrain.engines.finetune.options import FinetuneOptions
@@ -93,7 +85,8 @@ class Seq2Seq(Task):
             )
         if any(len(texts) > 1 for texts in references):
             findings.notes.append(
-                f"A list in {self.label} is read as several right targets: the first is learned, and the closest is scored."
+                f"A list in {self.label} is read as several right targets: "
+                "the first is learned, and the closest is scored."
             )
         findings.tables["Targets"] = histogram(np.array([len(texts[0]) for texts in references]), "characters")
         return self

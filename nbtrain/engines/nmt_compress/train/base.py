@@ -13,25 +13,23 @@ from transformers import set_seed
 from nbtrain.core.errors import InputError, counted
 from nbtrain.core.files import new_folder, write_json
 from nbtrain.data import snapshots
+from nbtrain.data.findings import histogram
 from nbtrain.data.split import Split
+from nbtrain.engines.nmt_compress import model
 from nbtrain.engines.nmt_compress.data import sides
-from nbtrain.engines.nmt_compress.measuring import finish_variant
+from nbtrain.engines.nmt_compress.measures import finish_variant
 from nbtrain.engines.nmt_compress.metrics import MEASURES, Scorer
-from nbtrain.engines.nmt_compress.model import starting
-from nbtrain.engines.nmt_compress.model.translator import Translator
-from nbtrain.engines.nmt_compress.options import METRICS, NmtOptions
-from nbtrain.engines.nmt_compress.sizes import SIZES
+from nbtrain.engines.nmt_compress.options import METRICS, SIZES, NmtOptions
 from nbtrain.engines.nmt_compress.train.objective import AdapterObjective, BaseObjective
+from nbtrain.engines.nmt_compress.translator import Translator
 from nbtrain.engines.nmt_compress.views import Views
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Measures, Metrics, own_metrics
 from nbtrain.training.fit import fit
-from nbtrain.training.metrics import histogram
 from nbtrain.training.ranks import join
 from nbtrain.training.results import PREDICTIONS, adopt, load_tally, record_split
-from nbtrain.training.stage import Judged, judge, resolve
+from nbtrain.training.stage import Baseline, Headline, Judged, judge, resolve
 from nbtrain.training.tokens import Rows, Subset, cached_tokens, texts_key, tokenizer_key
-from nbtrain.training.verdict import Baseline, Headline
 
 TRAIN_ROWS, HANDOVER = "train_rows.parquet", "handover.json"
 """What the base stage leaves for the variants."""
@@ -69,7 +67,7 @@ def training_rows(
 def train_base(options: NmtOptions, split: Split, context: Context) -> Metrics:
     device = join(context)
     if not options.model:
-        options = dataclasses.replace(options, size=options.size or starting.default_size(len(split.train), device))
+        options = dataclasses.replace(options, size=options.size or model.default_size(len(split.train), device))
     translator = _starting_point(options, split, context)
     translator.model.to(device)
     train = training_rows(translator, split.train, options, context)
@@ -112,7 +110,7 @@ def train_base(options: NmtOptions, split: Split, context: Context) -> Metrics:
     before, fault = {}, None
     if options.model and trains:
         context.report.progress("Scoring the model before training")
-        untuned = starting.pretrained_translator(options)
+        untuned = model.pretrained_translator(options)
         untuned = Translator(untuned.model.to(device), untuned.tokenizer, translator.spec)
         before["bleu"] = scorer.bleu(untuned.translate(sources))
     # One fluent sentence for every source can score well above copying.
@@ -146,13 +144,13 @@ class _Result(Judged):
 def _starting_point(options: NmtOptions, split: Split, context: Context) -> Translator:
     """A new model goes through a folder, so that every rank and every resumption has the same pieces."""
     if options.model:
-        return starting.pretrained_translator(options)
+        return model.pretrained_translator(options)
     folder = context.folder / "start"
     if context.is_main and not folder.exists():  # On any other rank, save_pretrained writes nothing.
         context.report.progress("Learning the vocabulary")
         set_seed(options.seed)
         with new_folder(folder) as scratch:
-            starting.new_translator(split.train, options).save(scratch)
+            model.new_translator(split.train, options).save(scratch)
     context.ranks.barrier()
     return Translator.load(str(folder))
 

@@ -12,13 +12,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import set_seed
 
+from nbtrain.engines.nmt_compress.compress import compact
+from nbtrain.engines.nmt_compress.compress.storage import Tensors
 from nbtrain.engines.nmt_compress.data import sides
-from nbtrain.engines.nmt_compress.files import ENGINE_NAME
 from nbtrain.engines.nmt_compress.metrics import Scorer
-from nbtrain.engines.nmt_compress.model import compact
-from nbtrain.engines.nmt_compress.model.storage import Tensors
-from nbtrain.engines.nmt_compress.model.translator import Translator
-from nbtrain.engines.nmt_compress.options import NmtOptions
+from nbtrain.engines.nmt_compress.options import ENGINE_NAME, NmtOptions
+from nbtrain.engines.nmt_compress.translator import Translator
 from nbtrain.engines.nmt_compress.views import Views
 from nbtrain.models.folders import write_notes
 from nbtrain.models.lora import add_lora

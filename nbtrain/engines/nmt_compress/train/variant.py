@@ -1,6 +1,9 @@
 """A variant's stage: trim, cut the decoder, swap in codes, train while pruning and rounding, and store."""
 
 import dataclasses
+import tempfile
+from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -9,30 +12,156 @@ import pandas as pd
 import torch
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.files import new_folder, read_json
+from nbtrain.core.files import digest, new_folder, read_json, write_json
 from nbtrain.data import snapshots
+from nbtrain.engines.nmt_compress.compress import compact, storage
+from nbtrain.engines.nmt_compress.compress.codes import CodedEmbedding, learn_codes, pack_codes, relative_error
+from nbtrain.engines.nmt_compress.compress.compact import keep_decoder_layers, keep_rows
+from nbtrain.engines.nmt_compress.compress.storage import Tensors, kept_mask, rounded_to_four_bits
+from nbtrain.engines.nmt_compress.compress.trimming import trimmed
+from nbtrain.engines.nmt_compress.ctranslate2 import Converted, convert
 from nbtrain.engines.nmt_compress.data import sides
-from nbtrain.engines.nmt_compress.files import SWAPPED
-from nbtrain.engines.nmt_compress.measuring import finish_variant
-from nbtrain.engines.nmt_compress.model import compact, storage
-from nbtrain.engines.nmt_compress.model.codes import learn_codes, pack_codes, relative_error
-from nbtrain.engines.nmt_compress.model.shrinking import keep_decoder_layers, keep_rows
-from nbtrain.engines.nmt_compress.model.translator import Translator
-from nbtrain.engines.nmt_compress.model.trimming import trimmed
-from nbtrain.engines.nmt_compress.options import NmtOptions
-from nbtrain.engines.nmt_compress.recipes import Recipe
+from nbtrain.engines.nmt_compress.measures import content_of, finish_variant
+from nbtrain.engines.nmt_compress.metrics import Scorer
+from nbtrain.engines.nmt_compress.options import ENGINE_NAME, SWAPPED, NmtOptions, Recipe
 from nbtrain.engines.nmt_compress.train.base import HANDOVER, TRAIN_ROWS, training_rows
-from nbtrain.engines.nmt_compress.train.distilling import choose_beams, taught_pairs
-from nbtrain.engines.nmt_compress.train.recovery import RecoveryObjective, sparsity_of
+from nbtrain.engines.nmt_compress.train.objective import TranslationObjective
+from nbtrain.engines.nmt_compress.translator import Translator
 from nbtrain.engines.nmt_compress.views import Views, piece_counts
+from nbtrain.models.folders import write_notes
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Metrics
 from nbtrain.training.fit import fit
 from nbtrain.training.ranks import join
 from nbtrain.training.results import EVAL_ROWS, PREDICTIONS, adopt, record_split
-from nbtrain.training.tokens import Rows
+from nbtrain.training.tokens import Rows, texts_key
 
+_TAUGHT_ROWS = 4096
+_BLEU_FOR_A_BEAM = 0.3
+_MASK_STEPS, _PRUNING_SHARE = 10, 0.5
+_EXACT = "exact/"
 _STEPS_OF_PRETRAINED, _CHUNK_ROWS = 2000, 20_000
+
+
+def taught_pairs(
+    base: Path, pairs: pd.DataFrame, most_pieces: int, device: torch.device, context: Context
+) -> pd.DataFrame:
+    """Each distinct source with the base's translation. Chunks are cached, for other students and for resuming."""
+    teacher = Translator.load(str(base), device)
+    distinct = list(dict.fromkeys(sides(pairs)[0]))
+    sources = [text for text, ids in zip(distinct, teacher.encode(distinct), strict=True) if len(ids) <= most_pieces]
+    folder = context.cache / "translations" / digest([content_of(base), texts_key([pd.DataFrame({"0": sources})])])
+    folder.mkdir(parents=True, exist_ok=True)
+    chunks = {
+        folder / str(start): sources[start : start + _TAUGHT_ROWS] for start in range(0, len(sources), _TAUGHT_ROWS)
+    }
+    mine = [path for path in list(chunks)[context.rank :: context.world_size] if not path.exists()]
+    translate = _fastest(teacher, device) if mine else teacher.translate
+    for done, path in zip(count(len(chunks) - len(mine)), mine):
+        context.report.progress(
+            "Translating for the student", done=done * _TAUGHT_ROWS, total=len(sources), unit="sentences"
+        )
+        write_json(path, translate(chunks[path]), indent=None)
+    context.ranks.barrier()
+    translations = [text for path in chunks for text in read_json(path)]
+    return pd.DataFrame(zip(sources, translations, strict=True), columns=pairs.columns[:2])
+
+
+def _fastest(teacher: Translator, device: torch.device) -> Callable[..., list[str]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            convert(teacher, Path(scratch), "float32")
+            converted = Converted(Path(scratch), device.type)
+        except InputError:
+            return teacher.translate
+    return converted.translate if converted.device == device.type else teacher.translate
+
+
+def choose_beams(student: Path, held: pd.DataFrame, most: int, device: torch.device) -> None:
+    """A student has learned what a beam search finds, so it often needs fewer beams. Its folder gets that number."""
+    translator, (sources, references) = Translator.load(str(student), device), sides(held)
+    scorer = Scorer(references)
+    scores = {
+        beams: scorer.bleu(translator.translate(sources, num_beams=beams)) for beams in sorted({1, min(2, most), most})
+    }
+    beams = next(beams for beams, score in scores.items() if score >= scores[most] - _BLEU_FOR_A_BEAM)
+    write_notes(student, ENGINE_NAME, dataclasses.asdict(dataclasses.replace(translator.spec, num_beams=beams)))
+    write_json(student / "generation_config.json", read_json(student / "generation_config.json") | {"num_beams": beams})
+
+
+class RecoveryObjective(TranslationObjective):
+    """Every evaluation is of the variant as it would be stored, at its final sparsity, so any may be the best.
+
+    Under int4 the model trains with rounded weights, and each update is added to exact ones beside them. That is the
+    straight-through estimator.
+    """
+
+    shows_map = False
+
+    def __init__(self, recipe: Recipe, original_table: torch.Tensor, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._recipe, self._original_table = recipe, original_table
+        self._pruned = compact.prunable(self.trained.model) if recipe.prune else {}
+        self._masks: Tensors = {}
+        self._rounded = compact.matrices(self.trained.model) if recipe.int4 else {}
+        self._exact = {name: weight.detach().clone() for name, weight in self._rounded.items()}
+        self._round()
+        if recipe.distill and recipe.codes:
+            # A word sums one vector from each book, so at the full rate a student's long training would scramble it.
+            books = [part.books for part in self.trained.model.modules() if isinstance(part, CodedEmbedding)]
+            self.lr_groups = ((books, recipe.codes[0] ** -0.5),)
+
+    @torch.no_grad()
+    def _round(self) -> None:
+        self._before_update = {name: rounded_to_four_bits(exact) for name, exact in self._exact.items()}
+        for name, weight in self._rounded.items():
+            weight.copy_(self._before_update[name])
+
+    def _stored(self) -> Tensors:
+        return compact.compress(self.trained.model, self._recipe, self._exact)
+
+    def derive(self, step: int) -> None:
+        compact.restore(self.evaluated.model, self._stored(), self._recipe)
+
+    @torch.no_grad()
+    def after_step(self, step: int, total: int) -> None:
+        """Sparsity rises on the cubic schedule through the first half, and the second half mends the damage."""
+        for name, weight in self._rounded.items():
+            self._exact[name] += weight - self._before_update[name]
+        pruned = {name: self._exact.get(name, weight) for name, weight in self._pruned.items()}
+        end = max(int(_PRUNING_SHARE * total), 1)
+        if not self._masks or step == end or (step < end and step % _MASK_STEPS == 0):
+            sparsity = self._recipe.prune * (1 - (1 - min(step / end, 1)) ** 3)
+            self._masks = {name: kept_mask(weight, sparsity) for name, weight in pruned.items()}
+        for name, weight in pruned.items():
+            weight.mul_(self._masks[name].to(weight.device))
+        self._round()
+
+    @torch.no_grad()
+    def metrics(self) -> dict[str, float]:
+        values = {"sparsity": sparsity_of(self.trained)} if self._recipe.prune else {}
+        if self._recipe.codes:
+            table = compact.input_table(self.trained.model).weight
+            values["reconstruction_error"] = relative_error(self._original_table.to(table.device), table)
+        return values
+
+    def save(self, models: Path, weights: dict[str, Any] | None) -> None:
+        self.trained.save(models / self.context.folder.name, self._stored())
+
+    def resume_state(self) -> Tensors:
+        return super().resume_state() | {_EXACT + name: exact.cpu() for name, exact in self._exact.items()}
+
+    def restore(self, folder: Path) -> Tensors:
+        saved = super().restore(folder)
+        self._exact = {name: saved[_EXACT + name].to(exact.device) for name, exact in self._exact.items()}
+        self._round()
+        self._masks = {name: self._exact.get(name, weight) != 0 for name, weight in self._pruned.items()}
+        return saved
+
+
+def sparsity_of(translator: Translator) -> float:
+    matrices = compact.prunable(translator.model).values()
+    return 1 - sum(int(weight.count_nonzero()) for weight in matrices) / sum(weight.numel() for weight in matrices)
 
 
 def make_variant(options: NmtOptions, context: Context) -> Metrics:

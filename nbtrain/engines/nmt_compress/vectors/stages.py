@@ -9,14 +9,12 @@ import torch
 from nbtrain.core.files import new_folder, read_json, write_json
 from nbtrain.core.text import figure
 from nbtrain.data.split import sample_positions
-from nbtrain.data.vectors import read_vectors
-from nbtrain.engines.nmt_compress.files import ROW, TABLE
-from nbtrain.engines.nmt_compress.model.codes import learn_codes, relative_error
-from nbtrain.engines.nmt_compress.model.storage import weight_bytes
-from nbtrain.engines.nmt_compress.options import NmtOptions
-from nbtrain.engines.nmt_compress.recipes import Recipe
+from nbtrain.engines.nmt_compress.compress.codes import learn_codes, relative_error
+from nbtrain.engines.nmt_compress.compress.storage import weight_bytes
+from nbtrain.engines.nmt_compress.options import ROW, TABLE, NmtOptions, Recipe
 from nbtrain.engines.nmt_compress.vectors.predict import VectorPredictor, save_vectors
-from nbtrain.engines.nmt_compress.word_map import MOST_WORDS, neighbours, report_word_map
+from nbtrain.engines.nmt_compress.vectors.readers import read_vectors
+from nbtrain.engines.nmt_compress.views import MOST_WORDS, neighbours, report_word_map
 from nbtrain.training.checkpoints import variant_folder
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Metrics

@@ -10,7 +10,7 @@ import pandas as pd
 
 from nbtrain.core.errors import counted
 from nbtrain.data.findings import EXAMPLES, Example, Findings
-from nbtrain.engines.examples import decoded
+from nbtrain.engines.base import decoded
 from nbtrain.engines.rlhf.data import splits
 from nbtrain.engines.rlhf.data.dialogue import Dialogue, Encoded
 from nbtrain.engines.rlhf.data.preview import longest_records, replies_of, shown_replies

@@ -10,7 +10,7 @@ from typing import Any
 from nbtrain.core.text import shortened
 from nbtrain.data.findings import EXAMPLES, Example, Findings
 from nbtrain.data.sources import Source
-from nbtrain.engines.examples import NO_METRIC, with_tokenizer
+from nbtrain.engines.base import NO_METRIC, with_tokenizer
 from nbtrain.engines.rlhf.data import splits
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import DEFAULT_MARKERS, transcript

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from itertools import compress
@@ -15,18 +15,25 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.core.files import write_bytes
+from nbtrain.data.columns import (
+    VERDICT,
+    Table,
+    find_column,
+    has_verdicts,
+    match_column,
+    quoted,
+    unheeded_marks,
+    unused_fields,
+)
 from nbtrain.data.findings import Findings, count_rows
 from nbtrain.data.limits import SENTENCE_CHARACTERS
-from nbtrain.data.sources import Source
+from nbtrain.data.reader import read_head, read_table
+from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.split import FEWEST_KIN, Keys, held_count, held_out, overlap_left_out, sample_positions
-from nbtrain.data.tables.columns import find_column, match_column, quoted
-from nbtrain.data.tables.fields import unused_fields
-from nbtrain.data.tables.marks import VERDICT, has_verdicts, unheeded_marks
-from nbtrain.data.tables.reader import read_head
-from nbtrain.data.tables.table import Table
-from nbtrain.engines.rlhf.data.keys import with_keys
-from nbtrain.engines.rlhf.data.records import Record, read_records
-from nbtrain.engines.rlhf.data.shapes import Shape, possible_labels, recognise, without_targets
+from nbtrain.engines.predictor import Prompt
+from nbtrain.engines.rlhf.data.answers import with_keys
+from nbtrain.engines.rlhf.data.dialogue import Dialogue
+from nbtrain.engines.rlhf.data.records import Record, Shape, possible_labels, read_records, recognise, without_targets
 from nbtrain.engines.rlhf.data.turns import Markers, Reply, as_reply, tools_of
 from nbtrain.engines.rlhf.options import RlhfOptions, stages_of_option
 from nbtrain.engines.rlhf.reward_specs import Spec, arguments_of, columns_read, misleading_name, wanted_columns
@@ -36,6 +43,7 @@ Filter = Callable[[list[Record]], tuple[list[Record], dict[str, pd.Index]]]
 """Keeps the records that fit a model, and gives the others' index by reason."""
 
 FILES = ("train.jsonl", "eval.jsonl")
+NAMING_OPTIONS = ("prompt", "chosen", "rejected", "label")
 
 
 @dataclass
@@ -298,3 +306,38 @@ def _from_row(number: int, row: dict[str, Any]) -> Record:
     )
     pairs, rated = [(better, worse)] * ("rejected" in row), [(better, row["label"])] if "label" in row else []
     return Record(number, prompt, better, pairs, rated=rated, is_chat=is_chat)
+
+
+def read_rows(
+    source: Source,
+    settings: Mapping[str, Any],
+    markers: Markers | None,
+    *,
+    prompts_only: bool = False,
+    rewards: Sequence[Spec] = (),
+) -> tuple[pd.Index, list[Record | None]]:
+    """A record for each row, or None where the row is unusable. `settings` are the run's options."""
+    given = [settings.get(name) for name in NAMING_OPTIONS]
+    table = read_table(source, ReadHints.of(settings), known_columns=[*filter(None, given), *wanted_columns(rewards)])
+    frame = table.as_written(table.frame.columns).reset_index(drop=True)
+    read = read_by(list(rewards), table)
+    if list(frame.columns) in (["0", "1"], ["0", "1", "2"]):
+        frame.columns = pd.Index(["prompt", "chosen", "rejected"][: frame.shape[1]])
+    numbered = Table(table.name, frame)
+    shape = recognise(numbered, Shape(*(name if name in frame.columns else None for name in given)))  # type: ignore[arg-type]
+    shape = dataclasses.replace(shape, chosen=None, rejected=None) if prompts_only and shape.prompt else shape
+    if rewards:  # They get columns with their types, as in training.
+        written = {name: column.reset_index(drop=True) for name, column in table.written.items()}
+        numbered = Table(
+            table.name, frame.assign(**{name: table.frame[name].array for name in written}), written=written
+        )
+    records = read_records(numbered, without_targets(shape, read), markers, (), read if rewards else None)[0]
+    found = {record.index: record for record in records}
+    for position, record in found.items():
+        record.index = table.frame.index[position]
+    return table.frame.index, [found.get(position) for position in range(len(frame))]
+
+
+def prompts_in(source: Source, settings: Mapping[str, Any], dialogue: Dialogue) -> tuple[pd.Index, list[Prompt | None]]:
+    index, records = read_rows(source, settings, dialogue.markers, prompts_only=True)
+    return index, [(record.question if dialogue.plain else record.prompt) if record else None for record in records]

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 
 from nbtrain.core.files import read_json, write_json
-from nbtrain.engines.rlhf.model.pair_layout import sum_by_reply
+from nbtrain.engines.rlhf.model import sum_by_reply
 from nbtrain.engines.rlhf.options import RlhfOptions
-from nbtrain.engines.rlhf.own_metric import held_out_replies
 from nbtrain.engines.rlhf.setup import Setup, load_actor, save
 from nbtrain.engines.rlhf.stages import DPO
 from nbtrain.engines.rlhf.train.pairs import PairObjective, Pairs
-from nbtrain.engines.rlhf.views import report_answers
+from nbtrain.engines.rlhf.views import held_out_replies, report_answers
 from nbtrain.models.lora import without_wrapper
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Metrics

@@ -1,6 +1,8 @@
 """Reply to prompts and reward the replies: the same in training, in evaluation and on a user's data."""
 
 import dataclasses
+import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,17 +14,37 @@ from nbtrain.core.errors import InputError
 from nbtrain.engines.rlhf.data.dialogue import Dialogue
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import transcript
-from nbtrain.engines.rlhf.rewards.replies import Replies
-from nbtrain.engines.rlhf.rewards.weighted import WeightedRewards
+from nbtrain.engines.rlhf.rewards import Replies, WeightedRewards
 from nbtrain.engines.rlhf.stages import Online, last_method
 from nbtrain.models.generation import Generator
 from nbtrain.models.rollout.rollout import Rollout
 from nbtrain.models.rollout.sampling import Sampled, Sampling, Seed
-from nbtrain.training import intervals
-from nbtrain.training.evaluation import Evaluation, Measure, Tally, mean_of, pairs_of
+from nbtrain.training.context import Ranks
+from nbtrain.training.evaluation import Evaluation, Interval, Measure, Tally, mean_of, pairs_of
 
 TRAINING, EVALUATION, SHOWING = range(3)
 """The first number of a seed after the run's own."""
+
+
+class Means:
+    def __init__(self) -> None:
+        self._sums: defaultdict[str, list[Any]] = defaultdict(lambda: [0.0, 0.0])
+
+    def add(self, totals: Mapping[str, Any], count: Any = 1) -> None:
+        """Each total is a sum over `count` things. Tensors stay on their device until `take`, and a NaN is left out."""
+        for name, total in totals.items():
+            if not (isinstance(total, float) and math.isnan(total)):
+                self._sums[name] = [self._sums[name][0] + total, self._sums[name][1] + count]
+
+    def take(self, ranks: Ranks) -> dict[str, float]:
+        everyone = ranks.gather({name: (float(total), float(count)) for name, (total, count) in self._sums.items()})
+        self._sums.clear()
+        for sums in everyone:
+            for name, (total, count) in sums.items():
+                self.add({name: total}, count)
+        means = {name: total / count for name, (total, count) in self._sums.items() if count}
+        self._sums.clear()
+        return means
 
 
 @dataclass
@@ -125,7 +147,7 @@ def evaluation_of(records: Sequence[Record], summaries: Sequence[Mapping[str, An
     return Evaluation(metrics, frame, pairs_of((record.truth for record in records), frame["prediction"]))
 
 
-def _reward_interval(tally: Tally) -> intervals.Interval | None:
+def _reward_interval(tally: Tally) -> Interval | None:
     scores = tally["score"][~np.isnan(tally["score"])]
     return mean_of("score", is_share=bool(np.isin(scores, (0, 1)).all())).interval({"score": scores})
 

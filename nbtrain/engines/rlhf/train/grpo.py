@@ -13,7 +13,7 @@ import torch
 from nbtrain.engines.rlhf.options import RlhfOptions
 from nbtrain.engines.rlhf.setup import Setup, save
 from nbtrain.engines.rlhf.stages import GRPO
-from nbtrain.engines.rlhf.train import ppo_math
+from nbtrain.engines.rlhf.train import online
 from nbtrain.engines.rlhf.train.episodes import SHOWING, Episode, summary
 from nbtrain.engines.rlhf.train.online import OnlineObjective
 from nbtrain.engines.rlhf.views import before_and_now, group_table
@@ -72,10 +72,10 @@ class GrpoObjective(OnlineObjective):
     def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
         log_p, mask = model(batch)["log_p"], batch["mask"]
         old_log_p = self.sampling_log_p(log_p, batch)
-        loss, clipped = ppo_math.policy_loss(log_p, old_log_p, batch["advantages"], mask)
+        loss, clipped = online.policy_loss(log_p, old_log_p, batch["advantages"], mask)
         self.means.add({"clip_fraction": clipped}, count=mask.sum())
         if self.kl_coef:
-            loss = loss + self.kl_coef * ppo_math.kl_loss(log_p, old_log_p, old_log_p - batch["drift"], mask)
+            loss = loss + self.kl_coef * online.kl_loss(log_p, old_log_p, old_log_p - batch["drift"], mask)
         return loss
 
     def evaluate(self, step: int) -> Evaluation:

@@ -17,27 +17,25 @@ from nbtrain.core.files import read_json, write_json
 from nbtrain.engines.rlhf.data.dialogue import Encoded
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import transcript
-from nbtrain.engines.rlhf.model.pair_layout import longest_joined
+from nbtrain.engines.rlhf.model import longest_joined
 from nbtrain.engines.rlhf.options import RlhfOptions
-from nbtrain.engines.rlhf.own_metric import held_out_replies
 from nbtrain.engines.rlhf.setup import Setup, StageObjective, load_actor, save
 from nbtrain.engines.rlhf.stages import KTO
-from nbtrain.engines.rlhf.train.means import Means
+from nbtrain.engines.rlhf.train.episodes import Means
 from nbtrain.engines.rlhf.train.pairs import accuracy, length_baseline
 from nbtrain.engines.rlhf.train.sft import INFERENCE_TOKENS, lengths_of
-from nbtrain.engines.rlhf.views import report_answers
+from nbtrain.engines.rlhf.views import held_out_replies, report_answers
 from nbtrain.models.lora import without_wrapper
-from nbtrain.training import intervals
+from nbtrain.training import evaluation
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Measure, Measures, Metrics, Tally, auc
-from nbtrain.training.layout import Batch, model_inputs
+from nbtrain.training.layout import Batch, at_actions, lay_out, model_inputs
 from nbtrain.training.loop import Outcome
 from nbtrain.training.losses import TokenScorer
 from nbtrain.training.objective import on_device
 from nbtrain.training.ranks import map_rows
 from nbtrain.training.results import load_tally
-from nbtrain.training.tree_layout import at_actions, lay_out
-from nbtrain.training.verdict import Baseline, Headline
+from nbtrain.training.stage import Baseline, Headline
 
 _BETA = 0.1
 _MOST_FAVOUR = 4 / 3
@@ -82,10 +80,10 @@ class Rated:
 
     @property
     def measure(self) -> Measure:
-        def interval(tally: Tally) -> intervals.Interval | None:
+        def interval(tally: Tally) -> evaluation.Interval | None:
             if self._are_pairs:
-                return intervals.of_share(self.accuracy(tally["score"]), len(self.replies) // 2)
-            return intervals.of_auc(self.is_good, tally["score"])
+                return evaluation.of_share(self.accuracy(tally["score"]), len(self.replies) // 2)
+            return evaluation.of_auc(self.is_good, tally["score"])
 
         return Measure(lambda tally: self.accuracy(tally["score"]), formula=interval)
 

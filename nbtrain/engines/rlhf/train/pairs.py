@@ -12,18 +12,17 @@ from nbtrain.data.split import sample_positions
 from nbtrain.engines.rlhf.data.dialogue import Encoded
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import Turn, transcript
-from nbtrain.engines.rlhf.model.pair_layout import Pair, joined_length, lay_out_pairs, longest_joined
+from nbtrain.engines.rlhf.model import Pair, joined_length, lay_out_pairs, longest_joined
 from nbtrain.engines.rlhf.setup import Setup, StageObjective
 from nbtrain.engines.rlhf.stages import Method
 from nbtrain.engines.rlhf.train.sft import INFERENCE_TOKENS
-from nbtrain.training import intervals
-from nbtrain.training.batching import batches_by_tokens
-from nbtrain.training.evaluation import Evaluation, Measure, Measures, Metrics
+from nbtrain.training.evaluation import Evaluation, Measure, Measures, Metrics, of_share
 from nbtrain.training.layout import AS_THEY_COME, Batch, Layout
 from nbtrain.training.loop import Outcome
 from nbtrain.training.objective import on_device
 from nbtrain.training.ranks import map_rows
-from nbtrain.training.verdict import Baseline, Headline
+from nbtrain.training.stage import Baseline, Headline
+from nbtrain.training.tokens import batches_by_tokens
 
 Encode = Callable[[list[tuple[list[Turn], str]]], list[Encoded]]
 
@@ -83,10 +82,10 @@ def accuracy(margins: np.ndarray) -> float:
 
 
 def pair_accuracy(prompts: int) -> Measure:
-    """Return the measure of the pairs' margins. A prompt's pairs share their replies, so its interval counts prompts."""
+    """Return the measure of the pairs' margins. A prompt's pairs share their replies, so they count as one."""
     return Measure(
         lambda tally: accuracy(tally["score"]),
-        formula=lambda tally: intervals.of_share(accuracy(tally["score"]), prompts),
+        formula=lambda tally: of_share(accuracy(tally["score"]), prompts),
     )
 
 

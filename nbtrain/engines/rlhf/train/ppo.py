@@ -9,25 +9,23 @@ import torch
 from nbtrain.core.errors import InputError
 from nbtrain.data.corpus import documents
 from nbtrain.data.findings import Findings
-from nbtrain.engines.rlhf.model.policy import MovingAverage
-from nbtrain.engines.rlhf.model.scoring import is_causal
+from nbtrain.engines.rlhf.model import MovingAverage, is_causal
 from nbtrain.engines.rlhf.options import RlhfOptions
-from nbtrain.engines.rlhf.rewards.replies import Replies
+from nbtrain.engines.rlhf.rewards import Replies
 from nbtrain.engines.rlhf.setup import Setup, load_actor, load_scorer, save
 from nbtrain.engines.rlhf.stages import PPO
-from nbtrain.engines.rlhf.train import ppo_math, symptoms
+from nbtrain.engines.rlhf.train import online
 from nbtrain.engines.rlhf.train.episodes import Episode
 from nbtrain.engines.rlhf.train.online import OnlineObjective
 from nbtrain.engines.rlhf.train.rewards import reward_folder
 from nbtrain.engines.rlhf.views import report_answers
 from nbtrain.models.loading import Use
 from nbtrain.models.tokenizers import load_config, load_tokenizer
-from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Metrics
 from nbtrain.training.layout import Batch
 from nbtrain.training.losses import next_token_labels
-from nbtrain.training.tokens import Blocks, cached_tokens, padded, texts_key, tokenizer_key
+from nbtrain.training.tokens import Blocks, batches_by_tokens, cached_tokens, padded, texts_key, tokenizer_key
 
 _TEXT_BLOCK = 128
 _VALUE_WEIGHT = 0.1
@@ -93,8 +91,8 @@ class PpoObjective(OnlineObjective):
             outcomes = [[episode.reward, self.eos_penalty * (not episode.reply.ended)] for episode in episodes]
             scores, penalties = torch.tensor(outcomes, device=mask.device).T
             clip = self.setup.options.score_clip
-            rewards = ppo_math.token_rewards(scores, drift, mask, self.kl_coef, clip, penalties)
-            advantages, returns = ppo_math.advantages_and_returns(rewards, values, mask)
+            rewards = online.token_rewards(scores, drift, mask, self.kl_coef, clip, penalties)
+            advantages, returns = online.advantages_and_returns(rewards, values, mask)
             self.keep(episodes, old_values=values, advantages=advantages, returns=returns)
             self.means.add({"kl": drift.sum()}, count=len(episodes))
         self._whiten([episode.per_token for episodes in parts for episode in episodes])
@@ -123,8 +121,8 @@ class PpoObjective(OnlineObjective):
     def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
         new, mask = model(batch), batch["mask"]
         old_log_p = self.sampling_log_p(new["log_p"], batch)
-        policy_loss, clipped = ppo_math.policy_loss(new["log_p"], old_log_p, batch["advantages"], mask)
-        value_loss = ppo_math.value_loss(new["values"], batch["old_values"], batch["returns"], mask)
+        policy_loss, clipped = online.policy_loss(new["log_p"], old_log_p, batch["advantages"], mask)
+        value_loss = online.value_loss(new["values"], batch["old_values"], batch["returns"], mask)
         self.means.add({"clip_fraction": clipped}, count=mask.sum())
         text_loss = self.setup.options.ptx_coef * new["text_loss"] * mask.sum() if self.text else 0
         return policy_loss + _VALUE_WEIGHT * value_loss + text_loss
@@ -151,9 +149,9 @@ class PpoObjective(OnlineObjective):
         penalties = self.kl_coef * metrics["kl"] + self.eos_penalty * (1 - metrics["ended"])
         metrics["objective"] = metrics["reward"] - penalties
         report_answers(self.setup, self.model.actor, step, self._shown_scores)
-        symptoms.warn_of_clipping(evaluation, self.setup, step)
+        online.warn_of_clipping(evaluation, self.setup, step)
         if step:
-            symptoms.warn(evaluation, self.setup.context.report, step)
+            online.warn(evaluation, self.setup.context.report, step)
         return evaluation
 
     def _shown_scores(self, texts: list[str]) -> list[float]:

@@ -11,10 +11,9 @@ from transformers import AutoModelForSequenceClassification
 from nbtrain.core.errors import InputError
 from nbtrain.engines.rlhf.data.dialogue import Dialogue
 from nbtrain.engines.rlhf.data.turns import Turn, as_turn, transcript
-from nbtrain.engines.rlhf.model.scoring import end_scores, pack
+from nbtrain.engines.rlhf.model import end_scores, pack
 from nbtrain.engines.rlhf.reward_specs import Spec, is_model
-from nbtrain.engines.rlhf.rewards.replies import Reward
-from nbtrain.engines.rlhf.rewards.weighted import WeightedRewards
+from nbtrain.engines.rlhf.rewards import Reward, WeightedRewards
 from nbtrain.engines.rlhf.setup import Setup, load_scorer, model_of
 from nbtrain.engines.rlhf.stages import RM
 from nbtrain.engines.rlhf.train.sft import INFERENCE_TOKENS, lengths_of
@@ -23,8 +22,8 @@ from nbtrain.models.checks import label_number
 from nbtrain.models.folders import engine_of, read_notes
 from nbtrain.models.loading import Use
 from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
-from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.objective import on_device
+from nbtrain.training.tokens import batches_by_tokens
 
 _CLASSIFIER_ROWS = 32
 

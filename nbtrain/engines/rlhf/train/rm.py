@@ -7,8 +7,7 @@ import numpy as np
 import torch
 
 from nbtrain.engines.rlhf.data.dialogue import Dialogue
-from nbtrain.engines.rlhf.model.pair_layout import sum_by_reply
-from nbtrain.engines.rlhf.model.scoring import token_values
+from nbtrain.engines.rlhf.model import sum_by_reply, token_values
 from nbtrain.engines.rlhf.options import RlhfOptions
 from nbtrain.engines.rlhf.setup import Setup, load_scorer, save
 from nbtrain.engines.rlhf.stages import RM

@@ -12,21 +12,20 @@ import torch
 from nbtrain.engines.rlhf.data.dialogue import Encoded
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import transcript
-from nbtrain.engines.rlhf.model.scoring import pack
+from nbtrain.engines.rlhf.model import pack
 from nbtrain.engines.rlhf.options import RlhfOptions
-from nbtrain.engines.rlhf.own_metric import held_out_replies
 from nbtrain.engines.rlhf.setup import Setup, StageObjective, load_actor, save
 from nbtrain.engines.rlhf.stages import SFT
-from nbtrain.engines.rlhf.views import report_answers
+from nbtrain.engines.rlhf.views import held_out_replies, report_answers
 from nbtrain.models.lora import without_wrapper
-from nbtrain.training.batching import batches_by_tokens
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Measure, Measures, Metrics, Tally, perplexity
 from nbtrain.training.layout import IGNORED, Batch, model_inputs
 from nbtrain.training.losses import TokenScorer
 from nbtrain.training.objective import on_device
 from nbtrain.training.ranks import map_rows
-from nbtrain.training.verdict import Baseline, Headline
+from nbtrain.training.stage import Baseline, Headline
+from nbtrain.training.tokens import batches_by_tokens
 
 INFERENCE_TOKENS = 4096
 

@@ -14,8 +14,7 @@ import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
 from nbtrain.core.errors import InputError
-from nbtrain.data.tables.columns import spread
-from nbtrain.data.tables.fields import field_values, fields_of
+from nbtrain.data.columns import field_values, fields_of, spread
 from nbtrain.data.values import is_missing, is_nested, is_several, list_separator, parse_list, typed
 from nbtrain.engines.widedeep.data.schema import Slot
 

@@ -10,13 +10,11 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import new_folder, read_json, remove_folder, write_json
+from nbtrain.data.columns import Table, align, match_column
 from nbtrain.data.labels import UNKNOWN
-from nbtrain.data.row_weights import weights_of
+from nbtrain.data.reader import TableReader
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.tables.columns import align, match_column
-from nbtrain.data.tables.reader import TableReader
-from nbtrain.data.tables.table import Table
-from nbtrain.data.values import is_missing
+from nbtrain.data.values import is_missing, weights_of
 from nbtrain.engines.widedeep.data.cells import coarse_feature
 from nbtrain.engines.widedeep.data.schema import Schema
 from nbtrain.engines.widedeep.data.signs import Rows, as_arrow_texts, encode, hash_texts, take_signs

@@ -8,13 +8,20 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, counted
 from nbtrain.core.options import flag_of
+from nbtrain.data.columns import (
+    VERDICT,
+    Table,
+    find_column,
+    has_verdicts,
+    is_named_as_id,
+    quoted,
+    rejected,
+    unused_fields,
+    with_fields,
+)
 from nbtrain.data.findings import Findings
 from nbtrain.data.labels import label_key
 from nbtrain.data.sources import Source
-from nbtrain.data.tables.columns import find_column, is_named_as_id, quoted
-from nbtrain.data.tables.fields import unused_fields, with_fields
-from nbtrain.data.tables.marks import VERDICT, has_verdicts, rejected
-from nbtrain.data.tables.table import Table
 from nbtrain.data.values import as_numbers, is_missing, is_several, typed
 from nbtrain.engines.widedeep.data.cells import slot_values, slots_of
 from nbtrain.engines.widedeep.data.schema import Schema, Slot, Target

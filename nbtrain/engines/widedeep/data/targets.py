@@ -8,12 +8,10 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, listing
+from nbtrain.data.columns import Table, find_column, quoted, rejected, split_names
 from nbtrain.data.findings import Findings
 from nbtrain.data.labels import UNKNOWN, Labels, label_key
-from nbtrain.data.tables.columns import find_column, quoted, split_names
-from nbtrain.data.tables.marks import rejected
-from nbtrain.data.tables.reader import TableReader
-from nbtrain.data.tables.table import Table
+from nbtrain.data.reader import TableReader
 from nbtrain.data.values import as_numbers, is_list, is_missing, is_nested, printed, typed
 from nbtrain.engines.widedeep.data.schema import Schema, Target
 from nbtrain.engines.widedeep.options import WideDeepOptions

@@ -1,1 +1,0 @@
-"""Reading and splitting this engine's data."""

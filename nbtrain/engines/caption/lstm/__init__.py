@@ -1,0 +1,1 @@
+"""A captioner with one of nbtrain's own decoders."""

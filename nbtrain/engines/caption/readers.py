@@ -1,0 +1,478 @@
+"""Read captions from COCO, Flickr, Karpathy's files or any table, and find the folder that holds their images."""
+
+import io
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from nbtrain.core.errors import InputError, counted, listing
+from nbtrain.data.columns import (
+    VERDICT,
+    Table,
+    find_column,
+    has_verdicts,
+    holds_lists,
+    holds_prose,
+    match_column,
+    quoted,
+    rejected,
+    spread,
+    unused_fields,
+)
+from nbtrain.data.encodings import encoding_notes, open_text
+from nbtrain.data.formats.json_records import read_object
+from nbtrain.data.images import Picture, as_picture, files_under, is_image_name
+from nbtrain.data.objects import from_rows
+from nbtrain.data.reader import read_table
+from nbtrain.data.sources import Data, DataOrFraction, Named, ReadHints, Source, refuse_mixed_splits, suffix_of
+from nbtrain.data.values import is_several, leaves, parse_list
+
+COCO_FIELDS = ("images.id", "images.file_name", "annotations.image_id", "annotations.caption")
+KARPATHY_FIELDS = tuple(
+    f"images.{name}"
+    for name in ("filepath", "filename", "cocoid", "imgid", "split", "sentences.raw", "sentences.tokens")
+)
+_KARPATHY_SPLITS = {"train": ("train", "restval"), "eval": ("val",), "test": ("test",)}
+_TOKEN_LINE = re.compile(r"(\S[^\t]*?)#\d+[\t ](.*)", re.DOTALL)
+_TEXT_NAMES = ("caption", "captions", "text", "comment", "description", "sentences", "sentence", "alt_text")
+_OBJECT_KEYS = ("raw", *_TEXT_NAMES, "tokens", "answer")
+PROMPT_NAMES = ("prompt", "question", "instruction", "query")
+_ANSWER_NAMES = ("answer", "answers", "response", "output")
+FIRST_PROMPT = "first prompt"
+"""The column that a table of conversations gains."""
+_ASKING = ("human", "user")
+_REPLYING = ("gpt", "assistant", "model")
+_PROBES, _MOST_FOLDERS = 40, 300
+_SPLITS = {"train": "train|training", "eval": "val|valid|validation|dev|eval", "test": "test|testing"}
+
+
+def read_coco(document: dict[str, Any], path: Path) -> pd.DataFrame:
+    try:
+        from pycocotools.coco import COCO
+    except ImportError:
+        raise InputError(
+            'Reading COCO files needs pycocotools. In nbtrain\'s source folder: pip install ".[caption]"'
+        ) from None
+    coco = COCO()
+    coco.dataset = {"images": document["images"], "annotations": document["annotations"]}
+    try:
+        # Its index wants an id on each annotation, which files made by hand often lack.
+        coco.dataset["annotations"] = [note | {"id": number} for number, note in enumerate(document["annotations"])]
+        with redirect_stdout(io.StringIO()):
+            coco.createIndex()
+        by_text = {str(number): image for number, image in coco.imgs.items()}
+        rows = [
+            (
+                image["file_name"] if (image := by_text.get(str(number))) else None,
+                note["caption"],
+                image["id"] if image else number,
+            )
+            for number, notes in coco.imgToAnns.items()
+            for note in notes
+        ]
+    except (KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} is not a COCO captions file ({error} is missing or malformed). "
+            "Its images need id and file_name, and its annotations image_id and caption."
+        ) from None
+    return pd.DataFrame(rows, columns=["image", "caption", "image_id"], dtype=object)
+
+
+def read_karpathy(document: dict[str, Any], path: Path, role: str) -> pd.DataFrame:
+    try:
+        rows = [
+            (
+                str(Path(image.get("filepath", ""), image["filename"])),
+                sentence.get("raw") or " ".join(sentence["tokens"]),
+                image.get("cocoid", image.get("imgid")),
+            )
+            for image in document["images"]
+            if image.get("split", "train") in _KARPATHY_SPLITS[role]
+            for sentence in image["sentences"]
+        ]
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is not a Karpathy file ({error}). Each image needs filename and sentences.") from None
+    return pd.DataFrame(rows, columns=["image", "caption", "image_id"], dtype=object)
+
+
+class CaptionData(Data):
+    """A folder stays a folder, since its images matter as much as its text files."""
+
+    def convert(self, value: Any) -> Any:
+        given = value.value if isinstance(value, Named) else value
+        if isinstance(given, str | os.PathLike) and str(given) and os.path.isdir(os.path.expanduser(given)):  # noqa: PTH111, PTH112
+            return Source(str(given), paths=(Path(given).expanduser().absolute(),))
+        return super().convert(value)
+
+
+class CaptionDataOrFraction(CaptionData, DataOrFraction):
+    pass
+
+
+@dataclass
+class Captions:
+    name: str
+    frame: pd.DataFrame
+    """A row for each caption: `image` (a name, a path or bytes), `caption`, and perhaps `image_id` and others."""
+    near: list[Path]
+    """Where to look for the images."""
+    notes: list[str] = field(default_factory=list)
+    columns: tuple[str, str] | None = None
+    """Of a table: those of the images and the captions."""
+    has_splits: bool = False
+    unused: list[str] = field(default_factory=list)
+
+
+def read_captions(
+    source: Source, hints: ReadHints, *, role: str = "train", image: str | None = None, text: str | None = None
+) -> Captions:
+    """`role` picks the split of a Karpathy file: train, eval or test."""
+    if source.frame is not None:
+        table = read_table(source, hints, known_columns=filter(None, (image, text)))
+        return _from_table(table, [Path.cwd()], image, text)
+    parts = [_from_path(path, hints, role, image, text) for path in source.paths]
+    whole = parts[0]
+    whole.name = source.name
+    whole.unused = list(dict.fromkeys(name for part in parts for name in part.unused))
+    texts = [path for path in source.paths if suffix_of(path) in (".txt", ".token", ".json") and path.is_file()]
+    whole.notes = list(dict.fromkeys([*whole.notes, *encoding_notes(texts, hints.encoding)]))
+    if len(parts) > 1:
+        whole.frame = pd.concat([part.frame for part in parts], ignore_index=True)
+    if whole.frame.empty:
+        raise InputError(f"{source.name} has no captions" + (f" in its {role} split." if whole.has_splits else "."))
+    return whole
+
+
+def _from_path(path: Path, hints: ReadHints, role: str, image: str | None, text: str | None) -> Captions:
+    if path.is_dir():
+        return _from_folder(path, hints, image, text)
+    near = [path.parent, Path.cwd(), path.parent.parent]
+    if suffix_of(path) == ".json" and (document := read_object(path, hints.encoding)):
+        if isinstance(document.get("images"), list) and all(isinstance(item, dict) for item in document["images"]):
+            if "annotations" in document:
+                return Captions(path.name, read_coco(document, path), near, unused=_others(document, COCO_FIELDS))
+            if (
+                document["images"] and {"id", "file_name"} <= document["images"][0].keys()
+            ):  # A test set, with no captions.
+                rows = [(item.get("file_name"), None, item.get("id")) for item in document["images"]]
+                return Captions(
+                    path.name, pd.DataFrame(rows, columns=["image", "caption", "image_id"], dtype=object), near
+                )
+            if document["images"] and "sentences" in document["images"][0]:
+                frame, unused = read_karpathy(document, path, role), _others(document, KARPATHY_FIELDS)
+                return Captions(path.name, frame, near, has_splits=True, unused=unused)
+        if document and all(map(is_image_name, islice(document, 20))):
+            if all(isinstance(value, Mapping) for value in document.values()):
+                table = Table(path.name, from_rows([{**value, "image": name} for name, value in document.items()]))
+                return _from_table(table, near, "image", text)
+            fields: dict[str, None] = {}
+            frame = _rows((name, _texts(cell, "caption", fields) or [None]) for name, cell in document.items())
+            return Captions(path.name, frame, near, unused=list(fields))
+    if suffix_of(path) in (".txt", ".token", ".lst", ""):
+        head = list(islice(_lines(path, hints), 20))
+        if head and sum(bool(_TOKEN_LINE.fullmatch(line)) for line in head) > len(head) / 2:
+            return _flickr_tokens(path, hints, near)
+        if head and all(map(is_image_name, head)):
+            return _split_list(path, hints, near)
+    table = read_table(
+        Source(path.name, paths=(path,)),
+        replace(hints, tabular=True),
+        known_columns=filter(None, (image, text, "caption")),
+    )
+    return _from_table(table, near, image, text)
+
+
+def _others(document: dict[str, Any], read: tuple[str, ...]) -> list[str]:
+    """Going by the first items of each list, since such files are large and regular."""
+    head = {key: value[:100] if isinstance(value, list) else value for key, value in document.items()}
+    return [name for name in leaves(head, "") if name not in read]
+
+
+def _lines(path: Path, hints: ReadHints) -> Iterable[str]:
+    with open_text(path, hints.encoding, newline=None) as file:
+        yield from filter(None, (line.strip() for line in file))
+
+
+def _rows(pairs: Iterable[tuple[Any, Any]]) -> pd.DataFrame:
+    """An image may come with one caption or with a list of them."""
+    return pd.DataFrame(list(pairs), columns=["image", "caption"], dtype=object).explode("caption", ignore_index=True)
+
+
+def _flickr_tokens(path: Path, hints: ReadHints, near: list[Path]) -> Captions:
+    matches = [(_TOKEN_LINE.fullmatch(line), line) for line in _lines(path, hints)]
+    odd = [repr(line[:40]) for match, line in matches if not match]
+    notes = [f"{path.name}: skipped the lines that are not name#number and a caption: {listing(odd, 3)}."]
+    return Captions(path.name, _rows((match[1], match[2]) for match, _ in matches if match), near, notes if odd else [])
+
+
+def _split_list(path: Path, hints: ReadHints, near: list[Path]) -> Captions:
+    names = list(dict.fromkeys(_lines(path, hints)))
+    beside = [
+        other for other in sorted(path.parent.iterdir()) if re.search("token|caption|results", other.name.lower())
+    ]
+    # The original captions, not Flickr8k's lemmatised copy of them.
+    for other in sorted(filter(Path.is_file, beside), key=lambda other: "lemma" in other.name):
+        try:
+            found = _from_path(other, hints, "train", None, None) if other != path else None
+        except InputError:
+            continue
+        if found and found.frame["image"].isin(names).any():
+            frame = pd.DataFrame({"image": names}, dtype=object).merge(found.frame, how="left")
+            return Captions(path.name, frame, near, [f"{path.name}: took the captions from {other.name}."])
+    raise InputError(
+        f"{path} lists images, and no file beside it has their captions. Put Flickr8k.token.txt or captions.txt there."
+    )
+
+
+def _from_folder(folder: Path, hints: ReadHints, image: str | None, text: str | None) -> Captions:
+    files = files_under(folder)
+    known, images = set(files), [path for path in files if is_image_name(path)]
+    if lists := [path for path in files if path.name.lower() in ("metadata.jsonl", "metadata.csv", "metadata.parquet")]:
+        refuse_mixed_splits(folder, lists)
+        parts = [_from_path(path, hints, "train", image, text) for path in lists]
+        for path, part in zip(lists, parts, strict=True):
+            inside = path.parent.relative_to(folder)
+            part.frame["image"] = [
+                str(inside / name) if isinstance(name, str) else name for name in part.frame["image"]
+            ]
+        frame = pd.concat([part.frame for part in parts], ignore_index=True)
+        return Captions(folder.name, frame, [folder], parts[0].notes, unused=parts[0].unused)
+
+    def sidecar(path: Path) -> Path | None:
+        options = (path.with_suffix(".txt"), path.with_suffix(".caption"), path.with_name(f"{path.name}.txt"))
+        return next((option for option in options if option in known), None)
+
+    if any(map(sidecar, images)):
+        refuse_mixed_splits(folder, {path.parent for path in images})
+        pairs = (
+            (str(path.relative_to(folder)), list(_lines(own, hints)) if (own := sidecar(path)) else None)
+            for path in images
+        )
+        return Captions(folder.name, _rows(pairs), [folder])
+    others = [path for path in files if suffix_of(path) in (".txt", ".csv", ".tsv", ".json", ".jsonl", ".xlsx")]
+    others = [path for path in others if not path.name.upper().startswith(("README", "LICENSE"))]
+    if len(others) == 1:
+        return _from_path(others[0], hints, "train", image, text)
+    advice = f"Name one of its files: {listing(path.relative_to(folder) for path in others)}."
+    raise InputError(
+        f"The folder {folder} has no metadata.jsonl, and no .txt file beside each image. "
+        + (advice if others else "Add those, or give a table of image paths and captions.")
+    )
+
+
+def holds_images(column: pd.Series) -> bool:
+    values = [as_picture(value) for value in islice(column.dropna(), 10)]
+    return sum(isinstance(value, bytes) or bool(value and is_image_name(value)) for value in values) > len(values) / 2
+
+
+def image_column(table: Table, given: str | None) -> str:
+    if given:
+        return find_column(table, given, "--image")
+    found = [str(name) for name, column in table.frame.items() if holds_images(column)]
+    found = [name for name in found if "url" not in name.lower()] or found
+    if len(found) != 1:
+        raise InputError(
+            f"{table.name} has the columns {listing(table.frame.columns)}. "
+            f"Say which holds the image files, as in --image {quoted((found or list(table.frame.columns))[0])}."
+        )
+    return found[0]
+
+
+def _texts(cell: Any, path: str, unused: dict[str, None]) -> list[Any]:
+    """A cell's captions. Of an object that is one field, and of a conversation the first reply."""
+    if isinstance(cell, str) and cell[:2] in ("['", '["', "[{"):
+        cell = parse_list(cell) or cell
+    if is_several(cell):
+        turns = [item for item in cell if isinstance(item, Mapping) and item.get("from", item.get("role"))]
+        if not turns:
+            return [text for item in cell for text in _texts(item, path, unused)]
+        replies = [
+            turn for turn in turns if turn.get("from", turn.get("role")) in _REPLYING and turn.get("weight") != 0
+        ]
+        unused[f"{path} (all but the first reply)"] = None
+        return _texts(replies[0].get("value", replies[0].get("content")), path, unused) if replies else []
+    if not isinstance(cell, Mapping):
+        return [cell]
+    if (key := next((key for key in _OBJECT_KEYS if cell.get(key) is not None), None)) is None:
+        raise InputError(
+            f"The captions in {path} are objects with the fields {listing(cell)}, and none is named as a caption. "
+            f"Name the field, as in --text {quoted(next(iter(leaves(cell, path))))}."
+        )
+    others = {name: item for name, item in cell.items() if name not in (key, "type")}
+    unused |= leaves(others, path) if others else {}
+    return [" ".join(cell[key])] if key == "tokens" else _texts(cell[key], f"{path}.{key}", unused)
+
+
+def _first_prompt(cell: Any) -> str | None:
+    """What the user says first in a conversation, without LLaVA's mark for the image."""
+    if isinstance(cell, str) and cell.startswith("[{"):
+        cell = parse_list(cell)
+    for turn in cell if is_several(cell) else ():
+        if isinstance(turn, Mapping) and turn.get("from", turn.get("role")) in _ASKING:
+            content = turn.get("value", turn.get("content"))
+            parts = content if is_several(content) else [content]
+            texts = (part.get("text") if isinstance(part, Mapping) else part for part in parts)
+            return " ".join(map(str, filter(None, texts))).replace("<image>", "").strip()
+    return None
+
+
+def _from_table(table: Table, near: list[Path], image: str | None, text: str | None) -> Captions:
+    # Flickr's name.jpg#0, once a spreadsheet has saved the token file.
+    frame = table.frame = table.frame.replace(r"(?i)^(\S+\.(?:jpe?g|png))#\d+$", r"\1", regex=True)
+    if frame.empty:
+        raise InputError(f"{table.name} has no rows.")
+    image = image_column(table, image)
+    marks = [VERDICT] if has_verdicts(frame, [text]) else []
+    others = [name for name in frame.columns if name not in (image, *marks)]
+    named = [name for wanted in _TEXT_NAMES if (name := match_column(frame[others], wanted))]
+    if any(match_column(frame[others], name) for name in PROMPT_NAMES):
+        named += [name for wanted in _ANSWER_NAMES if (name := match_column(frame[others], wanted))]
+    wordy = [
+        name for name in others if len(spread(frame[name])) and (holds_prose(frame[name]) or holds_lists(frame[name]))
+    ]
+    is_series = len({re.sub(r"\d+$", "", name) for name in wordy}) == 1
+    found = [find_column(table, text, "--text")] if text else named[:1] or wordy[: 1 if is_series else None] or others
+    if len(found) != 1:
+        raise InputError(
+            f"{table.name} has the columns {listing(frame.columns)}. Say which holds the captions"
+            + (f", as in --text {quoted(found[0])}." if found else " with --text.")
+        )
+    rest = frame.drop(columns=[image, found[0], "image", "caption"], errors="ignore")
+    # caption_1, caption_2 and so on are all captions, unless one is asked for.
+    stem = re.sub(r"[\W_]*\d+$", "", found[0])
+    numbered = [name for name in others if not text and re.fullmatch(rf"{re.escape(stem)}([\W_]*\d+)?", name)]
+    texts, fields = numbered or found, dict[str, None]()
+    written = table.as_written(texts)
+    captions = [
+        [caption for name, cell in zip(texts, cells, strict=True) for caption in _texts(cell, name, fields)]
+        for cells in zip(*(written[name] for name in texts), strict=True)
+    ]
+    columns: dict[str, list[Any]] = {"image": [as_picture(cell) for cell in frame[image]], "caption": captions}
+    if any(prompts := [_first_prompt(cell) for cell in written[texts[0]]]):
+        columns[FIRST_PROMPT] = prompts
+    tidy = rest.assign(**{name: pd.Series(values, dtype=object).to_numpy() for name, values in columns.items()})
+    if (refused := rejected(frame, texts)).any():
+        table.declared.note(
+            f"{table.name}: dropped {counted(int(refused.sum()), 'row')} whose {VERDICT} is reject or ignore "
+            f"(index {listing(frame.index[refused])})."
+        )
+    return Captions(
+        table.name,
+        tidy[~refused].explode("caption"),
+        near,
+        table.notes,
+        (image, found[0] if len(numbered) < 2 else ""),
+        unused=[*unused_fields(table, [image, *texts, *marks, "image_id"]), *fields],
+    )
+
+
+def locate(
+    captions: Captions, given: str | None, flag: str, role: str, also_near: Sequence[str] = ()
+) -> tuple[pd.DataFrame, str | None]:
+    """The captions with each image's size in `bytes` (-1 if it is missing), and the folder that names start from."""
+    frame = captions.frame.copy()
+    names = list(dict.fromkeys(name for name in frame["image"] if isinstance(name, str)))
+    if names and names[0].startswith(("http://", "https://")):
+        raise InputError(
+            f"{captions.name} gives images by address, such as {names[0]}. Download them, and give their paths."
+        )
+    places = [Path(given)] if given else [*captions.near[:1], *map(Path, also_near), *captions.near[1:]]
+    probes, split = names[:: len(names) // _PROBES + 1], _split_of(Path(captions.name).name) or role
+    folder, *rivals = _best_folders(probes, places, split) if names else [None]
+    if rivals:
+        raise InputError(
+            f"{captions.name}: both {folder} and {rivals[0]} have images of these names, and they differ. "
+            f"Say which with {flag} FOLDER."
+        )
+    found = {name: _find(folder, name) for name in names} if folder else {}
+    missing = [name for name, (_, size) in found.items() if size < 0]
+    if folder and len(missing) > len(names) / 2:
+        raise InputError(
+            f"{captions.name}: {len(missing):,} of its {len(names):,} images are missing. "
+            f"One path tried was {folder / missing[0]}. Say where they are with {flag} FOLDER."
+        )
+    described = [
+        found[name] if isinstance(name, str) else (name, len(name) if isinstance(name, bytes) else -1)
+        for name in frame["image"]
+    ]
+    frame["image"] = pd.Series([name for name, _ in described], dtype=object).to_numpy()
+    return frame.assign(bytes=[size for _, size in described]), str(folder) if folder else None
+
+
+def _find(folder: Path, name: str) -> tuple[str, int]:
+    """A path from another machine still has the right file name."""
+    path = os.path.expanduser(name.replace("\\", "/"))  # noqa: PTH111
+    for spelling in dict.fromkeys((name, path, path.rpartition("/")[2], f"{path}.jpg", f"{path}.png")):
+        try:
+            return spelling, os.stat(os.path.join(folder, spelling)).st_size  # noqa: PTH116, PTH118 - many times quicker
+        except (OSError, ValueError):
+            continue
+    return name, -1
+
+
+def _split_of(name: str) -> str | None:
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return next((split for split, names in _SPLITS.items() if set(words) & set(names.split("|"))), None)
+
+
+def _best_folders(probes: list[str], places: list[Path], split: str) -> list[Path]:
+    """Several only if nothing decides among them. Splits often number their images alike, so a folder's name counts."""
+    merits: dict[tuple[int, ...], tuple[tuple[bool, int, int, bool], Path]] = {}
+    for depth, place, folder in _nearby(places):
+        if not any(_find(folder, name)[1] >= 0 for name in probes[:: len(probes) // 5 + 1]):
+            continue
+        sizes = tuple(_find(folder, name)[1] for name in probes)
+        found, named = sum(size >= 0 for size in sizes), _split_of(folder.name) or _split_of(folder.parent.name)
+        merit = (
+            found > len(probes) / 2,
+            0 if named is None else 1 if named == split else -1,
+            -depth,
+            place == places[0],
+        )
+        if not depth and place == places[0] and merit[0]:
+            return [folder]
+        if sizes not in merits or merit > merits[sizes][0]:
+            merits[sizes] = (merit, folder)
+    best = max((merit for merit, _ in merits.values()), default=(False,))
+    return [folder for merit, folder in merits.values() if merit == best][: None if best[0] else 1] or places[:1]
+
+
+def _nearby(places: list[Path]) -> Iterator[tuple[int, Path, Path]]:
+    """The places and two levels of their folders, each with its depth and its place."""
+    level = [(place, place) for place in dict.fromkeys(places)]
+    for depth in range(3):
+        yield from ((depth, *pair) for pair in level)
+        level = list(
+            islice(((place, inner) for place, folder in level for inner in _folders_in(folder)), _MOST_FOLDERS)
+        )
+
+
+def _folders_in(place: Path) -> list[Path]:
+    try:
+        with os.scandir(place) as entries:
+            # A folder that starts with thousands of files is one of images, and not worth reading to its end.
+            inner = [entry for entry in islice(entries, 2000) if entry.is_dir() and not entry.name.startswith(".")]
+    except OSError:
+        return []
+    return sorted(Path(entry.path) for entry in inner if entry.name != "nbtrain_runs")
+
+
+def relocated(held: pd.DataFrame, settings: Mapping[str, Any]) -> pd.DataFrame:
+    """A run's evaluation rows name their images where they lay in training, and the project may have moved since."""
+
+    def found(image: Picture) -> Picture:
+        if not isinstance(image, str) or Path(image).exists():
+            return image
+        ends = [Path(*Path(image).parts[start:]) for start in range(1, len(Path(image).parts))]
+        places = (Path(folder, end) for end in ends for folder in folders)
+        return next((str(place) for place in places if place.is_file()), image)
+
+    folders = list(filter(None, [settings.get("eval_images") or settings.get("images")]))
+    return held.assign(image=pd.Series(list(map(found, held["image"])), dtype=object).to_numpy())

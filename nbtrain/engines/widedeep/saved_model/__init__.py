@@ -1,0 +1,1 @@
+"""The whole model as one TensorFlow graph, which reads cells of text."""

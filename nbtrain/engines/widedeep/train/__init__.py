@@ -1,1 +1,0 @@
-"""The stages that train, and their objectives."""

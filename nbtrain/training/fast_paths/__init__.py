@@ -1,0 +1,1 @@
+"""Ways to make a step faster, each of which is checked against the plain one."""
