@@ -34,6 +34,8 @@ class Findings:
     """What `memory` gives."""
     longest: tuple[int, int] | None = None
     """The tokens of the longest sequence and of its prompt, once a tokenizer has counted them."""
+    flaw: str | None = None
+    """Why the evaluation cannot show that a model is good, if so. The verdict repeats it."""
     pending: Callable[[], "Findings"] | None = None
     """Gives the examples where they need a tokenizer. That takes seconds, so it waits until they are looked at."""
 

@@ -150,14 +150,15 @@ def overlap_left_out(is_seen: np.ndarray, name: str, settings: SplitSettings, fi
     if not is_seen.any():
         return is_seen
     seen = counted(int(is_seen.sum()), "row")
+    if is_seen.all():  # Leaving them out would leave nothing.
+        findings.warnings.append(
+            f"Every row of {name} is in the --eval data too. Give other data, or leave --eval out."
+        )
+        findings.flaw = "All the training rows were evaluated too, so this says nothing of new rows."
+        return ~is_seen
     if settings.keep_overlap or settings.begun.train_rows == len(is_seen):
         findings.warnings.append(f"{name}: {seen} are trained on and also evaluated, which flatters the scores.")
         return np.zeros(len(is_seen), dtype=bool)
-    if is_seen.all():
-        raise InputError(
-            f"Every row of {name} is also in the --eval data, so the scores would say nothing of new rows. "
-            "Give other --eval data, or leave it out. --keep-overlap trains on them all the same."
-        )
     count_dropped(findings, name, int(is_seen.sum()))
     message = f"{name}: left {seen} out of training, since the evaluation data has them too."
     (findings.warnings if is_seen.mean() > 0.2 else findings.notes).append(message)
@@ -260,9 +261,10 @@ def _units(table: Table, keys: Keys, settings: SplitSettings, findings: Findings
     if settings.group and not units.any():  # A few common inputs may join all groups, which the user asked to part.
         findings.warnings.append(f"Equal rows occur in several values of {settings.group}, and so on both sides.")
         return ties[-1]
-    _require_several(
-        units, f"The rows of {table.name} are all copies of each other, so none can be held out. Give --eval."
-    )
+    if not units.any():
+        findings.warnings.append(f"The rows of {table.name} are all copies of each other. Check its columns.")
+        findings.flaw = "The evaluation rows are copies of the training rows, so this says nothing of new rows."
+        return np.arange(len(units))
     return units
 
 

@@ -79,7 +79,7 @@ def export_target(path: str | os.PathLike[str]) -> Path:
 
 @contextmanager
 def replacing_export(
-    target: Path, tell: Callable[[str], None], require_unneeded: Callable[[Sequence[Path]], None]
+    target: Path, tell: Callable[[str], None], require_unneeded: Callable[[Sequence[Path]], None] = lambda paths: None
 ) -> Iterator[Path]:
     """Yield a scratch folder whose files replace the earlier export's. Those that the user added or changed stay."""
     scratch = scratch_beside(target)

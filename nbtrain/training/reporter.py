@@ -27,6 +27,8 @@ class Reporter:
         """Without a sink, as on every rank but the first, nothing is written."""
         self._sink, self._stage, self._folder = sink, stage, folder
         self._last_progress = ("", 0.0)
+        self.flaw: str | None = None
+        """That of the findings, once they have been reported."""
 
     def progress(self, phase: str, *, step: int | None = None, force: bool = False, **figures: Any) -> None:
         """What is happening now. Figures: done, total, unit, rate, seconds_left, epoch, gpu_bytes."""
@@ -61,6 +63,7 @@ class Reporter:
         self._emit(EventKind.VERDICT, None, text=text, good=good)
 
     def findings(self, findings: Findings, *, examples_title: str = EXAMPLES_TITLE) -> None:
+        self.flaw = findings.flaw or self.flaw
         if findings.marked:
             self.table(examples_title, pd.DataFrame({"the trained part is marked": pd.Series(findings.marked)}))
         for note in (*findings.notes, *unused_notes(findings.unused)):

@@ -176,5 +176,5 @@ def judge(
     headlines = judged.headlines(metrics)
     names = [*(headline.metric for headline in headlines), *also]
     metrics = metrics | intervals_of(judged.measures, tally, names)
-    give_verdict(context.report, metrics, headlines, baselines, title=judged.title, fault=fault)
+    give_verdict(context.report, metrics, headlines, baselines, title=judged.title, fault=fault or context.report.flaw)
     return metrics | {baseline.name: baseline.value for baseline in baselines}

@@ -174,7 +174,7 @@ def test_a_tuned_translator_is_compared_with_what_it_started_from(made):
     tuned = InProcess("nmt_compress", given | {"max_steps": 2, "lr": 3, "warmup": 0, "compress": "int8"})
     tuned.finished |= {"int8", "compare"}
     assert tuned.train().metrics["bleu_before"] > 50 > tuned.metrics["bleu"]
-    assert "the model before training" in tuned.said("verdict")
+    assert "before training it was" in tuned.said("verdict")
     assert not any(event["good"] for event in tuned.events if event["kind"] == "verdict")
 
 

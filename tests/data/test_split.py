@@ -60,8 +60,8 @@ def test_rows_that_are_also_evaluated_are_left_out_unless_asked_for():
     assert "left 5 rows out of training" in findings.notes[0]
     assert len(split(held=held, findings=findings, keep_overlap=True).train) == 100
     assert "flatters the scores" in findings.warnings[0]
-    with pytest.raises(InputError, match=r"Every row of rows is also in the --eval data.*--keep-overlap"):
-        split(held=ROWS)
+    assert findings.flaw is None
+    assert len(split(held=ROWS, findings=findings).train) == 100 and "says nothing of new rows" in findings.flaw
 
 
 def test_a_stage_that_has_begun_keeps_its_rows():

@@ -12,6 +12,7 @@ import nbtrain
 from nbtrain import InputError
 from nbtrain.data import samples
 from nbtrain.training import evaluation
+from nbtrain.training.evaluation import mean_of
 
 
 def shapes(truth, prediction):
@@ -115,13 +116,13 @@ def test_intervals_cover_the_truth_about_19_times_in_20():
         values = random.normal(size=120)
         found = {
             0.8413: evaluation.of_share((values < 1).mean(), 120),
-            0.0: evaluation.of_mean(values),
+            0.0: mean_of("x", is_share=False).interval({"x": values}),
             0.7602: evaluation.of_auc(positive, values + positive),
         }
         covered.append([low < truth < high for truth, (low, high) in found.items()])
     assert ((np.mean(covered, 0) > 0.9) & (np.mean(covered, 0) < 0.995)).all()
-    assert evaluation.of_mean(np.ones(8), is_share=True)[0] < 0.7
-    assert evaluation.of_mean(np.arange(3.0)) is None
+    assert mean_of("x").interval({"x": np.ones(8)})[0] < 0.7
+    assert mean_of("x", is_share=False).interval({"x": np.arange(3.0)}) is None
 
 
 def test_conversations_are_the_run_that_rlhf_makes(gpt2):

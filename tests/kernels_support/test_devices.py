@@ -143,7 +143,7 @@ def test_codebooks_are_fitted_without_float64_on_an_apple_gpu():
 def test_mpi_is_told_of_the_shm_provider_only_where_its_wheel_has_it(platform, provider, monkeypatch):
     monkeypatch.setattr("sys.platform", platform)
     monkeypatch.setattr(children, "start_child", lambda module, arguments, variables, log, launcher: variables)
-    assert worker_group.start("worker", [], {}, Path("log"), 2).get("FI_PROVIDER") == provider
+    assert worker_group.start_mpi("worker", [], {}, Path("log"), 2).get("FI_PROVIDER") == provider
 
 
 @pytest.mark.parametrize(

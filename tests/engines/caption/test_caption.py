@@ -13,8 +13,7 @@ from PIL import Image
 
 import nbtrain
 from nbtrain.engines.caption.decoders import DECODERS
-from nbtrain.engines.caption.lstm.captioner import search
-from nbtrain.models.generation import Decoding
+from nbtrain.engines.caption.lstm.captioner import caption_decoding, search
 from nbtrain.training.context import Stopped
 
 SHAPES = {"circle", "square", "triangle", "cross"}
@@ -117,7 +116,7 @@ def test_a_wide_beam_finds_the_best_caption(penalty):
         return log_p[range(len(words) + 1), [*words, 1]].sum() / (len(words) + 1) ** penalty
 
     every = [list(words) for length in (1, 2, 3) for words in itertools.product((3, 4, 5), repeat=length)]
-    found = search(decoder, features, Decoding(num_beams=200, max_new_tokens=4, length_penalty=penalty))
+    found = search(decoder, features, caption_decoding({"length_penalty": penalty}, 200, 4))
     assert [words for words, _ in found] == [max(every, key=lambda words: merit(image, words)) for image in range(5)]
 
 
@@ -128,7 +127,7 @@ def test_a_wide_beam_finds_the_best_caption(penalty):
 def test_a_decoder_that_loves_unk_and_never_ends_still_writes(decoding):
     decoder = DECODERS["lstm"](6, 6, 4, 8).eval()
     decoder.output[1].bias.copy_(torch.tensor([9, -torch.inf, 20, 0, 0, 0]))
-    for words, _ in search(decoder, torch.randn(3, 1, 6), Decoding(max_new_tokens=7, **decoding)):
+    for words, _ in search(decoder, torch.randn(3, 1, 6), caption_decoding(decoding, 1, 7)):
         assert len(words) == (3 if "no_repeat_ngram_size" in decoding else 7) and set(words) <= {3, 4, 5}
 
 

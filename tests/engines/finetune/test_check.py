@@ -80,10 +80,10 @@ def test_the_positive_class():
 def test_trouble_in_the_data_is_pointed_out():
     train = REVIEWS.copy()
     train.loc[0, "label"] = "postive"
-    warnings = " ".join(check(train, eval=REVIEWS[:20].assign(label=["new", "mixed"] * 10)).warnings)
+    warnings = " ".join(check(train, eval=REVIEWS[:20].assign(label=["new", "mixed"] * 10), keep_overlap=True).warnings)
     assert "Only one training row has the label postive" in warnings
     assert "10 evaluation rows will count as wrong" in warnings
-    assert "20 of 20 evaluation rows also occur in training" in warnings
+    assert "are trained on and also evaluated" in warnings
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_trouble_in_the_data_is_pointed_out():
         ({"task": "lm", "positive": "a"}, "--positive is for --task classify"),
         ({"text": "label", "label": "label"}, "both --text and --label"),
         ({"eval": REVIEWS.rename(columns={"label": "y"})}, "no column 'label'"),
-        ({"eval": REVIEWS.assign(label=7)}, "No evaluation label occurs"),
+        ({"eval": REVIEWS.assign(label=7, text="Another text.")}, "No evaluation label occurs"),
         ({"trainer_arg": "learning_rate=1"}, "Use --lr"),
         ({"trainer_arg": "max_grad_nrm=1"}, "Did you mean max_grad_norm"),
         ({"name": "../outside"}, "no slashes"),
@@ -169,10 +169,10 @@ def test_every_engine_points_out_leaks_and_conflicts():
 
     phrases = samples.make("phrases")[:100]
     report = repr(
-        nbtrain.nmt_compress(pd.concat([phrases, phrases[:3].assign(de="Nein.")]), eval=phrases[:9], check=True)
+        nbtrain.nmt_compress(pd.concat([phrases, phrases[:3].assign(de="Nein.")]), eval=phrases[9:21], check=True)
     )
-    assert "9 of 9 evaluation rows also occur" in report and "differing translations of 3 sentences" in report
+    assert "left 12 rows out of training" in report and "differing translations of 3 sentences" in report
 
     scenes = samples.make("scenes")[:60]
     report = repr(nbtrain.caption(scenes, eval=scenes[:20], max_length=5, check=True))
-    assert "Left 20 images out of training" in report and "--max-length 7 keeps all" in report
+    assert "left 20 rows out of training" in report and "--max-length 7 keeps all" in report

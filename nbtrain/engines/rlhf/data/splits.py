@@ -15,6 +15,7 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.core.files import write_bytes
+from nbtrain.data import snapshots
 from nbtrain.data.columns import (
     VERDICT,
     Table,
@@ -38,6 +39,7 @@ from nbtrain.engines.rlhf.data.turns import Markers, Reply, as_reply, tools_of
 from nbtrain.engines.rlhf.options import RlhfOptions, stages_of_option
 from nbtrain.engines.rlhf.reward_specs import Spec, arguments_of, columns_read, misleading_name, wanted_columns
 from nbtrain.engines.rlhf.stages import METHODS, Online
+from nbtrain.training.results import EVAL_ROWS
 
 Filter = Callable[[list[Record]], tuple[list[Record], dict[str, pd.Index]]]
 """Keeps the records that fit a model, and gives the others' index by reason."""
@@ -239,6 +241,10 @@ def _unseen(
     """Leave out the records that contain an evaluation prompt."""
     prompts = {_openings(record)[-1].casefold() for record in held}
     is_seen = np.array([not prompts.isdisjoint(map(str.casefold, _openings(record))) for record in records], dtype=bool)
+    if is_seen.all() and not options.keep_overlap:
+        raise InputError(
+            f"Every prompt of {name} is also an evaluation prompt. Give other --eval data, or leave it out."
+        )
     return list(compress(records, ~overlap_left_out(is_seen, name, options.split_settings, findings)))
 
 
@@ -267,7 +273,10 @@ def of_stage(options: RlhfOptions, stage: str, folder: Path, findings: Findings,
     # A checkpoint counts its place and its reference's scores by row, so the stage goes on with the rows that it had.
     vars(findings).update(vars(Findings()))
     findings.notes.append("A new run would take other rows from this data. This one keeps those that it began with.")
-    return Splits(*({stage: [_from_row(*numbered) for numbered in enumerate(rows)]} for rows in saved))
+    train, held = ([_from_row(*numbered) for numbered in enumerate(rows)] for rows in saved)
+    for record, index in zip(held, snapshots.load(folder / EVAL_ROWS).index, strict=False):
+        record.index = index
+    return Splits({stage: train}, {stage: held})
 
 
 def _as_saved(records: list[Record], stage: str) -> Any:
