@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 BUNDLES := labextension/bundle nbtrain/widgets/static
 
-.PHONY: demo test test-quick test-gpu lint lab docs bench runtimes extension check-extension
+.PHONY: demo test test-wide test-quick test-gpu lint lab docs bench runtimes extension check-extension
 
 demo: $(INSTALLED)
 	$(BIN)/python scripts/run_notebook.py demo_notebooks/quickstart.ipynb
@@ -11,6 +11,9 @@ demo: $(INSTALLED)
 # The tests' models are too small to gain from threads, so the cores take tests side by side.
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+test-wide:
+	$(MAKE) test ARGS="-m wide $(ARGS)"
 
 test-quick:
 	$(MAKE) test ARGS="--ignore tests/e2e $(ARGS)"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from common import main, report
 
-sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
+sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("tests/support", "examples")]
 
 
 def kills() -> None:

@@ -120,7 +120,7 @@ def panel_cost() -> None:
     given = SST2 | {"max_steps": 600, "eval_every": 999}
     script = f"""
 import json, sys; sys.path.append({sys.path[-1]!r})
-from helpers import finetune
+from in_process import finetune
 import tempfile
 with tempfile.TemporaryDirectory() as scratch:
     print(json.dumps(finetune(folder=scratch + "/work", **{given!r}).events))"""

@@ -68,7 +68,7 @@ def public_data():
 @pytest.fixture
 def in_this_process(monkeypatch):
     """Runs train, and their models answer, in the test's own process."""
-    from exported import serve_here, train_here
+    from in_process import serve_here, train_here
 
     monkeypatch.setattr("nbtrain.kernels_support.execution.launch._start", train_here)
     unload = serve_here(monkeypatch)

@@ -139,7 +139,10 @@ def held_out(table: Table, keys: Keys, settings: SplitSettings, findings: Findin
         classes = keys.classes[np.unique(units, return_index=True)[1]]
         share = held_count(len(classes), settings.fraction(len(rows)))
         return np.asarray(stratified(classes, share, settings.seed)[units])
-    is_chosen = _first_units(np.bincount(units), order, wanted)
+    sizes = np.bincount(units)
+    is_chosen = _first_units(sizes, order, wanted, may_exceed=False)
+    if sizes[is_chosen].sum() != wanted:
+        is_chosen = _first_units(sizes, order, wanted)
     if keys.classes is not None and not settings.group:
         _mix_classes(is_chosen, order, units, keys.classes, findings)
     return np.asarray(is_chosen[units])
@@ -301,13 +304,14 @@ def _unit_order(units: np.ndarray, inputs: Sequence[str], seed: int) -> np.ndarr
     return np.argsort(np.frombuffer(hashes, ">u8"), kind="stable")
 
 
-def _first_units(sizes: np.ndarray, order: np.ndarray, wanted: int) -> np.ndarray:
+def _first_units(sizes: np.ndarray, order: np.ndarray, wanted: int, *, may_exceed: bool = True) -> np.ndarray:
     """Take each unit in turn if it brings the count of rows nearer to the wanted one. One is always left."""
     is_chosen, total, count = np.zeros(len(sizes), dtype=bool), 0, 0
     for unit in order:
         if total >= wanted or count == len(sizes) - 1:
             break
-        if total + sizes[unit] - wanted < wanted - total:
+        excess = total + sizes[unit] - wanted
+        if excess <= 0 or (may_exceed and excess < wanted - total):
             is_chosen[unit], total, count = True, total + sizes[unit], count + 1
     if not count:
         is_chosen[sizes.argmin()] = True

@@ -15,7 +15,8 @@ import pytest
 import released
 import transformers
 from folders import bare_run, write
-from helpers import InProcess, easy, state_of, until
+from helpers import easy, state_of, until
+from in_process import InProcess
 
 import nbtrain
 from nbtrain import InputError, cli

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from checks import text_file
 from folders import bare_run
-from helpers import easy, finetune
+from helpers import easy
+from in_process import finetune
 
 import nbtrain
 from nbtrain.api.notices import launch_notes, with_unseen_labels_told

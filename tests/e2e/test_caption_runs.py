@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import vision_models
-from helpers import InProcess
+from in_process import InProcess
 from inputs import SCENES, quick_caption
 from PIL import Image
 from pycocotools.coco import COCO

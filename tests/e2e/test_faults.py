@@ -10,8 +10,10 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+import own_engine
 import pytest
-from helpers import InProcess, easy, finetune, last_step, processes_of, until
+from helpers import easy, last_step, processes_of, until
+from in_process import InProcess, finetune
 from kills import cases, kill_in_every_stage
 
 import nbtrain
@@ -19,7 +21,7 @@ from nbtrain.data import limits
 from nbtrain.engines.registry import ENGINES
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", [*ENGINES, own_engine.Tabular.name])
 def test_a_kill_in_every_stage(engine, bert, gpt2, resnet):
     options, example = cases(bert, gpt2, resnet)[engine]
     brief = options | {"test": None} | ({} if engine == "widedeep" else {"max_steps": 50})
@@ -113,7 +115,7 @@ def test_no_network_and_a_misspelt_model(monkeypatch):
         assert nbtrain.finetune(easy(), model=cached, max_steps=1).wait(90).status == "done"
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", [*ENGINES, own_engine.Tabular.name])
 def test_a_loss_that_is_not_finite_stops_with_advice(engine, bert, gpt2, resnet):
     options = cases(bert, gpt2, resnet)[engine][0] | {
         "lr": 1e30,

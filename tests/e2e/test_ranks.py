@@ -3,7 +3,8 @@
 import psutil
 import pytest
 import transformers
-from helpers import easy, finetune, largest_difference, last_step, processes_of, state_of, until, without_dropout
+from helpers import easy, largest_difference, last_step, processes_of, state_of, until, without_dropout
+from in_process import finetune
 
 import nbtrain
 from nbtrain.data import samples

@@ -3,8 +3,8 @@
 import pandas as pd
 import pytest
 import transformers
-from exported import finished_run, serve_here
-from helpers import InProcess, usual_difference
+from helpers import usual_difference
+from in_process import InProcess, finished_run, serve_here
 
 import nbtrain
 from nbtrain import InputError

@@ -3,7 +3,8 @@
 import pandas as pd
 import pytest
 from checks import without_helper_process  # noqa: F401
-from helpers import InProcess, easy
+from helpers import easy
+from in_process import InProcess
 
 import nbtrain
 from nbtrain.data.findings import EXAMPLES_TITLE

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from checks import json_lines, without_helper_process  # noqa: F401
-from exported import finished_run, serve_here
-from helpers import InProcess, easy, finetune
+from helpers import easy
+from in_process import InProcess, finetune, finished_run, serve_here
 from sklearn.metrics import cohen_kappa_score
 
 import nbtrain

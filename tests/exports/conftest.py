@@ -3,8 +3,9 @@ from functools import cache
 import families
 import pytest
 import released
-from exported import QUICK, finished_run, serve_here
+from exported import QUICK
 from helpers import easy
+from in_process import finished_run, serve_here
 
 import nbtrain
 from nbtrain.data import samples

@@ -14,9 +14,10 @@ import pytest
 import torch
 import transformers
 import yaml
-from exported import QUICK, VERSION_4, finished_run, predict_of_card, record_of
+from exported import QUICK, VERSION_4, predict_of_card, record_of
 from folders import write
 from helpers import easy, need, until
+from in_process import finished_run
 from safetensors.torch import load_file, save_file
 from stand_in_hub import TOKEN, stand_in_hub
 

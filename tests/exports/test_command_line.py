@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from exported import QUICK, finished_run, record_of
+from exported import QUICK, record_of
 from folders import write
 from helpers import easy
+from in_process import finished_run
 
 import nbtrain
 from nbtrain import InputError, cli

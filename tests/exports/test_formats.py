@@ -9,8 +9,9 @@ import pandas as pd
 import pytest
 import torch
 import transformers
-from exported import answers_alone, assert_agrees, code_in_card, finished_run, predict_of_card, record_of
+from exported import answers_alone, assert_agrees, code_in_card, predict_of_card, record_of
 from helpers import easy, weights
+from in_process import finished_run
 
 import nbtrain
 from nbtrain import InputError

@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import vision_models
-from exported import QUICK, assert_agrees, finished_run, predict_of_card
+from exported import QUICK, assert_agrees, predict_of_card
 from helpers import PROJECT, easy
+from in_process import finished_run
 from stand_in_hub import stand_in_hub
 
 import nbtrain

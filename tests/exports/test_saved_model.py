@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import InProcess
+from in_process import InProcess
 
 from nbtrain import InputError
 from nbtrain.data.sources import to_source

@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 import released
 import torch
-from exported import QUICK, assert_agrees, finished_run, serve_here
+from exported import QUICK, assert_agrees
+from in_process import finished_run, serve_here
 
 import nbtrain
 from nbtrain.data import samples

@@ -7,8 +7,9 @@ import families
 import pytest
 import torch
 import vision_models
-from exported import record_of, serve_here, train_here
+from exported import record_of
 from helpers import easy, largest_difference
+from in_process import serve_here, train_here
 
 import nbtrain
 from nbtrain.data import samples

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from folders import bare_run, write
-from helpers import easy, finetune
+from helpers import easy
+from in_process import finetune
 from safetensors.numpy import save_file
 
 import nbtrain

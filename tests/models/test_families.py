@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 import torch
 import transformers
-from helpers import InProcess, easy
+from helpers import easy
+from in_process import InProcess
 
 from nbtrain.data import samples, snapshots
 from nbtrain.data.sources import to_source

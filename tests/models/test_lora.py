@@ -10,7 +10,8 @@ import peft
 import pytest
 import torch
 import transformers
-from helpers import InProcess, easy, finetune, largest_difference, without_dropout
+from helpers import easy, largest_difference, without_dropout
+from in_process import InProcess, finetune
 
 from nbtrain import InputError
 from nbtrain.data import samples

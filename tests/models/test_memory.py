@@ -11,7 +11,8 @@ import pandas as pd
 import pytest
 import torch
 import transformers
-from helpers import InProcess, easy, finetune, usual_difference, without_dropout
+from helpers import easy, usual_difference, without_dropout
+from in_process import InProcess, finetune
 
 import nbtrain
 from nbtrain import InputError
@@ -154,11 +155,13 @@ def test_ppo_splits_a_step_without_sampling_it_again(llama, monkeypatch):
 _UNDER_A_CAP = """
 import resource, sys
 import pandas as pd, psutil
-from helpers import finetune, usual_difference
+from helpers import usual_difference
+from in_process import finetune
 from nbtrain.data import limits
 
 data = pd.DataFrame({"text": ["the fox", "a hare"] * 48 + ["the soup was fine " * 60] * 32, "label": ["a", "b"] * 64})
 given = {"data": data, "model": sys.argv[1], "eval": data[:2], "max_steps": 4, "eval_every": 4, "max_length": 256}
+given["keep_overlap"] = True
 finetune(folder="warm", **given | {"max_length": 4})
 resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 150_000_000, -1))
 planned = finetune(folder="planned", **given)

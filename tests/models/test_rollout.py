@@ -8,7 +8,8 @@ import transformers
 from recorder import Recorder
 
 from nbtrain import InputError
-from nbtrain.models.generation import Generator
+from nbtrain.models import generation
+from nbtrain.models.generation import Decoding, Generator
 from nbtrain.models.rollout.decoder import Cache
 from nbtrain.models.rollout.rollout import Rollout
 from nbtrain.models.rollout.sampling import Sampler, Sampling
@@ -139,16 +140,26 @@ def test_generation_takes_the_rollout_where_it_gives_what_generate_would(llama, 
     model, tokenizer = model_of("llama"), transformers.AutoTokenizer.from_pretrained(llama, pad_token="<|endoftext|>")
     model.generation_config.repetition_penalty = 1.3
     generator, calls, usual = Generator(model, tokenizer), [], model.generate
-    plain = [generator.text_after(ids, generator.new_tokens([ids], {"max_new_tokens": 20})[0]) for ids in PROMPTS]
+    plain = [
+        generator.text_after(ids, generator.new_tokens([ids], Decoding({"max_new_tokens": 20}))[0]) for ids in PROMPTS
+    ]
     monkeypatch.setattr(model, "generate", lambda **given: calls.append(given) or usual(**given))
     for settings in ({}, {"do_sample": True, "top_k": 1}):
         assert generator.continuations(PROMPTS, {"max_new_tokens": 20, **settings}) == [[text] for text in plain]
     assert len(set(generator.continuations(PROMPTS[:1], {"do_sample": True, "num_return_sequences": 3})[0])) == 3
+    seeded = {"do_sample": True, "seed": 1, "num_return_sequences": 3, "max_new_tokens": 12, "temperature": 0.8}
+    seeded["eos_token_id"] = list(range(0, 600, 5))  # Some replies end early, and leave the rollout's batch.
+    rolled_out = generator.continuations(PROMPTS[:2], seeded)
     assert not calls
-    for settings in ({"num_beams": 2}, {"do_sample": True, "seed": 1}, {"no_repeat_ngram_size": 1}):
+    decoding = Decoding.checked(seeded)
+    for prompt, texts in zip(PROMPTS, rolled_out, strict=False):
+        with generation.seeded(1, model.device):
+            assert [generator.text_after(prompt, row) for row in generator.new_tokens([prompt], decoding)] == texts
+    calls.clear()
+    for settings in ({"num_beams": 2}, {"no_repeat_ngram_size": 1}):
         generator.continuations(PROMPTS[:1], {"max_new_tokens": 2, **settings})
-    assert len(calls) == 3
-    with pytest.raises(InputError, match="do not work"):
+    assert len(calls) == 2
+    with pytest.raises(InputError, match="temperature"):
         generator.continuations(PROMPTS[:1], {"do_sample": True, "temperature": 0})
 
 

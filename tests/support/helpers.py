@@ -3,7 +3,6 @@ import os
 import shutil
 import tempfile
 import time
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +10,8 @@ import pandas as pd
 import psutil
 import pytest
 
-from nbtrain.core.options import convert_given, declared
 from nbtrain.engines.registry import get_engine
 from nbtrain.models.folders import engine_of
-from nbtrain.training.context import Context
 
 PROJECT = Path(__file__).parents[2]
 HOSTILE = "<img src=x onerror=window.hacked=1>"
@@ -101,68 +98,3 @@ def without_dropout(model, target):
     config |= {name: 0.0 for name, value in config.items() if "drop" in name and value}
     (Path(target) / "config.json").write_text(json.dumps(config))
     return str(Path(target).absolute())
-
-
-@dataclass
-class InProcess:
-    """An engine called as a script would call it, with no supervisor and no workers."""
-
-    engine_name: str
-    given: dict
-    folder: Path = Path("work")
-    events: list = field(default_factory=list)
-    metrics: dict = field(default_factory=dict)
-    finished: set = field(default_factory=set)
-
-    def train(self, stop_at=None, stop_in=None, **changes):
-        engine = self.engine = get_engine(self.engine_name)
-        self.options, self.findings = engine.check(
-            engine.options(**convert_given(declared(engine.options), self.given | changes)), thorough=False
-        )
-        for stage in engine.stages(self.options):
-            if stage.after and stage.name in self.finished:
-                continue
-
-            def stop_requested(stage=stage):
-                steps = [
-                    event["step"]
-                    for event in self.events
-                    if event["kind"] == "metrics" and event["stage"] == stage.name
-                ]
-                return stop_at is not None and stop_in in (None, stage.name) and bool(steps) and steps[-1] >= stop_at
-
-            context = Context(
-                Path(self.folder).absolute() / stage.name, sink=self.events.append, stop_requested=stop_requested
-            )
-            self.metrics |= engine.run(stage, self.options, context)
-            self.finished.add(stage.name)
-        return self
-
-    def model(self, stage="train", variant="model"):
-        return Path(self.folder).absolute() / stage / "models" / variant
-
-    def predictor(self, stage="train", variant="model"):
-        return self.engine.predictor(str(self.model(stage, variant)), "cpu", {})
-
-    def predict(self, inputs, **options):
-        return self.predictor().predict(self.engine.inputs(inputs), **options)
-
-    def said(self, kind):
-        return " ".join(event["text"] for event in self.events if event["kind"] == kind)
-
-    def curve(self, name, stage=None):
-        return {
-            e["step"]: e["values"][name]
-            for e in self.events
-            if e["kind"] == "metrics" and name in e["values"] and stage in (None, e["stage"])
-        }
-
-    def views(self, kind):
-        events = [event for event in self.events if event["kind"] == kind]
-        return [
-            json.loads((Path(self.folder) / event["stage"] / "views" / event["file"]).read_text()) for event in events
-        ]
-
-
-def finetune(data, folder="work", **options):
-    return InProcess("finetune", {"data": data, **options}, folder).train()

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from helpers import InProcess
+from in_process import InProcess
 
 from nbtrain.data import samples
 

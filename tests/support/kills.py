@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import psutil
-from helpers import processes_of, state_of, until
+from helpers import PROJECT, processes_of, state_of, until
 
 import nbtrain
 from nbtrain.kernels_support.serving.model_client import _processes
@@ -42,6 +42,10 @@ def cases(bert, gpt2, resnet):
             {"data": "sample:clicks", "eval": 0.01, "test": "sample:clicks", **often, "max_steps": 390},
             "sample:clicks",
         ),
+        "tabular": (
+            {"data": "sample:clicks", "label": "clicked", "eval": 0.01, "test": "sample:clicks", **often},
+            "sample:clicks",
+        ),
         "nmt_compress": ({"data": "sample:phrases", "eval": 0.002, **recovery, **often}, ["The dog sees the cat."]),
     }
 
@@ -49,7 +53,8 @@ def cases(bert, gpt2, resnet):
 def start_in_a_doomed_kernel(engine, options, dice):
     """The kernel dies during the launch or after it, and the same line then leads to one run. Also says when."""
     given = options | {"name": f"doomed-{dice.getrandbits(32)}"}
-    code = f"import nbtrain; start = nbtrain.{engine}; print(flush=True); run = start(**{given!r}, fresh=True)"
+    imports = f"import sys; sys.path.append({str(PROJECT / 'examples')!r}); import own_engine; " * (engine == "tabular")
+    code = f"{imports}import nbtrain; start = nbtrain.{engine}; print(flush=True); run = start(**{given!r}, fresh=True)"
     known = set(catalog.runs_root().glob("*"))
     with subprocess.Popen(
         [sys.executable, "-c", f"{code}; print(flush=True); run.wait()"], stdout=subprocess.PIPE, start_new_session=True

@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 
 import pandas as pd
-from helpers import InProcess, easy
+from helpers import easy
+from in_process import InProcess
 from PIL import Image
 
 import nbtrain

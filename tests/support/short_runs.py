@@ -2,7 +2,8 @@
 
 import pytest
 import released
-from helpers import InProcess, easy, without_dropout
+from helpers import easy, without_dropout
+from in_process import InProcess
 
 from nbtrain.data import samples
 

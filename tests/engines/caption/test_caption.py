@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import tiny_models
 import torch
-from helpers import InProcess, largest_difference, weights
+from helpers import largest_difference, weights
+from in_process import InProcess
 from inputs import SCENES, quick_caption
 from PIL import Image
 

@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 import torch
 import vision_models
-from helpers import InProcess, largest_difference, weights
+from helpers import largest_difference, weights
+from in_process import InProcess
 from PIL import Image
 
 import nbtrain

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import transformers
-from helpers import InProcess, easy, finetune, largest_difference, without_dropout
+from helpers import easy, largest_difference, without_dropout
+from in_process import InProcess, finetune
 from sklearn import metrics as sklearn
 
 from nbtrain import InputError

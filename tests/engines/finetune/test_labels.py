@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 import torch
 import transformers
-from exported import finished_run, serve_here
-from helpers import InProcess, easy, finetune, largest_difference, without_dropout
+from helpers import easy, largest_difference, without_dropout
+from in_process import InProcess, finetune, finished_run, serve_here
 from sklearn import metrics as sklearn
 
 import nbtrain

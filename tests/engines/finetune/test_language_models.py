@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import InProcess, finetune, largest_difference, without_dropout
+from helpers import largest_difference, without_dropout
+from in_process import InProcess, finetune
 
 from nbtrain import InputError
 from nbtrain.data import samples

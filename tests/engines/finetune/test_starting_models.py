@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 import torch
 import transformers
-from helpers import InProcess, easy, finetune
+from helpers import easy
+from in_process import InProcess, finetune
 from sentence_transformers import SentenceTransformer
 
 from nbtrain.data import samples

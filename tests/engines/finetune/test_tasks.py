@@ -8,8 +8,9 @@ import pandas as pd
 import pytest
 import torch
 import transformers
-from exported import assert_agrees, finished_run, serve_here
-from helpers import InProcess, easy, finetune, largest_difference, weights
+from exported import assert_agrees
+from helpers import easy, largest_difference, weights
+from in_process import InProcess, finetune, finished_run, serve_here
 from sklearn import metrics as sklearn
 from sklearn.preprocessing import MultiLabelBinarizer
 

@@ -11,7 +11,8 @@ import sacrebleu
 import sentencepiece
 import torch
 import transformers
-from helpers import InProcess, largest_difference, weights
+from helpers import largest_difference, weights
+from in_process import InProcess
 from inputs import PHRASES
 from safetensors.torch import load_file
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 import transformers
 import translators
-from helpers import InProcess, largest_difference, weights
+from helpers import largest_difference, weights
+from in_process import InProcess
 from inputs import PHRASES
 
 import nbtrain

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 import transformers
-from helpers import InProcess
+from in_process import InProcess
 
 from nbtrain.engines.rlhf.data.dialogue import Dialogue
 from nbtrain.engines.rlhf.data.records import Record

@@ -9,8 +9,9 @@ import pandas as pd
 import pytest
 import torch
 import transformers
-from exported import finished_run, record_of, serve_here
-from helpers import InProcess, largest_difference, usual_difference
+from exported import record_of
+from helpers import largest_difference, usual_difference
+from in_process import InProcess, finished_run, serve_here
 
 from nbtrain.data import samples, snapshots
 from nbtrain.engines.rlhf.model import Policy, longest_joined

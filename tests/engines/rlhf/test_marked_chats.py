@@ -2,7 +2,7 @@
 
 import pandas as pd
 import pytest
-from helpers import InProcess
+from in_process import InProcess
 
 import nbtrain
 from nbtrain.data import samples

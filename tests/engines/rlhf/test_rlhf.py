@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import InProcess, largest_difference
+from helpers import largest_difference
+from in_process import InProcess
 
 from nbtrain import InputError
 from nbtrain.data import samples

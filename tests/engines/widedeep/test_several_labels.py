@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import InProcess
+from in_process import InProcess
 from inputs import widedeep, xor
 from sklearn.metrics import ndcg_score, roc_auc_score
 

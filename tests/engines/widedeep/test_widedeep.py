@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import InProcess
+from in_process import InProcess
 from inputs import widedeep, xor
 from sklearn.metrics import log_loss, roc_auc_score
 

@@ -29,6 +29,7 @@ from nbtrain.training.evaluation import Evaluation, Metrics, own_metrics, pairs_
 from nbtrain.training.ranks import torch_device
 from nbtrain.training.reporter import plain
 from nbtrain.training.results import EVAL_ROWS
+from nbtrain.training.stage import Headline, report_test
 
 _ROUNDS, _BATCH = 3, 32
 _IN_TORCH, _IN_CTRANSLATE2 = 128, 512
@@ -130,6 +131,8 @@ def compare_variants(options: NmtOptions, context: Context) -> Metrics:
     smallest = min(good_enough, key=lambda name: rows[name]["bytes"])
     link_folder(folders[smallest], context.folder / "models" / "smallest")
     write_json(context.folder / TABLE, plain(list(rows.values())))
+    if options.test:
+        report_test(context.report, rows["base"], [Headline("bleu", len(sources), "pair", "BLEU")])
     if len(names) > 1:
         _report(rows, good_enough, smallest, options, context)
     reported = ("bleu", "chrf", "bleu_low", "bleu_high", *users["base"])
