@@ -13,6 +13,7 @@ sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("tests/suppo
 
 
 def kills() -> None:
+    import own_engine  # noqa: F401 - It registers the sixth engine.
     import tiny_models
     from kills import cases, kill_in_every_stage, start_in_a_doomed_kernel
 

@@ -12,6 +12,14 @@ import nbtrain
 from nbtrain.kernels_support.serving.model_client import end_servers
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Leave to make test-wide those cases of a matrix that its marker does not name."""
+    for item in items:
+        if (matrix := item.get_closest_marker("matrix")) and item.callspec.id not in matrix.args:
+            item.add_marker("wide")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def spares():
     """The tests' own spare processes, which end when this folder goes. A socket's path must be short."""

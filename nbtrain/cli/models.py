@@ -108,9 +108,7 @@ def run_command(command: str, words: list[Word]) -> None:
         print(model.export(given.pop("out"), **which, **given))
         return
     data = (model._engine.inputs if command == "predict" else model._engine.labelled)(_named(given.pop("data")))
-    served = (
-        model._model(which.get("live", False), which["variant"]) if isinstance(model, Run) else model._model(**which)
-    )
+    served = model._model(which.get("live", False), which["variant"])
     served = with_reading(served, {name: given.pop(name) for name in _READING if name in given})
     if command == "predict":
         out, keep, decoding = given.pop("out"), given.pop("keep", []), given.pop("decoding", {})

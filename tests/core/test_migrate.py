@@ -42,6 +42,17 @@ def folder_of(state, name):
     return next(Path(state, name).absolute().glob("*/run.json")).parent
 
 
+@pytest.mark.matrix(
+    "50c0fec-classify",
+    "50c0fec-lora",
+    "50c0fec-dpo",
+    "50c0fec-ppo",
+    "50c0fec-caption",
+    "50c0fec-widedeep",
+    "50c0fec-translate",
+    "50c0fec-metric",
+    "50c0fec-grpo",
+)
 @pytest.mark.parametrize(
     ("commit", "name"), [(commit, name) for commit in released.COMMITS for name in released.cases_of(commit)]
 )
@@ -107,6 +118,7 @@ def test_opening_rewrites_nothing_and_a_newer_format_is_refused(workspace):
         nbtrain.open_run(path.parent)
 
 
+@pytest.mark.matrix("widedeep")
 @pytest.mark.parametrize("name", ["classify", "lora", "caption", "widedeep", "translate"])
 def test_a_run_whose_data_is_now_other_rows_is_refused_and_its_weights_can_be_trained_on(
     name, workspace, monkeypatch, in_this_process

@@ -11,6 +11,7 @@ from helpers import PROJECT
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
 
 
+@pytest.mark.wide
 def test_oversized_inputs_under_a_cap_on_memory_and_time(bert, resnet, workspace):
     script = PROJECT / "tests" / "support" / "oversized.py"
     # A GPU's driver, Arrow's own allocator and each further thread would reserve memory that counts against the cap.

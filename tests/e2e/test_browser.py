@@ -61,7 +61,7 @@ def test_the_panel_from_first_point_to_reopened_notebook(bert):
         page.mouse.down()
         page.mouse.move(box["x"] + box["width"], box["y"] + box["height"])
         page.mouse.up()
-        until(lambda: evaluate(page, "len(panel.selection)") == "20")
+        until(lambda: evaluate(page, "len(panel.selection)") == "19")
 
         panel.get_by_role("tab", name="Samples").click()
         panel.get_by_title("labelled weather and predicted as weather").click()
@@ -109,6 +109,7 @@ def test_the_panel_from_first_point_to_reopened_notebook(bert):
     assert Path("test.ipynb").stat().st_size < 100_000
 
 
+@pytest.mark.wide
 def test_the_decoding_playground(gpt2):
     line = f'run = %finetune sample:fables --model "{gpt2}" --block-size 64 --lr 1e-2 --max-steps 150 --no-panel --wait'
     with notebook_page(line, "run.playground()") as page:
@@ -172,6 +173,7 @@ def test_the_decoding_playground(gpt2):
         command(page, "notebook:interrupt-kernel")
 
 
+@pytest.mark.wide
 def test_the_chat_records_preferences_that_rlhf_accepts(gpt2):
     reward = "words = {'e'}\ndef reward(prompts, replies): return [sum(c in words for c in reply) for reply in replies]"
     line = (
@@ -223,6 +225,7 @@ def test_the_chat_records_preferences_that_rlhf_accepts(gpt2):
         assert page.evaluate("window.hacked") is None
 
 
+@pytest.mark.wide
 def test_pointing_at_a_word_lights_up_the_image(resnet):
     Image.new("RGBA", (300, 200), "red").save("upload.png")
     Path("broken.png").write_text("not a picture")
@@ -258,6 +261,7 @@ def test_pointing_at_a_word_lights_up_the_image(resnet):
         expect(playground.locator(".nbt-scene img:visible")).not_to_have_attribute("src", before)
 
 
+@pytest.mark.wide
 def test_the_translators_demo_and_two_variants_side_by_side():
     with notebook_page(*(cell.source for cell in demo("nmt_compress.ipynb").cells if cell.cell_type == "code")) as page:
         panel, playground = page.locator(".jp-Notebook .nbt").first, page.locator(".jp-Notebook .nbt:visible").nth(1)

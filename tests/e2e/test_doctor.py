@@ -4,9 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from folders import put_scripts_on_path, script
 
 
+@pytest.mark.wide
 def test_the_doctor_tries_each_device_and_names_the_one_that_fails(monkeypatch):
     put_scripts_on_path(monkeypatch)
     script("nvidia-smi", 'echo "GPU-absent, 16000, 16000"')

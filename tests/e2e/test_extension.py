@@ -17,6 +17,7 @@ def endless(bert, name):
     return f'run = %finetune sample:reviews --model "{bert}" --max-steps 1000000 --patience 0 --name "{name}"'
 
 
+@pytest.mark.wide
 def test_a_run_from_the_sidebar_with_a_busy_kernel_and_with_none(bert):
     with notebook_page(endless(bert, HOSTILE), "import time; time.sleep(900)") as page:
         expect(page.locator(".nbtrain-status")).to_contain_text(HOSTILE)
@@ -82,6 +83,7 @@ def test_a_run_from_the_sidebar_with_a_busy_kernel_and_with_none(bert):
         assert Path("nmt_compress.ipynb").exists()
 
 
+@pytest.mark.wide
 def test_the_panel_in_notebook_7_polls_when_pushes_are_lost(bert):
     lose_pushes = """
 import threading

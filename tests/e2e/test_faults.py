@@ -21,6 +21,7 @@ from nbtrain.data import limits
 from nbtrain.engines.registry import ENGINES
 
 
+@pytest.mark.matrix("finetune")
 @pytest.mark.parametrize("engine", [*ENGINES, own_engine.Tabular.name])
 def test_a_kill_in_every_stage(engine, bert, gpt2, resnet):
     options, example = cases(bert, gpt2, resnet)[engine]
@@ -47,6 +48,7 @@ def small_disk():
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
+@pytest.mark.wide
 def test_a_full_disk_and_then_a_read_only_one(bert, small_disk, monkeypatch):
     monkeypatch.setenv("NBTRAIN_DIR", str(small_disk))
     run = nbtrain.finetune(easy(), model=bert, max_steps=10**6, patience=0, checkpoint_every=0.2)
@@ -67,6 +69,7 @@ def test_a_full_disk_and_then_a_read_only_one(bert, small_disk, monkeypatch):
     assert len(nbtrain.open_run(run.name).predict(["the soup was fine"])) == 1
 
 
+@pytest.mark.wide
 def test_two_kernels_start_one_run_in_an_odd_folder_which_then_moves(bert, monkeypatch):
     folder = Path("我的 项目 $(x) 'a'").absolute()
     folder.mkdir()
@@ -99,6 +102,7 @@ def test_two_kernels_start_one_run_in_an_odd_folder_which_then_moves(bert, monke
     assert not any(b"thisMustStay" in path.read_bytes() for path in run.path.rglob("*") if path.is_file())
 
 
+@pytest.mark.wide
 def test_no_network_and_a_misspelt_model(monkeypatch):
     """The hub's address is a closed port on this machine."""
     import huggingface_hub
@@ -115,6 +119,7 @@ def test_no_network_and_a_misspelt_model(monkeypatch):
         assert nbtrain.finetune(easy(), model=cached, max_steps=1).wait(90).status == "done"
 
 
+@pytest.mark.matrix("finetune")
 @pytest.mark.parametrize("engine", [*ENGINES, own_engine.Tabular.name])
 def test_a_loss_that_is_not_finite_stops_with_advice(engine, bert, gpt2, resnet):
     options = cases(bert, gpt2, resnet)[engine][0] | {
@@ -128,6 +133,7 @@ def test_a_loss_that_is_not_finite_stops_with_advice(engine, bert, gpt2, resnet)
         InProcess(engine, options).train()
 
 
+@pytest.mark.matrix("a.json--[-nested")
 @pytest.mark.parametrize(
     ("name", "start", "filling", "hint"),
     [

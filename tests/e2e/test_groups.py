@@ -22,6 +22,7 @@ def magic():
     InteractiveShell.clear_instance()
 
 
+@pytest.mark.wide
 def test_a_sweep_takes_turns_survives_a_kill_and_is_found_again(bert, magic):
     line = f'finetune frame --model "{bert}" --max-steps 40 --best-by loss --report-to tensorboard'
     line += " --over lr=1e-7,5e-3,1e-6"

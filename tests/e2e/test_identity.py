@@ -134,6 +134,7 @@ def test_a_copied_project_has_its_own_data_and_its_own_base_model(bert, monkeypa
     assert last_step(nbtrain.open_run(name).resume(max_steps=4).wait()) == 4
 
 
+@pytest.mark.wide
 def test_a_run_keeps_to_the_revision_of_its_hub_model(bert, monkeypatch, capsys):
     """The hub is a cache on disk, in which the model's main branch moves on to weights that cannot be read."""
     from huggingface_hub import constants

@@ -13,6 +13,7 @@ from helpers import PROJECT, easy
 from nbtrain.core.text import without_escapes
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_an_install_has_both_extensions_and_trains(way, bert):
     def run(*command, **settings):

@@ -69,6 +69,7 @@ def test_a_run_outlives_an_interrupt_and_a_killed_kernel(bert):
     assert len(nbtrain.runs()) == 1
 
 
+@pytest.mark.wide
 # test_browser.py runs the translator's.
 @pytest.mark.parametrize(
     "name", sorted({path.name for path in (PROJECT / "demo_notebooks").glob("*.ipynb")} - {"nmt_compress.ipynb"})

@@ -18,6 +18,7 @@ def steps_shown(panel):
     return int(re.search(r"([\d,]+) of", panel.locator(".nbt-facts").inner_text())[1].replace(",", ""))
 
 
+@pytest.mark.wide
 def test_nothing_stale_is_shown_as_live(bert):
     easy().to_csv("data.csv", index=False)
     line = f'job = %finetune data.csv --model "{bert}" --max-steps 1000000 --eval-every 100 --patience 0 --lr 3e-3'
@@ -71,6 +72,7 @@ def test_nothing_stale_is_shown_as_live(bert):
         expect(answer).to_be_hidden()
 
 
+@pytest.mark.wide
 def test_a_reload_while_a_cell_waits_leaves_a_panel_and_one_stop_for_a_sweep(bert):
     line = f'group = %sweep finetune sample:reviews --model "{bert}" --max-steps 1000000 --patience 0 --name s'
     with notebook_page(f"{line} --over lr=1e-3,2e-3,3e-3 --wait") as page:
@@ -90,6 +92,7 @@ def test_a_reload_while_a_cell_waits_leaves_a_panel_and_one_stop_for_a_sweep(ber
         assert evaluate(page, "group.panel()._header['runs'][1]['status']") == "'deleted'"
 
 
+@pytest.mark.wide
 def test_the_shown_code_asks_the_model_that_answered(gpt2):
     line = f'job = %finetune sample:fables --model "{gpt2}" --block-size 64 --lr 1e-2 --max-steps 1000000 --patience 0'
     stop = "import time\nwhile job.history['step'].max() < 150 or job.history.empty: time.sleep(0.1)\njob.stop()"

@@ -65,6 +65,7 @@ def ranks_of(run):
     return {Path(f"/proc/{process.pid}/ns/net").readlink(): process for process in ranks}
 
 
+@pytest.mark.wide
 def test_finetune_across_two_hosts_loses_a_rank_and_resumes(bert, hosts):
     run = nbtrain.finetune(
         easy(), model=bert, hosts=hosts, max_steps=10**6, patience=0, lr=3e-3, warmup=0, eval_every=20
@@ -78,6 +79,7 @@ def test_finetune_across_two_hosts_loses_a_rank_and_resumes(bert, hosts):
     until(lambda: not processes_of(run), 10)
 
 
+@pytest.mark.wide
 def test_widedeep_across_two_hosts_stops_and_resumes(hosts):
     Path("hostfile").write_text("".join(f"{host} slots=1  # a comment\n" for host in hosts))
     run = nbtrain.widedeep("sample:clicks", hosts="hostfile", max_steps=10**6, patience=0)
@@ -151,6 +153,7 @@ def test_the_batch_script_and_stopping_in_the_queue(bert, monkeypatch):
     assert (run.options["procs"], run.status) == (2, "queued") and run.history.empty
 
 
+@pytest.mark.wide
 def test_a_job_saves_at_its_time_limit_and_a_killed_one_fails(bert, monkeypatch):
     monkeypatch.setenv("NBTRAIN_SLURM_CLUSTER", "local")
     run = nbtrain.finetune(easy(), model=bert, slurm="time=1h", max_steps=10**6, patience=0, lr=3e-3, warmup=0)
@@ -177,7 +180,7 @@ def test_mpiexec_outlasts_a_signal_to_the_whole_job_until_its_ranks_have_saved(n
     code += "open(f'ready-{mpi.own_rank()}', 'w')\nwhile not folder.stop_requested(): time.sleep(0.02)\n"
     write("modules/rank.py", code + "time.sleep(0.3)\nopen(f'saved-{mpi.own_rank()}', 'w')\n")
     monkeypatch.setenv("PYTHONPATH", str(Path("modules").absolute()), prepend=":")
-    launcher = worker_group.start("rank", [], {}, Path("log"), 2)
+    launcher = worker_group.start_mpi("rank", [], {}, Path("log"), 2)
     try:
         until(lambda: len(list(Path().glob("ready-*"))) == 2, 30)
         for process in (*psutil.Process(launcher.pid).children(recursive=True), launcher):

@@ -22,7 +22,9 @@ from nbtrain.api import functions
 from nbtrain.data import samples
 
 BLOCK = re.compile(r"^```(python|sh|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-TRAINING_LINE = re.compile(r"%(finetune|rlhf|caption|widedeep|nmt_compress|sweep) (?!.*--check)")
+TRAINING_LINE = re.compile(r"%(finetune|rlhf|caption|widedeep|nmt_compress|tabular|sweep) (?!.*--check)")
+# own_engine.py starts no run. Its page does.
+EXAMPLES = sorted(path for path in PROJECT.glob("examples/*.py") if path.stem != "own_engine")
 PAGES = [path for path in (PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))) if BLOCK.search(path.read_text())]
 
 
@@ -101,6 +103,7 @@ def run_command(line):
         assert program in ("", "pip"), line  # test_install.py installs the package.
 
 
+@pytest.mark.matrix("README", "own_engine")
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
 def test_a_pages_code_runs(page, monkeypatch, tmp_path):
     write_the_files_that_pages_name()
@@ -125,7 +128,8 @@ def test_a_pages_code_runs(page, monkeypatch, tmp_path):
     assert statuses == ({"done"} if TRAINING_LINE.search(code) else set())
 
 
-@pytest.mark.parametrize("example", sorted(PROJECT.glob("examples/*.py")), ids=lambda path: path.stem)
+@pytest.mark.matrix("own_engine")
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_runs(example):
     assert runpy.run_path(os.fspath(example), run_name="__main__")["run"].status == "done"
 

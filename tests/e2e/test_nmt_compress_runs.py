@@ -2,12 +2,14 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 from inputs import PHRASES
 
 import nbtrain
 from nbtrain.engines.nmt_compress.vectors.readers import write_rows
 
 
+@pytest.mark.wide
 def test_a_plain_matrix_as_a_run():
     random = np.random.default_rng(0)
     matrix = (random.normal(size=(40, 24))[np.arange(800) % 40] + 0.1 * random.normal(size=(800, 24))).astype(
@@ -22,6 +24,7 @@ def test_a_plain_matrix_as_a_run():
     assert np.isnan(model.embed(["w3", "nothing"])).all(axis=1).tolist() == [False, True]
 
 
+@pytest.mark.wide
 def test_two_ranks_and_adding_a_variant():
     for side in ("en", "de"):
         Path(f"corpus.{side}").write_text("\n".join(PHRASES[side][:300]))

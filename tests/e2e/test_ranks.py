@@ -41,6 +41,7 @@ def test_ranks_stay_on_loopback_and_die_together(bert):
         run.wait()
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("zero", [2, 3])
 def test_deepspeed_stops_resumes_and_exports_a_whole_model(gpt2, zero):
     data = samples.make("fables")

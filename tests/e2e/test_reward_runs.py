@@ -13,6 +13,7 @@ from nbtrain.data import samples
 SUMS = samples.make("sums")[:40]
 
 
+@pytest.mark.wide
 def test_grpo_on_two_ranks_and_a_quantised_base_with_two_rewards(llama, monkeypatch):
     serve_here(monkeypatch)
 
@@ -46,7 +47,7 @@ def test_grpo_on_two_ranks_and_a_quantised_base_with_two_rewards(llama, monkeypa
 
 def test_kto_on_two_ranks_equals_one(gpt2):
     pairs = samples.make("preferences")[:24]
-    given = {"data": pairs, "model": gpt2, "stages": "kto", "max_steps": 5, "eval_every": 5, "lr": 1e-2}
+    given = {"data": pairs, "model": gpt2, "stages": "kto", "max_steps": 5, "eval_every": 5, "lr": 1e-2, "seed": 1}
     run = nbtrain.rlhf(**given, procs=2, batch_size=4)
     alone = InProcess("rlhf", given | {"batch_size": 8}).train()
     assert usual_difference(run.wait().path / "stages/kto/models/actor", alone.model("kto", "actor")) < 1e-4

@@ -11,6 +11,7 @@ import nbtrain
 from nbtrain.data import samples
 
 
+@pytest.mark.wide
 @pytest.mark.real_data
 def test_chinese_data_through_all_stages_on_two_ranks_under_zero_2(gpt2, public_data):
     markers = {"human_text": r"\n\n人類:", "assistant_text": r"\n\n助理:"}
@@ -36,6 +37,7 @@ def test_chinese_data_through_all_stages_on_two_ranks_under_zero_2(gpt2, public_
     assert asked == "\n\n人類: 你好\n\n助理:"
 
 
+@pytest.mark.wide
 def test_finished_stages_are_never_trained_again(gpt2):
     data = samples.make("preferences")[:200].assign(rejected="No idea.")
     given = {"model": gpt2, "sft_lr": 1e-2, "sft_epochs": 6, "rm_lr": 3e-3, "max_new_tokens": 8, "name": "helper"}

@@ -48,7 +48,7 @@ def test_a_whole_run(bert, capsys, monkeypatch):
     with pytest.raises(InputError, match="no column 'text'"):
         run.predict(frame.assign(id=1)[["id"]])
     assert (run.status, processes_of(run)) == ("done", [])
-    assert (run.metrics["accuracy"], run.metrics["train_rows"], run.metrics["eval_rows"]) == (1, 180, 20)
+    assert (run.metrics["accuracy"], run.metrics["train_rows"], run.metrics["eval_rows"]) == (1, 181, 19)
     assert run.predictions["truth"].equals(frame.loc[run.predictions.index, "label"].rename("truth"))
     assert run.evaluate(frame)["accuracy"] == 1
     assert run.embed(frame).shape == (200, 32)
@@ -97,6 +97,7 @@ def test_a_whole_run(bert, capsys, monkeypatch):
     assert tested.history["epoch"].max() == 8
 
 
+@pytest.mark.wide
 def test_weights_outlast_the_checkpoints_that_are_written_while_they_load(bert):
     run = nbtrain.finetune(easy(), model=bert, checkpoint_every=0.1, **ENDLESS)
     model = run._model(live=True, variant=None)
@@ -127,7 +128,7 @@ def test_live_weights_stop_and_every_kind_of_death(bert, capsys):
     until(lambda: last_step(run) > 200)
     assert (run.stop().status, processes_of(run)) == ("stopped", [])
     assert len(list(run.path.glob("stages/train/checkpoints/*"))) <= 2
-    assert len(run.predictions) == run.metrics["eval_rows"] == 20
+    assert len(run.predictions) == run.metrics["eval_rows"] == 19
     assert "best checkpoint" in capsys.readouterr().err
 
     for victim, cause in [
@@ -185,6 +186,7 @@ def test_a_stuck_worker_is_ended_and_a_deleted_run_ends_itself(bert, monkeypatch
     assert run.status == "failed"
 
 
+@pytest.mark.wide
 def test_runs_queue_for_a_gpu_and_a_host_makes_way(bert, monkeypatch):
     """The queue needs only nvidia-smi's answer. The workers then find no real GPU, and use the CPU."""
     Path("bin").mkdir()
@@ -203,7 +205,7 @@ def test_runs_queue_for_a_gpu_and_a_host_makes_way(bert, monkeypatch):
     assert second.stop().status == "stopped"
 
     until(lambda: not gpus.is_wanted("GPU-test"))
-    assert first.stop().metrics["eval_rows"] == 20
+    assert first.stop().metrics["eval_rows"] == 19
     first.predict(["text"])
     [host] = model_client._processes.values()
     until(lambda: state_of(second.resume()).get("workers"))
@@ -212,7 +214,7 @@ def test_runs_queue_for_a_gpu_and_a_host_makes_way(bert, monkeypatch):
 
 def test_the_command_line(bert):
     easy().to_csv("data.csv", index=False)
-    assert "180 rows to train on" in cli("finetune", "data.csv", "--check").stdout
+    assert "181 rows to train on" in cli("finetune", "data.csv", "--check").stdout
     refused = cli("finetune", "data.csv", "--lable", "x")
     assert (refused.returncode, refused.stderr) == (
         2,
@@ -238,7 +240,7 @@ def test_the_command_line(bert):
             drawn += os.read(screen, 65536)
         except BlockingIOError:
             continue
-    assert json.loads(resumed.stdout.read())["train_rows"] == 180
+    assert json.loads(resumed.stdout.read())["train_rows"] == 181
     assert b"Training" in drawn and b"/300" in drawn
 
     assert "done" in cli("runs").stdout

@@ -65,7 +65,8 @@ def test_a_limit_keeps_every_evaluation_row_of_corrected_data(bert, in_this_proc
     first = nbtrain.finetune(easy(rows=600), model=bert, limit=200, **SHORT)
     rows = first.corrected.drop(index=first.predictions.index[0])
     second = nbtrain.finetune(rows, model=bert, limit=200, **SHORT)
-    assert list(second.predictions.index) == list(first.predictions.index[1:]) and second.metrics["train_rows"] == 181
+    assert list(second.predictions.index) == list(first.predictions.index[1:])
+    assert second.metrics["train_rows"] == first.metrics["train_rows"] + 1
 
 
 def test_chat_marks_follow_the_data_and_outlive_every_run(llama, in_this_process):

@@ -9,6 +9,7 @@ import nbtrain
 from nbtrain.data import snapshots
 
 
+@pytest.mark.wide
 def test_two_ranks_agree_with_one_and_die_together():
     """The last batch has one row, so one rank has none. The files are uneven too, and one is empty."""
     data = xor(2401)

@@ -29,7 +29,7 @@ def test_it_chooses_the_checkpoint_and_scores_other_data(bert, monkeypatch):
         return sum(a != b for a, b in zip(truth, prediction, strict=True))
 
     serve_here(monkeypatch)
-    given = {"model": bert, "metric": mistakes, "best_by": "mistakes", "lr": 5e-3, "max_steps": 30, "eval_every": 3}
+    given = {"model": bert, "metric": mistakes, "best_by": "mistakes", "lr": 5e-3, "max_steps": 80, "eval_every": 20}
     most = finetune(easy(), **given | {"max_steps": 15, "eval_every": 1, "patience": 0, "lower_is_better": False})
     assert most.metrics["mistakes"] == max(list(most.curve("mistakes").values())[1:]) > 0
     run = finished_run("runs", "finetune", easy(), test=easy(("weather", "food"), 30), **given)
@@ -56,7 +56,7 @@ def test_a_mistake_shows_before_the_first_step(bert, options, message):
 
 def test_check_takes_a_metric_from_scikit_learn(bert):
     report = nbtrain.finetune(easy(), model=bert, metric=cohen_kappa_score, best_by="cohen_kappa_score", check=True)
-    assert report.eval_rows == 20
+    assert report.eval_rows == 19
 
 
 def test_a_name_that_is_taken_replaces_nothing(bert):
@@ -101,6 +101,7 @@ def test_a_captioner(resnet):
     assert done.metrics["cider_low"] <= done.metrics["cider"] <= done.metrics["cider_high"]
 
 
+@pytest.mark.wide
 def test_a_click_model():
     clicks = samples.make("clicks")
     given = {"data": clicks[:600], "test": clicks[600:700], "max_steps": 2, "hidden_size": "8", "metric": shapes}

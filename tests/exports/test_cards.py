@@ -35,11 +35,11 @@ def test_a_card_has_the_base_the_line_and_the_datas_hash_but_no_rows(bert, tmp_p
     card = (run.export("out") / "README.md").read_text()
     head = yaml.safe_load(card.split("---")[1])
     assert (head["license"], head["pipeline_tag"]) == ("apache-2.0", "text-classification")
-    assert "Its base is `base`, whose licence is `apache-2.0`" in card and "180 rows" in card
+    assert "Its base is `base`, whose licence is `apache-2.0`" in card and "181 rows" in card
     assert "%finetune rows.csv --model base --max-steps 8 --eval-every 99" in card
     assert hashlib.sha256(Path("rows.csv").read_bytes()).hexdigest() in card
     assert "| `accuracy` | {accuracy:.3f} | {accuracy_low:.3f} to {accuracy_high:.3f} |".format(**run.metrics) in card
-    assert "20 of 20 answers are the run's" in card and "rows a second" in card and "transformers 4.57" in card
+    assert "19 of 19 answers are the run's" in card and "rows a second" in card and "transformers 4.57" in card
     for text in (card, json.dumps(record_of("out"))):
         assert str(tmp_path) not in text and not any(row in text for row in easy()["text"])
 
@@ -74,7 +74,7 @@ def test_an_export_that_differs_or_fails_is_told_and_kept(run_of, monkeypatch, c
     monkeypatch.setattr(Transformers, "write", spoiled)
     card, said = (run_of("classify").export("out") / "README.md").read_text(), capsys.readouterr().err
     assert (
-        "Warning: In transformers' pipeline, 0 of 30 answers" in said
+        "Warning: In transformers' pipeline, 0 of 31 answers" in said
         and "its accuracy is 0, and the run's 1.000" in said
     )
     assert "the run gives" in said and "the run gives" not in card and "**Warning.**" in card
@@ -113,6 +113,7 @@ for folder in sys.argv[1:]:
 """
 
 
+@pytest.mark.wide
 def test_transformers_4_reads_the_families_that_cards_say_it_does(run_of, released_runs, gpt2, monkeypatch):
     need(VERSION_4.is_dir(), "transformers 4.57 must be installed; run make runtimes")
     run_of("chat").export("llama", variant="actor", check=False)

@@ -24,6 +24,7 @@ SHORT = {"max_new_tokens": 8}
 CHAT = [{"role": "user", "content": "How do I start?"}]
 
 
+@pytest.mark.matrix("ner")
 @pytest.mark.parametrize("kind", ["classify", "regress", "multilabel", "ner", "mlm", "lm", "qa", "embed", "seq2seq"])
 def test_transformers_answers_as_the_run_does(kind, run_of):
     folder = run_of(kind).export("out", check_rows=2 if kind in ("lm", "seq2seq") else None)
@@ -64,6 +65,7 @@ def test_an_adapter_carries_its_head(run_of):
     assert nbtrain.open_model(folder).predict(pairs)["prediction"].tolist() == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("kind", "quantization"), [("classify", "int8"), ("regress", None), ("ner", None)])
 def test_onnx_needs_only_onnxruntime_and_tokenizers(kind, quantization, run_of):
     run = run_of(kind)
@@ -84,6 +86,7 @@ def test_onnx_needs_only_onnxruntime_and_tokenizers(kind, quantization, run_of):
     assert str(Path(transformers.__file__).parent).encode() not in (folder / "model.onnx").read_bytes()
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("kind", ["multilabel", "qa", "embed"])
 def test_onnx_of_the_other_heads(kind, run_of):
     check = assert_agrees(run_of(kind).export("out", format="onnx"), "onnxruntime")
@@ -91,6 +94,7 @@ def test_onnx_of_the_other_heads(kind, run_of):
     predict_of_card("out")
 
 
+@pytest.mark.matrix("embed")
 @pytest.mark.parametrize("kind", ["embed", "seq2seq", "quantised"])
 def test_adapters_of_a_bare_body_an_encoder_decoder_and_a_quantised_base(kind, run_of, monkeypatch):
     # As on a CPU with bf16, where bitsandbytes would repack the layers, and fail on this model's widths.
@@ -117,6 +121,7 @@ def test_what_cannot_be_written_is_refused_before_anything_is(run_of, released_r
     assert not list(Path().glob("*out*"))
 
 
+@pytest.mark.wide
 def test_each_model_of_a_released_rlhf_run_is_checked(released_runs):
     folder = released_runs("ppo").export("out", check_rows=2)
     for name, runtime in {
@@ -137,6 +142,7 @@ def test_the_critic_of_a_run_on_plain_prompts_is_checked(gpt2):
     assert_agrees(run.export("out", variant="critic"), "transformers")
 
 
+@pytest.mark.wide
 def test_a_released_captioner_and_its_matrices_are_checked(released_runs):
     assert_agrees(released_runs("caption").export("captioner"), "nbtrain")
     assert_agrees(released_runs("translate").export("compact", variant="prune:0.5+int8", check_rows=3), "nbtrain")
@@ -144,6 +150,7 @@ def test_a_released_captioner_and_its_matrices_are_checked(released_runs):
         assert_agrees(released_runs("translate").export(format, format=format), "NumPy")
 
 
+@pytest.mark.wide
 def test_a_click_model_needs_only_tensorflow(released_runs):
     run = released_runs("widedeep")
     folder = run.export("out")
@@ -155,6 +162,7 @@ def test_a_click_model_needs_only_tensorflow(released_runs):
     assert {"dense", "table.parquet", "dense-weights.npz"} < {path.name for path in folder.iterdir()}
 
 
+@pytest.mark.wide
 def test_a_translator_needs_only_ctranslate2(released_runs):
     run, sentences = released_runs("translate"), ["The dog sees the cat."]
     assert_agrees(run.export("plain", check_rows=3), "transformers")
@@ -163,6 +171,7 @@ def test_a_translator_needs_only_ctranslate2(released_runs):
     assert answers_alone(folder, sentences, without=("torch", "transformers")) == run.generate(sentences)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("tested", [False, True])
 def test_a_variants_card_has_its_own_scores(tested, monkeypatch):
     monkeypatch.setitem(SIZES, "tiny", ModelSize(1, 48, 4, 192, 250, 3e-2))

@@ -111,6 +111,7 @@ def clicks():
     return pd.DataFrame(rows)
 
 
+@pytest.mark.wide
 def test_a_click_model_keeps_the_form_of_its_values_and_none_of_them(tmp_path):
     run = finished_run("nbtrain_runs", "widedeep", clicks(), max_steps=5)
     as_dates = clicks()[:4].assign(day=lambda rows: pd.to_datetime(rows["day"], dayfirst=True))
@@ -128,6 +129,7 @@ def test_a_stored_model_loses_its_examples_when_it_is_exported(released_runs, tm
         assert stored and stored not in (folder / "nbtrain.json").read_text()
 
 
+@pytest.mark.matrix("chat-gguf")
 @pytest.mark.parametrize(
     ("kind", "format"), [("classify", None), ("classify", "onnx"), ("chat", None), ("chat", "gguf"), ("embed", None)]
 )
@@ -135,6 +137,7 @@ def test_no_export_names_a_path(run_of, kind, format, tmp_path):
     assert_private(run_of(kind).export("out", format=format, check=False), tmp_path)
 
 
+@pytest.mark.matrix("caption")
 @pytest.mark.parametrize("engine", ["caption", "a captioner of our own", "nmt_compress"])
 def test_nor_does_one_of_the_other_engines(engine, resnet, tmp_path):
     few = {"max_steps": 1, "limit": 20}
@@ -150,6 +153,7 @@ def test_nor_does_one_of_the_other_engines(engine, resnet, tmp_path):
     assert_private(run.export("out", check=False), tmp_path)
 
 
+@pytest.mark.wide
 def test_an_adapter_names_its_base_from_where_it_lies_or_takes_it_along(tmp_path):
     run = trained(model=families.build("xlm-roberta", "project/models/start"), lora=2)
     assert_private(run.export("project/out/adapter", format="adapter"), tmp_path)

@@ -36,6 +36,7 @@ def applies(family, task):
     return is_language and transformers.CONFIG_MAPPING[family] in known
 
 
+@pytest.mark.matrix("llama", "t5", "modernbert")
 @pytest.mark.parametrize("family", families.ALL)
 def test_each_task_trains_and_predicts_as_it_was_evaluated(family):
     model = families.build(family, "model", torch.bfloat16)
@@ -57,6 +58,7 @@ def test_each_task_trains_and_predicts_as_it_was_evaluated(family):
         assert np.isfinite(vectors).all() and not np.allclose(*vectors), task
 
 
+@pytest.mark.matrix("llama")
 @pytest.mark.parametrize("family", families.CAUSAL)
 def test_each_stage_trains(family):
     model = families.build(family, "model", torch.bfloat16)

@@ -125,6 +125,7 @@ def test_the_lora_flags_reach_peft(llama):
             finetune(**STORY, model=llama, **wrong)
 
 
+@pytest.mark.matrix("settings0")
 @pytest.mark.parametrize("settings", [{"use_rslora": True}, {"modules_to_save": ["lm_head"]}])
 def test_an_adapter_that_peft_saved_is_a_model(settings):
     base = families.build("qwen2", "base")

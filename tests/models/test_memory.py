@@ -46,6 +46,7 @@ def test_the_count_of_weights_is_near_that_of_the_familys_usual_size(family):
     assert sizes.parameters == pytest.approx(real.num_parameters(), rel=0.1)
 
 
+@pytest.mark.wide
 def test_the_check_plans_without_weights_and_names_what_would_fit(seven_billion):
     given = {"data": samples.make("fables"), "task": "lm", "model": seven_billion, "block_size": 512, "memory": "16GB"}
     report = nbtrain.finetune(check=True, **given)
@@ -173,6 +174,7 @@ print(max(usual_difference(whole.model(), other.model()) for other in (planned, 
 """
 
 
+@pytest.mark.wide
 @pytest.mark.skipif(sys.platform != "linux" or resource.getrlimit(resource.RLIMIT_DATA)[1] > 0, reason="needs a cap")
 def test_a_run_under_a_real_cap_ends_with_the_weights_of_an_uncapped_one(monkeypatch):
     """Once it is planned for, and once the plan is told of more memory than there is."""

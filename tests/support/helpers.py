@@ -19,6 +19,7 @@ FOODS, WEATHER = ("soup", "bread", "curry", "pasta"), ("raining", "windy", "wint
 
 
 def easy(labels=("food", "weather"), rows=200):
+    """Its texts repeat, and copies stay together, so 19 of 200 rows are held out."""
     random = np.random.default_rng(0)
     kinds = random.integers(2, size=rows)
     texts = [

@@ -24,6 +24,7 @@ def tiny_tables_count(monkeypatch):
     monkeypatch.setattr(used_rows, "MIN_TABLE", 0)
 
 
+@pytest.mark.matrix("mlm-off")
 @pytest.mark.parametrize(
     ("kind", "paths"),
     [
@@ -53,6 +54,7 @@ def test_a_resumed_run_on_the_fast_paths_equals_an_unbroken_one(kind, short_run,
     assert largest_difference(whole.trained, broken.trained) == 0
 
 
+@pytest.mark.matrix("classify")
 @pytest.mark.parametrize("kind", ["classify", "lm", "dpo", "translate"])
 def test_replayed_steps_give_the_plain_steps_weights(kind, short_run, monkeypatch):
     monkeypatch.setattr(FastPaths, "_recorder_class", lambda self: Recorder)
@@ -97,6 +99,7 @@ def test_a_faulty_path_is_dropped_with_a_note(kind, path, fault, note, short_run
     assert usual_difference(plain.trained, faulty.trained) < 2e-5
 
 
+@pytest.mark.wide
 def test_compiled_layers_are_used_in_training_and_give_the_plain_steps_weights(short_run, monkeypatch):
     """Through Dynamo and AOTAutograd. Generating the kernels would take a minute, and is torch's own work."""
     graphs, compile_function = [], torch.compile

@@ -20,6 +20,7 @@ SETTINGS = [
 ]
 
 
+@pytest.mark.matrix("adam_beta1-adam_beta1-0.1")
 @pytest.mark.parametrize(("key", "flag", "value"), SETTINGS)
 def test_a_key_and_its_flag_change_the_weights_alike(key, flag, value, short_run):
     given = {"plain": {}, "key": {"trainer_arg": {key: value}}, "flag": {flag: value}}
@@ -29,6 +30,7 @@ def test_a_key_and_its_flag_change_the_weights_alike(key, flag, value, short_run
     assert "no effect" not in by_key.said("warning") + by_flag.said("warning")
 
 
+@pytest.mark.matrix("classify-given4-tf32 has no effect")
 @pytest.mark.parametrize(
     ("kind", "given", "warning"),
     [

@@ -87,6 +87,7 @@ def waits(monkeypatch):
     return watcher
 
 
+@pytest.mark.matrix("mlm")
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_step_never_waits_for_the_device(kind, short_run, shapes, waits):
     short_run(kind, compile="off", max_steps=2, grad_accum=2).train()
@@ -103,6 +104,7 @@ def test_the_watcher_sees_each_kind_of_wait():
         assert watcher.found
 
 
+@pytest.mark.matrix("mlm")
 @pytest.mark.parametrize("kind", KINDS)
 def test_fixed_shapes_repeat_and_change_no_result(kind, short_run, request):
     plain = short_run(kind, "plain", compile="off", max_steps=24).train()

@@ -17,6 +17,8 @@ _HEAD_LINES = 2000
 Sentence = list[list[str]]
 _FIRST_WORD = re.compile(r"1(-\d+)?(\t[^\t]+){5}\t(\d+|_)(\t[^\t]+){3}")
 _TAG_FIELDS = ("upos", "xpos", "deprel", "lemma")
+_ENTITIES = "ner"
+"""The column for the tags that a word's MISC field holds."""
 _ENTITY_KEYS = ("NE", "NER", "ner", "name")
 
 
@@ -154,7 +156,7 @@ def read_conllu(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
             head = list(islice(sentences, 200))
             keys = {key for sentence in head for word in sentence for key in word.get("misc") or ()}
             entity_key = next((key for key in _ENTITY_KEYS if key in keys), None)
-            label = "ner" if entity_key else "upos"
+            label = _ENTITIES if entity_key else "upos"
             asked = [name for name in _TAG_FIELDS if name == label or name in map(str.lower, reading.known_columns)]
             _declare(path, reading, head, label, asked)
             for sentence in chain(head, sentences):
@@ -164,7 +166,7 @@ def read_conllu(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
                 record = {"tokens": [word["form"] for word in words]}
                 record |= {name: [word[name] or "_" for word in words] for name in asked}
                 if entity_key:
-                    record["ner"] = [(word["misc"] or {}).get(entity_key) or "O" for word in words]
+                    record[_ENTITIES] = [(word["misc"] or {}).get(entity_key) or "O" for word in words]
                 yield record
         except (ParseException, KeyError) as error:
             raise InputError(
@@ -178,7 +180,7 @@ def _declare(path: Path, reading: Reading, head: list[Any], label: str, asked: l
         name for sentence in head for word in sentence for name, value in word.items() if value not in (None, "_")
     )
     comments = (f"metadata.{name}" for sentence in head for name in sentence.metadata)
-    read = ("id", "form", *asked, *(["misc"] if label == "ner" else []))
+    read = ("id", "form", *asked, *(["misc"] if label == _ENTITIES else []))
     reading.declared.skipped |= {name: None for name in chain(fields, comments) if name not in read}
     reading.declared.roles |= {"task": "ner", "text": "tokens", "label": label}
     reading.declared.note(f"{path.name} is CoNLL-U. --label may be {label}, xpos or deprel.")

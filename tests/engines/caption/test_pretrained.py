@@ -48,6 +48,7 @@ def tuned(family, tmp_path, folder="work", dtype=torch.float32, **given):
     return InProcess("caption", usual | given, folder)
 
 
+@pytest.mark.matrix("git-given8")
 @pytest.mark.parametrize(
     ("family", "given"),
     [

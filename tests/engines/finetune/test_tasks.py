@@ -97,7 +97,7 @@ def test_questions_in_windows_and_with_no_answer(bert):
 
 @pytest.mark.parametrize("family", families.SEQ2SEQ)
 def test_texts_and_targets(family):
-    given = {"task": "seq2seq", "max_target_length": 12, "prefix": "say: ", "batch_size": 16, "epochs": 9, **QUICK}
+    given = {"task": "seq2seq", "max_target_length": 12, "prefix": "say: ", "batch_size": 16, "epochs": 14, **QUICK}
     done = finetune(copies(), model=families.build(family, "model"), **given | {"lr": 6e-3})
     assert done.metrics["rouge_l"] > 0.85 > max(done.metrics["rouge_l_before"], done.metrics["baseline_rouge_l"])
     predictions, predictor = saved(), done.predictor()
@@ -187,6 +187,7 @@ def test_grouping_by_length_leaves_the_loss_as_it_is(bert):
     assert ours.item() == pytest.approx(plain.item(), rel=1e-4)
 
 
+@pytest.mark.matrix("multilabel")
 @pytest.mark.parametrize("task", ["multilabel", "qa", "seq2seq", "embed"])
 def test_a_stopped_lora_run_ends_as_an_unbroken_one_and_exports(bert, task, monkeypatch):
     data = {

@@ -195,6 +195,7 @@ def test_bad_inputs_to_predict(trained):
     assert predictor._translator.encode(["a </s> <pad>"])[0].count(0) == 1
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("stage", ["base", "codes-4x4+prune-0.5"])
 def test_resuming_changes_nothing(stage):
     given = QUICK | {
@@ -259,6 +260,7 @@ def test_kinds_of_pieces(kind):
     assert f"{len(translator.tokenizer)} pieces" in run.said("note") and len(translator.tokenizer) < 500
 
 
+@pytest.mark.wide
 @pytest.mark.real_data
 @pytest.mark.parametrize(("src", "tgt", "tokenizer"), [("en", "zh", "zh"), ("zh", "en", "13a")])
 def test_chinese_from_tatoeba_and_iwslt(public_data, src, tgt, tokenizer):

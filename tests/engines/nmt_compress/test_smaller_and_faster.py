@@ -43,6 +43,7 @@ def in_export(run, name, format, **options):
     return run_code(code, str(target), TEXTS, [], {}, format)[0]
 
 
+@pytest.mark.wide
 def test_a_student_and_four_bits_recover():
     names = ["distill:1", "int4", "trim+distill:1+prune:0.5+int4"]
     run = InProcess("nmt_compress", GIVEN | {"max_steps": 600, "dropout": 0, "lr": 2e-3, "compress": names}).train()
@@ -96,6 +97,7 @@ def test_a_students_codebooks_move_at_a_share_of_the_rate():
     assert 0 < (last - first).abs().max() < 0.02
 
 
+@pytest.mark.wide
 def test_a_stopped_student_resumes_exactly():
     name = "distill-1+codes-16x4+prune-0.5+int4"
     given = GIVEN | {"data": PHRASES[:100], "max_steps": 4, "compress": name, "recovery_steps": 24, "best_by": "loss"}
@@ -108,6 +110,7 @@ def test_a_stopped_student_resumes_exactly():
     assert student == base / 2 > 0
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("family", "marks"),
     [

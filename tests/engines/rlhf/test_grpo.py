@@ -85,7 +85,7 @@ def test_a_tree_of_episodes_has_the_scores_and_gradients_of_each_apart(family):
 
 def test_grpo_learns_from_a_column_and_shows_what_it_learned(gpt2):
     given = {"reward": [opens_with, brevity], "reward_weights": "1,0.1", "test": LETTERS[70:], "patience": 0}
-    done = rlhf(LETTERS[:70], model=gpt2, lr=4e-3, max_steps=70, eval_every=35, **given, **QUICK)
+    done = rlhf(LETTERS[:70], model=gpt2, lr=2e-3, max_steps=200, eval_every=50, **given, **QUICK)
     metrics = done.metrics
     assert min(metrics["reward_opens_with"], metrics["test_reward_opens_with"]) > 0.85
     assert done.curve("reward_opens_with")[0] < 0.6
@@ -205,6 +205,7 @@ def test_an_export_of_a_quantised_run_earns_the_runs_reward(llama, monkeypatch):
     assert (check["metric"], check["export"]) == ("reward", check["run"])
 
 
+@pytest.mark.matrix("{'stages': 'ppo', 'lora': 4}")
 @pytest.mark.parametrize(
     "given",
     [

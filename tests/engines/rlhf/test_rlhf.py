@@ -223,6 +223,7 @@ def test_a_bad_reward_function_is_explained(gpt2):
         rlhf(PROMPTS, model=gpt2, reward=lambda prompts, replies: [math.nan] * len(replies), max_new_tokens=4)
 
 
+@pytest.mark.matrix("None")
 @pytest.mark.parametrize("lora", [None, 8])
 def test_all_three_stages_learn(gpt2, lora):
     given = {

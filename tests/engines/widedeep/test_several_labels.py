@@ -25,6 +25,7 @@ def watched(rows=3000, seed=0):
     )
 
 
+@pytest.mark.matrix("widedeep")
 @pytest.mark.parametrize("arch", ["widedeep", "mmoe"])
 def test_several_labels_are_learned_served_and_trained_on(arch):
     given = {"label": ["label", "bought", "seconds"], "task": "classify,classify,regress", "positive": "true,yes"}

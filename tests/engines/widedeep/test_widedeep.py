@@ -60,6 +60,7 @@ def tower(embeddings, numbers):
     return keras.layers.Dense(1)(keras.layers.BatchNormalization(momentum=0.5)(product))
 
 
+@pytest.mark.matrix("options0-False")
 @pytest.mark.parametrize(
     ("options", "learns"),
     [
