@@ -53,7 +53,7 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """Called by `%load_ext nbtrain`."""
+    """Add the magics, as `%load_ext nbtrain` asks."""
     from nbtrain.magics.register import register
 
     register(shell)

@@ -108,7 +108,7 @@ def _data(folder: RunFolder, described: dict[str, Any]) -> dict[str, Any] | None
 
 
 def _base(folder: RunFolder) -> dict[str, Any] | None:
-    """The pretrained model at the start of it all, through any earlier runs and exports."""
+    """Return the pretrained model at the start of it all, through any earlier runs and exports."""
     record, options = folder.record(), resolved_options(folder) | located_options(folder)
     if "run" in (earlier := record["inputs"].get("model", {})):
         try:
@@ -140,7 +140,7 @@ def _hub_card(name: str, revision: str | None) -> Path | None:
 
 
 def _licence(card: Path | None) -> dict[str, str]:
-    """From the YAML at the head of a model card."""
+    """Read the licence from the YAML at the head of a model card."""
     if not card:
         return {}
     try:

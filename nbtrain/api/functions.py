@@ -69,7 +69,7 @@ def all_options(engine: Engine) -> dict[str, Option]:
 
 
 def start(engine_name: str, given: Mapping[str, Any]) -> Any:
-    """A Run or, with `check`, a report on the data."""
+    """Start a run and return it or, with `check`, return a report on the data."""
     engine = get_engine(engine_name)
     values = convert_given(all_options(engine), with_config(all_options(engine), given))
     controls = Controls(**{name: values.pop(name) for name in declared(Controls) if name in values})
@@ -108,7 +108,7 @@ def start(engine_name: str, given: Mapping[str, Any]) -> Any:
 
 
 def handed_over(other: OtherEngine, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The options for the engine that takes the data instead."""
+    """Return the options for the engine that takes the data instead."""
     values = {name: value for name, value in values.items() if name not in other.replaced}
     if foreign := [flag_of(name) for name in values if name not in declared(get_engine(other.engine).options)]:
         raise InputError(f"{other} That takes no {listing(foreign)}: leave it out, or see %{other.engine} --help.")
@@ -195,7 +195,7 @@ def register_engine(engine: Engine | type[Engine]) -> Callable[..., Any]:
 
 @checking_keywords
 def open_run(name: str | os.PathLike[str]) -> Run:
-    """The run with this name, or in this folder."""
+    """Return the run with this name, or in this folder."""
     folder = catalog.find_run(name)
     catalog.remember_root(folder.path.parent)
     folder.keep_inputs_private()
@@ -209,7 +209,7 @@ def open_run(name: str | os.PathLike[str]) -> Run:
 
 @checking_keywords
 def runs() -> pd.DataFrame:
-    """The runs in this notebook's runs folder, newest first, indexed by name."""
+    """Return the runs in this notebook's runs folder, newest first, indexed by name."""
     rows = []
     for folder, record in reversed(catalog.list_runs(catalog.runs_root())):
         headline, options = folder.headline(), record["options"]
@@ -232,7 +232,7 @@ def runs() -> pd.DataFrame:
 
 @checking_keywords
 def playground(model: Any, *, trust_remote_code: bool = False) -> Any:
-    """A panel for trying a run, a hub model or a model folder, with no training."""
+    """Return a panel for trying a run, a hub model or a model folder, with no training."""
     if isinstance(model, Run):
         return model.playground()
     text = str(model)
@@ -246,7 +246,7 @@ def playground(model: Any, *, trust_remote_code: bool = False) -> Any:
 
 @checking_keywords
 def open_model(path: str | os.PathLike[str], *, trust_remote_code: bool = False) -> SavedModel:
-    """An exported folder or a hub model, to predict with where there is no run."""
+    """Return an exported folder or a hub model, to predict with where there is no run."""
     notebook.share_token()
     return open_saved(path, trust_remote_code)
 

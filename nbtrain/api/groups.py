@@ -43,7 +43,7 @@ class Group:
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row for each run, as things stand: its status, the options that differ, and its final metrics.
+        """Return a row for each run, as things stand: its status, the options that differ, and its final metrics.
 
         If the runs were scored on different rows, `eval_set` or `test_set` has the same number for those that agree.
         """
@@ -51,7 +51,7 @@ class Group:
 
     @property
     def best(self) -> Run:
-        """Once all have ended, the finished run with the best value of the metric that chose its checkpoint."""
+        """Wait for all, and return the finished run with the best value of the metric that chose its checkpoint."""
         results = [
             (run, *found) for run in self.wait().runs if run.status == "done" and (found := run._folder.headline())
         ]
@@ -76,7 +76,7 @@ class Group:
         return tied[0]
 
     def wait(self, timeout: float | None = None) -> "Group":
-        """Until every run has ended. A failed one shows in the table, and raises nothing."""
+        """Wait until every run has ended. A failed one shows in the table, and raises nothing."""
         deadline = None if timeout is None else time.monotonic() + timeout
         for run in self.runs:
             wait_until_ended(run._folder, deadline and max(deadline - time.monotonic(), 0))

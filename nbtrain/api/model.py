@@ -29,7 +29,10 @@ class TrainedModel(ABC):
     """For messages, such as "A run"."""
 
     def predict(self, inputs: Any, *, live: bool = False, variant: str | None = None, **options: Any) -> pd.DataFrame:
-        """A row for each input, in order and with a frame's index. A table is read by the columns used in training."""
+        """Return a row for each input, in order and with a frame's index.
+
+        A table is read by the columns used in training.
+        """
         source = self._engine.inputs(inputs)
         model = self._model(live, variant)
         result: pd.DataFrame = model.call("predict", source, **options)
@@ -38,18 +41,21 @@ class TrainedModel(ABC):
         return result
 
     def evaluate(self, data: Any, *, live: bool = False, variant: str | None = None) -> dict[str, Any]:
-        """The metrics on any labelled data."""
+        """Return the metrics on any labelled data."""
         source = self._engine.labelled(data)
         return with_unseen_labels_told(self._model(live, variant).call("evaluate", source))
 
     def embed(self, inputs: Any, *, live: bool = False, variant: str | None = None, **options: Any) -> np.ndarray:
-        """The model's vector for each input. An embedding model reads them as queries, or with `passages=True`."""
+        """Return the model's vector for each input.
+
+        An embedding model reads them as queries, or with `passages=True`.
+        """
         source = self._engine.inputs(inputs)
         vectors: np.ndarray = self._model(live, variant).call("embed", source, **options)
         return vectors
 
     def generate(self, prompt: Any, *, live: bool = False, variant: str | None = None, **decoding: Any) -> Any:
-        """A language model's continuation of a text or reply to a conversation, or a list of them for a list.
+        """Return a language model's continuation of a text or reply to a conversation, or a list of them for a list.
 
         The keywords are those of transformers' `generate`, plus `seed`. With `num_return_sequences` above 1,
         each continuation becomes a list.

@@ -28,7 +28,7 @@ def show(thing: Any) -> None:
 
 
 def origin() -> dict[str, str]:
-    """The notebook and the cell that are running, as far as the front end tells the kernel."""
+    """Return the notebook and the cell that are running, as far as the front end tells the kernel."""
     if not is_present():
         return {}
     shell = _shell()

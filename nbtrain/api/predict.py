@@ -54,7 +54,7 @@ def predict_to_file(
 
 
 def with_reading(model: ServedModel, hints: Mapping[str, Any]) -> ServedModel:
-    """The model, reading files as the `hints` say and not as its training data was read."""
+    """Return the model, reading files as the `hints` say and not as its training data was read."""
     return replace(model, settings={**model.settings, **hints})
 
 
@@ -75,7 +75,7 @@ def _headings(columns: list[str]) -> list[str]:
 
 
 def _rows_in(source: Source) -> int | None:
-    """Where that is known without reading it."""
+    """Return the number of rows, where that is known without reading them."""
     if source.frame is not None:
         return len(source.frame)
     try:

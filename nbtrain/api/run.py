@@ -62,7 +62,7 @@ class Run(TrainedModel):
 
     @property
     def options(self) -> dict[str, Any]:
-        """Every option, with what was inferred or defaulted filled in."""
+        """Return every option, with what was inferred or defaulted filled in."""
         return resolved_options(self._folder)
 
     @property
@@ -100,7 +100,7 @@ class Run(TrainedModel):
 
     @property
     def history(self) -> pd.DataFrame:
-        """Everything logged so far, a row for each stage and step."""
+        """Return everything logged so far, a row for each stage and step."""
         rows: dict[tuple[str, int], dict[str, Any]] = {}
         for event in read_events(self._folder.events):
             if event["kind"] == EventKind.METRICS:
@@ -113,7 +113,7 @@ class Run(TrainedModel):
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """The final figures. Those on the evaluation data have no prefix."""
+        """Return the final figures. Those on the evaluation data have no prefix."""
         metrics = self.wait()._folder.metrics()
         stages = [stage["name"] for stage in self._folder.record()["stages"] if not stage.get("after")]
         stage = next((name for name in stages if not self._folder.result(name)), None)
@@ -126,7 +126,7 @@ class Run(TrainedModel):
 
     @property
     def predictions(self) -> pd.DataFrame:
-        """Every evaluation row, under its own index, with the truth, the prediction and its score."""
+        """Return every evaluation row, under its own index, with the truth, the prediction and its score."""
         model = self._model(False, None)
         if (saved := Path(model.model).parent.parent / PREDICTIONS).exists():
             stage, stored = self._folder.stage(stage_of(self._folder, None)[0]), snapshots.load(saved)
@@ -138,7 +138,7 @@ class Run(TrainedModel):
         return predictions
 
     def panel(self) -> Any:
-        """The live panel, with the run's whole history."""
+        """Return the live panel, with the run's whole history."""
         from nbtrain.widgets.panel import Panel
 
         def export_to(path: str, keywords: dict[str, Any], tell: Callable[[str], None]) -> None:
@@ -152,7 +152,7 @@ class Run(TrainedModel):
         return selected_rows(self._folder)
 
     def playground(self, *, variant: str | None = None) -> Any:
-        """A panel for trying the model. It works while the run is still training."""
+        """Return a panel for trying the model. It works while the run is still training."""
         from nbtrain.widgets.playground import Playground
 
         check_variant(self._folder, variant)
@@ -166,7 +166,7 @@ class Run(TrainedModel):
         )
 
     def logs(self) -> str:
-        """The workers' output."""
+        """Return the workers' output."""
         return _Output(without_escapes(self._folder.log_text()))
 
     def export(
@@ -208,7 +208,7 @@ class Run(TrainedModel):
 
     @property
     def line(self) -> str:
-        """The magic line that repeats this run."""
+        """Return the magic line that repeats this run."""
         return _Output(line_of(self._folder))
 
     def save_config(self, path: str | os.PathLike[str]) -> Path:
@@ -216,7 +216,7 @@ class Run(TrainedModel):
         return save_config(self._folder, path)
 
     def load(self, *, live: bool = False, variant: str | None = None) -> Any:
-        """The native model, in this process and on the CPU. This imports the framework."""
+        """Return the native model, in this process and on the CPU. This imports the framework."""
         model = self._model(live, variant)
         return self._engine.predictor(model.model, "cpu", model.settings).native()
 
@@ -243,7 +243,7 @@ class Run(TrainedModel):
         return get_engine(self._folder.record()["engine"])
 
     def _saved_variants(self) -> list[str]:
-        """The last stage's first."""
+        """Return the saved variants, the last stage's first."""
         names = [name for stage in reversed(self._folder.record()["stages"]) for name in stage["variants"]]
         return [name for name in names if find_model(self._folder, name)]
 
@@ -271,7 +271,7 @@ class Run(TrainedModel):
         export(parts, to, checking, options)
 
     def _evaluate_held_out(self, model: ServedModel, stage: str) -> Any:
-        """For a run that was stopped before its first evaluation."""
+        """Evaluate the held-out rows for a run that was stopped before its first evaluation."""
         return model.call(
             "evaluation", Source("the evaluation rows", frame=snapshots.load(self._folder.stage(stage) / EVAL_ROWS))
         )

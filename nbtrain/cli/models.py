@@ -119,7 +119,10 @@ def run_command(command: str, words: list[Word]) -> None:
 
 
 def _opened(text: str, given: dict[str, Any]) -> tuple[Run | SavedModel, dict[str, Any]]:
-    """The model, and the keywords that choose among its weights. A folder comes before a run of the same name."""
+    """Return the model, and the keywords that choose among its weights.
+
+    A folder comes before a run of the same name.
+    """
     variant, live, trusted = given.pop("variant", None), given.pop("live", False), given.pop("trust_remote_code", False)
     name, _, part = text.removeprefix(RUN_PREFIX).partition("/")
     names = [record["name"] for _, record in catalog.list_runs(catalog.runs_root())]
@@ -135,7 +138,7 @@ def _opened(text: str, given: dict[str, Any]) -> tuple[Run | SavedModel, dict[st
 
 
 def _named(data: str) -> str | Path:
-    """As a path, so that a misspelt file is never taken for a text to predict."""
+    """Return the source as a path, so that a misspelt file is never taken for a text to predict."""
     return data if data.startswith(("sample:", "hf://")) else Path(data)
 
 

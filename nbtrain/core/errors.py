@@ -49,7 +49,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence with a leading space that names the nearest choice, or nothing if none is near."""
+    """Return a sentence with a leading space that names the nearest choice, or nothing if none is near."""
     by_folded = {choice.casefold(): choice for choice in choices}
     folded = word.casefold()
     for near in difflib.get_close_matches(folded, by_folded, cutoff=0.65):
@@ -65,7 +65,7 @@ def _likeness(first: str, second: str) -> float:
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:
-    """The first few items, and a count of the rest."""
+    """Return the first few items, and a count of the rest."""
     items = list(items)
     shown = ", ".join(str(item) for item in items[:most])
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"

@@ -20,7 +20,10 @@ _WRITER = re.compile(rf"\..*\.([0-9a-f]{{6}})-(\d{{1,9}})-[0-9a-f]{{8}}{re.escap
 
 
 def scratch_beside(path: Path) -> Path:
-    """A name for unfinished work. It says who writes it, so that `clear_abandoned` can tell when that has died."""
+    """Return a name for unfinished work.
+
+    It says who writes it, so that `clear_abandoned` can tell when that has died.
+    """
     return path.with_name(f".{path.name[:50]}.{_machine()}-{os.getpid()}-{secrets.token_hex(4)}{PARTIAL}")
 
 
@@ -71,7 +74,7 @@ def write_json(path: Path, value: Any, *, durable: bool = True, indent: int | No
 
 
 def read_json(path: Path, default: Any = None) -> Any:
-    """The file's value, or `default` if there is no such file."""
+    """Return the file's value, or `default` if there is no such file."""
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -159,5 +162,5 @@ def state_folder() -> Path:
 
 
 def digest(value: Any) -> str:
-    """A short, stable hash of a JSON value."""
+    """Return a short, stable hash of a JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]

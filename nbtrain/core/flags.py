@@ -41,7 +41,7 @@ def parse_flags(
     positional: str,
     resolve: Callable[[Option, Word], Any] = lambda _, word: word.value,
 ) -> dict[str, Any]:
-    """Values by option name, not yet converted. A word with no flag before it goes to `positional`."""
+    """Return the values by option name, not yet converted. A word with no flag before it goes to `positional`."""
     values: dict[str, Any] = {}
     queue = list(words)
     while queue:
@@ -93,7 +93,7 @@ def description(found: Option) -> str:
 
 
 def grouped(options: Mapping[str, Option]) -> dict[str, list[Option]]:
-    """The flags under their headings, in reading order."""
+    """Return the flags under their headings, in reading order."""
     flags = [found for found in options.values() if found.name != "data"]
     present = dict.fromkeys(found.group for found in flags)
     own = [group for group in present if group not in (*_FIRST_GROUPS, *_LAST_GROUPS)]
@@ -137,7 +137,7 @@ _Dumper.add_representer(FunctionName, lambda dumper, name: dumper.represent_scal
 
 
 def with_config(options: Mapping[str, Option], given: Mapping[str, Any], swept: Iterable[str] = ()) -> dict[str, Any]:
-    """The `given` values on top of those in the file that their `config` names, less any that are `swept`."""
+    """Return the `given` values on top of those in the file that their `config` names, less any that are `swept`."""
     given = dict(given)
     if (path := given.pop("config", None)) is None:
         return given

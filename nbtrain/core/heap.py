@@ -23,7 +23,10 @@ def give_back_from_now_on() -> None:
 
 @contextmanager
 def giving_back() -> Iterator[None]:
-    """For work that keeps small results of large temporaries. In one heap, each would strand the space before it."""
+    """Give freed memory back to the system, for work that keeps small results of large temporaries.
+
+    In one heap, each would strand the space before it.
+    """
     _map_large_blocks(_MOST_MAPPINGS)
     try:
         yield

@@ -20,15 +20,15 @@ class OptionType:
     repeats = False
 
     def convert(self, value: Any) -> Any:
-        """The checked value. A ValueError's message completes the sentence "--flag ..."."""
+        """Return the checked value. A ValueError's message completes the sentence "--flag ..."."""
         raise NotImplementedError
 
     def takes_variable(self, value: object) -> bool:
-        """Whether a bare word that names a notebook variable with this value stands for the variable."""
+        """Say whether a bare word that names a notebook variable with this value stands for the variable."""
         return False
 
     def suggestions(self) -> tuple[str, ...]:
-        """Values to offer on tab completion."""
+        """Return the values to offer on tab completion."""
         return ()
 
 
@@ -188,7 +188,7 @@ class Function(OptionType):
     metavar = "FUNCTION"
 
     def __init__(self, *arguments: str) -> None:
-        """What it will be called with, in order."""
+        """Take the names of what the function will be called with, in order."""
         self.arguments = arguments
 
     def convert(self, value: Any) -> Any:
@@ -267,14 +267,14 @@ def option(
 
 
 def redeclared(base: type, name: str, **changes: Any) -> Any:
-    """A base class's option with another type, default or help."""
+    """Return a base class's option with another type, default or help."""
     declaration = dataclasses.replace(declared(base)[name], **changes)
     return dataclasses.field(default=declaration.default, metadata={"option": declaration})
 
 
 @cache
 def declared(*classes: type) -> dict[str, Option]:
-    """The options of the given dataclasses, by name. A subclass withdraws one by making it a plain field."""
+    """Return the options of the given dataclasses, by name. A subclass withdraws one by making it a plain field."""
     return {
         field.name: dataclasses.replace(field.metadata["option"], name=field.name)
         for cls in classes
@@ -288,7 +288,7 @@ def flag_of(name: str) -> str:
 
 
 def find_option(options: Mapping[str, Option], word: str, *, as_flag: bool) -> Option:
-    """The option with this name or alias."""
+    """Return the option with this name or alias."""
     spellings = {spelling: found for found in options.values() for spelling in (found.name, *found.aliases)}
     name = word.replace("-", "_")
     if name in spellings:

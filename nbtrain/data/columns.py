@@ -37,13 +37,13 @@ class Table:
         return self.declared.notes
 
     def as_written(self, names: Iterable[str]) -> pd.DataFrame:
-        """The frame with these columns as text for a model: `$1,200.50` and `007` are not numbers there."""
+        """Return the frame with these columns as text for a model: `$1,200.50` and `007` are not numbers there."""
         texts = {name: self.written[name].array for name in names if name in self.written}
         return self.frame.assign(**texts) if texts else self.frame
 
 
 def has_verdicts(frame: pd.DataFrame, used: Iterable[str | None] = ()) -> bool:
-    """Not if the column is among those `used` as the text or the target."""
+    """Say whether the frame has a column of verdicts that is not among those `used` as the text or the target."""
     if VERDICT not in frame.columns or VERDICT in used:
         return False
     answers = frame[VERDICT].dropna()
@@ -84,7 +84,7 @@ def unheeded_marks(frame: pd.DataFrame, unused: Iterable[str]) -> list[str]:
 
 
 def marked_rows(frame: pd.DataFrame, used: Iterable[str | None]) -> dict[str, np.ndarray]:
-    """By reason, the rows that an annotator turned down, and those with a spreadsheet's error in a used column."""
+    """Return, by reason, the rows that an annotator turned down, or that have a spreadsheet's error."""
     names = [name for name in used if name in frame.columns]
     marks = {f"whose {VERDICT} is reject or ignore": rejected(frame, names)}
     marks |= {f"whose {name} is discarded": rows for name, rows in discarded(frame, names).items()}
@@ -98,7 +98,7 @@ def marked_rows(frame: pd.DataFrame, used: Iterable[str | None]) -> dict[str, np
 
 
 def without(frame: pd.DataFrame, reasons: Mapping[str, np.ndarray]) -> tuple[np.ndarray, dict[str, pd.Index]]:
-    """A mask of the rows that stay, and the index of the others under the first reason that holds for each."""
+    """Return a mask of the rows that stay, and the index of the others under the first reason that holds for each."""
     kept, dropped = np.ones(len(frame), dtype=bool), {}
     for reason, rows in reasons.items():
         dropped[reason] = frame.index[rows & kept]
@@ -107,7 +107,7 @@ def without(frame: pd.DataFrame, reasons: Mapping[str, np.ndarray]) -> tuple[np.
 
 
 def fields_of(column: pd.Series) -> list[str]:
-    """A column whose keys are themselves data is one field."""
+    """Return a column's fields. One whose keys are themselves data is one field."""
     name, found = str(column.name), dict[str, None]()
     for value in column.tolist() if column.dtype == object else ():
         if not isinstance(value, str) and is_nested(value):
@@ -132,7 +132,7 @@ def unused_fields(table: Table, used: Iterable[str | None]) -> list[str]:
 
 
 def field_values(column: pd.Series, path: str) -> pd.Series:
-    """What each of a column's objects holds at a.b, or None. A list of objects gives a list."""
+    """Return what each of a column's objects holds at a.b, or None. A list of objects gives a list."""
 
     def find(value: Any, keys: list[str]) -> Any:
         if keys and is_several(value):
@@ -148,7 +148,7 @@ def field_values(column: pd.Series, path: str) -> pd.Series:
 
 
 def with_fields(frame: pd.DataFrame, names: Iterable[str]) -> pd.DataFrame:
-    """With a column for each of these names that is a field of another column's objects."""
+    """Return the frame with a column for each of these names that is a field of another column's objects."""
     for name in names:
         outer, _, path = name.partition(".")
         if path and name not in frame.columns and outer in frame.columns and frame[outer].dtype == object:
@@ -158,7 +158,7 @@ def with_fields(frame: pd.DataFrame, names: Iterable[str]) -> pd.DataFrame:
 
 
 def match_column(frame: pd.DataFrame, name: str) -> str | None:
-    """The column of that name, allowing for case and padding."""
+    """Return the column of that name, allowing for case and padding."""
     if name in frame.columns:
         return name
     matches = [column for column in frame.columns if column.casefold() == name.strip().casefold()]
@@ -176,7 +176,7 @@ def find_column(table: Table, name: str, flag: str) -> str:
 
 
 def column_names(table: Table) -> list[str]:
-    """All that a flag may name: the columns, or the fields of those that hold objects."""
+    """Return all that a flag may name: the columns, or the fields of those that hold objects."""
     head = table.frame.iloc[:100]
     return [
         field
@@ -192,12 +192,12 @@ def find_columns(table: Table, names: list[str], flag: str) -> list[str]:
 
 
 def named_as(columns: list[str], names: tuple[str, ...]) -> list[str]:
-    """The columns that have one of these names, in the order of the names."""
+    """Return the columns that have one of these names, in the order of the names."""
     return sorted((name for name in columns if name.casefold() in names), key=lambda name: names.index(name.casefold()))
 
 
 def split_names(frame: pd.DataFrame, names: str) -> list[str]:
-    """a,b,c as columns, whose own names may hold commas."""
+    """Return a,b,c as columns, whose own names may hold commas."""
     parts, found = names.split(","), []
     while parts:
         count = next((count for count in range(len(parts), 0, -1) if match_column(frame, ",".join(parts[:count]))), 1)
@@ -255,7 +255,7 @@ def is_identifier(column: pd.Series) -> bool:
 def align(
     table: Table, wanted: list[str], trained_on: list[str], label: str | None, *, from_file: bool
 ) -> pd.DataFrame:
-    """The table with the `wanted` columns under the names that they had in the training data, `trained_on`."""
+    """Return the table with the `wanted` columns under the names that they had in the training data, `trained_on`."""
     frame, width = table.frame, table.frame.shape[1]
     unnamed = all(column.isdigit() for column in frame.columns)
     layouts = [trained_on, [column for column in trained_on if column != label], wanted]

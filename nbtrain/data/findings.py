@@ -41,13 +41,13 @@ class Findings:
 
     @property
     def examples(self) -> list[str]:
-        """The first records as the model gets them, with the trained part in ⟦ and ⟧."""
+        """Return the first records as the model gets them, with the trained part in ⟦ and ⟧."""
         self._resolve()
         return ["".join(f"⟦{text}⟧" if trained else text for text, trained in pieces) for pieces in self.marked]
 
     @property
     def memory(self) -> dict[str, int] | None:
-        """The bytes that training needs at its peak: weights, optimizer, activations and total, and those available."""
+        """Return the bytes at training's peak: weights, optimizer, activations and total, and those available."""
         self._resolve()
         return self.plan
 
@@ -142,7 +142,7 @@ def count_dropped(findings: Findings, name: str, rows: int) -> None:
 
 
 def histogram(values: np.ndarray, name: str, counted: str = "rows", bins: int = 10) -> pd.DataFrame:
-    """Counts over ranges, with the long tail in the last one."""
+    """Return counts over ranges, with the long tail in the last one."""
     whole = np.issubdtype(values.dtype, np.integer)
     low, high = values.min(), values.max()
     edges = np.linspace(low, np.quantile(values, 0.99), bins + 1)[:-1]

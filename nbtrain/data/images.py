@@ -65,7 +65,7 @@ def load_image(picture: Picture, least_side: int | None = None, *, only_verify: 
 
 
 def _shrunk(image: Image.Image, least_side: int) -> Image.Image:
-    """Before any conversion, each of which would copy all of it."""
+    """Shrink the image before any conversion, each of which would copy all of it."""
     factor = max(min(image.size) // (4 * least_side), 1)
     is_averaged = image.mode in ("L", "RGB", "CMYK", "I", "F")  # With alpha, `reduce` too makes a whole copy.
     size = (image.width // factor, image.height // factor)
@@ -98,7 +98,7 @@ def load_ahead(
 
 
 def unreadable(pictures: Sequence[Picture]) -> dict[int, str]:
-    """What is wrong with each picture that cannot be loaded, by position."""
+    """Return what is wrong with each picture that cannot be loaded, by position."""
     results = (
         result for batch in load_ahead(pictures, 64, 32, lambda image: None, only_verify=True) for result in batch
     )
@@ -118,7 +118,10 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def as_picture(value: Any) -> Picture | None:
-    """From a path, bytes, a PIL image, an array of pixels or a `datasets` image. None for anything else."""
+    """Make a picture from a path, bytes, a PIL image, an array of pixels or a `datasets` image.
+
+    None for anything else.
+    """
     if isinstance(value, Mapping):
         value = value.get("bytes") or value.get("path")
     if isinstance(value, np.ndarray) and (value.ndim == 2 or (value.ndim == 3 and value.shape[2] in (3, 4))):
@@ -143,7 +146,7 @@ def data_uri(image: Image.Image, most_side: int) -> str:
 
 
 def files_under(folder: Path) -> list[Path]:
-    """Without hidden files, or our own runs."""
+    """Return a folder's files, without hidden files, or our own runs."""
     found = []
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith((".", "__")) and name != "nbtrain_runs"]

@@ -62,7 +62,7 @@ class Labels:
         return len(self.values)
 
     def ids(self, column: pd.Series) -> np.ndarray:
-        """Each row's class number, or UNKNOWN."""
+        """Return each row's class number, or UNKNOWN."""
         values = column.tolist()
         known = {value: self._ids.get(label_key(value), UNKNOWN) for value in set(values)}
         return np.array([known[value] for value in values], dtype=np.int64)

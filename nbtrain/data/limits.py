@@ -25,7 +25,7 @@ _COPIES = 5
 
 
 def memory_bytes() -> int:
-    """The machine's memory, or what a container or `ulimit` allows this process."""
+    """Return the machine's memory, or what a container or `ulimit` allows this process."""
     caps = [psutil.virtual_memory().total]
     caps += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
@@ -35,7 +35,7 @@ def memory_bytes() -> int:
 
 
 def free_bytes(sharers: int = 1) -> int:
-    """What this process can still take, if so many like it share the machine."""
+    """Return what this process can still take, if so many like it share the machine."""
     own, shared = psutil.Process().memory_info(), [psutil.virtual_memory().available]
     with suppress(OSError, ValueError, KeyError):  # A container's cache of files gives way, so it is not counted.
         group = dict(line.split() for line in Path("/sys/fs/cgroup/memory.stat").read_text().splitlines())
@@ -46,7 +46,7 @@ def free_bytes(sharers: int = 1) -> int:
 
 
 def check_fits(name: str, size: int) -> None:
-    """For data that is held in memory whole."""
+    """Refuse data that is too large to be held in memory whole."""
     if size > (most := memory_bytes() // _COPIES):
         raise InputError(
             f"{name} holds over {size_text(most)} once it is unpacked, and this task keeps its data in memory, up to "
@@ -55,7 +55,7 @@ def check_fits(name: str, size: int) -> None:
 
 
 def unpacked_size(path: Path) -> int:
-    """At least this many bytes, going by what a gzip or xlsx file says of itself."""
+    """Return the least size in bytes, going by what a gzip or xlsx file says of itself."""
     size = path.stat().st_size
     with suppress(OSError, zipfile.BadZipFile), path.open("rb") as file:
         magic = file.read(4)
@@ -69,7 +69,7 @@ def unpacked_size(path: Path) -> int:
 
 
 def clipped(text: str, tokens: int, *, keep_end: bool = False) -> str:
-    """Enough of a text to give that many tokens. A tokenizer needs about a hundred bytes for each character."""
+    """Return enough of a text to give that many tokens. A tokenizer needs about a hundred bytes for each character."""
     most = (tokens + 1) * TOKEN_CHARACTERS
     return text[-most:] if keep_end else text[:most]
 

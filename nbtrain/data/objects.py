@@ -92,7 +92,8 @@ def unique_names(columns: Any) -> list[str]:
 
 
 def from_rows(rows: Any, *, exact: bool = False) -> pd.DataFrame:
-    """As pandas would build it, except that integers with gaps stay integers: floats would round large ids.
+    """Build a frame as pandas would build it, except that integers with gaps stay integers: floats would round large
+    ids.
 
     If `exact`, so do integers among decimals.
     """

@@ -76,7 +76,7 @@ def read_table(
 
 
 def read_head(source: Source, hints: ReadHints, *, known_columns: Iterable[str] = (), thorough: bool = False) -> Table:
-    """The whole table if that is quick or `thorough`, else its head."""
+    """Return the whole table if that is quick or `thorough`, else its head."""
     if thorough:
         return read_table(source, hints, known_columns=known_columns)
     rows = 1 << 62 if source.size <= _QUICK_BYTES else _QUICK_ROWS
@@ -155,13 +155,13 @@ class TableReader:
 
     @property
     def is_sparse(self) -> bool:
-        """Whether the format lets a record leave out fields, so that a chunk may lack columns."""
+        """Say whether the format lets a record leave out fields, so that a chunk may lack columns."""
         return self.format in ("json", "tfrecord", "libfm", "tmx", "xliff")
 
     def head(
         self, rows: int, chunk_rows: int = CHUNK_ROWS, most_bytes: int = _HEAD_BYTES
     ) -> tuple[list[pd.DataFrame], bool]:
-        """The first chunks, up to about that many rows or bytes, and whether they are all."""
+        """Return the first chunks, up to about that many rows or bytes, and whether they are all."""
         chunks, count, size = [], 0, 0
         for chunk in self.chunks(min(rows, chunk_rows), most_bytes):
             chunks.append(chunk)

@@ -109,7 +109,7 @@ _TIMES = (("", ""), ("", ""), ("today", "heute"), ("now", "jetzt"), ("sometimes"
 
 
 def _number(number: int) -> tuple[str, str]:
-    """From 1 to 999."""
+    """Spell a number from 1 to 999 in both languages."""
     if number < 20:
         return _ONES.split()[number - 1], _EINER.split()[number - 1]
     if number < 100:
@@ -143,7 +143,7 @@ def order(random: Random) -> dict[str, Any]:
 
 
 def scene(random: Random) -> dict[str, Any]:
-    """One or two shapes. `boxes` says where each is, as shape, left, top, right and bottom."""
+    """Draw one or two shapes. `boxes` says where each is, as shape, left, top, right and bottom."""
     from PIL import Image, ImageDraw
 
     count = random.choice((1, 2, 2))

@@ -28,7 +28,7 @@ _PARSERS: dict[str, Any] = {
 
 
 def to_json(value: Any) -> Any:
-    """A JSON value from which `from_json` gives the value back. Objects of unknown types become their text."""
+    """Return a JSON value from which `from_json` gives the value back. Objects of unknown types become their text."""
     if isinstance(value, np.generic | np.ndarray):
         value = pd.Timestamp(value) if isinstance(value, np.datetime64) else value.tolist()
     if value is None or value is pd.NA or value is pd.NaT or (isinstance(value, float) and math.isnan(value)):

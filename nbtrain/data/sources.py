@@ -34,7 +34,7 @@ DATA_SUFFIXES = {
 
 # The download runs in a helper process, because `datasets` may import torch.
 def download(address: str, splits: tuple[str, ...]) -> tuple[Path, ...]:
-    """From hf://owner/dataset[/config][:split] or hf://datasets/owner/dataset/path."""
+    """Fetch data from hf://owner/dataset[/config][:split] or hf://datasets/owner/dataset/path."""
     location, _, split = address.removeprefix("hf://").removeprefix("datasets/").partition(":")
     parts = location.strip("/").split("/")
     names_files = len(parts) > 3 or (len(parts) == 3 and bool(_FILE_NAME.search(location) or glob.has_magic(location)))
@@ -129,7 +129,7 @@ class Source:
 
     @property
     def size(self) -> int:
-        """Bytes in its files, once they are unpacked."""
+        """Return the bytes in its files, once they are unpacked."""
         return sum(map(unpacked_size, self.paths))
 
 
@@ -138,7 +138,7 @@ def _unpickled(name: str, paths: tuple[Path, ...], frame: bytes | None) -> Sourc
 
 
 def suffix_of(path: Path) -> str:
-    """The suffix that tells the format, looking past .gz."""
+    """Return the suffix that tells the format, looking past .gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 

@@ -30,7 +30,7 @@ _STRING_OR_DICT_END = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\})(
 
 
 def typed(column: pd.Series) -> pd.Series:
-    """A column of text in its evident type, as a whole and never value by value."""
+    """Return a column of text in its evident type, as a whole and never value by value."""
     if pd.api.types.infer_dtype(column) != "string":
         return column
     # The head rules out prose quickly. The whole column then has to agree.
@@ -64,7 +64,10 @@ def _convert(column: pd.Series) -> pd.Series | None:
 
 
 def _grouped_numbers(present: pd.Series, whole: pd.Series) -> pd.Series | None:
-    """1,234.5 or 1.234,5 or 1 234,5, perhaps with a currency sign. Some value must show the decimal mark."""
+    """Read numbers such as 1,234.5 or 1.234,5 or 1 234,5, perhaps with a currency sign.
+
+    Some value must show the decimal mark.
+    """
     for groups, mark in ((", \u00a0\u202f'", "."), (". \u00a0\u202f'", ",")):
         number = rf"[+-]?[$€£¥]?(?:[1-9]\d{{0,2}}(?:[{groups}]\d{{3}})+|\d{{1,17}})(?:[{mark}]\d+)?(?: ?[$€£¥])?"
         settles = rf"[{mark}](?:\d{{1,2}}|\d{{4,}})(?:\D|$)|[{groups}]\d{{3}}[{mark}]"
@@ -76,7 +79,7 @@ def _grouped_numbers(present: pd.Series, whole: pd.Series) -> pd.Series | None:
 
 
 def as_numbers(column: pd.Series, advice: str) -> np.ndarray:
-    """As floats, with NaN for what is missing. Anything else is an error that ends with `advice`."""
+    """Return the values as floats, with NaN for what is missing. Anything else is an error that ends with `advice`."""
     if column.dtype.kind in "mM":
         spans = column if column.dtype.kind == "m" else pd.to_datetime(column, utc=True) - pd.Timestamp(0, tz="UTC")
         return np.asarray(spans.dt.total_seconds(), dtype=np.float64)
@@ -95,12 +98,12 @@ def as_numbers(column: pd.Series, advice: str) -> np.ndarray:
 
 
 def is_missing(column: pd.Series) -> np.ndarray:
-    """True for nulls, blank text, spreadsheet errors and empty lists."""
+    """Return True for nulls, blank text, spreadsheet errors and empty lists."""
     return is_blank(column, ("", *SPREADSHEET_ERRORS))
 
 
 def is_blank(column: pd.Series, blanks: tuple[str, ...] = ("",)) -> np.ndarray:
-    """True for nulls, empty lists, and text that is among `blanks` once it is trimmed."""
+    """Return True for nulls, empty lists, and text that is among `blanks` once it is trimmed."""
     if pd.api.types.is_numeric_dtype(column):
         return column.isna().to_numpy()
     if pd.api.types.infer_dtype(column) == "string":
@@ -120,14 +123,17 @@ def is_several(value: Any) -> bool:
 
 
 def is_nested(value: Any) -> bool:
-    """An object, or a list of anything but plain values."""
+    """Say whether a value is an object, or a list of anything but plain values."""
     return isinstance(value, Mapping) or (
         is_several(value) and any(isinstance(item, Mapping) or is_several(item) for item in value)
     )
 
 
 def as_texts(column: pd.Series) -> list[str]:
-    """For a model to read. A list of words is joined by spaces, and anything more nested is refused."""
+    """Return the cells as texts for a model to read.
+
+    A list of words is joined by spaces, and anything more nested is refused.
+    """
     values = column.tolist()
     for index, value in zip(column.index, values, strict=True) if column.dtype == object else ():
         if not isinstance(value, str) and is_nested(value):
@@ -144,12 +150,12 @@ def _as_text(value: Any) -> str:
 
 
 def printed(column: pd.Series) -> list[str]:
-    """For telling values apart, whatever they are."""
+    """Return the cells as texts for telling values apart, whatever they are."""
     return [str(value) for value in column.tolist()]
 
 
 def leaves(value: Any, path: str) -> dict[str, None]:
-    """The fields in a value, in order, as `path.a.b`. A list's items count as the list."""
+    """Return the fields in a value, in order, as `path.a.b`. A list's items count as the list."""
     found: dict[str, None] = {}
     if isinstance(value, Mapping):
         for key, item in value.items():
@@ -162,7 +168,7 @@ def leaves(value: Any, path: str) -> dict[str, None]:
 
 
 def list_separator(texts: Iterable[str], separators: str = "|#;,") -> str | None:
-    """What joins several values in these cells: parts must also occur alone, or in other places of other cells."""
+    """Return what joins values in these cells. Its parts must also occur alone, or elsewhere in other cells."""
     cells = {text.strip() for text in texts}
     for separator in separators:
         split = [[part.strip() for part in cell.split(separator)] for cell in cells if separator in cell]
@@ -175,7 +181,7 @@ def list_separator(texts: Iterable[str], separators: str = "|#;,") -> str | None
 
 
 def parse_list(text: str) -> list[Any] | None:
-    """A list as a CSV file holds it: in JSON, or as Python or NumPy print one. None for any other text."""
+    """Return a list as a CSV file holds it: in JSON, or as Python or NumPy print one. None for any other text."""
     if not (text.startswith("[") and text.endswith("]")):
         return None
     # NumPy leaves out the commas, and Python would then join neighbouring strings into one.

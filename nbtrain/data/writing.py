@@ -129,7 +129,7 @@ def _rows(chunk: pd.DataFrame) -> Iterator[tuple[Any, ...]]:
 
 
 def _plain(value: Any) -> Any:
-    """As JSON holds it."""
+    """Return the value as JSON holds it."""
     if isinstance(value, str | int):
         return value
     if isinstance(value, np.generic | np.ndarray):

@@ -78,31 +78,34 @@ class Engine(ABC):
         """Load a model folder that this engine wrote. `settings` are the run's options as JSON."""
 
     def check_models(self, options: Any, given: Collection[str]) -> None:  # noqa: B027 - not every engine has any
-        """For --check: refuse the models among the `given` options that a worker could not use."""
+        """Refuse, for --check, the models among the `given` options that a worker could not use."""
 
     def longest_allowed(self, options: Any) -> Lengths | None:
-        """For the memory plan, before any text is tokenised. None in an engine that has no plan."""
+        """Return the longest sequence that the options allow, for the memory plan, before any text is tokenised.
+
+        None in an engine that has no plan.
+        """
         return None
 
     def workloads(self, options: Any, lengths: Lengths) -> list[Workload]:
-        """What each stage holds in memory."""
+        """Return what each stage holds in memory."""
         return []
 
     def linked_files(self, options: Any) -> dict[str, dict[str, int]]:
-        """For each option whose data names further files: their paths, with the sizes that they had at launch."""
+        """Return, for each option whose data names further files, their paths and the sizes that they had at launch."""
         return {}
 
     def inputs(self, value: Any) -> Any:
-        """What was passed to `predict`, in a form that can travel to the model server."""
+        """Return what was passed to `predict`, in a form that can travel to the model server."""
         is_one_text = isinstance(value, str) and not _names_data(value)
         return to_source([value] if is_one_text else value, name="the input" if is_one_text else None)
 
     def labelled(self, value: Any) -> Any:
-        """What was passed to `evaluate`, likewise."""
+        """Return what was passed to `evaluate`, in a form that can travel to the model server."""
         return to_source(value, splits=("test", "validation"))
 
     def headline(self, options: Any) -> str | None:
-        """The final metric by which runs are compared. None stands for the first."""
+        """Return the final metric by which runs are compared. None stands for the first."""
         name: str | None = options.best_by
         return name
 
@@ -111,23 +114,26 @@ class Engine(ABC):
         return ("from_scratch", "revision", "tokenizer")
 
     def has_base(self, options: Mapping[str, Any]) -> bool:
-        """Whether variant="base" stands for --model. Its predictor gets the trained folder as `prompted_as`."""
+        """Say whether variant="base" stands for --model. Its predictor gets the trained folder as `prompted_as`."""
         return False
 
     def model_metrics(self, stage: Path, metrics: Metrics, run_metrics: Metrics) -> Metrics:
-        """Those of a finished stage's model, where they are not simply the stage's `metrics`."""
+        """Return the metrics of a finished stage's model, where they are not simply the stage's `metrics`."""
         return metrics
 
     def completed(self, predictions: "pd.DataFrame", stage: Path, call: Callable[..., Any]) -> "pd.DataFrame":
-        """A stage's saved predictions, or a new frame that adds what training skipped. `call` asks the predictor."""
+        """Return a stage's saved predictions, or a new frame that adds what training skipped.
+
+        `call` asks the predictor.
+        """
         return predictions
 
     def exports(self, variants: list[str]) -> dict[str, str]:
-        """The subfolders of an export and the variant in each. With none, it holds the main model alone."""
+        """Return the subfolders of an export and the variant in each. With none, it holds the main model alone."""
         return {}
 
     def packages(self, options: Any) -> dict[str, str]:
-        """The modules that a run needs, and the extra that installs each."""
+        """Return the modules that a run needs, and the extra that installs each."""
         trackers = set(getattr(options, "report_to", None) or ()) - {"none"}
         optional = {
             "deepspeed": getattr(options, "deepspeed", None) and "deepspeed",
@@ -169,7 +175,7 @@ def as_rows(value: Any) -> Any:
 
 
 def with_tokenizer(function: str, model: str, arguments: tuple[Any, ...], plain: list[Example]) -> Findings:
-    """The examples that `function` gives in a helper process, or the `plain` ones if it cannot load the tokenizer."""
+    """Return the examples that `function` gives in a helper process, or the `plain` ones without a tokenizer."""
     try:
         if model.startswith(RUN_PREFIX):
             raise InputError(f"The tokenizer of {model} is loaded only when the run starts.")

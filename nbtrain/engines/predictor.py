@@ -23,7 +23,7 @@ UNSEEN_LABEL_ROWS = "unseen_label_rows"
 
 
 def as_prompts(value: Any, member: str) -> tuple[list[Prompt], bool]:
-    """The prompts, and whether `value` was a single one and not a list of them."""
+    """Return the prompts, and whether `value` was a single one and not a list of them."""
     if isinstance(value, str | numbers.Number):
         return [str(value)], isinstance(value, str)
     if isinstance(value, Mapping):
@@ -68,13 +68,16 @@ class OwnRun(Protocol):
 
     @property
     def cache(self) -> Path:
-        """The folder of what its workers computed for later runs."""
+        """Return the folder of what its workers computed for later runs."""
 
     def option(self, name: str) -> Any:
-        """As a worker has it. For a function, this runs code from the run's folder, so only `evaluate` asks."""
+        """Return an option as a worker has it.
+
+        For a function, this runs code from the run's folder, so only `evaluate` asks.
+        """
 
     def model(self, variant: str) -> str | None:
-        """Its folder, once it has been saved."""
+        """Return its folder, once it has been saved."""
 
 
 class Predictor(ABC):
@@ -98,12 +101,12 @@ class Predictor(ABC):
 
     @property
     def metric_function(self) -> Callable[..., Any] | None:
-        """The run's --metric."""
+        """Return the run's --metric."""
         return self.metric or (self.run.option("metric") if self.run else None)
 
     @abstractmethod
     def native(self) -> Any:
-        """The framework's own model."""
+        """Return the framework's own model."""
 
     def predict(self, source: Source, /, *arguments: Any, keep: Any = None, **options: Any) -> pd.DataFrame:
         """Return the answers, with the input's columns that `keep` names."""
@@ -144,7 +147,7 @@ class Predictor(ABC):
         return self.evaluation(data).summary(self.measures, self.headlines, self.metric_function)
 
     def generate(self, prompts: list[Any], **decoding: Any) -> list[list[str]]:
-        """The texts for each prompt, which is a text or a list of messages."""
+        """Return the texts for each prompt, which is a text or a list of messages."""
         raise InputError("This kind of model has no generate. Use predict.")
 
     def export(self, folder: Path, /, *arguments: Any, **options: Any) -> list[str] | None:
@@ -153,11 +156,11 @@ class Predictor(ABC):
 
     @abstractmethod
     def playground(self) -> dict[str, Any]:
-        """The kind of playground and its controls, as JSON."""
+        """Return the kind of playground and its controls, as JSON."""
 
     @abstractmethod
     def play(self, texts: list[Any], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """The playground's answer, in parts."""
+        """Yield the playground's answer, in parts."""
 
 
 def with_kept(results: pd.DataFrame, inputs: pd.DataFrame, keep: Any, source: str) -> pd.DataFrame:

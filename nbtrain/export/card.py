@@ -41,7 +41,7 @@ def card_text(export: Path, name: str, record: Mapping[str, Any], usage: Usage, 
 
 
 def overview_text(name: str, parts: Mapping[str, Mapping[str, Any]], card: str) -> str:
-    """For an export that holds several models, each with a card of its own."""
+    """Return the card for an export that holds several models, each with a card of its own."""
     rows = [
         f"| [{part}]({part}/{card}) | {size_text(record['bytes'])} | {' '.join(map(described, record['checks']))} |"
         for part, record in parts.items()

@@ -51,23 +51,23 @@ class Exporter(ABC):
     @staticmethod
     @abstractmethod
     def menu(options: Mapping[str, Any]) -> Menu:
-        """The formats of a run with these options, the default first, and the values of each one's keywords."""
+        """Return the formats of a run with these options, the default first, and the values of each one's keywords."""
 
     @abstractmethod
     def choose(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
-        """The checked keywords of `export`, with `format` filled in."""
+        """Return the checked keywords of `export`, with `format` filled in."""
 
     def write(self, call: Call, folder: Path, choice: Mapping[str, Any]) -> list[str]:
-        """Returns what the user must know about the result."""
+        """Write the model, and return what the user must know about the result."""
         call("export", folder, **choice)
         return []
 
     def held_out(self, stage: Path) -> pd.DataFrame | None:
-        """A stage's evaluation rows."""
+        """Return a stage's evaluation rows."""
         return snapshots.load(stage / EVAL_ROWS) if (stage / EVAL_ROWS).exists() else None
 
     def read(self, source: Source) -> pd.DataFrame:
-        """The head of other labelled data, as `held_out` would have it."""
+        """Return the head of other labelled data, as `held_out` would have it."""
         table = read_table(source, self.hints, known_columns=self.columns(), most_rows=_READ_ROWS)
         return table.as_written(table.frame.columns)
 
@@ -76,7 +76,7 @@ class Exporter(ABC):
 
     @abstractmethod
     def ask(self, call: Call, inputs: list[Any], decoding: Mapping[str, Any], format: str) -> list[Any]:
-        """A predictor's answers, in the form that the card's `predict` gives them."""
+        """Return a predictor's answers, in the form that the card's `predict` gives them."""
 
     def metrics(self, call: Call, rows: pd.DataFrame) -> dict[str, Any]:
         metrics: dict[str, Any] = call("evaluate", as_source(rows))
@@ -86,11 +86,11 @@ class Exporter(ABC):
     def usage(self, export: Path, format: str) -> Usage: ...
 
     def columns(self) -> tuple[str, ...]:
-        """Those that the model reads, which tell a file's header from its data."""
+        """Return the columns that the model reads, which tell a file's header from its data."""
         return ()
 
     def chunks(self, source: Source) -> Iterator[Chunk]:
-        """For predicting a table of any size."""
+        """Yield the rows in chunks, for predicting a table of any size."""
         for chunk in TableReader(source, self.hints, self.columns(), exact=True).chunks(CHUNK_ROWS):
             yield chunk, Source(source.name, frame=chunk)
 

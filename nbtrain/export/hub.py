@@ -41,7 +41,7 @@ def push(
     token: str | None,
     message: str,
 ) -> str:
-    """Returns the repository's address."""
+    """Upload the export, and return the repository's address."""
     part.choice(options)
     if importlib.util.find_spec("huggingface_hub") is None:
         raise InputError("push_to_hub needs huggingface_hub, which is not installed. Run: pip install huggingface_hub")

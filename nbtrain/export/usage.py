@@ -149,7 +149,10 @@ ollama create my-model --file {MODELFILE} && ollama run my-model
 
 
 def generation_defaults(export: Path) -> dict[str, Any]:
-    """What makes the pipeline write as the run does. Left to itself it samples, whatever the model's settings say."""
+    """Return what makes the pipeline write as the run does.
+
+    Left to itself it samples, whatever the model's settings say.
+    """
     samples = bool(read_json(export / "generation_config.json", {}).get("do_sample"))
     return {
         "max_new_tokens": 50,

@@ -24,7 +24,7 @@ _MATCHER = "nbtrain"
 
 
 def candidates(cell_so_far: str, namespace: Mapping[str, Any]) -> tuple[str, list[str]]:
-    """The word being typed, and what it could become. None of ours leaves the field to IPython."""
+    """Return the word being typed, and what it could become. None of ours leaves the field to IPython."""
     match = _MAGIC.fullmatch(cell_so_far if cell_so_far.lstrip().startswith("%%") else cell_so_far.rpartition("\n")[2])
     if not match:
         return "", []
@@ -100,7 +100,7 @@ def _add_matcher(shell: Any) -> None:
 
 
 def _add_hook(shell: Any) -> None:
-    """For IPython before 8.6, which Colab has. A hook sees only the line that is being typed."""
+    """Add the completer for IPython before 8.6, which Colab has. A hook sees only the line that is being typed."""
 
     def complete(_: Any, event: Any) -> list[str]:
         if found := _completions(event.text_until_cursor, event.symbol, shell):

@@ -60,7 +60,7 @@ def most_tokens(config: Any, wanted: int) -> int:
 
 @torch.no_grad()
 def self_attention(model: Any, tokenizer: Any, inputs: dict[str, Sequence[int]]) -> dict[str, Any] | None:
-    """One row's attention example, or None if this model gives no weights. Of T5 and its kin, the encoder's."""
+    """Return one row's attention example, or None if this model gives no weights. Of T5 and its kin, the encoder's."""
     model = model.get_encoder() if model.config.is_encoder_decoder else model
     ids = list(inputs["input_ids"])
     batch = {name: torch.tensor([list(values)], device=model.device) for name, values in inputs.items()}

@@ -35,7 +35,7 @@ class Base:
 
 
 def adapter_in(name: str) -> Path | None:
-    """The adapter of a run's model, or a folder that peft wrote. None for a whole model."""
+    """Return the adapter of a run's model, or a folder that peft wrote. None for a whole model."""
     folder = Path(name)
     if (folder / ADAPTER / ADAPTER_CONFIG).exists():
         return folder / ADAPTER

@@ -9,12 +9,12 @@ from nbtrain.core.errors import InputError
 
 
 def alternating(texts: Sequence[str]) -> list[dict[str, Any]]:
-    """Texts as the turns of a human and a model, the human's first."""
+    """Return the texts as the turns of a human and a model, the human's first."""
     return [{"role": "assistant" if number % 2 else "user", "content": text} for number, text in enumerate(texts)]
 
 
 def chat_ids(tokenizer: Any, messages: list[dict[str, Any]]) -> list[int]:
-    """Up to where the reply begins. The first message may carry the `tools`."""
+    """Return the ids up to where the reply begins. The first message may carry the `tools`."""
     if not tokenizer.chat_template:
         raise InputError("This model has no chat template, so it takes texts and not conversations. Give a chat model.")
     if not all("role" in message and ("content" in message or "tool_calls" in message) for message in messages):

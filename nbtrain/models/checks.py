@@ -29,7 +29,7 @@ _WEIGHTS = ("*.safetensors", "*.bin", "adapter/*.safetensors")
 
 
 def saved_model(value: str | None) -> str | None:
-    """A hub id or a folder. None for a run that has saved nothing yet."""
+    """Return the hub id or the folder that an option stands for. None for a run that has saved nothing yet."""
     if isinstance(value, RunReference):
         return str(value.model) if value.model else None
     return value
@@ -91,7 +91,7 @@ def require_timm_model(flag: str, name: str) -> None:
 
 
 def label_number(labels: Mapping[Any, Any], wanted: str | None, name: str) -> int:
-    """Of a classifier's `id2label`: the one that --reward-label names, or else the last."""
+    """Return the number of the label that --reward-label names in a classifier's `id2label`, or else the last."""
     names = [str(labels[number]) for number in sorted(labels, key=int)]
     if wanted and label_key(wanted) not in map(label_key, names):
         raise InputError(
@@ -105,7 +105,7 @@ def _has_any(folder: str, patterns: tuple[str, ...]) -> bool:
 
 
 def read_config(flag: str, name: str) -> dict[str, Any]:
-    """As it is on disk. An adapter's is its base's, unless it has its own."""
+    """Return the configuration as it is on disk. An adapter's is its base's, unless it has its own."""
     files = ("config.json", ADAPTER_CONFIG)
     path = Path(name, "config.json") if Path(name).is_dir() else _hub_file(flag, name, files).with_name("config.json")
     if not path.exists() and (adapter := adapter_in(str(path.parent))):
@@ -119,7 +119,7 @@ def read_config(flag: str, name: str) -> dict[str, Any]:
 
 
 def _hub_file(flag: str, name: str, files: tuple[str, ...]) -> Path:
-    """The first of these that the model has."""
+    """Return the first of these that the model has."""
     import huggingface_hub
 
     revision = revision_of(name)
@@ -151,7 +151,7 @@ def _families() -> dict[str, set[str]]:
 
 
 def list_families() -> dict[str, set[str]]:
-    """The model types that have each head."""
+    """Return the model types that have each head."""
     # By import_module, since without torch the package gives a placeholder in the module's place.
     names = vars(import_module("transformers.models.auto.modeling_auto"))
     known = {head: set(names[f"MODEL_FOR_{head}_MAPPING_NAMES"]) for head in _HEADS if head != "SCORER"}

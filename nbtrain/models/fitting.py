@@ -20,7 +20,10 @@ AnyOptions = TypeVar("AnyOptions", bound=PretrainedOptions)
 def fitted(
     workloads: memory_plan.Workloads, options: AnyOptions, lengths: Lengths, context: Context, device: torch.device
 ) -> AnyOptions:
-    """The options with the micro-batch and the checkpointing that fit. The first of the `workloads` is this stage."""
+    """Return the options with the micro-batch and the checkpointing that fit.
+
+    The first of the `workloads` is this stage.
+    """
     machine = _machine(options, context, device)
     try:
         stages = workloads(options, lengths)
@@ -49,7 +52,7 @@ def fitted(
 
 
 def _machine(options: PretrainedOptions, context: Context, device: torch.device) -> Machine:
-    """What is free now, with the libraries already loaded. All ranks plan for the one that has least."""
+    """Return what is free now, with the libraries already loaded. All ranks plan for the one that has least."""
     kind = "cuda" if device.type == "cuda" else "cpu"
     free = torch.cuda.mem_get_info(device)[0] if kind == "cuda" else limits.free_bytes(options.procs)
     available = min(context.ranks.gather(options.memory or free + LIBRARIES[kind]))

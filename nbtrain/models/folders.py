@@ -28,7 +28,7 @@ def write_notes(folder: Path, engine: str, notes: dict[str, Any]) -> None:
 
 
 def read_notes(folder: Path, engine: str) -> dict[str, Any] | None:
-    """None unless that engine wrote the folder."""
+    """Return the notes, or None unless that engine wrote the folder."""
     notes: dict[str, Any] | None = read_json(folder / NOTES)
     if notes is None or notes.pop("engine", None) != engine:
         return None
@@ -61,18 +61,21 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 def descriptions_in(folder: Path) -> set[str]:
-    """The files that describe an export, and are no part of its model."""
+    """Return the files that describe an export, and are no part of its model."""
     return {RECORD, *CARDS} if (folder / RECORD).exists() else set()
 
 
 def copy_model(source: Path, target: Path) -> None:
-    """Without its card, if the source is an export itself."""
+    """Copy a model without its card, if the source is an export itself."""
     skipped = shutil.ignore_patterns(".*", *descriptions_in(source))
     shutil.copytree(source, target, ignore=skipped, dirs_exist_ok=True)
 
 
 def format_of(folder: Path) -> str:
-    """Of a Hugging Face model, by its files. A folder that holds transformers' weights too counts as that."""
+    """Tell the format of a Hugging Face model, by its files.
+
+    A folder that holds transformers' weights too counts as that.
+    """
     if not (folder / "config.json").exists():
         for format, name in {"onnx": ONNX_FILE, "gguf": GGUF_FILE, "adapter": ADAPTER_FILE}.items():
             if (folder / name).exists() and (folder / SOURCE).is_dir():
@@ -81,7 +84,7 @@ def format_of(folder: Path) -> str:
 
 
 def make_portable(folder: Path) -> None:
-    """For a folder that `save_pretrained` wrote."""
+    """Let transformers 4 read a folder that `save_pretrained` wrote."""
     for name, mend in {
         "config.json": _config,
         "generation_config.json": _with_cache,

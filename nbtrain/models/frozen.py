@@ -93,12 +93,12 @@ def count_weights(weights: Iterable[Any]) -> int:
 
 
 def largest_matrix(model: Any) -> int:
-    """The most weights in one of the repeated layers' linear maps."""
+    """Return the most weights in one of the repeated layers' linear maps."""
     return max((count_weights([one.weight]) for one in _in_layers(model) if isinstance(one, LINEAR)), default=0)
 
 
 def matrix_of(layer: Any, dtype: torch.dtype) -> torch.Tensor:
-    """A linear layer's weight as outputs x inputs, however it is stored."""
+    """Return a linear layer's weight as outputs x inputs, however it is stored."""
     weight = layer.weight
     if getattr(layer, "wide", None) is not None:
         return layer.wide.to(dtype)

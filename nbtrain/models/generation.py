@@ -262,7 +262,7 @@ class Generator:
         )
 
     def stream(self, prompt: list[int], given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-        """Yields {"sequence", "token"} as tokens are chosen or, in a beam search, {"draft"} and then the tokens."""
+        """Yield {"sequence", "token"} as tokens are chosen or, in a beam search, {"draft"} and then the tokens."""
         decoding = Decoding.checked(given).with_defaults(max_new_tokens=DEFAULT_NEW_TOKENS)
         updates: queue.Queue[Any] = queue.Queue()
         watcher = _Watcher(self, prompt, updates.put, beams=decoding.get("num_beams", 1) > 1)
@@ -294,7 +294,7 @@ class Generator:
     def stream_replies(
         self, prompt: list[int], decoding: Mapping[str, Any], tidy: Callable[[str], str]
     ) -> Iterator[dict[str, Any]]:
-        """As `stream`, and then {"replies"}: the texts as a chat is to keep them.
+        """Yield what `stream` does, and then {"replies"}: the texts as a chat is to keep them.
 
         Several replies are there to be chosen from, so while they are all the same, {"again"} starts them over.
         """
@@ -315,7 +315,7 @@ class Generator:
         yield {"replies": replies, "alike": made}
 
     def describe_token(self, prompt: list[int], new: list[int], logits: torch.Tensor) -> dict[str, Any]:
-        """The last of `new`, with enough of its distribution for a browser to redo temperature, top-k and top-p."""
+        """Describe the last of `new`, so that a browser can redo temperature, top-k and top-p."""
         log_p, ids = logits.float().log_softmax(-1).sort(descending=True)
         possible = int(log_p.isfinite().sum())
         top = min(_TOP_TOKENS, possible)

@@ -238,7 +238,7 @@ def _load_base(auto_class: Any, base: Base, config: Any, trust: bool, use: Use) 
 
 
 def _sparing_heads(packed: dict[str, Any], skeleton: Any) -> dict[str, Any]:
-    """A quantised checkpoint's settings, for a model that may have a head which the checkpoint lacks."""
+    """Return a quantised checkpoint's settings, for a model that may have a head which the checkpoint lacks."""
     if packed.get("quant_method", "bitsandbytes") != "bitsandbytes" or skeleton.get_output_embeddings() is not None:
         return packed
     in_body = set(skeleton.base_model.modules())
@@ -284,7 +284,10 @@ def fit_vocabulary(model: Any, tokenizer: Any) -> None:
 
 
 def default_lr(config: Any, *, lora: bool, from_scratch: bool = False) -> float:
-    """5e-5 at BERT-base's width. Narrower models need more, and adapters and new weights more still."""
+    """Return the learning rate, which is 5e-5 at BERT-base's width.
+
+    Narrower models need more, and adapters and new weights more still.
+    """
     text = config if config.is_encoder_decoder else config.get_text_config()
     width = getattr(text, "hidden_size", None) or 768
     return float(f"{min(5e-5 * 768 / width * (8 if lora or from_scratch else 1), 2e-3):.2g}")

@@ -69,7 +69,7 @@ class Adapter:
         return adapter
 
     def write(self, folder: Path, base: Base) -> None:
-        """As one adapter that peft loads over the base."""
+        """Write it as one adapter that peft loads over the base."""
         rank = max((len(down) for down, _ in self.pairs.values()), default=1)
         tensors = dict(self.whole)
         for name, (down, up) in self.pairs.items():
@@ -90,7 +90,7 @@ class Adapter:
         write_json(folder / ADAPTER_CONFIG, config)
 
     def then(self, later: "Adapter") -> "Adapter":
-        """Both in one. A sum of low-rank updates is one update whose rank is the sum of theirs."""
+        """Return both adapters in one. A sum of low-rank updates is one update whose rank is the sum of theirs."""
         pairs = {name: pair for name, pair in self.pairs.items() if f"{name}.weight" not in later.whole}
         for name, (down, up) in later.pairs.items():
             before = pairs.get(name)
@@ -98,7 +98,7 @@ class Adapter:
         return Adapter(pairs, self.whole | later.whole)
 
     def for_model(self, model: Any, source: str) -> "Adapter":
-        """Under this model's names, without the parts of another task's head."""
+        """Return the adapter under this model's names, without the parts of another task's head."""
         modules, parameters = dict(model.named_modules()), dict(model.named_parameters(remove_duplicate=False))
         body = "" if model.base_model is model else f"{model.base_model_prefix}."
 
@@ -144,7 +144,7 @@ class Adapter:
                 layer.register_forward_hook(_with_update)
 
     def _unties(self, model: Any) -> bool:
-        """Whether it changes the embedding and the vocabulary layer differently, though the base has one matrix."""
+        """Say whether it changes the embedding and the vocabulary layer differently, though the base has one matrix."""
         tables = (model.get_input_embeddings(), model.get_output_embeddings())
         if tables[1] is None or tables[0].weight is not tables[1].weight:
             return False
@@ -155,7 +155,7 @@ class Adapter:
 
 
 def update_of(layer: Any) -> torch.Tensor | None:
-    """What runs beside this layer's matrix, as outputs x inputs."""
+    """Return what runs beside this layer's matrix, as outputs x inputs."""
     return layer.update_up.float() @ layer.update_down.float() if hasattr(layer, "update_up") else None
 
 
@@ -234,7 +234,7 @@ def _targets(adaptable: list[str], wanted: list[str] | None) -> list[str]:
 
 
 def adapter_of(model: Any, also: list[str] | None = None) -> Adapter:
-    """All that tells a loaded model from its base, with its heads as they are now. `also` names more modules."""
+    """Return all that tells a loaded model from its base, with its heads as they are now. `also` names more modules."""
     own = ((module, model.get_submodule(module).named_parameters(recurse=False)) for module in also or ())
     whole = {}
     for name in [*model.earlier.whole, *(f"{module}.{name}" for module, named in own for name, _ in named)]:
@@ -248,7 +248,7 @@ def has_adapter(model: Any) -> bool:
 
 
 def without_wrapper(model: Any) -> Any:
-    """The transformers model inside a PEFT one, adapters still active."""
+    """Return the transformers model inside a PEFT one, adapters still active."""
     return model.get_base_model() if has_adapter(model) else model
 
 

@@ -77,7 +77,7 @@ class Sizes:
         return self.matrices + self.experts + self.others
 
     def without_vocabulary_layer(self) -> "Sizes":
-        """As under a classifier's head."""
+        """Return the sizes as under a classifier's head."""
         return self if self.is_tied else replace(self, others=self.others - self.vocabulary * self.width, is_tied=True)
 
     def in_float32(self) -> "Sizes":
@@ -85,7 +85,7 @@ class Sizes:
 
     @classmethod
     def of(cls, config: Mapping[str, Any], quantize: str | None = None) -> "Sizes | None":
-        """None for an architecture that does not describe itself as a transformer does."""
+        """Return the sizes, or None for an architecture that does not describe itself as a transformer does."""
         text = config.get("text_config") or config
         text = _DEFAULTS.get(str(text.get("model_type")), {}) | dict(text)
         width, layers, heads = (_find(text, name) for name in ("width", "layers", "heads"))
@@ -140,7 +140,7 @@ class Sizes:
 
 
 def sizes_of(flag: str, value: str | None) -> Sizes | None:
-    """Of a hub model, a folder or an earlier run's model. An adapter counts as its base."""
+    """Return the sizes of a hub model, a folder or an earlier run's model. An adapter counts as its base."""
     if (name := saved_model(value)) is None:
         return None
     if adapter := adapter_in(name) if Path(name).is_dir() else None:
@@ -154,14 +154,14 @@ def _find(config: Mapping[str, Any], name: str) -> Any:
 
 
 def _positions(config: Mapping[str, Any]) -> int:
-    """The rows of a learned table of positions."""
+    """Return the rows of a learned table of positions."""
     is_rotary = any("rope" in name or "rotary" in name for name in config)
     is_relative = config.get("position_biased_input") is False or "relative_attention_num_buckets" in config
     return 0 if is_rotary or is_relative else config.get("max_position_embeddings") or config.get("n_positions") or 0
 
 
 def _tower(config: Mapping[str, Any]) -> int:
-    """The weights of a vision encoder that is loaded with the language model."""
+    """Return the weights of a vision encoder that is loaded with the language model."""
     width, layers = _find(config, "width") or 0, _find(config, "layers") or 0
     return int(layers * width * (4 * width + 2 * (_find(config, "inner") or 4 * width)))
 
@@ -229,7 +229,7 @@ class Estimate:
 
 
 def estimate(work: Workload, options: PretrainedOptions, machine: Machine, rows: int, checkpoints: bool) -> Estimate:
-    """For one process, with this many rows in a pass."""
+    """Estimate the bytes for one process, with this many rows in a pass."""
     families = [model.family for model in work.trained]
     precision = planned_precision(options.precision, machine.device, machine.has_bf16, families)
     options = replace(options, precision=precision)
@@ -301,7 +301,7 @@ def _moment_bytes(options: PretrainedOptions) -> float:
 
 
 def _layer(model: Sizes, work: Workload, options: PretrainedOptions, machine: Machine) -> float:
-    """What one layer keeps of one token for the backward pass."""
+    """Return what one layer keeps of one token for the backward pass."""
     norms = model.width * (2 if options.lora else 4) * (1 if model.is_gated else 0.5)
     # Under autocast each linear map keeps its own narrow copy of its input.
     inputs = model.width * (3 + 1 + model.is_gated if _is_mixed(options) else 2)
@@ -333,7 +333,7 @@ def _step(
 
 
 def _head(work: Workload, options: PretrainedOptions, machine: Machine, tokens: int, *, learns: bool) -> float:
-    """The chunked loss: a few copies of a chunk of logits, and of the vocabulary layer."""
+    """Count the chunked loss: a few copies of a chunk of logits, and of the vocabulary layer."""
     if not work.predicts_tokens:
         return 0.0
     model = work.trained[0]

@@ -51,7 +51,7 @@ class Plan:
         return parts | {"available": self.available}
 
     def choices(self, options: PretrainedOptions) -> str | None:
-        """A sentence on what was changed to make it fit."""
+        """Return a sentence on what was changed to make it fit."""
         split = f"passes of {counted(self.rows, 'row')} in place of {self.work.rows:,}" * (self.rows < self.work.rows)
         checkpoints = "gradient checkpointing" * (self.checkpoints and not options.gradient_checkpointing)
         if not (changes := " and ".join(filter(None, (split, checkpoints)))):
@@ -116,7 +116,7 @@ def refusal(
 
 
 def _remedies(options: PretrainedOptions, length: int) -> Iterator[tuple[dict[str, Any], int]]:
-    """From the one that changes the result least, each with the longest sequence that it leaves."""
+    """Return the remedies from the one that changes the result least, each with the longest sequence that it leaves."""
     last: dict[str, Any] = {}
     if not getattr(options, "from_scratch", False):
         steps: list[dict[str, Any]] = [] if options.lora else [{"lora": 16}]
@@ -132,13 +132,16 @@ def _remedies(options: PretrainedOptions, length: int) -> Iterator[tuple[dict[st
 
 
 def require_fit(workloads: Workloads, options: PretrainedOptions, lengths: Lengths, machine: Machine) -> None:
-    """For a launch, which knows only the most tokens that a row may have. It refuses what even short rows rule out."""
+    """Refuse a launch that cannot fit, knowing only the most tokens that a row may have.
+
+    It refuses what even short rows rule out.
+    """
     if (one := tightest(workloads, options, Lengths(1), machine)) and is_hopeless(one, options):
         raise refusal(one, workloads, options, lengths, machine)
 
 
 def describe(workloads: Workloads, options: PretrainedOptions, lengths: Lengths, machine: Machine) -> Findings:
-    """For --check: the stage that needs most, with the verdict."""
+    """Describe, for --check, the stage that needs most, with the verdict."""
     findings = Findings()
     if (one := tightest(workloads, options, lengths, machine)) is None:
         findings.notes.append("There is no memory plan, since the model's sizes are not known before it is loaded.")

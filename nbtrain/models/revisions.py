@@ -27,20 +27,23 @@ def use_the_cache_if_offline() -> None:
 
 
 def pin(known: Mapping[str, str], record: Callable[[str, str], str]) -> None:
-    """For this whole process. `record` gets any other model with its commit, and returns the commit to use."""
+    """Pin these commits for this whole process.
+
+    `record` gets any other model with its commit, and returns the commit to use.
+    """
     _pinned.update(known)
     _recorders[:] = [record]
 
 
 def request(options: Any) -> None:
-    """From now on, this process takes --model at its --revision."""
+    """Take --model at its --revision in this process, from now on."""
     _requested.clear()
     if revision := getattr(options, "revision", None):
         _requested[options.model] = revision
 
 
 def revision_of(name: str) -> str | None:
-    """None for a folder. Outside a run, only what was requested."""
+    """Return the commit to load, or None for a folder. Outside a run, only what was requested."""
     if name not in _pinned and _recorders and not Path(name).is_dir():
         import huggingface_hub
 
@@ -55,7 +58,7 @@ def revision_of(name: str) -> str | None:
 
 
 def cached_revision(name: str) -> str | None:
-    """The latest commit that this machine has heard of. It asks no server."""
+    """Return the latest commit that this machine has heard of. It asks no server."""
     try:
         import huggingface_hub
     except ImportError:
@@ -64,7 +67,7 @@ def cached_revision(name: str) -> str | None:
 
 
 def superseded(revisions: Mapping[str, str]) -> dict[str, str]:
-    """The models for which a new run would get another commit, with that commit."""
+    """Return the models for which a new run would get another commit, with that commit."""
     return {name: now for name, commit in revisions.items() if (now := cached_revision(name)) and now != commit}
 
 

@@ -45,7 +45,10 @@ def save_model(
 
 
 def merged_weights(model: Any, dtype: torch.dtype = torch.float32) -> Iterator[tuple[str, torch.Tensor]]:
-    """A loaded model's state, a tensor at a time on the CPU. Adapters are merged in float32. Tied weights come once."""
+    """Yield a loaded model's state, a tensor at a time on the CPU.
+
+    Adapters are merged in float32. Tied weights come once.
+    """
     seen: set[int] = set()
     for prefix, module in model.named_modules():
         buffers = {
@@ -66,13 +69,13 @@ def merged_weights(model: Any, dtype: torch.dtype = torch.float32) -> Iterator[t
 
 
 def standalone(model: Any) -> Any:
-    """For the user's own code: a plain transformers model, which in float32 holds what its adapters learned."""
+    """Return a plain transformers model for the user's own code. In float32 it holds what its adapters learned."""
     has_parts = any(hasattr(layer, "update_up") or is_quantised(layer) for layer in model.modules())
     return merged_copy(model) if has_parts else model
 
 
 def merged_copy(model: Any) -> Any:
-    """In float32 on the CPU, with none of our own layers or hooks."""
+    """Return a copy in float32 on the CPU, with none of our own layers or hooks."""
     merged = type(model).from_pretrained(
         None, config=plain_config(model), state_dict=dict(merged_weights(model)), dtype=torch.float32, use_kernels=False
     )
@@ -90,7 +93,7 @@ def plain_config(model: Any) -> Any:
 
 
 def _save_merged(model: Any, folder: Path, dtype: torch.dtype) -> None:
-    """A file at a time. transformers writes each, since only it knows the names that a family has on disk."""
+    """Save a file at a time. transformers writes each, since only it knows the names that a family has on disk."""
     with torch.device("meta"):
         skeleton = type(model)._from_config(plain_config(model), dtype=dtype)
     folder.mkdir(parents=True, exist_ok=True)

@@ -62,7 +62,7 @@ def generate_ids(
 
 @torch.no_grad()
 def cross_attention(model: Any, tokenizer: Any, source: Sequence[int], target: Sequence[int]) -> dict[str, Any]:
-    """Where each piece of the target looked in the source."""
+    """Return where each piece of the target looked in the source."""
     before = torch.tensor([[start_token(model.config), *target[:-1]]], device=model.device)
     with eager_attention(model):
         layers = model(**source_inputs(model, [source]), decoder_input_ids=before, output_attentions=True)

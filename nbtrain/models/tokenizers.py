@@ -44,7 +44,7 @@ def explained(name: str) -> Iterator[None]:
 
 
 def on_disk_if_adapter(name: str) -> str:
-    """The folder of a hub model that is only an adapter, fetched. Any other name stays as it is."""
+    """Return the folder of a hub model that is only an adapter, fetched. Any other name stays as it is."""
     if Path(name).is_dir():
         return name
     use_the_cache_if_offline()
@@ -59,7 +59,7 @@ def on_disk_if_adapter(name: str) -> str:
 
 
 def holding(name: str, *patterns: str) -> tuple[str, str | None]:
-    """Where such files are, with the revision. An adapter may leave them to its base."""
+    """Return where such files are, with the revision. An adapter may leave them to its base."""
     folder = on_disk_if_adapter(name)
     if (adapter := adapter_in(folder)) and not any(any(Path(folder).glob(pattern)) for pattern in patterns):
         base = base_of(adapter)
@@ -99,7 +99,7 @@ def end_ids_of(name: str, trust_remote_code: bool) -> list[int]:
 
 
 def length_limit(config: Any, tokenizer: Any) -> int:
-    """The most tokens that the model can take."""
+    """Return the most tokens that the model can take."""
     text = config if config.is_encoder_decoder else config.get_text_config()
     positions = getattr(text, "max_position_embeddings", None)
     if not positions or positions < 0:

@@ -42,7 +42,7 @@ class Listing:
         return next(known, None) or next((folder for folder, row in self._scan() if row["id"] == run_id), None)
 
     def notebook_of(self, folder: RunFolder) -> str | None:
-        """Where it was, or else the nearest one under the root that has the run's cell, as after a renaming."""
+        """Return where it was, or else the nearest one under the root that has the run's cell, as after a renaming."""
         origin = folder.record()["origin"]
         if (known := self._within(origin.get("notebook"))) is None or (self._root / known).is_file():
             return known
@@ -111,7 +111,7 @@ class Listing:
         }
 
     def _within(self, path: str | None) -> str | None:
-        """As the server names it, or None if it lies outside the root."""
+        """Return the path as the server names it, or None if it lies outside the root."""
         whole = os.path.normpath(path or ".")
         return next((whole[len(prefix) :] for prefix in self._prefixes if f"{whole}/".startswith(prefix)), None)
 

@@ -146,7 +146,7 @@ class Backend:
 
     @property
     def mixed_precision(self) -> str:
-        """For Accelerate, which also applies it to evaluation. A CPU evaluates in float32."""
+        """Return the precision for Accelerate, which also applies it to evaluation. A CPU evaluates in float32."""
         return "no" if self.precision == "fp32" or self.device.type == "cpu" else self.precision
 
     @property
@@ -168,7 +168,7 @@ class Backend:
         self.accelerator.backward(loss * self.context.world_size if self.context.world_size > 1 else loss, **rate)
 
     def clip_and_update(self) -> torch.Tensor | float | None:
-        """Returns the gradient's norm before clipping."""
+        """Update the weights, and return the gradient's norm before clipping."""
         self.accelerator.unscale_gradients()
         gradients = [self.used_rows.take_gradient()] if self.used_rows else []
         gradients += [weight.grad for weight in self.weights if weight.grad is not None]
@@ -200,7 +200,7 @@ class Backend:
         return self.used_rows.all_current() if self.used_rows else nullcontext()
 
     def gathered_weights(self) -> dict[str, Any] | None:
-        """None where the model holds its own weights. Every rank calls this."""
+        """Return the whole weights, or None where the model holds its own. Every rank calls this."""
         return None
 
     def save_optimizer(self, folder: Path) -> None:
@@ -263,7 +263,7 @@ class DeepSpeedBackend(Backend):
 
 
 def clip_gradients(gradients: list[torch.Tensor], max_norm: float) -> torch.Tensor:
-    """As `clip_grad_norm_`, on the gradients themselves. A `max_norm` of 0 only measures them."""
+    """Clip the gradients themselves, as `clip_grad_norm_` does. A `max_norm` of 0 only measures them."""
     if gradients[0].is_cpu:  # A dot product uses every core, and torch's norm does not.
         flats = [part.reshape(-1) for part in gradients]
         small = [flat for flat in flats if len(flat) < _SMALL]

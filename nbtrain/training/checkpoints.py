@@ -58,7 +58,7 @@ class Checkpoints:
         return self._open(max(self._steps(), default=None))
 
     def best(self) -> Checkpoint | None:
-        """The best one, or the last if none has been evaluated."""
+        """Return the best one, or the last if none has been evaluated."""
         last = self.last()
         return (last and self._open(last.best_step)) or last
 

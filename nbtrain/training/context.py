@@ -37,15 +37,15 @@ class Ranks:
     """How the processes of a stage talk. This one is alone; a framework's subclass replaces it."""
 
     def broadcast(self, value: int) -> int:
-        """The first rank's value."""
+        """Return the first rank's value."""
         return value
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, on every rank."""
+        """Return every rank's value, on every rank."""
         return [value]
 
     def total(self, value: float) -> float:
-        """The sum over all ranks, on every rank."""
+        """Return the sum over all ranks, on every rank."""
         return sum(self.gather(value))
 
     def barrier(self) -> None:

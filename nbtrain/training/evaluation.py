@@ -83,7 +83,7 @@ def of_auc(positive: np.ndarray, scores: np.ndarray) -> Interval | None:
 
 
 def stated(metrics: Mapping[str, Any], name: str, rows: int, unit: str = "row", *, called: str | None = None) -> str:
-    """Such as "accuracy 0.925 (95% interval 0.915 to 0.934, on 3,080 rows)"."""
+    """Return a figure in words, such as "accuracy 0.925 (95% interval 0.915 to 0.934, on 3,080 rows)"."""
     value, low, high = (metrics.get(name + end) for end in ("", "_low", "_high"))
     on = f"on {counted(rows, unit)}"
     support = f"{on}, too few for an interval" if low is None else f"95% interval {shown(low)} to {shown(high)}, {on}"

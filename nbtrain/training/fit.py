@@ -74,7 +74,7 @@ class TorchLoop(TrainingLoop):
             )
 
     def plan(self) -> Iterator[tuple[PlannedStep, PlannedStep]]:
-        """Each step with the one after it, whose batch is built early."""
+        """Yield each step with the one after it, whose batch is built early."""
         self._fast_paths.start(self._unbroken_total / self._plan.steps_per_epoch)
         objective, lengths = self.objective, self.objective.lengths
         # Where every step is as heavy as any other, the first is the trial.

@@ -28,7 +28,7 @@ def model_inputs(batch: Batch) -> Batch:
 
 
 def round_up(size: int) -> int:
-    """To a multiple of 8, with four sizes to each doubling: 8, 16 ... 64, 80, 96, 112, 128, 160."""
+    """Round up to a multiple of 8, with four sizes to each doubling: 8, 16 ... 64, 80, 96, 112, 128, 160."""
     unit = max(1 << max((size - 1).bit_length() - 3, 0), 8)
     return -(-size // unit) * unit
 
@@ -39,7 +39,7 @@ class Layout:
     packed: bool = False
 
     def size(self, needed: int, limit: int | None = None) -> int:
-        """The size to give a dimension. `limit` is one that the model is known to take."""
+        """Return the size to give a dimension. `limit` is one that the model is known to take."""
         if not self.fixed_shapes:
             return needed
         return max(min(round_up(needed), limit or round_up(needed)), needed)
@@ -126,12 +126,12 @@ def lay_out(prompts: Sequence[list[int]], replies: Sequence[list[int]], pad: int
 
 
 def at_actions(values: torch.Tensor, batch: Batch) -> torch.Tensor:
-    """From a value at each position to episodes x reply tokens, with 0 after a reply's end."""
+    """Gather from a value at each position to episodes x reply tokens, with 0 after a reply's end."""
     return values.flatten().index_select(0, batch["actions"].flatten()).view_as(batch["mask"]) * batch["mask"]
 
 
 def _rows(paths: list[list[int]], longest_row: int) -> list[list[tuple[int, int]]]:
-    """Each row's episodes, each with the number of positions that it shares with the one before it."""
+    """Return each row's episodes, each with the number of positions that it shares with the one before it."""
     longest = max(map(len, paths)) - 1
     if longest > longest_row:
         return [[(episode, 0)] for episode in range(len(paths))]

@@ -130,7 +130,7 @@ class TrainingLoop(ABC):
 
     @abstractmethod
     def plan(self) -> Iterator[Any]:
-        """What each step trains on, from where the last checkpoint left off and without end."""
+        """Yield what each step trains on, from where the last checkpoint left off and without end."""
 
     @abstractmethod
     def train_step(self, rows: Any) -> int:
@@ -138,7 +138,7 @@ class TrainingLoop(ABC):
 
     @abstractmethod
     def evaluate(self) -> Evaluation:
-        """Called on every rank."""
+        """Evaluate the model. Every rank calls this."""
 
     @abstractmethod
     def training_metrics(self, steps: int) -> dict[str, float]:
@@ -156,10 +156,10 @@ class TrainingLoop(ABC):
 
     @abstractmethod
     def state(self) -> dict[str, Any]:
-        """JSON that comes back as `self.saved` on resume."""
+        """Return the JSON that comes back as `self.saved` on resume."""
 
     def named(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        """An evaluation's metrics as `run.metrics` names them."""
+        """Return an evaluation's metrics as `run.metrics` names them."""
         return metrics
 
     def gpu_bytes(self) -> int | None:

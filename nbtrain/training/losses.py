@@ -35,13 +35,13 @@ class Squash(NamedTuple):
     cap: float | None = None
 
     def __call__(self, outputs: torch.Tensor) -> torch.Tensor:
-        """In place."""
+        """Apply it in place."""
         if self.cap:
             return outputs.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
         return outputs if self.scale == 1 else outputs.mul_(self.scale)
 
     def slope(self, logits: torch.Tensor) -> torch.Tensor | None:
-        """Of the cap, where it gave these logits."""
+        """Return the slope of the cap, where it gave these logits."""
         return (logits / self.cap).square_().neg_().add_(1) if self.cap else None
 
 
@@ -56,7 +56,10 @@ def summed_cross_entropy(
     smoothing: float = 0.0,
     squash: Squash = _AS_IT_IS,
 ) -> torch.Tensor:
-    """Of a vocabulary layer on rows of hidden states. A row whose label is IGNORED counts for nothing."""
+    """Return the cross-entropy of a vocabulary layer on rows of hidden states.
+
+    A row whose label is IGNORED counts for nothing.
+    """
     return _SummedLoss.apply(hidden, weight, bias, labels, smoothing, squash)
 
 
@@ -150,8 +153,9 @@ class TokenScorer:
             del self._head.forward
 
     def _find_squash(self) -> Squash | None:
-        """From what the model makes of some outputs of its vocabulary layer. None if it does anything else to them,
-        such as adding a bias of its own, or if that layer is more than a matrix.
+        """Find it from what the model makes of some outputs of its vocabulary layer.
+
+        None if it does anything else to them, such as adding a bias of its own, or if that layer is more than a matrix.
         """
         model, weight = self._model, getattr(self._head, "weight", None)
         if not isinstance(self._head, torch.nn.Linear) or weight is None or not weight.is_floating_point():
@@ -173,7 +177,7 @@ class TokenScorer:
 def _labelled(
     labels: torch.Tensor, places: torch.Tensor | None
 ) -> tuple[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]]:
-    """Where the labels are, and a function that takes those places."""
+    """Return where the labels are, and a function that takes those places."""
     found = (labels != IGNORED).flatten().nonzero()[:, 0] if places is None else places
     return found, lambda values: values.flatten(0, 1).index_select(0, found)
 

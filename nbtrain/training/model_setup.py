@@ -14,7 +14,7 @@ from nbtrain.training.torch_options import TorchOptions
 
 
 def pretrained_parts(module: nn.Module) -> list[Any]:
-    """The outermost transformers models in it."""
+    """Return the outermost transformers models in it."""
     if isinstance(module, transformers.PreTrainedModel):
         return [module]
     return [part for child in module.children() for part in pretrained_parts(child)]
@@ -69,7 +69,7 @@ class ModelSetup:
             self._use_cache(as_saved=False)
 
     def start_checkpointing(self) -> bool:
-        """In the middle of a run. False if it is on already, or if this model cannot."""
+        """Turn gradient checkpointing on in the middle of a run. False if it is on already, or if this model cannot."""
         parts = [part for part in self._parts if part.supports_gradient_checkpointing]
         if not parts or any(part.is_gradient_checkpointing for part in parts):
             return False

@@ -55,7 +55,7 @@ class Objective(ABC):
 
     @abstractmethod
     def evaluate(self, step: int) -> Evaluation:
-        """Called on every rank, without gradients and in evaluation mode. It may report views."""
+        """Evaluate the model. Every rank calls this, without gradients and in evaluation mode. It may report views."""
 
     @abstractmethod
     def save(self, models: Path, weights: dict[str, Any] | None) -> None:
@@ -65,17 +65,17 @@ class Objective(ABC):
         """Write whatever training needs that `save` does not keep. Called on the first rank."""
 
     def sample(self, parts: list[np.ndarray]) -> None:  # noqa: B027 - optional
-        """Called in evaluation mode before a step's first update, with the rows of each of this rank's batches."""
+        """Sample for the rows of each of this rank's batches, in evaluation mode and before a step's first update."""
 
     def after_step(self, step: int, total: int) -> None:  # noqa: B027 - optional
-        """Called after a step's last update."""
+        """Do what follows a step's last update."""
 
     def metrics(self) -> dict[str, float]:
-        """Training metrics besides the loss, since they were last asked for. Called on every rank."""
+        """Return the training metrics besides the loss, since they were last asked for. Called on every rank."""
         return {}
 
     def named(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        """An evaluation's metrics as `run.metrics` names them."""
+        """Return an evaluation's metrics as `run.metrics` names them."""
         return metrics
 
 

@@ -215,12 +215,12 @@ class Options:
         return Tuning()
 
     def ignored_settings(self) -> list[str]:
-        """A warning for each thing that was asked for and has no effect."""
+        """Return a warning for each thing that was asked for and has no effect."""
         return []
 
     @property
     def holds_out(self) -> bool:
-        """Whether the final model has evaluation rows."""
+        """Say whether the final model has evaluation rows."""
         return self.eval != 0
 
     @property

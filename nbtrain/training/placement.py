@@ -62,7 +62,7 @@ class SlurmSettings(OptionType):
 
 
 def gpu_count(settings: Mapping[str, Any]) -> int:
-    """In whichever of sbatch's ways they are asked for."""
+    """Count the GPUs, in whichever of sbatch's ways they are asked for."""
     if asked := settings.get("gpus") or settings.get("gpus-per-task"):
         return sum(int(part.rpartition(":")[2]) for part in str(asked).split(","))
     resources = (
@@ -80,7 +80,7 @@ def _setting(name: str, text: str) -> Any:
 
 
 def _minutes(text: str) -> int:
-    """From Slurm's own forms, in which a bare number is minutes, or from 2h and the like."""
+    """Read the minutes from Slurm's own forms, in which a bare number is minutes, or from 2h and the like."""
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", text)):
         return -int(-Duration().convert(text) // 60)
     days, first, second, third = match.groups()

@@ -18,7 +18,7 @@ _WATCHED, _EXPLOSION = ("train_loss", "train_logloss"), 10
 
 
 def lr_factor(step: int, total: int, warmup: float, schedule: str) -> float:
-    """The share of the peak learning rate for the step numbered `step` from 0."""
+    """Return the share of the peak learning rate for the step numbered `step` from 0."""
     rising = math.ceil(warmup * total) if warmup < 1 else int(warmup)
     if step < rising:
         return max(step + 1, 1) / rising

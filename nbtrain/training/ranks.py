@@ -28,7 +28,7 @@ _CPU_BF16_PARAMETERS = 1_000_000
 
 
 def cuda_problem(index: int = 0) -> str | None:
-    """None if torch can compute on that GPU."""
+    """Say why torch cannot compute on that GPU, or return None if it can."""
     if torch.version.cuda is None:
         return f"torch {torch.__version__} is built for the CPU alone. Install a CUDA build: see {_CHOOSER}"
     build = f"torch {torch.__version__} is built for CUDA {torch.version.cuda}"
@@ -61,7 +61,7 @@ def cuda_problem(index: int = 0) -> str | None:
 
 
 def driver_version() -> tuple[int, int] | None:
-    """The newest CUDA that the driver supports."""
+    """Return the newest CUDA that the driver supports."""
     version = ctypes.c_int()
     try:
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
@@ -128,7 +128,7 @@ def torch_device(wanted: str, rank: int = 0) -> torch.device:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """In hardware. Emulated, it is slower than float32."""
+    """Say whether the device has bf16 in hardware. Emulated, it is slower than float32."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(device.type == "cpu" and torch.cpu._is_avx512_bf16_supported())
@@ -173,7 +173,7 @@ def map_rows(
     context: Context,
     phase: str | None = None,
 ) -> list[Any]:
-    """Each row's result, in row order, on every rank. Every row is computed for the result exactly once."""
+    """Return each row's result, in row order, on every rank. Every row is computed for the result exactly once."""
     results: dict[int, Any] = {}
     for start in range(0, len(batches), context.world_size):
         if context.tick() & Due.STOP:
@@ -203,7 +203,7 @@ def choose_precision(asked: str, device: torch.device, model: Any) -> str:
 
 
 def gpu_precision(asked: str, device: torch.device, families: Iterable[str]) -> str:
-    """fp32 on any other device."""
+    """Return the precision that a GPU computes in, and fp32 on any other device."""
     return planned_precision(asked, "cuda", has_bf16(device), families) if device.type == "cuda" else "fp32"
 
 

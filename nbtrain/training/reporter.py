@@ -31,7 +31,7 @@ class Reporter:
         """That of the findings, once they have been reported."""
 
     def progress(self, phase: str, *, step: int | None = None, force: bool = False, **figures: Any) -> None:
-        """What is happening now. Figures: done, total, unit, rate, seconds_left, epoch, gpu_bytes."""
+        """Report what is happening now. Figures: done, total, unit, rate, seconds_left, epoch, gpu_bytes."""
         last_phase, last_time = self._last_progress
         if force or phase != last_phase or time.monotonic() - last_time > _PROGRESS_SECONDS:
             self._last_progress = (phase, time.monotonic())
@@ -44,7 +44,7 @@ class Reporter:
         self._emit(EventKind.NOTE, step, text=text)
 
     def warning(self, text: str, step: int | None = None, *, topic: str | None = None) -> None:
-        """A sentence that says what to do. It replaces an earlier one on the same topic."""
+        """Report a sentence that says what to do. It replaces an earlier one on the same topic."""
         self._emit(EventKind.WARNING, step, text=text, topic=topic or text)
 
     @contextmanager
@@ -59,7 +59,7 @@ class Reporter:
             self.warning(text, topic=f"{name} view")
 
     def verdict(self, text: str, *, good: bool | None) -> None:
-        """The result against a cheap baseline, and whether it beats that. None where there is no baseline."""
+        """Report the result against a cheap baseline, and whether it beats that. None where there is no baseline."""
         self._emit(EventKind.VERDICT, None, text=text, good=good)
 
     def findings(self, findings: Findings, *, examples_title: str = EXAMPLES_TITLE) -> None:
@@ -80,16 +80,16 @@ class Reporter:
         self._emit(EventKind.TABLE, step, tab=tab, **panel_table(title, frame, style))
 
     def results(self, tables: Sequence[Mapping[str, Any]]) -> None:
-        """Tables from `panel_table` about the finished model."""
+        """Report tables from `panel_table` about the finished model."""
         for table in tables:
             self._emit(EventKind.TABLE, None, tab="results", **table)
 
     def samples(self, step: int, tables: Sequence[Mapping[str, Any]]) -> None:
-        """Tables from `panel_table`, for one position of the step slider."""
+        """Report tables from `panel_table`, for one position of the step slider."""
         self._emit(EventKind.SAMPLES, step, file=self.document({"tables": tables}))
 
     def attention(self, step: int, examples: Sequence[Mapping[str, Any]]) -> None:
-        """Examples from `attention_example`."""
+        """Report examples from `attention_example`."""
         self._emit(EventKind.ATTENTION, step, file=self.document({"examples": examples}))
 
     def embeddings(self, step: int, points: str | None, places: np.ndarray, values: np.ndarray | None = None) -> None:
@@ -131,10 +131,11 @@ class Reporter:
 
 
 def panel_table(title: str, frame: pd.DataFrame, style: str = "plain", **extra: Any) -> dict[str, Any]:
-    """A table as views take it. Styles: plain, bars (counts drawn as bars), matrix (a heat map), lines (curves),
-    gallery (a card for each row, whose first cell is {"image": data URI}), tradeoff (name, bytes, score, low, high,
-    speed), confusion (two places in `names`, a count and a cell) and coverage (threshold, share answered, accuracy,
-    rows).
+    """Return a table as views take it.
+
+    Styles: plain, bars (counts drawn as bars), matrix (a heat map), lines (curves), gallery (a card for each row, whose
+    first cell is {"image": data URI}), tradeoff (name, bytes, score, low, high, speed), confusion (two places in
+    `names`, a count and a cell) and coverage (threshold, share answered, accuracy, rows).
 
     A cell may be a list of [text, marked] pieces, which is shown as one text with parts highlighted.
     """
@@ -146,7 +147,7 @@ def panel_table(title: str, frame: pd.DataFrame, style: str = "plain", **extra: 
 
 
 def plain(value: Any) -> Any:
-    """Strict JSON: no NumPy types, and null for what is not finite."""
+    """Return the value as strict JSON: no NumPy types, and null for what is not finite."""
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     if isinstance(value, float):
@@ -166,7 +167,7 @@ def with_row_names(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def project(vectors: np.ndarray, previous: np.ndarray | None = None) -> np.ndarray:
-    """The two principal components at unit spread, turned or mirrored to lie as close as they can to `previous`."""
+    """Return the two principal components at unit spread, turned or mirrored to lie closest to `previous`."""
     centred = np.nan_to_num(vectors.astype(np.float64))
     centred -= centred.mean(axis=0)
     _, axes = np.linalg.eigh(centred.T @ centred)

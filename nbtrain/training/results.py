@@ -62,7 +62,7 @@ def _portable(cell: object) -> str:
 
 
 def held_rows(model: Path) -> pd.DataFrame:
-    """The evaluation rows of the stage that a model's folder lies in. An export has none."""
+    """Return the evaluation rows of the stage that a model's folder lies in. An export has none."""
     found = [parent / EVAL_ROWS for parent in model.parents[:4] if (parent / EVAL_ROWS).exists()]
     return snapshots.load(found[0]) if found else pd.DataFrame()
 

@@ -17,7 +17,7 @@ def deepspeed_plugin(options: TorchOptions, mixed_precision: str, world_size: in
 
 
 def loading_config(options: TorchOptions, mixed_precision: str, world_size: int) -> dict[str, Any] | None:
-    """What sharding a model as it loads needs to know. None unless this is ZeRO-3."""
+    """Return what sharding a model as it loads needs to know. None unless this is ZeRO-3."""
     if options.zero_stage != 3:
         return None
     # The rate is not settled yet, and DeepSpeed would stumble over a value that is still "auto".

@@ -35,7 +35,10 @@ class MicroBatches:
         return math.ceil(self._own(rows) / self._count(rows))
 
     def halve(self, rows: np.ndarray) -> bool:
-        """After a pass over some of these rows did not fit. False if it cannot be made smaller."""
+        """Make the passes smaller, after a pass over some of these rows did not fit.
+
+        False if it cannot be made smaller.
+        """
         if (each := self.rows_in_a_pass(rows)) == 1 or not self._objective.splits:
             return False
         self._most_tokens = math.ceil(each / 2) * self._width(rows)
@@ -93,7 +96,7 @@ class Step:
             self._grad_norm = self.backend.clip_and_update()
 
     def try_longest(self, rows: np.ndarray) -> None:
-        """Before the first step, on the step that needs most: a pass from which nothing is learned."""
+        """Try the step that needs most before the first one, in a pass from which nothing is learned."""
         while any(self.context.ranks.gather(runs_out(partial(self._trial, rows)))):
             self._use_less(rows, "A trial of the longest batch", None)
         self.backend.clear_gradients()
@@ -162,7 +165,7 @@ class Step:
         return loss, None if self._grad_norm is None else float(self._grad_norm)
 
     def leave_training_mode(self) -> None:
-        """Until the next step."""
+        """Put the model in evaluation mode until the next step."""
         self.backend.model.eval()
         self._in_training_mode = False
 

@@ -192,7 +192,7 @@ class BatchPlan:
 
 
 def batches_by_tokens(lengths: np.ndarray, most_tokens: int, most_rows: int | None = None) -> list[np.ndarray]:
-    """Rows of like length, longest first, in batches of at most `most_tokens` once padded."""
+    """Return the rows of like length, longest first, in batches of at most `most_tokens` once padded."""
     order = np.argsort(-lengths.astype(np.int64), kind="stable")
     batches, start = [], 0
     while start < len(order):

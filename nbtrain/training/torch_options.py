@@ -272,7 +272,7 @@ class PretrainedOptions(TorchOptions):
         return super().ignored_settings() + ([f"--label-smoothing has no effect: {why}"] if why else [])
 
     def smaller_steps(self) -> list[dict[str, int]]:
-        """The engine's own ways to need less memory, from the mildest."""
+        """Return the engine's own ways to need less memory, from the mildest."""
         return []
 
     def why_not_smoothed(self) -> str | None:

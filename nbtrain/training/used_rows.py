@@ -54,7 +54,7 @@ class UsedRows:
         self.table.sparse = False
 
     def take_gradient(self) -> torch.Tensor:
-        """The used rows' gradients, which may be clipped in place before `update`."""
+        """Return the used rows' gradients, which may be clipped in place before `update`."""
         gradient, self.weight.grad = self.weight.grad, None
         if gradient is None:
             gradient = torch.zeros_like(self.weight)
@@ -101,7 +101,7 @@ class UsedRows:
             self._reading_all = False
 
     def snapshot(self) -> dict[str, torch.Tensor]:
-        """What a resumed run needs in order to round as an unbroken one does."""
+        """Return what a resumed run needs in order to round as an unbroken one does."""
         return dict(zip(("weight", "exp_avg", "exp_avg_sq", "owed"), (*self._tensors(), self._owed), strict=True))
 
     def _before_lookup(self, table: nn.Embedding, arguments: tuple[torch.Tensor, ...]) -> None:

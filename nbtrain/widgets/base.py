@@ -105,7 +105,7 @@ class Displayed(anywidget.AnyWidget):
         self.send({"answered": message.get("request"), "error": error})
 
     def _summary(self) -> tuple[str, str]:
-        """As HTML, and as text."""
+        """Return the summary as HTML, and as text."""
         raise NotImplementedError
 
     def _ipython_display_(self) -> None:

@@ -35,7 +35,7 @@ class ExportControl:
         show(self._menu)
 
     def start(self, message: Mapping[str, Any]) -> None:
-        """In a thread, since an export takes a while and the panel must go on answering."""
+        """Export in a thread, since an export takes a while and the panel must go on answering."""
         if self._busy.acquire(blocking=False):
             self._show(self._menu | {"is_busy": True})
             keywords = {name: message[name] for name in _KEYWORDS if message.get(name)}
@@ -70,7 +70,7 @@ class Panel(LivePanel):
 
     @property
     def selection(self) -> pd.DataFrame:
-        """The same as the run's."""
+        """Return the same rows as the run's `selection`."""
         return selected_rows(self._folder)
 
     def __repr__(self) -> str:

@@ -51,17 +51,17 @@ class Playground(Displayed):
 
     @property
     def preferences(self) -> pd.DataFrame:
-        """The choices between two replies in any chat with a run on this data, as pairs for DPO or a reward model."""
+        """Return the choices made in any chat with a run on this data, as pairs for DPO or a reward model."""
         return self._marks.preferences()
 
     @property
     def ratings(self) -> pd.DataFrame:
-        """The same as good and bad replies for KTO, with those that were both bad."""
+        """Return the same choices as good and bad replies for KTO, with those that were both bad."""
         return self._marks.ratings()
 
     @property
     def marks(self) -> pd.DataFrame:
-        """Every verdict, ties included."""
+        """Return every verdict, ties included."""
         return self._marks.table()
 
     def __repr__(self) -> str:
@@ -89,7 +89,7 @@ class Playground(Displayed):
             threading.Thread(target=self._warm_up, daemon=True).start()
 
     def _model(self, variant: str | None, is_replaced: Callable[[], bool]) -> tuple[ServedModel, bool]:
-        """With whether its weights are still changing."""
+        """Return the model, with whether its weights are still changing."""
         models = self._models_now()
         is_active = models["status"] in ACTIVE
         if is_active and not models["is_ready"]:

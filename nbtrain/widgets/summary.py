@@ -21,7 +21,7 @@ _CHARTS, _METRICS, _NAMED_LINES = 3, 14, 8
 
 class GroupView:
     def __init__(self, folders: Mapping[str, RunFolder | None]) -> None:
-        """By their ids."""
+        """Take the runs by their ids."""
         self._views = {key: RunView(one) if one and one.exists() else None for key, one in folders.items()}
         self._states: object = None
 
@@ -48,7 +48,7 @@ class GroupView:
         return comparison_table([view.folder for view in self._views.values() if view])
 
     def charts(self) -> list[dict[str, Any]]:
-        """A chart for each stage and metric, with a line for each run, in that run's colour."""
+        """Return a chart for each stage and metric, with a line for each run, in that run's colour."""
         charts: dict[tuple[str, str], dict[str, Any]] = {}
         for number, view in enumerate(list(self._views.values())[:_MOST_CURVES]):
             for chart in view.curves.charts() if view else ():
@@ -68,7 +68,7 @@ def state_of(header: dict[str, Any]) -> str:
 
 
 def summarise(view: RunView | GroupView) -> tuple[str, str]:
-    """As HTML, and as text."""
+    """Return the summary as HTML, and as text."""
     if isinstance(view, GroupView):
         table, charts = view.table(), view.charts()
         charts.sort(key=lambda chart: chart["title"].startswith(("train_", "lr", "grad_norm")))

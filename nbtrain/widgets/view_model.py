@@ -110,11 +110,11 @@ class Curves:
             self.latest.pop(stage, None)
 
     def best_steps(self) -> dict[str, int]:
-        """Of each stage's model that is kept."""
+        """Return the step of each stage's model that is kept."""
         return {stage: bests[-1]["step"] for stage, bests in self._bests.items() if bests}
 
     def charts(self) -> list[dict[str, Any]]:
-        """A chart for each stage and metric, in which train_X shares the axes with X."""
+        """Return a chart for each stage and metric, in which train_X shares the axes with X."""
         charts: dict[tuple[str, str], dict[str, Any]] = {}
         for (stage, name), series in self._series.items():
             title, best = name.removeprefix("train_"), (self._bests.get(stage) or [{}])[-1]

@@ -19,7 +19,7 @@ def is_label_studio(frame: pd.DataFrame) -> bool:
 
 
 def flat_label_studio(frame: pd.DataFrame, declared: Declared) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """A column for each field of the tasks' data, and one for each control that annotators filled in."""
+    """Return a column for each field of the tasks' data, and one for each control that annotators filled in."""
     results, differing = [], 0
     for annotations in frame["annotations"]:
         given = list(annotations) if is_list(annotations) else []
@@ -59,7 +59,7 @@ def _answers(annotation: Mapping[str, Any], declared: Declared) -> dict[str, Any
 
 
 def is_squad(frame: pd.DataFrame) -> bool:
-    """Whether the rows are articles, or paragraphs with their questions."""
+    """Say whether the rows are articles, or paragraphs with their questions."""
     if "paragraphs" in frame.columns and len(frame):
         first = frame["paragraphs"].iloc[0]
         return is_list(first) and len(first) > 0 and isinstance(first[0], Mapping) and "qas" in first[0]
@@ -67,7 +67,7 @@ def is_squad(frame: pd.DataFrame) -> bool:
 
 
 def flat_squad(frame: pd.DataFrame, source: str) -> pd.DataFrame:
-    """A row for each question, with the fields of its paragraph and its article."""
+    """Return a row for each question, with the fields of its paragraph and its article."""
     rows: list[dict[str, Any]] = []
     for index, article in zip(frame.index, frame.to_dict("records"), strict=True):
         try:

@@ -65,7 +65,7 @@ def read_conll(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
 
 
 def _sentences(lines: Iterator[str]) -> Iterator[tuple[int, Sentence]]:
-    """Each with the number of its first line."""
+    """Yield each sentence with the number of its first line."""
     rows: Sentence = []
     first = 0
     for number, line in enumerate(lines, 1):
@@ -110,7 +110,7 @@ def _has_bare_tags(sentences: list[Sentence]) -> bool:
 
 
 def _entity_column(sentences: list[Sentence]) -> int:
-    """The last column of tags that holds neither phrases nor entities nested in those of the column before."""
+    """Return the last column of tags that holds neither phrases nor entities nested in those of the column before."""
     rows = [row for sentence in sentences for row in sentence]
     tagged = {
         column: {number: row[column] for number, row in enumerate(rows) if len(row) >= -column and row[column] != "O"}
@@ -127,7 +127,7 @@ def _entity_column(sentences: list[Sentence]) -> int:
 
 
 def _is_numbering(sentences: list[Sentence], column: int) -> bool:
-    """Whether it counts words or characters, or names the sentence or its document."""
+    """Say whether it counts words or characters, or names the sentence or its document."""
     cells = [[row[column] for row in sentence if len(row) > column] for sentence in sentences]
     if all(re.fullmatch(r"\d+([-.]\d+)?", cell) for sentence in cells for cell in sentence):
         return True

@@ -42,7 +42,7 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_CHARACTERS))
 
 
 def table_start(records: list[list[str]], width: int, known_columns: tuple[str, ...]) -> int:
-    """The position of the first record that is not a title. Spreadsheets pad titles with empty fields."""
+    """Return the position of the first record that is not a title. Spreadsheets pad titles with empty fields."""
     typed = {column.casefold() for column in known_columns if column and not column.isdigit()}
     for position, record in enumerate(records[:10] if width > 1 else ()):
         if len(record) == width and typed and typed <= {field.strip().casefold() for field in record}:
@@ -237,7 +237,7 @@ class _Body:
             return None
 
     def _records(self, block: list[str], rest: Iterator[str]) -> Iterator[list[str]]:
-        """The block's records. The last may run on into the rest of the file, inside quotes."""
+        """Return the block's records. The last may run on into the rest of the file, inside quotes."""
         reader, start = self._layout.dialect.reader(chain(block, rest)), self._line
         try:
             while reader.line_num < len(block):
@@ -328,7 +328,7 @@ def _is_quoted(head: str, separator: str, whole: bool) -> bool:
 
 
 def _is_work_of_a_writer(head: str) -> bool:
-    """Whether a TSV's quotes follow a rule: they escape other quotes, or wrap a whole column, or all commas."""
+    """Say whether a TSV's quotes follow a rule: they escape other quotes, or wrap a whole column, or all commas."""
     rows = [line.rstrip("\r\n").split("\t") for line in io.StringIO(head, newline="") if line.strip()]
     fields = [field for row in rows for field in row]
     quoted = [field for field in fields if field.startswith('"')]

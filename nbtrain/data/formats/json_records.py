@@ -80,12 +80,12 @@ def _streamed(file: IO[str], text: str, position: int, path: Path) -> Iterator[A
 
 
 def read_document(path: Path, encoding: str | None) -> Any:
-    """A file's one JSON value, or None if it is JSON Lines."""
+    """Return a file's one JSON value, or None if it is JSON Lines."""
     return None if _is_lines(path, encoding) else _whole(path, encoding)
 
 
 def read_object(path: Path, encoding: str | None) -> dict[str, Any] | None:
-    """None for a list or JSON Lines, which are better streamed."""
+    """Return a file's JSON object, or None for a list or JSON Lines, which are better streamed."""
     with open_text(path, encoding) as file:
         return read_document(path, encoding) if file.read(1000).lstrip().startswith("{") else None
 
@@ -155,7 +155,7 @@ def _checked(value: Any, text: str) -> Any:
 
 
 def _items(document: Any) -> list[Any]:
-    """The rows of a document, in the layouts that pandas and web APIs write."""
+    """Return the rows of a document, in the layouts that pandas and web APIs write."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
     if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):

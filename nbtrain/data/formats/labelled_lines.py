@@ -40,7 +40,7 @@ def is_libfm(path: Path, encoding: str | None) -> bool:
 
 
 def read_libfm(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
-    """A `label`, and a list of `features` or a list for each field. A value other than 1 follows its index."""
+    """Return a `label`, and a list of `features` or a list for each field. A value other than 1 follows its index."""
     with open_text(path, reading.hints.encoding, newline=None) as file:
         for number, line in enumerate(file, 1):
             if not (words := line.partition("#")[0].split()):

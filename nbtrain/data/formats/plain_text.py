@@ -22,7 +22,7 @@ def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
 
 
 def read_passages(path: Path, encoding: str | None, size: int) -> Iterator[str]:
-    """The whole text in pieces of about `size` characters.
+    """Return the whole text in pieces of about `size` characters.
 
     A piece ends just before the white space at a line's end, where tokenizers break anyway.
     """
@@ -58,7 +58,10 @@ def _next_cut(text: str, start: int, size: int) -> int | None:
 
 
 def files_of_classes(paths: Sequence[Path]) -> list[Path]:
-    """The text files in sibling folders. None unless that is the layout, apart from a few files beside the folders."""
+    """Return the text files in sibling folders.
+
+    None unless that is the layout, apart from a few files beside the folders.
+    """
     roots = Counter(path.parent.parent for path in paths)
     root = roots.most_common(1)[0][0] if roots else None
     inside = [path for path in paths if path.parent.parent == root]

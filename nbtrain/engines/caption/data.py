@@ -27,7 +27,8 @@ _THRESHOLD = 5
 
 
 def gather(located: pd.DataFrame, folder: str | None, name: str, findings: Findings) -> pd.DataFrame:
-    """A row for each image, under the index of its first caption: `image` (a whole path, or bytes) and `captions`.
+    """Return a row for each image, under the index of its first caption: `image` (a whole path, or bytes) and
+    `captions`.
 
     With a column `prompt`, an image has a row for each of its prompts.
     """
@@ -96,7 +97,10 @@ def without_broken(captioned: pd.DataFrame, problems: dict[int, str], name: str,
 def with_prompts(
     frame: pd.DataFrame, captions: Captions, options: CaptionOptions, chosen: str | None, *, is_first: bool
 ) -> tuple[pd.DataFrame, str | None]:
-    """The frame with `prompt`, and the user's name for that column. Later sources follow what the first `chose`."""
+    """Return the frame with `prompt`, and the user's name for that column.
+
+    Later sources follow what the first `chose`.
+    """
     column = options.prompt_column if is_first else chosen
     if column is None and is_first and options.prompt is None:
         found = [name for wanted in (*PROMPT_NAMES, FIRST_PROMPT) if (name := match_column(frame, wanted))]
@@ -126,7 +130,7 @@ def read_prompts(table: Table, column: str) -> list[str]:
 
 
 def are_short_answers(captions: pd.Series) -> bool:
-    """Whether exact match is the measure for them."""
+    """Say whether exact match is the measure for them."""
     return bool(pd.Series([len(text.split()) for text in as_texts(captions[:5000])]).median() <= _SHORT_WORDS)
 
 
@@ -204,7 +208,7 @@ def choose_vocabulary(
 
 
 def prompted_examples(train: pd.DataFrame, prompt: str | None) -> list[Example]:
-    """Without the model's template, which the Data tab adds."""
+    """Return the first rows without the model's template, which the Data tab adds."""
     head = train[:EXAMPLES]
     return [
         with_target(

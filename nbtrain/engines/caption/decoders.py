@@ -34,7 +34,10 @@ class ShowAndTell(nn.Module):
         nn.init.constant_(self.lstm.bias_hh_l0[hidden_size : 2 * hidden_size], 2.0)
 
     def centre(self, features: torch.Tensor) -> None:
-        """On some training images. What all images share would otherwise drown what tells them apart."""
+        """Centre the features on some training images.
+
+        What all images share would otherwise drown what tells them apart.
+        """
         self.usual.copy_(features.float().mean((0, 1)))
 
     def start(self, features: torch.Tensor) -> State:

@@ -20,18 +20,18 @@ class Describer(Protocol):
 
     @property
     def width(self) -> int:
-        """Of an image's features."""
+        """Return the width of an image's features."""
 
     @property
     def prompt(self) -> str | None:
-        """None if each image needs its own."""
+        """Return the prompt, or None if each image needs its own."""
 
     def native(self) -> Any: ...
 
     def decoding(self, **given: Any) -> Decoding: ...
 
     def crops(self, image: Image.Image) -> bool:
-        """Whether it sees less than the whole of this image."""
+        """Say whether it sees less than the whole of this image."""
 
     def encoded(self, pictures: Sequence[Picture]) -> Iterator[list[torch.Tensor | BadImage]]:
         """Batch by batch, each image's places x width, or what is wrong with it."""
@@ -41,12 +41,12 @@ class Describer(Protocol):
     def write_scored(
         self, features: torch.Tensor, prompts: Sequence[str], decoding: Decoding
     ) -> list[tuple[str, float]]:
-        """With the mean log-probability of each caption."""
+        """Return the captions with the mean log-probability of each caption."""
 
     def looks(
         self, features: torch.Tensor, prompt: str, caption: str, image: Image.Image, title: str
     ) -> dict[str, Any] | None:
-        """Where one image's caption looked, if the model says."""
+        """Return where one image's caption looked, if the model says."""
 
 
 @dataclass

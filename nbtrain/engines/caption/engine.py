@@ -188,7 +188,7 @@ class Caption(Engine):
         return CaptionPredictor(model, device, settings)
 
     def inputs(self, value: Any) -> Source:
-        """A table in which images are whole paths or bytes."""
+        """Return a table in which images are whole paths or bytes."""
         is_path, start = isinstance(value, str | os.PathLike), Path.cwd()
         if is_path and (str(value).startswith(("sample:", "hf://")) or suffix_of(Path(value)) in DATA_SUFFIXES):
             source = to_source(value)
@@ -204,7 +204,10 @@ class Caption(Engine):
         return Source("the input", frame=_portable(frame, start))
 
     def labelled(self, value: Any) -> tuple[Source, Path]:
-        """With the folder that relative paths start from. The predictor reads it, by the run's own columns."""
+        """Return the data with the folder that relative paths start from.
+
+        The predictor reads it, by the run's own columns.
+        """
         source = declared(CaptionOptions)["test"].convert(value)
         return source if source.frame is None else Source(
             source.name, frame=_portable(source.frame, Path.cwd())
@@ -212,7 +215,7 @@ class Caption(Engine):
 
 
 def _for_its_model(options: CaptionOptions) -> CaptionOptions:
-    """With the defaults of its kind of model. The other kind's flags are refused."""
+    """Return the options with the defaults of its kind of model. The other kind's flags are refused."""
     is_tuned, known = is_pretrained(options.model), declared(CaptionOptions)
     for name in OF_OWN_TRAINING if is_tuned else OF_PRETRAINED:
         if getattr(options, name) != known[name].default:

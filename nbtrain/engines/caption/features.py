@@ -94,7 +94,7 @@ class FeatureCache:
             (self._folder / name).touch()
 
     def images(self, captioned: pd.DataFrame, name: str, context: Context, findings: Findings) -> Images:
-        """Those that can be read, with their features."""
+        """Return the images that can be read, with their features."""
         numbers, pictures = pd.factorize(captioned["image"].to_numpy())
         rows, problems = self.fill(list(pictures), context)
         broken = {row: problems[number] for row, number in enumerate(numbers.tolist()) if number in problems}
@@ -102,7 +102,7 @@ class FeatureCache:
         return Images(kept, (self.array(), np.delete(rows[numbers], list(broken))))
 
     def fill(self, pictures: Sequence[Picture], context: Context) -> tuple[np.ndarray, dict[int, str]]:
-        """Each picture's row in `array`, and the problems of those that have none. The ranks share the work."""
+        """Return each picture's row in `array`, and the problems of those that have none. The ranks share the work."""
         keys, known = [key_of(picture) for picture in pictures], self._known()
         # The first rank's view counts, since another run may be adding rows.
         todo = context.ranks.gather([place for place, key in enumerate(keys) if key not in known])[0]
@@ -122,7 +122,7 @@ class FeatureCache:
         return np.array([known.get(key, -1) for key in keys]), problems
 
     def encoded(self, pictures: Sequence[Picture]) -> Iterator[list[torch.Tensor | BadImage]]:
-        """As the source gives them, which sees only the images that are new."""
+        """Yield the features as the source gives them, which sees only the images that are new."""
         keys, known = [key_of(picture) for picture in pictures], self._known()
         rows = self.array() if known else np.empty(0)
         new = self._source.encoded([picture for picture, key in zip(pictures, keys, strict=True) if key not in known])

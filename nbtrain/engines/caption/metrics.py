@@ -120,7 +120,7 @@ def caption_measures(*, is_asked: bool) -> Measures:
 
 
 def constant_caption(train: pd.DataFrame) -> list[str]:
-    """Of the training captions with the commonest words, the one that suits other training images best."""
+    """Return, of the training captions with the commonest words, the one that suits other training images best."""
     captions = sorted(
         {
             tuple(split_words(text))

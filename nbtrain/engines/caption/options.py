@@ -43,7 +43,7 @@ class PretrainedSpec:
 
 
 def is_pretrained(model: str | None) -> bool:
-    """Of --model: whether it is a vision-language model, and not a captioner with one of our own decoders."""
+    """Say whether --model is a vision-language model, and not a captioner with one of our own decoders."""
     if isinstance(model, RunReference):
         return model.options.get("decoder") == PRETRAINED
     return model is not None and (read_notes(Path(model), "caption") or {}).get("decoder", PRETRAINED) == PRETRAINED

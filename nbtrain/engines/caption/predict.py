@@ -82,7 +82,7 @@ class CaptionPredictor(Predictor):
         return pd.DataFrame(table | errors, index=index)
 
     def embed(self, source: Source) -> np.ndarray:
-        """The mean of the encoder's features. NaN for an image that cannot be read."""
+        """Return the mean of the encoder's features. NaN for an image that cannot be read."""
         batches = map(self._unless_cancelled, self._model.encoded(self._pictures(source)[0]))
         means = [
             None if isinstance(one, BadImage) else one.float().mean(0).numpy() for batch in batches for one in batch

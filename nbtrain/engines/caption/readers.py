@@ -286,7 +286,7 @@ def image_column(table: Table, given: str | None) -> str:
 
 
 def _texts(cell: Any, path: str, unused: dict[str, None]) -> list[Any]:
-    """A cell's captions. Of an object that is one field, and of a conversation the first reply."""
+    """Return a cell's captions. Of an object that is one field, and of a conversation the first reply."""
     if isinstance(cell, str) and cell[:2] in ("['", '["', "[{"):
         cell = parse_list(cell) or cell
     if is_several(cell):
@@ -311,7 +311,7 @@ def _texts(cell: Any, path: str, unused: dict[str, None]) -> list[Any]:
 
 
 def _first_prompt(cell: Any) -> str | None:
-    """What the user says first in a conversation, without LLaVA's mark for the image."""
+    """Return what the user says first in a conversation, without LLaVA's mark for the image."""
     if isinstance(cell, str) and cell.startswith("[{"):
         cell = parse_list(cell)
     for turn in cell if is_several(cell) else ():
@@ -376,7 +376,7 @@ def _from_table(table: Table, near: list[Path], image: str | None, text: str | N
 def locate(
     captions: Captions, given: str | None, flag: str, role: str, also_near: Sequence[str] = ()
 ) -> tuple[pd.DataFrame, str | None]:
-    """The captions with each image's size in `bytes` (-1 if it is missing), and the folder that names start from."""
+    """Return the captions with each image's `bytes` (-1 if it is missing), and the folder that names start from."""
     frame = captions.frame.copy()
     names = list(dict.fromkeys(name for name in frame["image"] if isinstance(name, str)))
     if names and names[0].startswith(("http://", "https://")):
@@ -445,7 +445,7 @@ def _best_folders(probes: list[str], places: list[Path], split: str) -> list[Pat
 
 
 def _nearby(places: list[Path]) -> Iterator[tuple[int, Path, Path]]:
-    """The places and two levels of their folders, each with its depth and its place."""
+    """Return the places and two levels of their folders, each with its depth and its place."""
     level = [(place, place) for place in dict.fromkeys(places)]
     for depth in range(3):
         yield from ((depth, *pair) for pair in level)

@@ -32,7 +32,7 @@ _WITHOUT_PUNCTUATION = _Punctuation({ord("'"): "'", ord("’"): "'", ord("-"): "
 
 
 def split_words(caption: str) -> list[str]:
-    """In lower case and without punctuation. In a script with no spaces, each character is a word."""
+    """Return the words in lower case and without punctuation. In a script with no spaces, each character is a word."""
     return _WORD.findall(unicodedata.normalize("NFC", caption).lower().translate(_WITHOUT_PUNCTUATION))
 
 
@@ -80,5 +80,5 @@ class Vocabulary:
         return [self._ids.get(word, UNKNOWN) for word in words]
 
     def encode(self, caption: str, most_words: int) -> list[int]:
-        """What the decoder learns to write."""
+        """Return what the decoder learns to write."""
         return [*self.ids(split_words(caption)[:most_words]), END]

@@ -39,7 +39,7 @@ class TrainingDoubts:
         self._recent: torch.Tensor | None = None
 
     def add(self, rows: torch.Tensor, doubt: torch.Tensor, instead: torch.Tensor) -> None:
-        """On the device, so that a step never waits."""
+        """Add a batch's doubts on the device, so that a step never waits."""
         if self._recent is None:
             self._recent = doubt.new_zeros(self._totals.shape)
         self._recent[:2].index_add_(1, rows, torch.stack([doubt, torch.ones_like(doubt)]))
@@ -59,7 +59,7 @@ class TrainingDoubts:
         np.save(folder / _FILE, self._totals)
 
     def tally(self) -> Tally:
-        """NaN for a row that never came up."""
+        """Return each row's mean doubt, which is NaN for a row that never came up."""
         total, count, instead = self._totals
         return {"doubt": total / np.where(count, count, np.nan), "instead": instead}
 

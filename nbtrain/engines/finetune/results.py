@@ -19,7 +19,7 @@ POSITION = "nbtrain_position"
 
 
 def suspects(stages: list[Path]) -> pd.DataFrame:
-    """The rows of DATA whose label is probably wrong, likeliest first, with any decision of yours."""
+    """Return the rows of DATA whose label is probably wrong, likeliest first, with any decision of yours."""
     frame = _saved(stages, SUSPECTS, "suspects", WholeText)
     made = read_decisions(stages[0].parents[1])
     decisions = [made[position]["action"] if position in made else None for position in frame.pop(POSITION)]
@@ -47,7 +47,7 @@ def by_class(stages: list[Path]) -> pd.DataFrame:
 
 
 def folds(stages: list[Path]) -> pd.DataFrame:
-    """The metrics of each fold that has finished."""
+    """Return the metrics of each fold that has finished."""
     if not (own := [stage for stage in stages if stage.name.startswith(FOLD)]):
         raise InputError("This run has no folds. Add --folds 5 to its line.")
     results = {number: read_json(stage / FOLD_RESULT) for number, stage in enumerate(own, 1)}

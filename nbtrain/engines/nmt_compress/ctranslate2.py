@@ -80,7 +80,7 @@ def _quantize(layer: Any, path: str, variable: Any) -> None:
 
 
 def _int8_rows(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The weights, and what each row was multiplied by.
+    """Return the weights, and what each row was multiplied by.
 
     A processor without VNNI multiplies two neighbours by inputs of up to 255 and adds them in 16 bits. So no
     neighbours may add up to more than 128, as they can with CTranslate2's own scales.
@@ -91,7 +91,7 @@ def _int8_rows(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _naming_every_row(tokenizer: Any, rows: int) -> Any:
-    """The converter lists a tokenizer's vocabulary, from which M2M-100's leaves out its languages."""
+    """Return the converter lists a tokenizer's vocabulary, from which M2M-100's leaves out its languages."""
     names: dict[str, int] = {}
     for row, name in enumerate(tokenizer.convert_ids_to_tokens(list(range(rows)))):
         names[f"madeupword{row}" if name is None or name in names else name] = row

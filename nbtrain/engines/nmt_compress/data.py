@@ -42,7 +42,7 @@ def look_for_misalignment(frame: pd.DataFrame, name: str, findings: Findings) ->
 
 
 def _first_shift(source: np.ndarray, target: np.ndarray) -> tuple[int, int] | None:
-    """Where a stretch fits the targets a row or two away clearly better than its own, and how far away."""
+    """Return where a stretch fits the targets a row or two away clearly better than its own, and how far away."""
     found = []
     for lag in (1, -1, 2, -2):
         ours = np.arange(max(-lag, 0), len(source) - max(lag, 0))
@@ -64,7 +64,10 @@ def _starts(rows: int, window: int, step: int) -> np.ndarray:
 def _correlations(
     first: np.ndarray, second: np.ndarray, starts: np.ndarray, window: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """In each stretch, with the first side's standard deviation there. NaN where a side does not vary."""
+    """Return the correlation in each stretch, with the first side's standard deviation there.
+
+    NaN where a side does not vary.
+    """
 
     def means(values: np.ndarray) -> np.ndarray:
         sums = np.concatenate([[0], np.cumsum(values)])

@@ -48,7 +48,7 @@ _COMPARING = frozenset({"test", "compress", "max_bleu_drop"})
 
 
 def _variants(stages: list[Path]) -> pd.DataFrame:
-    """A row for each variant, as measured on its reloaded file. A stopped run has those that it finished."""
+    """Return a row for each variant, as measured on its reloaded file. A stopped run has those that it finished."""
     rows = read_json(stages[-1] / TABLE) or [row for stage in stages if (row := read_json(stage / ROW))]
     table = pd.DataFrame(rows, columns=None if rows else ["variant", "bytes"]).set_index("variant").infer_objects()
     table.insert(1, "ratio", table["bytes"].iloc[0] / table["bytes"] if rows else [])

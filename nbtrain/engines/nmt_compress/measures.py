@@ -30,7 +30,7 @@ def content_of(folder: Path) -> list[str]:
 
 
 def translated(folder: Path, sources: Sequence[str], device: torch.device, context: Context) -> list[str]:
-    """Cached by the files' content, so that adding a variant does not translate everything again."""
+    """Return the translations, which are cached by the files' content so that a new variant costs only its own."""
     cached = context.cache / "translations" / digest([content_of(folder), list(sources)])
     if not cached.exists():
         cached.parent.mkdir(exist_ok=True)

@@ -28,7 +28,7 @@ class Scorer:
         return {"bleu": self.bleu(translations), "chrf": float(self._chrf.corpus_score(translations, None).score)}
 
     def sentence_scores(self, translations: Sequence[str]) -> list[float]:
-        """chrF, since BLEU is mostly zero on one sentence."""
+        """Return each sentence's chrF, since BLEU is mostly zero on one sentence."""
         pairs = zip(translations, self.references, strict=True)
         return [float(self._chrf.sentence_score(ours, [theirs]).score) for ours, theirs in pairs]
 

@@ -24,7 +24,7 @@ _MARK = re.compile(r"__(\w{2,3})__|([a-z]{3}_[A-Z][a-z]{3})|([a-z]{2}_[A-Z]{2})"
 
 
 def set_languages(translator: Translator, options: NmtOptions) -> bool:
-    """False for a model that knows one direction only."""
+    """Set the languages, and return False for a model that knows one direction only."""
     model, tokenizer, spec = translator.model, translator.tokenizer, translator.spec
     if model.config.model_type not in ("m2m_100", "mbart"):
         if options.src_lang or options.tgt_lang:

@@ -43,7 +43,7 @@ class Recipe:
 
     @property
     def recovers(self) -> bool:
-        """Whether it trains."""
+        """Say whether it trains."""
         return bool(self.codes or self.prune or self.int4 or self.distill)
 
     @classmethod
@@ -115,7 +115,7 @@ class Recipes(Names):
 
 
 def export_format(folder: Path) -> str | None:
-    """Of an export that is another program's files, which transformers cannot read."""
+    """Return the format of an export that is another program's files, which transformers cannot read."""
     if (folder / "model.bin").exists() and (folder / "tokenizer").is_dir():
         return "ctranslate2"
     is_matrix = any((folder / f"embeddings.{suffix}").exists() for suffix in ("txt", "npy"))
@@ -266,7 +266,7 @@ SIZES = {
 
 
 def require_fewer_layers(options: NmtOptions, decoder_layers: int) -> None:
-    """Before the base is trained, and not hours later."""
+    """Refuse a student that is not smaller, before the base is trained and not hours later."""
     for name in options.compress or ():
         if Recipe.parse(name).distill >= decoder_layers:
             raise InputError(f"--compress {name} needs fewer decoder layers than the base, which has {decoder_layers}.")

@@ -35,7 +35,7 @@ class TranslationPredictor(SentencePredictor):
 
     @torch.no_grad()
     def embed(self, source: Source) -> np.ndarray:
-        """The mean of the encoder's states over each sentence."""
+        """Return the mean of the encoder's states over each sentence."""
         translator = self._translator
         sources = translator.encode(self.sentences(source)[0])
         vectors = np.zeros((len(sources), translator.model.config.d_model), dtype=np.float32)
@@ -65,7 +65,7 @@ class TranslationPredictor(SentencePredictor):
             write_vectors(folder, format, *self._word_vectors())
 
     def vectors_at(self, rows: list[int]) -> np.ndarray:
-        """For checking an export of the embedding. Rows beyond the last wrap around."""
+        """Return some rows' vectors, for checking an export of the embedding. Rows beyond the last wrap around."""
         matrix = self._word_vectors()[0].matrix
         return np.asarray(matrix[np.mod(rows, len(matrix))])
 

@@ -85,13 +85,13 @@ def _files_of_prefix(prefix: str) -> tuple[Path, ...]:
 
 
 def _side_of(path: Path) -> tuple[str, str] | None:
-    """The prefix and the language of a file such as train.en or dev.en-de.de.xml."""
+    """Return the prefix and the language of a file such as train.en or dev.en-de.de.xml."""
     stem, _, language = _WRAPPERS.sub("", path.name).rpartition(".")
     return (stem, language) if stem and language.lower() not in _NOT_LANGUAGES else None
 
 
 def _sides(source: Source) -> dict[tuple[Path, str], dict[str, Path]]:
-    """For each prefix, its files by language. Empty if the source is a table."""
+    """Return each prefix's files by language. Empty if the source is a table."""
     prefixes: dict[tuple[Path, str], dict[str, Path]] = defaultdict(dict)
     for path in source.paths:
         if side := _side_of(path):
@@ -135,7 +135,7 @@ def read_pairs(
 
 
 def read_sentences(source: Source, src: str, hints: ReadHints) -> pd.Series:
-    """The source side alone, for translating. Blank lines keep their place."""
+    """Return the source side alone, for translating. Blank lines keep their place."""
     if files := _sentence_files(source, src, hints):
         return pd.Series([line for path in files for line in _sentences(path, hints.encoding)], dtype=object)
     table = _tatoeba(source, hints, None) or read_table(source, hints, known_columns=[src])
@@ -146,7 +146,7 @@ def read_sentences(source: Source, src: str, hints: ReadHints) -> pd.Series:
 
 
 def sentence_chunks(source: Source, src: str, hints: ReadHints, rows: int) -> Iterator[pd.DataFrame]:
-    """Tables from which `read_sentences` takes the same sentences, so that any number can be translated."""
+    """Return tables from which `read_sentences` takes the same sentences, so that any number can be translated."""
     if files := _sentence_files(source, src, hints):
         lines = (line for path in files for line in _sentences(path, hints.encoding))
         while batch := list(islice(lines, rows)):
@@ -265,7 +265,7 @@ def _unnested(table: Table) -> Table:
 
 
 def _language_column(frame: pd.DataFrame, name: str) -> str | None:
-    """The column of that name or, as `de` is for `de-DE`, the only one of that language."""
+    """Return the column of that name or, as `de` is for `de-DE`, the only one of that language."""
     alike = [column for column in frame.columns if language_code(column) == name.strip().lower()]
     return match_column(frame, name) or (alike[0] if len(alike) == 1 else None)
 
@@ -320,7 +320,10 @@ def _columns(table: Table, src: str | None, tgt: str | None, source: Source) -> 
 
 
 def _is_reversed(first: pd.Series, second: pd.Series, src: str | None, tgt: str | None) -> bool | None:
-    """For two unnamed columns and named languages. Chinese shows in the text, and so does English. Else None."""
+    """Say whether two unnamed columns have the named languages the other way round.
+
+    Chinese shows in the text, and so does English. Else None.
+    """
     codes = [language_code(name or "") for name in (src, tgt)]
     if "zh" in codes and is_chinese(first) != is_chinese(second):
         return is_chinese(second) == (codes[0] == "zh")

@@ -54,7 +54,7 @@ class Translator:
 
     @classmethod
     def load(cls, folder: str, device: torch.device | str = "cpu", dropout: float | None = None) -> "Translator":
-        """A folder that `save` wrote, or any model of our families."""
+        """Load a folder that `save` wrote, or any model of our families."""
         config = load_config(folder, False)
         if config.model_type not in ("marian", "t5", "mt5", "m2m_100", "mbart"):
             raise InputError(
@@ -76,7 +76,7 @@ class Translator:
         return cls(model.to(device).eval(), load_tokenizer(folder, False), spec)
 
     def save(self, folder: Path, stored: storage.Tensors | None = None) -> None:
-        """In the compact format if given what to store, and otherwise in transformers' own."""
+        """Save in the compact format if given what to store, and otherwise in transformers' own."""
         if stored is None:
             self.model.save_pretrained(folder)
         else:
@@ -90,7 +90,7 @@ class Translator:
         return Translator(copy.deepcopy(self.model).eval(), self.tokenizer, self.spec)
 
     def plain(self) -> "Translator":
-        """The same translator with ordinary embeddings, at full size."""
+        """Return the same translator with ordinary embeddings, at full size."""
         plain = self.copy()
         compact.remove_codes(plain.model)
         plain.spec = dataclasses.replace(self.spec, recipe="base")
@@ -125,7 +125,7 @@ class Translator:
         return seq2seq.source_inputs(self.model, sources)
 
     def generate(self, sources: Sequence[Sequence[int]], **decoding: Any) -> list[list[int]]:
-        """One batch's translations as ids, through the end mark."""
+        """Return one batch's translations as ids, through the end mark."""
         limits = [
             min(decoding.get("max_new_tokens") or int(self.spec.stretch * len(row)) + 10, self.most_pieces - 1)
             for row in sources
@@ -158,6 +158,6 @@ class Translator:
         return translations
 
     def attention(self, source: Sequence[int], translation: Sequence[int]) -> dict[str, Any]:
-        """Where each piece of the translation looked in the source."""
+        """Return where each piece of the translation looked in the source."""
         source, translation = source[:_ATTENTION_PIECES], translation[:_ATTENTION_PIECES]
         return seq2seq.cross_attention(self.model, self.tokenizer, source, translation)

@@ -25,7 +25,7 @@ _WORD = re.compile(rf"[{HAN}]|[^\W{HAN}]+|\s+|.")
 
 
 def neighbours(queries: torch.Tensor, table: torch.Tensor, own_rows: torch.Tensor, count: int) -> torch.Tensor:
-    """By cosine, leaving out each query's own row."""
+    """Return the nearest rows by cosine, leaving out each query's own row."""
     lengths, found = table.norm(dim=1).clamp(min=1e-12), []
     for part, own in zip(queries.split(256), own_rows.split(256), strict=True):
         likeness = (part @ table.T / lengths).scatter_(1, own[:, None], -torch.inf)
@@ -58,7 +58,7 @@ def piece_counts(rows: Rows, vocabulary: int) -> np.ndarray:
 
 
 def differences(before: str, after: str) -> tuple[list[list[Any]], list[list[Any]]]:
-    """Both texts as pieces, with the words that the other lacks marked."""
+    """Return both texts as pieces, with the words that the other lacks marked."""
     old, new = _WORD.findall(before), _WORD.findall(after)
     edits = difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
     return (
@@ -94,7 +94,7 @@ class Views:
 
     @torch.no_grad()
     def vocabulary(self, step: int, translator: Translator, train: tuple[Rows, Rows], previous: Any) -> Any:
-        """The commonest pieces, coloured by language. Returns their places, to turn the next map by."""
+        """Show the commonest pieces, coloured by language. Returns their places, to turn the next map by."""
         layer = compact.input_table(translator.model)
         source, target = (piece_counts(side, layer.num_embeddings) for side in train)
         ids = np.argsort(-(source + target), kind="stable")[: min(MOST_WORDS, np.count_nonzero(source + target))]

@@ -34,7 +34,7 @@ _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def score(call: Callable[..., Any], prompts: Any, replies: Any, *, live: bool = False) -> list[float]:
-    """The reward model's score of each reply to its prompt."""
+    """Return the reward model's score of each reply to its prompt."""
     prompts, replies = as_prompts(prompts, "score")[0], as_prompts(replies, "score")[0]
     replies = texts_only(replies, "a reply is scored as text")
     if len(prompts) != len(replies):

@@ -58,7 +58,7 @@ class RlhfExporter(PretrainedExporter):
             return pd.DataFrame(map(json.loads, islice(file, 1000)), dtype=object)
 
     def trial(self, rows: pd.DataFrame, most: int | None, format: str) -> Trial:
-        """The shortest of several dialogues, since a check should be quick on a large model too."""
+        """Try the shortest of several dialogues, since a check should be quick on a large model too."""
         if rows.empty:
             return Trial([], None)
         most = most or GENERATED_ROWS

@@ -24,8 +24,9 @@ _PROMPT, _BETTER, _WORSE, _PADDING = range(4)
 
 
 def scorer_class(config: Any, trust_remote_code: bool) -> tuple[Any, Any]:
-    """What loads a scorer, and the configuration for it. That is transformers' token classifier where the family has
-    one, since anyone can then load the export.
+    """Return what loads a scorer, and the configuration for it.
+
+    That is transformers' token classifier where the family has one, since anyone can then load the export.
     """
     config.num_labels = 1
     has_own_code = "AutoModelForTokenClassification" in getattr(config, "auto_map", ())
@@ -70,7 +71,10 @@ def joined_length(pair: Pair) -> int:
 def lay_out_pairs(
     pairs: Sequence[Pair], pad: int, longest_joined: int, layout: Layout = AS_THEY_COME, longest_side: int = 0
 ) -> Batch:
-    """A row for each pair if none is over `longest_joined`. Otherwise all the better replies, then the worse ones."""
+    """Return a row for each pair if none is over `longest_joined`.
+
+    Otherwise all the better replies, then the worse ones.
+    """
     if (width := max(map(joined_length, pairs))) > longest_joined:
         batch = layout.arrange(pack([pair[side] for side in (0, 1) for pair in pairs], pad), pad, longest_side)
         mask = batch["attention_mask"]
@@ -92,7 +96,7 @@ def lay_out_pairs(
 
 
 def sum_by_reply(values: torch.Tensor, batch: Batch) -> torch.Tensor:
-    """From a value at each position: the better replies' sums, then the worse ones'."""
+    """Sum a value at each position into the better replies' sums, and then the worse ones'."""
     if "parts" not in batch:
         return values.sum(1)
     return torch.cat([values.where(batch["parts"] == part, 0).sum(1) for part in (_BETTER, _WORSE)])
@@ -100,7 +104,7 @@ def sum_by_reply(values: torch.Tensor, batch: Batch) -> torch.Tensor:
 
 @torch.no_grad()
 def longest_joined(model: Any) -> int:
-    """The longest row in which this model reads each reply as if the other were not there, or 0.
+    """Return the longest row in which this model reads each reply as if the other were not there, or 0.
 
     It must be causal and take our mask and positions, which a trial shows. Our mask knows nothing of windows.
     """
@@ -162,7 +166,10 @@ class Policy(torch.nn.Module):
         return outputs
 
     def get_input_embeddings(self) -> Any:
-        """For the fast path used-rows. The critic's table is tied to nothing, and has no moving average."""
+        """Return the embedding, for the fast path used-rows.
+
+        The critic's table is tied to nothing, and has no moving average.
+        """
         return self.critic and self.critic.get_input_embeddings()
 
     def values(self, batch: Batch) -> torch.Tensor:
@@ -214,7 +221,7 @@ class MovingAverage:
 
 
 def pack(rows: Sequence[Encoded], pad: int, *, left: bool = False) -> Batch:
-    """The model's inputs, and `labels` at the positions that predict trained tokens."""
+    """Return the model's inputs, and `labels` at the positions that predict trained tokens."""
     ids, mask, trained = (
         torch.from_numpy(padded(values, fill, left=left))
         for values, fill in (
@@ -234,12 +241,12 @@ def batch_of(ids: torch.Tensor, mask: torch.Tensor, trained: torch.Tensor) -> Ba
 
 
 def token_values(model: Any, batch: Batch) -> torch.Tensor:
-    """A scalar for the sequence up to each token, from a token classifier with one output."""
+    """Return a scalar for the sequence up to each token, from a token classifier with one output."""
     return model(**model_inputs(batch)).logits[..., 0].float()
 
 
 def end_scores(model: Any, batch: Batch) -> torch.Tensor:
-    """The value at each row's last real token."""
+    """Return the value at each row's last real token."""
     mask = batch["attention_mask"]
     last = (mask * torch.arange(mask.shape[1], device=mask.device)).argmax(1)
     return token_values(model, batch).gather(1, last[:, None])[:, 0]

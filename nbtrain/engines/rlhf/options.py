@@ -304,7 +304,7 @@ class RlhfOptions(PretrainedOptions):
         return dict(zip(self.stages, weights, strict=True))
 
     def for_stage(self, stage: str) -> "RlhfOptions":
-        """With the stage's own flags in place of the general ones, and its part of --max-time."""
+        """Return the options with the stage's own flags in place of the general ones, and its part of --max-time."""
         assert self.stages
         own: dict[str, Any] = {name: getattr(self, f"{stage}_{name}") or getattr(self, name) for name in _PER_STAGE}
         if own["epochs"] is None and own["max_steps"] is None:
@@ -314,7 +314,7 @@ class RlhfOptions(PretrainedOptions):
 
 
 def stages_of_option(name: str) -> tuple[str, ...]:
-    """The only stages that read it. There are none for an option of all."""
+    """Return the only stages that read it. There are none for an option of all."""
     return tuple(
         stage for stage, method in METHODS.items() if name.startswith(f"{stage}_") or name in method.own_options
     )

@@ -66,7 +66,7 @@ class _DialoguePredictor(Predictor):
 
     @torch.no_grad()
     def embed(self, source: Source) -> np.ndarray:
-        """The last hidden state at the end of each prompt. NaN for a row that has none."""
+        """Return the last hidden state at the end of each prompt. NaN for a row that has none."""
         records = self._rows(source, prompts_only=True)[1]
         vectors = np.full((len(records), self.model.config.get_text_config().hidden_size), np.nan, dtype=np.float32)
         for number, record in enumerate(records):
@@ -129,7 +129,7 @@ class ActorPredictor(LanguageModelPredictor, _DialoguePredictor):
         return self.dialogue.cut(reply)
 
     def likeliest_replies(self, source: Source) -> list[str | None]:
-        """For `predictions`, with room for a reply somewhat longer than any of the data's."""
+        """Write the replies for `predictions`, with room for one somewhat longer than any of the data's."""
         most = room_for_replies(self.dialogue.tokenizer, list(filter(None, self._rows(source)[1])), self._limit)
         return self.predict(source, do_sample=False, max_new_tokens=most)["prediction"].tolist()
 
@@ -150,7 +150,7 @@ class ActorPredictor(LanguageModelPredictor, _DialoguePredictor):
         return played
 
     def with_replies(self, evaluation: Evaluation, records: list[Record]) -> Evaluation:
-        """For --metric."""
+        """Add the model's own replies, for --metric."""
         new = room_for_replies(self.dialogue.tokenizer, records, self._limit)
         replies = greedy_replies(self.model, self.dialogue, records, new, self._limit, lambda: self.check_cancelled())
         return dataclasses.replace(evaluation, compared=pairs_of((record.truth for record in records), replies))

@@ -21,7 +21,7 @@ OWN_ARGUMENTS = ("prompts", *REPLY_ARGUMENTS, "trainer_state", "log_metric", "lo
 
 
 def check_of(spec: Spec) -> tuple[str, str] | None:
-    """The kind of check and its column."""
+    """Return the kind of check and its column."""
     kind, colon, column = spec.partition(":") if isinstance(spec, str) else ("", "", "")
     return (kind, column) if colon and kind in CHECKS else None
 
@@ -37,7 +37,7 @@ def name_of(spec: Spec) -> str:
 
 
 def curve_names(specs: Sequence[Spec]) -> list[str]:
-    """The metric of each reward. A name that is taken gets a number."""
+    """Return the metric of each reward. A name that is taken gets a number."""
     seen, names = Counter(["reward_before", "reward_after"]), []
     for spec in specs:
         name = "reward_" + re.sub(r"\W+", "_", name_of(spec)).strip("_")
@@ -101,12 +101,12 @@ def arguments_of(function: Callable[..., Any], columns: Collection[str] | None =
 
 
 def wanted_columns(specs: Sequence[Spec]) -> list[str]:
-    """Those that the rewards cannot do without."""
+    """Return the columns that the rewards cannot do without."""
     return [check[1] for spec in specs if (check := check_of(spec))]
 
 
 def columns_read(spec: Spec, columns: Sequence[str], source: str) -> list[str]:
-    """The columns that a reward names: as its own, as arguments or, if it takes **kwargs, as texts in its code."""
+    """Return the columns that a reward names: as its own, as arguments or, under **kwargs, as texts in its code."""
     if isinstance(spec, str):
         check = check_of(spec)
         required, optional = [check[1]] if check else [], []
@@ -126,7 +126,7 @@ def columns_read(spec: Spec, columns: Sequence[str], source: str) -> list[str]:
 
 
 def misleading_name(spec: Spec, columns: Sequence[str]) -> str | None:
-    """A warning, if the argument that gets the replies by its place is named as a column is."""
+    """Return a warning, if the argument that gets the replies by its place is named as a column is."""
     if isinstance(spec, str) or not (arguments := arguments_of(spec, columns)).positional:
         return None
     names = list(inspect.signature(spec).parameters)[:2] if arguments.given else []

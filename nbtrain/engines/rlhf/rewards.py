@@ -98,7 +98,7 @@ class FunctionReward:
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
-        """One for all calls, since a client that the function keeps is bound to it."""
+        """Return one event loop for all calls, since a client that the function keeps is bound to it."""
         return asyncio.new_event_loop()
 
     def _arguments(self, replies: Replies) -> tuple[list[Any], dict[str, Any]]:
@@ -167,7 +167,7 @@ def look_for_answers(specs: Sequence[Spec], records: list[Record], findings: Fin
 
 
 def _keys_taken(keys: AnswerKeys, records: list[Record]) -> pd.DataFrame:
-    """The first rows, and the first whose key does not stand in the text as it is taken."""
+    """Return the first rows, and the first whose key does not stand in the text as it is taken."""
     rows = [(record.index, listing(keys.cells(record)), listing(keys.of(record))) for record in records]
     odd = [row for row in rows[_SHOWN_KEYS:] if not row[1].endswith(row[2])]
     shown = [

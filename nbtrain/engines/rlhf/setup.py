@@ -51,7 +51,7 @@ def load_actor(name: str, trust: bool, use: Use = TO_TRAIN, *, keep_adapter: boo
 
 
 def load_scorer(name: str, trust: bool, use: Use = TO_TRAIN, *, keep_adapter: bool = False) -> Any:
-    """A reward model or a critic: the backbone with one output at every token."""
+    """Return a reward model or a critic: the backbone with one output at every token."""
     auto_class, config = scorer_class(without_dropout(load_config(name, trust)), trust)
     model = loading.load_model(auto_class, name, config, trust, use, keep_adapter=keep_adapter)
     for module in () if loading.has_adapter(model) else map(model.get_submodule, model.new_modules):
@@ -134,7 +134,7 @@ class Setup(Encoder):
         self.shown = (parts.held.get(options.methods[-1].name) or self.held)[:3]
 
     def trainable(self, load: Any, variant: str, start: str) -> Any:
-        """The variant as the last checkpoint has it, or else the starting model with any adapters."""
+        """Return the variant as the last checkpoint has it, or else the starting model with any adapters."""
         self.context.report.progress("Loading the model")
         use = Use.training(self.options, self.context, self.device)
         if resumed := resumed_model(self.context, variant):
@@ -147,7 +147,7 @@ class Setup(Encoder):
         return self.sharing(model)
 
     def reference(self) -> Any:
-        """The starting model, frozen. None with LoRA, where it is the actor with its adapter off."""
+        """Return the starting model, frozen. None with LoRA, where it is the actor with its adapter off."""
         if self.options.lora:
             return None
         model = load_actor(self.start, self.trust, Use(self.device, is_frozen=True))

@@ -27,7 +27,7 @@ _COMPARED_ROWS, _REPLY_CHARACTERS = 6, 500
 
 
 def room_for_replies(tokenizer: Any, records: Sequence[Record], limit: int) -> int:
-    """Enough new tokens for a reply somewhat longer than any of the data's."""
+    """Return enough new tokens for a reply somewhat longer than any of the data's."""
     longest = max(map(len, tokenizer([record.reply or "" for record in records], verbose=False)["input_ids"]))
     return min(longest * 3 // 2 + 8, _LONGEST_REPLY, limit // 2)
 
@@ -49,7 +49,7 @@ def greedy_replies(
 
 
 def held_out_replies(setup: Setup, model: Any) -> pd.DataFrame | None:
-    """None without --metric, since writing replies takes far longer than scoring the data's."""
+    """Return the replies, or None without --metric, since writing them takes far longer than scoring the data's."""
     if not setup.options.metric:
         return None
     held, new = setup.held, room_for_replies(setup.dialogue.tokenizer, setup.held, setup.limit)
@@ -102,7 +102,7 @@ def _report_answers(setup: Setup, model: Any, step: int, score: Callable[[list[s
 
 
 def group_table(record: Record, replies: Sequence[Mapping[str, Any]], advantages: np.ndarray) -> dict[str, Any]:
-    """One prompt's replies, best first. Each of `replies` is a row as `predictions` has it."""
+    """Return one prompt's replies, best first. Each of `replies` is a row as `predictions` has it."""
     frame = pd.DataFrame(list(replies)).rename(columns={"prediction": "reply", "score": "reward"})
     frame["reply"] = [
         _both_ends(text) + "…" * (not ended) for text, ended in zip(frame["reply"], frame["ended"], strict=True)

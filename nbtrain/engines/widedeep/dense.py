@@ -24,7 +24,7 @@ _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
 
 
 def build(schema: Schema, options: WideDeepOptions) -> Any:
-    """A model from [embeddings, numbers] to the deep part's logit for each label."""
+    """Build a model from [embeddings, numbers] to the deep part's logit for each label."""
     keras.utils.set_random_seed(options.seed)
     embeddings = keras.Input((len(schema.deep), schema.embed_size), name="embeddings")
     numbers = keras.Input((len(schema.numbers),), name="numbers")
@@ -101,7 +101,7 @@ class Dense:
     def step(
         self, batch: tuple[np.ndarray, ...], scale: float, lr: float, total: Callable[[np.ndarray], np.ndarray] | None
     ) -> tuple[Any, ...]:
-        """Returns the summed loss, and its gradients by the embeddings and by the wide sum.
+        """Return the summed loss, and its gradients by the embeddings and by the wide sum.
 
         `batch` is embeddings, numbers, wide, labels and weights. `total` sums an array over the ranks.
         """
@@ -113,7 +113,7 @@ class Dense:
         return tuple(results)
 
     def _call(self, method: Any, *arrays: np.ndarray) -> tuple[Any, ...]:
-        """Through the concrete function, since matching arguments to a trace costs as much as a small step."""
+        """Call through the concrete function, since matching arguments to a trace costs as much as a small step."""
         if method not in self._compiled:
             specs = [tf.TensorSpec(array.shape, array.dtype) for array in arrays]
             self._compiled[method] = tf.function(method, jit_compile=True, autograph=False).get_concrete_function(
@@ -178,7 +178,7 @@ class Dense:
         return all(np.isfinite(variable.numpy()).all() for variable in self._trained)
 
     def save(self, folder: Path) -> None:
-        """A SavedModel to predict with, which needs none of the user's code, and the weights to train on from."""
+        """Write a SavedModel to predict with, which needs none of the user's code, and the weights to train on from."""
         tf.saved_model.save(self._serving, str(folder / "dense"))
         np.savez(folder / DENSE_WEIGHTS, *(variable.numpy() for variable in self._all))
 

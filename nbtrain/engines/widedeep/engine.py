@@ -28,7 +28,7 @@ _QUICK_ROWS = 2000
 
 
 def _importance(call: Callable[..., Any], data: Any = None, *, live: bool = False) -> pd.DataFrame:
-    """How much worse the model gets when each slot is shuffled among the evaluation rows, or among those of `data`."""
+    """Return how much worse the model gets when each slot is shuffled among the evaluation rows, or in `data`."""
     table: pd.DataFrame = call("importance", None if data is None else ENGINE.labelled(data), live=live)
     return table
 

@@ -13,7 +13,7 @@ from nbtrain.training.context import Context, Ranks
 
 
 def slot_roles(schema: Schema) -> tuple[np.ndarray, np.ndarray]:
-    """For each used slot: whether it is wide, and its place among the deep ones or -1."""
+    """Return, for each used slot, whether it is wide, and its place among the deep ones or -1."""
     deep = np.array([slot.deep for slot in schema.used])
     return np.array([slot.wide for slot in schema.used]), np.where(deep, np.cumsum(deep) - 1, -1)
 
@@ -25,7 +25,7 @@ def slot_variances(schema: Schema) -> np.ndarray:
 
 @njit(cache=True, fastmath=True)
 def pool(weights: Any, positions: Any, counts: Any, is_wide: Any, deep_place: Any, wides: int, padded_rows: int) -> Any:
-    """Each slot's summed wide weights, and each deep slot's mean vector. Padding repeats the real rows."""
+    """Return each slot's summed wide weights, and each deep slot's mean vector. Padding repeats the real rows."""
     wide = np.zeros((padded_rows, counts.shape[1], wides), np.float32)
     vectors = np.zeros((padded_rows, deep_place.max() + 1, weights.shape[1] - wides), np.float32)
     taken = 0
@@ -56,7 +56,7 @@ def unpool(
     variances: Any,
     signs: int,
 ) -> Any:
-    """For each distinct sign: its gradient, its shows and clicks, and its slot's variances once for each show."""
+    """Return each distinct sign's gradient, its shows and clicks, and its slot's variances once for each show."""
     wides = of_wide.shape[1]
     width = wides + of_vectors.shape[2]
     updates = np.zeros((signs, width + 2 + wides), np.float32)
@@ -100,12 +100,12 @@ class Exchange:
         self.table = table
 
     def look_ahead(self, signs: np.ndarray) -> np.ndarray | None:
-        """For a later `pull`, from another thread, while nothing else uses the table."""
+        """Find the signs for a later `pull`, from another thread, while nothing else uses the table."""
         self.table.reserve(len(signs))
         return self.table.find(signs, add=False)
 
     def pull(self, signs: np.ndarray, *, add: bool, found: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The weights of distinct signs, and which of them the table has."""
+        """Return the weights of distinct signs, and which of them the table has."""
         if found is not None:
             new = np.flatnonzero(found < 0)
             found[new] = self.table.find(signs[new], add=add)
@@ -113,7 +113,10 @@ class Exchange:
         return self.table.weights(self._rows), self._rows >= 0
 
     def push(self, updates: np.ndarray, lr: float, helper: Executor | None = None) -> None:
-        """For the signs of the last pull. They are distinct, so a `helper` can take half of them."""
+        """Apply the gradients for the signs of the last pull.
+
+        They are distinct, so a `helper` can take half of them.
+        """
         half = len(updates) // 2 if helper else 0
         others = helper and helper.submit(self.table.push, self._rows[:half], updates[:half], lr)
         self.table.push(self._rows[half:], updates[half:], lr)
@@ -126,7 +129,7 @@ class Exchange:
 
 @njit(cache=True)
 def _by_owner(signs: Any, ranks: int) -> Any:
-    """A counting sort: the order that groups the signs, each sign's place in it, and the size of each group."""
+    """Sort by counting, and return the order that groups the signs, each one's place in it, and each group's size."""
     owners = (signs % np.uint64(ranks)).astype(np.int64)
     counts = np.bincount(owners, minlength=ranks)
     order, places, filled = np.empty_like(owners), np.empty_like(owners), np.cumsum(counts) - counts

@@ -31,7 +31,7 @@ def number_metrics(truth: np.ndarray, predictions: np.ndarray) -> dict[str, floa
 
 
 def group_aucs(labels: np.ndarray, scores: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Of each group that has both labels."""
+    """Return the AUC of each group that has both labels."""
     codes = pd.factorize(groups)[0]
     ranks = pd.Series(scores).groupby(codes).rank().to_numpy()
     found, rest = np.bincount(codes, labels), np.bincount(codes, 1 - labels)
@@ -40,7 +40,10 @@ def group_aucs(labels: np.ndarray, scores: np.ndarray, groups: np.ndarray) -> np
 
 
 def group_ndcgs(gains: np.ndarray, scores: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Of each group whose gains differ, over all its rows. Tied rows share their places, and no gain is below 0."""
+    """Return the nDCG of each group whose gains differ, over all its rows.
+
+    Tied rows share their places, and no gain is below 0.
+    """
     codes, gains = pd.factorize(groups)[0], gains.clip(0)
 
     def summed(order_by: np.ndarray) -> np.ndarray:
@@ -55,7 +58,7 @@ def group_ndcgs(gains: np.ndarray, scores: np.ndarray, groups: np.ndarray) -> np
 def _each(
     schema: Schema, truth: np.ndarray, outputs: np.ndarray
 ) -> Iterator[tuple[Target, np.ndarray, np.ndarray, np.ndarray]]:
-    """Each label that some row has, with those rows, their truth and their predictions."""
+    """Yield each label that some row has, with those rows, their truth and their predictions."""
     for target, values, predicted in zip(schema.targets, truth.T, outputs.T, strict=True):
         if (known := ~np.isnan(values)).any():
             yield target, known, values[known], predicted[known]

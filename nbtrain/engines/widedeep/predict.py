@@ -53,7 +53,7 @@ def setup(schema: Schema, rows: pd.DataFrame | None) -> dict[str, Any]:
 
 
 def _oddness(slot: Slot, column: pd.Series) -> np.ndarray:
-    """From 0 for the median or the commonest value, to 1."""
+    """Rate a value from 0 for the median or the commonest value, to 1."""
     if slot.kind == "number":
         numbers = pd.Series(as_numbers(column, "Mend it"))
         below, upto = ((numbers.rank(method=way) - (way == "min")) / numbers.count() for way in ("min", "max"))
@@ -120,7 +120,7 @@ class WideDeepPredictor(Predictor):
         return pd.concat(results) if results else pd.DataFrame({name: [] for name in (*self._predicted, "unseen")})
 
     def embed(self, source: Source) -> np.ndarray:
-        """The deep slots' vectors, side by side."""
+        """Return the deep slots' vectors, side by side."""
         width = len(self._schema.deep) * self._schema.embed_size
         vectors = [self._pooled(chunk)[1].reshape(len(chunk), width) for chunk in self._chunks(source, labelled=False)]
         return np.concatenate([np.zeros((0, width), np.float32), *vectors])
@@ -164,7 +164,7 @@ class WideDeepPredictor(Predictor):
         return importance(self._schema, self._pooled(chunk)[:3], truth, self._outputs, _SHUFFLES)
 
     def export(self, folder: Path, format: str = "trainable") -> None:
-        """A SavedModel of the whole, and unless the `format` is "savedmodel" also the parts to train on from."""
+        """Write a SavedModel of the whole, and unless the `format` is "savedmodel" also the parts to train on from."""
         write_saved_model(self._schema, *self.table.contents(), self._dense, folder)
         self._schema.save(folder)
         if format != "savedmodel":

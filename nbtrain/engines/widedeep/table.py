@@ -34,7 +34,10 @@ _EXPORT = "table.parquet"
 
 @intrinsic
 def prefetch(typing_context: Any, array: Any, row: Any) -> Any:
-    """Only a hint, so a row that does not exist does no harm. In Python, each call would count references."""
+    """Ask the processor for a row.
+
+    This is only a hint, so a row that does not exist does no harm. In Python, each call would count references.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         fields = context.make_array(array)(context, builder, arguments[0])
@@ -58,7 +61,7 @@ def state_size(optimizer: str, width: int, wides: int) -> int:
 
 @njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
 def adagrad(table: Any, rows: Any, gradients: Any, lr: float, variances: Any) -> None:
-    """One accumulator for each wide weight and one for the whole vector.
+    """Update the rows with one accumulator for each wide weight and one for the whole vector.
 
     A wide weight also takes the Newton step under its slot's prior, which matters only while it has been seen little.
     """
@@ -81,7 +84,7 @@ def adagrad(table: Any, rows: Any, gradients: Any, lr: float, variances: Any) ->
 
 @njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
 def adam(table: Any, rows: Any, gradients: Any, lr: float, variances: Any) -> None:
-    """Without bias correction, since rows have no common step count."""
+    """Update the rows without bias correction, since rows have no common step count."""
     width = gradients.shape[1]
     for number, index in enumerate(rows):
         prefetch(table, rows[min(number + AHEAD, len(rows) - 1)])
@@ -121,7 +124,7 @@ def _home(index: Any, sign: Any) -> Any:
 
 @njit(cache=True, inline="always")
 def _find(index: Any, keys: Any, sign: Any) -> Any:
-    """The place in the index that holds the sign, or the empty one where it would go."""
+    """Return the place in the index that holds the sign, or the empty one where it would go."""
     place = _home(index, sign)
     while index[place] != _EMPTY and keys[index[place]] != sign:
         place = (place + 1) & (len(index) - 1)
@@ -199,7 +202,7 @@ def _age(table: Any, keys: Any, size: int, decay: float, min_show: float, max_ag
 
 @njit(cache=True, nogil=True)
 def distinct(signs: Any) -> Any:
-    """The distinct signs in order of appearance, and each given sign's position among them."""
+    """Return the distinct signs in order of appearance, and each given sign's position among them."""
     index = np.full(1 << int(np.log2(2 * len(signs) + 2) + 1), _EMPTY, np.int32)
     keys = np.empty(len(signs), np.uint64)
     positions, size = _look_up(index, keys, 0, signs, True)
@@ -223,7 +226,7 @@ class SignTable:
         return int(self._keys.nbytes + self._rows.nbytes + self._index.nbytes)
 
     def find(self, signs: np.ndarray, *, add: bool) -> np.ndarray:
-        """Each sign's row, or -1. Rows stay where they are until the next `age`."""
+        """Return each sign's row, or -1. Rows stay where they are until the next `age`."""
         if add:
             self.reserve(len(signs))
         rows, size = _look_up(self._index, self._keys, self._size, signs, add)
@@ -233,7 +236,7 @@ class SignTable:
         return np.asarray(rows)
 
     def weights(self, rows: np.ndarray) -> np.ndarray:
-        """The wide weight and the vector of each row. Zeros for -1, which is what a new row all but has."""
+        """Return the wide weight and the vector of each row. Zeros for -1, which is what a new row all but has."""
         return np.asarray(_weights(self._rows, rows, self.width))
 
     def counts(self, rows: np.ndarray) -> np.ndarray:
@@ -267,7 +270,7 @@ class SignTable:
         np.save(folder / "table" / f"rows-{rank}.npy", self._rows[: self._size])
 
     def contents(self) -> tuple[np.ndarray, np.ndarray]:
-        """Every sign, and its weights."""
+        """Return every sign, and its weights."""
         return self._keys[: self._size], self._rows[: self._size, WEIGHTS : WEIGHTS + self.width]
 
     def export(self, folder: Path) -> None:

@@ -37,7 +37,7 @@ _SEEN_ROWS, _MOST_PASSES = 600_000, 10
 
 
 def linear_baselines(schema: Schema, train: Feed, held: Feed, seed: int) -> tuple[list[float], int]:
-    """Each label's AUC or RMSE on the same signs, at the best of three strengths, and the rows learned from."""
+    """Return each label's AUC or RMSE on the same signs, at the best of three strengths, and the rows learned from."""
     from scipy.sparse import csr_matrix
     from sklearn.linear_model import LogisticRegression, Ridge
 
@@ -176,7 +176,7 @@ def _new_schema(options: WideDeepOptions, findings: Findings) -> Schema:
 
 
 def _with_priors(schema: Schema, rows: feed.Feed, options: WideDeepOptions) -> Schema:
-    """From training rows alone, so that the evaluation stays honest."""
+    """Fit the priors from training rows alone, so that the evaluation stays honest."""
     if options.sparse_lr or schema.optimizer != "adagrad":
         return schema
     sample = next(rows.shuffled(options.seed, 0, 0, profile.SAMPLE_ROWS))

@@ -24,7 +24,10 @@ class SlotMap:
 
 
 def slot_map(schema: Schema, frame: pd.DataFrame, labels: np.ndarray, wanted: str | None) -> SlotMap | None:
-    """By default, the slot with the most values that recur. Points are coloured by their first label's mean."""
+    """Map a slot's values, by default those of the slot with the most that recur.
+
+    Points are coloured by their first label's mean.
+    """
     names = [slot.name for slot in schema.deep]
     if wanted is not None and wanted not in names:
         raise InputError(

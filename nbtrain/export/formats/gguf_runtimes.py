@@ -170,7 +170,7 @@ class GgufRuntime(ABC):
         """A text is continued as it is, and a conversation goes through the template."""
 
     def log_probabilities(self, ids: Sequence[int], scored: Sequence[int]) -> list[tuple[float, bool]]:
-        """For the token at each `scored` position: its log-probability, and whether it was the first choice."""
+        """Return the log-probability of the token at each `scored` position, and whether it was the first choice."""
         raise InputError(f"{self.name} cannot score a given text. Put llama.cpp's llama-server on PATH to evaluate.")
 
 

@@ -29,7 +29,7 @@ class ChatLayout:
 
     @classmethod
     def of(cls, tokenizer: Any) -> "ChatLayout | None":
-        """None for a template that does not show each turn once."""
+        """Return the template's parts, or None for one that does not show each turn once."""
         between = _rendered(tokenizer, "user", "assistant", "user")
         if len(parts := _SLOTS.split(between)) != 4:
             return None
@@ -39,14 +39,14 @@ class ChatLayout:
         return cls(parts[0], before, after, *parts[1:])
 
     def differs_from(self, tokenizer: Any) -> bool:
-        """Whether the template does anything else in a longer conversation, as one that moves the system turn does."""
+        """Say whether the template acts otherwise in a longer conversation, as by moving the system turn."""
         slots = [_SLOT.format(number) for number in range(6)]
         ends = [self.after_system, *[self.before_reply, self.after_reply] * 2, self.asking]
         ours = self.before_system + "".join(slot + end for slot, end in zip(slots, ends, strict=True))
         return _rendered(tokenizer, "system", *["user", "assistant"] * 2, "user") not in ("", ours)
 
     def as_go(self, skipped: str) -> str:
-        """Without the `skipped` first token, which the runtime adds itself."""
+        """Return the template in Go, without the `skipped` first token, which the runtime adds itself."""
 
         def text(part: str) -> str:
             return f"{{{{ {_go_string(part)} }}}}" if part else ""

@@ -96,7 +96,7 @@ def _quantize(source: Path, target: Path, is_large: bool) -> None:
 
 
 def _write_tokenizer(tokenizer: Any, folder: Path, max_length: int) -> None:
-    """So that the tokenizers library, by itself, cuts and pads as training did."""
+    """Write the tokenizer so that the tokenizers library, by itself, cuts and pads as training did."""
     if not tokenizer.is_fast:
         raise InputError('This model\'s tokenizer runs only in transformers. Use format="transformers".')
     tokenizer.save_pretrained(folder)

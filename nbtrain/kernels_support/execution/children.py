@@ -103,7 +103,7 @@ def start_child(
 def start(
     command: Sequence[str], environment: Mapping[str, str], log: Path, pass_fds: Sequence[int] = ()
 ) -> "subprocess.Popen[bytes]":
-    """In a process group of its own, so that interrupting a cell does not reach it.
+    """Start it in a process group of its own, so that interrupting a cell does not reach it.
 
     Its standard input is a pipe that closes when this process ends.
     """
@@ -124,7 +124,7 @@ def naming(descriptors: Sequence[int]) -> dict[str, str]:
 
 
 def passed_descriptors() -> list[int]:
-    """In a child, its `pass_fds`. A fork has them under other numbers than its caller did."""
+    """Return a child's own `pass_fds`. A fork has them under other numbers than its caller did."""
     return [int(number) for number in os.environ.pop(_DESCRIPTORS).split(",")]
 
 

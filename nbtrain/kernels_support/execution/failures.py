@@ -82,7 +82,7 @@ def explain(codes: dict[int, int], records: dict[int, dict[str, Any]], options: 
 
 
 def as_trained(options: dict[str, Any], resolved: dict[str, Any], stage: str) -> dict[str, Any]:
-    """With the stage's batch filled in, and `batch_option` naming the option by which to change it."""
+    """Return the options with the stage's batch filled in, and `batch_option` naming the one that changes it."""
     own, merged = f"{stage}_batch_size", options | resolved
     if own in options:
         return merged | {"batch_size": merged[own] or merged["batch_size"], "batch_option": options[own] and own}

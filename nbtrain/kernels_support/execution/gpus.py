@@ -44,7 +44,7 @@ def visible_gpus() -> list[str]:
 
 
 def with_room(gpus: list[str]) -> list[str]:
-    """Those that other programs have not filled, the emptiest first. A slice's memory is not known."""
+    """Return the GPUs that other programs have not filled, the emptiest first. A slice's memory is not known."""
     memory = _memory()
     sizes = {gpu: known for gpu in gpus if (known := memory.get(gpu))}
     full = [gpu for gpu, (free, total) in sizes.items() if free < min(_FULL_MIB, total / 10)]
@@ -53,7 +53,7 @@ def with_room(gpus: list[str]) -> list[str]:
 
 
 def most_bytes(gpus: list[str], *, free: bool) -> int | None:
-    """Of the roomiest of these: what it has free, or what it has in all."""
+    """Return what the roomiest of these has free, or what it has in all."""
     memory = _memory()
     return max((known[0 if free else 1] << 20 for gpu in gpus if (known := memory.get(gpu))), default=None)
 
@@ -66,7 +66,7 @@ def have_bf16(gpus: list[str]) -> bool:
 
 
 def _memory() -> dict[str, tuple[int, int] | None]:
-    """Each GPU's free and total MiB, where the driver tells them."""
+    """Return each GPU's free and total MiB, where the driver tells them."""
     text = _nvidia_smi("--query-gpu=uuid,memory.free,memory.total", "--format=csv,noheader,nounits")
     rows = re.findall(r"^(GPU-[^,\s]+)(?:, *(\d+), *(\d+))?", text, re.MULTILINE)
     return {gpu: (int(free), int(total)) if free else None for gpu, free, total in rows}
@@ -95,7 +95,7 @@ def _nvidia_smi(*arguments: str) -> str:
 
 
 def candidates(device: str) -> list[str]:
-    """The GPUs that a run with this --device may use."""
+    """Return the GPUs that a run with this --device may use."""
     gpus = visible_gpus() if device == "auto" or device.startswith("cuda") else []
     if device.startswith("cuda") and not gpus:
         raise InputError("--device cuda needs an NVIDIA GPU, and nvidia-smi shows none. Use --device cpu.")
@@ -113,7 +113,10 @@ def check_placement(device: str, procs: int, *, may_share: bool) -> None:
 
 
 def for_processes(gpus: list[str], procs: int, *, may_share: bool) -> list[str]:
-    """Those on which so many processes can train together. `may_share` says that they need not have one each."""
+    """Return the GPUs on which so many processes can train together.
+
+    `may_share` says that they need not have one each.
+    """
     if procs == 1 or may_share or not gpus:
         return gpus
     whole = [gpu for gpu in gpus if not gpu.startswith("MIG-")]
@@ -133,7 +136,7 @@ class Lease:
 
     @classmethod
     def take(cls, gpus: list[str], count: int, *, shared: bool = False) -> "Lease | None":
-        """All `count` or none, so that two waiting runs never hold half of what the other needs."""
+        """Take all `count` or none, so that two waiting runs never hold half of what the other needs."""
         lease = cls()
         for gpu in gpus:
             descriptor = _open(gpu, "lock")

@@ -186,7 +186,7 @@ def require_fit(engine: Engine, options: Any, *, names_model: bool) -> None:
 
 
 def with_plan(engine: Engine, options: Any, findings: Findings) -> Callable[[], Findings] | None:
-    """The findings' pending part, followed by the plan, which needs the lengths that a tokenizer counts there."""
+    """Return the findings' pending part, followed by the plan, which needs the lengths that are counted there."""
     examples, allowed = findings.pending, engine.longest_allowed(options)
     if allowed is None:
         return examples
@@ -207,7 +207,7 @@ def _plan(engine_name: str, options: Any, examples: Callable[[], Findings] | Non
 
 
 def _machine(options: Any, *, free: bool) -> Machine | None:
-    """None if the run goes to a machine of which nothing is known."""
+    """Describe the machine, or return None if the run goes to one of which nothing is known."""
     is_elsewhere = bool(options.hosts or options.slurm)
     found = [] if is_elsewhere else gpus.candidates(options.device)
     on_gpu = bool(found) or (is_elsewhere and options.device != "cpu")
@@ -239,7 +239,7 @@ def launch(
     origin: Mapping[str, str],
     takes_turns: bool = False,
 ) -> tuple[RunFolder, list[str]]:
-    """The run that these options identify, going or done, and what the user should be told about it.
+    """Return the run that these options identify, going or done, and what the user should be told about it.
 
     `given` are the options that the user typed, and `options` those after inference. `origin` says which
     notebook and cell asked, and `takes_turns` that the run must not share the CPU with others of its kind.
@@ -315,7 +315,7 @@ def _vouch_for(folder: RunFolder, stored: Stored) -> None:
 
 
 def prepare(engine: Engine, options: Any) -> Stored:
-    """All of a launch that can fail before anything is written, which `--check` goes through too."""
+    """Do all of a launch that can fail before anything is written, which `--check` goes through too."""
     engine.require_packages(options)
     _check_placement(engine, options)
     return store(engine, options, catalog.runs_root())
@@ -334,7 +334,7 @@ def _check_placement(engine: Engine, options: Any) -> None:
 
 
 def resume(folder: RunFolder, changes: Mapping[str, Any]) -> list[str]:
-    """Returns what the user should be told."""
+    """Resume the run, and return what the user should be told."""
     with catalog.changing(folder.path.parent):
         catalog.remember_root(folder.path.parent)
         return _resume(folder, convert_given(declared(get_engine(folder.record()["engine"]).options), changes))

@@ -74,7 +74,7 @@ def _outside_any_job() -> Iterator[None]:
 
 
 def _wait_in_queue(folder: RunFolder, job: Any, claim: Path) -> str | None:
-    """Until the job starts. Returns how the run ended if it never did."""
+    """Wait until the job starts. Returns how the run ended if it never did."""
     beat = 0.0
     while not read_json(claim, {}).get("started"):
         if folder.stop_requested() or not folder.exists():
@@ -90,7 +90,7 @@ def _wait_in_queue(folder: RunFolder, job: Any, claim: Path) -> str | None:
 
 
 def _watch(folder: RunFolder, job: Any) -> str | None:
-    """Until the job has recorded its end. Returns how the run ended if it could not."""
+    """Watch until the job has recorded its end. Returns how the run ended if it could not."""
     asked, began = time.monotonic(), time.time()
     while folder.exists() and (state := folder.state())["status"] in ACTIVE:
         # submitit asks Slurm rarely, and a cluster without sacct never answers, so the heartbeat counts too.

@@ -65,7 +65,7 @@ def start_child(
     log: Path,
     pass_fds: Sequence[int] = (),
 ) -> children.Child:
-    """As `children.start_child`. If no spare is ready, one is started for the next time."""
+    """Start a child as `children.start_child` does. If no spare is ready, one is started for the next time."""
     variables = os.environ | dict(environment)
     # Elsewhere, system libraries do not survive a fork.
     if sys.platform == "linux" and idle_seconds() > 0:
@@ -130,7 +130,7 @@ def _start_spare(address: Path, framework: str, variables: Mapping[str, str]) ->
 
 
 def _folder() -> Path:
-    """The user's alone, since whoever can connect to a spare can run code in it."""
+    """Return a folder that is the user's alone, since whoever can connect to a spare can run code in it."""
     folder = Path(os.environ.get("NBTRAIN_SPARE_DIR") or f"/tmp/nbtrain-spares-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     status = folder.lstat()
@@ -140,7 +140,7 @@ def _folder() -> Path:
 
 
 def _situation(variables: Mapping[str, str]) -> list[object]:
-    """Everything that a fork would inherit from the spare, where a new interpreter would inherit it from us."""
+    """Return everything that a fork would inherit from the spare, where a new interpreter would inherit it from us."""
     status = Path("/proc/self/status").read_text().splitlines()
     search_path = variables.get("PYTHONPATH", "/").split(os.pathsep)
     return [

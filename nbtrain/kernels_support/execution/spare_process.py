@@ -82,7 +82,7 @@ def _file_of(module: Any) -> str | None:
 
 
 def _stamps(files: list[str]) -> tuple[list[int], list[str]]:
-    """When each imported file last changed, and what is installed."""
+    """Return when each imported file last changed, and what is installed."""
     try:
         folders = (os.listdir(entry) for entry in sys.path if Path(entry).is_dir())  # noqa: PTH208
         installed = sorted(name for names in folders for name in names if name.endswith(("-info", ".pth", ".py")))
@@ -159,7 +159,7 @@ def _become(
 
 
 def _set_command_line(words: list[str]) -> None:
-    """So that `ps` and `pkill -f` know a fork by its run, as they know any other worker."""
+    """Set it so that `ps` and `pkill -f` know a fork by its run, as they know any other worker."""
     start, end = map(int, Path("/proc/self/stat").read_text().rpartition(")")[2].split()[45:47])
     if 0 < start < end:
         ctypes.memmove(

@@ -83,7 +83,7 @@ class Supervisor:
                     raise
 
     def _borrow_models(self) -> None:
-        """For --model run:NAME, wait for that run and link its model in."""
+        """Wait for each run that --model run:NAME names, and link its model in."""
         for name, described in self.record["inputs"].items():
             target = self.folder.path / "inputs" / name
             if "run" not in described or target.exists():
@@ -110,7 +110,7 @@ class Supervisor:
         return False
 
     def _takes_over(self, other: RunFolder, stage: str) -> bool:
-        """Whether what a stage's key leaves out is the same too. If so, this run now has the other's hub models."""
+        """Say whether what a stage's key leaves out is the same too. If so, this run now has the other's hub models."""
         if not identity.may_share(self.record, other, stage):
             return False
         ours, theirs = self.folder.record()["revisions"], other.record()["revisions"]
@@ -171,7 +171,7 @@ class Supervisor:
 
     @cached_property
     def _gpus(self) -> list[str]:
-        """Those that the run may use."""
+        """Return the GPUs that the run may use."""
         device, is_tensorflow = self.options["device"], framework_of(self.record["engine"]) == "tensorflow"
         found = [] if self.options.get("hosts") else gpus.candidates(device)
         if found and is_tensorflow and not gpus.are_usable():
@@ -218,7 +218,10 @@ class Supervisor:
                     self._wait_in_queue("Waiting for its turn")
 
     def _watch(self, workers: Sequence[Any], checkpoints: Checkpoints) -> dict[int, int]:
-        """Until all end or one fails. Returns the exit statuses that tell why, or none if a stop had to be forced."""
+        """Watch the workers until all end or one fails.
+
+        Returns the exit statuses that tell why, or none if a stop had to be forced.
+        """
         grace = float(os.environ.get("NBTRAIN_STOP_SECONDS", "60"))
         deadline = None
         while self.folder.exists():

@@ -129,7 +129,7 @@ def _unneeded(record: dict[str, Any], required: tuple[str, ...]) -> list[str]:
 
 
 def _die_with_supervisor(folder: RunFolder) -> None:
-    """For a rank whose parent is mpiexec, which would outlive the supervisor."""
+    """End a rank whose parent is mpiexec, which would outlive the supervisor."""
     while folder.is_alive():
         time.sleep(0.5)
     os.killpg(0, signal.SIGKILL)

@@ -129,7 +129,7 @@ def start_with_torchrun(
     each: int,
     logs: Sequence[Path],
 ) -> list["subprocess.Popen[bytes]"]:
-    """One launcher for each host. Its job travels as JSON, since ssh would hand arguments to a shell."""
+    """Start one launcher for each host. Its job travels as JSON, since ssh would hand arguments to a shell."""
     port, launchers = 20000 + secrets.randbelow(10000), []
     addresses = [_address(host) for host in hosts]
     if others := [address for address in addresses if address not in _THIS_MACHINE]:
@@ -193,7 +193,7 @@ def _address(host: str) -> str:
 
 
 def _own_address(peer: str) -> str | None:
-    """The one from which this machine would reach `peer`. Connecting a UDP socket sends nothing."""
+    """Return the address from which this machine would reach `peer`. Connecting a UDP socket sends nothing."""
     try:
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
             probe.connect((peer, 9))

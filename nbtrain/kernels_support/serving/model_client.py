@@ -118,7 +118,7 @@ class ServedModel:
 
     @property
     def why_on_cpu(self) -> str | None:
-        """A sentence for the user, if the last answer came from the CPU of a machine that has a GPU."""
+        """Return a sentence for the user, if the last answer came from the CPU of a machine that has a GPU."""
         return process.why_on_cpu if (process := _processes.get(self.host)) else None
 
     @property
@@ -141,7 +141,7 @@ class ServedModel:
         keywords: Mapping[str, Any],
         cancelled: Callable[[], bool] = lambda: False,
     ) -> Generator[Any, None, Any]:
-        """Yields what a generator method yields, and returns what a plain one returns."""
+        """Yield what a generator method yields, and return what a plain one returns."""
         request = self.request(method, arguments, keywords)
         answered, may_have_left, may_use_gpu = False, True, True
         while True:
@@ -187,7 +187,7 @@ class ServedModel:
         }
 
     def _make_room(self, process: _Process, *, is_for_loading: bool) -> bool:
-        """After the GPU's memory has run out. Return whether it is worth trying there again."""
+        """Make room after the GPU's memory has run out. Return whether it is worth trying there again."""
         _discard(self.host, process)
         with _lock:
             if make_room(process.allowed, _end_idle):

@@ -42,7 +42,7 @@ def served_model(
 
 
 def answering_variants(folder: RunFolder, also: str | None = None) -> tuple[str, list[str]]:
-    """The run's status, and the variants that can answer now, the last stage's first.
+    """Return the run's status, and the variants that can answer now, the last stage's first.
 
     Those that only judge others are left out, unless they are `also` wanted.
     """
@@ -61,7 +61,7 @@ def answering_variants(folder: RunFolder, also: str | None = None) -> tuple[str,
 
 
 def has_base(folder: RunFolder) -> bool:
-    """Whether variant="base" is the model that the run started from."""
+    """Say whether variant="base" is the model that the run started from."""
     record = folder.record()
     return get_engine(record["engine"]).has_base(record["options"])
 

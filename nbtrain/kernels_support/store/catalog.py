@@ -37,7 +37,7 @@ def changing(root: Path) -> Iterator[None]:
 
 
 def list_runs(root: Path) -> list[tuple[RunFolder, dict[str, Any]]]:
-    """Each readable run with its record, oldest first."""
+    """Return each readable run with its record, oldest first."""
     found = []
     for folder in _folders(root):
         with suppress(ValueError, KeyError, OSError):
@@ -46,7 +46,7 @@ def list_runs(root: Path) -> list[tuple[RunFolder, dict[str, Any]]]:
 
 
 def find_run(name: str | os.PathLike[str]) -> RunFolder:
-    """By name, by its folder's name, or by path."""
+    """Find a run by name, by its folder's name, or by path."""
     root = runs_root()
     runs = list_runs(root)
     if isinstance(name, str) and (
@@ -67,7 +67,7 @@ def find_run(name: str | os.PathLike[str]) -> RunFolder:
 
 
 def opening_code(folder: RunFolder, *, by_name: bool = True) -> str:
-    """A Python expression for the run: by its name where that finds it from here, and else by its folder."""
+    """Return a Python expression for the run: by its name where that finds it from here, and else by its folder."""
     name = folder.record()["name"] if by_name else str(folder.path)
     try:
         is_found = not by_name or find_run(name) == folder

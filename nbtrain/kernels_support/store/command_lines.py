@@ -40,7 +40,7 @@ def _line(folder: RunFolder, flags: Mapping[str, Any]) -> str:
 
 
 def line_with(engine: str, values: Mapping[str, Any]) -> str:
-    """The line for options that no run has yet."""
+    """Return the line for options that no run has yet."""
 
     def typed(value: Any) -> Any:
         if isinstance(value, Source):
@@ -72,7 +72,7 @@ def save_config(folder: RunFolder, path: str | os.PathLike[str]) -> Path:
 
 
 def _flags(folder: RunFolder, purpose: str) -> dict[str, Any]:
-    """What was typed, with what `resume` has changed since."""
+    """Return what was typed, with what `resume` has changed since."""
     record, located = folder.record(), located_options(folder)
     options = declared(get_engine(record["engine"]).options)
     # Where what was typed is not known, the line spells out all that is not the default.

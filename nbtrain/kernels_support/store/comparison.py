@@ -33,7 +33,7 @@ def evaluation_sets(folders: Sequence[RunFolder]) -> list[int | None]:
 
 
 def test_sets(folders: Sequence[RunFolder]) -> list[int | None]:
-    """Likewise for --test."""
+    """Return the same for the rows of --test."""
     keys = [folder.record()["inputs"].get("test", {}).get("key") for folder in folders]
     distinct = [key for place, key in enumerate(keys) if key and key not in keys[:place]]
     return [distinct.index(key) + 1 if key else None for key in keys]
@@ -51,7 +51,10 @@ def _hashes(path: Path, changed: int) -> _Hashes:
 
 
 def _same(ours: _Hashes, theirs: _Hashes) -> bool:
-    """In any order, by the columns that both runs read. With fewer than two of those, the index counts too."""
+    """Say whether the rows are the same, in any order, by the columns that both runs read.
+
+    With fewer than two of those, the index counts too.
+    """
     shared: list[str | None] = [name for name in ours if name in theirs and name is not None]
     if len(shared) < 2 and ours.keys() != theirs.keys():
         shared.append(None)
@@ -67,7 +70,7 @@ def _same(ours: _Hashes, theirs: _Hashes) -> bool:
 
 
 def comparison_table(given: Sequence[RunFolder]) -> pd.DataFrame:
-    """A row for each run that still exists: its status, the options that differ, and its final metrics."""
+    """Return a row for each run that still exists: its status, the options that differ, and its final metrics."""
     folders = [folder for folder in given if folder.exists()]
     sets, options = differing_sets(folders), list(map(resolved_options, folders))
     # What a run settles for itself differs only from a run that has not started.

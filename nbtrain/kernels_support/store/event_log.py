@@ -51,7 +51,7 @@ class EventReader:
         self._path, self._offset = path, 0
 
     def new_events(self, *, skim: bool = False) -> Iterator[Event]:
-        """With `skim`, a long backlog of metrics is sampled, which is enough for curves."""
+        """Return the new events. With `skim`, a long backlog of metrics is sampled, which is enough for curves."""
         try:
             file = self._path.open("rb")
         except (FileNotFoundError, NotADirectoryError):
@@ -104,7 +104,7 @@ def is_undone(event: Event, rewind: Event) -> bool:
 
 
 def read_events(path: Path) -> list[Event]:
-    """What stands after any rewinds, without progress."""
+    """Return what stands after any rewinds, without progress."""
     events: list[Event] = []
     for event in EventReader(path).new_events():
         if event["kind"] == EventKind.REWIND:

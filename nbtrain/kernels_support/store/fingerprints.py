@@ -47,7 +47,7 @@ def remember_hash(stamp: Stamp, cache: Path) -> None:
 
 
 def has_content(path: Path, stamp: Stamp, cache: Path) -> bool:
-    """Whether the file at `path` is the one that was stamped."""
+    """Say whether the file at `path` is the one that was stamped."""
     if not path.is_file() or path.stat().st_size != stamp["size"]:
         return False
     is_where_it_was = str(path) == stamp["path"] or not Path(stamp["path"]).exists()
@@ -62,7 +62,7 @@ def known_hash(stamp: Stamp, cache: Path) -> str | None:
 
 
 def stamp_set(paths: Sequence[str]) -> Stamp:
-    """One stamp for all the files that some data refers to, such as images, wherever their folder lies."""
+    """Return one stamp for all the files that some data refers to, such as images, wherever their folder lies."""
     times, size = _times(paths)
     return {"times": times, "sha256": _hash_set(paths) if size <= _QUICK_BYTES else None}
 
@@ -94,7 +94,7 @@ def _hash_set(paths: Sequence[str]) -> str:
 
 
 def folder_key(folder: Path) -> str:
-    """For a model's folder, whose weights are too large to hash at launch."""
+    """Return a key for a model's folder, whose weights are too large to hash at launch."""
     # An export's card has timings, which differ each time that the same model is exported.
     described = descriptions_in(folder)
     files = sorted(path for path in folder.iterdir() if path.is_file() and path.name not in described)

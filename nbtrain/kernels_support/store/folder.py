@@ -26,7 +26,7 @@ class RunFolder:
 
     @property
     def id(self) -> str:
-        """What a browser calls this run. It says nothing of the path, and differs for a copy."""
+        """Return what a browser calls this run. It says nothing of the path, and differs for a copy."""
         return digest(str(self.path))
 
     @property
@@ -70,12 +70,12 @@ class RunFolder:
         write_json(self.path / "run.json", self._stored_record() | changes)
 
     def result(self, stage: str) -> dict[str, Any] | None:
-        """A finished stage's key and metrics."""
+        """Return a finished stage's key and metrics."""
         result: dict[str, Any] | None = read_json(self.stage(stage) / "done.json")
         return result
 
     def resolved(self, stage: str) -> dict[str, Any]:
-        """The defaults that a stage has settled."""
+        """Return the defaults that a stage has settled."""
         chosen: dict[str, Any] = read_json(self.stage(stage) / "resolved.json", {})
         return chosen
 
@@ -84,14 +84,14 @@ class RunFolder:
         return {name: value for result in results if result for name, value in result["metrics"].items()}
 
     def headline(self) -> tuple[str, float] | None:
-        """The metric by which runs are compared, and its value."""
+        """Return the metric by which runs are compared, and its value."""
         record, metrics = self.record(), self.metrics()
         chosen = (self.resolved(stage["name"]).get("best_by") for stage in record["stages"])
         name = next((name for name in (record["headline"], *chosen, *metrics) if name in metrics), None)
         return (name, metrics[name]) if name and isinstance(metrics[name], int | float) else None
 
     def state(self) -> dict[str, Any]:
-        """The status, with `cause` if it is "failed". A run whose supervisor has vanished is failed."""
+        """Return the status, with `cause` if it is "failed". A run whose supervisor has vanished is failed."""
         state = self._written_state()
         if state["status"] in ACTIVE and not self.is_alive():
             state = self._written_state()  # It may have ended properly between the two looks.
@@ -169,7 +169,7 @@ class RunFolder:
         (self.path / "stop").unlink(missing_ok=True)
 
     def log_text(self, most_bytes: int | None = None) -> str:
-        """The workers' output in order of starting, or the end of each file."""
+        """Return the workers' output in order of starting, or the end of each file."""
         paths = sorted(
             (path for path in self.logs.glob("*.log") if not path.is_symlink()),
             key=lambda path: (len(path.name.partition("-")[0]), path.name),
@@ -197,7 +197,7 @@ def tail(path: Path, most_bytes: int | None) -> str:
 
 
 def located_options(folder: RunFolder) -> dict[str, Any]:
-    """The stored options, with each folder where it lies now in relation to the run, if there is one there."""
+    """Return the stored options, with each folder where it lies now in relation to the run, if there is one there."""
     record, root = folder.record(), folder.path.parent
     options: dict[str, Any] = record["options"]
     if (old_root := record["root"]) == str(root):
@@ -222,7 +222,7 @@ def settle(folder: RunFolder) -> None:
 
 
 def resolved_options(folder: RunFolder) -> dict[str, Any]:
-    """With the defaults that the stages have settled."""
+    """Return the options with the defaults that the stages have settled."""
     options = located_options(folder)
     for stage in folder.record()["stages"]:
         options |= folder.resolved(stage["name"])

@@ -67,7 +67,7 @@ def pack(function: Callable[..., Any], flag: str) -> Packed:
 
 
 def _by_value(function: Callable[..., Any], names: set[str]) -> bytes | None:
-    """As the kernel holds it, which its modules' files may no longer give."""
+    """Pickle a function as the kernel holds it, which its modules' files may no longer give."""
     with ExitStack() as undo, suppress(Exception):  # Then the worker warns of any difference.
         for name in names - cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(sys.modules[name])
@@ -90,7 +90,7 @@ def unpack(path: Path) -> Any:
 
 
 def differs_from(function: Callable[..., Any], key: str) -> bool:
-    """Whether a module has given this process another function than the one that the notebook held."""
+    """Say whether a module has given this process another function than the one that the notebook held."""
     modules = _Modules()
     try:
         own_key = digest(_describe(function, [], modules))
@@ -191,7 +191,7 @@ def _names(code: CodeType) -> Iterator[str]:
 
 
 def _imports(code: CodeType, package: str | None) -> Iterator[str]:
-    """What import statements inside a function may name."""
+    """Return what import statements inside a function may name."""
     steps = [step for part in _nested(code) for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
     for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
         if step.opname == "IMPORT_NAME" and (package or not level.argval):
@@ -200,7 +200,7 @@ def _imports(code: CodeType, package: str | None) -> Iterator[str]:
 
 
 def _submodules(package: Any, code: CodeType) -> Iterator[str]:
-    """Those that the code reaches as attributes, as in project.rewards.score(...)."""
+    """Yield the submodules that the code reaches as attributes, as in project.rewards.score(...)."""
     for name in {name for part in _nested(code) for name in part.co_names} if isinstance(package, ModuleType) else ():
         inner = vars(package).get(name)
         if isinstance(inner, ModuleType) and inner.__name__ == f"{package.__name__}.{name}":

@@ -114,7 +114,7 @@ def cached(root: Path) -> list[Path]:
 
 
 def clear_cache(root: Path) -> int:
-    """Returns the bytes freed."""
+    """Empty the cache, and return the bytes freed."""
     with catalog.changing(root):
         runs = catalog.list_runs(root)
         if going := [record["name"] for folder, record in runs if folder.state()["status"] in ACTIVE]:
@@ -132,7 +132,7 @@ def clear_cache(root: Path) -> int:
 
 
 def clear_leftovers(folder: RunFolder) -> None:
-    """What killed processes left half written. The run must have no workers."""
+    """Remove what killed processes left half written. The run must have no workers."""
     inside = [path for part in ("stages", "inputs") for path in (folder.path / part).rglob(f".*{PARTIAL}")]
     for path in (*inside, *folder.path.glob(".nbtrain-*")):
         discard(path)

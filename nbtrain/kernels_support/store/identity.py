@@ -62,7 +62,10 @@ def same_inputs(new: "Stored", old: Mapping[str, Any], cache: Path) -> bool:
 
 
 def may_share(record: Mapping[str, Any], other: RunFolder, stage: str) -> bool:
-    """For two runs that have a stage's key in common. The stage ignores the inputs whose keys differ."""
+    """Say whether two runs that have a stage's key in common may share its result.
+
+    The stage ignores the inputs whose keys differ.
+    """
     theirs, cache = other.record(), other.cache
     if arithmetic(record["options"]) != arithmetic(theirs["options"]) or any(opened_files.changed_files(other, stage)):
         return False
@@ -127,7 +130,7 @@ def check_linked_unchanged(engine: "Engine", options: Any, folder: RunFolder) ->
 
 
 def remember_hashes(engine: "Engine", options: Any, folder: RunFolder) -> None:
-    """For what was too large to hash at launch."""
+    """Store the hashes of what was too large to hash at launch."""
     inputs = folder.record()["inputs"]
     for stamp in (stamp for described in inputs.values() for stamp in described.get("files", ())):
         fingerprints.remember_hash(stamp, folder.cache)
@@ -137,7 +140,7 @@ def remember_hashes(engine: "Engine", options: Any, folder: RunFolder) -> None:
 
 
 def drift_warnings(options: Any, folder: RunFolder) -> list[str]:
-    """For a worker: what it has that is not what the run was launched with, and may yet be harmless."""
+    """Warn of what a worker has that is not what the run was launched with, and may yet be harmless."""
     from nbtrain.kernels_support.store import functions
 
     warnings = []

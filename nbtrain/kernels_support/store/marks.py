@@ -23,7 +23,7 @@ _IS_GOOD = {"first": (True, False), "second": (False, True), "both bad": (False,
 
 
 def marks_without_run(model: str) -> Path:
-    """For a chat with an export or a hub model."""
+    """Return the marks for a chat with an export or a hub model."""
     return catalog.runs_root() / f"marks-{Path(model).name}-{digest(model)[:6]}.jsonl"
 
 
@@ -117,7 +117,7 @@ class Marks:
         return _frame(rows, ["prompt", "completion", "label"])
 
     def _lines(self) -> dict[bytes, tuple[Path, int]]:
-        """Each mark once, with a place where it stands."""
+        """Yield each mark once, with a place where it stands."""
         return {line: (path, number) for path in self._all for number, line in enumerate(_lines_of(path), 1)}
 
 

@@ -20,8 +20,9 @@ class FoundModel:
 
 
 def stage_of(folder: RunFolder, variant: str | None) -> tuple[str, str]:
-    """The stage that makes a variant, and the variant's name. By default, the main model of the furthest stage
-    reached.
+    """Return the stage that makes a variant, and the variant's name.
+
+    By default, the main model of the furthest stage reached.
     """
     stages = [stage for stage in folder.record()["stages"] if stage["variants"]]
     if variant is None:
@@ -38,7 +39,7 @@ def stage_of(folder: RunFolder, variant: str | None) -> tuple[str, str]:
 
 
 def final_stage(folder: RunFolder, variant: str | None) -> str:
-    """What `stage_of` will give once the run is done."""
+    """Return what `stage_of` will give once the run is done."""
     answering = [stage["name"] for stage in folder.record()["stages"] if stage["variants"] and stage["answers"]]
     return str(answering[-1]) if variant is None else stage_of(folder, variant)[0]
 
@@ -92,7 +93,7 @@ def folder_of(described: Mapping[str, Any], root: Path) -> RunFolder:
 
 
 def promised_model(earlier: RunFolder, described: Mapping[str, Any]) -> FoundModel:
-    """The model that `describe` meant, and never another in its place."""
+    """Return the model that `describe` meant, and never another in its place."""
     name, step = earlier.record()["name"], described["key"][-1]
     found = find_model(earlier, described["variant"])
     stage = described.get("version") or (found.stage if found and step else final_stage(earlier, described["variant"]))

@@ -120,7 +120,7 @@ def _found(text: str) -> RunReference:
 
 
 def borrowed_model(folder: RunFolder, name: str) -> Path:
-    """Where the supervisor links an earlier run's model, so that this run outlives that one."""
+    """Return where the supervisor links an earlier run's model, so that this run outlives that one."""
     return folder.path / "inputs" / name
 
 

@@ -22,7 +22,10 @@ Sources = dict[str, dict[str, Any]]
 
 
 def sources_of(names: Iterable[str]) -> Sources:
-    """Those of these modules, and of all that they import, which are the user's own. None is imported."""
+    """Return the sources of these modules, and of all that they import, where they are the user's own.
+
+    None is imported.
+    """
     sources: Sources = {}
     waiting, seen = deque(sorted(names)), {"", "__main__"}
     while waiting and len(sources) < _MOST_MODULES:
@@ -39,7 +42,7 @@ def sources_of(names: Iterable[str]) -> Sources:
 
 
 def import_from(sources: Mapping[str, Mapping[str, Any]]) -> None:
-    """From now on, these modules are imported as they were."""
+    """Import these modules as they were, from now on."""
     sys.meta_path.insert(0, _Importer(sources))
 
 
@@ -89,7 +92,7 @@ class _Importer(MetaPathFinder, SourceLoader):  # type: ignore[misc]
         return str(self._sources[fullname]["file"])
 
     def get_data(self, path: str) -> bytes:
-        """For the data files of a package."""
+        """Read one of a package's data files."""
         return Path(path).read_bytes()
 
     def get_source(self, fullname: str) -> str:

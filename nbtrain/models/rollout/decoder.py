@@ -123,7 +123,7 @@ class Decoder:
         self.cache = Cache(model, rows, slots)
 
     def decode(self, sampler: Sampler, check_cancelled: Callable[[], None] = lambda: None) -> None:
-        """Until every reply is over. Row n of the cache holds reply `live[n]`."""
+        """Decode until every reply is over. Row n of the cache holds reply `live[n]`."""
         with self.cache.in_use():
             live, logits = self._read_prompts(sampler.prompts, sampler.sampling.max_new_tokens)
             for slot in range(max(map(len, sampler.prompts)), self.cache.slots):

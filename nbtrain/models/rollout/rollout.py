@@ -91,7 +91,7 @@ class Rollout:
         stop: Stop | None = None,
         check_cancelled: Callable[[], None] = lambda: None,
     ) -> list[Sampled]:
-        """A reply to each prompt. For several replies, repeat a prompt: it is still read once."""
+        """Return a reply to each prompt. For several replies, repeat a prompt: it is still read once."""
         lengths = np.array([len(prompt) + sampling.max_new_tokens for prompt in prompts])
         is_own = bool(prompts) and not self.refusal and lengths.max() <= _longest_cached(self.model.config)
         tokens = self._cache_bytes() // self._trial().token_bytes if is_own else _FALLBACK_TOKENS
@@ -135,7 +135,7 @@ class Rollout:
         return self.captured
 
     def _cache_bytes(self) -> int:
-        """From the device's size and not from what is free, so that a resumed run cuts the same batches."""
+        """Size the cache by the device and not by what is free, so that a resumed run cuts the same batches."""
         device = self.model.device
         if device.type != "cuda":
             return CPU_CACHE_BYTES

@@ -30,7 +30,7 @@ class Mismatch(Exception):
 
 
 def fingerprint(loss: torch.Tensor, gradients: Iterable[torch.Tensor | None]) -> Fingerprint:
-    """The loss and an even sample of each gradient, since a large model has no room for a second copy of them."""
+    """Return the loss and an even sample of each gradient, since a large model has no room for a copy of them."""
     samples = [part.flatten()[:: part.numel() // _SAMPLE | 1].float() for part in gradients if part is not None]
     return loss.detach().float().clone(), torch.cat(samples)
 

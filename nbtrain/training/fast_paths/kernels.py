@@ -64,7 +64,7 @@ def training_attention(*, right_padded: bool) -> Iterator[None]:
 
 
 def attention_span(config: Any) -> int:
-    """The longest row in which every token sees all those before it, or 0 if the model does not say."""
+    """Return the longest row in which every token sees all those before it, or 0 if the model does not say."""
     spans = (getattr(config.get_text_config(), name, None) for name in _SPANS)
     return min((span for span in spans if isinstance(span, int) and span > 0), default=0)
 

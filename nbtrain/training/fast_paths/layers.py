@@ -17,7 +17,7 @@ _QUERIES = ("attention.self.query", "attention.q_lin")
 
 
 def repeated_layers(model: nn.Module) -> list[nn.Module]:
-    """The blocks of its transformers: what their outermost lists of modules hold."""
+    """Return the blocks of its transformers: what their outermost lists of modules hold."""
 
     def blocks(module: nn.Module) -> list[nn.Module]:
         if isinstance(module, nn.ModuleList):

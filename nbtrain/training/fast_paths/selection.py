@@ -173,14 +173,14 @@ class FastPaths:
                 self._undo.push(undo.pop_all())
 
     def _trial_batch(self) -> Batch:
-        """A few short rows of different lengths."""
+        """Return a few short rows of different lengths."""
         order = np.argsort(self.objective.lengths, kind="stable")
         count = min(_TRIAL_ROWS, self.options.batch_size or _TRIAL_ROWS, len(order))
         chosen = np.linspace(0, min(len(order) // 8 + count, len(order)) - 1, count).astype(int)
         return self.objective.batch(order[chosen], 0)[0]
 
     def _trial(self) -> Fingerprint:
-        """The trial batch's loss and gradients, without dropout. On a CPU this is in float32, to be strict."""
+        """Return the trial batch's loss and gradients, without dropout. On a CPU this is in float32, to be strict."""
         objective, backend = self.objective, self.backend
         self._batch = on_device(self._trial_batch(), backend.device)
         objective.model.eval()

@@ -68,7 +68,7 @@ def _processors(decoding: Decoding) -> Any:
 
 
 def search(decoder: Any, features: torch.Tensor, decoding: Decoding) -> list[tuple[list[int], float]]:
-    """Each image's words, and their mean log-probability. If no beam ends, the best unfinished one stands in."""
+    """Return each image's words, and their mean log-probability. If no beam ends, the best unfinished one stands in."""
     images, beams, device = (
         len(features),
         1 if decoding.get("do_sample") else decoding.get("num_beams"),
@@ -173,7 +173,7 @@ class Captioner(torch.nn.Module):
 
     @property
     def pooled(self) -> bool:
-        """Whether the decoder needs only the mean of the grid."""
+        """Say whether the decoder needs only the mean of the grid."""
         return self.spec.decoder == "lstm"
 
     @property
@@ -181,7 +181,7 @@ class Captioner(torch.nn.Module):
         return next(self.decoder.parameters()).device
 
     def forward(self, batch: dict[str, Any], smoothing: float = 0.0, penalty: float = 0.0) -> torch.Tensor:
-        """Each caption's loss, summed over its words."""
+        """Return each caption's loss, summed over its words."""
         features = batch["features"].float() if "features" in batch else self.encoder(batch["pixels"])
         labels = batch["labels"]
         logits, attention = self.follow(features, labels)
@@ -195,7 +195,7 @@ class Captioner(torch.nn.Module):
         return losses + penalty * (1 - (attention * real[..., None]).sum(1)).square().mean(1) * real.sum(1)
 
     def follow(self, features: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The logits and the attention for each label, given the true words before it."""
+        """Return the logits and the attention for each label, given the true words before it."""
         words = functional.pad(labels[:, :-1].clamp(min=END), (1, 0), value=START)
         if type(self.decoder).forward is not torch.nn.Module.forward:
             result = self.decoder(features, words)
@@ -220,7 +220,7 @@ class Captioner(torch.nn.Module):
 
     @torch.no_grad()
     def looks(self, features: torch.Tensor, words: list[str], image: Image.Image, title: str) -> dict[str, Any] | None:
-        """Where one image's caption looked, if the decoder says."""
+        """Return where one image's caption looked, if the decoder says."""
         _, attention = self.follow(features[None].to(self.device).float(), self.labels([words]).to(self.device))
         if attention is None or not words:
             return None

@@ -24,7 +24,10 @@ _MOST_ASPECT = 21
 
 
 def _middle(image: Image.Image) -> Image.Image:
-    """Of a thin strip, the part around the crop. Resizing all of it to the crop's width would take gigabytes."""
+    """Return the part of a thin strip that lies around the crop.
+
+    Resizing all of it to the crop's width would take gigabytes.
+    """
     width, height = (min(side, _MOST_ASPECT * min(image.size)) for side in image.size)
     left, top = (image.width - width) // 2, (image.height - height) // 2
     return image.crop((left, top, left + width, top + height)) if left or top else image
@@ -112,7 +115,7 @@ class Encoder(torch.nn.Module):
 
     @torch.no_grad()
     def features(self, pixels: torch.Tensor) -> torch.Tensor:
-        """As the cache holds them, so that prediction sees what training saw."""
+        """Return the features as the cache holds them, so that prediction sees what training saw."""
         device = next(self.parameters()).device
         with torch.autocast(device.type, torch.bfloat16, enabled=has_bf16(device)):
             return self(pixels.to(device)).float().clamp(-6e4, 6e4).half()

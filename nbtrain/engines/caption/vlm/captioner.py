@@ -85,7 +85,7 @@ class PretrainedCaptioner:
     def batch(
         self, features: torch.Tensor, images: Sequence[int], prompts: Sequence[str], captions: Sequence[list[int]]
     ) -> Batch:
-        """A caption for each of `images`, which are rows of `features`."""
+        """Return a caption for each of `images`, which are rows of `features`."""
         token, pad = self.vision.token, self.prompter.tokenizer.pad_token_id or 0
         # Each image gets a placeholder of its own, so that only its own captions share it.
         heads = [
@@ -130,7 +130,7 @@ class PretrainedCaptioner:
 
     @torch.no_grad()
     def find_scorer(self, features: torch.Tensor) -> TokenScorer:
-        """Once, with any image's features."""
+        """Find the scorer once, with any image's features."""
         if self._scorer is None:
             batch = on_device(self.batch(features, [0], [""], [[self.prompter.end]]), self.inner.device)
             with self.inputs(batch) as inputs:
@@ -144,7 +144,7 @@ class PretrainedCaptioner:
     def write_scored(
         self, features: torch.Tensor, prompts: Sequence[str], decoding: Decoding
     ) -> list[tuple[str, float]]:
-        """With the mean log-probability of each caption's tokens."""
+        """Return the captions with the mean log-probability of each caption's tokens."""
         written = self._generate(features, prompts, decoding)
         sums = self.log_probabilities(features, range(len(written)), prompts, written).sum(1).tolist()
         return [(self.prompter.decode(ids), total / len(ids)) for ids, total in zip(written, sums, strict=True)]
@@ -188,7 +188,7 @@ class PretrainedCaptioner:
     def looks(
         self, features: torch.Tensor, prompt: str, caption: str, image: Image.Image, title: str
     ) -> dict[str, Any] | None:
-        """Where each word looked more than the caption's other words did, over all heads of the middle layers.
+        """Return where each word looked more than the caption's other words did, over all heads of the middle layers.
 
         A few patches draw most of the attention whatever the word, so what all words share is taken off.
         """

@@ -80,7 +80,7 @@ class Prompter:
         return {name: torch.cat([one[name] for one in each]) for name in each[0] if torch.is_tensor(each[0][name])}
 
     def seen(self, image: Image.Image) -> Image.Image:
-        """The part of an image that the model gets."""
+        """Return the part of an image that the model gets."""
         is_cropped = getattr(self.processor.image_processor, "do_center_crop", False) and not self.square
         return ImageOps.fit(image, (min(image.size),) * 2) if is_cropped else image
 
@@ -96,7 +96,10 @@ class Prompter:
         return self.prompt_inputs(prompt)["input_ids"]
 
     def caption_ids(self, caption: str, most: int | None = None) -> list[int]:
-        """Through the end mark, unless it is cut. Text that spells a special token stays text."""
+        """Return a caption's ids through the end mark, unless it is cut.
+
+        Text that spells a special token stays text.
+        """
         ids = self.tokenizer(self._around_reply[0] + caption, add_special_tokens=False, split_special_tokens=True)
         return [*ids["input_ids"], self.end][:most]
 
@@ -119,7 +122,7 @@ class Prompter:
         return before if before.isspace() else "", after
 
     def _prompt_inputs(self, prompt: str) -> dict[str, list[int]]:
-        """The ids, with any other values that the model takes for each token."""
+        """Return the ids, with any other values that the model takes for each token."""
         inputs = self._processed(prompt)
         ids = inputs["input_ids"][0].tolist()
         count = len(ids) - (ids[-1] == self.tokenizer.sep_token_id)  # BERT's tokenizer closes what is to go on.
@@ -190,7 +193,7 @@ class FrozenVision:
 
     @contextmanager
     def replaced(self, features: torch.Tensor) -> Iterator[dict[str, torch.Tensor]]:
-        """Yields the image inputs with which the model takes these features for its own."""
+        """Yield the image inputs with which the model takes these features for its own."""
         blank, device = self._prompter.blank, self._model.device
 
         def ready(pixel_values: torch.Tensor, *_: Any, **__: Any) -> Any:
@@ -208,7 +211,7 @@ class FrozenVision:
 
     @cached_property
     def probed(self) -> tuple[torch.Tensor, list[torch.nn.Module]]:
-        """The features of the prompter's probe, and the modules that made them."""
+        """Return the features of the prompter's probe, and the modules that made them."""
         ran: dict[torch.nn.Module, None] = {}
         with ExitStack() as hooks:
             for module in self._model.modules():

@@ -57,7 +57,7 @@ class Examples:
 
     @cached_property
     def owners(self) -> np.ndarray:
-        """For each row of tokens, its row of the frame. They differ where a text is read in windows."""
+        """Return, for each row of tokens, its row of the frame. They differ where a text is read in windows."""
         windows = getattr(self.tokens, "per_row", {}).get("window")
         return np.arange(len(self.tokens.lengths)) if windows is None else np.cumsum(windows == 0) - 1
 
@@ -192,7 +192,7 @@ class Head(ABC):
         self.model = model
 
     def texts(self, frame: pd.DataFrame) -> pd.DataFrame:
-        """What is tokenised for these rows."""
+        """Return what is tokenised for these rows."""
         return frame[self.task.text]
 
     def encode(self, frame: pd.DataFrame) -> Encoded:
@@ -207,11 +207,11 @@ class Head(ABC):
         return None
 
     def lengths(self, examples: Examples) -> np.ndarray:
-        """Of the rows that training deals into batches."""
+        """Return the lengths of the rows that training deals into batches."""
         return examples.tokens.lengths
 
     def inputs(self, examples: Examples, rows: np.ndarray) -> Batch:
-        """Padded on the right, so that positions count from each row's first token."""
+        """Return the inputs padded on the right, so that positions count from each row's first token."""
         arrays = {
             name: padded(
                 [examples.tokens.row(row, name) for row in rows],
@@ -225,7 +225,7 @@ class Head(ABC):
 
     @abstractmethod
     def batch(self, examples: Examples, rows: np.ndarray, salt: Sequence[int]) -> tuple[Batch, float]:
-        """The inputs with their `labels`, and the batch's weight. `salt` seeds anything random."""
+        """Return the inputs with their `labels`, and the batch's weight. `salt` seeds anything random."""
 
     def training_batch(
         self, examples: Examples, rows: np.ndarray, salt: Sequence[int], layout: Layout, longest: int
@@ -239,11 +239,11 @@ class Head(ABC):
 
     @abstractmethod
     def infer(self, examples: Examples, rows: np.ndarray) -> Sequence[Any]:
-        """One output per row of tokens, for `tally`."""
+        """Return one output per row of tokens, for `tally`."""
 
     @abstractmethod
     def tally(self, examples: Examples, outputs: list[Any]) -> Tally:
-        """For each row of the frame, what the task's measures and `predictions` need."""
+        """Return, for each row of the frame, what the task's measures and `predictions` need."""
 
     @abstractmethod
     def predictions(self, examples: Examples, tally: Tally) -> pd.DataFrame: ...
@@ -266,24 +266,24 @@ class Head(ABC):
     def predict(self, frame: pd.DataFrame) -> pd.DataFrame: ...
 
     def embed(self, frame: pd.DataFrame) -> np.ndarray:
-        """The mean of the last hidden states over each text's tokens, or over its first window."""
+        """Return the mean of the last hidden states over each text's tokens, or over its first window."""
         examples, model = self.examples(frame, labelled=False), self.model
         body = model.get_encoder() if model.config.is_encoder_decoder else model.base_model
         vectors = np.stack(self.run_alone(examples, lambda _, rows: list(self.forward(examples, rows, body)[1])))
         return vectors[np.unique(examples.owners, return_index=True)[1]]
 
     def shown(self, texts: list[str], result: pd.Series) -> dict[str, Any]:
-        """A prediction for the playground: a `headline`, marked `pieces` of text, and groups of `bars`."""
+        """Return a prediction for the playground: a `headline`, marked `pieces` of text, and groups of `bars`."""
         return {"headline": str(result["prediction"])}
 
     def attention(self, examples: Examples, outputs: list[Any]) -> list[Any]:
-        """The same rows each time: those that come nearest to filling the view."""
+        """Show the same rows each time: those that come nearest to filling the view."""
         most = most_tokens(self.model.config, _ATTENTION_TOKENS)
         rows = np.argsort(np.abs(examples.tokens.lengths - (most - 4)), kind="stable")[:_ATTENTION_EXAMPLES]
         return [self._self_attention(examples, row, most) for row in rows]
 
     def attention_of(self, frame: pd.DataFrame, result: pd.Series, most: int) -> Any:
-        """For the playground's one row."""
+        """Return the attention for the playground's one row."""
         return self._self_attention(self.examples(frame, labelled=False), 0, most)
 
     def _self_attention(self, examples: Examples, row: int, most: int) -> Any:
@@ -291,7 +291,7 @@ class Head(ABC):
         return self_attention(self.model, self.tokenizer, inputs)
 
     def map_colours(self, examples: Examples) -> dict[str, Any] | None:
-        """How the embedding view colours the rows. A task that has colours has `vectors` too."""
+        """Return how the embedding view colours the rows. A task that has colours has `vectors` too."""
         return None
 
     def vectors(self, examples: Examples, outputs: list[Any]) -> list[np.ndarray]:
@@ -302,7 +302,7 @@ class Head(ABC):
 
     @torch.no_grad()
     def run_alone(self, examples: Examples, work: Callable[[Examples, np.ndarray], Sequence[Any]]) -> list[Any]:
-        """Each row's output from `work`, in this process."""
+        """Return each row's output from `work`, in this process."""
         outputs: dict[int, Any] = {}
         for rows in self.inference_batches(examples):
             self.check_cancelled()
@@ -310,7 +310,7 @@ class Head(ABC):
         return [outputs[row] for row in range(len(outputs))]
 
     def forward(self, examples: Examples, rows: np.ndarray, module: Any = None) -> tuple[Any, np.ndarray]:
-        """The output of the model or of a part of it, and each row's mean last hidden state."""
+        """Return the output of the model or of a part of it, and each row's mean last hidden state."""
         inputs = on_device(self.inputs(examples, rows), self.model.device)
         output = (module or self.model)(**inputs, output_hidden_states=True)
         states = getattr(output, "hidden_states", None) or output.encoder_hidden_states
@@ -318,7 +318,7 @@ class Head(ABC):
         return output, ((states[-1].float() * mask).sum(1) / mask.sum(1)).cpu().numpy()
 
     def beside_texts(self, examples: Examples, truth: Any, results: pd.DataFrame) -> pd.DataFrame:
-        """The evaluation rows' texts and truth, then the results."""
+        """Return the evaluation rows' texts and truth, then the results."""
         texts = [name for name in self.task.text if name != "truth" and name not in results.columns]
         known = {name: examples.frame[name].to_numpy() for name in texts} | {"truth": pd.Series(truth)}
         return pd.concat([pd.DataFrame(known), results], axis=1).set_axis(examples.frame.index)

@@ -185,7 +185,7 @@ class EmbedHead(Head):
         return [Baseline(name, plain[name], "TF-IDF gives"), Baseline.before(name, before)]
 
     def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
-        """The vector of the first text and, where there is a second, how alike they are."""
+        """Return the vector of the first text and, where there is a second, how alike they are."""
         examples = self.examples(frame, labelled=False)
         vectors = np.stack(self.run_alone(examples, self.infer))[distinct_texts(frame, self.task)[0]]
         similarity = {"score": (vectors[:, 0] * vectors[:, 1]).sum(1, dtype=float)} if vectors.shape[1] > 1 else {}
@@ -247,7 +247,7 @@ def _by_score(scores: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def _cuts(lengths: np.ndarray, groups: int) -> tuple[int, ...]:
-    """Where to cut rising lengths so that the groups need the least padding."""
+    """Return where to cut rising lengths so that the groups need the least padding."""
     places = np.unique(np.linspace(1, len(lengths) - 1, _CUTS).astype(int)).tolist()
     choices = ((0, *inner, len(lengths)) for inner in combinations(places, min(groups - 1, len(places))))
     sizes = lengths.tolist()

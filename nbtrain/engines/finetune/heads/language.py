@@ -158,7 +158,7 @@ class LanguageHead(Head):
         )
 
     def infer(self, examples: Examples, rows: np.ndarray) -> Sequence[Any]:
-        """Per row: summed loss, tokens scored, and how many of them were the model's first choice."""
+        """Return each row's summed loss, its tokens, and how many of those were the model's first choice."""
         inputs = on_device(self.batch(examples, rows, ())[0], self.model.device)
         labels = inputs.pop("labels")
         log_p, _, is_top = self.scorer.log_probabilities(self.model, inputs, labels)
@@ -176,12 +176,10 @@ class LanguageHead(Head):
 
     @abstractmethod
     def guesses(self, examples: Examples, rows: np.ndarray) -> list[tuple[Any, Any]]:
-        """For --metric: each row's truth and prediction."""
+        """Return each row's truth and prediction, for --metric."""
 
     def _openings(self, examples: Examples, words: int) -> list[str]:
-        """The starts of a few evaluation texts, from a sentence's beginning where a block starts in the middle of
-        one.
-        """
+        """Return the starts of a few evaluation texts, each from the beginning of a sentence."""
         starts = []
         for row in np.unique(np.linspace(0, len(examples.frame) - 1, _SHOWN_PROMPTS).astype(int)):
             text = self.tokenizer.decode(examples.tokens.row(row).tolist(), skip_special_tokens=True)

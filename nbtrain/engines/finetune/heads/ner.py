@@ -43,7 +43,7 @@ class NerHead(Head):
         return self.inputs(examples, rows) | {"labels": torch.from_numpy(labels)}, float((labels != IGNORED).sum())
 
     def _tag_ids(self, tags: list[str]) -> np.ndarray:
-        """With one more at the end, which is where the tokens that begin no word (-1) look."""
+        """Return the tags' ids with one more at the end, which is where the tokens that begin no word (-1) look."""
         return np.array([*(self.model.config.label2id.get(tag, IGNORED) for tag in tags), IGNORED])
 
     def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
@@ -53,7 +53,7 @@ class NerHead(Head):
         )
 
     def infer(self, examples: Examples, rows: np.ndarray) -> Sequence[Any]:
-        """Per row: the positions of the words that the model saw, and their tags' probabilities."""
+        """Return, for each row, the positions of the words that the model saw and their tags' probabilities."""
         inputs = on_device(self.inputs(examples, rows), self.model.device)
         probabilities = self.model(**inputs).logits.float().softmax(-1).cpu().numpy()
         begins = [examples.tokens.row(row, "begins_word") for row in rows]

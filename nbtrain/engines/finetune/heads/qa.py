@@ -67,7 +67,7 @@ class QuestionsHead(Head):
         ) / 2
 
     def infer(self, examples: Examples, rows: np.ndarray) -> Sequence[Any]:
-        """Per window: its loss, its span for no answer, and its best spans."""
+        """Return each window's loss, its span for no answer, and its best spans."""
         both = self._logits(self.model, on_device(self.inputs(examples, rows), self.model.device))
         outputs = []
         for window, logits in zip(rows, torch.stack(both, 1).cpu().double(), strict=True):
@@ -179,7 +179,7 @@ class QuestionsHead(Head):
         return as_texts(examples.frame[self.task.text[1]])
 
     def _ranked(self, examples: Examples, outputs: list[Any]) -> list[list[_Span]]:
-        """Each question's spans, best first. No answer counts for as much as its least sure window says."""
+        """Return each question's spans, best first. No answer counts for as much as its least sure window says."""
         windows: list[list[Any]] = [[] for _ in range(len(examples.frame))]
         for owner, output in zip(examples.owners, outputs, strict=True):
             windows[owner].append(output)

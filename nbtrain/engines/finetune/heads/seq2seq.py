@@ -92,7 +92,10 @@ class Seq2SeqHead(Head):
         return batches_by_tokens(examples.tokens.lengths, _BATCH_TOKENS // beams, max(_BATCH_ROWS // beams, 1))
 
     def infer(self, examples: Examples, rows: np.ndarray) -> Sequence[Any]:
-        """Per row: the reference's summed loss, and the ids that the model writes. The encoder runs once for both."""
+        """Return, for each row, the reference's summed loss and the ids that the model writes.
+
+        The encoder runs once for both.
+        """
         batch = on_device(self.batch(examples, rows, ())[0], self.model.device)
         encoder = without_wrapper(self.model).get_encoder()
         encoded = {"encoder_outputs": encoder(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"])}

@@ -44,15 +44,15 @@ class WholeTextHead(Head):
 
     @abstractmethod
     def losses(self, logits: torch.Tensor, labels: torch.Tensor, batch: Batch) -> torch.Tensor:
-        """One for each row."""
+        """Return a loss for each row."""
 
     @abstractmethod
     def doubt(self, logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """How much the model disagrees with each row's label, and a number that says what it would put instead."""
+        """Return how much the model disagrees with each label, and a number for what it would put instead."""
 
     @abstractmethod
     def read(self, logits: torch.Tensor, targets: np.ndarray | None) -> Tally:
-        """What is kept of some rows' logits."""
+        """Return what is kept of some rows' logits."""
 
     def for_own_loss(self, logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return logits, labels
@@ -161,7 +161,7 @@ class ClassifyHead(WholeTextHead):
         )
 
     def doubt(self, logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Above a half where another class is likelier than the given one."""
+        """Return a doubt that is above a half where another class is likelier than the given one."""
         probabilities = logits.softmax(-1)
         is_given = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
         of_rival, rival = probabilities.masked_fill(is_given, -1).max(-1)
@@ -257,7 +257,7 @@ class MultilabelHead(WholeTextHead):
         return torch.nn.functional.binary_cross_entropy_with_logits(logits, smoothed, reduction="none").mean(1)
 
     def doubt(self, logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The chance that the least likely of a row's yeses and noes is wrong, and which one that is."""
+        """Return the chance that the least likely of a row's yeses and noes is wrong, and which one that is."""
         doubt, label = (logits.sigmoid() - labels).abs().max(-1)
         return doubt, label
 
@@ -309,7 +309,7 @@ class MultilabelHead(WholeTextHead):
         return {"headline": headline, "bars": [likeliest(result)]}
 
     def map_colours(self, examples: Examples) -> dict[str, Any]:
-        """By each row's rarest label."""
+        """Colour by each row's rarest label."""
         rarity = examples.targets / examples.targets.sum(0).clip(1)
         return {"classes": self.task.labels.names, "values": np.where(rarity.any(axis=1), rarity.argmax(1), -1)}
 

@@ -117,7 +117,7 @@ class Task(ABC):
 
     @classmethod
     def claims_labels(cls, reading: Reading) -> bool:
-        """Likewise, once the text is known."""
+        """Say whether the labels are plainly of this task, once the text is known, and if so fill them in."""
         return False
 
     @classmethod

@@ -71,7 +71,7 @@ class Matches:
         return cls(texts, scores=scores_of(frame[task.label]) if task.pairing == "scored" else None)
 
     def partners(self, rows: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        """For labelled texts: another row of each row's class, or the row itself if it has the class alone."""
+        """Return another row of each labelled row's class, or the row itself if it has the class alone."""
         assert self.classes is not None
         members, firsts, sizes, places = self._by_class
         own = self.classes[rows]
@@ -79,7 +79,7 @@ class Matches:
         return np.asarray(members[firsts[own] + (places[rows] + steps) % sizes[own]])
 
     def are_linked(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """For each of some texts and each of some others: whether the data says anywhere that they match."""
+        """Say, for each of some texts and each of some others, whether the data says anywhere that they match."""
         if self._clusters is not None:
             return np.asarray(self._clusters[first][:, None] == self._clusters[second])
         shared = self._links[first] @ self._links[second].T
@@ -94,7 +94,7 @@ class Matches:
 
     @cached_property
     def _links(self) -> Any:
-        """Texts x what ties them together: their classes, or the rows in which they are a pair."""
+        """Return a matrix of texts x what ties them together: their classes, or the rows in which they are a pair."""
         from scipy.sparse import csr_array
 
         rows = np.arange(len(self.texts))

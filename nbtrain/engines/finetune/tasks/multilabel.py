@@ -181,7 +181,7 @@ def set_in(cell: Any) -> list[Any] | None:
 
 
 def holds_sets(column: pd.Series) -> bool:
-    """Whether some row plainly has several labels."""
+    """Say whether some row plainly has several labels."""
     if pd.api.types.is_numeric_dtype(column):
         return False
     cells = column if column.dtype == object else column.drop_duplicates()
@@ -189,7 +189,7 @@ def holds_sets(column: pd.Series) -> bool:
 
 
 def holds_marks(column: pd.Series) -> bool:
-    """Whether it says yes or no, as a label's own column does."""
+    """Say whether it says yes or no, as a label's own column does."""
     keys = {label_key(value) for value in set(printed(spread(column)))}
     return bool(keys) and keys <= _YES | _NO
 
@@ -221,7 +221,10 @@ def _repeats(values: list[Any]) -> bool:
 
 
 def _unlabelled(frame: pd.DataFrame, task: Multilabel) -> np.ndarray:
-    """Rows whose labels are unknown. An empty list, or a blank among joined cells, says that none applies."""
+    """Return a mask of the rows whose labels are unknown.
+
+    An empty list, or a blank among joined cells, says that none applies.
+    """
     if task.label_columns:
         return np.asarray(np.isnan(_marks(frame, task)).any(axis=1))
     column = frame[task.label]
@@ -231,7 +234,7 @@ def _unlabelled(frame: pd.DataFrame, task: Multilabel) -> np.ndarray:
 
 
 def label_sets(frame: pd.DataFrame, task: Multilabel) -> list[list[Any]]:
-    """Each row's labels, as they were written."""
+    """Return each row's labels, as they were written."""
     if task.label_columns:
         return [[task.label_columns[place] for place in np.flatnonzero(row == 1)] for row in _marks(frame, task)]
     column = frame[task.label]
@@ -260,7 +263,7 @@ def label_sets(frame: pd.DataFrame, task: Multilabel) -> list[list[Any]]:
 
 
 def label_matrix(sets: list[list[Any]], labels: Labels) -> tuple[np.ndarray, np.ndarray]:
-    """Which labels each row has, and how many more it has that are not among `labels`."""
+    """Return which labels each row has, and how many more it has that are not among `labels`."""
     rows = np.repeat(np.arange(len(sets)), [len(found) for found in sets])
     ids = labels.ids(pd.Series(list(chain.from_iterable(sets)), dtype=object))
     matrix = np.zeros((len(sets), len(labels)), dtype=bool)
@@ -330,7 +333,7 @@ def _describe(task: Multilabel, train: pd.DataFrame, held: pd.DataFrame, finding
 
 
 def _marks(frame: pd.DataFrame, task: Multilabel) -> np.ndarray:
-    """1, 0 or NaN. In a sheet with ticks and no zeros, a blank is a no."""
+    """Return each cell as 1, 0 or NaN. In a sheet with ticks and no zeros, a blank is a no."""
     marks = np.full((len(frame), len(task.label_columns)), np.nan)
     blanks = np.zeros(marks.shape, dtype=bool)
     for place, name in enumerate(task.label_columns):

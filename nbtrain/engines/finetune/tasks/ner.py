@@ -61,14 +61,14 @@ def is_tag(text: str) -> bool:
 
 
 def as_words(value: Any) -> list[str]:
-    """From a list, a list as a CSV file prints it, or text with spaces between the words."""
+    """Take the words from a list, a list as a CSV file prints it, or text with spaces between the words."""
     if isinstance(value, str):
         value = value[1:-1] if _NUMPY_INTEGERS.fullmatch(value) else parse_list(value) or value
     return [str(word) for word in value] if is_list(value) or isinstance(value, tuple) else str(value).split()
 
 
 def split_words(value: Any) -> tuple[str, list[tuple[int, int]]]:
-    """The text and where its words lie. A list of words stands for those words joined by spaces."""
+    """Return the text and where its words lie. A list of words stands for those words joined by spaces."""
     if isinstance(value, str) and not parse_list(value):
         return value, [match.span() for match in WORD.finditer(value)]
     spans, start = [], 0
@@ -79,7 +79,7 @@ def split_words(value: Any) -> tuple[str, list[tuple[int, int]]]:
 
 
 def entities(tags: Sequence[str]) -> list[Entity]:
-    """Reads BIO, BIOES, BILOU and bare types. As in the CoNLL scorer, a stray I- starts an entity."""
+    """Read BIO, BIOES, BILOU and bare types. As in the CoNLL scorer, a stray I- starts an entity."""
     found: list[Entity] = []
     is_open = False
     for position, tag in enumerate(tags):

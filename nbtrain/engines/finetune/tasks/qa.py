@@ -223,7 +223,10 @@ class Answer(NamedTuple):
 
 
 def answers_of(frame: pd.DataFrame, task: Questions) -> list[list[Answer]]:
-    """Each question's accepted answers, those that its context holds first. None at all says that it has no answer."""
+    """Return each question's accepted answers, those that its context holds first.
+
+    None at all says that it has no answer.
+    """
     column, starts = frame[task.label], match_column(frame, START)
     given = zip(column.index, column.tolist(), frame[starts] if starts else [None] * len(frame), strict=True)
     found = []
@@ -282,7 +285,7 @@ def _located(text: str, start: Any, context: str) -> Answer:
 
 
 def are_extractive(frame: pd.DataFrame, task: Questions) -> bool:
-    """Whether most answers stand in their contexts. Yes and no may do so by chance, and are classes."""
+    """Say whether most answers stand in their contexts. Yes and no may do so by chance, and are classes."""
     try:
         first = [answers[0] for answers in answers_of(frame.iloc[:: len(frame) // 300 + 1], task) if answers]
     except InputError:
@@ -292,7 +295,7 @@ def are_extractive(frame: pd.DataFrame, task: Questions) -> bool:
 
 
 def answer_tokens(answers: list[Answer], starts: np.ndarray, ends: np.ndarray) -> tuple[int, int] | None:
-    """The first and the last token of the first answer, if this window holds all of it."""
+    """Return the first and the last token of the first answer, if this window holds all of it."""
     inside = np.flatnonzero(starts >= 0)
     if not answers or not len(inside):
         return None

@@ -41,13 +41,13 @@ def _rouge_scorer() -> Any:
 
 
 def rouge(texts: Sequence[str], references: Sequence[list[str]]) -> dict[str, np.ndarray]:
-    """Each text's F-measures, against the closest of its references."""
+    """Return each text's F-measures, against the closest of its references."""
     scores = [_rouge_scorer().score_multi(own, text) for text, own in zip(texts, references, strict=True)]
     return {name: np.array([score[kind].fmeasure for score in scores], dtype=float) for name, kind in _ROUGES.items()}
 
 
 def squad_scores(answer: str, references: Sequence[str], *, by_character: bool = False) -> tuple[float, float]:
-    """Exact match and F1, against the closest reference. With none, only the empty answer is right."""
+    """Return exact match and F1, against the closest reference. With none, only the empty answer is right."""
     ours = _squad_words(answer, by_character)
     theirs = [words for text in references if (words := _squad_words(text, by_character))] or [[]]
 

@@ -30,7 +30,7 @@ def _flat(codes: torch.Tensor, books: torch.Tensor) -> torch.Tensor:
 
 
 def relative_error(original: torch.Tensor, rebuilt: torch.Tensor) -> float:
-    """The squared error as a share of the table's variance: 0 is exact, and 1 is no better than the mean vector."""
+    """Return the squared error over the table's variance: 0 is exact, and 1 is no better than the mean vector."""
     return float((original - rebuilt).square().sum() / (original - original.mean(0)).square().sum().clamp(min=1e-20))
 
 
@@ -113,7 +113,7 @@ def _fit_books(rows: torch.Tensor, codes: torch.Tensor, shape: tuple[int, int], 
 
 
 def pack_codes(codes: torch.Tensor, size: int) -> torch.Tensor:
-    """Each row's codes in log2(size) bits apiece, lowest bit first, filled up to a whole byte."""
+    """Return each row's codes in log2(size) bits apiece, lowest bit first, filled up to a whole byte."""
     bits = np.unpackbits(codes.cpu().numpy().astype(np.uint8)[..., None], 2, size.bit_length() - 1, "little")
     return torch.from_numpy(np.packbits(bits.reshape(len(codes), -1), 1, "little"))
 
@@ -149,7 +149,7 @@ class CodedEmbedding(torch.nn.Module):
 
     @property
     def weight(self) -> torch.Tensor:
-        """The whole table, built for the moment. Translating never asks for it."""
+        """Return the whole table, built for the moment. Translating never asks for it."""
         return self(torch.arange(self.num_embeddings, device=self.packed.device))
 
 

@@ -79,12 +79,12 @@ def input_table(model: Any) -> Any:
 
 
 def sinusoids(model: Any) -> tuple[str, ...]:
-    """The starts of the names of weights that are computed, and neither trained nor stored."""
+    """Return the starts of the names of weights that are computed, and neither trained nor stored."""
     return tuple(f"{name}." for name, module in model.named_modules() if "Sinusoidal" in type(module).__name__)
 
 
 def vocabulary_tables(model: Any) -> dict[str, list[str]]:
-    """Each distinct table of word vectors, under the first of the names of the layers that share it."""
+    """Return each distinct table of word vectors, under the first of the names of the layers that share it."""
     sharing = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         if name.rpartition(".")[2] in _VOCABULARY_LAYERS:
@@ -140,13 +140,13 @@ def remove_codes(model: Any) -> None:
 
 
 def prunable(model: Any) -> dict[str, torch.nn.Parameter]:
-    """The matrices of attention and feed-forward layers. Word vectors are left to codes."""
+    """Return the matrices of attention and feed-forward layers. Word vectors are left to codes."""
     layers = ((name, module) for name, module in model.named_modules() if isinstance(module, torch.nn.Linear))
     return {f"{name}.weight": module.weight for name, module in layers if name != "lm_head"}
 
 
 def named_weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each once, however it is tied."""
+    """Return each weight once, however it is tied."""
     saved, computed = model.state_dict().keys(), sinusoids(model)
     for name, weight in (*model.named_parameters(), *model.named_buffers()):
         if name in saved and not name.startswith(computed):
@@ -154,7 +154,7 @@ def named_weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def matrices(model: Any) -> Tensors:
-    """What int8 and int4 round."""
+    """Return what int8 and int4 round."""
     return {
         name: weight
         for name, weight in named_weights(model)

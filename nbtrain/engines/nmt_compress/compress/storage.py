@@ -15,7 +15,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 def kept_mask(weight: torch.Tensor, sparsity: float) -> torch.Tensor:
-    """True for all but that share of the weights, the smallest."""
+    """Return True for all but that share of the weights, the smallest."""
     sizes, removed = weight.detach().abs(), round(sparsity * weight.numel())
     return sizes > sizes.flatten().kthvalue(removed).values if removed else torch.ones_like(sizes, dtype=torch.bool)
 
@@ -77,7 +77,7 @@ def read(folder: Path) -> tuple[Tensors, dict[str, object]]:
 
 
 def weight_bytes(folder: Path, prefixes: tuple[str, ...] | None = None) -> int:
-    """Of a folder's weight files, or of the tensors in them whose names start so."""
+    """Return the size of a folder's weight files, or of the tensors in them whose names start so."""
     paths = sorted(folder.glob("*.safetensors"))
     if prefixes is None:
         return sum(path.stat().st_size for path in paths)

@@ -20,7 +20,7 @@ Priority = Callable[[str, str], float | None]
 
 
 def trimmed(tokenizer: Any, used: Collection[int], rows: int) -> tuple[Any, list[int]]:
-    """The new tokenizer, and the old id of each of its ids. `rows` is the size of the model's table."""
+    """Return the new tokenizer, and the old id of each of its ids. `rows` is the size of the model's table."""
     pieces = set(tokenizer.convert_ids_to_tokens(sorted(used))) | set(tokenizer.all_special_tokens)
     pieces |= {*"".join(pieces), *string.printable}  # So that a new word can at least be spelt.
     if getattr(tokenizer, "separate_vocabs", False):

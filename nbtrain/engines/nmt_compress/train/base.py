@@ -41,7 +41,7 @@ _USUAL_STEPS, _MOST_EPOCHS = 6000, 40
 def training_rows(
     translator: Translator, train: pd.DataFrame, options: NmtOptions, context: Context
 ) -> tuple[Rows, Rows]:
-    """Sources and targets as ids, without the pairs that are too long."""
+    """Return the sources and targets as ids, without the pairs that are too long."""
 
     def encode(side: int) -> Iterator[dict[str, Any]]:
         for start in range(0, len(train), _CHUNK_ROWS):

@@ -41,7 +41,7 @@ _FASTER = 1.2
 def speeds(
     folders: dict[str, Path], sources: Sequence[str], scorer: Scorer, device: torch.device, context: Context
 ) -> dict[str, dict[str, float]]:
-    """By variant, the columns of `run.variants` that need a runtime."""
+    """Return, by variant, the columns of `run.variants` that need a runtime."""
 
     def in_torch(name: str) -> Callable[[list[str]], list[str]]:
         return partial(Translator.load(str(folders[name]), device).translate, most_rows=_BATCH)

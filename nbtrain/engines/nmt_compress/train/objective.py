@@ -167,7 +167,7 @@ class BaseObjective(TranslationObjective):
         self._step = step
 
     def derive(self, step: int) -> None:
-        """The mean of the last few evaluations' weights, for as many as give the lowest loss."""
+        """Take the mean of the last few evaluations' weights, for as many as give the lowest loss."""
         if step and self.state.get("averaged_step") != step:
             self.state["averaged_step"] = step
             self._recent.append(weights_of(self.trained))

@@ -46,7 +46,10 @@ _STEPS_OF_PRETRAINED, _CHUNK_ROWS = 2000, 20_000
 def taught_pairs(
     base: Path, pairs: pd.DataFrame, most_pieces: int, device: torch.device, context: Context
 ) -> pd.DataFrame:
-    """Each distinct source with the base's translation. Chunks are cached, for other students and for resuming."""
+    """Return each distinct source with the base's translation.
+
+    Chunks are cached, for other students and for resuming.
+    """
     teacher = Translator.load(str(base), device)
     distinct = list(dict.fromkeys(sides(pairs)[0]))
     sources = [text for text, ids in zip(distinct, teacher.encode(distinct), strict=True) if len(ids) <= most_pieces]
@@ -233,7 +236,7 @@ def _dropout(base: Path, recipe: Recipe) -> float | None:
 
 
 def _trim(translator: Translator, frames: list[pd.DataFrame], context: Context) -> None:
-    """To the training pairs alone, so that the evaluation shows what new text loses."""
+    """Trim the vocabulary to the training pairs alone, so that the evaluation shows what new text loses."""
     context.report.progress("Trimming the vocabulary")
     used: set[int] = set()
     for part in (frame[start : start + _CHUNK_ROWS] for frame in frames for start in range(0, len(frame), _CHUNK_ROWS)):

@@ -73,12 +73,12 @@ class VectorPredictor(Predictor):
         self._rows = {word: row for row, word in reversed(list(enumerate(self.words)))}
 
     def embed(self, source: Source) -> np.ndarray:
-        """NaN for a word that the matrix lacks."""
+        """Return each word's vector, or NaN for a word that the matrix lacks."""
         rows = self._find(source).to_numpy()
         return np.where(rows[:, None] < 0, np.float32("nan"), self.table.numpy()[rows])
 
     def answers(self, source: Source, count: int = 10) -> pd.DataFrame:
-        """Each word's nearest neighbours, or None for a word that the matrix lacks."""
+        """Return each word's nearest neighbours, or None for a word that the matrix lacks."""
         found = self._find(source)
         rows = torch.tensor(found.clip(lower=0).to_numpy())
         nearest = neighbours(self.table[rows], self.table, rows, count).tolist()
@@ -97,7 +97,7 @@ class VectorPredictor(Predictor):
             write_vectors(folder, format, Vectors(self.words, self.table.numpy()), self.coded)
 
     def vectors_at(self, rows: list[int]) -> np.ndarray:
-        """For checking an export. Rows beyond the last wrap around."""
+        """Return some rows' vectors, for checking an export. Rows beyond the last wrap around."""
         return np.asarray(self.table.numpy()[np.mod(rows, len(self.table))])
 
     def native(self) -> Any:

@@ -69,7 +69,7 @@ def _read_text(path: Path, encoding: str | None, most_rows: int | None) -> Vecto
 
 
 def _ends_in_fraction(word: str) -> bool:
-    """A sign that the line has a number too many."""
+    """Say whether a line seems to have a number too many."""
     before, _, last = word.rpartition(" ")
     return bool(before) and "." in last and last.replace(".", "", 1).lstrip("-").isdigit()
 
@@ -94,7 +94,7 @@ def _read_binary(path: Path, most_rows: int | None) -> Vectors:
 
 
 def write_rows(path: Path, names: Iterable[str] | None, rows: np.ndarray, header: Sequence[int] = ()) -> None:
-    """A line for each row, after its name. Nine digits give a float32 back exactly."""
+    """Write a line for each row, after its name. Nine digits give a float32 back exactly."""
     with path.open("w", encoding="utf-8", newline="\n") as file:
         if header:
             print(*header, file=file)

@@ -40,7 +40,10 @@ class Encoded:
         return Encoded(self.ids, [0] * self.prompt_length + self.trained[self.prompt_length :], self.prompt_length)
 
     def fitted(self, prompt_most: int, most: int) -> "Encoded":
-        """Without the prompt's start and the reply's end, as far as need be. The end-of-turn token stays."""
+        """Return the row without the prompt's start and the reply's end, as far as need be.
+
+        The end-of-turn token stays.
+        """
         start = max(self.prompt_length - prompt_most, 0)
         ids, trained = (
             values[start:] if len(values) - start <= most else [*values[start : start + most - 1], values[-1]]
@@ -117,7 +120,10 @@ class Dialogue:
         )
 
     def encode(self, dialogues: Sequence[tuple[Sequence[Turn], str]]) -> list[Encoded]:
-        """Each prompt with its reply. Trained tokens are found by character position, so pad = EOS does no harm."""
+        """Return each prompt with its reply.
+
+        Trained tokens are found by character position, so pad = EOS does no harm.
+        """
         if not (rendered := [self._answered(self._clipped(prompt), as_turn(reply)) for prompt, reply in dialogues]):
             return []
         results = []
@@ -139,7 +145,7 @@ class Dialogue:
         return list(zip(tokens["input_ids"], tokens["offset_mapping"], strict=True))
 
     def _answered(self, prompt: list[Turn], turn: Turn) -> tuple[str, list[Span], int]:
-        """As `_render`, with the length of the prompt that the model is given when it has to answer.
+        """Render as `_render` does, and add the length of the prompt that the model is given when it has to answer.
 
         Some templates write a finished dialogue differently from that prompt. The prompt decides, since whoever
         serves the model will use it, and whatever has to follow it is trained.
@@ -162,7 +168,7 @@ class Dialogue:
 
     @cached_property
     def _lead(self) -> str:
-        """What lies between the prompt and a reply that has no reasoning, such as an empty <think> block."""
+        """Return what lies between the prompt and a reply that has no reasoning, such as an empty <think> block."""
         asked = self._skeleton([_QUESTION], True)
         answered = self._skeleton([_QUESTION, {"role": "assistant", "content": ""}], False).partition(_SLOT)[0]
         lead = answered[len(asked) :] if answered.startswith(asked) else ""
@@ -174,7 +180,7 @@ class Dialogue:
         return str(self.tokenizer.decode(ids, skip_special_tokens=True)).strip()
 
     def cut(self, reply: str) -> str:
-        """A reply without what the template puts before each one, and up to any human turn that the model invented."""
+        """Return a reply without the template's lead, and up to any human turn that the model invented."""
         if self.plain:
             return reply
         reply = reply.lstrip().removeprefix(self._shown_lead)
@@ -188,8 +194,9 @@ class Dialogue:
         return [turn | {"content": clipped(turn["content"], self.most_tokens, keep_end=True)} for turn in prompt]
 
     def _render(self, turns: Sequence[Turn], *, ask: bool) -> tuple[str, list[Span]]:
-        """The text, and the span of each reply through its end-of-turn token. A finished dialogue ends with that
-        token.
+        """Return the text, and the span of each reply through its end-of-turn token.
+
+        A finished dialogue ends with that token.
         """
         if self.plain:
             prompt, text = turns[-2]["content"], turns[-2]["content"] + turns[-1]["content"] + self._eos
@@ -222,7 +229,7 @@ class Dialogue:
         return found[0] if found else None
 
     def writes_out_tools(self, turns: Sequence[Turn]) -> bool:
-        """Whether these turns have tools, calls or results that the chat template has no form for."""
+        """Say whether these turns have tools, calls or results that the chat template has no form for."""
         return any(
             ("tools" in turn and not self._shows_tools)
             or (turn["role"] == "tool" and not self._shows_results(turns))
@@ -249,7 +256,7 @@ class Dialogue:
         return written
 
     def _native_calls(self, turn: Turn) -> str | None:
-        """A turn with tool calls as the template itself writes it, if it does."""
+        """Return a turn with tool calls as the template itself writes it, if it does."""
         if "tool_calls" not in turn or not self._shows_calls:
             return None
         content = "" if self._calls_stand_apart else turn["content"]
@@ -266,7 +273,7 @@ class Dialogue:
 
     @cached_property
     def _calls_stand_apart(self) -> bool:
-        """Whether a call opens otherwise than a reply does, as in gpt-oss, where it goes to another channel."""
+        """Say whether a call opens otherwise than a reply does, as in gpt-oss, where it goes to another channel."""
         opening = self._before_reply.rstrip()
         return any(map(opening.endswith, self._special)) and not self._trial([_QUESTION, _CALL]).startswith(opening)
 
@@ -298,7 +305,10 @@ class Dialogue:
             return ""
 
     def _skeleton(self, turns: Sequence[Turn], ask: bool) -> str:
-        """The chat template's output with a placeholder for each reply. Stock templates mark no replies themselves."""
+        """Return the chat template's output with a placeholder for each reply.
+
+        Stock templates mark no replies themselves.
+        """
         messages, calls = [], []
         for turn in turns:
             message = {key: value for key, value in turn.items() if key not in ("tools", "weight")}

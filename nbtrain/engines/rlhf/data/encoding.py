@@ -92,7 +92,7 @@ class Encoder:
         return [row.fitted(self.prompt_most, self.most) for row in self.dialogue.encode(dialogues)]
 
     def lengths(self, records: list[Record]) -> Lengths:
-        """Of the longest of these records, as far as the limits let it be."""
+        """Return the lengths of the longest of these records, as far as the limits let it be."""
         found = [(0, 1)]
         for record in longest_records(records):
             prompt = min(len(self.dialogue.prompt_ids(record.prompt)), self.prompt_most)

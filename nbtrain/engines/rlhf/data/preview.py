@@ -35,7 +35,7 @@ def replies_of(record: Record) -> set[str]:
 
 
 def longest_records(records: list[Record]) -> list[Record]:
-    """By their characters, which spares the memory plan from tokenising them all."""
+    """Choose them by their characters, which spares the memory plan from tokenising them all."""
 
     def characters(record: Record) -> int:
         return sum(len(turn["content"]) for turn in record.prompt) + max(map(len, replies_of(record)), default=0)

@@ -173,7 +173,7 @@ def _main_columns(table: Table, given: Shape) -> Shape:
 
 
 def _is_prodigy(frame: pd.DataFrame) -> bool:
-    """Where `answer` is a verdict on some other column's reply."""
+    """Say whether `answer` is a verdict on some other column's reply."""
     has_reply = any(match_column(frame, name) for name in ("reply", "conversations", "messages"))
     return has_reply and has_verdicts(frame)
 
@@ -184,7 +184,7 @@ def _has_scores(cell: Any) -> bool:
 
 
 def _is_built(frame: pd.DataFrame, prompt: str, instruction: str) -> bool:
-    """Whether the prompts are the instructions inside some other model's template, often with the reply."""
+    """Say whether the prompts are the instructions inside some other model's template, often with the reply."""
     rows = list(zip(frame[prompt][:200], frame[instruction][:200], strict=True))
     built = [
         isinstance(whole, str) and isinstance(part, str) and part.strip() in whole and part != whole
@@ -194,7 +194,7 @@ def _is_built(frame: pd.DataFrame, prompt: str, instruction: str) -> bool:
 
 
 def _is_shown(table: Table, shape: Shape) -> bool:
-    """Whether the dialogues have a place for a picture, as LLaVA's do."""
+    """Say whether the dialogues have a place for a picture, as LLaVA's do."""
     cells = printed(spread(table.frame[shape.prompt])[:50]) if shape.prompt else []
     return any(mark in cell for cell in cells for mark in ("<image>", "<video>", "<audio>"))
 
@@ -211,7 +211,7 @@ def _keys(column: pd.Series) -> set[str]:
 
 
 def _is_class(frame: pd.DataFrame, shape: Shape, name: str) -> bool:
-    """Whether instructions ask for a class, which the reply spells out and this column gives as a number."""
+    """Say whether instructions ask for a class, which the reply spells out and this column gives as a number."""
     if (shape.prompt or "").casefold() != "instruction" or not shape.chosen or frame[name].dtype.kind not in "iuf":
         return False
     both = set(zip(printed(frame[shape.chosen]), frame[name].tolist(), strict=True))
@@ -272,7 +272,7 @@ class Record:
 
     @property
     def truth(self) -> Any:
-        """For --metric: the answer that a reward checks, or else the best reply, if there is one."""
+        """Return, for --metric, the answer that a reward checks, or else the best reply if there is one."""
         return next(iter(self.read.values()), self.reply)
 
     @property
@@ -283,7 +283,9 @@ class Record:
 def read_records(
     table: Table, shape: Shape, markers: Markers | None, keep: Sequence[str] = (), read: Sequence[str] | None = None
 ) -> tuple[list[Record], dict[str, pd.Index]]:
-    """The usable records, and the index of the others by reason. The table learns which nested fields went unread.
+    """Return the usable records, and the index of the others by reason.
+
+    The table learns which nested fields went unread.
 
     `read` are the columns that rewards name, or None if there is no reward.
     """
@@ -307,7 +309,7 @@ def read_records(
 
 
 def _plain(value: Any) -> Any:
-    """As JSON would have it, whatever the file's format: lists for arrays, and None for a gap."""
+    """Return the value as JSON would have it, whatever the file's format: lists for arrays, and None for a gap."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if is_list(value):
@@ -316,7 +318,7 @@ def _plain(value: Any) -> Any:
 
 
 def as_prompt(value: Any, markers: Markers | None) -> list[Turn]:
-    """A text, a transcript or a list of messages as turns. It may be empty."""
+    """Return a text, a transcript or a list of messages as turns. It may be empty."""
     reader = TurnReader(markers)
     try:
         if turns := reader.turns(value, ""):
@@ -455,7 +457,7 @@ def _scored(value: Any, name: str, reader: TurnReader) -> dict[str, float]:
 
 
 def _last_reply(turns: list[Turn], *, may_end_with_question: bool) -> tuple[list[Turn], list[str]]:
-    """A conversation up to its last reply that is to be learned, and that reply."""
+    """Return a conversation up to its last reply that is to be learned, and that reply."""
     answers = [number for number, turn in enumerate(turns) if turn["role"] == "assistant"]
     if not answers or (may_end_with_question and turns[-1]["role"] != "assistant"):
         return turns, []

@@ -229,7 +229,7 @@ def _last_turns(openings: list[list[str]], wanted: int, seed: int) -> np.ndarray
 
 
 def _openings(record: Record) -> list[str]:
-    """The dialogue as far as each human turn."""
+    """Return the dialogue as far as each human turn."""
     turns = [turn for turn in record.whole_prompt or record.prompt if turn["role"] != "system"]
     said = [" ".join(turn["content"][:SENTENCE_CHARACTERS].split()) for turn in turns]
     return ["\n".join(said[: count + 1]) for count in range(0, len(said), 2)]
@@ -284,7 +284,7 @@ def _as_saved(records: list[Record], stage: str) -> Any:
 
 
 def write(records: list[Record], stage: str, path: Path) -> None:
-    """As JSON Lines that --sft-data and its kin read back."""
+    """Write the records as JSON Lines that --sft-data and its kin read back."""
     lines = (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in _as_rows(records, stage))
     write_bytes(path, "".join(lines).encode())
 
@@ -325,7 +325,7 @@ def read_rows(
     prompts_only: bool = False,
     rewards: Sequence[Spec] = (),
 ) -> tuple[pd.Index, list[Record | None]]:
-    """A record for each row, or None where the row is unusable. `settings` are the run's options."""
+    """Return a record for each row, or None where the row is unusable. `settings` are the run's options."""
     given = [settings.get(name) for name in NAMING_OPTIONS]
     table = read_table(source, ReadHints.of(settings), known_columns=[*filter(None, given), *wanted_columns(rewards)])
     frame = table.as_written(table.frame.columns).reset_index(drop=True)

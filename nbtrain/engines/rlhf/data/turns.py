@@ -70,7 +70,10 @@ class TurnReader:
             self.unused |= leaves(others, path)
 
     def turns(self, value: Any, path: str, *, closed: bool = False) -> list[Turn]:
-        """No turns unless the value is a transcript or holds messages. Unless `closed`, a last empty reply goes."""
+        """Return the turns, of which there are none unless the value is a transcript or holds messages.
+
+        Unless `closed`, a last empty reply goes.
+        """
         if isinstance(value, str) and re.match(r"""\[\s*\{""", value):
             parsed = parse_list(value.strip())
             if parsed is None and re.match(r"""\[\s*\{\s*["'](role|from|content)["']""", value):
@@ -94,12 +97,12 @@ class TurnReader:
         return turns
 
     def quotes_a_dialogue(self, value: Any) -> bool:
-        """Whether a text opens like a transcript, but leaves the assistant no turn to take."""
+        """Say whether a text opens like a transcript, but leaves the assistant no turn to take."""
         said = _split_transcript(value, self.markers) if isinstance(value, str) else []
         return bool(said) and said[-1][0] == "assistant" and bool(said[-1][1].strip())
 
     def text(self, value: Any, path: str) -> str:
-        """Plain values as they are, parts on a line each, and any other object as JSON."""
+        """Return plain values as they are, parts on a line each, and any other object as JSON."""
         if isinstance(value, Mapping) and _is_wrapped_text(value):
             key = _first_key(value, _CONTENT_KEYS)
             self.leave(value, [key], path)
@@ -113,7 +116,7 @@ class TurnReader:
         return value.decode(errors="replace") if isinstance(value, bytes) else "" if pd.isna(value) else str(value)
 
     def _message(self, message: Mapping[str, Any], path: str) -> list[Turn]:
-        """One turn, after any tool results that were among its parts."""
+        """Return one turn, after any tool results that were among its parts."""
         keys = [_first_key(message, names) for names in (_SPEAKER_KEYS, _CONTENT_KEYS, _CALL_KEYS, _WEIGHT_KEYS)]
         speaker, content, calls, weight = (message[key] if key else None for key in keys)
         if (speaker := str(speaker).lower()) not in _ROLES:
@@ -138,7 +141,7 @@ class TurnReader:
         return [*results, turn]
 
     def _parts(self, parts: Any, path: str) -> tuple[str, list[dict[str, Any]], list[Turn]]:
-        """The text, the tool calls and the tool results."""
+        """Return the text, the tool calls and the tool results."""
         texts, calls, results = [], [], []
         for part in parts:
             part = {"text": part} if isinstance(part, str) else part
@@ -162,7 +165,7 @@ class TurnReader:
 
 
 def trimmed(reply: str) -> str:
-    """Without the white space around it, except for the indentation of code."""
+    """Return the text without the white space around it, except for the indentation of code."""
     indented = _INDENTED.match(reply)
     return reply[indented.end() :].rstrip() if indented else reply.strip()
 
@@ -197,7 +200,7 @@ def _kind_of(part: Mapping[str, Any]) -> str:
 
 
 def _is_wrapped_text(value: Mapping[str, Any]) -> bool:
-    """A text with no more than where it came from, as opposed to a structured reply."""
+    """Say whether this is a text with no more than where it came from, as opposed to a structured reply."""
     key = _first_key(value, _CONTENT_KEYS)
     beside = ("id", "model", "score", "answer_start", *_SPEAKER_KEYS)
     return key is not None and all(name == key or name in beside or item is None for name, item in value.items())
@@ -220,14 +223,14 @@ def as_json(value: Any) -> str:
 
 
 def _parsed(value: Any) -> Any:
-    """Plain lists and dictionaries, from those or from JSON text."""
+    """Return plain lists and dictionaries, from those or from JSON text."""
     with suppress(ValueError):
         return json.loads(value if isinstance(value, str) else as_json(value))
     return value
 
 
 def _calls(given: Any) -> list[dict[str, Any]]:
-    """In the form that transformers' chat templates take, with the arguments as a dictionary."""
+    """Return the calls in the form that transformers' chat templates take, with the arguments as a dictionary."""
     given = _parsed(given) or []
     calls = []
     for call in given if isinstance(given, list) else [given]:
@@ -256,7 +259,7 @@ def tools_of(turns: Sequence[Turn]) -> Any:
 
 
 def written_out(turn: Turn) -> str:
-    """A turn's text with its tool calls, in the form that Hermes and Qwen models use."""
+    """Return a turn's text with its tool calls, in the form that Hermes and Qwen models use."""
     calls = (f"<tool_call>\n{as_json(call['function'])}\n</tool_call>" for call in turn.get("tool_calls", ()))
     return "\n".join(filter(None, [turn["content"], *calls]))
 
@@ -289,7 +292,7 @@ def _split_transcript(text: str, markers: Markers | None) -> list[tuple[str, str
 
 
 def transcript(prompt: Sequence[Turn]) -> str:
-    """A prompt for people and reward functions to read: the question alone, or the dialogue with plain markers."""
+    """Return a prompt for people and rewards to read: the question alone, or the dialogue with plain markers."""
     if len(prompt) == 1:
         return prompt[0]["content"]
     names = {

@@ -105,7 +105,7 @@ class Player:
         return self.play(records, self.prompt_ids(records), seeds, greedy=self._seeks_answers)
 
     def evaluation(self, records: Sequence[Record]) -> Evaluation:
-        """On one process."""
+        """Evaluate on one process."""
         return evaluation_of(records, list(map(summary, self.evaluate(records, range(len(records))))))
 
     def rewarded(
@@ -126,7 +126,7 @@ class Player:
 
 
 def summary(episode: Episode) -> dict[str, Any]:
-    """An episode's part of a row of `predictions`."""
+    """Return an episode's part of a row of `predictions`."""
     scores = {"score" if name == "reward" else name: score for name, score in episode.scores.items()}
     facts = {"length": len(episode.reply.tokens), "ended": episode.reply.ended}
     return {"prediction": episode.text, **scores, **facts} | {f"extra_{k}": v for k, v in episode.extras.items()}

@@ -88,7 +88,7 @@ class GrpoObjective(OnlineObjective):
         return evaluation
 
     def _group_tables(self) -> list[dict[str, Any]]:
-        """The same held-out prompts and seeds at every evaluation, so that only the model changes."""
+        """Show the same held-out prompts and seeds at every evaluation, so that only the model changes."""
         records = [record for record in self.setup.held[:_SHOWN_GROUPS] for _ in range(self.generations)]
         with self.autocast():
             played = self.player.play(

@@ -73,7 +73,7 @@ class Rated:
         return [(record.prompt, reply) for record, reply in zip(self.records, replies or self.replies, strict=True)]
 
     def accuracy(self, scores: np.ndarray) -> float:
-        """How often a good reply scores above a bad one: its own partner in pairs, and otherwise any."""
+        """Return how often a good reply scores above a bad one: its own partner in pairs, and otherwise any."""
         if self._are_pairs:
             return accuracy(scores[self.is_good] - scores[~self.is_good])
         return auc(self.is_good, scores)

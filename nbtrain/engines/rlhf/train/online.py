@@ -39,7 +39,7 @@ def token_rewards(
     score_clip: float = 5.0,
     penalties: torch.Tensor | float = 0.0,
 ) -> torch.Tensor:
-    """The KL penalty at every token, and the score at the last one, so that the choice to stop is rewarded too."""
+    """Put the KL penalty at every token and the score at the last, so that the choice to stop is rewarded too."""
     rewards = -kl_coef * log_ratio * mask
     rewards[torch.arange(len(mask)), mask.sum(1).long() - 1] += scores.clamp(-score_clip, score_clip) - penalties
     return rewards
@@ -103,7 +103,7 @@ class FirstSteps:
             self._scoring |= {name for own in scores for name, score in own if not np.isnan(score)}
 
     def warn(self, step: int, total: int) -> None:
-        """Called on every rank after each step."""
+        """Warn of bad first steps. Every rank calls this after each step."""
         if self._has_spoken:
             return
         setup, ranks = self._setup, self._setup.context.ranks
@@ -211,7 +211,7 @@ class OnlineObjective(StageObjective):
 
     @abstractmethod
     def compared(self, episodes: list[Episode]) -> list[list[Episode]]:
-        """A step's episodes, in the groups within which a higher reward is what counts."""
+        """Return a step's episodes, in the groups within which a higher reward is what counts."""
 
     @abstractmethod
     def prepare(self, parts: list[list[Episode]]) -> None:
@@ -268,7 +268,10 @@ class OnlineObjective(StageObjective):
         return [episode for row in rows for episode in self.episodes[int(row)]]
 
     def batch_of(self, episodes: Sequence[Episode], names: Sequence[str] = ()) -> Batch:
-        """With the `per_token` values of these names. Every rank must make a pass, so even no episodes give a batch."""
+        """Return a batch with the `per_token` values of these names.
+
+        Every rank must make a pass, so even no episodes give a batch.
+        """
         prompts, replies = [one.prompt for one in episodes], [one.reply.tokens for one in episodes]
         batch = lay_out(prompts or [[self.pad]], replies or [[self.pad]], self.pad, self._longest_row)
         batch["mask"] *= bool(episodes)
@@ -307,7 +310,7 @@ class OnlineObjective(StageObjective):
 
     @staticmethod
     def keep(episodes: Sequence[Episode], **values: torch.Tensor) -> None:
-        """From a batch's rows into each episode's `per_token`."""
+        """Copy values from a batch's rows into each episode's `per_token`."""
         for name, rows in values.items():
             for episode, row in zip(episodes, rows.float().cpu().numpy(), strict=False):
                 episode.per_token[name] = row[: len(episode.reply.tokens)]

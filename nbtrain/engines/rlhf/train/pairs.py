@@ -108,7 +108,7 @@ class PairObjective(StageObjective):
 
     @abstractmethod
     def scores(self, model: Any, batch: Batch) -> torch.Tensor:
-        """The better replies' scores, then the worse ones'."""
+        """Return the better replies' scores, then the worse ones'."""
 
     def batch_of(self, pairs: Pairs, rows: np.ndarray, layout: Layout = AS_THEY_COME) -> Batch:
         return pairs.batch(rows, layout)
@@ -129,7 +129,7 @@ class PairObjective(StageObjective):
         return evaluation
 
     def untrained(self) -> bool:
-        """Whether every pair is known to be a tie before training."""
+        """Say whether every pair is known to be a tie before training."""
         return True
 
     def _margins(self, pairs: Pairs, rows: np.ndarray | None, step: int) -> np.ndarray:

@@ -53,7 +53,10 @@ class PpoObjective(OnlineObjective):
         return self.setup.trainable(load_scorer, "critic", self._critic_start())
 
     def _critic_start(self) -> str:
-        """The reward model, if it reads the actor's tokens from left to right. Otherwise the actor's backbone."""
+        """Return the reward model, if it reads the actor's tokens from left to right.
+
+        Otherwise the actor's backbone.
+        """
         setup, folder = self.setup, reward_folder(self.setup)
         same_tokens = folder and load_tokenizer(folder, setup.trust).get_vocab() == setup.dialogue.tokenizer.get_vocab()
         return folder if folder and same_tokens and is_causal(load_config(folder, setup.trust)) else setup.start

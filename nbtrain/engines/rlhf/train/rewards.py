@@ -29,7 +29,7 @@ _CLASSIFIER_ROWS = 32
 
 
 def reward_folder(setup: Setup) -> str | None:
-    """The reward model, if it is one of ours and the only reward."""
+    """Return the reward model, if it is one of ours and the only reward."""
     spec, *others = _specs(setup)
     return str(spec) if not others and is_model(spec) and _is_ours(str(spec)) else None
 

@@ -48,7 +48,7 @@ def lengths_of(rows: Sequence[Encoded]) -> np.ndarray:
 def reply_log_probabilities(
     model: Any, scorer: TokenScorer, rows: Sequence[Encoded], pad: int
 ) -> list[tuple[float, int]]:
-    """Each row's summed log-probability, and its number of trained tokens."""
+    """Return each row's summed log-probability, and its number of trained tokens."""
     batch = on_device(pack(rows, pad), model.device)
     log_p = scorer.log_probabilities(model, model_inputs(batch), batch["labels"])[0]
     return list(zip(log_p.sum(1).tolist(), (batch["labels"] != IGNORED).sum(1).tolist(), strict=True))

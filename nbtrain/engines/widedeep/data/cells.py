@@ -25,7 +25,7 @@ _FIRST_EPOCH_SECOND = 1e8
 
 
 def slots_of(column: pd.Series, *, is_libfm: bool, forced: str | None) -> list[Slot]:
-    """The slots that a column gives, with their forms. Their kinds and buckets are still to be found."""
+    """Return the slots that a column gives, with their forms. Their kinds and buckets are still to be found."""
     name, sample = str(column.name), spread(column)
 
     def slot(form: str = "", key: str = "", own_name: str = "", kind: str = "") -> Slot:
@@ -55,7 +55,7 @@ def slots_of(column: pd.Series, *, is_libfm: bool, forced: str | None) -> list[S
 
 
 def slot_values(frame: pd.DataFrame, slots: Sequence[Slot]) -> dict[str, pd.Series]:
-    """By the slots' names."""
+    """Return a column's values by the slots' names."""
     values: dict[str, pd.Series] = {}
     by_column: defaultdict[str, list[Slot]] = defaultdict(list)
     for slot in slots:
@@ -74,7 +74,7 @@ def slot_values(frame: pd.DataFrame, slots: Sequence[Slot]) -> dict[str, pd.Seri
 
 
 def starter(slots: list[Slot]) -> str:
-    """A typical cell of the column that these slots read, as a person would type it."""
+    """Return a typical cell of the column that these slots read, as a person would type it."""
     if slots[0].form == "vector":
         return f"[{', '.join(f'{float(slot.usual or 0):.4g}' for slot in slots)}]"
     if slots[0].form.startswith("libfm"):
@@ -122,7 +122,7 @@ def may_hold_dates(slot: Slot) -> bool:
 
 
 def vector_form(key: str) -> tuple[int, str]:
-    """A vector's size and separator, from any of its slots' keys."""
+    """Return a vector's size and separator, from any of its slots' keys."""
     size, separator = re.fullmatch(r"\d+/(\d+)(.*)", key).groups()  # type: ignore[union-attr]
     return int(size), separator
 
@@ -148,7 +148,7 @@ def as_lists(column: pd.Series, separator: str) -> pd.Series:
 
 
 def _separator(sample: pd.Series) -> str | None:
-    """Empty for lists in square brackets, and None unless the cells are text with several values."""
+    """Return the separator: empty for lists in square brackets, and None unless cells are text with several values."""
     if pd.api.types.infer_dtype(sample) != "string" or pd.api.types.is_numeric_dtype(typed(sample)):
         return None
     cells = pd.Series(sample.str.strip().unique(), dtype="str")
@@ -196,7 +196,7 @@ def _matrix(column: pd.Series, key: str) -> np.ndarray:
 
 
 def _libfm_numbers(column: pd.Series, forced: str | None) -> tuple[list[str], bool]:
-    """The indexes whose values vary, and whether there are others. Too many are the weights of words or ids."""
+    """Return the indexes whose values vary, and whether there are others. Too many are the weights of words or ids."""
     values: defaultdict[str, set[str]] = defaultdict(set)
     rows: Counter[str] = Counter()
     for feature in column.explode().dropna():
@@ -234,7 +234,7 @@ def _libfm_values(column: pd.Series, slots: list[Slot]) -> dict[str, pd.Series]:
 
 
 def coarse_feature(feature: str) -> str:
-    """A libFM feature as an id: a value other than 1 joins its index, rounded to a power of the root of 2."""
+    """Turn a libFM feature into an id: a value other than 1 joins its index, rounded to a power of the root of 2."""
     index, _, text = feature.partition(":")
     if (value := float(text or 1)) == 1:
         return index

@@ -52,7 +52,7 @@ def with_priors(schema: Schema, rows: Rows, values: np.ndarray) -> Schema:
 
 
 def _without_common_values(truth: np.ndarray, slots: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    """What is left once the common values of all slots have been fitted. A rare id often just repeats those."""
+    """Return what is left once the common values of all slots have been fitted. A rare id often just repeats those."""
     known = ~np.isnan(truth)
     residuals = np.where(known, truth - truth[known].mean() if known.any() else 0, 0)
     for _ in range(_SWEEPS):
@@ -134,7 +134,7 @@ class Feed:
         return np.flatnonzero(np.unpackbits(self._members[part]))
 
     def positions(self) -> np.ndarray:
-        """Each row's number in its source, in the order of `in_order`."""
+        """Return each row's number in its source, in the order of `in_order`."""
         return np.concatenate([part.first_row + self._choose(part) for part in self._members])
 
     def labels(self) -> np.ndarray:
@@ -150,7 +150,7 @@ class Feed:
     def shuffled(
         self, seed: int, epoch: int, done: int, size: int, rank: int = 0, world_size: int = 1
     ) -> Iterator[Batch]:
-        """An epoch after its first `done` rows. The order is the same for any batch size and number of ranks."""
+        """Yield an epoch after its first `done` rows. The order is the same for any batch size and number of ranks."""
         for number, (slices, count) in enumerate(self._windows(seed, epoch)):
             if done < count:
                 order = np.random.default_rng([seed, epoch, number]).permutation(count)
@@ -158,7 +158,7 @@ class Feed:
             done = max(done - count, 0)
 
     def steps(self, seed: int, epoch: int, done: int, until: int, size: int) -> int:
-        """How many batches take an epoch from `done` rows to `until`."""
+        """Return how many batches take an epoch from `done` rows to `until`."""
         steps = start = 0
         for _, count in self._windows(seed, epoch):
             steps += math.ceil(max(min(start + count, until) - max(start, done), 0) / size)
@@ -173,7 +173,7 @@ class Feed:
         return [(order[start::count], int(self._sizes[order[start::count]].sum())) for start in range(count)]
 
     def _read(self, slices: list[Slice], places: np.ndarray) -> list[tuple[Rows, np.ndarray, np.ndarray]]:
-        """Each slice's rows at these places, which count through all the slices. A part is opened once."""
+        """Return each slice's rows at these places, which count through all the slices. A part is opened once."""
         by_part: dict[Part, list[int]] = defaultdict(list)
         for number, (part, _) in enumerate(slices):
             by_part[part].append(number)
@@ -189,7 +189,7 @@ class Feed:
     def _batches(
         self, slices: list[Slice], order: np.ndarray, size: int, rank: int, world_size: int
     ) -> Iterator[Batch]:
-        """Reads only this rank's rows: every `world_size`-th of each batch."""
+        """Read only this rank's rows: every `world_size`-th of each batch."""
         mine = order[rank::world_size]
         ranked = np.sort(mine)
         pieces = self._read(slices, ranked)

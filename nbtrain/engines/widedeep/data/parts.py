@@ -53,13 +53,13 @@ def aligned_chunks(
 
 
 def columns_of(chunk: pd.DataFrame, schema: Schema, labelled: bool) -> list[str]:
-    """The training table's. A file to predict, with no header, may lack all of several labels."""
+    """Return the training table's columns. A file to predict, with no header, may lack all of several labels."""
     is_short = not labelled and chunk.shape[1] == len(schema.columns) - len(schema.targets)
     return [name for name in schema.columns if not (is_short and name in schema.label_columns[1:])]
 
 
 def group_signs(column: pd.Series) -> np.ndarray:
-    """A number for each row's value of --rank-by. 0 where it has none."""
+    """Return a number for each row's value of --rank-by. 0 where it has none."""
     return np.where(is_missing(column), np.uint64(0), hash_texts("", as_arrow_texts(column)))
 
 
@@ -77,7 +77,10 @@ class Part:
         return np.asarray(np.load(self.path / f"{name}.npy", mmap_mode="r"))
 
     def targets(self) -> np.ndarray:
-        """As `target_values` gives them. `labels` holds a single click, and otherwise only which rows have a label."""
+        """Return the targets as `target_values` gives them.
+
+        `labels` holds a single click, and otherwise only which rows have a label.
+        """
         return self.array("targets") if (self.path / "targets.npy").exists() else self.array("labels")[:, None]
 
     def weights(self) -> np.ndarray:
@@ -141,7 +144,7 @@ def _encode_share(source: Source, schema: Schema, hints: ReadHints, folder: Path
 def _own_chunks(
     source: Source, schema: Schema, hints: ReadHints, context: Context
 ) -> Iterator[tuple[str, pd.DataFrame, str]]:
-    """Each with the names of its part and its file."""
+    """Yield each chunk with the names of its part and its file."""
     files = [Source(str(path), paths=(path,)) for path in source.paths] or [source]
     by_file = len(files) >= context.world_size
     for file_number, file in enumerate(files):

@@ -22,7 +22,7 @@ _MOST_SLOTS = 60
 
 
 def look_for_repeats(table: Table, schema: Schema, options: WideDeepOptions, findings: Findings) -> None:
-    """Among the sampled rows. Clicks differ on equal rows by nature, so a conflict is only a note."""
+    """Look for repeats among the sampled rows. Clicks differ on equal rows by nature, so a conflict is only a note."""
 
     def keys(frame: pd.DataFrame) -> pd.Series:
         return pd.util.hash_pandas_object(frame[schema.inputs].astype(str), index=False)

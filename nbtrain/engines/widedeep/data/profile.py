@@ -168,7 +168,7 @@ def _look_at_groups(column: pd.Series, options: WideDeepOptions, findings: Findi
 
 
 def row_columns(table: Table, options: WideDeepOptions) -> tuple[str | None, str | None]:
-    """Those of --weight and --rank-by."""
+    """Return the columns of --weight and --rank-by."""
     return (
         options.weight and find_column(table, options.weight, "--weight"),
         options.rank_by and find_column(table, options.rank_by, "--rank-by"),
@@ -201,7 +201,7 @@ def _warn(described: "_Column", column: str, is_asked: bool, truths: dict[str, n
 
 
 def continued(earlier: Schema, options: WideDeepOptions) -> Schema:
-    """An earlier model's schema, for training on. Only the optimiser, weights and groups may change."""
+    """Return an earlier model's schema, for training on. Only the optimiser, weights and groups may change."""
     if (earlier.arch == "tower") != bool(options.tower):
         raise InputError(
             "--model was trained with a --tower. Give the same one."
@@ -298,7 +298,7 @@ class _Column:
         )
 
     def leaks(self, truth: np.ndarray) -> bool:
-        """Whether rates learned on the even rows rank the odd ones almost perfectly."""
+        """Say whether rates learned on the even rows rank the odd ones almost perfectly."""
         if self.has_lists or len(truth) < 100:
             return False
         rows = np.arange(0, len(truth), len(truth) // _LEAK_ROWS + 1)

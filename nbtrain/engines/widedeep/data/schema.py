@@ -105,7 +105,7 @@ class Schema:
         return len(self.targets) == 1 and bool(self.classes)
 
     def named(self, name: str, target: Target) -> str:
-        """A metric or a column. With several labels, it ends in its own."""
+        """Name a metric or a column for one label. With several labels, it ends in its own."""
         return f"{name}_{target.label}" if self.targets[1:] else name
 
     @cached_property
@@ -114,7 +114,7 @@ class Schema:
 
     @cached_property
     def used(self) -> list[Slot]:
-        """Without those that serve only in a cross."""
+        """Return the slots without those that serve only in a cross."""
         return [slot for slot in self.slots if slot.wide or slot.deep]
 
     @cached_property

@@ -64,7 +64,7 @@ def _hash_texts(prefix: Any, offsets: Any, data: Any) -> Any:
 
 @njit(cache=True, inline="always")
 def _without_zero_decimals(data: Any, first: int, end: int) -> int:
-    """Where "-7.00" ends once it is "-7". Any other text keeps its end."""
+    """Return where "-7.00" ends once it is "-7". Any other text keeps its end."""
     dot = end - 1
     while dot > first and data[dot] == 48:
         dot -= 1
@@ -79,7 +79,7 @@ def _without_zero_decimals(data: Any, first: int, end: int) -> int:
 
 @njit(cache=True, nogil=True)
 def _are_plain(offsets: Any, data: Any, initials: Any) -> bool:
-    """Whether every text has visible ASCII at both ends, and none starts as one of the spellings does."""
+    """Say whether every text has visible ASCII at both ends, and none starts as one of the spellings does."""
     for row in range(len(offsets) - 1):
         if offsets[row] < offsets[row + 1]:
             first, last = data[offsets[row]], data[offsets[row + 1] - 1]
@@ -134,7 +134,7 @@ def _category(slot: Slot, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
 
 
 def bucket_signs(slot: Slot) -> np.ndarray:
-    """Of buckets 0, 1 and so on, and last of a missing number."""
+    """Return the signs of buckets 0, 1 and so on, and last of a missing number."""
     return hash_texts(slot.name, pa.array([*map(str, range(len(slot.edges) + 1)), ""]))
 
 
@@ -197,7 +197,7 @@ def encode(frame: pd.DataFrame, schema: Schema) -> Rows:
 
 @njit(cache=True, nogil=True)
 def take_signs(signs: Any, starts: Any, rows: Any) -> Any:
-    """The signs of these rows. `starts` has where each row's begin, and then their end."""
+    """Return the signs of these rows. `starts` has where each row's begin, and then their end."""
     taken = np.empty((starts[rows + 1] - starts[rows]).sum(), np.uint64)
     filled = 0
     for row in rows:

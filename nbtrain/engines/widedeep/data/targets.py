@@ -26,7 +26,7 @@ _YES_OR_NO = {"0", "1", "+1", "-1", "true", "false", "yes", "no", "y", "n", "t",
 
 
 def given_labels(options: WideDeepOptions) -> tuple[str, ...]:
-    """What --label may mean, before the columns are known."""
+    """Return what --label may mean, before the columns are known."""
     return tuple(dict.fromkeys([options.label, *options.label.split(",")])) if options.label else ()
 
 
@@ -50,7 +50,7 @@ def find_labels(table: Table, options: WideDeepOptions, findings: Findings) -> l
 def find_targets(
     table: Table, labels: list[str], options: WideDeepOptions, *, may_read_on: bool
 ) -> list[Target | None]:
-    """None for a label whose head shows only one class, as in a file sorted by it."""
+    """Return the targets, with None for a label whose head shows only one class, as in a file sorted by it."""
     tasks = options.task or ["classify"]
     tasks = tasks * len(labels) if len(tasks) == 1 else tasks
     if len(tasks) != len(labels):
@@ -92,7 +92,7 @@ def _finite(column: pd.Series, source: str) -> np.ndarray:
 
 
 def metric_names(targets: list[Target], *, ranks: bool) -> tuple[str, ...]:
-    """What --best-by may name. The first is its default."""
+    """Return what --best-by may name. The first is its default."""
     names = ["loss"] if targets[1:] else []
     for target in targets:
         own = ["auc", "logloss", "accuracy", *["gauc"] * ranks] if target.classes else ["rmse", "mae", "r2"]
@@ -101,7 +101,10 @@ def metric_names(targets: list[Target], *, ranks: bool) -> tuple[str, ...]:
 
 
 def target_values(chunk: pd.DataFrame, schema: Schema, source: str) -> np.ndarray:
-    """Rows x labels: 1 for a positive value and 0 for the other, or the number. NaN where there is none."""
+    """Return an array of rows x labels: 1 for a positive value and 0 for the other, or the number.
+
+    NaN where there is none.
+    """
     is_kept, columns = ~rejected(chunk, [*schema.label_columns, *schema.inputs]), []
     for target in schema.targets:
         column = chunk[target.label]
@@ -119,7 +122,7 @@ def is_labelled(values: np.ndarray) -> np.ndarray:
 
 
 def _class_ids(column: pd.Series, target: Target, source: str) -> np.ndarray:
-    """1 for the positive label, 0 for the other, and UNKNOWN for none."""
+    """Return 1 for the positive label, 0 for the other, and UNKNOWN for none."""
     codes, values = pd.factorize(column.astype(str).where(~is_missing(column)))
     distinct = pd.Series(values, dtype="str")
     if "-1" not in target.labels.names and "0" in target.labels.names:  # The hub's mark for no label.
@@ -183,7 +186,7 @@ def _needs_threshold(name: str, labels: Sequence[str] = ()) -> str:
 def _classes(
     table: Table, label: str, among: list[str], wanted: str | None, options: WideDeepOptions, may_read_on: bool
 ) -> list[object] | None:
-    """The negative label and the positive one. None if the head shows only one, as in a file sorted by label."""
+    """Return the negative label and the positive one. None if the head shows only one, as in a file sorted by label."""
 
     def columns() -> Iterator[pd.Series]:
         yield table.frame[label]

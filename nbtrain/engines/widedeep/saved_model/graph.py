@@ -18,7 +18,7 @@ _PRIME = int(FNV_PRIME)
 
 
 def start_of(slot: str) -> int:
-    """The hash's state after a slot's name."""
+    """Return the hash's state after a slot's name."""
     state = int(FNV_BASIS)
     for byte in slot.encode() + b"\0":
         state = (state ^ byte) * _PRIME % 2**64
@@ -26,7 +26,7 @@ def start_of(slot: str) -> int:
 
 
 def hash_texts(states: Any, texts: Any) -> Any:
-    """Each text's sign, from its slot's state."""
+    """Return each text's sign, from its slot's state."""
     texts = tf.strings.regex_replace(trimmed(texts), r"^(-?\d+)\.0+$", r"\1")
     for spellings, meaning in SPELLINGS:
         texts = tf.where(is_among(texts, spellings.to_pylist()), meaning, texts)
@@ -43,7 +43,7 @@ def hash_texts(states: Any, texts: Any) -> Any:
 
 
 def cross(first: Any, second: Any) -> Any:
-    """For each row of two ragged tensors, the sign of each pair."""
+    """Return, for each row of two ragged tensors, the sign of each pair."""
     widths = second.row_lengths()
     pairs = tf.ragged.range(first.row_lengths() * widths)
     rows, numbers = pairs.value_rowids(), pairs.values
@@ -124,7 +124,7 @@ class _Model:
 
 
 def _read(columns: dict[str, Any], schema: Schema) -> tuple[dict[str, Any], dict[str, Any]]:
-    """By slot: the categories' items as ragged text, and the numbers."""
+    """Return, by slot, the categories' items as ragged text, and the numbers."""
     by_column: defaultdict[str, list[Slot]] = defaultdict(list)
     for slot in schema.slots:
         if slot.kind != "cross":
@@ -185,14 +185,14 @@ def _hashed(texts: dict[str, Any]) -> dict[str, Any]:
 
 
 def _bucketed(values: dict[str, Any], schema: Schema, rows: Any) -> tuple[dict[str, Any], Any]:
-    """Each number's sign, and the dense part's numbers."""
+    """Return each number's sign, and the dense part's numbers."""
     slots = [slot for slot in schema.slots if slot.kind == "number"]
     if not slots:
         return {}, tf.zeros([rows, 0])
     width = max(len(slot.edges) for slot in slots) + 1
 
     def table(each: list[Any], dtype: Any) -> Any:
-        """A row for each slot, filled up with its last value."""
+        """Return a row for each slot, filled up with its last value."""
         padded = [np.pad(row, (0, width + 1 - len(row)), "edge") if len(row) else np.zeros(width + 1) for row in each]
         return tf.constant(np.stack(padded), dtype)
 

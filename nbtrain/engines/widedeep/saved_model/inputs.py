@@ -17,7 +17,7 @@ def column_of(slot: Slot) -> str:
 
 
 def input_names(schema: Schema) -> dict[str, str]:
-    """Each column's input. TensorFlow would silently rename one that is not a lower-case identifier."""
+    """Return each column's input. TensorFlow would silently rename one that is not a lower-case identifier."""
     columns = dict.fromkeys(column_of(slot) for slot in schema.slots if slot.kind != "cross")
     wanted = {column: re.sub(r"[^a-z0-9]+", "_", column.lower()).strip("_") for column in columns}
     names = {column: column for column in columns if re.fullmatch(r"[a-z][a-z0-9_]*", column) and column != "self"}
@@ -30,7 +30,7 @@ def input_names(schema: Schema) -> dict[str, str]:
 
 
 def numeric_columns(schema: Schema) -> list[str]:
-    """Those that hold one number each."""
+    """Return the columns that hold one number each."""
     return [column_of(slot) for slot in schema.slots if slot.kind == "number" and not holds_several(slot)]
 
 
@@ -39,7 +39,7 @@ def holds_several(slot: Slot) -> bool:
 
 
 def text_rows(chunk: pd.DataFrame, schema: Schema) -> list[dict[str, str]]:
-    """Each row as a CSV file would hold it."""
+    """Return each row as a CSV file would hold it."""
     fields = slot_values(chunk, [slot for slot in schema.slots if slot.form == "field"])
     columns = {name: (fields[name] if name in fields else chunk[name]).tolist() for name in input_names(schema)}
     return [dict(zip(columns, map(_text, row), strict=True)) for row in zip(*columns.values(), strict=True)]
@@ -50,5 +50,5 @@ def _text(cell: Any) -> str:
 
 
 def output_names(schema: Schema) -> list[str]:
-    """Each label's output."""
+    """Return each label's output."""
     return [schema.named("probability" if target.classes else "prediction", target) for target in schema.targets]

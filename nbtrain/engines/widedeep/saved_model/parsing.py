@@ -59,7 +59,10 @@ def _without_grouping(texts: Any) -> Any:
 
 
 def lists(cells: Any, separator: str, column: str) -> Any:
-    """A ragged row of items for each cell. Text in square brackets is a list, and so is text with the separator."""
+    """Return a ragged row of items for each cell.
+
+    Text in square brackets is a list, and so is text with the separator.
+    """
     texts = trimmed(cells)
     is_bracketed = tf.strings.regex_full_match(texts, r"(?s)\[.*\]")
     inside = trimmed(tf.strings.regex_replace(texts, r"(?s)^\[(.*)\]$", r"\1"))
@@ -86,7 +89,7 @@ def _unescaped(texts: Any) -> Any:
 
 
 def vectors(cells: Any, size: int, separator: str, column: str) -> Any:
-    """A row for each position."""
+    """Return a row for each position."""
     items = lists(cells, separator, column)
     is_empty = tf.strings.regex_full_match(trimmed(cells), r"(\[\s*\])?")
     with _requiring(is_empty | (items.row_lengths() == size), cells, column, f"is not a list of {size} numbers."):
@@ -94,7 +97,7 @@ def vectors(cells: Any, size: int, separator: str, column: str) -> Any:
 
 
 def libfm(cells: Any, numeric: list[str], column: str) -> tuple[Any, Any]:
-    """A row of values for each `numeric` index, and each cell's other features as ids."""
+    """Return a row of values for each `numeric` index, and each cell's other features as ids."""
     items = lists(cells, " ", column)
     features, rows, count = trimmed(items.values), items.value_rowids(), tf.size(cells, tf.int64)
     indexes = tf.strings.regex_replace(features, "(?s):.*", "")
@@ -115,7 +118,7 @@ def libfm(cells: Any, numeric: list[str], column: str) -> tuple[Any, Any]:
 
 
 def moments(cells: Any, zone: str, column: str) -> Any:
-    """Seconds since 1970, from a number or an ISO date. A time with no zone is in `zone`."""
+    """Return seconds since 1970, from a number or an ISO date. A time with no zone is in `zone`."""
     texts = tf.strings.lower(trimmed(cells))
     is_date = tf.strings.regex_full_match(texts, _DATE)
     parts = _groups(texts, is_date, _DATE, 9)
@@ -135,7 +138,7 @@ def moments(cells: Any, zone: str, column: str) -> Any:
 
 
 def durations(cells: Any, column: str) -> Any:
-    """Seconds, from a number or from text such as 1 days 02:00:00."""
+    """Return seconds, from a number or from text such as 1 days 02:00:00."""
     texts = tf.strings.lower(trimmed(cells))
     is_span = tf.strings.regex_full_match(texts, _DURATION) & (texts != "")
     days, hours, minutes, seconds = (_number(part) for part in _groups(texts, is_span, _DURATION, 4))
@@ -163,7 +166,7 @@ def _days(year: Any, month: Any, day: Any) -> Any:
 
 
 def _offsets(zone: str) -> tuple[Any, Any]:
-    """The local times at which the zone's offset from UTC changes until 2100, and the offsets around them."""
+    """Return the local times at which the zone's offset from UTC changes until 2100, and the offsets around them."""
 
     def offsets_at(times: pd.DatetimeIndex) -> np.ndarray:
         utc = times.tz_localize(zone, np.ones(len(times), bool), "shift_forward").tz_convert(None)
@@ -180,7 +183,7 @@ def _offsets(zone: str) -> tuple[Any, Any]:
 
 
 def _requiring(is_good: Any, cells: Any, columns: Any, problem: str) -> Any:
-    """A context whose operations run only if all the cells are good."""
+    """Return a context whose operations run only if all the cells are good."""
     names = tf.broadcast_to(columns if isinstance(columns, str) else tf.constant(columns)[:, None], tf.shape(cells))
     first = tf.where(~is_good)[:1]
     rows = tf.strings.as_string(first[:, -1])
