@@ -78,7 +78,7 @@ def origin_of(folder: RunFolder, found: FoundModel) -> dict[str, Any]:
 
 
 def _metrics(folder: RunFolder, found: FoundModel) -> dict[str, Any]:
-    """This model's own, and never those of another stage or step."""
+    """Return this model's own metrics, and never those of another stage or step."""
     if found.step is not None:
         best = Checkpoints(folder.stage(found.stage) / "checkpoints").best()
         return dict(best.state["metrics"] or {}) if best and best.step == found.step else {}

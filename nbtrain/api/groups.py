@@ -110,7 +110,7 @@ def _warn_of_different_rows(runs: list[Run]) -> None:
 
 @checking_keywords
 def compare(*runs: Run | str | os.PathLike[str]) -> Group:
-    """Runs side by side, by name or as they are. In a notebook, this shows their panel."""
+    """Show runs side by side, given by name or as they are. In a notebook, this shows their panel."""
     given: list[Any] = list(runs[0]) if len(runs) == 1 and isinstance(runs[0], list | tuple | pd.Index) else list(runs)
     if not given:
         raise InputError("Name the runs to compare. nbtrain.runs() lists them.")

@@ -67,7 +67,7 @@ class Run(TrainedModel):
 
     @property
     def status(self) -> str:
-        """ "queued", "running", "done", "stopped" or "failed"."""
+        """Return "queued", "running", "done", "stopped" or "failed"."""
         return str(self._folder.state()["status"])
 
     def wait(self, timeout: float | None = None) -> "Run":
@@ -148,7 +148,7 @@ class Run(TrainedModel):
 
     @property
     def selection(self) -> pd.DataFrame:
-        """Your own rows, with their index, for the points or the confusion-matrix cell last selected in a panel."""
+        """Return your own rows, with their index, for the points or the confusion-matrix cell last selected in a panel."""
         return selected_rows(self._folder)
 
     def playground(self, *, variant: str | None = None) -> Any:

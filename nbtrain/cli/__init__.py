@@ -33,7 +33,7 @@ _RUN_COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Exits with 2 for a mistake in the input, and 1 for a failed run."""
+    """Run the command, and exit with 2 for a mistake in the input and 1 for a failed run."""
     command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A terminal that lacks a character must not end the command.

@@ -193,7 +193,10 @@ def _value(loader: _Loader, node: yaml.Node) -> Any:
 
 
 def _checked(option: Option, value: Any) -> Any:
-    """Converted here only so that a mistake is told with its line. Data is left, since that may mean a download."""
+    """Convert the value here, only so that a mistake is told with its line.
+
+    Data is left, since that may mean a download.
+    """
     if option.type.metavar.startswith("DATA"):
         return [Path(str(item)) for item in value] if isinstance(value, list) else value
     if value is not None:

@@ -55,7 +55,7 @@ def rejected(frame: pd.DataFrame, used: Iterable[str | None] = ()) -> np.ndarray
 
 
 def discarded(frame: pd.DataFrame, used: Iterable[str | None] = ()) -> dict[str, np.ndarray]:
-    """Argilla's columns for the status of a record or of its responses, and the rows that each has discarded."""
+    """Find Argilla's columns for the status of a record or of its responses, and the rows that each has discarded."""
     marks = {}
     for name in frame.columns:
         if re.search(r"(^|[.-])status$", str(name)) and name not in used:
@@ -67,7 +67,7 @@ def discarded(frame: pd.DataFrame, used: Iterable[str | None] = ()) -> dict[str,
 
 
 def unheeded_marks(frame: pd.DataFrame, unused: Iterable[str]) -> list[str]:
-    """Warnings of unread columns that may mean "do not learn this", and may mean something else."""
+    """Warn of unread columns that may mean "do not learn this", and may mean something else."""
     warnings = []
     for name in (name for name in unused if name in frame.columns):
         cells, key = frame[name].astype(str).str.casefold(), name.casefold()
@@ -207,7 +207,7 @@ def split_names(frame: pd.DataFrame, names: str) -> list[str]:
 
 
 def quoted(*names: str) -> str:
-    """Column names as they must be typed after a flag."""
+    """Write column names as they must be typed after a flag."""
     text = ",".join(names)
     return text if re.fullmatch(r"[\w.,/:-]+", text) else f"'{text}'" if '"' in text else f'"{text}"'
 
@@ -224,7 +224,7 @@ def holds_lists(column: pd.Series) -> bool:
 
 
 def holds_prose(column: pd.Series) -> bool:
-    """Varied text of several words, or of several characters in a script that has no spaces."""
+    """Say whether this is varied text of several words, or of several characters in a script that has no spaces."""
     sample = spread(column)
     if not len(sample) or sum(isinstance(value, str) for value in sample) < 0.9 * len(sample):
         return False

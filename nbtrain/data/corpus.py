@@ -46,7 +46,7 @@ def documents(
     findings: Findings,
     split_column: str | None = None,
 ) -> Iterator[pd.DataFrame]:
-    """Chunks with the columns `text`, `ends` (whether an end-of-text token follows) and perhaps `split`."""
+    """Yield chunks with the columns `text`, `ends` (whether an end-of-text token follows) and perhaps `split`."""
     hints = corpus_hints(hints, column)
     if is_running_text(source, hints) and not line_by_line:
         findings.notes += encoding_notes(source.paths, hints.encoding)

@@ -34,7 +34,9 @@ class BadImage(Exception):
 
 
 def load_image(picture: Picture, least_side: int | None = None, *, only_verify: bool = False) -> Image.Image:
-    """Upright and in RGB. A large image comes smaller, but with no side below `least_side`.
+    """Load the image upright and in RGB.
+
+    A large image comes smaller, but with no side below `least_side`.
 
     With `only_verify`, a huge one is checked without being decoded, and a blank stands in for it.
     """
@@ -82,7 +84,10 @@ def load_ahead(
     *,
     only_verify: bool = False,
 ) -> Iterator[list[Any]]:
-    """Batches of converted images, or of a BadImage in one's place. Threads load the next while this one is used."""
+    """Yield batches of converted images, with a BadImage in the place of one that cannot be read.
+
+    Threads load the next while this one is used.
+    """
 
     def load(picture: Picture) -> Any:
         try:

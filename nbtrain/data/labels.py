@@ -25,7 +25,9 @@ _NUMBERING = re.compile(r"^_*(label|class)[_ ]+|^\d+ ?[-:.=)] ?(?=[^\W\d])")
 
 
 def label_key(label: Any) -> str:
-    """Equal for labels that differ only by case, width, spaces or a final dot, and for 1, 1.0 and "1"."""
+    """Return a key that is equal for labels that differ only by case, width, spaces or a final dot, and for 1, 1.0 and
+    "1".
+    """
     text = " ".join(unicodedata.normalize("NFKC", str(label)).split()).casefold()
     text = text.removesuffix(".").rstrip() or text
     return re.sub(r"^(-?\d+)\.0+$", r"\1", text)

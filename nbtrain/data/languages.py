@@ -33,7 +33,7 @@ def is_chinese(texts: Iterable[object]) -> bool:
 
 
 def has_no_spaces(texts: Iterable[object]) -> bool:
-    """Chinese, Japanese or Thai."""
+    """Say whether the text is Chinese, Japanese or Thai."""
     return _share(_letters(texts), HAN + KANA_AND_THAI) > 0.3
 
 

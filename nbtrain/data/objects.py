@@ -79,7 +79,7 @@ def choose_split(available: list[str], wanted: tuple[str, ...], name: str) -> st
 
 
 def unique_names(columns: Any) -> list[str]:
-    """Column names as trimmed text. A repeat gets a suffix, and an empty name becomes its position."""
+    """Return the column names as trimmed text. A repeat gets a suffix, and an empty name becomes its position."""
     names: dict[str, None] = {}
     for position, column in enumerate(columns):
         base = name = ("" if column is None else str(column).strip()) or str(position)

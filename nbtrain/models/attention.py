@@ -52,7 +52,7 @@ def token_texts(tokenizer: Any, ids: Sequence[int]) -> list[str]:
 
 
 def most_tokens(config: Any, wanted: int) -> int:
-    """Fewer tokens for a model with many heads, so that an example stays small enough to send."""
+    """Allow fewer tokens for a model with many heads, so that an example stays small enough to send."""
     config = config if config.is_encoder_decoder else config.get_text_config()
     heads = getattr(config, "num_hidden_layers", 12) * getattr(config, "num_attention_heads", 12)
     return max(min(wanted, int((_MOST_WEIGHTS / heads) ** 0.5)), 8)

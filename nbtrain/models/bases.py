@@ -79,7 +79,7 @@ def link_model(model: Path, target: Path, *, within: Path) -> None:
 
 
 def weights_sample(folder: Path) -> str:
-    """Tells other weights from a copy of the same ones, by a few blocks from all over each file."""
+    """Tell other weights from a copy of the same ones, by a few blocks from all over each file."""
     hasher = hashlib.sha256()
     for path in sorted(path for kind in ("safetensors", "bin") for path in folder.glob(f"*.{kind}") if path.is_file()):
         with path.open("rb") as file:

@@ -191,7 +191,7 @@ def _runs(model: Any) -> bool:
 
 @contextmanager
 def widened(model: Any) -> Iterator[None]:
-    """Around many passes over few tokens, as in sampling: a small model on a CPU is widened once for them all."""
+    """Widen a small model on a CPU once for many passes over few tokens, as in sampling."""
     layers = [layer for layer in model.modules() if isinstance(layer, _Narrow) and layer.wide is None]
     weights = count_weights(layer.weight for layer in layers)
     if not layers or not layers[0].weight.is_cpu or 4 * weights > WIDENED_BYTES:
@@ -225,7 +225,10 @@ def _signature(weight: Any) -> tuple[Any, ...]:
 
 
 def quantization_config(kind: str, skeleton: Any) -> Any:
-    """QLoRA's settings (arXiv 2305.14314). Only the repeated layers are quantised, since a head may have to train."""
+    """Return QLoRA's settings (arXiv 2305.14314).
+
+    Only the repeated layers are quantised, since a head may have to train.
+    """
     in_layers = _in_layers(skeleton)
     return transformers.BitsAndBytesConfig(
         load_in_4bit=kind == "4bit",

@@ -252,7 +252,7 @@ class Generator:
         return generate(self.model, inputs, decoding, start=start, end_ids=ends, after_token=after_token)
 
     def text_after(self, prompt: list[int], new: list[int]) -> str:
-        """Decoded with the prompt's end, since some tokenizers drop a leading space."""
+        """Decode the tokens with the prompt's end, since some tokenizers drop a leading space."""
         before, whole = (
             self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
             for ids in (prompt[-4:], prompt[-4:] + new)

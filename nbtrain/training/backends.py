@@ -158,7 +158,7 @@ class Backend:
             group["lr"] = peak * factor
 
     def accumulating(self, *, last: bool) -> AbstractContextManager[Any]:
-        """Around a micro-batch. Ranks exchange their gradients in the last one only."""
+        """Wrap one micro-batch. Ranks exchange their gradients in the last one only."""
         exchanges = last or self.options.tuning.accumulation.get("sync_each_batch")
         return nullcontext() if exchanges else self.accelerator.no_sync(self.model)
 
@@ -196,7 +196,7 @@ class Backend:
             torch.get_device_module(self.device).empty_cache()
 
     def current_weights(self) -> AbstractContextManager[Any]:
-        """Around anything that reads the weights outside a step."""
+        """Wrap anything that reads the weights outside a step."""
         return self.used_rows.all_current() if self.used_rows else nullcontext()
 
     def gathered_weights(self) -> dict[str, Any] | None:

@@ -41,7 +41,7 @@ _RESERVED = ("epoch", "step", "stage", "time", "lr", "grad_norm", "train_loss", 
 
 
 def of_share(share: float, rows: int) -> Interval | None:
-    """Wilson's interval, which stays wide for few rows and for a share of 0 or 1."""
+    """Return Wilson's interval, which stays wide for few rows and for a share of 0 or 1."""
     if not rows or not 0 <= share <= 1:
         return None
     middle = share + _Z**2 / (2 * rows)
@@ -66,7 +66,10 @@ def bootstrap(metric: Callable[[np.ndarray], float | None], rows: int, *, is_sha
 
 
 def of_auc(positive: np.ndarray, scores: np.ndarray) -> Interval | None:
-    """DeLong's variance, on the logit scale. Resampling millions of clicks would take minutes."""
+    """Return the interval from DeLong's variance, on the logit scale.
+
+    Resampling millions of clicks would take minutes.
+    """
     sides = scores[positive], scores[~positive]
     if not (fewest := min(map(len, sides))):
         return None

@@ -142,7 +142,7 @@ class TrainingLoop(ABC):
 
     @abstractmethod
     def training_metrics(self, steps: int) -> dict[str, float]:
-        """`train_loss` and any others, over the last `steps` steps and all ranks."""
+        """Return `train_loss` and any others, over the last `steps` steps and all ranks."""
 
     @abstractmethod
     def weights_are_finite(self) -> bool: ...

@@ -22,7 +22,7 @@ _FP16_HEADROOM = 64
 
 
 def next_token_labels(ids: torch.Tensor, trained: torch.Tensor) -> torch.Tensor:
-    """Labels aligned with the positions that predict them. `trained` marks the tokens to be predicted."""
+    """Align the labels with the positions that predict them. `trained` marks the tokens to be predicted."""
     labels = torch.full_like(ids, IGNORED)
     labels[:, :-1] = ids[:, 1:].masked_fill(~trained[:, 1:].bool(), IGNORED)
     return labels
@@ -112,8 +112,8 @@ class TokenScorer:
         temperature: float = 1.0,
         places: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Shaped like `labels`, with 0 where there is none: log-probability, entropy, and whether it is the top
-        token.
+        """Return the log-probability, the entropy and whether it is the top token, shaped like `labels` and 0 where
+        there is none.
         """
         places, chosen = _labelled(labels, places)
         targets = chosen(labels).clamp(min=0)

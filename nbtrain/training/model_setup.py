@@ -92,7 +92,7 @@ class ModelSetup:
         enable(given or None, **own)
 
     def _add_noise(self, part: Any) -> None:
-        """NEFTune (arXiv 2310.05914): uniform noise on the embeddings, of size alpha / sqrt(length x width)."""
+        """Add NEFTune's uniform noise (arXiv 2310.05914) to the embeddings, of size alpha / sqrt(length x width)."""
         alpha = self._options.tuning.neftune
 
         def noisy(table: nn.Module, inputs: Any, vectors: torch.Tensor) -> torch.Tensor:

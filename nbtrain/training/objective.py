@@ -44,7 +44,7 @@ class Objective(ABC):
 
     @abstractmethod
     def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
-        """These training rows as tensors, and their weight: the loss of a step is divided by its total weight.
+        """Return these training rows as tensors, and their weight: the loss of a step is divided by its total weight.
 
         Whatever needs a count or a search belongs here, on the host, and not in `summed_loss`.
         """

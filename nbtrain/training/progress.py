@@ -31,7 +31,8 @@ def lr_factor(step: int, total: int, warmup: float, schedule: str) -> float:
 def evaluation_interval(
     total_steps: int, steps_per_epoch: int, evaluation_cost: float, longest: int = 1000
 ) -> Fraction:
-    """Steps between evaluations: about ten a run, for at most about a seventh of its time, and at epochs' ends.
+    """Return the steps between evaluations: about ten a run, for at most about a seventh of its time, and at epochs'
+    ends.
 
     `evaluation_cost` is the number of training steps that take as long as one evaluation.
     """

@@ -49,7 +49,7 @@ class Reporter:
 
     @contextmanager
     def view(self, name: str) -> Iterator[None]:
-        """Around the work for something that is only shown, which must never fail a run."""
+        """Wrap the work for something that is only shown, which must never fail a run."""
         try:
             yield
         except Exception as error:  # Each family of models refuses in its own way.
@@ -76,7 +76,7 @@ class Reporter:
     def table(
         self, title: str, frame: pd.DataFrame, *, style: str = "plain", tab: str = "data", step: int | None = None
     ) -> None:
-        """Replaces the earlier table of that title. `style` is as for `panel_table`."""
+        """Show a table in the place of the earlier one of that title. `style` is as for `panel_table`."""
         self._emit(EventKind.TABLE, step, tab=tab, **panel_table(title, frame, style))
 
     def results(self, tables: Sequence[Mapping[str, Any]]) -> None:

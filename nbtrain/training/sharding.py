@@ -81,7 +81,7 @@ def is_sharded(weight: Any) -> bool:
 
 
 def gathered(*weights: Any) -> AbstractContextManager[Any]:
-    """Around reading or changing weights outside a step. Every rank enters, and the first one's changes count."""
+    """Wrap the reading or changing of weights outside a step. Every rank enters, and the first one's changes count."""
     if not (sharded := list(filter(is_sharded, weights))):
         return nullcontext()
     from deepspeed.zero import GatheredParameters

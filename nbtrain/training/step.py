@@ -28,7 +28,7 @@ class MicroBatches:
         """In one pass, with padding. A step of short rows is therefore cut less than one of long rows."""
 
     def shares(self, rows: np.ndarray) -> list[np.ndarray]:
-        """This rank's rows for each pass. The last ones may be empty."""
+        """Return this rank's rows for each pass. The last ones may be empty."""
         return np.array_split(rows[self._context.rank :: self._context.world_size], self._count(rows))
 
     def rows_in_a_pass(self, rows: np.ndarray) -> int:
@@ -159,7 +159,7 @@ class Step:
             self._prefetched = self._prepare(rows, step * self.objective.updates_per_batch)
 
     def read_sums(self) -> tuple[float, float | None]:
-        """This rank's losses since the last call, and the latest gradient norm. This waits for the device."""
+        """Return this rank's losses since the last call, and the latest gradient norm. This waits for the device."""
         loss = float(self._loss_sum)
         self._loss_sum.zero_()
         return loss, None if self._grad_norm is None else float(self._grad_norm)
@@ -170,7 +170,10 @@ class Step:
         self._in_training_mode = False
 
     def _prepare(self, rows: np.ndarray, update: int) -> _Prepared:
-        """This rank's micro-batches. Their losses are scaled by the weight of the whole step, over all ranks."""
+        """Prepare this rank's micro-batches.
+
+        Their losses are scaled by the weight of the whole step, over all ranks.
+        """
         objective, context, device = self.objective, self.context, self.backend.device
         seed_step(
             device if objective.samples_from_model else torch.device("cpu"), self._options.seed, update, context.rank

@@ -160,7 +160,7 @@ class BatchPlan:
         return max(math.ceil(in_this_epoch + (epochs - position.epoch - 1) * self.steps_per_epoch - 1e-6), 0)
 
     def steps(self, position: Position) -> Iterator[PlannedStep]:
-        """Endless."""
+        """Yield steps without end."""
         while True:
             batches, earlier, already = self._rest_of_epoch(position)
             rows_left = sum(map(len, batches))

@@ -293,7 +293,7 @@ class RunView:
         return [table for (its_tab, _), table in self._kept[EventKind.TABLE].items() if its_tab == tab]
 
     def _thinned_frames(self, kind: str) -> dict[str, Any]:
-        """Evenly spaced steps, with the first, the last and those of the kept models, within a budget of bytes."""
+        """Keep evenly spaced steps, with the first, the last and those of the kept models, within a budget of bytes."""
         events = [event for event in self._kept[kind].values() if self._is_readable(event)]
         if events:
             size = view_file(self.folder, events[-1]["stage"], events[-1]["file"]).stat().st_size

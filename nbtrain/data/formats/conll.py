@@ -32,7 +32,10 @@ def is_conll(path: Path, encoding: str | None) -> bool:
 
 
 def read_conll(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
-    """`tokens` and `tags`. Any other column is read if it is asked for, as column1, column2 and so on."""
+    """Read the columns `tokens` and `tags`.
+
+    Any other column is read if it is asked for, as column1, column2 and so on.
+    """
     if not (head := _head(path, reading.hints.encoding)):
         return
     width = len(head[0][0])
@@ -93,7 +96,7 @@ def _holds_tag(row: list[str], column: int) -> bool:
 
 
 def _tag_columns(sentences: list[Sentence]) -> list[int]:
-    """Counted from the right, since a token may hold a space."""
+    """Count the tag columns from the right, since a token may hold a space."""
     rows = [row for sentence in sentences for row in sentence]
     columns = range(-min(len(rows[0]), 20), 0) if rows else ()
     return [column for column in columns if sum(_holds_tag(row, column) for row in rows) >= 0.9 * len(rows)]
@@ -143,7 +146,7 @@ def is_conllu(path: Path, encoding: str | None) -> bool:
 
 
 def read_conllu(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
-    """`tokens`, with `ner` if MISC holds entities and otherwise `upos`, and any other field that is asked for."""
+    """Read `tokens`, with `ner` if MISC holds entities and otherwise `upos`, and any other field that is asked for."""
     try:
         import conllu
         from conllu.exceptions import ParseException

@@ -74,7 +74,7 @@ def has_header(first: list[str], rest: list[list[str]], known_columns: tuple[str
 
 
 def _vote(name: str, values: list[str]) -> float:
-    """Positive if this field stands out from the column below it as a name does."""
+    """Return a positive vote if this field stands out from the column below it as a name does."""
     values = [value for value in values if value]
     if not name:
         return 0
@@ -151,7 +151,9 @@ def sniff(path: Path, hints: ReadHints, known_columns: tuple[str, ...] = ()) -> 
 
 
 def read_chunks(path: Path, reading: Reading, rows: int, most_bytes: int) -> Iterator[pd.DataFrame]:
-    """Chunks of `rows` rows, or fewer at the end and where they would pass `most_bytes`, with every field as text."""
+    """Yield chunks of `rows` rows, or fewer at the end and where they would pass `most_bytes`, with every field as
+    text.
+    """
     layout = sniff(path, reading.hints, reading.known_columns)
     reading.note_layout(path.name, layout.preamble, layout.header is not None)
     body = _Body(path, layout, reading)

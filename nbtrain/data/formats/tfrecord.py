@@ -71,7 +71,7 @@ def _as_record(features: Any) -> dict[str, Any]:
 
 @cache
 def _features_class() -> Any:
-    """TensorFlow's own schema, without its slow import. protobuf refuses another package's copy beside it."""
+    """Build TensorFlow's own schema, without its slow import. protobuf refuses another package's copy beside it."""
     package = PathFinder.find_spec("tensorflow")
     folders = [f"{folder}/core/example" for folder in (package and package.submodule_search_locations) or ()]
     spec = PathFinder.find_spec("feature_pb2", folders)
@@ -83,7 +83,7 @@ def _features_class() -> Any:
 
 
 def _masked_crc(data: bytes) -> int:
-    """CRC-32C, rotated and offset as the format asks."""
+    """Compute CRC-32C, rotated and offset as the format asks."""
     crc = 0xFFFFFFFF
     for byte in data:
         crc ^= byte

@@ -74,7 +74,7 @@ def _open(path: Path) -> Any:
 
 
 def _fill_merged_cells(sheet: Any) -> int:
-    """Downwards only, so that a title across the table stays one cell."""
+    """Fill merged cells downwards only, so that a title across the table stays one cell."""
     tall = [cells for cells in sheet.merged_cells.ranges if cells.max_row > cells.min_row]
     for cells in tall:
         sheet.unmerge_cells(cells.coord)

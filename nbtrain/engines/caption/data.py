@@ -70,7 +70,7 @@ def label_of(picture: Picture, index: object) -> str:
 
 
 def key_of(picture: Picture) -> bytes:
-    """Changes whenever the image may have."""
+    """Return a key that changes whenever the image may have."""
     if isinstance(picture, str):
         try:
             status = Path(picture).stat()

@@ -34,7 +34,7 @@ class Describer(Protocol):
         """Say whether it sees less than the whole of this image."""
 
     def encoded(self, pictures: Sequence[Picture]) -> Iterator[list[torch.Tensor | BadImage]]:
-        """Batch by batch, each image's places x width, or what is wrong with it."""
+        """Yield, batch by batch, each image's features as places x width, or what is wrong with it."""
 
     def write(self, features: torch.Tensor, prompts: Sequence[str], decoding: Decoding) -> list[str]: ...
 

@@ -51,12 +51,12 @@ class Images:
 class Features(Protocol):
     @property
     def shape(self) -> tuple[int, int]:
-        """Places x width."""
+        """Return the number of places and their width."""
 
     def key(self) -> str: ...
 
     def encoded(self, pictures: Sequence[Picture]) -> Iterator[list[torch.Tensor | BadImage]]:
-        """Batch by batch, each image's features, or what is wrong with it."""
+        """Yield, batch by batch, each image's features, or what is wrong with it."""
 
 
 @dataclass

@@ -190,7 +190,7 @@ def _from_path(path: Path, hints: ReadHints, role: str, image: str | None, text:
 
 
 def _others(document: dict[str, Any], read: tuple[str, ...]) -> list[str]:
-    """Going by the first items of each list, since such files are large and regular."""
+    """Judge by the first items of each list, since such files are large and regular."""
     head = {key: value[:100] if isinstance(value, list) else value for key, value in document.items()}
     return [name for name in leaves(head, "") if name not in read]
 
@@ -423,7 +423,10 @@ def _split_of(name: str) -> str | None:
 
 
 def _best_folders(probes: list[str], places: list[Path], split: str) -> list[Path]:
-    """Several only if nothing decides among them. Splits often number their images alike, so a folder's name counts."""
+    """Return several folders only if nothing decides among them.
+
+    Splits often number their images alike, so a folder's name counts.
+    """
     merits: dict[tuple[int, ...], tuple[tuple[bool, int, int, bool], Path]] = {}
     for depth, place, folder in _nearby(places):
         if not any(_find(folder, name)[1] >= 0 for name in probes[:: len(probes) // 5 + 1]):

@@ -27,7 +27,7 @@ def suspects(stages: list[Path]) -> pd.DataFrame:
 
 
 def corrected(stages: list[Path]) -> pd.DataFrame:
-    """DATA with the decisions of the Review tab applied, to train on again."""
+    """Return DATA with the decisions of the Review tab applied, to train on again."""
     frame = _saved(stages, REVIEWED_ROWS, "corrected", WholeText)
     task, made = saved_task(_train(stages) / "models" / "model"), read_decisions(stages[0].parents[1])
     assert isinstance(task, WholeText)
@@ -42,7 +42,7 @@ def corrected(stages: list[Path]) -> pd.DataFrame:
 
 
 def by_class(stages: list[Path]) -> pd.DataFrame:
-    """Precision, recall and F1 for each label, on the evaluation rows."""
+    """Return precision, recall and F1 for each label, on the evaluation rows."""
     return _saved(stages, BY_CLASS, "by_class", Labelling)
 
 

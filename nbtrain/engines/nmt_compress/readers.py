@@ -241,7 +241,7 @@ def _character(entity: re.Match[str]) -> str:
 
 
 def _tatoeba(source: Source, hints: ReadHints, most_rows: int | None) -> Table | None:
-    """English, its translation and a credit, between tabs. Quotation marks are part of the text."""
+    """Read lines of English, its translation and a credit, between tabs. Quotation marks are part of the text."""
     if not source.paths or not all(path.suffix.lower() in (".txt", ".tsv") for path in source.paths):
         return None
     lines = (line for path in source.paths for line in _sentences(path, hints.encoding) if line.strip())

@@ -129,7 +129,7 @@ class Dense:
         )
 
     def _outputs(self, embeddings: Any, numbers: Any, wide: Any) -> Any:
-        """Probabilities, and numbers in the user's units."""
+        """Return probabilities, and numbers in the user's units."""
         logits = self._logits(embeddings, numbers, wide)
         scales, means = ([getattr(target, name) for target in self._targets] for name in ("scale", "mean"))
         return tf.where(self._is_click, tf.sigmoid(logits), logits * scales + means)

@@ -19,7 +19,7 @@ def slot_roles(schema: Schema) -> tuple[np.ndarray, np.ndarray]:
 
 
 def slot_variances(schema: Schema) -> np.ndarray:
-    """Used slots x labels."""
+    """Return an array of used slots x labels."""
     return np.array([slot.variances or [0] * len(schema.targets) for slot in schema.used], np.float32)
 
 
@@ -194,7 +194,7 @@ class MpiRanks(Ranks):
 
 
 def join(context: Context) -> Any:
-    """MPI's world, or None for one process."""
+    """Return MPI's world, or None for one process."""
     if context.world_size == 1:
         return None
     from mpi4py import MPI

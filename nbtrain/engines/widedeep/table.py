@@ -98,7 +98,10 @@ def adam(table: Any, rows: Any, gradients: Any, lr: float, variances: Any) -> No
 
 @njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
 def ftrl(table: Any, rows: Any, gradients: Any, lr: float, variances: Any) -> None:
-    """FTRL-proximal with `lr` as its alpha. The vector has no L1 term: at zero it would get no gradient to leave by."""
+    """Apply FTRL-proximal, with `lr` as its alpha.
+
+    The vector has no L1 term: at zero it would get no gradient to leave by.
+    """
     width = gradients.shape[1]
     for number, index in enumerate(rows):
         prefetch(table, rows[min(number + AHEAD, len(rows) - 1)])
@@ -240,7 +243,7 @@ class SignTable:
         return np.asarray(_weights(self._rows, rows, self.width))
 
     def counts(self, rows: np.ndarray) -> np.ndarray:
-        """Shows and clicks."""
+        """Return the shows and the clicks."""
         return self._rows[rows, :AGE]
 
     def push(self, rows: np.ndarray, updates: np.ndarray, lr: float) -> None:

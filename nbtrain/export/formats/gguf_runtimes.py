@@ -145,7 +145,7 @@ def open_runtime(folder: Path, name: str | None = None) -> "GgufRuntime":
 
 
 def native_settings(generation: Mapping[str, Any], decoding: Mapping[str, Any]) -> dict[str, Any]:
-    """`decoding` on top of the model's own `generation` settings, which are transformers' too."""
+    """Put `decoding` on top of the model's own `generation` settings, which are transformers' too."""
     given = {name: value for name, value in decoding.items() if value is not None}
     for name in given.keys() - {*_SETTINGS, "do_sample"}:
         known = [*_SETTINGS, "do_sample"]

@@ -26,7 +26,10 @@ ADVICE = (
 
 
 def visible_gpus() -> list[str]:
-    """UUIDs, in the order that CUDA_VISIBLE_DEVICES gives. A GPU that is cut into MIG slices is there as those."""
+    """Return the GPUs' UUIDs, in the order that CUDA_VISIBLE_DEVICES gives.
+
+    A GPU that is cut into MIG slices is there as those.
+    """
     allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if allowed == "" or not (found := list(_memory())):
         return []

@@ -168,7 +168,7 @@ def plan(engine: Engine, options: Any, values: Mapping[str, Any], inputs: Mappin
 
 
 def require_fit(engine: Engine, options: Any, *, names_model: bool) -> None:
-    """Against all of the device's memory, since the run may be waiting for another to leave it.
+    """Check the fit against all of the device's memory, since the run may be waiting for another to leave it.
 
     A default model is small, and is not worth asking the hub about.
     """

@@ -17,7 +17,10 @@ _Hashes = dict[str | None, np.ndarray]
 
 
 def evaluation_sets(folders: Sequence[RunFolder]) -> list[int | None]:
-    """Equal numbers for runs that were evaluated on the same rows. None for one that has not chosen its rows yet."""
+    """Give equal numbers to runs that were evaluated on the same rows.
+
+    None for one that has not chosen its rows yet.
+    """
     known: list[_Hashes] = []
     numbers: list[int | None] = []
     for folder in folders:

@@ -60,7 +60,10 @@ def store(engine: Engine, options: Any, root: Path) -> Stored:
 
 
 def _has_parts(option: Option, value: Any) -> bool:
-    """Several models or functions under one flag. Each is an input of its own, as NAME.0, NAME.1 and so on."""
+    """Say whether the flag holds several models or functions.
+
+    Each is an input of its own, as NAME.0, NAME.1 and so on.
+    """
     return isinstance(option.type, Model) and isinstance(value, list)
 
 

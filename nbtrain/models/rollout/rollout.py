@@ -79,7 +79,7 @@ class Rollout:
 
     @property
     def refusal(self) -> str | None:
-        """Why this model has to go through `generate`, if it does."""
+        """Say why this model has to go through `generate`, if it does."""
         return self._trial().refusal
 
     @torch.no_grad()
@@ -189,7 +189,7 @@ def _try_cache(model: Any) -> _Trial:
 
 
 def _longest_cached(config: Any) -> float:
-    """Beyond this, attention comes in chunks, or every position is encoded anew."""
+    """Return the length beyond which attention comes in chunks, or every position is encoded anew."""
     config = config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     switch = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None

@@ -43,7 +43,7 @@ def keep_first_token(model: nn.Module) -> Callable[[], None]:
         return tuple(states[:, :1] for states in arguments) if torch.is_grad_enabled() else None
 
     def first_query(states: torch.Tensor) -> torch.Tensor:
-        """Repeated without a copy, by which our attention function knows to attend once."""
+        """Repeat the first query without a copy, by which our attention function knows to attend once."""
         if not torch.is_grad_enabled():
             return project(states)
         return project(states[:, :1]).expand(-1, states.shape[1], -1)
@@ -91,7 +91,7 @@ def compile_layers(model: nn.Module) -> Callable[[], None]:
 
 @contextmanager
 def recomputed(model: nn.Module) -> Iterator[None]:
-    """Gradient checkpointing for a model in evaluation mode, where transformers leaves its own off."""
+    """Checkpoint the gradients of a model in evaluation mode, where transformers leaves its own checkpointing off."""
     with ExitStack() as undo:
         for block in repeated_layers(model):
             if "forward" in vars(block):

@@ -85,7 +85,7 @@ class FastPaths:
 
     @contextmanager
     def kernels(self) -> Iterator[None]:
-        """Around a step's forward and backward passes."""
+        """Wrap a step's forward and backward passes."""
         is_compiled = "layers" in self.in_use or self.options.tuning.compiles_whole_model
         with (
             training_attention(right_padded=not self.objective.samples_from_model),

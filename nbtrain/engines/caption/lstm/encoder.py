@@ -94,7 +94,7 @@ class Encoder(torch.nn.Module):
         save_model(self.body, str(path))
 
     def key(self) -> str:
-        """Identifies the features that it gives."""
+        """Identify the features that this encoder gives."""
         hasher = hashlib.sha256()
         for weight in self.body.state_dict().values():
             hasher.update(weight.cpu().contiguous().numpy().tobytes())
@@ -109,7 +109,7 @@ class Encoder(torch.nn.Module):
         return torch.stack([v2.functional.pil_to_tensor(crop(image)) for image in images])
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        """Images x places x width, from bytes."""
+        """Turn bytes into a tensor of images x places x width."""
         scaled = v2.functional.normalize(pixels / 255, list(self.spec.mean), list(self.spec.std))
         return self._maps(scaled.contiguous(memory_format=torch.channels_last)).flatten(2).transpose(1, 2)
 

@@ -92,7 +92,7 @@ class CaptionObjective(Objective):
         self.model.save(models / "model", self._frozen)
 
     def report_batch(self) -> None:
-        """Captions of one length as the model gets them, with its marks and unknown words."""
+        """Report captions of one length as the model gets them, with its marks and unknown words."""
         alike = np.flatnonzero(self.lengths == np.bincount(self.lengths).argmax())
         rows, words = alike[sample_positions(len(alike), 4, 0)], self.model.vocabulary.words
         encoder = self.model.encoder

@@ -125,7 +125,7 @@ def finish(
 
 
 def collapse_warning(predictions: pd.DataFrame) -> str | None:
-    """Unless the references are as uniform as the captions."""
+    """Warn of captions that are all alike, unless the references are as uniform."""
     (text, count), variety = Counter(predictions["prediction"]).most_common(1)[0], predictions["prediction"].nunique()
     true_variety = len({several[0] for several in predictions["truth"]})
     if len(predictions) < 10 or variety > max(true_variety / 8, 1) or true_variety < 3:

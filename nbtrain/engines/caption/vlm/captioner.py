@@ -115,7 +115,7 @@ class PretrainedCaptioner:
     def log_probabilities(
         self, features: torch.Tensor, images: Sequence[int], prompts: Sequence[str], captions: Sequence[list[int]]
     ) -> torch.Tensor:
-        """Captions x tokens, with 0 after a caption's end."""
+        """Return a tensor of captions x tokens, with 0 after a caption's end."""
         scorer = self.find_scorer(features[:1])
         batch = on_device(self.batch(features, images, prompts, captions), self.inner.device)
         with self.inputs(batch) as inputs:

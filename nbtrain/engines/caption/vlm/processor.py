@@ -178,7 +178,7 @@ class FrozenVision:
         self._example: Any = None
 
     def features(self, images: Sequence[Image.Image]) -> torch.Tensor:
-        """Images x places x width, as the cache holds them, so that prediction sees what training saw."""
+        """Return images x places x width, as the cache holds them, so that prediction sees what training saw."""
         if self._example is None:
             self._example = self._run(images[:1])
             first = self._flat(self._example, 1)
@@ -225,7 +225,7 @@ class FrozenVision:
         return places, width
 
     def key(self) -> str:
-        """Identifies the features that it gives."""
+        """Identify the features that this encoder gives."""
         settings = [
             self._prompter.processor.image_processor.to_dict(),
             self._prompter.square,

@@ -266,7 +266,7 @@ class MaskedHead(LanguageHead):
         return inputs | {"labels": labels}, float((labels != IGNORED).sum())
 
     def _mask(self, ids: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """BERT's recipe: of the chosen tokens, 80% become the mask, 10% a random token, and 10% stay."""
+        """Mask as BERT does: of the chosen tokens, 80% become the mask, 10% a random token, and 10% stay."""
         ordinary = np.flatnonzero(~np.isin(ids, self.tokenizer.all_special_ids))
         count = max(int(len(ordinary) * self.task.mlm_probability + random.random()), 1)
         chosen = random.permutation(ordinary)[:count]

@@ -272,7 +272,7 @@ def label_matrix(sets: list[list[Any]], labels: Labels) -> tuple[np.ndarray, np.
 
 
 def _as_cell(labels: list[Any], like: Any, task: Multilabel) -> Any:
-    """These labels in the form of the cell that they replace."""
+    """Write these labels in the form of the cell that they replace."""
     labels = [int(place in labels) for place in range(task.multi_hot)] if task.multi_hot else labels
     if set_in(like) is not None or not (task.separator or len(labels) == 1):
         return str(labels) if isinstance(like, str) else labels

@@ -96,7 +96,7 @@ def entities(tags: Sequence[str]) -> list[Entity]:
 
 
 def entity_counts(truth: Sequence[Sequence[str]], predicted: Sequence[Sequence[str]]) -> dict[str, Counter[str]]:
-    """Entities by kind: "true", "predicted", and "right", where the kind and both ends agree."""
+    """Count entities by kind: "true", "predicted", and "right", where the kind and both ends agree."""
     counts: dict[str, Counter[str]] = {"true": Counter(), "predicted": Counter(), "right": Counter()}
     for true_tags, predicted_tags in zip(truth, predicted, strict=True):
         true, guessed = set(entities(true_tags)), set(entities(predicted_tags))

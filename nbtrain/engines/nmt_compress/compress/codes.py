@@ -42,7 +42,7 @@ def learn_codes(
     weights: torch.Tensor | None = None,
     on_round: Callable[[int, int, float], None] = lambda *_: None,
 ) -> Coded:
-    """Additive quantisation: choose each code given the others, fit all codebooks by least squares, and repeat.
+    """Quantise additively: choose each code given the others, fit all codebooks by least squares, and repeat.
 
     Noise that fades over the rounds shakes the codes out of poor optima. `weights` say which rows matter more.
     `on_round` gets the rounds done, their total and the error.

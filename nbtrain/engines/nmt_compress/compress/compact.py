@@ -21,7 +21,7 @@ def decoder_layers(model: Any) -> Any:
 
 
 def keep_decoder_layers(model: Any, count: int) -> None:
-    """Evenly spaced from the first, which in T5 holds the position biases."""
+    """Keep layers evenly spaced from the first, which in T5 holds the position biases."""
     layers = decoder_layers(model)
     kept = [layers[place] for place in np.linspace(0, len(layers) - 1, count).round().astype(int).tolist()]
     del layers[:]
@@ -118,7 +118,7 @@ def install_codes(model: Any, coded: Mapping[str, tuple[torch.Tensor, torch.Tens
 
 @torch.no_grad()
 def remove_codes(model: Any) -> None:
-    """Ordinary embeddings, at full size."""
+    """Put ordinary embeddings of full size in the place of the codes."""
     for first, names in vocabulary_tables(model).items():
         table = getattr(model.get_submodule(first), "table", model.get_submodule(first))
         if not isinstance(table, CodedEmbedding):
@@ -177,7 +177,10 @@ def compress(model: Any, recipe: Recipe, exact: Mapping[str, torch.Tensor] | Non
 
 @torch.no_grad()
 def restore(model: Any, stored: Mapping[str, torch.Tensor], recipe: Recipe) -> None:
-    """Into a model of the right architecture. Pruned and rounded matrices become dense float32 in memory."""
+    """Load the stored weights into a model of the right architecture.
+
+    Pruned and rounded matrices become dense float32 in memory.
+    """
     if recipe.codes:
         coded = {}
         for name in vocabulary_tables(model):

@@ -42,7 +42,7 @@ def pack(name: str, weight: torch.Tensor, *, sparsity: float = 0.0, int8: bool =
 
 
 def _in_four_bits(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Levels from -8 to 7, and each group's step. The step's sign puts the group's largest weight at -8."""
+    """Return levels from -8 to 7, and each group's step. The step's sign puts the group's largest weight at -8."""
     groups = weight.reshape(-1, next(size for size in (_GROUP, weight.shape[-1]) if weight.shape[-1] % size == 0))
     steps = (groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8).bfloat16()
     return (groups / steps.float()).nan_to_num().round().clamp(-8, 7), steps

@@ -72,7 +72,10 @@ def _of_backend(tokenizer: Any, pieces: set[str]) -> tuple[Any, list[int]]:
 
 
 def _of_sentencepiece(tokenizer: Any, pieces: set[str], rows: int) -> tuple[Any, list[int]]:
-    """Marian and M2M-100, whose vocab.json gives the ids. M2M-100's languages follow the last of those."""
+    """Trim the vocabulary of Marian or M2M-100, whose vocab.json gives the ids.
+
+    M2M-100's languages follow the last of those.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(scratch)
         files = [*Path(scratch).glob("*.spm"), *Path(scratch).glob("*.model")]

@@ -114,7 +114,7 @@ class TranslationObjective(Objective):
         return float(sum(losses) / sum(map(len, self._targets)))
 
     def evaluate(self, step: int) -> Evaluation:
-        """Greedily, for speed. The stage's result is scored with beams."""
+        """Evaluate with greedy decoding, for speed. The stage's result is scored with beams."""
         evaluated = self.evaluated
         evaluated.model.to(self.trained.model.device)
         self.derive(step)

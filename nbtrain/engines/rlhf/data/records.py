@@ -238,7 +238,7 @@ def without_targets(shape: Shape, read: Sequence[str]) -> Shape:
 
 
 def possible_labels(table: Table, shape: Shape) -> list[str]:
-    """Unread columns that could say which replies are bad."""
+    """Return the unread columns that could say which replies are bad."""
     return [
         str(name)
         for name, column in table.frame.items()
@@ -388,7 +388,10 @@ def _holds_messages(cell: Any) -> bool:
 def _replies(
     row: Mapping[Any, Any], shape: Shape, prompt: list[Turn], reader: TurnReader
 ) -> tuple[list[Turn], list[str]]:
-    """Best first. A reply column may hold the whole dialogue again, as in hh-rlhf, which then gives the prompt."""
+    """Return the replies, best first.
+
+    A reply column may hold the whole dialogue again, as in hh-rlhf, which then gives the prompt.
+    """
     replies: list[str] = []
     for name in filter(None, (shape.chosen, shape.rejected)):
         if len(ranked := _ranking(row[name])) > 1:
@@ -438,7 +441,7 @@ def _replies_with_scores(row: Mapping[Any, Any], shape: Shape) -> Any:
 
 
 def _scored(value: Any, name: str, reader: TurnReader) -> dict[str, float]:
-    """UltraFeedback's completions and their kin, best first."""
+    """Read UltraFeedback's completions and their kin, best first."""
     if not is_list(value) or not len(value):
         return {}
     scores: dict[str, float] = {}

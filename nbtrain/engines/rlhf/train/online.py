@@ -48,7 +48,7 @@ def token_rewards(
 def advantages_and_returns(
     rewards: torch.Tensor, values: torch.Tensor, mask: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Generalised advantage estimation."""
+    """Estimate advantages by generalised advantage estimation."""
     values = values * mask
     advantages = torch.zeros_like(rewards)
     later_value = later_advantage = torch.zeros_like(rewards[:, 0])
@@ -62,7 +62,7 @@ def advantages_and_returns(
 def policy_loss(
     log_p: torch.Tensor, old_log_p: torch.Tensor, advantages: torch.Tensor, mask: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Summed over tokens, with the number of tokens that were clipped."""
+    """Return the loss summed over tokens, with the number of tokens that were clipped."""
     ratio = (log_p - old_log_p).exp()
     free, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - RATIO_CLIP, 1 + RATIO_CLIP)
     return (torch.maximum(free, clipped) * mask).sum(), ((clipped > free) * mask).sum()
@@ -71,7 +71,7 @@ def policy_loss(
 def value_loss(
     values: torch.Tensor, old_values: torch.Tensor, returns: torch.Tensor, mask: torch.Tensor
 ) -> torch.Tensor:
-    """Summed over tokens."""
+    """Return the loss summed over tokens."""
     clipped = values.clamp(old_values - VALUE_CLIP, old_values + VALUE_CLIP)
     return 0.5 * (torch.maximum((values - returns) ** 2, (clipped - returns) ** 2) * mask).sum()
 
@@ -79,7 +79,10 @@ def value_loss(
 def kl_loss(
     log_p: torch.Tensor, old_log_p: torch.Tensor, reference_log_p: torch.Tensor, mask: torch.Tensor
 ) -> torch.Tensor:
-    """GRPO's estimate of KL, which is never negative, summed over tokens. The ratio makes its gradient unbiased."""
+    """Return GRPO's estimate of KL, which is never negative, summed over tokens.
+
+    The ratio makes its gradient unbiased.
+    """
     gap = reference_log_p - log_p
     return ((log_p - old_log_p).exp() * (gap.exp() - gap - 1) * mask).sum()
 

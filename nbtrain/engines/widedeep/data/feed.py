@@ -64,7 +64,7 @@ def _without_common_values(truth: np.ndarray, slots: list[tuple[np.ndarray, np.n
 
 
 def _variance(codes: np.ndarray, truth: np.ndarray, residuals: np.ndarray, target: Target) -> tuple[float, int]:
-    """Less two standard errors, so that chance gives 0. And how often a rare value occurs."""
+    """Return the variance less two standard errors, so that chance gives 0. And how often a rare value occurs."""
     known = ~np.isnan(truth)
     codes, truth, residuals = codes[known], truth[known], residuals[known]
     sizes = np.bincount(codes)

@@ -41,7 +41,7 @@ class Rows:
 
 @njit(cache=True, inline="always")
 def mix(value: Any) -> Any:
-    """SplitMix64's finaliser."""
+    """Mix the bits with SplitMix64's finaliser."""
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return value ^ (value >> np.uint64(31))

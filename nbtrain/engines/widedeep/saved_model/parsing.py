@@ -160,7 +160,7 @@ def _number(texts: Any) -> Any:
 
 
 def _days(year: Any, month: Any, day: Any) -> Any:
-    """Since 1970. Counting from March puts the leap day at a year's end."""
+    """Count the days since 1970. Counting from March puts the leap day at a year's end."""
     year, month = year + tf.floor((month - 3) / 12), (month - 3) % 12
     return 365 * year + year // 4 - year // 100 + year // 400 + (153 * month + 2) // 5 + day - 719469
 
