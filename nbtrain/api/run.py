@@ -148,7 +148,7 @@ class Run(TrainedModel):
 
     @property
     def selection(self) -> pd.DataFrame:
-        """Return your own rows, with their index, for the points or the confusion-matrix cell last selected in a panel."""
+        """Return your own rows, with their index, for the points or the matrix cell last selected in a panel."""
         return selected_rows(self._folder)
 
     def playground(self, *, variant: str | None = None) -> Any:

@@ -60,6 +60,7 @@ def _document_items(path: Path, reading: Reading) -> Iterator[Any]:
 
 
 def _streamed(file: IO[str], text: str, position: int, path: Path) -> Iterator[Any]:
+    # ijson refuses the NaN that Python writes for a missing value, and a raw tab in a text.
     decoder = json.JSONDecoder(strict=False)
     while True:
         try:

@@ -238,7 +238,7 @@ def _with_defaults(options: WideDeepOptions, schema: Schema, rows: int, context:
 def _own_rows(
     source: Source, positions: np.ndarray, schema: Schema, options: WideDeepOptions, context: Context
 ) -> pd.DataFrame:
-    """Keep the evaluation rows as the user has them, so that a run stopped before its first evaluation can be scored."""
+    """Keep the evaluation rows as the user has them, so that a run stopped before any evaluation can be scored."""
     positions = positions[:_KEPT_EVAL_ROWS] if context.is_main else positions[:0]
     if source.frame is not None:
         return source.frame.iloc[positions]

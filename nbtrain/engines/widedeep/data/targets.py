@@ -223,6 +223,6 @@ def _classes(
 
 
 def _rare_minus_one(seen: Counter[object]) -> object:
-    """Say whether -1 stands beside 0 and 1 in few rows, where it is the hub's mark for no label and not a third class."""
+    """Say whether -1 stands beside 0 and 1 in few rows, where it is the hub's mark for no label and not a class."""
     mark = next(value for value in seen if label_key(value) == "-1")
     return mark if seen[mark] < seen.total() / 5 else None
