@@ -134,6 +134,7 @@ def test_an_unknown_keyword_is_a_mistake_in_the_input(case, made):
             run.predict(example, **{keyword: 1})
 
 
+@pytest.mark.wide
 def test_check_fails_whatever_launching_would_fail(bert, gpt2, made):
     pairs, text = samples.make("preferences")[:40], samples.make("fables")[:20]
     shutil.copytree(bert, "untokenised", ignore=shutil.ignore_patterns("tok*"))

@@ -135,6 +135,7 @@ def test_a_run_whose_data_is_now_other_rows_is_refused_and_its_weights_can_be_tr
     assert run_line(f"{line} --check").examples
 
 
+@pytest.mark.wide
 def test_the_failure_gives_the_line_that_goes_on(workspace, monkeypatch):
     released.unpack(workspace)
     monkeypatch.setenv("NBTRAIN_DIR", "stopped/classify")

@@ -20,6 +20,7 @@ from nbtrain.kernels_support.store.folder import RunFolder
 from nbtrain.widgets.view_model import RunView
 
 
+@pytest.mark.wide
 def test_a_launch_names_unused_fields_and_a_guessed_encoding(bert, capsys, monkeypatch):
     monkeypatch.setattr("nbtrain.kernels_support.execution.launch._start", lambda folder, lock: os.close(lock))
     Path("a.csv").write_bytes(easy().assign(city="São João").to_csv(index=False).encode("cp1252"))

@@ -14,6 +14,7 @@ from pycocotools.coco import COCO
 import nbtrain
 
 
+@pytest.mark.wide
 def test_a_run_on_two_ranks_and_its_export(resnet):
     Path("images").mkdir()
     for row in range(30):
@@ -50,7 +51,7 @@ def test_a_run_on_two_ranks_and_its_export(resnet):
     assert further.curve("loss")[0] == pytest.approx(alone.metrics["loss"], rel=2e-3)
 
 
-@pytest.mark.matrix("git-given2-formats2")
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("family", "given", "formats"),
     [

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 pytestmark = pytest.mark.browser
 
 
+@pytest.mark.wide
 def test_the_control_shows_the_line_that_it_runs_and_what_the_check_found(monkeypatch):
     released.unpack(Path("released"))
     monkeypatch.setenv("NBTRAIN_DIR", str(Path("released/done/classify").absolute()))

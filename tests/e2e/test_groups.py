@@ -78,6 +78,7 @@ def test_a_mistake_in_any_setting_starts_nothing(magic, line, hint):
     assert nbtrain.runs().empty
 
 
+@pytest.mark.wide
 def test_runs_start_in_their_order_and_skip_one_that_was_stopped(bert):
     busy = Lease.take(["cpu"], 1)
     group = nbtrain.sweep("finetune", easy(), model=bert, max_steps=1, device="cpu", over={"seed": range(4)})

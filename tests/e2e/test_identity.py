@@ -26,6 +26,7 @@ def last_steps(run):
     return run.history.groupby("stage")["step"].max().to_dict()
 
 
+@pytest.mark.wide
 def test_a_run_that_waited_for_another_takes_nothing_less_than_its_result(bert, capsys):
     first = nbtrain.finetune(easy(), model=bert, name="a", checkpoint_every=0.1, **ENDLESS)
     second = nbtrain.finetune(easy(), model="run:a", max_steps=1)
@@ -66,6 +67,7 @@ def test_an_earlier_stage_is_reopened_and_those_after_it_are_redone(gpt2, capsys
     }
 
 
+@pytest.mark.wide
 def test_a_reward_stays_what_it_was_at_launch_and_one_that_hangs_is_pointed_out(gpt2, monkeypatch):
     source = "import os, time\ndef reward(prompts, replies):\n"
     source += "    while os.path.exists('hang'): time.sleep(0.05)\n    return [1.0] * len(replies)\n"
@@ -117,6 +119,7 @@ def test_a_caption_project_moves_and_its_images_are_part_of_the_run(resnet, monk
     assert last_step(run.resume(max_steps=4).wait()) == 4 and run.options["images"] == str(Path("images").absolute())
 
 
+@pytest.mark.wide
 def test_a_copied_project_has_its_own_data_and_its_own_base_model(bert, monkeypatch):
     shutil.copytree(bert, "one/bert")
     monkeypatch.chdir("one")

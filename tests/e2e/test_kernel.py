@@ -34,6 +34,7 @@ def kernel():
         manager.shutdown_kernel(now=True)
 
 
+@pytest.mark.wide
 def test_a_run_outlives_an_interrupt_and_a_killed_kernel(bert):
     line = f'run = %finetune sample:reviews --model "{bert}" --max-steps 1000000 --patience 0'
     with kernel() as (manager, client, execute):

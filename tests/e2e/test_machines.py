@@ -175,10 +175,10 @@ def test_a_job_saves_at_its_time_limit_and_a_killed_one_fails(bert, monkeypatch)
 def test_mpiexec_outlasts_a_signal_to_the_whole_job_until_its_ranks_have_saved(number, monkeypatch):
     """The ranks here only listen as workers do, since two that import TensorFlow would take half a minute."""
     folder = bare_run("first", status="running")
-    code = "import os, pathlib, time\nfrom nbtrain.kernels_support.execution import mpi, signals\n"
-    code += f"folder = signals.RunFolder(pathlib.Path({str(folder.path)!r}))\nsignals.stop_on_signals(folder)\n"
-    code += "open(f'ready-{mpi.own_rank()}', 'w')\nwhile not folder.stop_requested(): time.sleep(0.02)\n"
-    write("modules/rank.py", code + "time.sleep(0.3)\nopen(f'saved-{mpi.own_rank()}', 'w')\n")
+    code = "import os, pathlib, time\nfrom nbtrain.kernels_support.execution import children, worker_group\n"
+    code += f"folder = children.RunFolder(pathlib.Path({str(folder.path)!r}))\nchildren.stop_on_signals(folder)\n"
+    code += "open(f'ready-{worker_group.own_rank()}', 'w')\nwhile not folder.stop_requested(): time.sleep(0.02)\n"
+    write("modules/rank.py", code + "time.sleep(0.3)\nopen(f'saved-{worker_group.own_rank()}', 'w')\n")
     monkeypatch.setenv("PYTHONPATH", str(Path("modules").absolute()), prepend=":")
     launcher = worker_group.start_mpi("rank", [], {}, Path("log"), 2)
     try:

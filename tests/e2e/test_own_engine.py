@@ -28,6 +28,7 @@ def python(*arguments):
     return done.stdout
 
 
+@pytest.mark.wide
 @pytest.mark.browser
 def test_it_has_a_magic_and_a_panel_and_its_runs_outlive_its_file():
     shutil.copy(PROJECT / "examples/own_engine.py", "mine.py")

@@ -12,11 +12,13 @@ import nbtrain
 pytestmark = pytest.mark.browser
 
 
+@pytest.mark.wide
 def test_labels_are_reviewed_by_keyboard(bert):
     random, things = np.random.default_rng(0), np.array([*FOODS, *WEATHER, "fox", "owl", "hare", "map", "boot", "bell"])
     about = random.choice(things, 560)
     labels = np.where(np.arange(560) % 12, about, np.roll(about, 1))
-    frame = pd.DataFrame({"text": [f"the {thing} was fine {HOSTILE[:4]}" for thing in about], "label": labels})
+    texts = [f"the {thing} was fine {HOSTILE[:4]} {number}" for number, thing in enumerate(about)]
+    frame = pd.DataFrame({"text": texts, "label": labels})
     given = {"model": bert, "folds": 2, "epochs": 6, "lr": 5e-3, "eval_every": 999, "name": "noisy"}
     run = nbtrain.finetune(frame, **given).wait()
     suspects = run.suspects

@@ -117,6 +117,7 @@ def test_weights_outlast_the_checkpoints_that_are_written_while_they_load(bert):
         model.call("playground")
 
 
+@pytest.mark.wide
 def test_live_weights_stop_and_every_kind_of_death(bert, capsys):
     easy().to_csv("data.csv", index=False)
     given = {"model": bert, "checkpoint_every": 0.3, **ENDLESS}
@@ -212,6 +213,7 @@ def test_runs_queue_for_a_gpu_and_a_host_makes_way(bert, monkeypatch):
     assert until(lambda: host.child.poll() is not None, 5) and host.child.poll() == 0
 
 
+@pytest.mark.wide
 def test_the_command_line(bert):
     easy().to_csv("data.csv", index=False)
     assert "181 rows to train on" in cli("finetune", "data.csv", "--check").stdout

@@ -69,6 +69,7 @@ def test_a_limit_keeps_every_evaluation_row_of_corrected_data(bert, in_this_proc
     assert second.metrics["train_rows"] == first.metrics["train_rows"] + 1
 
 
+@pytest.mark.wide
 def test_chat_marks_follow_the_data_and_outlive_every_run(llama, in_this_process):
     def marks(**more):
         run = nbtrain.rlhf(more.pop("data", REPLIES), model=llama, **SHORT | more)

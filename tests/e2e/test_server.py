@@ -8,6 +8,7 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import pytest
 from helpers import last_step, until
 from lab import jupyterlab
 
@@ -24,6 +25,7 @@ def ask(server, method, path, token=None):
         return refusal.code, refusal.read().decode()
 
 
+@pytest.mark.wide
 def test_routes_and_their_refusals(bert, tmp_path, monkeypatch):
     for name in ("served", "outside"):
         Path(name).mkdir()

@@ -87,6 +87,7 @@ def test_a_fork_sees_the_present_folder_environment_and_code(ready, monkeypatch,
     assert (seen["forked"], seen["COLOUR"]) == (False, "blue")
 
 
+@pytest.mark.wide
 def test_a_spare_ends_when_idle(ready):
     began = time.monotonic()
     assert ready.processes()

@@ -23,7 +23,7 @@ def start(name, **changes):
     return getattr(nbtrain, engine)(**options | shorter | changes)
 
 
-@pytest.mark.matrix("caption")
+@pytest.mark.wide
 @pytest.mark.parametrize("name", ONE_OF_EACH_ENGINE)
 def test_every_engine_reports_its_curve(name):
     run = start(name, report_to="tensorboard").wait()

@@ -87,12 +87,14 @@ def test_one_pair_is_no_certainty(short_run):
     assert "on 1 pair)" in done.said("verdict")
 
 
+@pytest.mark.wide
 def test_a_translator(short_run):
     done = short_run("translate", max_steps=1, eval=0.05, metric=shapes, best_by="seen").train()
     assert (done.metrics["seen"], done.metrics["texts"], done.curve("seen")[1]) == (6, 1, 6)
     assert done.metrics["bleu_low"] <= done.metrics["bleu_high"] and "on 6 evaluation pairs" in done.said("verdict")
 
 
+@pytest.mark.wide
 def test_a_captioner(resnet):
     scenes = samples.make("scenes")
     given = {"data": scenes[:30], "eval": 0.3, "test": scenes[30:36], "encoder": resnet, "image_size": 64}

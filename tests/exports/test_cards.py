@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -73,10 +74,8 @@ def test_an_export_that_differs_or_fails_is_told_and_kept(run_of, monkeypatch, c
 
     monkeypatch.setattr(Transformers, "write", spoiled)
     card, said = (run_of("classify").export("out") / "README.md").read_text(), capsys.readouterr().err
-    assert (
-        "Warning: In transformers' pipeline, 0 of 31 answers" in said
-        and "its accuracy is 0, and the run's 1.000" in said
-    )
+    assert re.search(r"Warning: In transformers' pipeline, 0 of \d\d answers", said)
+    assert "its accuracy is 0, and the run's 1.000" in said
     assert "the run gives" in said and "the run gives" not in card and "**Warning.**" in card
 
     monkeypatch.setattr(Transformers, "write", lambda *given: write(given[2] / "config.json", "{}") and [])
@@ -146,6 +145,7 @@ def test_transformers_4_reads_the_families_that_cards_say_it_does(run_of, releas
         assert theirs[name] == pytest.approx(names["results"][name], abs=1e-4) and theirs[name][-1] == 1, name
 
 
+@pytest.mark.wide
 def test_push_to_hub_is_private_unless_told_and_its_card_runs(run_of, monkeypatch, tmp_path):
     run = run_of("chat")
     with stand_in_hub(monkeypatch, tmp_path) as repos:

@@ -201,6 +201,7 @@ def test_an_export_can_be_converted_and_keeps_its_history(run_of):
         nbtrain.open_model(merged).export(merged)
 
 
+@pytest.mark.wide
 def test_a_t5_keeps_its_prefix_in_ctranslate2():
     phrases = samples.make("phrases")[:40]
     given = {"src": "en", "tgt": "de", "model": families.build("t5", "t5"), "prefix": "to German: ", "num_beams": 1}

@@ -129,6 +129,7 @@ def test_a_tokenizer_that_llama_cpp_has_no_name_for_is_refused():
         written("llama", "unknown")
 
 
+@pytest.mark.wide
 def test_a_tuned_model_replies_alike_and_stops_by_itself_in_both(run_of, monkeypatch):
     put_on_path(monkeypatch, "llama-server", "ollama")
     monkeypatch.setenv("OLLAMA_HOST", "ignored.invalid")

@@ -71,6 +71,7 @@ def test_a_worker_refuses_before_it_reads_a_weight(seven_billion):
         InProcess("rlhf", {"data": PAIRS, "model": seven_billion, "memory": "8GB", "stages": "sft"}).train()
 
 
+@pytest.mark.wide
 def test_a_launch_splits_the_batch_and_then_checkpoints_without_changing_the_result(llama, monkeypatch):
     monkeypatch.setitem(memory.LIBRARIES, "cpu", 0)
     monkeypatch.setattr(memory, "_EVALUATION_TOKENS", 1)
@@ -117,6 +118,7 @@ def limit_passes(monkeypatch, objective, fits):
     monkeypatch.setattr(objective, "summed_loss", summed_loss)
 
 
+@pytest.mark.wide
 def test_a_step_that_runs_out_is_redone_in_smaller_passes(bert, monkeypatch):
     given = {"data": easy(), "model": without_dropout(bert, "still"), "compile": "off", **SHORT}
     whole = finetune(folder="whole", **given)

@@ -20,6 +20,7 @@ from nbtrain.training.context import Stopped
 SHAPES = {"circle", "square", "triangle", "cross"}
 
 
+@pytest.mark.wide
 def test_captions_name_the_shapes_and_attention_finds_them():
     given = {
         "data": SCENES[:580],

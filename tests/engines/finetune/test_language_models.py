@@ -106,6 +106,7 @@ def test_line_by_line_learns_to_end(gpt2):
     assert done.predict(["the soup"], max_new_tokens=30)["prediction"][0] == " was lovely"
 
 
+@pytest.mark.wide
 def test_lora_adapts_conv1d_and_leaves_the_tied_embedding(storyteller):
     done = finetune(
         samples.make("reviews")[["text"]][:600],
@@ -121,6 +122,7 @@ def test_lora_adapts_conv1d_and_leaves_the_tied_embedding(storyteller):
     assert not torch.equal(before.transformer.h[0].attn.c_attn.weight, after.transformer.h[0].attn.c_attn.weight)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("model", "task"), [("gpt2", "lm"), ("bert", "mlm")])
 def test_accumulation_equals_the_large_batch(model, task, request):
     given = {

@@ -212,6 +212,7 @@ def test_resuming_changes_nothing(stage):
     assert largest_difference(broken.train().model(stage, stage), whole.model(stage, stage)) == 0
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("tied", [True, False])
 def test_t5_is_compressed_without_training(tied, gpt2):
     tokenizer = transformers.AutoTokenizer.from_pretrained(gpt2, pad_token="<|endoftext|>")
@@ -246,6 +247,7 @@ def test_t5_is_compressed_without_training(tied, gpt2):
         InProcess("nmt_compress", given | {"src": "de", "tgt": "en"}, "other").train()
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("kind", ["unigram", "char", "word", "supplied"])
 def test_kinds_of_pieces(kind):
     given = {"spm_type": kind, "vocab_size": 30_000}

@@ -84,6 +84,7 @@ def test_four_bits_are_stored_as_they_were_trained(shape, sparsity):
     assert (storage.rounded_to_four_bits(weight) - weight).abs().max() <= weight.abs().max() / 7.9
 
 
+@pytest.mark.wide
 def test_a_students_codebooks_move_at_a_share_of_the_rate():
     name, recovery = "distill-1+codes-16x4", {"recovery_steps": 10, "recovery_lr": 0.01, "best_by": "loss"}
     run = InProcess(
@@ -136,6 +137,7 @@ def test_multilingual_models_are_tuned_trimmed_and_shipped(family, marks, tmp_pa
         assert in_export(run, name, "ctranslate2", quantization="float32") == ours
 
 
+@pytest.mark.wide
 def test_adapters_change_only_the_layers_and_resume(tmp_path):
     model = translators.saved(translators.nllb, tmp_path / "model")
     given = GIVEN | {

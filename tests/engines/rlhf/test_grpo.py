@@ -205,7 +205,7 @@ def test_an_export_of_a_quantised_run_earns_the_runs_reward(llama, monkeypatch):
     assert (check["metric"], check["export"]) == ("reward", check["run"])
 
 
-@pytest.mark.matrix("{'stages': 'ppo', 'lora': 4}")
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "given",
     [

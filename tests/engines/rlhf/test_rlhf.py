@@ -200,6 +200,7 @@ def test_ppo_resumes_exactly(gpt2):
         assert largest_difference(unbroken.model("ppo", variant), broken.model("ppo", variant)) < 1e-6
 
 
+@pytest.mark.wide
 def test_collapse_to_an_empty_reply_is_survived_and_pointed_out(gpt2):
     def silence(prompts, replies):
         return [-len(reply) / 4 for reply in replies]
@@ -276,6 +277,7 @@ def test_dpo_learns_and_resumes(llama):
     assert min(run.train().metrics["dpo_accuracy"], run.metrics["test_dpo_accuracy"]) > 0.85
 
 
+@pytest.mark.wide
 def test_another_backbone_or_a_classifier_can_give_the_reward(gpt2, bert):
     quick = {"model": gpt2, "max_new_tokens": 4, "ppo_max_steps": 1}
     done = rlhf(PREFERENCES[:300], "backbone", stages="rm,ppo", rm_model=bert, rm_lr=3e-3, rm_epochs=4, **quick)

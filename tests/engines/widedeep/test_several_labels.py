@@ -25,7 +25,7 @@ def watched(rows=3000, seed=0):
     )
 
 
-@pytest.mark.matrix("widedeep")
+@pytest.mark.wide
 @pytest.mark.parametrize("arch", ["widedeep", "mmoe"])
 def test_several_labels_are_learned_served_and_trained_on(arch):
     given = {"label": ["label", "bought", "seconds"], "task": "classify,classify,regress", "positive": "true,yes"}
@@ -48,6 +48,7 @@ def test_several_labels_are_learned_served_and_trained_on(arch):
     assert later.curve("loss")[0] == pytest.approx(metrics["loss"], rel=1e-3)
 
 
+@pytest.mark.wide
 def test_regression_and_each_slots_importance():
     done = widedeep(watched().drop(columns=["label", "bought"]), label="seconds", task="regress", lr=1e-2)
     assert done.metrics["r2"] > 0.95 and done.metrics["rmse_low"] < done.metrics["rmse"] < done.metrics["rmse_high"]
@@ -94,6 +95,7 @@ def test_rare_ids_are_learned_on_defaults_and_noise_is_not():
     assert done.metrics["auc"] > 0.68
 
 
+@pytest.mark.wide
 def test_looking_ahead_changes_nothing(monkeypatch):
     given = {
         "data": xor(),

@@ -18,6 +18,7 @@ def signs_of(values, slot="user", dtype=None):
     return encode(pd.DataFrame({slot: pd.Series(values, dtype=dtype)}), schema).signs.tolist()
 
 
+@pytest.mark.wide
 @given(
     st.lists(
         st.text("a7.0 \t\xa0\u3000é") | st.sampled_from(["NA", "null", "True", "FALSE", "None", "Tea"]), min_size=1

@@ -165,6 +165,7 @@ def test_libfm():
     assert widedeep("train.txt").metrics["auc"] > 0.99
 
 
+@pytest.mark.wide
 @pytest.mark.real_data
 def test_criteo_and_avazu_as_they_are(public_data):
     folder = public_data / "widedeep"
