@@ -30,9 +30,9 @@ def mrpc() -> None:
 
 
 def stsb() -> None:
-    metrics = nbtrain.finetune(SETS / "stsb/train.tsv", eval=SETS / "stsb/dev.tsv", model=TINY_BERT).metrics
-    report("rmse", metrics["rmse"], most=metrics["baseline_rmse"])
-    report("pearson", metrics["pearson"])
+    run = nbtrain.finetune(SETS / "stsb/train.tsv", eval=SETS / "stsb/dev.tsv", model=TINY_BERT)
+    report("rmse", run.metrics["rmse"], most=run.baselines["value"]["always guessing the mean"])
+    report("pearson", run.metrics["pearson"])
 
 
 def wnut17() -> None:
@@ -42,8 +42,8 @@ def wnut17() -> None:
 
 
 def waimai() -> None:
-    metrics = nbtrain.finetune(SETS / "waimai_10k/waimai_10k.csv", limit=1500, eval=0.25, epochs=1).metrics
-    report("accuracy", metrics["accuracy"], least=metrics["baseline_accuracy"])
+    run = nbtrain.finetune(SETS / "waimai_10k/waimai_10k.csv", limit=1500, eval=0.25, epochs=1)
+    report("accuracy", run.metrics["accuracy"], least=run.baselines["value"]["always guessing the commonest label"])
 
 
 def wikitext2() -> None:

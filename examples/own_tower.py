@@ -15,4 +15,4 @@ def tower(embeddings: Any, numbers: Any) -> Any:
 
 
 run = nbtrain.widedeep("sample:clicks", label="clicked", tower=tower)
-print(f"AUC {run.metrics['auc']:.3f}, and {run.metrics['baseline_auc']:.3f} by logistic regression")
+print(f"AUC {run.metrics['auc']:.3f}, and {run.metrics['baseline_auc']:.3f} by the strongest simple model")

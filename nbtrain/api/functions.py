@@ -31,6 +31,7 @@ from nbtrain.kernels_support.store.command_lines import line_with
 from nbtrain.kernels_support.store.stored_options import with_runs_found
 from nbtrain.models import revisions
 from nbtrain.models.memory_plan import DoesNotFit
+from nbtrain.training.evaluation import is_lower_better, own_is_lower_better
 from nbtrain.training.options import RUN_PREFIX
 
 
@@ -177,6 +178,12 @@ def register_engine(engine: Engine | type[Engine]) -> Callable[..., Any]:
         raise InputError(f"The engine {kind.__name__} lacks {listing(missing)}. Add them to its class.")
     if inspect.signature(kind).parameters:
         raise InputError(f"Workers make {kind.__name__} without arguments. Turn those of its __init__ into options.")
+    for measure in getattr(kind, "measures", ()):
+        if own_is_lower_better(measure, None) and not is_lower_better(measure):
+            raise InputError(
+                f"The measure {measure} would be maximised. Name it loss_{measure} if lower is better, "
+                f"or else {measure}_score."
+            )
     name, is_own = kind.name, kind.name in set(engine_names()) - ENGINES.keys()
     if not re.fullmatch(r"[a-z][a-z0-9_]*", name) or (
         not is_own and (hasattr(nbtrain, name) or notebook.has_magic(name))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from nbtrain.api import notebook
 from nbtrain.api.exports import destination_at, part_of_run
 from nbtrain.api.model import TrainedModel
 from nbtrain.api.notebook import wait_until_ended
-from nbtrain.core.errors import RunFailed, members_checking_keywords
+from nbtrain.core.errors import InputError, RunFailed, members_checking_keywords
 from nbtrain.core.events import EventKind
 from nbtrain.core.files import read_json
 from nbtrain.core.text import figure, say, without_escapes
@@ -37,6 +38,13 @@ from nbtrain.training import evaluation
 from nbtrain.training.checkpoints import Checkpoints
 from nbtrain.training.results import EVAL_ROWS, PREDICTIONS, SIZES
 from nbtrain.widgets.selection import selected_rows
+
+
+@dataclass(frozen=True)
+class Verdict:
+    text: str
+    outcome: str | None
+    """It is "better", "unclear" or "worse", or None where nothing was compared row by row."""
 
 
 @members_checking_keywords
@@ -123,6 +131,25 @@ class Run(TrainedModel):
             metrics |= best.state["metrics"] or self._evaluate_held_out(served_model(self._folder), stage).metrics
             metrics |= read_json(self._folder.stage(stage) / SIZES, {})
         return {name: np.nan if value is None else value for name, value in metrics.items()}
+
+    @property
+    def verdict(self) -> Verdict:
+        """Return how the model stands against the strongest simple method, as the panel says it."""
+        event = self._verdict_event()
+        return Verdict(event["text"], event.get("outcome"))
+
+    @property
+    def baselines(self) -> pd.DataFrame:
+        """Return each simple method's figure on the evaluation rows."""
+        rows = self._verdict_event().get("baselines", [])
+        return pd.DataFrame(rows, columns=["method", "metric", "value"]).set_index("method")
+
+    def _verdict_event(self) -> dict[str, Any]:
+        events = [event for event in read_events(self.wait()._folder.events) if event["kind"] == EventKind.VERDICT]
+        events = [event for event in events if self._folder.result(event["stage"])]
+        if not events:
+            raise InputError(f"{self.name} has no verdict, which comes when a stage that evaluates has finished.")
+        return next((event for event in reversed(events) if event.get("outcome")), events[0])
 
     @property
     def predictions(self) -> pd.DataFrame:

@@ -5,9 +5,11 @@ A row's side follows from a hash of its input, so that correcting a label or reo
 
 import dataclasses
 import hashlib
+import re
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Self
 
 import numpy as np
@@ -21,8 +23,7 @@ DEFAULT_FRACTION = 0.1
 DEFAULT_MOST_ROWS = 5000
 HELD_OUT = "nbtrain_held_out"
 """A column of `run.corrected` that says which rows were evaluated. With it, dropping rows moves no others."""
-FEWEST_KIN = 10
-"""Related rows stay together only if that leaves this many sets to choose from."""
+_INSIDE_NUMBERS = re.compile(r"(?<=\d)\W+(?=\d)|(?<!\w)[-.](?=\d)")
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Keys:
     """What an engine says of its rows, with a value for each."""
 
     inputs: Sequence[str]
-    """Rows with the same input are copies, whatever its case and spacing."""
+    """Rows with the same input are copies, whatever its case, width, spacing and punctuation."""
     links: Sequence[Sequence[str]] = ()
     """Rows that share one of these are as good as copies, as two pairs with one translation are."""
     kin: pd.Series | None = None
@@ -84,11 +85,15 @@ class Split:
     """Where the training and the evaluation rows lie among those that were split. --eval's own rows have no place."""
     folds: np.ndarray | None = None
     """Each training row's fold, under --folds."""
+    units: np.ndarray | None = None
+    """A number for each row that is evaluated, which copies and the rows of one group share."""
 
     def of_fold(self, number: int) -> Self:
         assert self.folds is not None
         rows, places, held = self.train, self.positions[0], self.folds == number
-        return dataclasses.replace(self, train=rows[~held], eval=rows[held], positions=(places[~held], places[held]))
+        return dataclasses.replace(
+            self, train=rows[~held], eval=rows[held], positions=(places[~held], places[held]), units=None
+        )
 
 
 def split_rows(
@@ -119,7 +124,9 @@ def split_rows(
     split = Split(
         rows[is_trained], rows[is_held] if held is None else held, (places[is_trained], places[is_held]), folds
     )
-    findings.train_rows, findings.eval_rows = len(split.train), len(split.train if settings.folds else split.eval)
+    if len(evaluated_rows := split.train if settings.folds else split.eval):
+        split.units = _connected(_ties(Table(table.name, evaluated_rows), keys_of(evaluated_rows), settings))
+    findings.train_rows, findings.eval_rows = len(split.train), len(evaluated_rows)
     return split
 
 
@@ -192,7 +199,7 @@ def hold_out_unseen(rows: int, fraction: float, settings: SplitSettings, values:
         return stratified(np.zeros(rows, dtype=int), wanted, settings.seed)
     if settings.split_by:
         return latest(values, wanted)
-    units = _group_numbers(values)
+    units = group_numbers(values)
     _require_several(units, f"--group {values.name} has one value, so no group can be held out. Choose another column.")
     order = np.random.default_rng(settings.seed).permutation(units.max() + 1)
     return np.asarray(_first_units(np.bincount(units), order, wanted)[units])
@@ -224,8 +231,25 @@ def latest(times: pd.Series, wanted: int) -> np.ndarray:
     return held
 
 
+def copy_numbers(inputs: Sequence[str]) -> np.ndarray:
+    """Number the inputs from 0, so that copies share a number."""
+    return pd.factorize(np.array(list(map(_folded, inputs)), dtype=object))[0]
+
+
 def _folded(text: str) -> str:
-    return " ".join(text.casefold().split())
+    """Drop what copies differ in. A number keeps its sign and its marks, and a text of marks alone keeps those."""
+    text = unicodedata.normalize("NFKC", text).casefold()
+    return _INSIDE_NUMBERS.sub(_kept_marks, text).translate(_spaces_and_punctuation()) or "".join(text.split())
+
+
+def _kept_marks(found: re.Match[str]) -> str:
+    return ("".join(found[0].split()) or " ").encode().hex().join("<>")
+
+
+@cache
+def _spaces_and_punctuation() -> dict[int, None]:
+    characters = map(chr, range(0x3100))  # Width has been folded, so the rest lie below this.
+    return {ord(one): None for one in characters if one.isspace() or unicodedata.category(one).startswith("P")}
 
 
 def _limited(rows: pd.DataFrame, settings: SplitSettings, *, keeps_marked: bool) -> np.ndarray:
@@ -250,15 +274,11 @@ def _mask_of(stored: pd.Index | None, index: pd.Index) -> np.ndarray | None:
 
 def _units(table: Table, keys: Keys, settings: SplitSettings, findings: Findings) -> np.ndarray:
     """Number the sets of rows that must stay on one side."""
-    ties = [
-        pd.factorize(np.array(list(map(_folded, texts)), dtype=object))[0] for texts in (keys.distinct, *keys.links)
-    ]
+    ties = _ties(table, keys, settings)
     if settings.group:
-        ties.append(_group_numbers(table.frame[find_column(table, settings.group, "--group")]))
         lone = f"--group {settings.group} has one value, so no group can be held out. Choose another column."
         _require_several(ties[-1], lone)
-    elif keys.kin is not None and FEWEST_KIN <= keys.kin.nunique() < len(keys.kin):
-        ties.append(_group_numbers(keys.kin))
+    elif keys.kin is not None and 1 < keys.kin.nunique() < len(keys.kin):
         findings.notes.append(f"Rows with the same {keys.kin.name} stay on one side of the split.")
     units = _connected(ties)
     if settings.group and not units.any():  # A few common inputs may join all groups, which the user asked to part.
@@ -271,12 +291,22 @@ def _units(table: Table, keys: Keys, settings: SplitSettings, findings: Findings
     return units
 
 
+def _ties(table: Table, keys: Keys, settings: SplitSettings) -> list[np.ndarray]:
+    """Number the rows in each of the ways that they can belong together. Groups come last."""
+    ties = [copy_numbers(texts) for texts in (keys.distinct, *keys.links)]
+    if settings.group:
+        ties.append(group_numbers(table.frame[find_column(table, settings.group, "--group")]))
+    elif keys.kin is not None and keys.kin.nunique() > 1:
+        ties.append(group_numbers(keys.kin))
+    return ties
+
+
 def _require_several(units: np.ndarray, problem: str) -> None:
     if not units.any():
         raise InputError(problem)
 
 
-def _group_numbers(groups: pd.Series) -> np.ndarray:
+def group_numbers(groups: pd.Series) -> np.ndarray:
     """Number the groups from 0. A row with no value is a group of its own."""
     codes = pd.factorize(groups.astype(str).where(groups.notna()))[0]
     loners = codes < 0

@@ -20,7 +20,8 @@ from nbtrain.models.memory import Lengths, Workload
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Metrics
 from nbtrain.training.options import RUN_PREFIX
-from nbtrain.training.stage import Headline, Stage, report_test
+from nbtrain.training.stage import Stage
+from nbtrain.training.verdict import Headline, report_test
 
 if TYPE_CHECKING:
     import pandas as pd

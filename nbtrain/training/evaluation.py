@@ -10,6 +10,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ Interval = tuple[float, float]
 
 _Z, _RESAMPLES, _FEWEST_RESAMPLES = 1.959964, 400, 100
 _RESAMPLED_ROWS = 4_000_000
+_BLOCKS, _FEWEST_BLOCKS, _JACKKNIFED_ROWS = 100, 20, 500_000
 FEWEST_ROWS = 5
 """Resampling fewer rows says nothing."""
 Metrics = dict[str, Any]
@@ -29,7 +31,7 @@ Tally = dict[str, np.ndarray]
 Measures = Mapping[str, "Measure"]
 """By the metric's name. The first is the headline."""
 
-LOWER_IS_BETTER = {"loss", "logloss", "perplexity", "rmse", "mae", "ece"}
+LOWER_IS_BETTER = {"loss", "logloss", "perplexity", "rmse", "mse", "mae", "mape", "brier", "ece"}
 
 _A_COST = re.compile(r"(?i)(^|[\W_])(loss|errors?|mistakes?|distance|cost|r?mse|mae|mape|wer|cer)($|[\W_])")
 
@@ -65,6 +67,25 @@ def bootstrap(metric: Callable[[np.ndarray], float | None], rows: int, *, is_sha
     return (min(float(low), value), max(float(high), value)) if np.isfinite([low, high]).all() else None
 
 
+def margin_of(metric: Callable[[np.ndarray], float | None], units: np.ndarray) -> float | None:
+    """Return half the width of a 95% interval, from leaving out blocks of whole units in turn.
+
+    With Student's t, this jackknife stays honest for as few as ten groups, where resampling them does not.
+    """
+    from scipy.stats import t
+
+    numbers = pd.factorize(units)[0]
+    count = min(numbers.max() + 1, _BLOCKS, max(_JACKKNIFED_ROWS // len(units), _FEWEST_BLOCKS))
+    if count < 2 or len(units) < FEWEST_ROWS:
+        return None
+    blocks = np.random.default_rng(0).permutation(numbers.max() + 1)[numbers] % count
+    with warnings.catch_warnings(action="ignore"):
+        values = np.array([metric(np.flatnonzero(blocks != block)) for block in range(count)], dtype=float)
+    if not np.isfinite(values).all():
+        return None
+    return float(t.ppf(0.975, count - 1) * math.sqrt((count - 1) * values.var()))
+
+
 def of_auc(positive: np.ndarray, scores: np.ndarray) -> Interval | None:
     """Return the interval from DeLong's variance, on the logit scale.
 
@@ -85,10 +106,14 @@ def of_auc(positive: np.ndarray, scores: np.ndarray) -> Interval | None:
     return 1 / (1 + math.exp(half - middle)), 1 / (1 + math.exp(-half - middle))
 
 
-def stated(metrics: Mapping[str, Any], name: str, rows: int, unit: str = "row", *, called: str | None = None) -> str:
+def stated(
+    metrics: Mapping[str, Any], name: str, rows: int, unit: str = "row", *, called: str | None = None, groups: int = 0
+) -> str:
     """Return a figure in words, such as "accuracy 0.925 (95% interval 0.915 to 0.934, on 3,080 rows)"."""
     value, low, high = (metrics.get(name + end) for end in ("", "_low", "_high"))
     on = f"on {counted(rows, unit)}"
+    if 0 < groups <= rows / 2:
+        on += f" in {counted(groups, 'group')}"
     support = f"{on}, too few for an interval" if low is None else f"95% interval {shown(low)} to {shown(high)}, {on}"
     return f"{called or name} {shown(value)} ({support})"
 
@@ -106,11 +131,21 @@ class Measure:
     formula: Callable[[Tally], Interval | None] | None = None
     """Its interval, where that needs no resampling."""
 
-    def interval(self, tally: Tally) -> Interval | None:
-        if self.formula:
-            return self.formula(tally)
-        rows = len(next(iter(tally.values())))
-        return bootstrap(lambda some: self.value(_Rows(tally, some)), rows, is_share=self.is_share)
+    def of_rows(self, tally: Tally, rows: np.ndarray) -> float:
+        value = self.value(_Rows(tally, rows))
+        return math.nan if value is None else value
+
+    def interval(self, tally: Tally, units: np.ndarray | None = None) -> Interval | None:
+        """Return the 95% interval. Rows that share a number in `units` are not independent, which can only widen it."""
+        of_rows = partial(self.of_rows, tally)
+        rows = self.formula(tally) if self.formula else bootstrap(of_rows, rows_in(tally), is_share=self.is_share)
+        if rows is None or units is None or len(np.unique(units)) == len(units) or len(units) < FEWEST_ROWS:
+            return rows
+        if (margin := margin_of(of_rows, units)) is None:
+            return None
+        value = of_rows(np.arange(len(units)))
+        low, high = min(rows[0], value - margin), max(rows[1], value + margin)
+        return (max(low, 0.0), min(high, 1.0)) if self.is_share else (low, high)
 
 
 class _Rows(dict[str, np.ndarray]):
@@ -118,6 +153,9 @@ class _Rows(dict[str, np.ndarray]):
 
     def __init__(self, tally: Tally, rows: np.ndarray) -> None:
         self._tally, self._rows = tally, rows
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tally
 
     def __missing__(self, name: str) -> np.ndarray:
         self[name] = self._tally[name][self._rows]
@@ -152,17 +190,23 @@ def columns_of(predictions: pd.DataFrame) -> Tally:
     return {str(name): column.to_numpy() for name, column in predictions.items()}
 
 
+def rows_in(tally: Tally) -> int:
+    return len(next(iter(tally.values()), ()))
+
+
 def metrics_of(measures: Measures, tally: Tally) -> Metrics:
     with warnings.catch_warnings(action="ignore"):
         values = {name: measure.value(tally) for name, measure in measures.items()}
     return {name: float(value) for name, value in values.items() if value is not None}
 
 
-def intervals_of(measures: Measures, tally: Tally, names: Iterable[str | None]) -> Metrics:
+def intervals_of(
+    measures: Measures, tally: Tally, names: Iterable[str | None], units: np.ndarray | None = None
+) -> Metrics:
     """Return NAME_low and NAME_high for those of the names that are measures."""
     found: Metrics = {}
     for name in dict.fromkeys(names) if tally else ():
-        if name and name in measures and (interval := measures[name].interval(tally)):
+        if name and name in measures and (interval := measures[name].interval(tally, units)):
             found[f"{name}_low"], found[f"{name}_high"] = interval
     return found
 
@@ -190,7 +234,12 @@ def accuracy_of(truth: str = "truth", prediction: str = "prediction") -> Measure
 
 
 def rmse_of(truth: str = "truth", prediction: str = "prediction") -> Measure:
-    return Measure(lambda tally: float(np.sqrt(np.nanmean((tally[prediction] - tally[truth]) ** 2))), is_share=False)
+    def rmse(tally: Tally) -> float:
+        # A row with no label does not count, but one with no prediction must not be passed over.
+        errors = (tally[prediction] - tally[truth])[pd.notna(tally[truth])]
+        return float(np.sqrt(np.mean(errors**2)))
+
+    return Measure(rmse, is_share=False)
 
 
 def correlation_of(first: str, second: str, *, of_ranks: bool = False) -> Measure:
@@ -216,7 +265,7 @@ def perplexity(loss: float) -> float:
 
 def is_lower_better(name: str) -> bool:
     """Say so of a metric, whose name may end in a label."""
-    return name in LOWER_IS_BETTER or name.startswith(("logloss_", "rmse_", "mae_"))
+    return name in LOWER_IS_BETTER or name.startswith(("loss_", "logloss_", "rmse_", "mae_"))
 
 
 def own_is_lower_better(name: str, given: bool | None) -> bool:

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import listing
-from nbtrain.core.files import remove_folder
+from nbtrain.core.files import new_folder, remove_folder
 from nbtrain.training.checkpoints import Checkpoint
 from nbtrain.training.context import Context, Due, EvaluationInterrupted, Stopped
-from nbtrain.training.evaluation import OWN_PREFIX, Evaluation, choose_metric, own_is_lower_better, own_metrics
+from nbtrain.training.evaluation import OWN_PREFIX, Evaluation, choose_metric, own_is_lower_better, own_metrics, rows_in
 from nbtrain.training.options import Options
 from nbtrain.training.progress import LATEST, BestSoFar, Diverged, LossWatch, Throughput, logging_interval
-from nbtrain.training.results import save_evaluation
+from nbtrain.training.results import BEFORE, save_evaluation
 from nbtrain.training.trackers import Trackers
 
 
@@ -181,9 +181,13 @@ class TrainingLoop(ABC):
     def _evaluate_untrained(self) -> None:
         self._show_progress("Evaluating")
         try:
-            self._before = self._evaluate_with_own_metrics().metrics
+            untrained = self._evaluate_with_own_metrics()
         except EvaluationInterrupted:
             raise Stopped from None
+        self._before = untrained.metrics
+        if self.context.is_main and rows_in(untrained.tally):
+            with new_folder(self.context.folder / BEFORE) as folder:
+                save_evaluation(untrained, folder)
         if self._own_names and self.best_by != LATEST:
             choose_metric(self.best_by, tuple(self._before))
         if renamed := [name for name in self._own_names if name.startswith(OWN_PREFIX)]:

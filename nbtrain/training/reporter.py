@@ -58,9 +58,11 @@ class Reporter:
             text = f"The {name} view could not be drawn, and training goes on: {type(error).__name__}: {reason}"
             self.warning(text, topic=f"{name} view")
 
-    def verdict(self, text: str, *, good: bool | None) -> None:
-        """Report the result against a cheap baseline, and whether it beats that. None where there is no baseline."""
-        self._emit(EventKind.VERDICT, None, text=text, good=good)
+    def verdict(
+        self, text: str, *, good: bool | None, outcome: str | None = None, baselines: Sequence[dict[str, Any]] = ()
+    ) -> None:
+        """Report the result. `good` colours it, and `outcome` says how it stands against the strongest baseline."""
+        self._emit(EventKind.VERDICT, None, text=text, good=good, outcome=outcome, baselines=plain(list(baselines)))
 
     def findings(self, findings: Findings, *, examples_title: str = EXAMPLES_TITLE) -> None:
         self.flaw = findings.flaw or self.flaw

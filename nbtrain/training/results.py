@@ -20,6 +20,8 @@ PREDICTIONS = "predictions.parquet"
 EVAL_ROWS = "eval_rows.parquet"
 TALLY = "tally.npz"
 SIZES = "sizes.json"
+BEFORE = "before"
+"""The folder of the evaluation at step 0."""
 FOLD = "fold-"
 """A fold's stage is named so, with its number from 1."""
 _COMPARED_ROWS = 200
@@ -89,14 +91,23 @@ def begun_split(stage: Path, *, has_checkpoint: bool) -> Begun:
 def save_evaluation(evaluation: Evaluation, folder: Path) -> None:
     if evaluation.predictions is not None:
         snapshots.save(evaluation.predictions, folder / PREDICTIONS)
-    if evaluation.own_tally:  # Without its texts, which the predictions hold.
-        numbers: dict[str, Any] = {name: row for name, row in evaluation.own_tally.items() if row.dtype != object}
-        np.savez(folder / TALLY, **numbers)
+    if evaluation.own_tally:
+        save_tally(evaluation.own_tally, folder / TALLY)
+
+
+def save_tally(tally: Tally, path: Path) -> None:
+    """Save a tally without its texts, which the predictions hold."""
+    numbers: dict[str, Any] = {name: row for name, row in tally.items() if row.dtype != object}
+    np.savez(path, **numbers)
+
+
+def read_tally(path: Path) -> Tally:
+    with np.load(path) as saved:
+        return dict(saved)
 
 
 def load_tally(folder: Path) -> Tally:
     """Return the tally of the evaluation that was saved in this folder."""
     if (folder / TALLY).exists():
-        with np.load(folder / TALLY) as saved:
-            return dict(saved)
+        return read_tally(folder / TALLY)
     return migrate.tally(columns_of(snapshots.load(folder / PREDICTIONS)), folder)

@@ -1,92 +1,26 @@
 """What every stage that trains does around its engine's own work: read, resolve, load or resume, fit, and judge."""
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import numpy as np
+
 from nbtrain.core.files import read_json
 from nbtrain.core.helper_process import imported
 from nbtrain.data.findings import Findings
-from nbtrain.training import evaluation
 from nbtrain.training.context import Context
-from nbtrain.training.evaluation import Measures, Metrics, Tally, intervals_of, merit
+from nbtrain.training.evaluation import Measures, Metrics, Tally, intervals_of, rows_in
 from nbtrain.training.loop import Outcome
 from nbtrain.training.options import Options
-from nbtrain.training.reporter import Reporter
-from nbtrain.training.results import SIZES, adopt, begun_split, load_tally
+from nbtrain.training.results import BEFORE, PREDICTIONS, SIZES, adopt, begun_split, load_tally
+from nbtrain.training.verdict import Baseline, Comparison, Headline, compare, give_verdict, overall, strongest
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)
-
-
-@dataclass(frozen=True)
-class Baseline:
-    """The figure that something simpler gets on the evaluation rows."""
-
-    metric: str
-    value: float
-    words: str
-    """What leads up to the figure, such as "always guessing the mean gives"."""
-    is_untrained: bool = False
-    margin: float = 0.0
-    """How much better the model must be. Below 0, it may be that much worse."""
-    key: str | None = None
-    """Its name among the run's metrics, if not the usual one."""
-
-    @classmethod
-    def before(cls, metric: str, untrained: Metrics) -> "Baseline":
-        """Return the baseline of the model as it was before training."""
-        return cls(metric, untrained[metric], "before training it was", is_untrained=True)
-
-    @property
-    def name(self) -> str:
-        return self.key or (f"{self.metric}_before" if self.is_untrained else f"baseline_{self.metric}")
-
-
-@dataclass(frozen=True)
-class Headline:
-    """A metric that a verdict states."""
-
-    metric: str
-    rows: int
-    unit: str = "row"
-    called: str | None = None
-    remark: str = ""
-    """What follows the figure and its interval."""
-
-
-def give_verdict(
-    report: Reporter,
-    metrics: Metrics,
-    headlines: Sequence[Headline],
-    baselines: Sequence[Baseline] = (),
-    *,
-    title: str | None = None,
-    fault: str | None = None,
-) -> None:
-    """State each headline beside its baselines. A `fault` makes the result a bad one, whatever the figures say."""
-    sentences, wins = [], []
-    for headline in headlines:
-        name = headline.metric
-        rivals = [baseline for baseline in baselines if baseline.metric == name]
-        reached = evaluation.stated(metrics, name, headline.rows, headline.unit, called=headline.called)
-        others = (f"{rival.words} {evaluation.shown(rival.value)}" for rival in rivals)
-        sentences.append("; ".join([reached + headline.remark, *others]))
-        wins += [merit(name, metrics.get(name)) > merit(name, rival.value) + rival.margin for rival in rivals]
-    if fault:
-        sentences.append(fault)
-        wins.append(False)
-    if sentences:
-        text = ". ".join(sentences)
-        report.verdict(f"{title}: {text}" if title else text, good=all(wins) if wins else None)
-
-
-def report_test(report: Reporter, metrics: Metrics, headlines: Sequence[Headline]) -> Metrics:
-    """State the figures of --test, and return them under the names that a run's metrics give them."""
-    give_verdict(report, metrics, [replace(one, called=f"Test {one.called or one.metric}") for one in headlines])
-    return {f"test_{name}": value for name, value in metrics.items()}
 
 
 @dataclass(frozen=True)
@@ -128,6 +62,8 @@ class Judged(ABC):
 
     title: str | None = None
     """Tells its verdict from those of a run's other stages."""
+    units: np.ndarray | None = None
+    """A number for each evaluated row, which copies and the rows of one group share."""
 
     @property
     @abstractmethod
@@ -139,6 +75,17 @@ class Judged(ABC):
     @abstractmethod
     def baselines(self, before: Metrics) -> list[Baseline]:
         """Return what the headlines are set against. `before` are the metrics of the untrained model."""
+
+    def advice(self, comparisons: list[Comparison]) -> str:
+        """Say what to do about a model that is not shown to be better."""
+        return ""
+
+
+@dataclass(frozen=True)
+class Judgement:
+    metrics: Metrics
+    """With the intervals and the baselines' figures."""
+    comparisons: list[Comparison]
 
 
 def resolve(options: AnyOptions, context: Context, **chosen: Any) -> AnyOptions:
@@ -158,7 +105,7 @@ def conclude(judged: Judged, outcome: Outcome, context: Context, *, also: Iterab
     adopt(outcome.best, context.folder)
     metrics = judge(
         judged, outcome.metrics, load_tally(outcome.best.path), judged.baselines(outcome.before), context, also=also
-    )
+    ).metrics
     return metrics | read_json(context.folder / SIZES) | {"best_step": outcome.best.step}
 
 
@@ -171,10 +118,44 @@ def judge(
     *,
     also: Iterable[str | None] = (),
     fault: str | None = None,
-) -> Metrics:
-    """Give the verdict, and return the metrics with the baselines, and intervals for the headlines and `also`."""
-    headlines = judged.headlines(metrics)
-    names = [*(headline.metric for headline in headlines), *also]
-    metrics = metrics | intervals_of(judged.measures, tally, names)
-    give_verdict(context.report, metrics, headlines, baselines, title=judged.title, fault=fault or context.report.flaw)
-    return metrics | {baseline.name: baseline.value for baseline in baselines}
+) -> Judgement:
+    """Give the verdict. The headlines get intervals, and so do the metrics in `also`."""
+    headlines, measures = judged.headlines(metrics), judged.measures
+    units = judged.units if judged.units is not None and len(judged.units) == rows_in(tally) else None
+    metrics = metrics | intervals_of(measures, tally, [*(headline.metric for headline in headlines), *also], units)
+    baselines = with_untrained_tally(baselines, measures, context.folder)
+    comparisons = [
+        compare(strongest(rivals), metrics, measures.get(headline.metric), tally, units)
+        for headline in headlines
+        if (rivals := [baseline for baseline in baselines if baseline.metric == headline.metric])
+    ]
+    give_verdict(
+        context.report,
+        metrics,
+        headlines,
+        baselines,
+        comparisons,
+        groups=0 if units is None else len(np.unique(units)),
+        title=judged.title,
+        fault=fault or context.report.flaw,
+        advice=judged.advice(comparisons) if overall(comparisons) in ("unclear", "worse") else "",
+    )
+    names = dict.fromkeys(baseline.name for baseline in baselines)
+    figures = {name: strongest([one for one in baselines if one.name == name]).value for name in names}
+    return Judgement(metrics | figures, comparisons)
+
+
+def with_untrained_tally(baselines: list[Baseline], measures: Measures, stage: Path) -> list[Baseline]:
+    """Give the untrained model the tally that the loop saved at step 0, if its figure came from that."""
+
+    def completed(baseline: Baseline) -> Baseline:
+        if not baseline.is_untrained or baseline.metric not in measures or not (stage / BEFORE / PREDICTIONS).exists():
+            return baseline
+        saved = Baseline.of(measures, baseline.metric, load_tally(stage / BEFORE), baseline.words)
+        return (
+            replace(baseline, tally=saved.tally)
+            if math.isclose(saved.value, baseline.value, rel_tol=1e-4)
+            else baseline
+        )
+
+    return list(map(completed, baselines))

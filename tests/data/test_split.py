@@ -5,7 +5,7 @@ import pytest
 from nbtrain import InputError
 from nbtrain.data.columns import Table
 from nbtrain.data.findings import Findings
-from nbtrain.data.split import Begun, Keys, SplitSettings, split_rows, stratified
+from nbtrain.data.split import Begun, Keys, SplitSettings, copy_numbers, split_rows, stratified
 
 ROWS = pd.DataFrame({"text": [f"row {number}" for number in range(100)], "group": np.arange(100) % 17})
 
@@ -69,3 +69,19 @@ def test_a_stage_that_has_begun_keeps_its_rows():
     assert len(split(held=ROWS[:5], begun=Begun(ROWS.index[:5], 100)).train) == 100
     folds = split(folds=4, begun=Begun(folds={0: ROWS.index[:25]})).folds
     assert (folds[:25] == 0).all() and np.bincount(folds).tolist() == [25] * 4
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "are_copies"),
+    [
+        ("Don't go, Bob!", "dont  go bob", True),
+        ("很好。", "很 好!", True),
+        ("ORDER #12", "order 12.", True),
+        ("it is -5", "it is 5", False),
+        ("1.5 kg", "15 kg", False),
+        ("(1, 23)", "(12, 3)", False),
+        ("?", "!", False),
+    ],
+)
+def test_which_texts_are_copies(first, second, are_copies):
+    assert (copy_numbers([first, second]).max() == 0) == are_copies

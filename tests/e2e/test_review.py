@@ -25,7 +25,7 @@ def test_labels_are_reviewed_by_keyboard(bert):
 
     with notebook_page("import nbtrain; panel = nbtrain.open_run('noisy').panel(); panel") as page:
         panel = page.locator(".jp-Notebook .nbt").first
-        expect(panel.locator(".nbt-verdict")).to_contain_text("on 560 rows) out of fold")
+        expect(panel.locator(".nbt-message", has_text="out of fold")).to_contain_text("on 560 rows) out of fold")
         panel.get_by_role("tab", name="Results").click()
         panel.get_by_role("slider", name="Confidence threshold").fill("3")
         threshold = float(panel.locator(".nbt-coverage pre").inner_text().rpartition("=")[2].rstrip(")"))

@@ -52,7 +52,8 @@ def test_a_run_is_judged_tested_resumed_and_handed_over(case, monkeypatch):
     metrics, (trained, *tested) = run.metrics, verdicts(run)
     for name in (headline, f"test_{headline}"):
         assert metrics[f"{name}_low"] <= metrics[name] <= metrics[f"{name}_high"]
-    assert trained["good"] in (True, False) and "95% interval" in trained["text"] and "; " in trained["text"]
+    assert run.verdict.outcome in ("better", "unclear", "worse") and len(run.baselines)
+    assert "95% interval" in trained["text"] and "; " in trained["text"]
     assert metrics["test_rows"] == metrics["test_rows_seen"] == len(others)
     assert [one["text"][:5] for one in tested] == ["Test "]
     assert metrics["rows_seen"] == len(run.predictions) == metrics["eval_rows"]

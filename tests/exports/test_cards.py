@@ -23,6 +23,7 @@ from safetensors.torch import load_file, save_file
 from stand_in_hub import TOKEN, stand_in_hub
 
 from nbtrain import InputError
+from nbtrain.core.text import figure
 from nbtrain.export.formats.pretrained import Loaded, Transformers
 from nbtrain.kernels_support.store.fingerprints import folder_key
 from nbtrain.models.folders import READ_BY_VERSION_4
@@ -39,7 +40,8 @@ def test_a_card_has_the_base_the_line_and_the_datas_hash_but_no_rows(bert, tmp_p
     assert "Its base is `base`, whose licence is `apache-2.0`" in card and "181 rows" in card
     assert "%finetune rows.csv --model base --max-steps 8 --eval-every 99" in card
     assert hashlib.sha256(Path("rows.csv").read_bytes()).hexdigest() in card
-    assert "| `accuracy` | {accuracy:.3f} | {accuracy_low:.3f} to {accuracy_high:.3f} |".format(**run.metrics) in card
+    figures = [figure(run.metrics[f"accuracy{end}"]) for end in ("", "_low", "_high")]
+    assert "| `accuracy` | {} | {} to {} |".format(*figures) in card
     assert "19 of 19 answers are the run's" in card and "rows a second" in card and "transformers 4.57" in card
     for text in (card, json.dumps(record_of("out"))):
         assert str(tmp_path) not in text and not any(row in text for row in easy()["text"])

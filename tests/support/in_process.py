@@ -118,6 +118,11 @@ class InProcess:
     def said(self, kind):
         return " ".join(event["text"] for event in self.events if event["kind"] == kind)
 
+    def baseline(self, method):
+        """The figure of the simple method whose name has this word."""
+        verdict = next(event for event in self.events if event["kind"] == "verdict")
+        return next(one["value"] for one in verdict["baselines"] if method in one["method"])
+
     def curve(self, name, stage=None):
         return {
             e["step"]: e["values"][name]

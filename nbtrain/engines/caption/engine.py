@@ -47,7 +47,8 @@ from nbtrain.models.checks import require_head, require_timm_model, require_trai
 from nbtrain.models.folders import read_notes
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Metrics, choose_metric
-from nbtrain.training.stage import Headline, Stage, report_test
+from nbtrain.training.stage import Stage
+from nbtrain.training.verdict import Headline, report_test
 
 _QUICK_CAPTIONS = 20_000
 

@@ -156,6 +156,7 @@ def prepare(options: FinetuneOptions, table: Table, findings: Findings, *, thoro
         split.eval,
         (positions[split.positions[0]], positions[split.positions[1]]),
         split.folds,
+        split.units,
         task=task.described(split.train, split.eval, options, findings),
         first=rows[:EXAMPLES][[name for name in rows if name in (*task.text, *task.targets, *further)]],
         table=table.as_written([*task.text, *task.text_targets]),

@@ -64,14 +64,21 @@ class TrainingDoubts:
         return {"doubt": total / np.where(count, count, np.nan), "instead": instead}
 
 
-def write_suspects(task: WholeText, split: Prepared, judged: dict[str, tuple[np.ndarray, Tally]], folder: Path) -> int:
-    """`judged` are positions in DATA with their doubts, by what judged them. Returns the number of suspects."""
+def write_suspects(
+    task: WholeText, split: Prepared, judged: dict[str, tuple[np.ndarray, Tally]], folder: Path, *, is_trusted: bool
+) -> int:
+    """Write the suspects and return their number. A model that is not trusted has none.
+
+    `judged` are positions in DATA with their doubts, by what judged them.
+    """
     parts = []
     for name, (positions, tally) in judged.items():
         score = task.doubt_scores(tally["doubt"])
         parts.append(pd.DataFrame({POSITION: positions, "score": score, "instead": tally["instead"], "judged": name}))
     found = pd.concat(parts).query(f"score > {task.suspect_above}").sort_values("score", ascending=False)
     rows = split.table.iloc[found[POSITION].to_numpy()]
+    is_offered = task.is_suspect(rows, found["score"].to_numpy(), found["instead"].to_numpy()) & is_trusted
+    found, rows = found[is_offered], rows[is_offered]
     truth, suggested = task.suggestions(rows, found["instead"].to_numpy())
     columns: dict[str, Any] = {name: rows[name].array for name in task.text}
     columns |= {"truth": pd.Series(truth).to_numpy(), "prediction": pd.Series(suggested).to_numpy()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from nbtrain.core.files import link_file, new_folder, read_json, remove_folder, 
 from nbtrain.core.text import shortened
 from nbtrain.data import snapshots
 from nbtrain.data.findings import Findings
+from nbtrain.data.sources import Source
 from nbtrain.data.split import sample_positions
 from nbtrain.engines.finetune import results
 from nbtrain.engines.finetune.data import Prepared, first_look
@@ -42,10 +44,12 @@ from nbtrain.training.objective import Objective
 from nbtrain.training.progress import LATEST, SAMPLE_LOSS
 from nbtrain.training.ranks import join, map_rows
 from nbtrain.training.reporter import MOST_POINTS, Reporter, panel_table, plain, project
-from nbtrain.training.results import FOLD, PREDICTIONS, TALLY, adopt, load_tally, record_split
-from nbtrain.training.stage import Baseline, Headline, Judged, judge, resolve, resumed_model
+from nbtrain.training.results import FOLD, PREDICTIONS, TALLY, adopt, load_tally, read_tally, record_split, save_tally
+from nbtrain.training.stage import Judged, judge, resolve, resumed_model, with_untrained_tally
+from nbtrain.training.verdict import Baseline, Comparison, Headline, overall
 
 _RECIPE = ("epochs", "max_steps", "max_time", "lr", "batch_size", "grad_accum")
+_FEW_ROWS = 500
 
 
 class FinetuneObjective(Objective, Judged):
@@ -71,6 +75,7 @@ class FinetuneObjective(Objective, Judged):
             self.doubts = TrainingDoubts(len(self.lengths), context)
             head.on_doubt = self.doubts.add
         self._has_own_metric, self._folds = bool(options.metric), options.folds
+        self._may_fold = not (head.task.streams or options.split_by or isinstance(options.eval, Source))
 
     def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
         return self.head.training_batch(self.train, rows, (self.seed, step + 1), self.layout, self._longest)
@@ -117,6 +122,16 @@ class FinetuneObjective(Objective, Judged):
 
     def baselines(self, before: Metrics) -> list[Baseline]:
         return self.head.baseline(self.train, self.held, before)
+
+    def advice(self, comparisons: list[Comparison]) -> str:
+        if not self._is_held:
+            return ""
+        sentences, best, last = [], self.context.checkpoints.best(), self.context.checkpoints.last()
+        if best and last and best.step == last.step:
+            sentences.append(f"Its last evaluation was its best, so try run.resume(max_steps={3 * best.step}).")
+        if overall(comparisons) == "unclear" and self._may_fold and len(self.held.frame) < _FEW_ROWS:
+            sentences.append("--folds 5 would evaluate every row, which may settle it.")
+        return " ".join(sentences)
 
     def _show(self, step: int, outputs: list[Any], scored: Evaluation) -> None:
         head, held, report = self.head, self.held, self.context.report
@@ -219,9 +234,15 @@ def _keep_fold(objective: FinetuneObjective, outcome: Outcome, options: Finetune
     for name in (PREDICTIONS, TALLY):
         (context.folder / name).unlink(missing_ok=True)
         link_file(outcome.best.path / name, context.folder / name)
+    baselines: dict[str, Baseline] = {}
+    for one in with_untrained_tally(objective.baselines(outcome.before), objective.measures, context.folder):
+        name = f"{one.name}_{len(baselines)}" if one.name in baselines else one.name
+        baselines[name] = one
+        if one.tally:
+            save_tally(one.tally, context.folder / f"{name}.npz")
     result = {
         "metrics": outcome.metrics,
-        "baseline": {one.name: (one.value, one.words) for one in objective.baselines(outcome.before)},
+        "baseline": {name: (one.value, one.words) for name, one in baselines.items()},
         "rows": len(objective.held.frame),
         "recipe": {name: getattr(options, name) for name in _RECIPE},
     }
@@ -248,20 +269,27 @@ def _judged(
         doubted["in training"] = split.positions[0], objective.doubts.tally()
         if tally and len(split.positions[1]):
             doubted["held out"] = split.positions[1], tally
-    if (
-        split
-        and isinstance(head.task, WholeText)
-        and (count := write_suspects(head.task, split, doubted, context.folder))
-    ):
-        context.report.note(f"The labels of {counted(count, 'row')} are in doubt: see the Review tab, or run.suspects.")
-    if not options.holds_out and not options.folds:
+    is_behind = False
+    if options.holds_out or options.folds:
+        if tally:
+            with context.report.view("Results"):
+                context.report.results(head.task.result_tables(tally, context))
+        objective.units = split.units if split else None
+        judgement = judge(objective, metrics, tally, baselines, context, also=[options.best_by])
+        metrics, is_behind = judgement.metrics, any(one.is_behind for one in judgement.comparisons)
+    else:
         text = f"Nothing was held out, so the model has no evaluation{head.task.untuned}."
         context.report.verdict(f"{text} With --folds it would." if split else text, good=None)
-        return metrics
-    if tally:
-        with context.report.view("Results"):
-            context.report.results(head.task.result_tables(tally, context))
-    return judge(objective, metrics, tally, baselines, context, also=[options.best_by])
+    if split and isinstance(head.task, WholeText):
+        if count := write_suspects(head.task, split, doubted, context.folder, is_trusted=not is_behind):
+            context.report.note(
+                f"The labels of {counted(count, 'row')} are in doubt: see the Review tab, or run.suspects."
+            )
+        if is_behind:
+            context.report.note(
+                "No labels are offered for review: a model that is behind its baseline doubts right ones."
+            )
+    return metrics
 
 
 def _pool_folds(
@@ -273,9 +301,9 @@ def _pool_folds(
     folders = [context.stage_folder(f"{FOLD}{number + 1}") for number in range(options.folds)]
     stored = [read_json(folder / FOLD_RESULT) for folder in folders]
     order = np.argsort(np.argsort(split.folds, kind="stable"))
-    tallies = list(map(load_tally, folders))
-    tally = {name: np.concatenate([part[name] for part in tallies])[order] for name in tallies[0]}
+    tally = _joined(list(map(load_tally, folders)), order)
     untuned, head.task = head.task, head.task.tuned(tally)
+    tally = head.task.cross_fitted(tally, split.train)
     if head.task is untuned:
         predictions = pd.concat([snapshots.load(folder / PREDICTIONS) for folder in folders]).iloc[order]
     else:
@@ -288,8 +316,17 @@ def _pool_folds(
     metrics |= {f"{name}_std": float(table[name].std()) for name in table.drop(columns="rows")}
     baselines = []
     for name, (_, words) in stored[0]["baseline"].items():
-        mean = np.average([np.float64(one["baseline"][name][0]) for one in stored], weights=sizes)
-        baselines.append(Baseline(head.task.headline, float(mean), words, is_untrained=name.endswith("_before")))
+        if not all(name in one["baseline"] for one in stored):
+            continue
+        paths = [folder / f"{name}.npz" for folder in folders]
+        if all(path.exists() for path in paths):
+            baseline = Baseline.of(
+                head.task.measures, head.task.headline, _joined(list(map(read_tally, paths)), order), words
+            )
+        else:
+            mean = np.average([np.float64(one["baseline"][name][0]) for one in stored], weights=sizes)
+            baseline = Baseline(head.task.headline, float(mean), words)
+        baselines.append(replace(baseline, is_untrained=name.endswith("_before")))
     context.report.results([panel_table("Folds", table.reset_index())])
     if changed := [name for name in _RECIPE if any(one["recipe"][name] != getattr(options, name) for one in stored)]:
         context.report.warning(
@@ -297,3 +334,8 @@ def _pool_folds(
             "For ones that fit it, put the new value in the line and run that."
         )
     return metrics, baselines, tally
+
+
+def _joined(tallies: list[Tally], order: np.ndarray) -> Tally:
+    names = [name for name in tallies[0] if all(name in part for part in tallies)]
+    return {name: np.concatenate([part[name] for part in tallies])[order] for name in names}

@@ -200,7 +200,7 @@ class StageObjective(Objective, Judged):
         self.warn(outcome)
         metrics = judge(
             self, self.named(outcome.metrics), load_tally(outcome.best.path), self.baselines(outcome.before), context
-        )
+        ).metrics
         return metrics | outcome.own | sizes
 
     def _resolved(self) -> RlhfOptions:

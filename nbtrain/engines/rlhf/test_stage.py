@@ -21,7 +21,7 @@ from nbtrain.engines.rlhf.train.rewards import open_rewards
 from nbtrain.engines.rlhf.train.sft import PERPLEXITY
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Measure, Metrics, intervals_of, own_metrics
-from nbtrain.training.stage import Headline, report_test
+from nbtrain.training.verdict import Headline, report_test
 
 
 @dataclass

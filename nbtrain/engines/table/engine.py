@@ -1,6 +1,7 @@
 """What an engine for a table declares, and what it gets done for it: reading, splitting and defaults."""
 
 import dataclasses
+import traceback
 from abc import abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from nbtrain.core.errors import InputError, listing
+from nbtrain.core.errors import InputError, is_out_of_memory, listing
 from nbtrain.data.columns import Table, find_column, find_columns, is_named_as_id, named_as, quoted, unused_fields
 from nbtrain.data.findings import Findings
 from nbtrain.data.reader import read_table
@@ -92,6 +93,17 @@ class TableEngine(Engine):
         """Return what simple methods predict for the `held` rows, each under a phrase that names it."""
         return {}
 
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Call one of the subclass's methods, so that a mistake in it is told with its name and its line."""
+        try:
+            return getattr(self, method)(*arguments)
+        except Exception as error:  # The user's code may raise anything.
+            if isinstance(error, InputError) or is_out_of_memory(error):
+                raise
+            lines = [f", line {frame.lineno}," for frame in traceback.extract_tb(error.__traceback__)[1:2]]
+            where = f"{type(self).__name__}.{method}{''.join(lines)}"
+            raise InputError(f"{where} raised {type(error).__name__}: {error}") from error
+
     def check(self, options: TableOptions, *, thorough: bool) -> tuple[TableOptions, Findings]:
         require_room(options)
         findings, table = Findings(), read_table(options.data, options.read_hints, known_columns=_named(options))
@@ -99,14 +111,16 @@ class TableEngine(Engine):
         aside = [label, HELD_OUT, options.split_column and find_column(table, options.split_column, "the split")]
         others = [name for name in table.frame.columns if name not in aside and not is_named_as_id(name)]
         features = find_columns(table, options.features, "--features") if options.features else others
-        if not features or label in features:
+        if label in features:
+            raise InputError(f"--features names {label}, which is the label. Leave it out.")
+        if not features:
             raise InputError(f"{table.name} needs columns to learn from besides {label}. Check --features and --label.")
         findings.choices += [] if options.label else [f"--label {quoted(label)}"]
         findings.add_unused(unused_fields(table, [*features, *aside]))
         best_by = choose_metric(options.best_by, (*self.measures, "loss"), options.metric)
         options = dataclasses.replace(options, label=label, features=features, best_by=best_by)
         train = read_split(options, findings).train
-        self.describe(train[features], train[label], options)  # So that what it refuses is refused at once.
+        self.call("describe", train[features], train[label], options)  # So that what it refuses is refused at once.
         if options.test:
             labelled_rows(options.test, features, label, options.read_hints, Findings())
         return resolve_defaults(options, len(train)), findings

@@ -1,6 +1,5 @@
 """Train, save and use the model of an engine for a table."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,14 +21,15 @@ from nbtrain.engines.predictor import Predictor
 from nbtrain.engines.table.data import TableOptions, labelled_rows, table_with
 from nbtrain.models.folders import copy_model, read_notes, write_notes
 from nbtrain.training.context import Context
-from nbtrain.training.evaluation import Evaluation, Measures, Metrics, columns_of, mean_of, merit
+from nbtrain.training.evaluation import Evaluation, Measures, Metrics, columns_of, mean_of
 from nbtrain.training.fit import fit
 from nbtrain.training.layout import Batch
 from nbtrain.training.objective import Objective
 from nbtrain.training.ranks import join, torch_device
 from nbtrain.training.reporter import panel_table, plain, with_row_names
 from nbtrain.training.results import record_split
-from nbtrain.training.stage import Baseline, Headline, Judged, conclude, resumed_model
+from nbtrain.training.stage import Judged, conclude, resumed_model
+from nbtrain.training.verdict import Baseline, Headline
 
 if TYPE_CHECKING:
     from nbtrain.engines.table.engine import Notes, TableEngine
@@ -51,7 +51,7 @@ class TableModel:
     @classmethod
     def load(cls, engine: "TableEngine", folder: Path) -> "TableModel":
         saved = read_notes(folder, engine.name) or {}
-        model = cls(engine, engine.build(saved["notes"]), **saved)
+        model = cls(engine, engine.call("build", saved["notes"]), **saved)
         safetensors.torch.load_model(model.module, folder / _WEIGHTS)
         return model
 
@@ -64,15 +64,34 @@ class TableModel:
     def outputs(self, rows: pd.DataFrame) -> torch.Tensor:
         device = next(self.module.parameters()).device
         chunks = (rows[start : start + _INFERENCE_ROWS] for start in range(0, len(rows), _INFERENCE_ROWS))
-        inputs = (self.engine.encode(chunk[self.features], self.notes).to(device) for chunk in chunks)
-        return torch.cat([self.module(one).float().cpu() for one in inputs])
+        return torch.cat([self.module(self.encoded(chunk).to(device)).float().cpu() for chunk in chunks])
+
+    def encoded(self, rows: pd.DataFrame) -> torch.Tensor:
+        inputs: torch.Tensor = self.engine.call("encode", rows[self.features], self.notes)
+        if len(unfit := (~inputs.isfinite()).nonzero()):
+            raise InputError(
+                f"{type(self.engine).__name__}.encode gave NaN or infinity for the row with the index "
+                f"{rows.index[int(unfit[0, 0])]}. Mend that row, or have encode fill in such values."
+            )
+        return inputs
+
+    def losses(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        losses: torch.Tensor = self.engine.call("losses", outputs, targets)
+        if losses.shape != targets.shape[:1]:
+            raise InputError(
+                f"{type(self.engine).__name__}.losses must give one loss for each row, and it gave the shape "
+                f"{tuple(losses.shape)} for outputs of {tuple(outputs.shape)} and targets of {tuple(targets.shape)}. "
+                'With torch\'s own losses, pass reduction="none".'
+            )
+        return losses
 
     def predictions(self, outputs: torch.Tensor, index: pd.Index) -> pd.DataFrame:
-        return self.engine.predictions(outputs, self.notes).set_axis(index)
+        predictions: pd.DataFrame = self.engine.call("predictions", outputs, self.notes)
+        return predictions.set_axis(index)
 
     def evaluation(self, rows: pd.DataFrame) -> Evaluation:
         outputs, labels = self.outputs(rows), rows[self.label]
-        losses = self.engine.losses(outputs, self.engine.targets(labels, self.notes)).numpy()
+        losses = self.losses(outputs, self.engine.call("targets", labels, self.notes)).numpy()
         predictions = self.predictions(outputs, rows.index).assign(truth=labels.to_numpy(), loss=losses)
         return Evaluation.of({**self.engine.measures, "loss": mean_of("loss", is_share=False)}, predictions)
 
@@ -85,8 +104,8 @@ def train(engine: "TableEngine", options: TableOptions, split: Split, context: C
         model = TableModel.load(engine, resumed)
     else:
         set_seed(options.seed)
-        notes = plain(engine.describe(split.train[options.features], split.train[options.label], options))
-        model = TableModel(engine, engine.build(notes), options.features, options.label, notes)
+        notes = plain(engine.call("describe", split.train[options.features], split.train[options.label], options))
+        model = TableModel(engine, engine.call("build", notes), options.features, options.label, notes)
     objective = TableObjective(model, split, options, context)
     outcome = fit(objective, options, context, device)
     return conclude(objective, outcome, context) if context.is_main else {}
@@ -97,21 +116,16 @@ class TableObjective(Objective, Judged):
         assert options.best_by
         self._model, self._engine, self._split, self._report = model, model.engine, split, context.report
         self.model, self.best_by = model.module, options.best_by
+        self.units = split.units
         self.lengths, self.eval_rows = np.ones(len(split.train), dtype=int), len(split.eval)
-        self._targets = self._engine.targets(split.train[model.label], model.notes)
+        self._targets = self._engine.call("targets", split.train[model.label], model.notes)
 
     def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
-        inputs = self._engine.encode(self._split.train.iloc[rows][self._model.features], self._model.notes)
+        inputs = self._model.encoded(self._split.train.iloc[rows])
         return {"inputs": inputs, "targets": self._targets[rows]}, len(rows)
 
     def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
-        losses = self._engine.losses(model(batch["inputs"]).float(), batch["targets"])
-        if losses.shape != batch["targets"].shape[:1]:
-            raise InputError(
-                f"{type(self._engine).__name__}.losses must give one loss for each row, and it gave the shape "
-                f'{tuple(losses.shape)}. With torch\'s own losses, pass reduction="none".'
-            )
-        return losses.sum()
+        return self._model.losses(model(batch["inputs"]).float(), batch["targets"]).sum()
 
     def evaluate(self, step: int) -> Evaluation:
         evaluation = self._model.evaluation(self._split.eval)
@@ -134,15 +148,15 @@ class TableObjective(Objective, Judged):
         return [Headline(next(iter(self.measures)), self.eval_rows)]
 
     def baselines(self, before: Metrics) -> list[Baseline]:
-        """Return the strongest of the engine's simple methods, or else the untrained model."""
-        (name, measure), *_ = self.measures.items()
+        """Return the engine's simple methods, or else the untrained model."""
+        name = next(iter(self.measures))
         train, held, features, label = self._split.train, self._split.eval, self._model.features, self._model.label
         simple = []
-        for words, guesses in self._engine.baselines(train[features], train[label], held[features]).items():
+        for words, guesses in self._engine.call("baselines", train[features], train[label], held[features]).items():
             guessed = guesses if isinstance(guesses, pd.DataFrame) else pd.DataFrame({"prediction": list(guesses)})
-            value = measure.value(columns_of(guessed) | {"truth": held[label].to_numpy()})
-            simple.append(Baseline(name, math.nan if value is None else value, f"{words} gives"))
-        return [max(simple, key=lambda one: merit(name, one.value), default=Baseline.before(name, before))]
+            tally = columns_of(guessed) | {"truth": held[label].to_numpy()}
+            simple.append(Baseline.of(self.measures, name, tally, f"{words} gives"))
+        return simple or [Baseline.before(name, before)]
 
 
 class TablePredictor(Predictor):

@@ -80,9 +80,7 @@ def evaluate_outputs(
     for target, values, predicted in zip(schema.targets, truth.T, outputs.T, strict=True):
         own_columns = {"truth": values, "prediction": predicted, "score": abs(predicted - values)}
         if target.classes:
-            classes = pd.Series(target.classes, dtype=object if np.isnan(values).any() else None)
-            said = classes.reindex(np.nan_to_num(values, nan=-1).astype(int)).to_numpy()
-            own_columns |= {"truth": said, "score": 1 - own_columns["score"]}
+            own_columns |= {"truth": as_written(target, values), "score": 1 - own_columns["score"]}
         columns |= {schema.named(name, target): column for name, column in own_columns.items()}
     predictions = pd.DataFrame(columns, index=index)
     if not schema.targets[1:]:
@@ -93,6 +91,14 @@ def evaluate_outputs(
     )
     compared = pairs_of(*(side.to_dict("records") for side in sides))
     return Evaluation({"loss": float(np.mean(losses)), **metrics}, predictions, compared)
+
+
+def as_written(target: Target, values: np.ndarray) -> np.ndarray:
+    """Return labels in the user's own terms."""
+    if not target.classes:
+        return values
+    classes = pd.Series(target.classes, dtype=object if np.isnan(values).any() else None)
+    return classes.reindex(np.nan_to_num(values, nan=-1).astype(int)).to_numpy()
 
 
 def _ranking(target: Target, values: np.ndarray, predicted: np.ndarray, groups: np.ndarray) -> dict[str, float]:

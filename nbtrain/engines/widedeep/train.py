@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import os
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,57 +13,26 @@ from nbtrain.core.errors import InputError, counted
 from nbtrain.core.files import remove_folder
 from nbtrain.data.findings import Findings, count_rows
 from nbtrain.data.sources import Source
+from nbtrain.engines.widedeep.baselines import simple_models
 from nbtrain.engines.widedeep.data import feed, profile
-from nbtrain.engines.widedeep.data.feed import Feed, with_priors
+from nbtrain.engines.widedeep.data.feed import with_priors
 from nbtrain.engines.widedeep.data.parts import Part, aligned_chunks, encode_source
 from nbtrain.engines.widedeep.data.preview import examples, look_for_repeats
 from nbtrain.engines.widedeep.data.schema import Schema, Target
 from nbtrain.engines.widedeep.data.targets import find_labels, find_targets, target_values
 from nbtrain.engines.widedeep.exchange import Exchange, ShardedExchange, join
-from nbtrain.engines.widedeep.metrics import headline_measures, number_metrics
+from nbtrain.engines.widedeep.metrics import headline_measures
 from nbtrain.engines.widedeep.options import WideDeepOptions
-from nbtrain.engines.widedeep.table import DEFAULT_LR, SignTable, distinct
+from nbtrain.engines.widedeep.table import DEFAULT_LR, SignTable
 from nbtrain.engines.widedeep.views import slot_map
 from nbtrain.training.context import Context
-from nbtrain.training.evaluation import Measures, Metrics, auc, merit
+from nbtrain.training.evaluation import Measures, Metrics, merit
 from nbtrain.training.results import record_split
-from nbtrain.training.stage import Baseline, Headline, Judged, conclude, resolve, resumed_model
+from nbtrain.training.stage import Judged, conclude, resolve, resumed_model
+from nbtrain.training.verdict import Baseline, Headline
 
-_ROWS = 50_000
-_STRENGTHS = (0.02, 0.1, 0.5)
 _KEPT_EVAL_ROWS, _FEWEST_GROUPS = 200_000, 20
 _SEEN_ROWS, _MOST_PASSES = 600_000, 10
-
-
-def linear_baselines(schema: Schema, train: Feed, held: Feed, seed: int) -> tuple[list[float], int]:
-    """Return each label's AUC or RMSE on the same signs, at the best of three strengths, and the rows learned from."""
-    from scipy.sparse import csr_matrix
-    from sklearn.linear_model import LogisticRegression, Ridge
-
-    learned = next(train.shuffled(seed, 0, 0, _ROWS))
-    batches = [learned, *held.in_order(_ROWS)]
-    signs, columns = distinct(np.concatenate([batch.rows.signs for batch in batches]))
-    ends = np.cumsum(np.concatenate([[0], *(batch.rows.counts.sum(1, dtype=np.int64) for batch in batches)]))
-    matrix = csr_matrix((np.ones(len(columns), np.float32), columns, ends), shape=(len(ends) - 1, len(signs)))
-    rows, results = len(learned.labels), []
-    for target, taught, truth in zip(schema.targets, learned.labels.T, held.labels().T, strict=True):
-        seen, known = ~np.isnan(taught), ~np.isnan(truth)
-        given, asked = (matrix[:rows][seen], taught[seen], learned.weights[seen]), matrix[rows:][known]
-        with warnings.catch_warnings(action="ignore"):
-            if len(set(taught[seen])) < 2 or not known.any():
-                results.append(float("nan"))
-            elif target.classes:
-                models = (
-                    LogisticRegression(C=one, solver="liblinear", dual=True, max_iter=50, random_state=0)
-                    for one in _STRENGTHS
-                )
-                results.append(
-                    max(auc(truth[known] == 1, model.fit(*given).decision_function(asked)) for model in models)
-                )
-            else:
-                predictions = (Ridge(alpha=1 / one, max_iter=100).fit(*given).predict(asked) for one in _STRENGTHS)
-                results.append(min(number_metrics(truth[known], predicted)["rmse"] for predicted in predictions))
-    return results, rows
 
 
 def train(options: WideDeepOptions, context: Context) -> Metrics:
@@ -112,7 +80,7 @@ def train(options: WideDeepOptions, context: Context) -> Metrics:
     if not context.is_main:
         return {}
     context.report.progress("Fitting the baseline")
-    metrics = conclude(_Result(schema, rows, held, options.seed), outcome, context)
+    metrics = conclude(_Result(schema, rows, held, options.seed, held.units), outcome, context)
     _warn_of_few_groups(metrics, schema, context)
     remove_folder(context.folder / "encoded")
     signs = sum(len(np.load(path, mmap_mode="r")) for path in outcome.best.path.glob("models/model/table/signs-*.npy"))
@@ -125,6 +93,7 @@ class _Result(Judged):
     rows: feed.Feed
     held: feed.Feed
     seed: int
+    units: np.ndarray | None = None
 
     @property
     def measures(self) -> Measures:
@@ -135,15 +104,7 @@ class _Result(Judged):
         return [Headline(name, int(count)) for name, count in each if merit(name, metrics.get(name)) > -math.inf]
 
     def baselines(self, before: Metrics) -> list[Baseline]:
-        """Fit a linear model on the same signs. To be level with that is no failure."""
-        values, used = linear_baselines(self.schema, self.rows, self.held, self.seed)
-        on = f" on {counted(used, 'row')}" if used < self.rows.rows else ""
-        return [
-            Baseline(name, value, f"logistic regression{on} gives", margin=-0.001)
-            if target.classes
-            else Baseline(name, value, f"ridge regression{on} gives", margin=-0.002 * value)
-            for name, target, value in zip(self.measures, self.schema.targets, values, strict=True)
-        ]
+        return simple_models(self.schema, self.rows, self.held, self.seed)
 
 
 def _warn_of_few_groups(metrics: Metrics, schema: Schema, context: Context) -> None:
@@ -195,7 +156,10 @@ def _feeds(
         return parts
 
     parts = encoded(options.data, "data")
-    rows, held = feed.split(parts, encoded(options.eval, "eval") if isinstance(options.eval, Source) else None, options)
+    held_parts = encoded(options.eval, "eval") if isinstance(options.eval, Source) else None
+    rows, held = feed.split(parts, held_parts, schema, options)
+    if held.units is not None and not options.group:
+        findings.notes.append("Rows that repeat stay on one side of the split.")
     if not rows.rows or not held.rows:
         raise InputError("Training and evaluation both need labelled rows. Give more data, or raise --limit.")
     if not rows.totals.mean_weight:

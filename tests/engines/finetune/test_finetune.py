@@ -23,7 +23,7 @@ def test_a_classifier_learns_and_its_figures_can_be_recomputed(bert):
     # Negation is too much for a model this small and this new.
     reviews = samples.make("reviews")[lambda frame: ~frame["text"].str.contains("not|far from|hardly")]
     done = finetune(reviews, model=bert, epochs=6, lr=2e-3, eval=0.15, patience=0)
-    assert done.metrics["accuracy"] > done.metrics["baseline_accuracy"] + 0.15
+    assert done.metrics["accuracy"] > done.baseline("commonest") + 0.15
     saved = snapshots.load(Path("work/train/predictions.parquet"))
     assert len(saved) == done.metrics["eval_rows"] == round(0.15 * len(reviews))
     assert done.metrics["f1"] == pytest.approx(sklearn.f1_score(saved["truth"], saved["prediction"], average="macro"))
@@ -119,13 +119,14 @@ def test_stopping_in_the_second_epoch_changes_nothing(bert, stop_at, lora):
 
 
 def test_resuming_with_a_smaller_batch_finishes_the_same_epochs(bert):
+    rows = easy().assign(text=lambda frame: frame["text"] + " " + frame.index)  # With no copies, 180 are trained on.
     run = InProcess(
-        "finetune", {"data": easy(), "model": bert, "epochs": 2, "batch_size": 20, "warmup": 0, "patience": 0}
+        "finetune", {"data": rows, "model": bert, "epochs": 2, "batch_size": 18, "warmup": 0, "patience": 0}
     )
     with pytest.raises(Stopped):
         run.train(stop_at=5)
-    run.train(batch_size=10)
-    assert list(run.curve("epoch").items())[-1] == (5 + 9 + 19, 2.0)
+    run.train(batch_size=9)
+    assert list(run.curve("epoch").items())[-1] == (5 + 10 + 20, 2.0)
     rates = list(run.curve("lr").values())
     assert rates == sorted(rates, reverse=True)
 
@@ -180,7 +181,7 @@ def test_divergence_stops_with_advice(bert):
 def test_a_regressor_speaks_the_users_units_without_nbtrain(bert):
     frame = easy((250_000.5, 900_000.5))
     done = finetune(frame, model=bert, epochs=10, lr=5e-3, batch_size=16)
-    assert done.metrics["rmse"] < 0.2 * done.metrics["baseline_rmse"]
+    assert done.metrics["rmse"] < 0.2 * done.baseline("mean")
     assert done.metrics["pearson"] > 0.95 and done.metrics["spearman"] > 0.8
     ours = done.predict(["the winter was fine"])["prediction"][0]
     assert ours == pytest.approx(900_000, rel=0.1)

@@ -113,7 +113,7 @@ def test_several_labels_and_numbers_are_corrected_in_their_own_form(bert):
     numbers = easy((1.5, 4.0))
     numbers.loc["r7", "label"] = 9.0
     for data, index, right, cell in ((frame, row, ["food", "service"], "food|service"), (numbers, "r7", 1.5, 1.5)):
-        done = finished_run("runs", "finetune", data, model=bert, epochs=12 if data is frame else 5, **QUICK)
+        done = finished_run("runs", "finetune", data, model=bert, epochs=12 if data is frame else 5, eval=0, **QUICK)
         assert done.suspects["prediction"][index] == (pytest.approx(right, abs=1) if data is numbers else right)
         review.decide(done.path, {"position": data.index.get_loc(index), "action": "relabel", "label": right})
         assert done.corrected.iloc[data.index.get_loc(index), 1] == cell

@@ -45,15 +45,16 @@ def copies():
 def test_several_labels(bert):
     frame = samples.make("mentions")[:800]
     done = finetune(frame, model=bert, epochs=5, **QUICK)
-    assert done.metrics["f1"] > 0.9 > done.metrics["baseline_f1"] + 0.2
+    assert done.metrics["f1"] > 0.9 > done.baseline("every label") + 0.2 and done.baseline("TF-IDF") > 0.9
     predictions, spec = saved(), saved_task(done.model())
     truth, predicted = map(
         MultiLabelBinarizer(classes=spec.classes).fit_transform, predictions[["truth", "prediction"]].T.to_numpy()
     )
-    assert done.metrics["f1"] == pytest.approx(sklearn.f1_score(truth, predicted, average="macro"))
-    assert done.metrics["micro_f1"] == pytest.approx(sklearn.f1_score(truth, predicted, average="micro"))
-
     rows = frame.loc[predictions.index]
+    scored = done.predictor().evaluate(to_source(rows))  # The run's own figures are cross-fitted.
+    assert scored["f1"] == pytest.approx(sklearn.f1_score(truth, predicted, average="macro"))
+    assert scored["micro_f1"] == pytest.approx(sklearn.f1_score(truth, predicted, average="micro"))
+
     assert done.predict(rows)["prediction"].tolist() == predictions["prediction"].tolist()
     assert done.predict(rows, threshold=0)["prediction"].iloc[0] == spec.classes
     joined = rows.assign(labels=[";".join([*labels, "price"]) for labels in rows["labels"]])

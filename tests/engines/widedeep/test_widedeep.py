@@ -23,7 +23,7 @@ CLICKS = samples.make("clicks")
 
 def test_it_learns_what_logistic_regression_cannot_and_an_export_serves_and_trains_on():
     done = widedeep(CLICKS, cross="site:device", hidden_size="64,64", lr=3e-3)
-    assert done.metrics["auc"] > done.metrics["baseline_auc"] + 0.05
+    assert done.metrics["auc"] > done.baseline("logistic") + 0.05
     assert "Left out impression_id" in done.said("note")
     saved = snapshots.load(Path("work/train/predictions.parquet"))
     rows = CLICKS.loc[saved.index]

@@ -21,7 +21,8 @@ from nbtrain.training.evaluation import Evaluation, Measures, Metrics
 from nbtrain.training.loop import Outcome
 from nbtrain.training.reporter import Reporter, panel_table, project
 from nbtrain.training.results import PREDICTIONS
-from nbtrain.training.stage import Baseline, Headline, Judged, conclude
+from nbtrain.training.stage import Judged, conclude
+from nbtrain.training.verdict import Baseline, Headline
 
 _GALLERY, _LOOKS, _MAP_POINTS = 8, 6, 400
 

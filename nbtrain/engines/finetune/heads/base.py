@@ -28,7 +28,6 @@ from nbtrain.training.layout import Batch, Layout
 from nbtrain.training.objective import Objective, on_device
 from nbtrain.training.progress import WATCHED_ROWS
 from nbtrain.training.reporter import Reporter, plain
-from nbtrain.training.stage import Baseline
 from nbtrain.training.tokens import (
     Encoded,
     Rows,
@@ -39,6 +38,7 @@ from nbtrain.training.tokens import (
     texts_key,
     tokenizer_key,
 )
+from nbtrain.training.verdict import Baseline
 
 SHOWN_ROWS = 20
 _ATTENTION_EXAMPLES, _ATTENTION_TOKENS = 2, 24
@@ -249,10 +249,11 @@ class Head(ABC):
     def predictions(self, examples: Examples, tally: Tally) -> pd.DataFrame: ...
 
     def evaluate_outputs(self, examples: Examples, outputs: list[Any], *, tune: bool = False) -> Evaluation:
-        """With `tune`, the calibration or the thresholds are first fitted to these rows."""
+        """With `tune`, the calibration or the thresholds are fitted to these rows, and the figures cross-fitted."""
         tally = self.tally(examples, outputs)
         if tune:
             self.task = self.task.tuned(tally)
+            tally = self.task.cross_fitted(tally, examples.frame)
         return Evaluation.of(self.task.measures, self.predictions(examples, tally), tally)
 
     @abstractmethod

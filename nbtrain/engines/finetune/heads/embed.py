@@ -21,13 +21,13 @@ from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.tasks import sentence_files
 from nbtrain.engines.finetune.tasks.embed import SCALE, Embed, Matches, distinct_texts, tally_of
 from nbtrain.training.context import Context
-from nbtrain.training.evaluation import Evaluation, Metrics, Tally, metrics_of
+from nbtrain.training.evaluation import Evaluation, Metrics, Tally
 from nbtrain.training.layout import AS_THEY_COME, Batch, Layout
 from nbtrain.training.objective import on_device
 from nbtrain.training.progress import WATCHED_ROWS
 from nbtrain.training.reporter import Reporter, panel_table, with_row_names
-from nbtrain.training.stage import Baseline
 from nbtrain.training.tokens import Tokens
+from nbtrain.training.verdict import Baseline
 
 _EXCLUDED = -1e4
 _CUTS = 16
@@ -181,8 +181,8 @@ class EmbedHead(Head):
         # Pieces of words, which serve every script.
         words = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 4), sublinear_tf=True)
         vectors = words.fit_transform([text[:2000] for text in distinct_texts(held.frame, self.task)[1]])
-        name, plain = self.task.headline, metrics_of(self.task.measures, tally_of(vectors, held.targets))
-        return [Baseline(name, plain[name], "TF-IDF gives"), Baseline.before(name, before)]
+        name, tally = self.task.headline, tally_of(vectors, held.targets)
+        return [Baseline.of(self.task.measures, name, tally, "TF-IDF gives"), Baseline.before(name, before)]
 
     def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
         """Return the vector of the first text and, where there is a second, how alike they are."""

@@ -32,8 +32,8 @@ from nbtrain.training.losses import TokenScorer, next_token_labels
 from nbtrain.training.objective import on_device
 from nbtrain.training.progress import WATCHED_ROWS
 from nbtrain.training.reporter import Reporter, panel_table
-from nbtrain.training.stage import Baseline
 from nbtrain.training.tokens import Encoded, Rows, Subset, Tokens, cached_tokens, padded, texts_key, tokenizer_key
+from nbtrain.training.verdict import Baseline
 
 _ANY_MASK = re.compile(r"\[MASK\]|<mask>", re.IGNORECASE)
 _DEFAULT_EVAL_TOKENS = 50_000

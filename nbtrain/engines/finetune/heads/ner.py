@@ -23,8 +23,8 @@ from nbtrain.training.evaluation import Evaluation, Metrics, Tally
 from nbtrain.training.layout import IGNORED, Batch, model_inputs
 from nbtrain.training.objective import on_device
 from nbtrain.training.reporter import Reporter, panel_table, with_row_names
-from nbtrain.training.stage import Baseline
 from nbtrain.training.tokens import padded
+from nbtrain.training.verdict import Baseline
 
 
 class NerHead(Head):
@@ -114,8 +114,10 @@ class NerHead(Head):
                 seen[word][tag] += 1
         usual = {word: tags.most_common(1)[0][0] for word, tags in seen.items()}
         guesses = [[usual.get(word, OUTSIDE) for word in as_words(row)] for row in held.frame[self.task.text[0]]]
-        baseline = entity_scores(entity_counts(held.targets, guesses))["f1"]
-        return [Baseline("f1", baseline, "giving each word its commonest tag in training gives")]
+        sides = [(set(entities(truth)), set(entities(tags))) for truth, tags in zip(held.targets, guesses, strict=True)]
+        counts = np.array([[len(true), len(found), len(true & found)] for true, found in sides], dtype=float)
+        tally = dict(zip(("true", "found", "right"), counts.T, strict=True))
+        return [Baseline.of(self.task.measures, "f1", tally, "giving each word its commonest tag in training gives")]
 
     def shown(self, texts: list[str], result: pd.Series) -> dict[str, Any]:
         pieces: list[list[Any]] = []

@@ -20,7 +20,7 @@ from nbtrain.training.evaluation import Evaluation, Metrics, Tally
 from nbtrain.training.layout import Batch, model_inputs
 from nbtrain.training.objective import on_device
 from nbtrain.training.reporter import Reporter, panel_table, with_row_names
-from nbtrain.training.stage import Baseline
+from nbtrain.training.verdict import Baseline, strongest
 
 _KEPT_SPANS, _SHOWN_AROUND = 20, 120
 _SENTENCE = re.compile(r"[^.!?。\n]+")
@@ -132,11 +132,11 @@ class QuestionsHead(Head):
             return " ".join(word for word in words if word not in asked)
 
         guesses = list(map(nearest, as_texts(held.frame[self.task.text[0]]), self._contexts(held)))
-        simple = max(
-            (float(self._scores(guesses, held)["f1"].mean()), "the sentence nearest to the question gives"),
-            (float(self._scores([""] * len(guesses), held)["f1"].mean()), "never answering gives"),
-        )
-        return [Baseline("f1", *simple), Baseline.before("f1", before)]
+        simple = {"the sentence nearest to the question gives": guesses, "never answering gives": [""] * len(guesses)}
+        scored = [
+            Baseline.of(self.task.measures, "f1", self._scores(texts, held), words) for words, texts in simple.items()
+        ]
+        return [strongest(scored), Baseline.before("f1", before)]
 
     def predict(self, frame: pd.DataFrame, threshold: float | None = None, top_k: int | None = None) -> pd.DataFrame:
         examples = self.examples(frame, labelled=False)

@@ -27,8 +27,8 @@ from nbtrain.training.layout import Batch, Layout
 from nbtrain.training.losses import TokenScorer
 from nbtrain.training.objective import on_device
 from nbtrain.training.reporter import Reporter, panel_table, with_row_names
-from nbtrain.training.stage import Baseline
 from nbtrain.training.tokens import Tokens, batches_by_tokens
+from nbtrain.training.verdict import Baseline
 
 _BATCH_TOKENS, _BATCH_ROWS, _SHOWN_TEXTS, _ATTENTION_PIECES = 8192, 64, 8, 40
 # What a checkpoint was tuned to for its own data, such as 56 tokens at least for news, would fight the user's.
@@ -131,8 +131,9 @@ class Seq2SeqHead(Head):
     def baseline(self, train: Examples, held: Examples, before: Metrics) -> list[Baseline]:
         usual = int(np.median([len(texts[0]) for texts in train.targets.references]))
         openings = [text[:usual] for text in as_texts(held.frame[self.task.text[-1]])]
-        copied = float(rouge(openings, held.targets.references)["rouge_l"].mean())
-        return [Baseline("rouge_l", copied, "copying the start of each text gives"), Baseline.before("rouge_l", before)]
+        tally = rouge(openings, held.targets.references)
+        copying = Baseline.of(self.task.measures, "rouge_l", tally, "copying the start of each text gives")
+        return [copying, Baseline.before("rouge_l", before)]
 
     def take_options(self, train: Examples, options: FinetuneOptions, context: Context, findings: Findings) -> None:
         share = train.targets.cut / len(train.frame)

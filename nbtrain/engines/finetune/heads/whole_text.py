@@ -16,18 +16,19 @@ from nbtrain.core.text import figure
 from nbtrain.data.findings import Findings
 from nbtrain.data.labels import UNKNOWN
 from nbtrain.data.values import weights_of
+from nbtrain.engines.finetune import tfidf
 from nbtrain.engines.finetune.heads.base import SHOWN_ROWS, Examples, Head
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.tasks.classify import RIVALS, Classify, confusion
 from nbtrain.engines.finetune.tasks.multilabel import Multilabel, label_matrix, label_sets
 from nbtrain.engines.finetune.tasks.regress import Regress, numbers_of
-from nbtrain.engines.finetune.tasks.whole_text import PROBABILITY_COLUMNS, WholeText, likeliest, macro_f1, weakest
+from nbtrain.engines.finetune.tasks.whole_text import PROBABILITY_COLUMNS, WholeText, likeliest, weakest
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Metrics, Tally
 from nbtrain.training.layout import Batch, model_inputs
 from nbtrain.training.reporter import Reporter, panel_table, with_row_names
 from nbtrain.training.sharding import gathered
-from nbtrain.training.stage import Baseline
+from nbtrain.training.verdict import Baseline
 
 
 class WholeTextHead(Head):
@@ -110,6 +111,15 @@ class WholeTextHead(Head):
     def tally_of(self, frame: pd.DataFrame) -> Tally:
         examples = self.examples(frame, labelled=False)
         return self.tally(examples, self.run_alone(examples, self.infer))
+
+    def tfidf_scores(
+        self, train: Examples, held: Examples, outputs: int, targets_of: Callable[[np.ndarray], np.ndarray]
+    ) -> tuple[np.ndarray, str]:
+        """Return a linear model's scores for the held rows, and its name. `targets_of` gives rows x outputs."""
+        texts, asked = (tfidf.texts_of(side.frame, self.task.text) for side in (train, held))
+        rows = tfidf.affordable_rows(texts, outputs)
+        scores = tfidf.ridge_scores([texts[row] for row in rows], targets_of(train.targets[rows]), asked)
+        return scores, tfidf.in_words(len(rows), len(texts))
 
     def _own_losses(self, logits: torch.Tensor, labels: torch.Tensor, batch: Batch) -> torch.Tensor:
         assert self.own_loss
@@ -198,8 +208,15 @@ class ClassifyHead(WholeTextHead):
         ]
 
     def baseline(self, train: Examples, held: Examples, before: Metrics) -> list[Baseline]:
-        accuracy = float((held.targets == np.bincount(train.targets).argmax()).mean())
-        return [Baseline("accuracy", accuracy, "always guessing the commonest label gives")]
+        classes, commonest = len(self.task.classes), np.bincount(train.targets).argmax()
+        guesses = {"always guessing the commonest label gives": np.full(len(held.targets), commonest)}
+        if classes <= PROBABILITY_COLUMNS:
+            scores, words = self.tfidf_scores(train, held, classes, lambda ids: np.eye(classes)[ids])
+            guesses[words] = scores.argmax(axis=1)
+        return [
+            Baseline.of(self.task.measures, "accuracy", {"truth": held.targets, "predicted": predicted}, words)
+            for words, predicted in guesses.items()
+        ]
 
     def predict(self, frame: pd.DataFrame, threshold: float | None = None, top_k: int | None = None) -> pd.DataFrame:
         tally = self.tally_of(frame)
@@ -295,9 +312,13 @@ class MultilabelHead(WholeTextHead):
 
     def baseline(self, train: Examples, held: Examples, before: Metrics) -> list[Baseline]:
         """Saying yes to everything is the best macro F1 that one fixed answer can get."""
-        true = held.targets.sum(0)
-        f1 = macro_f1(true, true, np.full(len(true), len(held.targets)))
-        return [Baseline("f1", f1, "giving every row every label gives")]
+        task = self.task
+        truth = {"truth": held.targets, "unseen": label_matrix(label_sets(held.frame, task), task.labels)[1]}
+        tallies = {"giving every row every label gives": truth | {"chosen": np.ones_like(held.targets)}}
+        if len(task.classes) <= PROBABILITY_COLUMNS:
+            scores, words = self.tfidf_scores(train, held, len(task.classes), lambda marks: marks.astype(float))
+            tallies[words] = task.cross_fitted(truth | {"probabilities": scores}, held.frame)
+        return [Baseline.of(task.measures, "f1", tally, words) for words, tally in tallies.items()]
 
     def predict(self, frame: pd.DataFrame, threshold: float | None = None, top_k: int | None = None) -> pd.DataFrame:
         probabilities = self.tally_of(frame)["probabilities"]
@@ -368,8 +389,12 @@ class RegressHead(WholeTextHead):
         return [panel_table("Largest errors", with_row_names(worst.rename(columns={"score": "error"})))]
 
     def baseline(self, train: Examples, held: Examples, before: Metrics) -> list[Baseline]:
-        rmse = float(np.sqrt(np.mean((held.targets - train.targets.mean()) ** 2)))
-        return [Baseline("rmse", rmse, "always guessing the mean gives")]
+        scores, words = self.tfidf_scores(train, held, 1, lambda numbers: numbers[:, None])
+        guesses = {"always guessing the mean gives": np.full(len(scores), train.targets.mean()), words: scores[:, 0]}
+        return [
+            Baseline.of(self.task.measures, "rmse", {"truth": held.targets, "predicted": predicted}, words)
+            for words, predicted in guesses.items()
+        ]
 
     def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
         return pd.DataFrame({"prediction": self.tally_of(frame)["predicted"]})

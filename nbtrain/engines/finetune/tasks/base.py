@@ -25,7 +25,7 @@ from nbtrain.data.limits import clipped
 from nbtrain.data.reader import read_table
 from nbtrain.data.snapshots import from_json, to_json
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.split import HELD_OUT, Keys
+from nbtrain.data.split import HELD_OUT, Keys, copy_numbers
 from nbtrain.data.values import as_texts, is_blank, is_missing
 from nbtrain.engines.base import with_target
 from nbtrain.engines.finetune.columns import Reading, with_single_labels
@@ -50,6 +50,7 @@ KNOWN_HEADS = (
     *("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"),
     *("ForMaskedLM", "ForCausalLM", "LMHeadModel"),
 )
+_CROSS_FITS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -328,6 +329,24 @@ class Task(ABC):
     def tuned(self, tally: Tally) -> Self:
         """Return the task with what is fitted to held-out rows, such as a calibration or thresholds."""
         return self
+
+    def tuned_outputs(self, tally: Tally) -> Tally:
+        """Return the arrays that depend on what `tuned` fits. The measures read these where a tally has them."""
+        return {}
+
+    def cross_fitted(self, tally: Tally, rows: pd.DataFrame) -> Tally:
+        """Add each row's tuned outputs as the other rows would tune them, so that no figure flatters its own fit."""
+        if not (outputs := self.tuned_outputs(tally)):
+            return tally
+        folds = copy_numbers(self.keys(rows).inputs) % _CROSS_FITS
+        outputs = {name: values.copy() for name, values in outputs.items()}
+        for fold in np.unique(folds) if folds.any() else ():
+            own, others = (
+                {name: values[side] for name, values in tally.items()} for side in (folds == fold, folds != fold)
+            )
+            for name, values in self.tuned(others).tuned_outputs(own).items():
+                outputs[name][folds == fold] = values
+        return tally | outputs
 
     def result_tables(self, tally: Tally, context: Context) -> list[dict[str, Any]]:
         """Return the tables about the finished model, and store any that a run offers."""

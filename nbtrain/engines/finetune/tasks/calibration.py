@@ -47,7 +47,9 @@ class Calibrated(Task):
 
         def loss(values: np.ndarray) -> float:
             sure = with_values(values).confidence(tally).clip(1e-9, 1 - 1e-9)
-            return float(-np.mean(targets * np.log(sure) + (1 - targets) * np.log1p(-sure)))
+            # Without a prior, rows that are all right would be fitted by one confidence for any score.
+            prior = values @ values / 2 / len(success)
+            return float(prior - np.mean(targets * np.log(sure) + (1 - targets) * np.log1p(-sure)))
 
         if not np.isfinite(loss(start := np.zeros(len(self.bounds)))):
             return self

@@ -160,6 +160,10 @@ class Classify(Calibrated, Labelling):
         def loss(tally: Tally) -> float:
             return float(-np.log(tally["of_truth"][tally["truth"] != UNKNOWN].clip(1e-30)).mean())
 
+        def ece(tally: Tally) -> float:
+            sure = tally["confidence"] if "confidence" in tally else self.confidence(tally)
+            return calibration_error(sure, self.success(tally))
+
         def ranking(name: str, tally: Tally) -> float | None:
             from sklearn import metrics
 
@@ -175,9 +179,7 @@ class Classify(Calibrated, Labelling):
             "loss": Measure(loss, is_share=False),
             "roc_auc": Measure(partial(ranking, "roc_auc_score")),
             "pr_auc": Measure(partial(ranking, "average_precision_score")),
-            "ece": Measure(
-                lambda tally: calibration_error(self.confidence(tally), self.success(tally)), is_share=False
-            ),
+            "ece": Measure(ece, is_share=False),
         }
 
     def confidence(self, tally: Tally) -> np.ndarray:
@@ -187,6 +189,9 @@ class Classify(Calibrated, Labelling):
 
     def success(self, tally: Tally) -> np.ndarray:
         return np.asarray(tally["truth"] == tally["predicted"])
+
+    def tuned_outputs(self, tally: Tally) -> Tally:
+        return {"confidence": self.confidence(tally)}
 
     def class_counts(self, tally: Tally) -> np.ndarray:
         size = len(self.classes) + 1

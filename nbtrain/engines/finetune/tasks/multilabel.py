@@ -113,7 +113,7 @@ class Multilabel(Labelling):
         return np.asarray(probabilities >= np.array(self.thresholds or 0.5))
 
     def class_counts(self, tally: Tally) -> np.ndarray:
-        truth, predicted = tally["truth"], self.chosen_labels(tally["probabilities"])
+        truth, predicted = tally["truth"], self._chosen_in(tally)
         counts = np.stack([(truth & predicted).sum(0), truth.sum(0), predicted.sum(0)])
         return np.column_stack([counts, [0, tally["unseen"].sum(), 0]])
 
@@ -125,7 +125,7 @@ class Multilabel(Labelling):
             return float(np.mean(shares[true + predicted > 0]))
 
         def is_exact(tally: Tally) -> np.ndarray:
-            same = self.chosen_labels(tally["probabilities"]) == tally["truth"]
+            same = self._chosen_in(tally) == tally["truth"]
             return np.asarray(same.all(axis=1) & (tally["unseen"] == 0))
 
         return {
@@ -139,6 +139,19 @@ class Multilabel(Labelling):
 
     def tuned(self, tally: Tally) -> Self:
         return dataclasses.replace(self, thresholds=_best_thresholds(tally["probabilities"], tally["truth"]))
+
+    def tuned_outputs(self, tally: Tally) -> Tally:
+        return {"chosen": self.chosen_labels(tally["probabilities"])}
+
+    def _chosen_in(self, tally: Tally) -> np.ndarray:
+        return tally["chosen"] if "chosen" in tally else self.chosen_labels(tally["probabilities"])
+
+    def is_suspect(self, rows: pd.DataFrame, scores: np.ndarray, instead: np.ndarray) -> np.ndarray:
+        """Doubt a label only where the model, at that label's own threshold, says otherwise."""
+        odd = instead.astype(int)
+        is_given = label_matrix(label_sets(rows, self), self.labels)[0][np.arange(len(rows)), odd]
+        thresholds = np.array(self.thresholds)[odd] if self.thresholds else 0.5
+        return np.asarray((np.where(is_given, 1 - scores, scores) >= thresholds) != is_given)
 
     def by_class(self, tally: Tally) -> pd.DataFrame:
         return super().by_class(tally).assign(threshold=self.thresholds or 0.5)

@@ -40,6 +40,10 @@ class WholeText(Task):
         """Return the head's doubts on the scale of `suspect_above`."""
         return doubts
 
+    def is_suspect(self, rows: pd.DataFrame, scores: np.ndarray, instead: np.ndarray) -> np.ndarray:
+        """Say which of the rows that score above `suspect_above` are to be offered."""
+        return np.ones(len(rows), dtype=bool)
+
     @abstractmethod
     def suggestions(self, rows: pd.DataFrame, instead: np.ndarray) -> tuple[list[Any], list[Any]]:
         """Return each row's label, and the one that the model suggests."""

@@ -28,8 +28,9 @@ from nbtrain.training.evaluation import Evaluation, Measures, Metrics, own_metri
 from nbtrain.training.fit import fit
 from nbtrain.training.ranks import join
 from nbtrain.training.results import PREDICTIONS, adopt, load_tally, record_split
-from nbtrain.training.stage import Baseline, Headline, Judged, judge, resolve
+from nbtrain.training.stage import Judged, judge, resolve
 from nbtrain.training.tokens import Rows, Subset, cached_tokens, texts_key, tokenizer_key
+from nbtrain.training.verdict import Baseline, Headline
 
 TRAIN_ROWS, HANDOVER = "train_rows.parquet", "handover.json"
 """What the base stage leaves for the variants."""
@@ -119,8 +120,8 @@ def train_base(options: NmtOptions, split: Split, context: Context) -> Metrics:
             f"It writes only {counted(different, 'different translation')}, so it does not read its source yet. "
             "Train for longer, or lower --lr."
         )
-    result = _Result(sources, scorer)
-    values = judge(result, values, load_tally(context.folder), result.baselines(before), context, fault=fault)
+    result = _Result(sources, scorer, split.units)
+    values = judge(result, values, load_tally(context.folder), result.baselines(before), context, fault=fault).metrics
     return values | sizes | ({"loss": best.state["metrics"]["loss"], "best_step": best.step} if trains else {})
 
 
@@ -128,6 +129,7 @@ def train_base(options: NmtOptions, split: Split, context: Context) -> Metrics:
 class _Result(Judged):
     sources: list[str]
     scorer: Scorer
+    units: np.ndarray | None = None
 
     @property
     def measures(self) -> Measures:

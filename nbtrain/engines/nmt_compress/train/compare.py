@@ -29,7 +29,7 @@ from nbtrain.training.evaluation import Evaluation, Metrics, own_metrics, pairs_
 from nbtrain.training.ranks import torch_device
 from nbtrain.training.reporter import plain
 from nbtrain.training.results import EVAL_ROWS
-from nbtrain.training.stage import Headline, report_test
+from nbtrain.training.verdict import Headline, report_test
 
 _ROUNDS, _BATCH = 3, 32
 _IN_TORCH, _IN_CTRANSLATE2 = 128, 512

@@ -30,7 +30,7 @@ from nbtrain.data.findings import Findings, count_rows
 from nbtrain.data.limits import SENTENCE_CHARACTERS
 from nbtrain.data.reader import read_head, read_table
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.split import FEWEST_KIN, Keys, held_count, held_out, overlap_left_out, sample_positions
+from nbtrain.data.split import Keys, held_count, held_out, overlap_left_out, sample_positions
 from nbtrain.engines.predictor import Prompt
 from nbtrain.engines.rlhf.data.answers import with_keys
 from nbtrain.engines.rlhf.data.dialogue import Dialogue
@@ -46,6 +46,7 @@ Filter = Callable[[list[Record]], tuple[list[Record], dict[str, pd.Index]]]
 
 FILES = ("train.jsonl", "eval.jsonl")
 NAMING_OPTIONS = ("prompt", "chosen", "rejected", "label")
+_FEWEST_OPENINGS = 10
 
 
 @dataclass
@@ -202,7 +203,7 @@ def _hold_out(records: list[Record], options: RlhfOptions, findings: Findings) -
     if options.split_column:
         columns = {options.split_column: [next(iter(record.columns.values())) for record in records]}
         return held_out(Table(options.data.name, pd.DataFrame(columns)), Keys(prompts), settings, findings)
-    if len(set(firsts)) >= FEWEST_KIN:  # Dialogues that open alike are mostly parts of one conversation.
+    if len(set(firsts)) >= _FEWEST_OPENINGS:  # Dialogues that open alike are mostly parts of one conversation.
         return held_out(
             Table(options.data.name, pd.DataFrame(index=range(len(records)))), Keys(firsts), settings, findings
         )

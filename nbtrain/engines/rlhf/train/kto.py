@@ -35,7 +35,7 @@ from nbtrain.training.losses import TokenScorer
 from nbtrain.training.objective import on_device
 from nbtrain.training.ranks import map_rows
 from nbtrain.training.results import load_tally
-from nbtrain.training.stage import Baseline, Headline
+from nbtrain.training.verdict import Baseline, Headline
 
 _BETA = 0.1
 _MOST_FAVOUR = 4 / 3

@@ -22,7 +22,7 @@ from nbtrain.training.layout import Batch, lay_out
 from nbtrain.training.objective import on_device
 from nbtrain.training.ranks import map_rows
 from nbtrain.training.reporter import Reporter
-from nbtrain.training.stage import Baseline, Headline
+from nbtrain.training.verdict import Baseline, Headline
 
 RATIO_CLIP = VALUE_CLIP = 0.2
 GAMMA, LAMBDA = 1.0, 0.95
@@ -229,7 +229,8 @@ class OnlineObjective(StageObjective):
         return [Headline(self.method.headline, len(self.setup.held), "held-out prompt", "reward", drift)]
 
     def baselines(self, before: Metrics) -> list[Baseline]:
-        return [Baseline(self.method.headline, before["reward"], f"before {self.title} it was", key="reward_before")]
+        words = f"before {self.title} it was"
+        return [Baseline(self.method.headline, before["reward"], words, is_untrained=True, key="reward_before")]
 
     def _size_steps(self) -> None:
         """By default a step takes as many forward passes as the length of its episodes calls for."""

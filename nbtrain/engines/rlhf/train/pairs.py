@@ -21,8 +21,8 @@ from nbtrain.training.layout import AS_THEY_COME, Batch, Layout
 from nbtrain.training.loop import Outcome
 from nbtrain.training.objective import on_device
 from nbtrain.training.ranks import map_rows
-from nbtrain.training.stage import Baseline, Headline
 from nbtrain.training.tokens import batches_by_tokens
+from nbtrain.training.verdict import Baseline, Headline
 
 Encode = Callable[[list[tuple[list[Turn], str]]], list[Encoded]]
 

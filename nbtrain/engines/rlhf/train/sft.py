@@ -24,8 +24,8 @@ from nbtrain.training.layout import IGNORED, Batch, model_inputs
 from nbtrain.training.losses import TokenScorer
 from nbtrain.training.objective import on_device
 from nbtrain.training.ranks import map_rows
-from nbtrain.training.stage import Baseline, Headline
 from nbtrain.training.tokens import batches_by_tokens
+from nbtrain.training.verdict import Baseline, Headline
 
 INFERENCE_TOKENS = 4096
 

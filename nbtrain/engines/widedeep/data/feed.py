@@ -14,7 +14,8 @@ from nbtrain.core.errors import InputError
 from nbtrain.data.columns import Table, find_column
 from nbtrain.data.labels import UNKNOWN
 from nbtrain.data.sources import Source
-from nbtrain.data.split import default_fraction, held_count, hold_out_unseen, stratified
+from nbtrain.data.split import default_fraction, group_numbers, held_count, hold_out_unseen, stratified
+from nbtrain.engines.widedeep.data.copies import find_copies, row_keys
 from nbtrain.engines.widedeep.data.parts import OpenPart, Part
 from nbtrain.engines.widedeep.data.schema import Schema, Target
 from nbtrain.engines.widedeep.data.signs import Rows, take_signs
@@ -117,6 +118,8 @@ class Feed:
                 positives += [(int(piece.sum()), len(piece)) for piece in np.split(labels, starts[1:])]
         self._positives, self._sizes = np.array(positives, dtype=np.int64).reshape(-1, 2).T
         self.rows = int(self._sizes.sum())
+        self.units: np.ndarray | None = None
+        """A number for each row, which copies and the rows of one group share."""
 
     @cached_property
     def totals(self) -> "Totals":
@@ -142,6 +145,9 @@ class Feed:
 
     def groups(self) -> np.ndarray:
         return np.concatenate([part.array("groups")[self._choose(part)] for part in self._members])
+
+    def row_keys(self) -> np.ndarray:
+        return np.concatenate([row_keys(part, self._choose(part)) for part in self._members])
 
     def in_order(self, size: int, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
         for part in self._members:
@@ -213,7 +219,9 @@ def labelled(part: Part) -> np.ndarray:
     return np.flatnonzero(part.array("labels") != UNKNOWN)
 
 
-def split(parts: list[Part], held_parts: list[Part] | None, options: WideDeepOptions) -> tuple[Feed, Feed]:
+def split(
+    parts: list[Part], held_parts: list[Part] | None, schema: Schema, options: WideDeepOptions
+) -> tuple[Feed, Feed]:
     """Each part is sampled and split by itself, by label, so that no array has a place for every row."""
     total = sum(len(labelled(part)) for part in parts)
     share = min((options.limit or total) / max(total, 1), 1)
@@ -227,7 +235,8 @@ def split(parts: list[Part], held_parts: list[Part] | None, options: WideDeepOpt
         return Feed(parts, kept), Feed(held_parts, labelled)
     assert not isinstance(options.eval, Source)
     fraction = options.eval or default_fraction(round(total * share), MOST_HELD_OUT)
-    by_column = _split_by_column(options, fraction)
+    values = _split_values(options)
+    by_column = None if values is None else hold_out_unseen(len(values), fraction, options.split_settings, values)
 
     def side(part: Part, held: bool) -> np.ndarray:
         rows = kept(part)
@@ -241,15 +250,21 @@ def split(parts: list[Part], held_parts: list[Part] | None, options: WideDeepOpt
     train, held = Feed(parts, lambda part: side(part, False)), Feed(parts, lambda part: side(part, True))
     if not held.rows:
         raise InputError(f"{options.data.name} has too few labelled rows to hold any out. Give more, or --eval data.")
+    if values is not None:
+        held.units = group_numbers(values.iloc[held.positions()]) if options.group else None
+    elif copies := find_copies(parts, kept, lambda part: side(part, True), schema, options.seed):
+        apart = Feed(parts, lambda part: kept(part)[~copies.held(part, kept(part))])
+        if options.begun.train_rows in (None, apart.rows):  # A stage keeps the split that it began with.
+            train, held = apart, Feed(parts, lambda part: kept(part)[copies.held(part, kept(part))])
+            held.units = held.row_keys()
     return train, held
 
 
-def _split_by_column(options: WideDeepOptions, fraction: float) -> np.ndarray | None:
+def _split_values(options: WideDeepOptions) -> pd.Series | None:
     """Groups and times need the whole of their column, and that column alone."""
     if not (name := options.split_column):
         return None
     chunks = (
         chunk[find_column(Table(options.data.name, chunk), name, "the split")] for chunk in reader_of(options).chunks()
     )
-    values = pd.concat(chunks)
-    return hold_out_unseen(len(values), fraction, options.split_settings, values)
+    return pd.concat(chunks)

@@ -1,0 +1,45 @@
+"""What a colleague would try first on labelled texts: TF-IDF, and a linear model."""
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.errors import counted
+from nbtrain.data.split import sample_positions
+from nbtrain.data.values import as_texts
+
+# These bounds keep it to a few seconds.
+_TEXT_CHARACTERS, _MOST_CHARACTERS, _SPELT_CHARACTERS = 2000, 8_000_000, 1_000_000
+_MOST_ROWS, _MOST_TARGETS, _SOLVED_ROWS = 50_000, 1_000_000, 2000
+_WORD = r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]|\w+|\S"
+"""In a script with no spaces, each character counts as a word."""
+
+
+def texts_of(frame: pd.DataFrame, columns: list[str]) -> list[str]:
+    rows = zip(*(as_texts(frame[name]) for name in columns), strict=True)
+    return [" ".join(text[:_TEXT_CHARACTERS] for text in row) for row in rows]
+
+
+def affordable_rows(texts: list[str], outputs: int) -> np.ndarray:
+    """Return the positions of the training rows that there is time for."""
+    by_length = len(texts) * _MOST_CHARACTERS // max(sum(map(len, texts)), 1)
+    return sample_positions(len(texts), min(_MOST_ROWS, _MOST_TARGETS // outputs, by_length), seed=0)
+
+
+def ridge_scores(texts: list[str], targets: np.ndarray, asked: list[str]) -> np.ndarray:
+    """Fit a ridge regression to each column of `targets`, and return what they give for the `asked` texts."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.linear_model import Ridge
+    from sklearn.pipeline import make_union
+
+    views = [TfidfVectorizer(token_pattern=_WORD, ngram_range=(1, 2), sublinear_tf=True)]
+    if sum(map(len, [*texts, *asked])) <= _SPELT_CHARACTERS:  # Pieces of words matter most where rows are few.
+        views.append(TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True))
+    features, means = make_union(*views), targets.mean(axis=0)
+    model = Ridge(fit_intercept=False, solver="cholesky" if len(texts) <= _SOLVED_ROWS else "sparse_cg", tol=1e-2)
+    model.fit(features.fit_transform(texts), targets - means)
+    return np.asarray(model.predict(features.transform(asked)).reshape(len(asked), -1) + means)
+
+
+def in_words(used: int, rows: int) -> str:
+    sample = f" on {counted(used, 'row')}" if used < rows else ""
+    return f"TF-IDF with a linear model{sample} gives"
