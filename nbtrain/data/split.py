@@ -125,7 +125,8 @@ def split_rows(
         rows[is_trained], rows[is_held] if held is None else held, (places[is_trained], places[is_held]), folds
     )
     if len(evaluated_rows := split.train if settings.folds else split.eval):
-        split.units = _connected(_ties(Table(table.name, evaluated_rows), keys_of(evaluated_rows), settings))
+        ties = _ties(Table(table.name, evaluated_rows), keys_of(evaluated_rows), settings)
+        split.units = units if (units := _connected(ties)).any() else ties[-1]
     findings.train_rows, findings.eval_rows = len(split.train), len(evaluated_rows)
     return split
 
