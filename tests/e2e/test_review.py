@@ -19,7 +19,7 @@ def test_labels_are_reviewed_by_keyboard(bert):
     labels = np.where(np.arange(560) % 12, about, np.roll(about, 1))
     texts = [f"the {thing} was fine {HOSTILE[:4]} {number}" for number, thing in enumerate(about)]
     frame = pd.DataFrame({"text": texts, "label": labels})
-    given = {"model": bert, "folds": 2, "epochs": 6, "lr": 5e-3, "eval_every": 999, "name": "noisy"}
+    given = {"model": bert, "folds": 2, "epochs": 15, "lr": 5e-3, "eval_every": 999, "name": "noisy"}
     run = nbtrain.finetune(frame, **given).wait()
     suspects = run.suspects
 
