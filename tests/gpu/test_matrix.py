@@ -62,7 +62,7 @@ CASES = {
         "bert",
         {},
         easy,
-        {"folds": 2, "eval": None, "batch_size": 16, "lr": 2e-3, "max_steps": 40, "eval_every": 40},
+        {"folds": 2, "eval": None, "batch_size": 16, "lr": 3e-3, "max_steps": 80, "eval_every": 20},
     ),
     "classify with 8 bits": ("finetune", "mistral", BF16, easy, {"quantize": "8bit", "batch_size": 32}),
     "multilabel": ("finetune", "modernbert", {}, sample("mentions", 100), {"lr": 1e-3, "batch_size": 32}),
@@ -87,7 +87,7 @@ CASES = {
     ),
     "sft": ("rlhf", "qwen3", BF16, sample("preferences"), {"stages": "sft", **QLORA}),
     "rm": ("rlhf", "llama", {}, sample("preferences"), {"stages": "rm"}),
-    "dpo": ("rlhf", "gemma2", BF16, sample("preferences"), {"stages": "dpo", "lr": 3e-4}),
+    "dpo": ("rlhf", "gemma2", BF16, sample("preferences", 80), {"stages": "dpo", "lr": 1e-3, "max_steps": 16}),
     "kto": ("rlhf", "llama", BF16, rated, {"stages": "kto", **LORA}),
     "ppo": ("rlhf", "gpt2", {}, prompts, {"stages": "ppo", **ONLINE}),
     "ppo with a reward model": (
