@@ -21,6 +21,7 @@ from nbtrain.core.flags import with_config
 from nbtrain.core.options import Option, Switch, Text, convert_given, declared, flag_of, option
 from nbtrain.core.text import figure, say, size_text
 from nbtrain.data.findings import Findings, Report
+from nbtrain.data.sources import Source
 from nbtrain.engines.base import Engine
 from nbtrain.engines.registry import ENGINES, add_engine, engine_names, get_engine
 from nbtrain.engines.table.engine import TableEngine
@@ -90,7 +91,7 @@ def start(engine_name: str, given: Mapping[str, Any]) -> Any:
             engine,
             options,
             values,
-            findings.choices,
+            findings,
             name=controls.name,
             fresh=controls.fresh,
             origin=notebook.origin(),
@@ -121,7 +122,11 @@ def checked(engine: Engine, values: Mapping[str, Any], *, thorough: bool) -> tup
     notebook.share_token()
     given = engine.options(**with_runs_found(declared(engine.options), values))
     revisions.request(given)
-    options, findings = engine.check(given, thorough=thorough)
+    options, findings = engine.examine(given, thorough=thorough)
+    if options.keep_overlap and not (isinstance(options.eval, Source) or options.test or options.shaping_columns):
+        raise InputError(
+            "--keep-overlap is for rows that --eval or --test shares with DATA. Name that data, or leave it out."
+        )
     findings.warnings += options.ignored_settings()
     return options, findings
 

@@ -2,15 +2,18 @@
 
 import itertools
 import math
-import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from nbtrain.api import functions, notebook
+from nbtrain.api.difference import Difference, difference_of
 from nbtrain.api.functions import Controls, all_options
+from nbtrain.api.model import SavedModel
 from nbtrain.api.notebook import wait_until_ended
 from nbtrain.api.notices import launch_notes
 from nbtrain.api.run import Run
@@ -26,12 +29,21 @@ from nbtrain.core.errors import (
 from nbtrain.core.flags import with_config
 from nbtrain.core.options import Option, OptionType, convert_given, declared, find_option
 from nbtrain.core.text import say
+from nbtrain.data import snapshots
 from nbtrain.data.sources import Source
 from nbtrain.engines.registry import engine_names, get_engine
 from nbtrain.kernels_support.execution.launch import launch
-from nbtrain.kernels_support.store.comparison import comparison_table, differing_sets
-from nbtrain.kernels_support.store.folder import ACTIVE
-from nbtrain.training.evaluation import LOWER_IS_BETTER, is_lower_better, own_is_lower_better
+from nbtrain.kernels_support.store.comparison import (
+    comparison_table,
+    differing_sets,
+    evaluation_rows,
+    evaluation_sets,
+    test_sets,
+)
+from nbtrain.kernels_support.store.folder import ACTIVE, resolved_options
+from nbtrain.kernels_support.store.stored_options import restore_option
+from nbtrain.training.evaluation import LOWER_IS_BETTER, is_lower_better, merit, own_is_lower_better, shown
+from nbtrain.training.options import RUN_PREFIX
 
 _MOST_RUNS = 200
 
@@ -51,7 +63,10 @@ class Group:
 
     @property
     def best(self) -> Run:
-        """Wait for all, and return the finished run with the best value of the metric that chose its checkpoint."""
+        """Wait for all, and return the finished run with the best value of the metric that chose its checkpoint.
+
+        Runs that share only their --test rows go by the figure on those.
+        """
         results = [
             (run, *found) for run in self.wait().runs if run.status == "done" and (found := run._folder.headline())
         ]
@@ -60,20 +75,32 @@ class Group:
             raise RunFailed(f"None of these runs finished with a result. {''.join(causes[:1])}".strip())
         if len(names := {name for _, name, _ in results}) > 1:
             raise InputError(f"These runs go by different metrics ({listing(sorted(names))}). Choose from .table.")
-        _warn_of_different_rows([run for run, _, _ in results])
-        first, name = results[0][0].options, results[0][1]
-        is_own = first.get("metric") and name == first.get("best_by")
-        is_low = (
-            is_lower_better(name) or own_is_lower_better(name, first.get("lower_is_better"))
-            if is_own
-            else name.rpartition("_")[2] in LOWER_IS_BETTER or is_lower_better(name)
-        )
-        best = (min if is_low else max)(value for _, _, value in results)
-        tied = [run for run, _, value in results if value == best] or [results[0][0]]
-        if tied[1:]:
-            who = "All" if len(tied) == len(results) else listing(run.name for run in tied)
-            say(f"{who} have the same {name}, so this is simply the first. .table has their other figures.")
-        return tied[0]
+        if unfinished := [f"{run.name} ({run.status})" for run in self.runs if run.status != "done"]:
+            say(f"Only finished runs count, which leaves out {listing(unfinished)}.")
+        runs, name = [run for run, _, _ in results], results[0][1]
+        _warn_of_different_rows(runs)
+        sign = -1 if _is_low(name, runs[0].options) else 1
+        values = [value for _, _, value in results]
+        if _share_only_test(runs) and all(f"test_{name}" in run.metrics for run in runs):
+            name = f"test_{name}"
+            values = [run.metrics[name] for run in runs]
+        ranked = sorted(zip(runs, values, strict=True), key=lambda pair: -merit("", sign * pair[1]))
+        _tell_of_close_runs(ranked, name)
+        return ranked[0][0]
+
+    @property
+    def difference(self) -> pd.DataFrame:
+        """Return the second of two runs' figure less the first's, on the rows that both were scored on."""
+        return self._difference.difference
+
+    @property
+    def changed(self) -> pd.DataFrame:
+        """Return those of these rows that the second run has fixed or broken."""
+        return self._difference.changed
+
+    @cached_property
+    def _difference(self) -> Difference:
+        return _between(self.runs, None, None)
 
     def wait(self, timeout: float | None = None) -> "Group":
         """Wait until every run has ended. A failed one shows in the table, and raises nothing."""
@@ -98,27 +125,92 @@ class Group:
         return f"<Group of {len(self.runs)} runs: {', '.join(f'{count} {status}' for status, count in counts.items())}>"
 
 
+def _is_low(name: str, options: Mapping[str, Any]) -> bool:
+    if options.get("metric") and name == options.get("best_by"):
+        return is_lower_better(name) or own_is_lower_better(name, options.get("lower_is_better"))
+    return name.rpartition("_")[2] in LOWER_IS_BETTER or is_lower_better(name)
+
+
+def _tell_of_close_runs(ranked: list[tuple[Run, float]], name: str) -> None:
+    (best, value), others = ranked[0], ranked[1:]
+    low, high = (best.metrics.get(name + end, value) for end in ("_low", "_high"))
+    if tied := [run.name for run, other in others if other == value]:
+        who = "All" if len(tied) == len(others) else listing([best.name, *tied])
+        say(f"{who} have the same {name}, so this is simply the first. .table has their other figures.")
+    elif close := [run.name for run, other in others if low <= other <= high]:
+        say(
+            f"The lead of {best.name} is within noise: the 95% interval of its {name}, {shown(low)} to {shown(high)}, "
+            f"takes in {listing(close)}. nbtrain.compare({close[0]!r}, {best.name!r}).difference pairs their rows."
+        )
+
+
+def _share_only_test(runs: list[Run]) -> bool:
+    folders = [run._folder for run in runs]
+    return set(test_sets(folders)) == {1} and "eval_set" in differing_sets(folders)
+
+
 def _warn_of_different_rows(runs: list[Run]) -> None:
+    if _share_only_test(runs):
+        say("These runs held out different rows and have the same --test rows, so go by their test_ figures.")
+        return
     for column, numbers in differing_sets([run._folder for run in runs]).items():
         firsts = [runs[numbers.index(number)].name for number in dict.fromkeys(numbers) if number]
         side, flag = ("evaluation", "--eval") if column == "eval_set" else ("test", "--test")
         say(
             f"Warning: {listing(firsts)} were scored on different {side} rows, so their figures cannot be compared. "
-            f"The table's {column} shows which runs agree. Give all the same {flag} data, or use run.evaluate(data)."
+            f"The table's {column} shows which runs agree. Give all the same {flag} data, or use compare with data=."
         )
 
 
 @checking_keywords
-def compare(*runs: Run | str | os.PathLike[str]) -> Group:
-    """Show runs side by side, given by name or as they are. In a notebook, this shows their panel."""
+def compare(*runs: Any, data: Any = None, by: str | None = None) -> Any:
+    """Show runs side by side, given by name or as they are. In a notebook, this shows their panel.
+
+    With labelled `data` or a column to slice it `by`, an old and a new model are compared row by row, and the result is
+    their `Difference`. Either may then be an export.
+    """
     given: list[Any] = list(runs[0]) if len(runs) == 1 and isinstance(runs[0], list | tuple | pd.Index) else list(runs)
     if not given:
         raise InputError("Name the runs to compare. nbtrain.runs() lists them.")
-    group = Group(run if isinstance(run, Run) else functions.open_run(run) for run in given)
-    _warn_of_different_rows([run for run in group.runs if run._folder.exists()])
+    result: Group | Difference
+    if data is not None or by is not None:
+        result = _between(list(map(_opened, given)), data, by)
+    elif any(isinstance(one, SavedModel) for one in given):
+        raise InputError("An export holds no evaluation rows. Give compare labelled data, as data=.")
+    else:
+        result = Group(run if isinstance(run, Run) else functions.open_run(run) for run in given)
+        _warn_of_different_rows([run for run in result.runs if run._folder.exists()])
     if notebook.is_present():
-        notebook.show(group.panel())
-    return group
+        notebook.show(result.panel())
+    return result
+
+
+def _opened(given: Any) -> Run | SavedModel:
+    if isinstance(given, Run | SavedModel):
+        return given
+    is_export = Path(given).is_dir() and not Path(given, "run.json").exists()
+    return functions.open_model(given) if is_export else functions.open_run(str(given).removeprefix(RUN_PREFIX))
+
+
+def _between(models: Sequence[Run | SavedModel], data: Any, by: str | None) -> Difference:
+    if len(models) != 2:
+        raise InputError(f"Rows are compared between two models, the old and then the new, and this has {len(models)}.")
+    old, new = models
+    names = [model.name if isinstance(model, Run) else model._name for model in models]
+    return difference_of((old, new), (names[0], names[1]), _shared_rows(models) if data is None else data, by)
+
+
+def _shared_rows(models: Sequence[Run | SavedModel]) -> Any:
+    """Return rows that neither run trained on: their --test data, or else their evaluation rows."""
+    folders = [model.wait()._folder for model in models if isinstance(model, Run)]
+    if test_sets(folders) == [1, 1]:
+        return restore_option(folders[1], "test")
+    has_folds = any(resolved_options(folder).get("folds") for folder in folders)  # Its model trained on every row.
+    if evaluation_sets(folders) == [1, 1] and not has_folds and (path := evaluation_rows(folders[1])):
+        return snapshots.load(path)
+    raise InputError(
+        "These models share no held-out rows. Give compare labelled data that neither trained on, as data=."
+    )
 
 
 class _Axes(OptionType):
@@ -174,7 +266,7 @@ def sweep(engine: Any, data: Any = None, *, over: Mapping[str, Iterable[Any]], *
             chosen,
             resolved,
             setting,
-            findings.choices,
+            findings,
             name=own_name,
             fresh=controls.fresh,
             origin=notebook.origin() | {"sweep": str(began)},

@@ -17,6 +17,7 @@ from nbtrain.engines.base import Engine
 from nbtrain.engines.nmt_compress.options import ENGINE_NAME, export_format
 from nbtrain.engines.predictor import as_prompts, single_or_listed
 from nbtrain.engines.registry import get_engine
+from nbtrain.engines.slices import Scored
 from nbtrain.export.pipeline import Checking, export
 from nbtrain.kernels_support.serving.model_client import ServedModel
 from nbtrain.models.folders import engine_of, format_of
@@ -40,8 +41,11 @@ class TrainedModel(ABC):
             result.attrs["step"] = model.step
         return result
 
-    def evaluate(self, data: Any, *, live: bool = False, variant: str | None = None) -> dict[str, Any]:
-        """Return the metrics on any labelled data."""
+    def evaluate(self, data: Any, *, by: str | None = None, live: bool = False, variant: str | None = None) -> Any:
+        """Return the metrics on any labelled data. With `by`, return a frame of them for each value of that column."""
+        if by is not None:
+            source = self._engine.labelled(_numbered(data))
+            return self._model(live, variant).call("evaluate_by", source, _one_column(by))
         source = self._engine.labelled(data)
         return with_unseen_labels_told(self._model(live, variant).call("evaluate", source))
 
@@ -80,6 +84,26 @@ class TrainedModel(ABC):
 
     def _call(self, method: str, *arguments: Any, live: bool = False, variant: str | None = None) -> Any:
         return self._model(live, variant).call(method, *arguments)
+
+    def _scored_rows(self, data: Any, by: str | None) -> Scored:
+        numbered = _numbered(data)
+        scored: Scored = self._call(
+            "scored_rows", self._engine.labelled(numbered), None if by is None else _one_column(by)
+        )
+        if numbered is not data and scored.rows.index.isin(numbered.index).all():
+            scored.rows.index = data.index[scored.rows.index]
+        return scored
+
+
+def _numbered(data: Any) -> Any:
+    """Number a frame whose index repeats, so that each result finds its own row."""
+    return data.reset_index(drop=True) if isinstance(data, pd.DataFrame) and not data.index.is_unique else data
+
+
+def _one_column(by: Any) -> str:
+    if not isinstance(by, str | int):
+        raise InputError("by takes the name of one column of the data. For several, join them into a new column first.")
+    return str(by)
 
 
 @members_checking_keywords

@@ -21,7 +21,7 @@ from nbtrain.kernels_support.store.stored_options import restore_option
 
 _REPEATED_SHARE = 0.05
 _SPLITTING = ("seed", "eval", "limit", "group", "split_by", "label", "stratify", "folds")
-_READINGS = ("--task", "--text", "--label", "--positive", "--stages", "--src", "--tgt")
+_READINGS = ("--task", "--text", "--label", "--positive", "--stages", "--src", "--tgt", "--split-column")
 
 
 def launch_notes(folder: RunFolder, findings: Findings) -> list[str]:
@@ -35,7 +35,7 @@ def launch_notes(folder: RunFolder, findings: Findings) -> list[str]:
     then, now = (
         [flag for flag in flags if flag.startswith(_READINGS)] for flags in (record["choices"], findings.choices)
     )
-    if set(then) - set(now):
+    if then and set(then) != set(now) and (set(then) - set(now) or "--split-column" in " ".join(now)):
         notes.append(
             f"{record['name']} read this data as {' '.join(then)}, and a new run would read it as {' '.join(now)}. "
             "--fresh starts that one."

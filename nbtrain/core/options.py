@@ -145,6 +145,14 @@ class Names(OptionType):
         return [Text().convert(item) for item in (value if hasattr(value, "__iter__") else [value])]
 
 
+class Columns(Text):
+    """One or more names of columns, kept as they were typed, since a name may hold a comma."""
+
+    def convert(self, value: Any) -> str:
+        is_several = hasattr(value, "__iter__") and not isinstance(value, str)
+        return ",".join(Names().convert(value)) if is_several else super().convert(value)
+
+
 class Texts(OptionType):
     """A list of free texts, which are never split at commas."""
 

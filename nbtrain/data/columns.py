@@ -16,7 +16,6 @@ VERDICT = "answer"
 """Prodigy's column for whether the annotator accepted a row."""
 _VERDICTS = ("accept", "reject", "ignore")
 _STATUSES = {"discarded", "submitted", "validated", "draft", "default", "edited", "pending", "completed"}
-_HELD_OUT = ("test", "dev", "val", "valid", "validation", "eval")
 _MOST_FIELDS = 200
 _ID_NAME = re.compile(r"(^|[\W_])(id|idx|index|uid|uuid|guid)$|^unnamed: \d+$", re.IGNORECASE)
 _PROFILED_ROWS, _PROFILED_CHARACTERS = 2000, 20_000
@@ -74,11 +73,6 @@ def unheeded_marks(frame: pd.DataFrame, unused: Iterable[str]) -> list[str]:
         if key in ("weight", "sample_weight") and (count := int(cells.isin(("0", "0.0")).sum())):
             warnings.append(
                 f"{name} is 0 in {counted(count, 'row')}, used like any other. To leave them out, drop them."
-            )
-        elif key in ("split", "set", "subset") and 0 < (count := int(cells.isin(_HELD_OUT).sum())) < len(cells):
-            warnings.append(
-                f"{name} marks {counted(count, 'row')} as held out, but they may be trained on. "
-                "Move them to data of their own, for --eval or --test."
             )
     return warnings
 

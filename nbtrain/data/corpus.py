@@ -23,6 +23,7 @@ from nbtrain.data.findings import Findings, count_rows
 from nbtrain.data.formats import plain_text
 from nbtrain.data.reader import TableReader, format_of
 from nbtrain.data.sources import ReadHints, Source
+from nbtrain.data.split import SplitSettings
 from nbtrain.data.values import as_texts, is_blank
 
 _CHUNK_ROWS, _CHUNK_BYTES = 1000, 4 << 20
@@ -44,9 +45,12 @@ def documents(
     *,
     line_by_line: bool,
     findings: Findings,
-    split_column: str | None = None,
+    split: SplitSettings | None = None,
 ) -> Iterator[pd.DataFrame]:
-    """Yield chunks with the columns `text`, `ends` (whether an end-of-text token follows) and perhaps `split`."""
+    """Yield chunks with the columns `text` and `ends`, which says whether an end-of-text token follows.
+
+    The columns that shape the `split` come as `split_0` and so on.
+    """
     hints = corpus_hints(hints, column)
     if is_running_text(source, hints) and not line_by_line:
         findings.notes += encoding_notes(source.paths, hints.encoding)
@@ -58,14 +62,15 @@ def documents(
     for chunk in reader.chunks(_CHUNK_ROWS, _CHUNK_BYTES):
         table = Table(source.name, chunk, declared=reader.declared)
         name = name or _text_column(table, column)
-        findings.add_unused(unused_fields(table, [name, split_column, VERDICT if has_verdicts(chunk) else None]))
+        shaping = split.columns(table) if split else []
+        findings.add_unused(unused_fields(table, [name, *shaping, VERDICT if has_verdicts(chunk) else None]))
         missing = is_blank(chunk.reindex(columns=[name])[name])
         usable, left_out = without(chunk, marked_rows(chunk, [name]) | {"with no text": missing})
         read += len(chunk)
         for reason, index in left_out.items():
             dropped.setdefault(reason, []).extend(index)
         if len(kept := chunk[usable]):
-            extra = {"split": kept[split_column].tolist()} if split_column else {}
+            extra = {f"split_{number}": kept[own].tolist() for number, own in enumerate(shaping)}
             yield pd.DataFrame({"text": as_texts(kept[name]), "ends": True, **extra}, index=kept.index)
     if read == sum(map(len, dropped.values())):
         raise InputError(f"{source.name} holds no text in the column {column}.")

@@ -36,6 +36,8 @@ class Findings:
     """The tokens of the longest sequence and of its prompt, once a tokenizer has counted them."""
     flaw: str | None = None
     """Why the evaluation cannot show that a model is good, if so. The verdict repeats it."""
+    overlaps_test: bool | None = None
+    """Whether --test has any of the training rows, once all of both have been compared."""
     pending: Callable[[], "Findings"] | None = None
     """Gives the examples where they need a tokenizer. That takes seconds, so it waits until they are looked at."""
 
@@ -108,18 +110,6 @@ class Report(Findings):
     @warnings.setter
     def warnings(self, warnings: list[str]) -> None:
         vars(self)["warnings"] = warnings
-
-
-def warn_of_leak(
-    findings: Findings, seen: pd.Index, rows: int, side: str = "evaluation", advice: str = "Remove them from one side."
-) -> None:
-    """`seen` are those of a side's `rows` whose inputs training has too."""
-    if len(seen):
-        message = (
-            f"{len(seen):,} of {rows:,} {side} rows also occur in training (index {listing(seen)}), "
-            f"which flatters the scores. {advice}"
-        )
-        (findings.warnings if len(seen) > rows / 20 else findings.notes).append(message)
 
 
 def count_rows(findings: Findings, name: str, read: int, dropped: dict[str, pd.Index]) -> None:

@@ -79,8 +79,13 @@ def read_head(source: Source, hints: ReadHints, *, known_columns: Iterable[str] 
     """Return the whole table if that is quick or `thorough`, else its head."""
     if thorough:
         return read_table(source, hints, known_columns=known_columns)
-    rows = 1 << 62 if source.size <= _QUICK_BYTES else _QUICK_ROWS
+    rows = 1 << 62 if is_quick(source) else _QUICK_ROWS
     return read_table(source, hints, known_columns=known_columns, most_rows=rows)
+
+
+def is_quick(source: Source) -> bool:
+    """Say whether all of it can be read while the user waits."""
+    return source.size <= _QUICK_BYTES
 
 
 def _typed(column: pd.Series, reader: "TableReader") -> pd.Series:
@@ -189,7 +194,8 @@ class TableReader:
             if isinstance(chunk.index, pd.RangeIndex):
                 chunk.index = pd.RangeIndex(position, position + len(chunk))
             position += len(chunk)
-            yield with_fields(chunk, known)
+            if not self.source.part or len(chunk := self.source.part.rows(chunk)):
+                yield with_fields(chunk, known)
 
     def _chunks_of_files(self, rows: int, most_bytes: int) -> Iterator[tuple[Path, pd.DataFrame]]:
         paths, reading = self.source.paths, self._reading

@@ -122,10 +122,14 @@ class Source:
     """What the user called it, for messages."""
     paths: tuple[Path, ...] = ()
     frame: pd.DataFrame | None = field(default=None, compare=False, repr=False)
+    part: "Part | None" = None
+    later_column: str | None = None
+    """A column of the frame that runs of the same line may have been stored without."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A frame may hold objects of the notebook's own classes, which a model server could not unpickle."""
-        return _unpickled, (self.name, self.paths, None if self.frame is None else snapshots.to_bytes(self.frame))
+        frame = None if self.frame is None else snapshots.to_bytes(self.frame)
+        return _unpickled, (self.name, self.paths, frame, self.part)
 
     @property
     def size(self) -> int:
@@ -133,8 +137,29 @@ class Source:
         return sum(map(unpacked_size, self.paths))
 
 
-def _unpickled(name: str, paths: tuple[Path, ...], frame: bytes | None) -> Source:
-    return Source(name, paths, None if frame is None else snapshots.load(io.BytesIO(frame)))
+@dataclass(frozen=True)
+class Part:
+    """The rows of a source that have one of these values in a column."""
+
+    whole: Source
+    column: str
+    values: frozenset[str]
+
+    def holds(self, frame: pd.DataFrame) -> np.ndarray:
+        return marks_in(frame, self.column).isin(self.values).to_numpy()
+
+    def rows(self, frame: pd.DataFrame) -> pd.DataFrame:
+        return frame[self.holds(frame)].drop(columns=self.column, errors="ignore")
+
+
+def marks_in(frame: pd.DataFrame, column: str) -> pd.Series:
+    """Return a column as words in small letters. JSON may leave it out of some records."""
+    cells = frame.reindex(columns=[column])[column]
+    return cells.astype(str).str.strip().str.casefold().where(cells.notna(), "")
+
+
+def _unpickled(name: str, paths: tuple[Path, ...], frame: bytes | None, part: Part | None = None) -> Source:
+    return Source(name, paths, None if frame is None else snapshots.load(io.BytesIO(frame)), part)
 
 
 def suffix_of(path: Path) -> str:

@@ -5,25 +5,25 @@ A row's side follows from a hash of its input, so that correcting a label or reo
 
 import dataclasses
 import hashlib
-import re
-import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, counted
-from nbtrain.data.columns import Table, find_column
+from nbtrain.data.columns import Table, find_column, find_columns, match_column, split_names
+from nbtrain.data.copies import connected, copy_numbers, recurring
 from nbtrain.data.findings import Findings, count_dropped
+from nbtrain.data.times import latest
+from nbtrain.data.values import is_blank
 
 DEFAULT_FRACTION = 0.1
 DEFAULT_MOST_ROWS = 5000
 HELD_OUT = "nbtrain_held_out"
 """A column of `run.corrected` that says which rows were evaluated. With it, dropping rows moves no others."""
-_INSIDE_NUMBERS = re.compile(r"(?<=\d)\W+(?=\d)|(?<!\w)[-.](?=\d)")
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,12 @@ class SplitSettings:
     keep_overlap: bool = False
     begun: Begun = field(default_factory=Begun)
 
+    def columns(self, table: Table) -> list[str]:
+        """Return the table's columns that --group or --split-by names."""
+        if self.group:
+            return find_columns(table, self.group.split(","), "--group")
+        return [find_column(table, self.split_by, "--split-by")] if self.split_by else []
+
     def fraction(self, rows: int) -> float:
         return default_fraction(rows, self.most_rows) if self.share is None else self.share
 
@@ -60,6 +66,8 @@ class Keys:
 
     inputs: Sequence[str]
     """Rows with the same input are copies, whatever its case, width, spacing and punctuation."""
+    are_texts: bool = False
+    """Whether each input is one text, so that those which differ by a word or so are copies too."""
     links: Sequence[Sequence[str]] = ()
     """Rows that share one of these are as good as copies, as two pairs with one translation are."""
     kin: pd.Series | None = None
@@ -99,35 +107,41 @@ class Split:
 def split_rows(
     table: Table,
     held: pd.DataFrame | None,
+    tested: pd.DataFrame | None,
     keys_of: Callable[[pd.DataFrame], Keys],
     settings: SplitSettings,
     findings: Findings,
 ) -> Split:
-    """Split a table's usable rows. `held` are the rows of --eval, if that names data."""
+    """Split a table's usable rows. `held` are the rows of --eval, if that names data, and `tested` those of --test."""
     is_split_here = held is None and settings.share != 0 and not settings.folds
     places = _limited(table.frame, settings, keeps_marked=is_split_here)
     rows = table.frame.iloc[places]
-    keys, folds = keys_of(rows), None
-    is_held = is_left_out = np.zeros(len(rows), dtype=bool)
-    if held is not None and keys.are_copies:
-        evaluated = set(map(_folded, keys_of(held).inputs))
-        is_seen = np.array([_folded(text) in evaluated for text in keys.inputs], dtype=bool)
-        is_left_out = overlap_left_out(is_seen, table.name, settings, findings)
-    elif settings.folds:
-        folds = _fold_numbers(Table(table.name, rows), keys, settings, findings)
+    keys = keys_of(rows)
+    is_held = (
+        held_out(Table(table.name, rows), keys, settings, findings) if is_split_here else np.zeros(len(rows), bool)
+    )
+    # A split by time or by groups can part copies, and so is treated as data from elsewhere is.
+    may_recur = held is not None or (is_split_here and (settings.split_by or settings.group))
+    held = rows[is_held] if held is None else held
+    sides = {"evaluation": held if may_recur else None, "test": tested}
+    seen = {
+        side: recurring(keys.inputs, keys_of(frame).inputs, near=keys.are_texts)[~is_held] & keys.are_copies
+        for side, frame in sides.items()
+        if frame is not None
+    }
+    is_trained = ~is_held
+    if seen:
+        is_trained[~is_held] = ~overlap_left_out(seen, table.name, settings, findings)
+    split = Split(rows[is_trained], held, (places[is_trained], places[is_held]))
+    evaluated = Table(table.name, split.train if settings.folds else split.eval)
+    if settings.folds:
+        split.folds = _fold_numbers(evaluated, keys_of(split.train), settings, findings)
         findings.notes.append(
             f"Each row is evaluated once, by one of {settings.folds} models that did not train on it."
         )
-    elif is_split_here:
-        is_held = held_out(Table(table.name, rows), keys, settings, findings)
-    is_trained = ~is_held & ~is_left_out
-    split = Split(
-        rows[is_trained], rows[is_held] if held is None else held, (places[is_trained], places[is_held]), folds
-    )
-    if len(evaluated_rows := split.train if settings.folds else split.eval):
-        ties = _ties(Table(table.name, evaluated_rows), keys_of(evaluated_rows), settings)
-        split.units = units if (units := _connected(ties)).any() else ties[-1]
-    findings.train_rows, findings.eval_rows = len(split.train), len(evaluated_rows)
+    if len(evaluated.frame):
+        split.units = units_of(evaluated.frame, keys_of(evaluated.frame), settings.group)
+    findings.train_rows, findings.eval_rows = len(split.train), len(evaluated.frame)
     return split
 
 
@@ -140,7 +154,7 @@ def held_out(table: Table, keys: Keys, settings: SplitSettings, findings: Findin
         return marked
     wanted = held_count(len(rows), settings.fraction(len(rows)))
     if settings.split_by:
-        return latest(rows[find_column(table, settings.split_by, "--split-by")], wanted)
+        return latest(rows[settings.columns(table)[0]], wanted)
     units = _units(table, keys, settings, findings)
     order = _unit_order(units, keys.distinct, settings.seed)
     if settings.stratify and keys.classes is not None:
@@ -156,24 +170,43 @@ def held_out(table: Table, keys: Keys, settings: SplitSettings, findings: Findin
     return np.asarray(is_chosen[units])
 
 
-def overlap_left_out(is_seen: np.ndarray, name: str, settings: SplitSettings, findings: Findings) -> np.ndarray:
-    """Return a mask of the training rows to leave out, given those whose input is also evaluated."""
-    if not is_seen.any():
-        return is_seen
-    seen = counted(int(is_seen.sum()), "row")
-    if is_seen.all():  # Leaving them out would leave nothing.
-        findings.warnings.append(
-            f"Every row of {name} is in the --eval data too. Give other data, or leave --eval out."
-        )
-        findings.flaw = "All the training rows were evaluated too, so this says nothing of new rows."
-        return ~is_seen
-    if settings.keep_overlap or settings.begun.train_rows == len(is_seen):
-        findings.warnings.append(f"{name}: {seen} are trained on and also evaluated, which flatters the scores.")
-        return np.zeros(len(is_seen), dtype=bool)
-    count_dropped(findings, name, int(is_seen.sum()))
-    message = f"{name}: left {seen} out of training, since the evaluation data has them too."
-    (findings.warnings if is_seen.mean() > 0.2 else findings.notes).append(message)
-    return is_seen
+def overlap_left_out(
+    seen: Mapping[str, np.ndarray], name: str, settings: SplitSettings, findings: Findings
+) -> np.ndarray:
+    """Return a mask of the training rows to leave out. `seen` marks those that the evaluation or the test data has."""
+    masks = np.array(list(seen.values()))
+    leaves = sides_left_out({side: int(mask.sum()) for side, mask in seen.items()}, masks.shape[1], findings)
+    is_left_out = np.asarray(masks[[side in leaves for side in seen]].any(axis=0))
+    if is_left_out.all() and is_left_out.any():
+        raise InputError(f"Every row of {name} is in the --eval or the --test data too. Give other data to train on.")
+    kept = masks.shape[1] - int(is_left_out.sum())
+    return is_left_out & leaves_out(leaves, masks.shape[1], kept, name, settings, findings)
+
+
+def sides_left_out(seen: Mapping[str, int], rows: int, findings: Findings) -> list[str]:
+    """Return the sides whose rows can be left out of training. `seen` counts how many of its `rows` each has."""
+    if "test" in seen:
+        findings.overlaps_test = findings.overlaps_test or bool(seen["test"])
+    for side in (side for side, count in seen.items() if count == rows > 0):  # That would leave nothing.
+        flag = "--test" if side == "test" else "--eval"
+        findings.warnings.append(f"Every training row is in the {side} data too. Give {flag} other data.")
+        if side != "test":
+            findings.flaw = "All the training rows were evaluated too, so this says nothing of new rows."
+    return [side for side, count in seen.items() if 0 < count < rows]
+
+
+def leaves_out(sides: list[str], rows: int, kept: int, name: str, settings: SplitSettings, findings: Findings) -> bool:
+    """Say whether to train on only the `kept` of the `rows`, since the others are in these sides. The user is told."""
+    if kept == rows:
+        return False
+    seen, data = counted(rows - kept, "row"), f"the {' or '.join(sides)} data"
+    if settings.keep_overlap or settings.begun.train_rows == rows:
+        findings.warnings.append(f"{name}: {seen} are trained on and also in {data}, which flatters the scores.")
+        return False
+    count_dropped(findings, name, rows - kept)
+    message = f"{name}: left {seen} out of training, since {data} has them too."
+    (findings.warnings if kept < 0.8 * rows else findings.notes).append(message)
+    return True
 
 
 def default_fraction(rows: int, most_rows: int = DEFAULT_MOST_ROWS) -> float:
@@ -193,15 +226,17 @@ def held_count(rows: int, fraction: float) -> int:
     return min(max(round(rows * fraction), 1), rows - 1)
 
 
-def hold_out_unseen(rows: int, fraction: float, settings: SplitSettings, values: pd.Series | None = None) -> np.ndarray:
-    """Return a mask for data that is too large to hold. `values` are those of --group or --split-by."""
+def hold_out_unseen(
+    rows: int, fraction: float, settings: SplitSettings, values: pd.DataFrame | None = None
+) -> np.ndarray:
+    """Return a mask for data that is too large to hold. `values` are the columns of --group or --split-by."""
     wanted = held_count(rows, fraction)
     if values is None:
         return stratified(np.zeros(rows, dtype=int), wanted, settings.seed)
     if settings.split_by:
-        return latest(values, wanted)
+        return latest(values.iloc[:, 0], wanted)
     units = group_numbers(values)
-    _require_several(units, f"--group {values.name} has one value, so no group can be held out. Choose another column.")
+    _require_groups(units, settings)
     order = np.random.default_rng(settings.seed).permutation(units.max() + 1)
     return np.asarray(_first_units(np.bincount(units), order, wanted)[units])
 
@@ -220,37 +255,6 @@ def stratified(strata: np.ndarray, wanted: int, seed: int) -> np.ndarray:
     if not held.any():
         raise InputError("Every label occurs only once, so there is nothing to learn or hold out. Check --label.")
     return held
-
-
-def latest(times: pd.Series, wanted: int) -> np.ndarray:
-    """Return a mask of the latest rows. Equal times stay together, so training sees nothing as late as those."""
-    moments = _as_moments(times)
-    cut = np.sort(moments)[-wanted]
-    held = moments >= cut if cut > moments.min() else moments > cut
-    if not held.any():
-        raise InputError(f"--split-by {times.name} has one value, so no rows are later. Choose another column.")
-    return held
-
-
-def copy_numbers(inputs: Sequence[str]) -> np.ndarray:
-    """Number the inputs from 0, so that copies share a number."""
-    return pd.factorize(np.array(list(map(_folded, inputs)), dtype=object))[0]
-
-
-def _folded(text: str) -> str:
-    """Drop what copies differ in. A number keeps its sign and its marks, and a text of marks alone keeps those."""
-    text = unicodedata.normalize("NFKC", text).casefold()
-    return _INSIDE_NUMBERS.sub(_kept_marks, text).translate(_spaces_and_punctuation()) or "".join(text.split())
-
-
-def _kept_marks(found: re.Match[str]) -> str:
-    return ("".join(found[0].split()) or " ").encode().hex().join("<>")
-
-
-@cache
-def _spaces_and_punctuation() -> dict[int, None]:
-    characters = map(chr, range(0x3100))  # Width has been folded, so the rest lie below this.
-    return {ord(one): None for one in characters if one.isspace() or unicodedata.category(one).startswith("P")}
 
 
 def _limited(rows: pd.DataFrame, settings: SplitSettings, *, keeps_marked: bool) -> np.ndarray:
@@ -277,13 +281,11 @@ def _units(table: Table, keys: Keys, settings: SplitSettings, findings: Findings
     """Number the sets of rows that must stay on one side."""
     ties = _ties(table, keys, settings)
     if settings.group:
-        lone = f"--group {settings.group} has one value, so no group can be held out. Choose another column."
-        _require_several(ties[-1], lone)
+        _require_groups(ties[-1], settings)
     elif keys.kin is not None and 1 < keys.kin.nunique() < len(keys.kin):
         findings.notes.append(f"Rows with the same {keys.kin.name} stay on one side of the split.")
-    units = _connected(ties)
+    units = connected(ties)
     if settings.group and not units.any():  # A few common inputs may join all groups, which the user asked to part.
-        findings.warnings.append(f"Equal rows occur in several values of {settings.group}, and so on both sides.")
         return ties[-1]
     if not units.any():
         findings.warnings.append(f"The rows of {table.name} are all copies of each other. Check its columns.")
@@ -294,35 +296,29 @@ def _units(table: Table, keys: Keys, settings: SplitSettings, findings: Findings
 
 def _ties(table: Table, keys: Keys, settings: SplitSettings) -> list[np.ndarray]:
     """Number the rows in each of the ways that they can belong together. Groups come last."""
-    ties = [copy_numbers(texts) for texts in (keys.distinct, *keys.links)]
+    ties = [copy_numbers(keys.distinct, near=keys.are_texts), *map(copy_numbers, keys.links)]
+    if keys.kin is not None and keys.kin.nunique() > 1:
+        ties.append(copy_numbers(keys.kin.tolist()))
     if settings.group:
-        ties.append(group_numbers(table.frame[find_column(table, settings.group, "--group")]))
-    elif keys.kin is not None and keys.kin.nunique() > 1:
-        ties.append(group_numbers(keys.kin))
+        ties.append(group_numbers(table.frame[settings.columns(table)]))
     return ties
 
 
-def _require_several(units: np.ndarray, problem: str) -> None:
+def _require_groups(units: np.ndarray, settings: SplitSettings) -> None:
     if not units.any():
-        raise InputError(problem)
+        problem = "joins all rows through shared values" if "," in str(settings.group) else "has one value"
+        raise InputError(f"--group {settings.group} {problem}, so no group can be held out. Choose another column.")
 
 
-def group_numbers(groups: pd.Series) -> np.ndarray:
-    """Number the groups from 0. A row with no value is a group of its own."""
-    codes = pd.factorize(groups.astype(str).where(groups.notna()))[0]
-    loners = codes < 0
-    codes[loners] = codes.max() + 1 + np.arange(loners.sum())
-    return codes
-
-
-def _connected(ties: list[np.ndarray]) -> np.ndarray:
-    """Give rows the same number, from 0, if a chain of shared values joins them."""
-    units, before = pd.Series(np.arange(len(ties[0]))), None
-    while before is None or not units.equals(before):
-        before = units
-        for tie in ties:
-            units = units.groupby(tie).transform("min")
-    return pd.factorize(units)[0]
+def group_numbers(columns: pd.DataFrame) -> np.ndarray:
+    """Number the groups from 0. Rows that share any column's value are one, and a missing value joins nothing."""
+    ties = []
+    for _, values in columns.items():
+        codes = pd.factorize(values.astype(str).where(~is_blank(values)))[0]
+        loners = codes < 0
+        codes[loners] = codes.max() + 1 + np.arange(loners.sum())
+        ties.append(codes)
+    return connected(ties) if ties[1:] else ties[0]
 
 
 def _unit_order(units: np.ndarray, inputs: Sequence[str], seed: int) -> np.ndarray:
@@ -410,38 +406,12 @@ def _marks(rows: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     return held, held | marks.isin(("false", "0", "0.0")).to_numpy()
 
 
-def _as_moments(times: pd.Series) -> np.ndarray:
-    if pd.api.types.is_numeric_dtype(times):
-        readings = [times]
-    elif pd.api.types.infer_dtype(times) != "string":
-        readings = [pd.to_datetime(times, utc=True, errors="coerce")]
-    else:
-        readings = [
-            pd.to_numeric(times, errors="coerce"),
-            pd.to_datetime(times, utc=True, errors="coerce", format="ISO8601"),
-        ]
-        if all(reading.isna().any() for reading in readings):
-            readings += _day_and_month_readings(times)
-    complete = [reading.rank(method="dense").to_numpy() for reading in readings if not reading.isna().any()]
-    if not complete:
-        bad = times[min(readings, key=lambda reading: reading.isna().sum()).isna().to_numpy()]
-        raise InputError(
-            f"--split-by {times.name}: row {bad.index[0]} has {bad.iloc[0]!r}, which is not a time in the form of the "
-            "other rows. Write times as 2024-01-31, or drop that row."
-        )
-    if len(readings) > 2 and not np.array_equal(complete[0], complete[-1]):
-        raise InputError(
-            f"--split-by {times.name}: dates such as {times.iloc[0]!r} could have the day or the month first. "
-            "Write them as 2024-01-31, or convert the column with pandas.to_datetime."
-        )
-    return complete[0]
-
-
-def _day_and_month_readings(times: pd.Series) -> list[pd.Series]:
-    import warnings
-
-    from pandas.tseries.api import guess_datetime_format
-
-    with warnings.catch_warnings(action="ignore"):
-        forms = {guess_datetime_format(str(times.iloc[0]), dayfirst=first) for first in (False, True)}
-    return [pd.to_datetime(times, utc=True, errors="coerce", format=form) for form in sorted(filter(None, forms))]
+def units_of(frame: pd.DataFrame, keys: Keys | None, group: str | None) -> np.ndarray | None:
+    """Number the rows that are not independent of each other. The frame need not have the columns of `group`."""
+    named = split_names(frame, group) if group else []
+    columns = list(filter(None, (match_column(frame, name) for name in named)))
+    ties = _ties(Table("", frame), keys, SplitSettings()) if keys else []
+    ties += [group_numbers(frame[columns])] if columns else []
+    if not ties or not len(frame):
+        return None
+    return units if (units := connected(ties)).any() else ties[-1]

@@ -13,6 +13,7 @@ from nbtrain.core.errors import InputError, RunFailed, require_package
 from nbtrain.data import limits
 from nbtrain.data.findings import Example, Findings
 from nbtrain.data.sources import DATA_SUFFIXES, suffix_of, to_source
+from nbtrain.engines.marked_split import with_parts_found
 from nbtrain.engines.predictor import Predictor
 from nbtrain.export.exporter import Exporter
 from nbtrain.models import revisions
@@ -53,6 +54,14 @@ class Engine(ABC):
 
         Unless `thorough`, only the head of a large file is read.
         """
+
+    def examine(self, options: Any, *, thorough: bool) -> tuple[Any, Findings]:
+        """Do `check` on the parts that a column of the data marks, if it has one."""
+        marks = Findings()
+        options, findings = self.check(with_parts_found(options, marks), thorough=thorough)
+        findings.choices += marks.choices
+        findings.notes[:0] = marks.notes
+        return options, findings
 
     def stages(self, options: Any) -> list[Stage]:
         return [self.training, *self.test_stages(options)]

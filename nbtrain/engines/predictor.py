@@ -1,6 +1,7 @@
 """A trained model, as the model server calls it."""
 
 import numbers
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,10 +12,13 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, check_keywords
 from nbtrain.core.text import shortened
-from nbtrain.data.columns import Table, find_columns
+from nbtrain.data.columns import Table, find_column, find_columns
+from nbtrain.data.copies import connected
 from nbtrain.data.reader import read_table
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.training.evaluation import Evaluation, Measures, Metrics
+from nbtrain.data.split import Keys, units_of
+from nbtrain.engines.slices import Scored, slice_table
+from nbtrain.training.evaluation import Evaluation, Measures, Metrics, Tally, merit, rows_in
 
 Prompt = str | list[dict[str, Any]]
 _FORMS = 'takes a text, a conversation such as [{"role": "user", "content": "Hello"}], or a list of either'
@@ -144,7 +148,59 @@ class Predictor(ABC):
         raise InputError("This kind of model has no evaluate.")
 
     def evaluate(self, data: Any, /) -> Metrics:
-        return self.evaluation(data).summary(self.measures, self.headlines, self.metric_function)
+        evaluation = self.evaluation(data)
+        if self.settings.get("group") or evaluation.rows is not None:
+            evaluation.units = self._units(evaluation, self.evaluated_rows(data, evaluation))
+        return self.summary(evaluation)
+
+    def summary(self, evaluation: Evaluation) -> Metrics:
+        return evaluation.summary(self.measures, self.headlines, self.metric_function)
+
+    def evaluate_by(self, data: Any, by: str, /) -> pd.DataFrame:
+        """Return the metrics of each value of a column."""
+        scored = self.scored_rows(data, by)
+        return slice_table(scored, find_column(Table("The data", scored.rows), by, "by"), self.measures, self.headlines)
+
+    def scored_rows(self, data: Any, by: str | None, /) -> Scored:
+        """Return the results row by row. They are to be sliced by the column `by`, if it is given."""
+        evaluation, metric = self.evaluation(data), self.headlines[0]
+        assert evaluation.predictions is not None
+        rows = self.evaluated_rows(data, evaluation)
+        answers = evaluation.predictions.filter(regex="^(truth|prediction)")
+        units, merits = self._units(evaluation, rows), self.merits(evaluation)
+        return Scored(rows, answers, evaluation.tally, units, merits, metric, self.measures[metric].is_share)
+
+    def figures(self, tally: Tally, parts: list[tuple[np.ndarray, np.ndarray | None]], /) -> list[tuple[float, Any]]:
+        """Return the headline of some rows, and the same without each of their blocks, for each such part."""
+        measure = self.measures[self.headlines[0]]
+        with warnings.catch_warnings(action="ignore"):
+            return [(measure.of_rows(tally, rows), measure.left_out(tally, rows, blocks)) for rows, blocks in parts]
+
+    def merits(self, evaluation: Evaluation) -> np.ndarray:
+        """Return how well the model did on each row. More is better."""
+        name, tally = self.headlines[0], evaluation.tally
+        measure, sign = self.measures[name], merit(name, 1)
+        with warnings.catch_warnings(action="ignore"):
+            return np.array([sign * measure.of_rows(tally, np.array([row])) for row in range(rows_in(tally))])
+
+    def evaluated_rows(self, data: Any, evaluation: Evaluation) -> pd.DataFrame:
+        """Return the user's row for each of an evaluation's predictions."""
+        if evaluation.rows is not None:
+            return evaluation.rows
+        assert evaluation.predictions is not None
+        rows = self.rows(data)
+        if rows.index.is_unique:
+            return rows.loc[evaluation.predictions.index]
+        return rows if rows.index.equals(evaluation.predictions.index) else evaluation.predictions
+
+    def keys(self, rows: pd.DataFrame) -> Keys | None:
+        """Say which of some labelled rows are copies."""
+        return None
+
+    def _units(self, evaluation: Evaluation, rows: pd.DataFrame) -> np.ndarray:
+        units = units_of(rows, self.keys(rows), self.settings.get("group"))
+        ties = [one for one in (units, evaluation.units) if one is not None]
+        return connected(ties) if ties else np.arange(len(rows))
 
     def generate(self, prompts: list[Any], **decoding: Any) -> list[list[str]]:
         """Return the texts for each prompt, which is a text or a list of messages."""

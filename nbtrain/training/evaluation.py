@@ -67,23 +67,31 @@ def bootstrap(metric: Callable[[np.ndarray], float | None], rows: int, *, is_sha
     return (min(float(low), value), max(float(high), value)) if np.isfinite([low, high]).all() else None
 
 
-def margin_of(metric: Callable[[np.ndarray], float | None], units: np.ndarray) -> float | None:
-    """Return half the width of a 95% interval, from leaving out blocks of whole units in turn.
+def blocks_of(units: np.ndarray) -> np.ndarray | None:
+    """Deal whole units into blocks, and return each row's block. None where there are too few for an interval."""
+    numbers = pd.factorize(units)[0]
+    if len(units) < FEWEST_ROWS or not numbers.any():
+        return None
+    count = min(numbers.max() + 1, _BLOCKS, max(_JACKKNIFED_ROWS // len(units), _FEWEST_BLOCKS))
+    return np.asarray(np.random.default_rng(0).permutation(numbers.max() + 1)[numbers] % count)
+
+
+def margin_of(left_out: np.ndarray) -> float | None:
+    """Return half the width of a 95% interval, given a figure without each block in turn.
 
     With Student's t, this jackknife stays honest for as few as ten groups, where resampling them does not.
     """
     from scipy.stats import t
 
-    numbers = pd.factorize(units)[0]
-    count = min(numbers.max() + 1, _BLOCKS, max(_JACKKNIFED_ROWS // len(units), _FEWEST_BLOCKS))
-    if count < 2 or len(units) < FEWEST_ROWS:
+    if len(left_out) < 2 or not np.isfinite(left_out).all():
         return None
-    blocks = np.random.default_rng(0).permutation(numbers.max() + 1)[numbers] % count
-    with warnings.catch_warnings(action="ignore"):
-        values = np.array([metric(np.flatnonzero(blocks != block)) for block in range(count)], dtype=float)
-    if not np.isfinite(values).all():
-        return None
-    return float(t.ppf(0.975, count - 1) * math.sqrt((count - 1) * values.var()))
+    return float(t.ppf(0.975, len(left_out) - 1) * math.sqrt((len(left_out) - 1) * left_out.var()))
+
+
+def paired_margin(ours: np.ndarray, theirs: np.ndarray, rows: int, *, is_share: bool) -> float | None:
+    """Return the margin of a difference. That two models agree on a few rows does not show that they do on all."""
+    margin = margin_of(ours - theirs)
+    return max(margin, _Z**2 / (rows + _Z**2)) if margin is not None and is_share else margin
 
 
 def of_auc(positive: np.ndarray, scores: np.ndarray) -> Interval | None:
@@ -135,13 +143,19 @@ class Measure:
         value = self.value(_Rows(tally, rows))
         return math.nan if value is None else value
 
+    def left_out(self, tally: Tally, rows: np.ndarray, blocks: np.ndarray | None) -> np.ndarray:
+        """Return the figure of these rows without each of their blocks in turn."""
+        with warnings.catch_warnings(action="ignore"):
+            each = () if blocks is None else range(blocks.max() + 1)
+            return np.array([self.of_rows(tally, rows[blocks != block]) for block in each], dtype=float)
+
     def interval(self, tally: Tally, units: np.ndarray | None = None) -> Interval | None:
         """Return the 95% interval. Rows that share a number in `units` are not independent, which can only widen it."""
         of_rows = partial(self.of_rows, tally)
         rows = self.formula(tally) if self.formula else bootstrap(of_rows, rows_in(tally), is_share=self.is_share)
         if rows is None or units is None or len(np.unique(units)) == len(units) or len(units) < FEWEST_ROWS:
             return rows
-        if (margin := margin_of(of_rows, units)) is None:
+        if (margin := margin_of(self.left_out(tally, np.arange(len(units)), blocks_of(units)))) is None:
             return None
         value = of_rows(np.arange(len(units)))
         low, high = min(rows[0], value - margin), max(rows[1], value + margin)
@@ -170,6 +184,10 @@ class Evaluation:
     """The `truth` and the `prediction` that --metric gets, if not those of `predictions`."""
     own_tally: Tally | None = None
     """What the measures read, if not the columns of `predictions`."""
+    rows: pd.DataFrame | None = None
+    """The user's own rows with all their columns, one for each prediction, where a predictor has them at hand."""
+    units: np.ndarray | None = None
+    """A number for each row, which copies and the rows of one group share."""
 
     @classmethod
     def of(cls, measures: Measures, predictions: pd.DataFrame, tally: Tally | None = None) -> "Evaluation":
@@ -183,7 +201,12 @@ class Evaluation:
         """Return what `run.evaluate` gives: the metrics, the rows, the figures of --metric and the intervals."""
         assert self.predictions is not None
         counts = {"rows": len(self.predictions)}
-        return self.metrics | counts | own_metrics(metric, self) | intervals_of(measures, self.tally, headlines)
+        return (
+            self.metrics
+            | counts
+            | own_metrics(metric, self)
+            | intervals_of(measures, self.tally, headlines, self.units)
+        )
 
 
 def columns_of(predictions: pd.DataFrame) -> Tally:
@@ -340,3 +363,10 @@ TOKEN_MEASURES: Measures = {
     "loss": TOKEN_LOSS,
 }
 """For a language model's tally, which has each row's summed `loss`, its `tokens`, and how many it got `right`."""
+
+
+FORGETTING = "forgetting"
+
+
+def forgetting_of(metrics: Metrics) -> Metrics:
+    return {FORGETTING: metrics[FORGETTING]} if FORGETTING in metrics else {}

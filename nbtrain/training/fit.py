@@ -12,7 +12,7 @@ import torch
 
 from nbtrain.training.backends import Backend, open_backend
 from nbtrain.training.context import Context
-from nbtrain.training.evaluation import Evaluation
+from nbtrain.training.evaluation import Evaluation, forgetting_of
 from nbtrain.training.fast_paths.selection import FastPaths
 from nbtrain.training.loop import Outcome, TrainingLoop
 from nbtrain.training.model_setup import ModelSetup
@@ -24,6 +24,7 @@ from nbtrain.training.torch_options import TorchOptions
 
 # No working model has a weight near this, and one that does overflows in its next step.
 _LARGEST_WEIGHT = 1e5
+_GENERAL_TEXTS = "general_texts"
 
 
 def fit(objective: Objective, options: TorchOptions, context: Context, device: torch.device) -> Outcome:
@@ -35,7 +36,10 @@ def fit(objective: Objective, options: TorchOptions, context: Context, device: t
         open_backend(objective, options, context, device) as backend,
         FastPaths(objective, options, context, backend) as fast_paths,
     ):
-        return TorchLoop(objective, options, context, setup, backend, fast_paths).run()
+        outcome = TorchLoop(objective, options, context, setup, backend, fast_paths).run()
+    if objective.forgetting:
+        objective.forgetting.show(objective.state.get(_GENERAL_TEXTS, []))
+    return outcome
 
 
 class TorchLoop(TrainingLoop):
@@ -99,7 +103,17 @@ class TorchLoop(TrainingLoop):
     def evaluate(self) -> Evaluation:
         self._step.leave_training_mode()
         with self.backend.current_weights(), torch.no_grad():
-            return self.objective.evaluate(self.step)
+            evaluation = self.objective.evaluate(self.step)
+            if forgetting := self.objective.forgetting:
+                evaluation.metrics |= forgetting.evaluate(self.step, self.total * self._plan.size)
+            return evaluation
+
+    def evaluate_and_rank(self) -> Evaluation | None:
+        best = super().evaluate_and_rank()
+        if best and self.objective.forgetting:
+            with self.backend.current_weights(), torch.no_grad(), self.context.report.view("Results"):
+                self.objective.state[_GENERAL_TEXTS] = self.objective.forgetting.texts()
+        return best
 
     def training_metrics(self, steps: int) -> dict[str, float]:
         loss, norm = self._step.read_sums()
@@ -130,7 +144,7 @@ class TorchLoop(TrainingLoop):
         }
 
     def named(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        return self.objective.named(metrics)
+        return self.objective.named(metrics) | forgetting_of(metrics)
 
     def gpu_bytes(self) -> int | None:
         return int(torch.cuda.memory_reserved()) if self.backend.device.type == "cuda" else None

@@ -227,6 +227,7 @@ class TrainingLoop(ABC):
             "before": self._before,
             "first_losses": self._losses.first,
             "exploded": self._losses.exploded,
+            "is_rising": bool(best) and self.best_by != LATEST,
             "evaluated_step": self._evaluated_step,
             "epoch": self.epoch,
             "seconds": self.context.seconds,

@@ -4,13 +4,25 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from nbtrain.training.evaluation import Evaluation
+from nbtrain.training.evaluation import Evaluation, Metrics
 from nbtrain.training.layout import AS_THEY_COME, Batch
+
+
+class Watch(Protocol):
+    """Follows what a model loses of what it knew, as `engines.forgetting` does."""
+
+    def evaluate(self, step: int, planned_rows: int) -> Metrics: ...
+
+    def texts(self) -> list[str]: ...
+
+    def show(self, texts: list[str]) -> None: ...
+
+    def caveat(self, metrics: Metrics) -> str: ...
 
 
 class Objective(ABC):
@@ -33,6 +45,8 @@ class Objective(ABC):
     """Whether batches come from `sample`. They then cannot be built early, and may be padded on the left."""
     splits = True
     """Whether a row's loss is the same in any company, so that a batch which does not fit may be cut in pieces."""
+    forgetting: Watch | None = None
+    """Set for a language model that starts from trained weights."""
     fast_paths: frozenset[str] = frozenset()
     """Those of `torch_options.FAST_PATHS` that suit this objective. See `fast_paths.py` for what each asks of it."""
 

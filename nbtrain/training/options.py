@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.options import Duration, Function, Integer, Names, Number, OptionType, Switch, Text, option
+from nbtrain.core.options import Columns, Duration, Function, Integer, Names, Number, OptionType, Switch, Text, option
 from nbtrain.data.sources import Data, DataOrFraction, ReadHints, Source
 from nbtrain.data.split import DEFAULT_MOST_ROWS, Begun, SplitSettings
 from nbtrain.training.placement import Hosts, SlurmSettings, gpu_count
@@ -95,11 +95,20 @@ class Options:
         None, Data(splits=("test",)), "Data scored once at the end, as test_* metrics.", group="Data"
     )
     group: str | None = option(
-        None, Text("COLUMN"), "Keep rows that share this column's value on one side of the split.", group="Data"
+        None,
+        Columns("COLUMN[,COLUMN]"),
+        "Keep rows that share a value in any of these columns on one side of the split.",
+        group="Data",
     )
     split_by: str | None = option(None, Text("COLUMN"), "Hold out the latest rows by this time column.", group="Data")
+    split_column: str | None = option(
+        None,
+        Text("COLUMN"),
+        'The column that says train, validation or test; "" for none. Default: inferred.',
+        group="Data",
+    )
     keep_overlap: bool | None = option(
-        None, Switch(), "Train on rows that --eval has too, as some official splits require.", group="Data"
+        None, Switch(), "Train on rows that --eval or --test has too, as some official splits require.", group="Data"
     )
     limit: int | None = option(
         None, Integer(min=2), "Use a random sample of this many rows, for a quick trial.", group="Data"
@@ -224,8 +233,13 @@ class Options:
         return self.eval != 0
 
     @property
-    def split_column(self) -> str | None:
-        return self.group or self.split_by
+    def shaping_columns(self) -> list[str]:
+        """Return the names in --group or --split-by, as far as they can be told without the data."""
+        return (
+            list(dict.fromkeys([self.group, *self.group.split(",")]))
+            if self.group
+            else [*filter(None, [self.split_by])]
+        )
 
     @property
     def split_settings(self) -> SplitSettings:
@@ -248,13 +262,9 @@ class Options:
             object.__setattr__(self, "procs", max(gpu_count(self.slurm), 1))
         if self.lower_is_better and not (self.metric and self.best_by):
             raise InputError("--lower-is-better is for a --best-by that names a figure of your own --metric.")
-        if self.eval == 0 and self.split_column and not getattr(self, "folds", None):
+        if self.eval == 0 and self.shaping_columns and not getattr(self, "folds", None):
             raise InputError("--group and --split-by shape a split, and --eval 0 makes none. Keep one.")
-        if self.keep_overlap and not isinstance(self.eval, Source):
-            raise InputError(
-                "--keep-overlap is for rows that --eval's data shares with DATA. Name that data, or leave it out."
-            )
         if self.group and self.split_by:
             raise InputError("--group and --split-by are two different ways to split. Keep one.")
-        if self.split_column and isinstance(self.eval, Source):
+        if self.shaping_columns and isinstance(self.eval, Source):
             raise InputError("--group and --split-by shape a split of DATA, but --eval names separate data. Keep one.")

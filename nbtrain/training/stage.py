@@ -18,9 +18,10 @@ from nbtrain.training.evaluation import Measures, Metrics, Tally, intervals_of, 
 from nbtrain.training.loop import Outcome
 from nbtrain.training.options import Options
 from nbtrain.training.results import BEFORE, PREDICTIONS, SIZES, adopt, begun_split, load_tally
-from nbtrain.training.verdict import Baseline, Comparison, Headline, compare, give_verdict, overall, strongest
+from nbtrain.training.verdict import Baseline, Comparison, Headline, Standing, compare, give_verdict, overall, strongest
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)
+_FEW_ROWS = 500
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,10 @@ class Judged(ABC):
     """Tells its verdict from those of a run's other stages."""
     units: np.ndarray | None = None
     """A number for each evaluated row, which copies and the rows of one group share."""
+    further: str | None = "max_steps={}"
+    """The keyword of `resume` that trains it on to some step, if that would change its figure."""
+    may_fold = False
+    """Whether --folds could evaluate all of its rows."""
 
     @property
     @abstractmethod
@@ -76,8 +81,8 @@ class Judged(ABC):
     def baselines(self, before: Metrics) -> list[Baseline]:
         """Return what the headlines are set against. `before` are the metrics of the untrained model."""
 
-    def advice(self, comparisons: list[Comparison]) -> str:
-        """Say what to do about a model that is not shown to be better."""
+    def caveat(self, metrics: Metrics) -> str:
+        """Say what else the user must know of the model, however good its figure is."""
         return ""
 
 
@@ -138,18 +143,37 @@ def judge(
         groups=0 if units is None else len(np.unique(units)),
         title=judged.title,
         fault=fault or context.report.flaw,
-        advice=judged.advice(comparisons) if overall(comparisons) in ("unclear", "worse") else "",
+        advice=_advice(judged, overall(comparisons), rows_in(tally), context),
+        caveat=judged.caveat(metrics),
     )
     names = dict.fromkeys(baseline.name for baseline in baselines)
     figures = {name: strongest([one for one in baselines if one.name == name]).value for name in names}
     return Judgement(metrics | figures, comparisons)
 
 
+def _advice(judged: Judged, standing: Standing | None, rows: int, context: Context) -> str:
+    """Say what to do about a model that is not shown to be better."""
+    if standing not in ("unclear", "worse"):
+        return ""
+    sentences, best, last = [], context.checkpoints.best(), context.checkpoints.last()
+    if judged.further and best and last and best.step == last.step and best.state.get("is_rising"):
+        sentences.append(f"It was still improving, so try run.resume({judged.further.format(3 * best.step)}).")
+    if standing == "unclear" and rows < _FEW_ROWS:
+        more = "--folds 5 would evaluate every row" if judged.may_fold else "--eval can hold out more rows"
+        sentences.append(f"{more}, which may settle it.")
+    return " ".join(sentences)
+
+
 def with_untrained_tally(baselines: list[Baseline], measures: Measures, stage: Path) -> list[Baseline]:
     """Give the untrained model the tally that the loop saved at step 0, if its figure came from that."""
 
     def completed(baseline: Baseline) -> Baseline:
-        if not baseline.is_untrained or baseline.metric not in measures or not (stage / BEFORE / PREDICTIONS).exists():
+        if (
+            baseline.tally
+            or not baseline.is_untrained
+            or baseline.metric not in measures
+            or not (stage / BEFORE / PREDICTIONS).exists()
+        ):
             return baseline
         saved = Baseline.of(measures, baseline.metric, load_tally(stage / BEFORE), baseline.words)
         return (

@@ -12,9 +12,10 @@ from nbtrain.training.evaluation import (
     Measures,
     Metrics,
     Tally,
-    margin_of,
+    blocks_of,
     merit,
     metrics_of,
+    paired_margin,
     rows_in,
     shown,
     stated,
@@ -96,10 +97,10 @@ class Comparison:
         claim = f"{_CLAIMS[self.standing]} {self.baseline.method}"
         if not math.isfinite(self.high - self.low):
             return claim
-        return f"{claim} (a gain of {_signed(self.gain)}, from {_signed(self.low)} to {_signed(self.high)})"
+        return f"{claim} (a gain of {signed(self.gain)}, from {signed(self.low)} to {signed(self.high)})"
 
 
-def _signed(value: float) -> str:
+def signed(value: float) -> str:
     return "-" * (value < 0) + shown(abs(value))
 
 
@@ -116,10 +117,10 @@ def compare(
     if not math.isfinite(gain := merit(name, metrics.get(name)) - bar):
         return Comparison(baseline, math.nan)
     if measure and theirs and rows_in(theirs) == rows_in(tally):
-        margin = margin_of(
-            lambda rows: measure.of_rows(tally, rows) - measure.of_rows(theirs, rows),
-            np.arange(rows_in(tally)) if units is None else units,
-        )
+        rows = np.arange(rows_in(tally))
+        blocks = blocks_of(rows if units is None else units)
+        ours, others = (measure.left_out(side, rows, blocks) for side in (tally, theirs))
+        margin = paired_margin(ours, others, len(rows), is_share=measure.is_share)
         return (
             Comparison(baseline, gain) if margin is None else Comparison(baseline, gain, gain - margin, gain + margin)
         )
@@ -145,6 +146,7 @@ def give_verdict(
     title: str | None = None,
     fault: str | None = None,
     advice: str = "",
+    caveat: str = "",
 ) -> None:
     """State each headline beside its baselines. With a `fault`, no figure makes the result a good one."""
     sentences = []
@@ -154,7 +156,7 @@ def give_verdict(
         others = (f"{rival.words} {shown(rival.value)}" for rival in baselines if rival.metric == name)
         sentences.append("; ".join([reached + headline.remark, *others]))
         sentences += [one.sentence for one in comparisons if one.baseline.metric == name and not fault]
-    sentences += filter(None, [fault or advice])
+    sentences += filter(None, [(fault or advice).removesuffix("."), caveat])
     if not sentences:
         return
     outcome = overall(comparisons)

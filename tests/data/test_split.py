@@ -4,8 +4,9 @@ import pytest
 
 from nbtrain import InputError
 from nbtrain.data.columns import Table
+from nbtrain.data.copies import copy_numbers
 from nbtrain.data.findings import Findings
-from nbtrain.data.split import Begun, Keys, SplitSettings, copy_numbers, split_rows, stratified
+from nbtrain.data.split import Begun, Keys, SplitSettings, split_rows, stratified
 
 ROWS = pd.DataFrame({"text": [f"row {number}" for number in range(100)], "group": np.arange(100) % 17})
 

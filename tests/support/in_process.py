@@ -95,7 +95,7 @@ class InProcess:
 
     def train(self, stop_at=None, stop_in=None, **changes):
         engine = self.engine = get_engine(self.engine_name)
-        self.options, self.findings = engine.check(
+        self.options, self.findings = engine.examine(
             engine.options(**convert_given(declared(engine.options), self.given | changes)), thorough=False
         )
         for stage in engine.stages(self.options):

@@ -15,7 +15,7 @@ from nbtrain.data.findings import EXAMPLES, Example, Findings, count_rows, histo
 from nbtrain.data.images import Picture
 from nbtrain.data.limits import SENTENCE_CHARACTERS
 from nbtrain.data.sources import Source
-from nbtrain.data.split import Keys, Split, sample_positions, split_rows
+from nbtrain.data.split import Keys, Split, sample_positions, split_rows, units_of
 from nbtrain.data.values import as_texts, is_blank
 from nbtrain.engines.base import with_target
 from nbtrain.engines.caption.options import CaptionOptions
@@ -144,21 +144,34 @@ def prepare(options: CaptionOptions, findings: Findings) -> Split:
     """Split the rows, of which there is one for each image, or for each prompt on one."""
     captioned = captions_by_image(options.data, options.images, findings)
     settings = options.split_settings
+    if settings.begun.train_rows:  # It counts captions, and the split counts rows.
+        has_all = (
+            settings.begun.train_rows
+            == captioned["captions"].map(len)[~captioned.index.isin(_begun_held(options))].sum()
+        )
+        settings = dataclasses.replace(settings, keep_overlap=settings.keep_overlap or bool(has_all))
     if is_asked := "prompt" in captioned:  # --limit counts images.
         numbers, images = pd.factorize(captioned["image"].to_numpy())
         captioned = captioned[np.isin(numbers, sample_positions(len(images), options.limit, options.seed))]
         settings = dataclasses.replace(settings, limit=None)
     held = captions_by_image(options.eval, options.eval_images, findings) if isinstance(options.eval, Source) else None
+    tested = captions_by_image(options.test, options.test_images, findings) if options.test else None
 
     def keys(frame: pd.DataFrame) -> Keys:
         return Keys([_image_key(image, options.images) for image in frame["image"]])
 
-    split = split_rows(Table(options.data.name, captioned), held, keys, settings, findings)
+    split = split_rows(Table(options.data.name, captioned), held, tested, keys, settings, findings)
     if len(split.eval) < 10:
         few = counted(len(split.eval), "question" if is_asked else "image")
         findings.warnings.append(f"CIDEr means little on {few}. Give more to --eval.")
     findings.train_rows = int(split.train["captions"].map(len).sum())
     return split
+
+
+def _begun_held(options: CaptionOptions) -> pd.Index:
+    """Return the rows of DATA that a stage held out when it began."""
+    held = options.begun.held
+    return pd.Index([]) if held is None or isinstance(options.eval, Source) else held
 
 
 def _image_key(image: str | bytes, folder: str | None) -> str:
@@ -230,3 +243,8 @@ def examples(train: pd.DataFrame, vocabulary: Vocabulary | None, options: Captio
         )
         for name, text in zip(names, texts, strict=True)
     ]
+
+
+def image_units(captioned: pd.DataFrame, group: str | None) -> np.ndarray | None:
+    """Number the rows so that the questions on one image, and the images of one group, share a number."""
+    return units_of(captioned, Keys([_image_key(image, None) for image in captioned["image"]]), group)

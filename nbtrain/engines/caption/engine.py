@@ -13,9 +13,10 @@ from nbtrain.core import helper_process
 from nbtrain.core.errors import InputError, did_you_mean
 from nbtrain.core.options import declared, flag_of
 from nbtrain.data.columns import match_column, quoted
-from nbtrain.data.findings import Findings, warn_of_leak
+from nbtrain.data.findings import Findings
 from nbtrain.data.images import as_picture, files_under, is_image_name, unreadable
 from nbtrain.data.objects import to_frame
+from nbtrain.data.parts import marking_column
 from nbtrain.data.reader import read_table
 from nbtrain.data.sources import DATA_SUFFIXES, ReadHints, Source, suffix_of, to_source
 from nbtrain.engines.base import Engine, training_stage
@@ -42,6 +43,7 @@ from nbtrain.engines.caption.options import (
 )
 from nbtrain.engines.caption.readers import Captions, holds_images, locate, read_captions
 from nbtrain.engines.caption.words import Vocabulary
+from nbtrain.engines.marked_split import with_parts_found
 from nbtrain.engines.predictor import Predictor
 from nbtrain.models.checks import require_head, require_timm_model, require_trainable, saved_model
 from nbtrain.models.folders import read_notes
@@ -74,6 +76,10 @@ class Caption(Engine):
     requires = ("torch", "torchvision", "timm", "transformers", "accelerate")
     members: ClassVar[Mapping[str, Callable[..., Any]]] = {"write_coco_results": _coco_results}
 
+    def examine(self, options: CaptionOptions, *, thorough: bool) -> tuple[CaptionOptions, Findings]:
+        """Leave a marked split to `check`, since only that makes a table of the data."""
+        return self.check(options, thorough=thorough)
+
     def check(self, options: CaptionOptions, *, thorough: bool) -> tuple[CaptionOptions, Findings]:
         """Each source becomes a table of captions with its images' names and sizes, which identifies the run."""
         findings, options = Findings(), _for_its_model(options)
@@ -87,7 +93,7 @@ class Caption(Engine):
             if not isinstance(source := sources[name], Source):
                 continue
             captions = read_captions(source, options.read_hints, role=role, image=options.image, text=options.text)
-            if name == "data" and captions.has_splits and options.eval is None and not options.split_column:
+            if name == "data" and captions.has_splits and options.eval is None and not options.shaping_columns:
                 sources["eval"] = _own_evaluation(source, options.read_hints)
             near = [
                 place for known in filter(None, [changes.get("images")]) for place in (known, str(Path(known).parent))
@@ -104,11 +110,17 @@ class Caption(Engine):
                     "questions, add --model HuggingFaceTB/SmolVLM-256M-Instruct --lora 16."
                 )
             asked = ["prompt", changes["prompt_column"]] if changes.get("prompt_column") else []
-            kept = [*asked[:1], "image", "caption", "bytes", "image_id", options.group, options.split_by]
+            kept = [*asked[:1], "image", "caption", "bytes", "image_id", *options.shaping_columns]
+            marks = None
+            if name == "data" and not captions.has_splits and options.split_column != "":
+                marks = options.split_column or marking_column(Source("", frame=frame), options.read_hints, kept)
+            kept += filter(None, [marks])
             wanted = {column.casefold() for column in filter(None, kept)}
             changes |= {
                 name: Source(
-                    source.name, frame=frame[[column for column in frame.columns if column.casefold() in wanted]]
+                    source.name,
+                    frame=frame[[column for column in frame.columns if column.casefold() in wanted]],
+                    later_column=marks and match_column(frame, marks),
                 ),
                 folder: found,
             }
@@ -126,6 +138,11 @@ class Caption(Engine):
         options = dataclasses.replace(
             options, **changes, best_by=choose_metric(options.best_by, metrics, options.metric)
         )
+        if options.data.later_column or options.split_column:
+            options = with_parts_found(options, findings)
+            parts = [name for name in ("eval", "test") if getattr(getattr(options, name), "part", None)]
+            folders: dict[str, Any] = {f"{name}_images": options.images for name in parts}
+            options = dataclasses.replace(options, **folders)
         if thorough or len(changes["data"].frame) <= _QUICK_CAPTIONS:
             _look_closer(options, findings, thorough)
         return options, findings
@@ -290,9 +307,6 @@ def _choices(captions: Captions, options: CaptionOptions, folder: str | None) ->
 
 def _look_closer(options: CaptionOptions, findings: Findings, thorough: bool) -> None:
     split = prepare(options, findings)
-    if options.test:
-        test = captions_by_image(options.test, options.test_images, findings)
-        warn_of_leak(findings, test.index[test["image"].isin(split.train["image"]).to_numpy()], len(test), "test")
     for name, captioned in (("Training", split.train), ("Evaluation", split.eval)) if thorough else ():
         without_broken(captioned, unreadable(captioned["image"].tolist()), name, findings)
     if options.decoder == PRETRAINED:

@@ -5,6 +5,7 @@ import binascii
 import math
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from nbtrain.data.findings import Findings
 from nbtrain.data.images import BadImage, Picture, data_uri, load_ahead, load_image
 from nbtrain.data.sources import Source
 from nbtrain.data.split import sample_positions
-from nbtrain.engines.caption.data import gather, label_of, prompts_of, read_prompts, without_broken
+from nbtrain.engines.caption.data import gather, image_units, label_of, prompts_of, read_prompts, without_broken
 from nbtrain.engines.caption.describer import Describer, OwnDescriber
 from nbtrain.engines.caption.features import FeatureCache
 from nbtrain.engines.caption.lstm.captioner import Captioner
@@ -129,9 +130,9 @@ class CaptionPredictor(Predictor):
         results = self._write(captioned["image"].tolist(), prompts_of(captioned, self._model.prompt), {}, cache=cache)
         problems = {row: str(result) for row, result in enumerate(results) if isinstance(result, BadImage)}
         captioned = without_broken(captioned, problems, name, findings)
-        return evaluate_outputs(
-            captioned, scorer_of(captioned), [result[0] for result in results if not isinstance(result, BadImage)]
-        )
+        written = [result[0] for result in results if not isinstance(result, BadImage)]
+        evaluation = evaluate_outputs(captioned, scorer_of(captioned), written)
+        return replace(evaluation, rows=captioned, units=image_units(captioned, self.settings.get("group")))
 
     def coco_results(self, given: tuple[Source, Path] | None) -> Any:
         """No references are needed. An image with no id of its own goes by its file's name."""

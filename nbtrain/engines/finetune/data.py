@@ -27,7 +27,7 @@ from nbtrain.data.corpus import corpus_hints
 from nbtrain.data.findings import EXAMPLES, Findings, count_rows
 from nbtrain.data.formats.plain_text import files_of_classes
 from nbtrain.data.limits import clipped
-from nbtrain.data.reader import format_of, read_head
+from nbtrain.data.reader import format_of, is_quick, read_head
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.split import HELD_OUT, Split, split_rows
 from nbtrain.data.values import as_texts, is_blank, weights_of
@@ -62,7 +62,7 @@ def read_split(options: FinetuneOptions, findings: Findings) -> Prepared | None:
 def read_data(options: FinetuneOptions, *, thorough: bool = True) -> Table:
     """Read DATA as far as the options say what it is, which may be not at all."""
     kind = TASKS.get(str(options.task))
-    named = [*(options.text or ()), *filter(None, [options.label, options.split_column, options.weight])]
+    named = [*(options.text or ()), *options.shaping_columns, *filter(None, [options.label, options.weight])]
     named += options.label.split(",") if options.label and "," in options.label else []
     if kind and kind.streams:
         hints = corpus_hints(options.read_hints, ",".join(options.text or ["text"]))
@@ -138,19 +138,21 @@ def prepare(options: FinetuneOptions, table: Table, findings: Findings, *, thoro
     rows, positions = rows.drop(columns=_POSITION), rows[_POSITION].to_numpy()
     further = task.further_columns(table.frame)
     marks = [VERDICT if has_verdicts(table.frame) else None, table.declared.roles.get("sentence"), HELD_OUT]
-    used = [*task.text, *task.targets, *further, options.split_column, options.weight, *marks]
+    used = [*task.text, *task.targets, *further, *options.split_settings.columns(table), options.weight, *marks]
     findings.add_unused(unused_fields(table, used))
     if options.weight:
         weights_of(rows[options.weight])
     findings.warnings += unheeded_marks(table.frame, findings.unused)
-    task, held = task.before_split(table, rows), None
+    task, held, tested = task.before_split(table, rows), None, None
     if isinstance(options.eval, Source):
         held = read_labelled(options.eval, task, options.read_hints, findings, thorough=thorough)
-    if options.test and not thorough:
-        read_labelled(options.test, task, options.read_hints, Findings(), thorough=False)
+    if options.test:
+        tested = read_labelled(options.test, task, options.read_hints, Findings(), thorough=thorough)
     if not table.whole:
         return None
-    split = split_rows(Table(table.name, rows), held, task.keys, options.split_settings, findings)
+    split = split_rows(Table(table.name, rows), held, tested, task.keys, options.split_settings, findings)
+    if options.test and not thorough and not is_quick(options.test):  # Only its head was compared.
+        findings.overlaps_test = None
     return Prepared(
         split.train,
         split.eval,
@@ -175,9 +177,7 @@ def first_look(options: FinetuneOptions, split: Prepared | None) -> tuple[Task, 
 def pending_examples(options: FinetuneOptions, split: Prepared | None) -> Callable[[], Findings]:
     assert options.model
     task, rows = first_look(options, split)
-    light = dataclasses.replace(
-        options, data=Source(options.data.name), eval=None, test=None, loss=None, keep_overlap=None, **NO_METRIC
-    )
+    light = dataclasses.replace(options, data=Source(options.data.name), eval=None, test=None, loss=None, **NO_METRIC)
     arguments = (light, task, Source("the first rows", frame=rows), _longest_texts(split) if split else [])
     function = f"{__name__}:load_and_show"
     return partial(with_tokenizer, function, options.tokenizer or options.model, arguments, task.plain_examples(rows))

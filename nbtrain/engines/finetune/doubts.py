@@ -5,6 +5,7 @@ average, each time that it came up. That costs nothing, and it still shows after
 (Pleiss et al. 2020, "area under the margin").
 """
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ from nbtrain.core.text import shortened
 from nbtrain.data import snapshots
 from nbtrain.data.split import HELD_OUT
 from nbtrain.data.values import as_texts
-from nbtrain.engines.finetune.data import Prepared
+from nbtrain.engines.finetune.data import Prepared, read_data
+from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.results import POSITION, SUSPECTS
 from nbtrain.engines.finetune.tasks.whole_text import WholeText
 from nbtrain.training.context import Context
@@ -27,6 +29,8 @@ from nbtrain.training.review import QUEUE, REVIEWED_ROWS
 
 _FILE = "doubts.npy"
 _QUEUED_ROWS, _QUEUED_CHARACTERS = 5000, 1500
+Judgements = dict[str, tuple[np.ndarray, Tally]]
+"""Positions in DATA with their doubts, by what judged them."""
 
 
 class TrainingDoubts:
@@ -64,13 +68,8 @@ class TrainingDoubts:
         return {"doubt": total / np.where(count, count, np.nan), "instead": instead}
 
 
-def write_suspects(
-    task: WholeText, split: Prepared, judged: dict[str, tuple[np.ndarray, Tally]], folder: Path, *, is_trusted: bool
-) -> int:
-    """Write the suspects and return their number. A model that is not trusted has none.
-
-    `judged` are positions in DATA with their doubts, by what judged them.
-    """
+def write_suspects(task: WholeText, split: Prepared, judged: Judgements, folder: Path, *, is_trusted: bool) -> int:
+    """Write the suspects and return their number. A model that is not trusted has none."""
     parts = []
     for name, (positions, tally) in judged.items():
         score = task.doubt_scores(tally["doubt"])
@@ -88,6 +87,15 @@ def write_suspects(
     snapshots.save(_with_split(split), folder / REVIEWED_ROWS)
     write_json(folder / QUEUE, plain(_queue(task, suspects, rows[:_QUEUED_ROWS])), indent=None)
     return len(suspects)
+
+
+def in_whole_data(split: Prepared, judged: Judgements, options: FinetuneOptions) -> tuple[Prepared, Judgements]:
+    """Place the rows of a marked part among all of DATA, so that `run.corrected` loses none of the others."""
+    assert options.data.part
+    table, task = read_data(replace(options, data=options.data.part.whole)), split.task
+    places = np.flatnonzero(options.data.part.holds(table.frame))
+    whole = replace(split, table=table.as_written(task.text), positions=(places[split.positions[0]], places[:0]))
+    return whole, {name: (places[positions], tally) for name, (positions, tally) in judged.items()}
 
 
 def _with_split(split: Prepared) -> pd.DataFrame:

@@ -60,18 +60,20 @@ def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list
         _hand_over_dialogues(table, text, options)
     splitting = {
         name: find_column(table, value, flag_of(name))
-        for name in ("group", "split_by", "weight")
+        for name in ("split_by", "weight")
         if (value := getattr(options, name))
     }
+    groups = options.split_settings.columns(table) if options.group else []
+    used = [*splitting.values(), *groups]
     marks = [VERDICT] if has_verdicts(frame) and frame.shape[1] > 2 else []
-    reading = Reading(table, options, text, labels, [*splitting.values(), *marks, HELD_OUT])
+    reading = Reading(table, options, text, labels, [*used, *marks, HELD_OUT])
 
     if not kind and (declared := TASKS.get(roles.get("task", ""))) and declared.reads_word_lists:
         kind = declared  # A format of tagged words leaves no doubt.
     if len(labels) > 1 and kind and not kind.takes_several_labels:
         raise InputError(f"--task {kind.name} takes one --label. Several columns of 0 and 1 are --task multilabel.")
     kind = _asked(kind, reading, lambda one: one.claims_table)
-    text = reading.text = reading.text or _text_columns(table, [*reading.free, *splitting.values()], kind)
+    text = reading.text = reading.text or _text_columns(table, [*reading.free, *used], kind)
     kind = _asked(kind, reading, lambda one: one.claims_labels)
     if not reading.labels and (not kind or kind.needs_label(text)):
         reading.take(text, _label_column(table, reading.free, required=bool(kind), others=marks))
@@ -92,7 +94,7 @@ def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list
         for name, value in chosen.items()
         if value and not getattr(options, name) and not (name == "text" and frame.shape[1] == 1)
     ]
-    chosen.update(splitting)
+    chosen.update(splitting, group=",".join(groups) or None)
     return dataclasses.replace(options, **chosen), flags
 
 

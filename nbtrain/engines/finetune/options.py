@@ -2,11 +2,10 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-import pandas as pd
-
 from nbtrain.core.errors import InputError
 from nbtrain.core.options import (
     Choice,
+    Columns,
     Function,
     Integer,
     Names,
@@ -26,13 +25,6 @@ from nbtrain.engines.finetune.tasks.base import Task
 from nbtrain.models.memory import Lengths, Workload, sizes_of
 from nbtrain.training.evaluation import choose_metric
 from nbtrain.training.torch_options import PretrainedOptions
-
-
-class _Columns(Text):
-    def convert(self, value: Any) -> str:
-        return (
-            ",".join(Names().convert(value)) if isinstance(value, list | tuple | pd.Index) else super().convert(value)
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +60,7 @@ class FinetuneOptions(PretrainedOptions):
     )
     label: str | None = option(
         None,
-        _Columns("COLUMN[,COLUMN]"),
+        Columns("COLUMN[,COLUMN]"),
         "The column of labels, numbers, tags, answers or targets, or a column of 0 and 1 for each label. "
         "Default: inferred.",
         group="Data",
@@ -134,6 +126,12 @@ class FinetuneOptions(PretrainedOptions):
         "Language models: a text to continue or fill at each evaluation. Repeat it, or name a list.",
         group="Task",
     )
+    replay: float | None = option(
+        None,
+        Number(min=0, max=0.9),
+        "lm: make this share of each batch the starting model's own replies to general prompts, to forget less.",
+        group="Task",
+    )
     mlm_probability: float | None = option(
         None, Number(above=0, max=1), "The share of tokens to mask. Default: 0.15.", group="Task"
     )
@@ -146,6 +144,8 @@ class FinetuneOptions(PretrainedOptions):
         if self.from_scratch and self.lora:
             flag = "--quantize" if self.quantize else "--lora"
             raise InputError(f"{flag} adapts trained weights, and --from-scratch has none. Keep one.")
+        if self.from_scratch and self.replay:
+            raise InputError("--replay keeps what a model knew, and --from-scratch starts with nothing. Keep one.")
         if self.task:
             self._check_task()
         if self.folds and (self.eval or self.split_by):
@@ -153,7 +153,7 @@ class FinetuneOptions(PretrainedOptions):
                 f"--folds evaluates every row in turn, and {'--eval' if self.eval else '--split-by'} names other rows. "
                 "Keep one. For data to score at the end, use --test."
             )
-        if self.stratify and (self.split_column or isinstance(self.eval, Source)):
+        if self.stratify and (self.shaping_columns or isinstance(self.eval, Source)):
             raise InputError("--stratify shapes a random split, which --group, --split-by and --eval DATA replace.")
 
     @property

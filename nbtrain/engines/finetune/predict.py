@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,10 @@ import torch
 
 from nbtrain.core.errors import InputError, check_keywords
 from nbtrain.core.options import Integer, Number
+from nbtrain.data.columns import find_column
+from nbtrain.data.reader import read_table
 from nbtrain.data.sources import Source
+from nbtrain.data.split import Keys
 from nbtrain.data.values import is_missing
 from nbtrain.engines.finetune.heads.base import Head
 from nbtrain.engines.finetune.heads.language import CausalHead
@@ -20,6 +24,7 @@ from nbtrain.engines.finetune.model import open_head
 from nbtrain.engines.finetune.tasks.calibration import Calibrated
 from nbtrain.engines.language_model import LanguageModelPredictor
 from nbtrain.engines.predictor import UNSEEN_LABEL_ROWS, Predictor, Prompt
+from nbtrain.engines.slices import Scored, slices_of
 from nbtrain.export.formats.pretrained import FORMATS, Loaded, Transformers
 from nbtrain.models.attention import most_tokens, self_attention
 from nbtrain.models.chat import alternating, chat_ids
@@ -88,7 +93,30 @@ class FinetunePredictor(Predictor):
             scored.compared = head.compared(examples, lambda work: head.run_alone(examples, lambda _, rows: work(rows)))
         if unseen := self.task.unseen_rows(scored):
             scored.metrics[UNSEEN_LABEL_ROWS] = unseen
+        scored.rows = examples.frame
         return scored
+
+    def keys(self, rows: pd.DataFrame) -> Keys | None:
+        return None if self.task.streams else self.task.keys(rows)
+
+    def scored_rows(self, source: Source, by: str | None, /) -> Scored:
+        """Pack each slice of a corpus by itself, since a block would otherwise span several."""
+        if not (self.task.streams and by):
+            return super().scored_rows(source, by)
+        table, parts = read_table(source, self.hints), []
+        column = find_column(table, by, "by")
+        for value, rows in slices_of(table.frame[column]).items():
+            parts.append(super().scored_rows(Source(f"{column} {value}", frame=table.frame.iloc[rows]), None))
+            parts[-1].rows = parts[-1].rows.assign(**{column: value})
+        blocks = pd.concat([part.rows for part in parts], ignore_index=True)
+        return replace(
+            parts[0],
+            rows=blocks,
+            answers=blocks[[]],
+            tally={name: np.concatenate([part.tally[name] for part in parts]) for name in parts[0].tally},
+            units=np.arange(len(blocks)),
+            merits=np.concatenate([part.merits for part in parts]),
+        )
 
     def generate(self, prompts: list[Prompt], **decoding: Any) -> list[list[str]]:
         return self.head.write(prompts, decoding)

@@ -21,7 +21,7 @@ from nbtrain.data.sources import Source
 from nbtrain.data.split import sample_positions
 from nbtrain.engines.finetune import results
 from nbtrain.engines.finetune.data import Prepared, first_look
-from nbtrain.engines.finetune.doubts import TrainingDoubts, write_suspects
+from nbtrain.engines.finetune.doubts import TrainingDoubts, in_whole_data, write_suspects
 from nbtrain.engines.finetune.heads.base import Examples, Head
 from nbtrain.engines.finetune.heads.whole_text import WholeTextHead
 from nbtrain.engines.finetune.model import head_of, open_head, save_head, starting_model
@@ -46,10 +46,9 @@ from nbtrain.training.ranks import join, map_rows
 from nbtrain.training.reporter import MOST_POINTS, Reporter, panel_table, plain, project
 from nbtrain.training.results import FOLD, PREDICTIONS, TALLY, adopt, load_tally, read_tally, record_split, save_tally
 from nbtrain.training.stage import Judged, judge, resolve, resumed_model, with_untrained_tally
-from nbtrain.training.verdict import Baseline, Comparison, Headline, overall
+from nbtrain.training.verdict import Baseline, Headline
 
 _RECIPE = ("epochs", "max_steps", "max_time", "lr", "batch_size", "grad_accum")
-_FEW_ROWS = 500
 
 
 class FinetuneObjective(Objective, Judged):
@@ -65,7 +64,10 @@ class FinetuneObjective(Objective, Judged):
         self.eval_rows, self._longest = len(held.tokens.lengths), int(self.lengths.max())
         self.evaluation_effort = head.evaluation_effort
         self.fast_paths = frozenset({"used-rows", "layers", "graphs", *head.fast_paths})
-        if options.loss or not head.task.splits:  # The one may read the device, and the other has too many shapes.
+        if forgetting := head.watch_forgetting(options, context):
+            self.forgetting, self._longest = forgetting, max(self._longest, forgetting.longest)
+        # The first may read the device, and the others have too many shapes.
+        if options.loss or options.replay or not head.task.splits:
             self.fast_paths -= {"graphs"}
         self.splits = head.task.splits
         if options.head_lr:
@@ -75,7 +77,7 @@ class FinetuneObjective(Objective, Judged):
             self.doubts = TrainingDoubts(len(self.lengths), context)
             head.on_doubt = self.doubts.add
         self._has_own_metric, self._folds = bool(options.metric), options.folds
-        self._may_fold = not (head.task.streams or options.split_by or isinstance(options.eval, Source))
+        self.may_fold = not (head.task.streams or options.folds or options.split_by or isinstance(options.eval, Source))
 
     def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
         return self.head.training_batch(self.train, rows, (self.seed, step + 1), self.layout, self._longest)
@@ -123,15 +125,8 @@ class FinetuneObjective(Objective, Judged):
     def baselines(self, before: Metrics) -> list[Baseline]:
         return self.head.baseline(self.train, self.held, before)
 
-    def advice(self, comparisons: list[Comparison]) -> str:
-        if not self._is_held:
-            return ""
-        sentences, best, last = [], self.context.checkpoints.best(), self.context.checkpoints.last()
-        if best and last and best.step == last.step:
-            sentences.append(f"Its last evaluation was its best, so try run.resume(max_steps={3 * best.step}).")
-        if overall(comparisons) == "unclear" and self._may_fold and len(self.held.frame) < _FEW_ROWS:
-            sentences.append("--folds 5 would evaluate every row, which may settle it.")
-        return " ".join(sentences)
+    def caveat(self, metrics: Metrics) -> str:
+        return self.forgetting.caveat(metrics) if self.forgetting else ""
 
     def _show(self, step: int, outputs: list[Any], scored: Evaluation) -> None:
         head, held, report = self.head, self.held, self.context.report
@@ -279,8 +274,11 @@ def _judged(
         metrics, is_behind = judgement.metrics, any(one.is_behind for one in judgement.comparisons)
     else:
         text = f"Nothing was held out, so the model has no evaluation{head.task.untuned}."
-        context.report.verdict(f"{text} With --folds it would." if split else text, good=None)
+        more = "With --folds it would" if split else objective.caveat(metrics)
+        context.report.verdict(f"{text} {more}." if more else text, good=None)
     if split and isinstance(head.task, WholeText):
+        if options.data.part:
+            split, doubted = in_whole_data(split, doubted, options)
         if count := write_suspects(head.task, split, doubted, context.folder, is_trusted=not is_behind):
             context.report.note(
                 f"The labels of {counted(count, 'row')} are in doubt: see the Review tab, or run.suspects."

@@ -7,7 +7,7 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, counted
 from nbtrain.data.columns import Table, marked_rows, unheeded_marks, without
-from nbtrain.data.findings import EXAMPLES, Example, Findings, count_rows, warn_of_leak
+from nbtrain.data.findings import EXAMPLES, Example, Findings, count_rows
 from nbtrain.data.limits import SENTENCE_CHARACTERS
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.split import Keys, Split, split_rows
@@ -111,7 +111,7 @@ def clean_pairs(source: Source, src: str | None, tgt: str | None, hints: ReadHin
 
 
 def unused_of(pairs: Pairs, options: NmtOptions) -> list[str]:
-    return [name for name in pairs.unused if name.casefold() != (options.split_column or "").casefold()]
+    return [name for name in pairs.unused if name.casefold() not in map(str.casefold, options.shaping_columns)]
 
 
 def examples(pairs: pd.DataFrame, options: NmtOptions) -> list[Example]:
@@ -136,17 +136,17 @@ def prepare(options: NmtOptions, findings: Findings) -> Split:
     findings.marked = examples(pairs.frame, options)
     look_for_misalignment(pairs.frame, options.data.name, findings)
     held = read(options.eval) if isinstance(options.eval, Source) else None
-    split = split_rows(Table(options.data.name, pairs.frame), held, _keys, options.split_settings, findings)
-    if options.test:
-        test = read(options.test)
-        warn_of_leak(findings, test.index[test.iloc[:, 0].isin(split.train.iloc[:, 0]).to_numpy()], len(test), "test")
+    tested = read(options.test) if options.test else None
+    split = split_rows(
+        Table(options.data.name, pairs.frame), held, tested, keys_of_pairs, options.split_settings, findings
+    )
     _look_for_repeats(split.train, options.data.name, findings)
     return split
 
 
-def _keys(pairs: pd.DataFrame) -> Keys:
+def keys_of_pairs(pairs: pd.DataFrame) -> Keys:
     sources, targets = sides(pairs)
-    return Keys(sources, links=[targets])
+    return Keys(sources, are_texts=True, links=[targets])
 
 
 def _look_for_repeats(frame: pd.DataFrame, name: str, findings: Findings) -> None:

@@ -1,13 +1,16 @@
 """What a translator's predictors share, whether torch or CTranslate2 runs the model."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from nbtrain.data.findings import Findings
 from nbtrain.data.sources import Source
-from nbtrain.engines.nmt_compress.data import clean_pairs, sides, tidy
+from nbtrain.data.split import Keys
+from nbtrain.engines.nmt_compress.data import clean_pairs, keys_of_pairs, sides, tidy
 from nbtrain.engines.nmt_compress.metrics import MEASURES, Scorer
 from nbtrain.engines.nmt_compress.readers import read_sentences, sentence_chunks
 from nbtrain.engines.predictor import Predictor, Prompt, texts_only
@@ -54,4 +57,12 @@ class SentencePredictor(Predictor):
     def evaluation(self, source: Source) -> Evaluation:
         pairs = clean_pairs(source, self.src, self.tgt, self.hints, Findings()).frame
         sources, references = sides(pairs)
-        return Scorer(references).evaluation(pairs, self.translate(sources, {}))
+        return replace(Scorer(references).evaluation(pairs, self.translate(sources, {})), rows=pairs)
+
+    def keys(self, rows: pd.DataFrame) -> Keys:
+        return keys_of_pairs(rows)
+
+    def merits(self, evaluation: Evaluation) -> np.ndarray:
+        """Return each sentence's chrF, since BLEU is mostly zero on one sentence."""
+        assert evaluation.predictions is not None
+        return evaluation.predictions["score"].to_numpy()

@@ -8,7 +8,7 @@ import pandas as pd
 from nbtrain.core.errors import InputError, listing
 from nbtrain.core.options import declared
 from nbtrain.data.findings import Findings
-from nbtrain.data.sources import Source, to_source
+from nbtrain.data.sources import to_source
 from nbtrain.engines.base import Engine, require_room
 from nbtrain.engines.predictor import Predictor, as_prompts, texts_only
 from nbtrain.engines.rlhf.data import splits
@@ -71,8 +71,6 @@ class Rlhf(Engine):
         options = dataclasses.replace(options, **last.defaults(options))
         rewarded = splits.split(options, records, findings, thorough=thorough).train[last.name]
         look_for_answers(options.rewards, rewarded, findings)
-        if isinstance(options.test, Source):
-            splits.read(options.test, options, findings, thorough=thorough)
         if options.best_by:
             curves = curve_names(options.rewards) if len(options.rewards) > 1 else []
             options = dataclasses.replace(options, best_by=choose_metric(options.best_by, (*last.metrics, *curves)))

@@ -190,6 +190,12 @@ class RlhfOptions(PretrainedOptions):
     )
     dpo_beta: float = option(0.1, Number(above=0), "How closely DPO keeps to the reference.", group="Stages")
 
+    replay: float | None = option(
+        None,
+        Number(min=0, max=0.9),
+        "SFT: make this share of each batch the starting model's own replies to general prompts, to forget less.",
+        group="Training",
+    )
     sft_data: Source | None = _replacement("sft")
     rm_data: Source | None = _replacement("rm")
     ppo_data: Source | None = _replacement("ppo")

@@ -25,7 +25,7 @@ from nbtrain.engines.rlhf.setup import load_actor
 from nbtrain.engines.rlhf.stages import RM, SFT, Online, last_method, only_scores
 from nbtrain.engines.rlhf.train import sft
 from nbtrain.engines.rlhf.train.episodes import REWARD, Player
-from nbtrain.engines.rlhf.train.pairs import Pairs, pair_accuracy
+from nbtrain.engines.rlhf.train.pairs import PAIR_ACCURACY, Pairs
 from nbtrain.engines.rlhf.train.rewards import RewardModel, load_rewards
 from nbtrain.engines.rlhf.views import greedy_replies, room_for_replies
 from nbtrain.export.formats.pretrained import FORMATS, Loaded
@@ -249,12 +249,13 @@ class RewardPredictor(_DialoguePredictor):
     def evaluation(self, source: Source) -> Evaluation:
         return self.evaluate_rows(list(filter(None, self._rows(source)[1])))
 
-    def evaluate(self, source: Source) -> Metrics:
-        records = list(filter(None, self._rows(source)[1]))
+    @property
+    def measures(self) -> Measures:
+        return {"accuracy": PAIR_ACCURACY}
+
+    def summary(self, evaluation: Evaluation) -> Metrics:
         metric = self.metric_function if only_scores(self.settings) else None  # Otherwise it is for an actor's replies.
-        return self.evaluate_rows(records).summary(
-            {"accuracy": pair_accuracy(len(RM.usable(records)))}, ["accuracy"], metric
-        )
+        return evaluation.summary(self.measures, self.headlines, metric)
 
     def playground(self) -> dict[str, Any]:
         return {"mode": "predict", "fields": ["prompt", "reply"], "starter": ""}

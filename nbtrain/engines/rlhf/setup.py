@@ -13,6 +13,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.files import read_json
 from nbtrain.data.findings import EXAMPLES_TITLE, Findings
 from nbtrain.data.split import sample_positions
+from nbtrain.engines.forgetting import Forgetting, Speaker, replay_remedy
 from nbtrain.engines.rlhf.data import splits
 from nbtrain.engines.rlhf.data.dialogue import Dialogue
 from nbtrain.engines.rlhf.data.encoding import Encoder
@@ -28,7 +29,7 @@ from nbtrain.models.loading import TO_TRAIN, Use
 from nbtrain.models.memory import Lengths
 from nbtrain.models.tokenizers import load_config
 from nbtrain.training.context import Context
-from nbtrain.training.evaluation import Evaluation, Metrics
+from nbtrain.training.evaluation import Evaluation, Metrics, forgetting_of
 from nbtrain.training.fit import fit
 from nbtrain.training.loop import Outcome
 from nbtrain.training.objective import Objective
@@ -103,6 +104,7 @@ class Setup(Encoder):
         assert options.model
         self.context, self.method, self.stage, self.trust = context, method, method.name, options.trust_remote_code
         self.earlier = options.methods[: options.methods.index(method)]
+        self.is_last = method is options.methods[-1]
         self.options = options.for_stage(self.stage) if trains else options
         self.device = join(context, even_alone=bool(options.deepspeed) and trains)
         self.imitator = next((earlier for earlier in self.earlier if earlier.imitates), None)
@@ -146,6 +148,22 @@ class Setup(Encoder):
             model = loading.add_lora(model, self.options) if self.options.lora else model
         return self.sharing(model)
 
+    def forgetting(self, actor: Any) -> Forgetting:
+        """Return the watch on what the actor loses of the run's starting model."""
+
+        def prompt_ids(prompt: str) -> list[int]:
+            return self.dialogue.prompt_ids([{"role": "user", "content": prompt}])
+
+        speaker = Speaker(actor, self.dialogue.tokenizer, prompt_ids, self.dialogue.end_ids, self.limit)
+        replay = self.options.replay
+        if self.method.imitates:
+            return Forgetting(speaker, self.context, replay_remedy(replay), replay=replay)
+        lower = f"A lower --{self.stage}-lr would keep more of what it knew"
+        if not self.imitator:
+            return Forgetting(speaker, self.context, lower)
+        remedy = f"{replay_remedy(replay)} through SFT, as would a lower --{self.stage}-lr afterwards"
+        return Forgetting(speaker, self.context, remedy, earlier=self.context.stage_folder(self.imitator.name))
+
     def reference(self) -> Any:
         """Return the starting model, frozen. None with LoRA, where it is the actor with its adapter off."""
         if self.options.lora:
@@ -179,6 +197,9 @@ class StageObjective(Objective, Judged):
     def warn(self, outcome: Outcome) -> None:
         """Point out what has gone wrong in a finished training."""
 
+    def caveat(self, metrics: Metrics) -> str:
+        return self.forgetting.caveat(metrics) if self.forgetting else ""
+
     def run(self) -> Metrics:
         setup, context, method = self.setup, self.setup.context, self.setup.method
         options, rows = self._resolved(), len(self.lengths)
@@ -188,6 +209,8 @@ class StageObjective(Objective, Judged):
         sizes = record_split(context, earlier.get("train_rows", 0) + rows, frame, from_data=False)
         sizes |= {f"{method.name}_rows": rows, f"{method.name}_eval_rows": len(held)}
         self.title, self.best_by = method.title, options.best_by or method.metrics[0]
+        self.further = "max_steps={}" if self.setup.is_last else None
+        self.units = splits.prompt_units(held, by_group=bool(options.group)) if held else None
         if not options.holds_out:
             _without_scores(self)
             context.report.note("Nothing is held out, so the model is that of the last step, and has no evaluation.")
@@ -195,11 +218,18 @@ class StageObjective(Objective, Judged):
         if not context.is_main:
             return {}
         adopt(outcome.best, context.folder)
+        forgotten = forgetting_of(outcome.metrics)
         if not options.holds_out:
-            return outcome.own | sizes
+            if caveat := self.caveat(forgotten):
+                context.report.warning(f"{caveat}.")
+            return forgotten | outcome.own | sizes
         self.warn(outcome)
         metrics = judge(
-            self, self.named(outcome.metrics), load_tally(outcome.best.path), self.baselines(outcome.before), context
+            self,
+            self.named(outcome.metrics) | forgotten,
+            load_tally(outcome.best.path),
+            self.baselines(outcome.before),
+            context,
         ).metrics
         return metrics | outcome.own | sizes
 

@@ -105,7 +105,7 @@ class Sft(Method):
     name, title, headline, metrics = "sft", "SFT", "sft_perplexity", ("perplexity", "loss")
     needs, unit, share = "replies to learn from", "dialogues", (0,)
     lr_factor, epochs, tester = 1.0, 2.0, "test_imitation"
-    variants, imitates = ("sft",), True
+    variants, imitates, own_options = ("sft",), True, ("replay",)
 
     def examples_in(self, record: Record) -> int:
         return bool(record.reply)

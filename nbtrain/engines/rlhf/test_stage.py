@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import pandas as pd
 import torch
 
@@ -16,11 +15,11 @@ from nbtrain.engines.rlhf.setup import Setup, model_of
 from nbtrain.engines.rlhf.stages import SFT, Method, Online
 from nbtrain.engines.rlhf.train.episodes import REWARD, Player
 from nbtrain.engines.rlhf.train.kto import Rated
-from nbtrain.engines.rlhf.train.pairs import pair_accuracy
+from nbtrain.engines.rlhf.train.pairs import PAIR_ACCURACY
 from nbtrain.engines.rlhf.train.rewards import open_rewards
 from nbtrain.engines.rlhf.train.sft import PERPLEXITY
 from nbtrain.training.context import Context
-from nbtrain.training.evaluation import Evaluation, Measure, Metrics, intervals_of, own_metrics
+from nbtrain.training.evaluation import Evaluation, Measure, Metrics, Tally, intervals_of, own_metrics
 from nbtrain.training.verdict import Headline, report_test
 
 
@@ -49,7 +48,7 @@ def test(options: RlhfOptions, context: Context) -> Metrics:
         figure = next(iter(evaluation.metrics))
         name = figure if isinstance(method, Online) else method.headline
         metrics[name] = evaluation.metrics[figure]
-        metrics |= intervals_of({name: tested.measure}, evaluation.tally, [name])
+        metrics |= intervals_of({name: tested.measure}, evaluation.tally, [name], evaluation.units)
         metrics |= {key: value for key, value in evaluation.metrics.items() if key.startswith("reward_")}
         headlines.append(Headline(name, method.size(usable), tested.unit, called=f"{figure} of {method.name}"))
         if options.metric and method is options.methods[-1]:
@@ -66,21 +65,27 @@ def test_imitation(records: list[Record], method: Method, options: RlhfOptions, 
 
 def test_scorer(records: list[Record], method: Method, options: RlhfOptions, context: Context) -> Tested:
     scorer = RewardPredictor(model_of(method, context), context.device, vars(options))
-    return Tested(scorer.evaluate_rows(records), pair_accuracy(len(records)), "pair")
+    return Tested(scorer.evaluate_rows(records), PAIR_ACCURACY, "pair")
 
 
 def test_preferences(records: list[Record], method: Method, options: RlhfOptions, context: Context) -> Tested:
     """Count how often the better reply has gained more probability than the worse."""
     actor = _actor(method, options, context)
     dialogues = [(record.prompt, reply) for record in records for pair in record.pairs for reply in pair]
-    gains, measure = actor.gains(dialogues, _reference(options, context)), pair_accuracy(len(records))
-    return Tested(_scored(gains[::2] - gains[1::2], measure, method), measure, "pair", actor)
+    gains, of_pairs = actor.gains(dialogues, _reference(options, context)), [one for one in records for _ in one.pairs]
+    scored = _scored({"score": gains[::2] - gains[1::2]}, of_pairs, PAIR_ACCURACY, method)
+    return Tested(scored, PAIR_ACCURACY, "pair", actor)
 
 
 def test_ratings(records: list[Record], method: Method, options: RlhfOptions, context: Context) -> Tested:
     actor, rated = _actor(method, options, context), Rated(records)
     gains = actor.gains(rated.dialogues(), _reference(options, context))
-    return Tested(_scored(gains, rated.measure, method), rated.measure, "row", actor)
+    return Tested(
+        _scored({"score": gains, "truth": rated.is_good}, rated.records, rated.measure, method),
+        rated.measure,
+        "row",
+        actor,
+    )
 
 
 def test_rewards(records: list[Record], method: Method, options: RlhfOptions, context: Context) -> Tested:
@@ -97,8 +102,9 @@ def _reference(options: RlhfOptions, context: Context) -> str:
     return model_of(SFT, context) if options.imitates else str(options.model)
 
 
-def _scored(scores: np.ndarray, measure: Measure, method: Method) -> Evaluation:
+def _scored(tally: Tally, records: list[Record], measure: Measure, method: Method) -> Evaluation:
     # With all the names that training has, so that a figure of --metric is renamed as it was there.
-    evaluation = Evaluation.of({"accuracy": measure}, pd.DataFrame({"score": scores}))
+    evaluation = Evaluation.of({"accuracy": measure}, pd.DataFrame(tally))
+    evaluation.units = splits.prompt_units(records)
     evaluation.metrics = dict.fromkeys(method.metrics) | evaluation.metrics
     return evaluation

@@ -49,6 +49,7 @@ def read_split(options: TableOptions, findings: Findings) -> Split:
     features, label, hints = options.features, options.label, options.read_hints
     rows = labelled_rows(options.data, features, label, hints, findings)
     held = labelled_rows(options.eval, features, label, hints, findings) if isinstance(options.eval, Source) else None
+    tested = labelled_rows(options.test, features, label, hints, Findings()) if options.test else None
     cells = rows[features].astype(str)
     are_copies = math.prod(cells.nunique().tolist()) > _ROOM_FOR_CHANCE * len(rows)
 
@@ -59,7 +60,7 @@ def read_split(options: TableOptions, findings: Findings) -> Split:
     findings.marked = [
         with_target(", ".join(f"{name} {cell}" for name, cell in row.items()), str(truth)) for row, truth in pairs
     ]
-    return split_rows(Table(options.data.name, rows), held, keys, options.split_settings, findings)
+    return split_rows(Table(options.data.name, rows), held, tested, keys, options.split_settings, findings)
 
 
 def labelled_rows(

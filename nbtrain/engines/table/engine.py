@@ -16,7 +16,7 @@ from nbtrain.data.reader import read_table
 from nbtrain.data.split import HELD_OUT, Split
 from nbtrain.engines.base import Engine, as_rows, require_room, training_stage
 from nbtrain.engines.predictor import Predictor
-from nbtrain.engines.table.data import TableOptions, labelled_rows, read_split, resolve_defaults
+from nbtrain.engines.table.data import TableOptions, read_split, resolve_defaults
 from nbtrain.export.exporter import CHECKED_ROWS, Call, Exporter, Menu, Trial, as_source, sampled
 from nbtrain.export.usage import Usage, through_nbtrain
 from nbtrain.models.folders import engine_of
@@ -108,7 +108,7 @@ class TableEngine(Engine):
         require_room(options)
         findings, table = Findings(), read_table(options.data, options.read_hints, known_columns=_named(options))
         label = find_column(table, options.label, "--label") if options.label else _label_of(table)
-        aside = [label, HELD_OUT, options.split_column and find_column(table, options.split_column, "the split")]
+        aside = [label, HELD_OUT, *options.split_settings.columns(table)]
         others = [name for name in table.frame.columns if name not in aside and not is_named_as_id(name)]
         features = find_columns(table, options.features, "--features") if options.features else others
         if label in features:
@@ -121,8 +121,6 @@ class TableEngine(Engine):
         options = dataclasses.replace(options, label=label, features=features, best_by=best_by)
         train = read_split(options, findings).train
         self.call("describe", train[features], train[label], options)  # So that what it refuses is refused at once.
-        if options.test:
-            labelled_rows(options.test, features, label, options.read_hints, Findings())
         return resolve_defaults(options, len(train)), findings
 
     def stages(self, options: TableOptions) -> list[Stage]:
@@ -143,7 +141,7 @@ class TableEngine(Engine):
 
 
 def _named(options: TableOptions) -> list[str]:
-    return [*(options.features or ()), *filter(None, [options.label, options.split_column])]
+    return [*(options.features or ()), *filter(None, [options.label]), *options.shaping_columns]
 
 
 def _label_of(table: Table) -> str:

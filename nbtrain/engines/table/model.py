@@ -1,7 +1,7 @@
 """Train, save and use the model of an engine for a table."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -180,7 +180,8 @@ class TablePredictor(Predictor):
 
     def evaluation(self, source: Source) -> Evaluation:
         model = self._model
-        return model.evaluation(labelled_rows(source, model.features, model.label, self.hints, Findings()))
+        rows = labelled_rows(source, model.features, model.label, self.hints, Findings())
+        return replace(model.evaluation(rows), rows=rows)
 
     def export(self, folder: Path, format: str) -> None:
         copy_model(self._folder, folder)

@@ -7,7 +7,7 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.options import flag_of
-from nbtrain.data.columns import Table, align, match_column, quoted, unused_fields
+from nbtrain.data.columns import Table, align, match_column, quoted, split_names, unused_fields
 from nbtrain.data.findings import Findings, count_rows
 from nbtrain.data.reader import TableReader
 from nbtrain.data.sources import ReadHints, Source
@@ -63,7 +63,7 @@ class WideDeep(Engine):
                         [
                             *schema.inputs,
                             *schema.label_columns,
-                            options.split_column,
+                            *options.shaping_columns,
                             *profile.row_columns(table, options),
                         ],
                     )
@@ -81,6 +81,10 @@ class WideDeep(Engine):
         is_sure = all(found) and (table.whole or {name.lower() for name in positives} <= {"1", "true"})
         if positives and is_sure and not options.positive:
             findings.choices.append(f"--positive {quoted(*positives)}")
+        if table.whole or thorough:  # Otherwise the worker decides, since it takes all of a column.
+            from nbtrain.engines.widedeep.data.split import with_time_split
+
+            options = with_time_split(options, table.frame, findings)
         # A few rows cannot show that a column is a row id, so a quick look drops none.
         strict = options if table.whole or thorough else _lenient(options, table, labels)
         schema, options = profile.build_schema(table, targets, strict, findings), _with_best_by(options, targets)
@@ -92,7 +96,7 @@ class WideDeep(Engine):
         if thorough:
             from nbtrain.engines.widedeep.data.preview import look_for_repeats
 
-            look_for_repeats(table, schema, options, findings)
+            look_for_repeats(table, schema, findings)
             _count(schema, options, findings)
             _show(schema, options, findings)
         return dataclasses.replace(options, label=",".join(labels)), findings
@@ -127,7 +131,7 @@ def _split_as(
     if not name or options.split_by is not None or options.group is not None or isinstance(options.eval, Source):
         return options
     flags = f"{flag_of(name)} {quoted(earlier[name])}"
-    if not match_column(table.frame, earlier[name]):
+    if not all(match_column(table.frame, column) for column in split_names(table.frame, earlier[name])):
         findings.warnings.append(f"--model was split with {flags}, which this data lacks, so it is split at random.")
         return options
     findings.choices.append(flags)

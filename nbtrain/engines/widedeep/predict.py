@@ -19,6 +19,7 @@ from nbtrain.data.split import sample_positions
 from nbtrain.data.values import as_numbers, is_several
 from nbtrain.engines.predictor import Predictor
 from nbtrain.engines.widedeep.data.cells import as_lists, as_text, slot_values, starter
+from nbtrain.engines.widedeep.data.copies import copy_units
 from nbtrain.engines.widedeep.data.parts import aligned_chunks, group_signs
 from nbtrain.engines.widedeep.data.schema import Schema, Slot
 from nbtrain.engines.widedeep.data.signs import encode
@@ -137,18 +138,27 @@ class WideDeepPredictor(Predictor):
         return list(self.measures)
 
     def evaluation(self, source: Source) -> Evaluation:
-        schema, scored, truths, groups = self._schema, [], [], []
+        schema, scored, truths, groups, keys = self._schema, [], [], [], []
         for chunk in self._chunks(source, labelled=True):
             known = is_labelled(values := target_values(chunk, schema, source.name))
             scored.append(self._predict(chunk)[known])
             truths.append(values[known])
+            keys.append(pd.util.hash_pandas_object(chunk[schema.inputs].astype(str), index=False)[known])
             groups += [group_signs(chunk[schema.rank_by])[known]] if schema.rank_by else []
         if not scored or (frame := pd.concat(scored)).empty:
             raise InputError(f"{source.name} has no labelled rows.")
         outputs, grouped = frame[self._predicted].to_numpy(), np.concatenate(groups) if groups else None
         result = evaluate_outputs(schema, np.concatenate(truths), outputs, grouped, frame.index)
         result.metrics["unseen_share"] = float(frame["unseen"].mean())
+        result.units = copy_units(np.concatenate(keys))
         return result
+
+    def merits(self, evaluation: Evaluation) -> np.ndarray:
+        """Return the first label's `score`, since one row has no AUC."""
+        assert evaluation.predictions is not None
+        target = self._schema.targets[0]
+        scores = evaluation.predictions[self._schema.named("score", target)].to_numpy()
+        return scores if target.classes else -scores
 
     def importance(self, source: Source | None) -> pd.DataFrame:
         if source is None and self._held().empty:

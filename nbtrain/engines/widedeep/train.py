@@ -12,6 +12,7 @@ import pandas as pd
 from nbtrain.core.errors import InputError, counted
 from nbtrain.core.files import remove_folder
 from nbtrain.data.findings import Findings, count_rows
+from nbtrain.data.reader import TableReader
 from nbtrain.data.sources import Source
 from nbtrain.engines.widedeep.baselines import simple_models
 from nbtrain.engines.widedeep.data import feed, profile
@@ -19,6 +20,7 @@ from nbtrain.engines.widedeep.data.feed import with_priors
 from nbtrain.engines.widedeep.data.parts import Part, aligned_chunks, encode_source
 from nbtrain.engines.widedeep.data.preview import examples, look_for_repeats
 from nbtrain.engines.widedeep.data.schema import Schema, Target
+from nbtrain.engines.widedeep.data.split import labelled, split, with_time_split, without_scored
 from nbtrain.engines.widedeep.data.targets import find_labels, find_targets, target_values
 from nbtrain.engines.widedeep.exchange import Exchange, ShardedExchange, join
 from nbtrain.engines.widedeep.metrics import headline_measures
@@ -42,7 +44,13 @@ def train(options: WideDeepOptions, context: Context) -> Metrics:
     start = resumed_model(context) or (Path(options.model) if options.model else None)
     findings = Findings()
     earlier = Schema.load(start) if start else None
-    schema = profile.continued(earlier, options) if earlier else _new_schema(options, findings)
+    if not earlier:
+        options, schema = _new_schema(options, findings)
+    else:
+        if last and "split_by" in earlier.split:  # It may have been chosen when the stage began.
+            options = dataclasses.replace(options, split_by=earlier.split["split_by"])
+        schema = profile.continued(earlier, options)
+    context.record_choices({"split_by": options.split_by})
     rows, held = _feeds(options, schema, context, findings)
     schema = schema if earlier else _with_priors(schema, rows, options)
     findings.marked = examples(schema, options)
@@ -72,6 +80,9 @@ def train(options: WideDeepOptions, context: Context) -> Metrics:
     held_source = options.eval if isinstance(options.eval, Source) else options.data
     if held_source.frame is not None:
         loop.index = held_source.frame.index[held.positions()]
+    elif held_source.part:
+        chunks = TableReader(held_source, options.read_hints).chunks()
+        loop.index = pd.Index(np.concatenate([chunk.index for chunk in chunks])[held.positions()])
     record_split(
         context, rows.rows, _own_rows(held_source, held.positions(), schema, options, context), eval_rows=held.rows
     )
@@ -125,15 +136,16 @@ def _base_logits(schema: Schema, rows: feed.Feed, options: WideDeepOptions) -> n
     return np.array(list(map(logit, schema.targets, rows.totals.weighted_means)))
 
 
-def _new_schema(options: WideDeepOptions, findings: Findings) -> Schema:
+def _new_schema(options: WideDeepOptions, findings: Findings) -> tuple[WideDeepOptions, Schema]:
     table = profile.sample(options, profile.SAMPLE_ROWS, findings)
+    options = with_time_split(options, table.frame, findings)
     found = find_targets(table, find_labels(table, options, findings), options, may_read_on=True)
     targets = [target for target in found if target]
     for target in (target for target in targets if target.classes):
         findings.notes.append(f"The prediction is the probability that {target.label} is {target.classes[1]}.")
     schema = profile.build_schema(table, targets, options, findings)
-    look_for_repeats(table, schema, options, findings)
-    return schema
+    look_for_repeats(table, schema, findings)
+    return options, schema
 
 
 def _with_priors(schema: Schema, rows: feed.Feed, options: WideDeepOptions) -> Schema:
@@ -157,9 +169,13 @@ def _feeds(
 
     parts = encoded(options.data, "data")
     held_parts = encoded(options.eval, "eval") if isinstance(options.eval, Source) else None
-    rows, held = feed.split(parts, held_parts, schema, options)
-    if held.units is not None and not options.group:
+    rows, held = split(parts, held_parts, schema, options)
+    if held.units is not None and not (held_parts or options.shaping_columns):
         findings.notes.append("Rows that repeat stay on one side of the split.")
+    scored = {"evaluation": held} if held_parts or options.group else {}
+    if options.test:
+        scored["test"] = feed.Feed(encoded(options.test, "test"), labelled)
+    rows = without_scored(rows, scored, schema, options, findings) if rows.rows else rows
     if not rows.rows or not held.rows:
         raise InputError("Training and evaluation both need labelled rows. Give more data, or raise --limit.")
     if not rows.totals.mean_weight:

@@ -135,7 +135,9 @@ def _limits_lifted(stage: Stage, chain: list[Stage], values: Mapping[str, Any]) 
     return lifted
 
 
-def plan(engine: Engine, options: Any, values: Mapping[str, Any], inputs: Mapping[str, Any]) -> list[dict[str, Any]]:
+def plan(
+    engine: Engine, options: Any, values: Mapping[str, Any], inputs: Mapping[str, Any], heeds_test: bool
+) -> list[dict[str, Any]]:
     """Each stage is keyed by its own options and the keys before it."""
     declarations = declared(engine.options)
     keyed = {
@@ -146,11 +148,12 @@ def plan(engine: Engine, options: Any, values: Mapping[str, Any], inputs: Mappin
     stages: list[dict[str, Any]] = []
     key = inputs.get(own_engines.INPUT, {}).get("key", engine.name)
     for stage in engine.stages(options):
+        ignored = stage.ignores - {"test"} if heeds_test else stage.ignores
         key = digest(
             [
                 [earlier["key"] for earlier in stages if earlier["name"] in stage.after] if stage.after else key,
                 stage.name,
-                {name: value for name, value in keyed.items() if name not in stage.ignores and value is not None},
+                {name: value for name, value in keyed.items() if name not in ignored and value is not None},
             ]
         )
         stages.append(
@@ -232,7 +235,7 @@ def launch(
     engine: Engine,
     options: Any,
     given: Mapping[str, Any],
-    choices: list[str],
+    findings: Findings,
     *,
     name: str | None,
     fresh: bool,
@@ -270,6 +273,8 @@ def launch(
             return folder, [_pick_up(folder, placement, stored), *renamed, *_revision_notes(record)]
         require_fit(engine, options, names_model="model" in given)
         default = catalog.free_name(_stem(stored.options["data"], engine.name), {record["name"] for _, record in runs})
+        # Rows that --test has are not trained on, so a stage can be shared across it only where there are none.
+        heeds_test = bool(options.test) and not options.keep_overlap and findings.overlaps_test is not False
         record = {
             "format": migrate.RUN_FORMAT,
             "engine": engine.name,
@@ -280,13 +285,14 @@ def launch(
             | ({"name": name} if name else {}),
             "root": str(root),
             "fresh": fresh,
-            "choices": choices,
+            "choices": findings.choices,
             "headline": engine.headline(options),
             **started,
             "options": stored.options,
             "began_with": identity.arithmetic(stored.options),
             "inputs": stored.inputs,
-            "stages": plan(engine, options, stored.options, stored.inputs),
+            "heeds_test": heeds_test,
+            "stages": plan(engine, options, stored.options, stored.inputs, heeds_test),
             "versions": dict(versions()),
             "revisions": {},
             "changed": {},
@@ -372,7 +378,7 @@ def _resume(folder: RunFolder, changes: Mapping[str, Any]) -> list[str]:
     try:
         settle(folder)
         values = folder.record()["options"] | changes
-        stages = plan(engine, options, values, record["inputs"])
+        stages = plan(engine, options, values, record["inputs"], record.get("heeds_test", False))
         if amendment.reopened:
             _reopen(folder, amendment.reopened)
         has_progress = any(folder.path.glob("stages/*/checkpoints/[!.]*"))

@@ -16,6 +16,11 @@ _Hashes = dict[str | None, np.ndarray]
 """A hash of each cell by column, with the index under None."""
 
 
+def evaluation_rows(folder: RunFolder) -> Path | None:
+    paths = (folder.stage(stage["name"]) / EVAL_ROWS for stage in reversed(folder.record()["stages"]))
+    return next((path for path in paths if path.exists()), None)
+
+
 def evaluation_sets(folders: Sequence[RunFolder]) -> list[int | None]:
     """Give equal numbers to runs that were evaluated on the same rows.
 
@@ -24,8 +29,7 @@ def evaluation_sets(folders: Sequence[RunFolder]) -> list[int | None]:
     known: list[_Hashes] = []
     numbers: list[int | None] = []
     for folder in folders:
-        paths = (folder.stage(stage["name"]) / EVAL_ROWS for stage in reversed(folder.record()["stages"]))
-        if (path := next((path for path in paths if path.exists()), None)) is None:
+        if (path := evaluation_rows(folder)) is None:
             numbers.append(None)
             continue
         rows = _hashes(path, path.stat().st_mtime_ns)

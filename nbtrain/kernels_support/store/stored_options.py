@@ -9,8 +9,10 @@ from typing import Any
 from nbtrain.core.files import write_bytes
 from nbtrain.core.options import Option, declared
 from nbtrain.data import snapshots
+from nbtrain.data.findings import Findings
 from nbtrain.data.sources import Source
 from nbtrain.engines.base import Engine
+from nbtrain.engines.marked_split import with_parts
 from nbtrain.engines.registry import ENGINES
 from nbtrain.kernels_support.store import catalog, fingerprints, functions, models, own_engines, signatures
 from nbtrain.kernels_support.store.folder import RunFolder, located_options
@@ -44,6 +46,8 @@ def store(engine: Engine, options: Any, root: Path) -> Stored:
     kind: type = type(options)
     for name, option in declared(kind).items():
         value = getattr(options, name)
+        if isinstance(value, Source) and value.part:  # `restore` parts it again.
+            value = value.part.whole if name == "data" else None
         if not _has_parts(option, value):
             stored.options[name] = _store_value(name, option, value, root, stored)
             continue
@@ -94,7 +98,11 @@ def _store_source(name: str, source: Source, root: Path, stored: Stored) -> dict
         stamps = fingerprints.stamp_files(source.paths, root)
         return {"files": stamps, "key": [fingerprints.content_key(stamp) for stamp in stamps]}
     content = stored.contents[f"inputs/{name}.parquet"] = snapshots.to_bytes(source.frame)
-    return {"snapshot": f"inputs/{name}.parquet", "key": hashlib.sha256(content).hexdigest()}
+    described = {"snapshot": f"inputs/{name}.parquet", "key": hashlib.sha256(content).hexdigest()}
+    if not source.later_column:
+        return described
+    without = snapshots.to_bytes(source.frame.drop(columns=source.later_column))
+    return described | {"key": hashlib.sha256(without).hexdigest(), "version": described["key"]}
 
 
 def with_runs_found(declarations: Mapping[str, Option], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -129,9 +137,8 @@ def borrowed_model(folder: RunFolder, name: str) -> Path:
 
 def restore(engine: Engine, folder: RunFolder, *, with_functions: bool = True) -> Any:
     values, inputs = located_options(folder), folder.record()["inputs"]
-    return engine.options(
-        **{name: _restored(folder, inputs, name, value, with_functions) for name, value in values.items()}
-    )
+    restored = {name: _restored(folder, inputs, name, value, with_functions) for name, value in values.items()}
+    return with_parts(engine.options(**restored), Findings())
 
 
 def restore_option(folder: RunFolder, name: str) -> Any:

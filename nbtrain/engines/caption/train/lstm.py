@@ -149,7 +149,7 @@ def train(options: CaptionOptions, split: Split, context: Context) -> Metrics:
     with context.report.view("Data"):
         objective.report_batch()
     outcome = fit(objective, options, context, device)
-    return finish(outcome, train, held, context)
+    return finish(outcome, train, held, options.group, context)
 
 
 def _captioner(options: CaptionOptions, train: pd.DataFrame, context: Context, findings: Findings) -> Captioner:

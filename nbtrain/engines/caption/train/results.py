@@ -11,7 +11,7 @@ from nbtrain.core.text import shortened
 from nbtrain.data import snapshots
 from nbtrain.data.images import data_uri
 from nbtrain.data.split import sample_positions
-from nbtrain.engines.caption.data import are_short_answers, prompts_of
+from nbtrain.engines.caption.data import are_short_answers, image_units, prompts_of
 from nbtrain.engines.caption.describer import Describer
 from nbtrain.engines.caption.features import Images
 from nbtrain.engines.caption.metrics import caption_measures, constant_caption, evaluate_outputs, scorer_of
@@ -94,6 +94,7 @@ class Result(Judged):
     train: pd.DataFrame
     held: pd.DataFrame
     was_trained_before: bool
+    units: np.ndarray | None = None
 
     @property
     def measures(self) -> Measures:
@@ -108,17 +109,25 @@ class Result(Judged):
 
     def baselines(self, before: Metrics) -> list[Baseline]:
         constant = join_words(constant_caption(self.train))
-        figures = evaluate_outputs(self.held, scorer_of(self.held), [constant] * len(self.held)).metrics
-        simple = [Baseline(name, figures[name], f'always saying "{constant}" gives') for name in self.measures]
+        tally = evaluate_outputs(self.held, scorer_of(self.held), [constant] * len(self.held)).tally
+        simple = [
+            Baseline.of(self.measures, name, tally, f'always saying "{constant}" gives') for name in self.measures
+        ]
         return simple + [Baseline.before(name, before) for name in self.measures if self.was_trained_before]
 
 
 def finish(
-    outcome: Outcome, train: Images, held: Images, context: Context, *, was_trained_before: bool = False
+    outcome: Outcome,
+    train: Images,
+    held: Images,
+    group: str | None,
+    context: Context,
+    *,
+    was_trained_before: bool = False,
 ) -> Metrics:
     if not context.is_main:
         return {}
-    result = Result(train.captioned, held.captioned, was_trained_before)
+    result = Result(train.captioned, held.captioned, was_trained_before, image_units(held.captioned, group))
     metrics = conclude(result, outcome, context, also=result.measures)
     if warning := collapse_warning(snapshots.load(context.folder / PREDICTIONS)):
         context.report.warning(warning)

@@ -117,7 +117,7 @@ def train(options: CaptionOptions, split: Split, context: Context) -> Metrics:
     context.report.findings(findings)
     record_split(context, sum(map(len, objective.captions)), held.captioned)
     outcome = fit(objective, options, context, device)
-    return finish(outcome, train, held, context, was_trained_before=True)
+    return finish(outcome, train, held, options.group, context, was_trained_before=True)
 
 
 def _captioner(options: CaptionOptions, train: pd.DataFrame, context: Context, device: Any) -> PretrainedCaptioner:

@@ -18,6 +18,7 @@ from nbtrain.data.split import sample_positions
 from nbtrain.engines.finetune.data import Prepared, read_labelled
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.tasks.base import Task
+from nbtrain.engines.forgetting import Forgetting
 from nbtrain.engines.predictor import Prompt
 from nbtrain.models.attention import most_tokens, self_attention
 from nbtrain.models.loading import default_lr
@@ -150,6 +151,10 @@ class Head(ABC):
 
     def default_lr(self, config: Any, options: FinetuneOptions) -> float:
         return default_lr(config, lora=bool(options.lora), from_scratch=options.from_scratch)
+
+    def watch_forgetting(self, options: FinetuneOptions, context: Context) -> Forgetting | None:
+        """Return the watch on what a language model loses of what it knew."""
+        return None
 
     def opened(self, model: Any) -> None:  # noqa: B027 - optional
         """Make a saved model ready to predict."""

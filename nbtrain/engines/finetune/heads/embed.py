@@ -16,10 +16,11 @@ from nbtrain.core.errors import InputError
 from nbtrain.data.findings import Findings
 from nbtrain.data.labels import Labels
 from nbtrain.data.values import as_texts
+from nbtrain.engines.finetune import lexical
 from nbtrain.engines.finetune.heads.base import SHOWN_ROWS, Examples, Head
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.tasks import sentence_files
-from nbtrain.engines.finetune.tasks.embed import SCALE, Embed, Matches, distinct_texts, tally_of
+from nbtrain.engines.finetune.tasks.embed import SCALE, Embed, Matches, distinct_texts, search_tally, tally_of
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Metrics, Tally
 from nbtrain.training.layout import AS_THEY_COME, Batch, Layout
@@ -176,13 +177,13 @@ class EmbedHead(Head):
         return [panel_table("Worst searches", with_row_names(worst.rename(columns={"score": "ndcg"})))]
 
     def baseline(self, train: Examples, held: Examples, before: Metrics) -> list[Baseline]:
-        from sklearn.feature_extraction.text import TfidfVectorizer
-
-        # Pieces of words, which serve every script.
-        words = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 4), sublinear_tf=True)
-        vectors = words.fit_transform([text[:2000] for text in distinct_texts(held.frame, self.task)[1]])
-        name, tally = self.task.headline, tally_of(vectors, held.targets)
-        return [Baseline.of(self.task.measures, name, tally, "TF-IDF gives"), Baseline.before(name, before)]
+        matches: Matches = held.targets
+        name, texts = self.task.headline, distinct_texts(held.frame, self.task)[1]
+        if matches.scores is None:
+            tally, words = search_tally(lexical.bm25(texts, matches.corpus), matches), "BM25 gives"
+        else:
+            tally, words = tally_of(lexical.spelling_vectors(texts), matches), "TF-IDF gives"
+        return [Baseline.of(self.task.measures, name, tally, words), Baseline.before(name, before)]
 
     def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
         """Return the vector of the first text and, where there is a second, how alike they are."""

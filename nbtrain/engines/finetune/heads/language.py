@@ -13,15 +13,25 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 from nbtrain.core.errors import InputError
+from nbtrain.data.copies import folded
 from nbtrain.data.findings import Findings
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.split import default_fraction, hold_out_unseen, sample_positions
+from nbtrain.data.split import (
+    Begun,
+    SplitSettings,
+    default_fraction,
+    hold_out_unseen,
+    overlap_left_out,
+    sample_positions,
+)
 from nbtrain.data.values import as_texts
 from nbtrain.engines.finetune.data import Prepared
 from nbtrain.engines.finetune.heads.base import Examples, Head
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.tasks.language import Language, MaskedLanguage
+from nbtrain.engines.forgetting import Forgetting, Speaker, replay_remedy
 from nbtrain.engines.predictor import single_or_listed
+from nbtrain.models.chat import alternating, chat_ids
 from nbtrain.models.generation import Generator
 from nbtrain.models.lora import without_wrapper
 from nbtrain.models.tokenizers import length_limit
@@ -36,7 +46,7 @@ from nbtrain.training.tokens import Encoded, Rows, Subset, Tokens, cached_tokens
 from nbtrain.training.verdict import Baseline
 
 _ANY_MASK = re.compile(r"\[MASK\]|<mask>", re.IGNORECASE)
-_DEFAULT_EVAL_TOKENS = 50_000
+_DEFAULT_EVAL_TOKENS, _KEY_CHARACTERS = 50_000, 200
 _SHOWN_PROMPTS, _SHOWN_TOKENS, _GUESSED_TOKENS = 3, 48, 32
 
 
@@ -55,36 +65,50 @@ class LanguageHead(Head):
     def training_examples(
         self, split: Prepared | None, is_held: bool, options: FinetuneOptions, context: Context, findings: Findings
     ) -> tuple[Examples, Examples]:
-        split_column = options.split_column
-        tokens, split_values = self._corpus_tokens(options.data, options, context, findings, split_column)
+        tokens, survey = self._corpus_tokens(options.data, options, context, findings, options.split_settings)
         self.report_lengths(tokens, options, findings)
         chosen = sample_positions(len(tokens.lengths), options.limit if options.line_by_line else None, options.seed)
-        if not options.holds_out:
-            held = None
-        elif isinstance(options.eval, Source):
-            held = self.corpus_examples(
-                self._corpus_tokens(options.eval, options, context, findings)[0], options.eval.name
+        held, scored = None, {}
+        if isinstance(options.eval, Source):
+            held_tokens, scored["evaluation"] = self._corpus_tokens(options.eval, options, context, findings)
+            held = self.corpus_examples(held_tokens, options.eval.name)
+        elif options.holds_out:
+            values = survey.drop(columns="key").iloc[chosen] if options.shaping_columns else None
+            values = (
+                values.rename(columns={"split_0": options.split_by})
+                if values is not None and options.split_by
+                else values
             )
-        else:
-            values = pd.Series(split_values, name=split_column).iloc[chosen] if split_column else None
             total = int(tokens.lengths[chosen].sum(dtype=np.int64))
             trained = min(total, options.limit * self.task.max_length) if options.limit else total
             fraction = options.eval or min(
                 default_fraction(len(chosen)) * trained / max(total, 1), _DEFAULT_EVAL_TOKENS / max(total, 1)
             )
             mask = hold_out_unseen(len(chosen), fraction, options.split_settings, values)
+            scored["evaluation"] = survey.iloc[chosen[mask]]
             held, chosen = self.corpus_examples(Subset(tokens, chosen[mask]), "The held-out part"), chosen[~mask]
-        train = self.corpus_examples(Subset(tokens, chosen), options.data.name)
-        held_rows = len(held.tokens.lengths) if held else 0
-        if not options.line_by_line:
-            blocks = Subset(train.tokens, sample_positions(len(train.tokens.lengths), options.limit, options.seed))
-            train = dataclasses.replace(train, tokens=blocks)
-            findings.notes.append(
-                f"Packed into blocks of {self.task.max_length:,} tokens: {len(blocks.lengths):,} to train on and "
-                f"{held_rows:,} to evaluate. Each block counts as a row."
+        if options.test:
+            scored["test"] = self._corpus_tokens(options.test, options, context, Findings())[1]
+        train = self._training_rows(tokens, chosen, options)
+        seen = {side: survey["key"].iloc[chosen].isin(theirs["key"]).to_numpy() for side, theirs in scored.items()}
+        if seen and options.begun.train_rows != len(train.lengths):  # A stage keeps the rows that it began with.
+            settings = dataclasses.replace(options.split_settings, begun=Begun())
+            train = self._training_rows(
+                tokens, chosen[~overlap_left_out(seen, options.data.name, settings, findings)], options
             )
-        watched = Subset(train.tokens, sample_positions(len(train.tokens.lengths), WATCHED_ROWS, options.seed))
-        return train, self.with_texts(held or Examples(watched, pd.DataFrame()))
+        if not options.line_by_line:
+            findings.notes.append(
+                f"Packed into blocks of {self.task.max_length:,} tokens: {len(train.lengths):,} to train on and "
+                f"{len(held.tokens.lengths) if held else 0:,} to evaluate. Each block counts as a row."
+            )
+        watched = Subset(train, sample_positions(len(train.lengths), WATCHED_ROWS, options.seed))
+        return Examples(train, pd.DataFrame()), self.with_texts(held or Examples(watched, pd.DataFrame()))
+
+    def _training_rows(self, documents: Tokens, chosen: np.ndarray, options: FinetuneOptions) -> Rows:
+        rows = self.corpus_examples(Subset(documents, chosen), options.data.name).tokens
+        if options.line_by_line:
+            return rows
+        return Subset(rows, sample_positions(len(rows.lengths), options.limit, options.seed))
 
     def _corpus_tokens(
         self,
@@ -92,21 +116,26 @@ class LanguageHead(Head):
         options: FinetuneOptions,
         context: Context,
         findings: Findings,
-        split_column: str | None = None,
-    ) -> tuple[Tokens, list[Any]]:
-        """Read the text twice: once for the cache key and, only if that is new, once to tokenise it."""
+        split: SplitSettings | None = None,
+    ) -> tuple[Tokens, pd.DataFrame]:
+        """Return the tokens, and for each document the columns of the split and a `key` that its copies share.
+
+        The text is read twice: once for the cache key and, only if that is new, once to tokenise it.
+        """
 
         def read(into: Findings) -> Iterator[pd.DataFrame]:
-            return self.task.documents(source, options.read_hints, into, split_column)
+            return self.task.documents(source, options.read_hints, into, split)
 
-        split_values: list[Any] = []
+        survey = []
         total = 0
 
         def surveyed() -> Iterator[pd.DataFrame]:
             nonlocal total
             for chunk in read(findings):
                 total += len(chunk)
-                split_values.extend(chunk.get("split", ()))
+                ends = (text[:_KEY_CHARACTERS] + text[_KEY_CHARACTERS:][-_KEY_CHARACTERS:] for text in chunk["text"])
+                keys = pd.util.hash_array(np.array(list(map(folded, ends)), dtype=object))
+                survey.append(chunk.drop(columns=["text", "ends"]).assign(key=keys))
                 context.report.progress("Reading", done=total, unit="texts")
                 yield chunk[["text", "ends"]]
 
@@ -125,7 +154,7 @@ class LanguageHead(Head):
         ]
         if not total:
             raise InputError(f"{source.name} is empty.")
-        return cached_tokens(context.cache, key, encode), split_values
+        return cached_tokens(context.cache, key, encode), pd.concat(survey)
 
     def take_options(self, train: Examples, options: FinetuneOptions, context: Context, findings: Findings) -> None:
         self.prompts = options.prompts or ()
@@ -194,6 +223,7 @@ class LanguageHead(Head):
 class CausalHead(LanguageHead):
     auto_class = AutoModelForCausalLM
     fast_paths = ("packed",)
+    _forgetting: Forgetting | None = None
 
     def configure(self, config: Any) -> None:
         # transformers would build BERT as a "causal" model that sees the token it is to predict.
@@ -205,8 +235,24 @@ class CausalHead(LanguageHead):
 
     def batch(self, examples: Examples, rows: np.ndarray, salt: Sequence[int]) -> tuple[Batch, float]:
         inputs = self.inputs(examples, rows)
-        labels = next_token_labels(inputs["input_ids"], inputs["attention_mask"])
-        return inputs | {"labels": labels}, float((labels != IGNORED).sum())
+        batch = inputs | {"labels": next_token_labels(inputs["input_ids"], inputs["attention_mask"])}
+        if self._forgetting and salt:  # Evaluation has no salt.
+            batch = self._forgetting.with_replay(batch, (*salt, int(rows[0])))
+        return batch, float((batch["labels"] != IGNORED).sum())
+
+    def watch_forgetting(self, options: FinetuneOptions, context: Context) -> Forgetting | None:
+        if options.from_scratch or options.tokenizer:
+            return None
+        tokenizer, ends = self.tokenizer, [self.tokenizer.eos_token_id] * (self.tokenizer.eos_token_id is not None)
+
+        def prompt_ids(prompt: str) -> list[int]:
+            return (
+                chat_ids(tokenizer, alternating([prompt])) if tokenizer.chat_template else self.generator.encode(prompt)
+            )
+
+        speaker = Speaker(self.model, tokenizer, prompt_ids, ends, length_limit(self.model.config, tokenizer))
+        self._forgetting = Forgetting(speaker, context, replay_remedy(options.replay), replay=options.replay)
+        return self._forgetting
 
     @property
     def generator(self) -> Generator:

@@ -16,7 +16,7 @@ from nbtrain.core.text import figure
 from nbtrain.data.findings import Findings
 from nbtrain.data.labels import UNKNOWN
 from nbtrain.data.values import weights_of
-from nbtrain.engines.finetune import tfidf
+from nbtrain.engines.finetune import lexical
 from nbtrain.engines.finetune.heads.base import SHOWN_ROWS, Examples, Head
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.tasks.classify import RIVALS, Classify, confusion
@@ -116,10 +116,10 @@ class WholeTextHead(Head):
         self, train: Examples, held: Examples, outputs: int, targets_of: Callable[[np.ndarray], np.ndarray]
     ) -> tuple[np.ndarray, str]:
         """Return a linear model's scores for the held rows, and its name. `targets_of` gives rows x outputs."""
-        texts, asked = (tfidf.texts_of(side.frame, self.task.text) for side in (train, held))
-        rows = tfidf.affordable_rows(texts, outputs)
-        scores = tfidf.ridge_scores([texts[row] for row in rows], targets_of(train.targets[rows]), asked)
-        return scores, tfidf.in_words(len(rows), len(texts))
+        texts, asked = (lexical.texts_of(side.frame, self.task.text) for side in (train, held))
+        rows = lexical.affordable_rows(texts, outputs)
+        scores = lexical.ridge_scores([texts[row] for row in rows], targets_of(train.targets[rows]), asked)
+        return scores, lexical.in_words(len(rows), len(texts))
 
     def _own_losses(self, logits: torch.Tensor, labels: torch.Tensor, batch: Batch) -> torch.Tensor:
         assert self.own_loss

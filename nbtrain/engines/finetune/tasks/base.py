@@ -19,13 +19,14 @@ import pandas as pd
 from nbtrain.core.errors import counted
 from nbtrain.core.text import shortened
 from nbtrain.data.columns import Table, align_table, spread
+from nbtrain.data.copies import copy_numbers
 from nbtrain.data.findings import Example, Findings
 from nbtrain.data.labels import Labels
 from nbtrain.data.limits import clipped
 from nbtrain.data.reader import read_table
 from nbtrain.data.snapshots import from_json, to_json
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.split import HELD_OUT, Keys, copy_numbers
+from nbtrain.data.split import HELD_OUT, Keys
 from nbtrain.data.values import as_texts, is_blank, is_missing
 from nbtrain.engines.base import with_target
 from nbtrain.engines.finetune.columns import Reading, with_single_labels
@@ -210,7 +211,8 @@ class Task(ABC):
 
     def keys(self, frame: pd.DataFrame) -> Keys:
         """Say which rows are copies, and which belong together."""
-        return Keys(["\0".join(texts) for texts in zip(*(as_texts(frame[name]) for name in self.text), strict=True)])
+        rows = zip(*(as_texts(frame[name]) for name in self.text), strict=True)
+        return Keys(["\0".join(texts) for texts in rows], are_texts=len(self.text) == 1)
 
     def described(self, train: pd.DataFrame, held: pd.DataFrame, options: FinetuneOptions, findings: Findings) -> Self:
         """Return the task as the training rows settle it, and note what the user should know of them."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import cycle, islice
@@ -86,6 +86,11 @@ class Matches:
         return np.asarray(shared.toarray() > 0) | (first[:, None] == second)
 
     @cached_property
+    def corpus(self) -> np.ndarray:
+        """Return the texts that are searched."""
+        return self.texts[:, 0] if self.classes is not None else np.unique(self.texts[:, 1:])
+
+    @cached_property
     def _by_class(self) -> tuple[np.ndarray, ...]:
         assert self.classes is not None
         members, sizes = np.argsort(self.classes, kind="stable"), np.bincount(self.classes)
@@ -122,8 +127,12 @@ def scores_of(column: pd.Series) -> np.ndarray:
     )
 
 
+Likeness = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""Gives a score for each of some queries with each text of the corpus. Both are numbers of distinct texts."""
+
+
 def tally_of(vectors: Any, matches: Matches) -> Tally:
-    """`vectors` are of unit length, one for each distinct text, and may be a sparse matrix."""
+    """`vectors` are of unit length, one for each distinct text, and for scored pairs may be a sparse matrix."""
     texts = matches.texts
     if matches.scores is not None:
         first, second = vectors[texts[:, 0]], vectors[texts[:, 1]]
@@ -131,21 +140,27 @@ def tally_of(vectors: Any, matches: Matches) -> Tally:
         similarity = np.asarray(products.sum(axis=1), dtype=float).ravel()
         standard = (matches.scores - matches.scores.min()) / (np.ptp(matches.scores) or 1)
         return {"similarity": similarity, "truth": matches.scores, "loss": (similarity - standard) ** 2}
-    corpus = texts[:, 0] if matches.classes is not None else np.unique(texts[:, 1:])
-    size = max(_CHUNK_CELLS // len(corpus), 1)
-    chunks = (np.arange(start, min(start + size, len(texts))) for start in range(0, len(texts), size))
-    parts = [_search(vectors, matches, rows, corpus) for rows in chunks]
+
+    def cosines(queries: np.ndarray, corpus: np.ndarray) -> np.ndarray:
+        return np.asarray(vectors[queries] @ vectors[corpus].T)
+
+    return search_tally(cosines, matches)
+
+
+def search_tally(likeness: Likeness, matches: Matches) -> Tally:
+    size = max(_CHUNK_CELLS // len(matches.corpus), 1)
+    chunks = np.split(np.arange(len(matches.texts)), range(size, len(matches.texts), size))
+    parts = [_search(likeness, matches, rows) for rows in chunks]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _search(vectors: Any, matches: Matches, rows: np.ndarray, corpus: np.ndarray) -> Tally:
+def _search(likeness: Likeness, matches: Matches, rows: np.ndarray) -> Tally:
     """A query with nothing to find has NaN for its scores."""
     from scipy.sparse import csr_array
     from scipy.special import logsumexp
 
-    queries = matches.texts[rows, 0]
-    similarity = vectors[queries] @ vectors[corpus].T
-    similarity = similarity if isinstance(similarity, np.ndarray) else similarity.toarray()
+    queries, corpus = matches.texts[rows, 0], matches.corpus
+    similarity = likeness(queries, corpus)
     if matches.classes is not None:
         relevant, is_itself = matches.classes[rows, None] == matches.classes, rows[:, None] == np.arange(len(corpus))
     else:

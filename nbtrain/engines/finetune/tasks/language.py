@@ -21,6 +21,7 @@ from nbtrain.data.findings import EXAMPLES, Example, Findings
 from nbtrain.data.formats.plain_text import files_of_classes, passages_of
 from nbtrain.data.limits import clipped
 from nbtrain.data.sources import ReadHints, Source
+from nbtrain.data.split import SplitSettings
 from nbtrain.data.values import as_texts, is_missing
 from nbtrain.engines.base import decoded
 from nbtrain.engines.finetune.columns import Reading
@@ -71,11 +72,9 @@ class Language(Task):
         return cls(text=options.text, line_by_line=options.line_by_line)
 
     def documents(
-        self, source: Source, hints: ReadHints, findings: Findings, split_column: str | None = None
+        self, source: Source, hints: ReadHints, findings: Findings, split: SplitSettings | None = None
     ) -> Iterator[pd.DataFrame]:
-        return documents(
-            source, self.text[0], hints, line_by_line=self.line_by_line, findings=findings, split_column=split_column
-        )
+        return documents(source, self.text[0], hints, line_by_line=self.line_by_line, findings=findings, split=split)
 
     def read_whole(self, source: Source, hints: ReadHints) -> pd.DataFrame:
         if not (chunks := list(self.documents(source, hints, Findings()))):
@@ -169,6 +168,7 @@ class CausalLanguage(Language):
     architecture, model_kind, hub_task = "ForCausalLM", "CAUSAL_LM", "text-generation"
     models, chinese_model = ("distilbert/distilgpt2", "Qwen/Qwen2.5-0.5B"), None
     formats = ("transformers", "adapter", "gguf")
+    own_options = (*Language.own_options, "replay")
     continues_text = writes = True
 
     @classmethod

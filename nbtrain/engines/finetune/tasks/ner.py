@@ -238,7 +238,7 @@ class Ner(Task):
         _check_tags(frame[self.text[0]], frame[self.label], source)
 
     def keys(self, frame: pd.DataFrame) -> Keys:
-        return Keys([self.sequence_of([cell]) for cell in frame[self.text[0]]])
+        return Keys([self.sequence_of([cell]) for cell in frame[self.text[0]]], are_texts=True)
 
     def described(self, train: pd.DataFrame, held: pd.DataFrame, options: FinetuneOptions, findings: Findings) -> Self:
         return dataclasses.replace(self, classes=_describe_tags(train[self.label], held[self.label], findings))

@@ -108,12 +108,13 @@ def train_base(options: NmtOptions, split: Split, context: Context) -> Metrics:
     scorer, predictions = Scorer(references), snapshots.load(context.folder / PREDICTIONS)
     values = {"bleu": row["bleu"], "chrf": row["chrf"], "bleu_signature": scorer.signature}
     values |= own_metrics(options.metric, Evaluation(dict.fromkeys(METRICS, 0.0), predictions))
-    before, fault = {}, None
+    before, fault = Metrics(), None
     if options.model and trains:
         context.report.progress("Scoring the model before training")
         untuned = model.pretrained_translator(options)
         untuned = Translator(untuned.model.to(device), untuned.tokenizer, translator.spec)
-        before["bleu"] = scorer.bleu(untuned.translate(sources))
+        translations = untuned.translate(sources)
+        before = {"bleu": scorer.bleu(translations), "tally": scorer.tally(translations)}
     # One fluent sentence for every source can score well above copying.
     if (different := predictions["prediction"].nunique()) * 5 <= len(set(references)):
         fault = (
@@ -139,8 +140,9 @@ class _Result(Judged):
         return [Headline("bleu", len(self.sources), "evaluation pair", "BLEU")]
 
     def baselines(self, before: Metrics) -> list[Baseline]:
-        copying = Baseline("bleu", self.scorer.bleu(self.sources), "copying the source gives", margin=1.0)
-        return [copying, Baseline.before("bleu", before)] if before else [copying]
+        copying = Baseline.of(MEASURES, "bleu", self.scorer.tally(self.sources), "copying the source gives")
+        untrained = [dataclasses.replace(Baseline.before("bleu", before), tally=before["tally"])] if before else []
+        return [dataclasses.replace(copying, margin=1.0), *untrained]
 
 
 def _starting_point(options: NmtOptions, split: Split, context: Context) -> Translator:

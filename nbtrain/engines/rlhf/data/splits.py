@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +19,18 @@ from nbtrain.data import snapshots
 from nbtrain.data.columns import (
     VERDICT,
     Table,
-    find_column,
     has_verdicts,
     match_column,
     quoted,
     unheeded_marks,
     unused_fields,
 )
+from nbtrain.data.copies import connected, copy_numbers, recurring
 from nbtrain.data.findings import Findings, count_rows
 from nbtrain.data.limits import SENTENCE_CHARACTERS
-from nbtrain.data.reader import read_head, read_table
+from nbtrain.data.reader import is_quick, read_head, read_table
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.split import Keys, held_count, held_out, overlap_left_out, sample_positions
+from nbtrain.data.split import Keys, group_numbers, held_count, held_out, overlap_left_out, sample_positions
 from nbtrain.engines.predictor import Prompt
 from nbtrain.engines.rlhf.data.answers import with_keys
 from nbtrain.engines.rlhf.data.dialogue import Dialogue
@@ -76,7 +76,7 @@ def read(
     is_main = source is options.data
     if not is_main:  # Other data may have its own shape, as the saved splits do.
         named = [name and match_column(table.frame, name) for name in named]
-    keep = [find_column(table, options.split_column, "the split")] if options.split_column and is_main else []
+    keep = options.split_settings.columns(table) if is_main else []
     shape = recognise(table, Shape(*named))  # type: ignore[arg-type]
     try:
         rewarded = read_by(rewards, table)
@@ -153,18 +153,21 @@ def split(
         records, held = _divide(records, options, findings)
     else:
         held = []
-    train = _share(_unseen(records, held, options.data.name, options, findings), options)
+    scored = {"evaluation": held}
+    if options.test:
+        scored["test"] = read(options.test, options, findings, thorough=thorough)
+    train = _share(_unseen(records, scored, options.data.name, options, findings), options)
     held_for = {}
     for method in options.methods:
         stage, source = method.name, options.own_data(method)
         if source:
             own = read(source, options, findings, fits, thorough=thorough)
-            train[stage] = _unseen(own, held, source.name, options, findings)
+            train[stage] = _unseen(own, scored, source.name, options, findings)
         train[stage], held_for[stage] = method.usable(train[stage]), method.usable(held)
         if isinstance(method, Online) and source and any(record.read for record in train[stage]):
             held_for[stage] = [record for record in held_for[stage] if record.read]
         if source and train[stage] and not held_for[stage] and options.holds_out:
-            alone = dataclasses.replace(options, data=source, eval=None, group=None, split_by=None, keep_overlap=None)
+            alone = dataclasses.replace(options, data=source, eval=None, group=None, split_by=None)
             train[stage], held_for[stage] = _divide(train[stage], alone, findings)
         findings.notes += method.data_notes(records, options)
         if only not in (None, stage):
@@ -179,6 +182,9 @@ def split(
                 f"The {stage} stage is evaluated on {method.needs}, and the held-out data has none. "
                 "Give --eval data that has."
             )
+    sources = [options.data, options.test, *map(options.own_data, options.methods)]
+    if not thorough and not all(is_quick(source) for source in sources if source):  # Only heads were compared.
+        findings.overlaps_test = None
     rated = {(_openings(record)[-1], *pair) for record in records for pair in record.pairs}
     if conflicts := sorted({prompt[:60] for prompt, better, worse in rated if (prompt, worse, better) in rated}):
         findings.notes.append(
@@ -200,13 +206,12 @@ def _divide(records: list[Record], options: RlhfOptions, findings: Findings) -> 
 def _hold_out(records: list[Record], options: RlhfOptions, findings: Findings) -> np.ndarray:
     settings, openings = options.split_settings, [_openings(record) for record in records]
     prompts, firsts = [keys[-1] for keys in openings], [keys[0] for keys in openings]
-    if options.split_column:
-        columns = {options.split_column: [next(iter(record.columns.values())) for record in records]}
-        return held_out(Table(options.data.name, pd.DataFrame(columns)), Keys(prompts), settings, findings)
+    if options.shaping_columns:
+        columns = pd.DataFrame([record.columns for record in records])
+        return held_out(Table(options.data.name, columns), Keys(prompts, are_texts=True), settings, findings)
     if len(set(firsts)) >= _FEWEST_OPENINGS:  # Dialogues that open alike are mostly parts of one conversation.
-        return held_out(
-            Table(options.data.name, pd.DataFrame(index=range(len(records)))), Keys(firsts), settings, findings
-        )
+        rows = Table(options.data.name, pd.DataFrame(index=range(len(records))))
+        return held_out(rows, Keys(firsts, are_texts=True), settings, findings)
     if len(set(prompts)) < 2:
         raise InputError(
             f"{options.data.name} has only one prompt, so none can be held out. Give more, or --eval data, or --eval 0."
@@ -237,16 +242,20 @@ def _openings(record: Record) -> list[str]:
 
 
 def _unseen(
-    records: list[Record], held: list[Record], name: str, options: RlhfOptions, findings: Findings
+    records: list[Record], scored: dict[str, list[Record]], name: str, options: RlhfOptions, findings: Findings
 ) -> list[Record]:
-    """Leave out the records that contain an evaluation prompt."""
-    prompts = {_openings(record)[-1].casefold() for record in held}
-    is_seen = np.array([not prompts.isdisjoint(map(str.casefold, _openings(record))) for record in records], dtype=bool)
-    if is_seen.all() and not options.keep_overlap:
+    """Leave out the records that contain a prompt of the evaluation or the test data."""
+    openings = list(map(_openings, records))
+    owners = np.repeat(np.arange(len(records)), list(map(len, openings)))
+    seen = {}
+    for side, others in scored.items():
+        found = recurring(list(chain(*openings)), [_openings(record)[-1] for record in others])
+        seen[side] = np.bincount(owners[found], minlength=len(records)) > 0
+    if seen["evaluation"].all() and not options.keep_overlap:
         raise InputError(
             f"Every prompt of {name} is also an evaluation prompt. Give other --eval data, or leave it out."
         )
-    return list(compress(records, ~overlap_left_out(is_seen, name, options.split_settings, findings)))
+    return list(compress(records, ~overlap_left_out(seen, name, options.split_settings, findings)))
 
 
 def _share(records: list[Record], options: RlhfOptions) -> dict[str, list[Record]]:
@@ -351,3 +360,11 @@ def read_rows(
 def prompts_in(source: Source, settings: Mapping[str, Any], dialogue: Dialogue) -> tuple[pd.Index, list[Prompt | None]]:
     index, records = read_rows(source, settings, dialogue.markers, prompts_only=True)
     return index, [(record.question if dialogue.plain else record.prompt) if record else None for record in records]
+
+
+def prompt_units(records: Sequence[Record], *, by_group: bool = False) -> np.ndarray:
+    """Number the records so that those with one prompt, or of one group, share a number."""
+    ties = [copy_numbers([_openings(record)[-1] for record in records])]
+    if by_group and (columns := pd.DataFrame([record.columns for record in records])).size:
+        ties.append(group_numbers(columns))
+    return connected(ties)

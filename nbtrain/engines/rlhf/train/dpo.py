@@ -31,7 +31,7 @@ class DpoObjective(PairObjective):
     def __init__(self, setup: Setup) -> None:
         model = setup.trainable(load_actor, "actor", setup.start)
         super().__init__(setup, model, setup.encode, setup.dialogue.tokenizer.pad_token_id)
-        self.scorer = TokenScorer(without_wrapper(self.model))
+        self.scorer, self.forgetting = TokenScorer(without_wrapper(self.model)), setup.forgetting(self.model)
         self._path = setup.context.folder / "reference.json"
         self._reference: dict[str, np.ndarray] = {
             name: np.array(values) for name, values in read_json(self._path, {}).items()

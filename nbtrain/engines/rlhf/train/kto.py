@@ -72,11 +72,13 @@ class Rated:
     def dialogues(self, replies: Sequence[str] | None = None) -> list[tuple[Any, str]]:
         return [(record.prompt, reply) for record, reply in zip(self.records, replies or self.replies, strict=True)]
 
-    def accuracy(self, scores: np.ndarray) -> float:
-        """Return how often a good reply scores above a bad one: its own partner in pairs, and otherwise any."""
-        if self._are_pairs:
-            return accuracy(scores[self.is_good] - scores[~self.is_good])
-        return auc(self.is_good, scores)
+    def accuracy(self, scores: np.ndarray, is_good: np.ndarray | None = None) -> float:
+        """Return how often a good reply scores above a bad one: its own partner in pairs, and otherwise any.
+
+        `is_good` is given where the scores are of only some prompts' replies.
+        """
+        is_good = self.is_good if is_good is None else is_good
+        return accuracy(scores[is_good] - scores[~is_good]) if self._are_pairs else auc(is_good, scores)
 
     @property
     def measure(self) -> Measure:
@@ -85,7 +87,7 @@ class Rated:
                 return evaluation.of_share(self.accuracy(tally["score"]), len(self.replies) // 2)
             return evaluation.of_auc(self.is_good, tally["score"])
 
-        return Measure(lambda tally: self.accuracy(tally["score"]), formula=interval)
+        return Measure(lambda tally: self.accuracy(tally["score"], tally["truth"]), formula=interval)
 
 
 class KtoObjective(StageObjective):
@@ -95,6 +97,7 @@ class KtoObjective(StageObjective):
     def __init__(self, setup: Setup) -> None:
         self.setup, self.beta = setup, setup.options.kto_beta or _BETA
         self.model = setup.trainable(load_actor, "actor", setup.start)
+        self.forgetting = setup.forgetting(self.model)
         self.scorer, self._longest_row = TokenScorer(without_wrapper(self.model)), longest_joined(self.model)
         self.train, self.held = Rated(setup.train), Rated(setup.held)
         # Each prompt keeps one other reply all through, so that the reference scores it once and needs no memory.
@@ -195,8 +198,8 @@ class KtoObjective(StageObjective):
 
     def baselines(self, before: Metrics) -> list[Baseline]:
         longer_wins = self.train.accuracy(self.train.reply_lengths) > 0.5
-        value = self.held.accuracy(self.held.reply_lengths * (1 if longer_wins else -1))
-        return [length_baseline(KTO, longer_wins, value)]
+        tally = {"score": self.held.reply_lengths, "truth": self.held.is_good}
+        return [length_baseline(KTO, self.held.measure, longer_wins, tally)]
 
     def warn(self, outcome: Outcome) -> None:
         report, is_good = self.setup.context.report, self.held.is_good

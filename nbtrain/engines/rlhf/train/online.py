@@ -191,6 +191,7 @@ class OnlineObjective(StageObjective):
         self.pad = setup.dialogue.tokenizer.pad_token_id
         rewards = open_rewards(setup)
         actor, critic = setup.trainable(load_actor, "actor", setup.start), self.load_critic()
+        self.forgetting = setup.forgetting(actor)
         self.model = Policy(actor, critic, setup.reference() if needs_reference else None, options.temperature)
         self._longest_row = min(map(longest_joined, filter(None, (actor, critic))))
 

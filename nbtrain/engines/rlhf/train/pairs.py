@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ import torch
 from nbtrain.data.split import sample_positions
 from nbtrain.engines.rlhf.data.dialogue import Encoded
 from nbtrain.engines.rlhf.data.records import Record
+from nbtrain.engines.rlhf.data.splits import prompt_units
 from nbtrain.engines.rlhf.data.turns import Turn, transcript
 from nbtrain.engines.rlhf.model import Pair, joined_length, lay_out_pairs, longest_joined
 from nbtrain.engines.rlhf.setup import Setup, StageObjective
 from nbtrain.engines.rlhf.stages import Method
 from nbtrain.engines.rlhf.train.sft import INFERENCE_TOKENS
-from nbtrain.training.evaluation import Evaluation, Measure, Measures, Metrics, of_share
+from nbtrain.training.evaluation import Evaluation, Measure, Measures, Metrics, Tally, of_share
 from nbtrain.training.layout import AS_THEY_COME, Batch, Layout
 from nbtrain.training.loop import Outcome
 from nbtrain.training.objective import on_device
@@ -70,7 +72,8 @@ class Pairs:
             "loss": float(np.logaddexp(0, -margins).mean()),
             "margin": float(margins.mean()),
         }
-        return Evaluation(metrics, pd.DataFrame(rows, index=[record.index for record in self.records]))
+        predictions = pd.DataFrame(rows, index=[record.index for record in self.records])
+        return Evaluation(metrics, predictions, units=prompt_units(self.records))
 
     def length_gaps(self) -> np.ndarray:
         return np.array([len(better) - len(worse) for better, worse in self.texts])
@@ -81,17 +84,18 @@ def accuracy(margins: np.ndarray) -> float:
     return float(np.mean((margins > 0) + 0.5 * (margins == 0)))
 
 
-def pair_accuracy(prompts: int) -> Measure:
-    """Return the measure of the pairs' margins. A prompt's pairs share their replies, so they count as one."""
-    return Measure(
-        lambda tally: accuracy(tally["score"]),
-        formula=lambda tally: of_share(accuracy(tally["score"]), prompts),
-    )
+PAIR_ACCURACY = Measure(
+    lambda tally: accuracy(tally["score"]),
+    formula=lambda tally: of_share(accuracy(tally["score"]), len(tally["score"])),
+)
 
 
-def length_baseline(method: Method, longer_wins: bool, value: float) -> Baseline:
+def length_baseline(method: Method, measure: Measure, longer_wins: bool, tally: Tally) -> Baseline:
+    """`tally` has each row's length as its `score`."""
     words = f'"the {"longer" if longer_wins else "shorter"} reply wins" gives'
-    return Baseline(method.headline, value, words, key=f"{method.name}_baseline_accuracy")
+    tally = tally | {"score": tally["score"] * (1 if longer_wins else -1)}
+    baseline = Baseline.of({method.headline: measure}, method.headline, tally, words)
+    return replace(baseline, key=f"{method.name}_baseline_accuracy")
 
 
 class PairObjective(StageObjective):
@@ -151,15 +155,17 @@ class PairObjective(StageObjective):
 
     @property
     def measures(self) -> Measures:
-        return {self.setup.method.headline: pair_accuracy(len(self.setup.held))}
+        return {self.setup.method.headline: PAIR_ACCURACY}
 
     def headlines(self, metrics: Metrics) -> list[Headline]:
         return [Headline(self.setup.method.headline, len(self.held.records), "pair", called="accuracy")]
 
     def baselines(self, before: Metrics) -> list[Baseline]:
         longer_wins = accuracy(self.train.length_gaps()) > 0.5
-        value = accuracy(self.held.length_gaps() * (1 if longer_wins else -1))
-        return [length_baseline(self.setup.method, longer_wins, value)]
+        method = self.setup.method
+        return [
+            length_baseline(method, self.measures[method.headline], longer_wins, {"score": self.held.length_gaps()})
+        ]
 
     def warn(self, outcome: Outcome) -> None:
         trained, reached = outcome.metrics["train_accuracy"], outcome.metrics["accuracy"]

@@ -9,8 +9,10 @@ import numpy as np
 import pandas as pd
 import torch
 
+from nbtrain.engines.forgetting import Forgetting
 from nbtrain.engines.rlhf.data.dialogue import Encoded
 from nbtrain.engines.rlhf.data.records import Record
+from nbtrain.engines.rlhf.data.splits import prompt_units
 from nbtrain.engines.rlhf.data.turns import transcript
 from nbtrain.engines.rlhf.model import pack
 from nbtrain.engines.rlhf.options import RlhfOptions
@@ -66,6 +68,7 @@ def evaluate_outputs(records: Sequence[Record], outputs: Sequence[tuple[float, i
     return Evaluation(
         {"perplexity": perplexity(loss), "loss": loss},
         pd.DataFrame(rows, index=[record.index for record in records]),
+        units=prompt_units(records),
     )
 
 
@@ -78,12 +81,17 @@ class SftObjective(StageObjective):
             setup.encode([(record.prompt, record.reply or "") for record in part]) for part in (setup.train, setup.held)
         )
         self.lengths, self.eval_rows = lengths_of(self.train), len(self.held)
-        self._longest = int(self.lengths.max())
         self.model = setup.trainable(load_actor, "sft", setup.start)
         self.scorer = TokenScorer(without_wrapper(self.model))
+        self.forgetting: Forgetting = setup.forgetting(self.model)
+        self._longest = max(int(self.lengths.max()), self.forgetting.longest)
+        if setup.options.replay:  # The number of rows then varies.
+            self.fast_paths -= {"graphs"}
 
     def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
-        batch = self.layout.arrange(pack([self.train[row] for row in rows], self.pad), self.pad, self._longest)
+        batch = pack([self.train[row] for row in rows], self.pad)
+        batch = self.forgetting.with_replay(batch, (self.setup.options.seed, step, int(rows[0])))
+        batch = self.layout.arrange(batch, self.pad, self._longest)
         return self.layout.with_places(batch), float((batch["labels"] != IGNORED).sum())
 
     def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:

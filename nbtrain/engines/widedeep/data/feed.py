@@ -1,4 +1,4 @@
-"""Which encoded rows are trained on or held out, and in what order they come."""
+"""A set of encoded rows, and the order in which they come."""
 
 import dataclasses
 import math
@@ -10,17 +10,10 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from nbtrain.core.errors import InputError
-from nbtrain.data.columns import Table, find_column
-from nbtrain.data.labels import UNKNOWN
-from nbtrain.data.sources import Source
-from nbtrain.data.split import default_fraction, group_numbers, held_count, hold_out_unseen, stratified
-from nbtrain.engines.widedeep.data.copies import find_copies, row_keys
+from nbtrain.engines.widedeep.data.copies import row_keys
 from nbtrain.engines.widedeep.data.parts import OpenPart, Part
 from nbtrain.engines.widedeep.data.schema import Schema, Target
 from nbtrain.engines.widedeep.data.signs import Rows, take_signs
-from nbtrain.engines.widedeep.data.targets import reader_of
-from nbtrain.engines.widedeep.options import MOST_HELD_OUT, WideDeepOptions
 
 _RARE_ROWS = 30
 _MOST_IN_ALL, _SWEEPS = 1.0, 3
@@ -126,32 +119,36 @@ class Feed:
         counts, sums, weight = 0, 0, 0.0
         weighted = np.zeros((2, 1))
         for part in self._members:
-            rows = self._choose(part)
+            rows = self.rows_of(part)
             values, weights = part.targets()[rows].astype(float), part.weights()[rows].astype(float)
             known, values = ~np.isnan(values), np.nan_to_num(values)
             counts, sums, weight = counts + known.sum(0), sums + values.sum(0), weight + weights.sum()
             weighted = weighted + np.stack([weights @ values, weights @ known])
         return Totals(np.asarray(counts), np.asarray(sums), weighted[0] / weighted[1].clip(1e-300), weight / self.rows)
 
-    def _choose(self, part: Part) -> np.ndarray:
+    def rows_of(self, part: Part) -> np.ndarray:
         return np.flatnonzero(np.unpackbits(self._members[part]))
+
+    @property
+    def parts(self) -> list[Part]:
+        return list(self._members)
 
     def positions(self) -> np.ndarray:
         """Return each row's number in its source, in the order of `in_order`."""
-        return np.concatenate([part.first_row + self._choose(part) for part in self._members])
+        return np.concatenate([part.first_row + self.rows_of(part) for part in self._members])
 
     def labels(self) -> np.ndarray:
-        return np.concatenate([part.targets()[self._choose(part)] for part in self._members]).astype(float)
+        return np.concatenate([part.targets()[self.rows_of(part)] for part in self._members]).astype(float)
 
     def groups(self) -> np.ndarray:
-        return np.concatenate([part.array("groups")[self._choose(part)] for part in self._members])
+        return np.concatenate([part.array("groups")[self.rows_of(part)] for part in self._members])
 
     def row_keys(self) -> np.ndarray:
-        return np.concatenate([row_keys(part, self._choose(part)) for part in self._members])
+        return np.concatenate([row_keys(part, self.rows_of(part)) for part in self._members])
 
     def in_order(self, size: int, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
         for part in self._members:
-            yield from self._batches([(part, slice(None))], np.arange(len(self._choose(part))), size, rank, world_size)
+            yield from self._batches([(part, slice(None))], np.arange(len(self.rows_of(part))), size, rank, world_size)
 
     def shuffled(
         self, seed: int, epoch: int, done: int, size: int, rank: int = 0, world_size: int = 1
@@ -188,7 +185,7 @@ class Feed:
         wanted = np.split(places, np.searchsorted(places, starts[1:-1]))
         pieces: dict[int, tuple[Rows, np.ndarray, np.ndarray]] = {}
         for part, numbers in by_part.items():
-            opened, members = OpenPart(part), self._choose(part)
+            opened, members = OpenPart(part), self.rows_of(part)
             pieces |= {n: opened.take(members[slices[n][1]][wanted[n] - starts[n]]) for n in numbers}
         return [pieces[number] for number in range(len(slices))]
 
@@ -213,58 +210,3 @@ class Feed:
                 weights[rows],
                 min(size, len(order) - start),
             )
-
-
-def labelled(part: Part) -> np.ndarray:
-    return np.flatnonzero(part.array("labels") != UNKNOWN)
-
-
-def split(
-    parts: list[Part], held_parts: list[Part] | None, schema: Schema, options: WideDeepOptions
-) -> tuple[Feed, Feed]:
-    """Each part is sampled and split by itself, by label, so that no array has a place for every row."""
-    total = sum(len(labelled(part)) for part in parts)
-    share = min((options.limit or total) / max(total, 1), 1)
-
-    def kept(part: Part) -> np.ndarray:
-        rows = labelled(part)
-        random = np.random.default_rng([options.seed, part.first_row])
-        return rows if share == 1 else np.sort(random.choice(rows, round(share * len(rows)), replace=False))
-
-    if held_parts is not None:
-        return Feed(parts, kept), Feed(held_parts, labelled)
-    assert not isinstance(options.eval, Source)
-    fraction = options.eval or default_fraction(round(total * share), MOST_HELD_OUT)
-    values = _split_values(options)
-    by_column = None if values is None else hold_out_unseen(len(values), fraction, options.split_settings, values)
-
-    def side(part: Part, held: bool) -> np.ndarray:
-        rows = kept(part)
-        if by_column is not None:
-            return rows[by_column[part.first_row + rows] == held]
-        if len(rows) < 3:
-            return rows[: 0 if held else None]
-        is_held = stratified(part.array("labels")[rows], held_count(len(rows), fraction), options.seed + part.first_row)
-        return rows[is_held == held]
-
-    train, held = Feed(parts, lambda part: side(part, False)), Feed(parts, lambda part: side(part, True))
-    if not held.rows:
-        raise InputError(f"{options.data.name} has too few labelled rows to hold any out. Give more, or --eval data.")
-    if values is not None:
-        held.units = group_numbers(values.iloc[held.positions()]) if options.group else None
-    elif copies := find_copies(parts, kept, lambda part: side(part, True), schema, options.seed):
-        apart = Feed(parts, lambda part: kept(part)[~copies.held(part, kept(part))])
-        if options.begun.train_rows in (None, apart.rows):  # A stage keeps the split that it began with.
-            train, held = apart, Feed(parts, lambda part: kept(part)[copies.held(part, kept(part))])
-            held.units = held.row_keys()
-    return train, held
-
-
-def _split_values(options: WideDeepOptions) -> pd.Series | None:
-    """Groups and times need the whole of their column, and that column alone."""
-    if not (name := options.split_column):
-        return None
-    chunks = (
-        chunk[find_column(Table(options.data.name, chunk), name, "the split")] for chunk in reader_of(options).chunks()
-    )
-    return pd.concat(chunks)

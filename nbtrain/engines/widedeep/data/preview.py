@@ -8,8 +8,7 @@ import pandas as pd
 from nbtrain.core.errors import counted
 from nbtrain.core.text import shortened
 from nbtrain.data.columns import Table
-from nbtrain.data.findings import EXAMPLES, Example, Findings, warn_of_leak
-from nbtrain.data.sources import Source
+from nbtrain.data.findings import EXAMPLES, Example, Findings
 from nbtrain.data.values import as_numbers, is_several
 from nbtrain.engines.base import with_target
 from nbtrain.engines.widedeep.data.cells import as_text, slot_values
@@ -21,13 +20,9 @@ from nbtrain.engines.widedeep.options import WideDeepOptions
 _MOST_SLOTS = 60
 
 
-def look_for_repeats(table: Table, schema: Schema, options: WideDeepOptions, findings: Findings) -> None:
+def look_for_repeats(table: Table, schema: Schema, findings: Findings) -> None:
     """Look for repeats among the sampled rows. Clicks differ on equal rows by nature, so a conflict is only a note."""
-
-    def keys(frame: pd.DataFrame) -> pd.Series:
-        return pd.util.hash_pandas_object(frame[schema.inputs].astype(str), index=False)
-
-    own = keys(table.frame)
+    own = pd.util.hash_pandas_object(table.frame[schema.inputs].astype(str), index=False)
     for target in (target for target in schema.targets if target.classes):
         truth, which = (
             target.labels.ids(table.frame[target.label].astype(str)),
@@ -42,12 +37,6 @@ def look_for_repeats(table: Table, schema: Schema, options: WideDeepOptions, fin
                 findings.warnings.append(
                     f"Only one row has {which or 'the label'} {name}, which is too few to learn from."
                 )
-    # With few slots, new rows equal old ones by chance, as rows within training do.
-    if isinstance(options.eval, Source) and own.duplicated().mean() < 0.05:
-        held = next(aligned_chunks(options.eval, schema, options.read_hints, labelled=True), None)
-        if held is not None:
-            target_values(held, schema, options.eval.name)
-            warn_of_leak(findings, held.index[keys(held).isin(own).to_numpy()], len(held))
 
 
 def examples(schema: Schema, options: WideDeepOptions) -> list[Example]:

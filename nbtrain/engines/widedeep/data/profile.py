@@ -82,8 +82,6 @@ def build_schema(table: Table, targets: list[Target], options: WideDeepOptions, 
         ignored = [*(ignored or ()), weight]
     if options.split_by and (moment := find_column(table, options.split_by, "--split-by")) not in asked:
         ignored = [*(ignored or ()), moment]  # Later times are all unseen, so they could teach nothing.
-    if options.group:
-        find_column(table, options.group, "--group")
 
     truths = {one.label: one.labels.ids(table.frame[one.label].astype(str)) for one in targets if one.classes}
     slots: list[Slot] = []
@@ -130,7 +128,9 @@ def build_schema(table: Table, targets: list[Target], options: WideDeepOptions, 
             f"Rows whose {VERDICT} is reject or ignore count as having no label ({refused:,} so far)."
         )
     read = [slot.name if slot.form == "field" else slot.source for slot in slots]
-    findings.add_unused(unused_fields(table, [*read, *labels, *marks, options.split_column, weight, rank_by]))
+    findings.add_unused(
+        unused_fields(table, [*read, *labels, *marks, *options.split_settings.columns(table), weight, rank_by])
+    )
     slots += [Slot(":".join(parts), "cross", wide=True, deep=False, parts=parts) for parts in crosses]
     if not any(slot.wide or slot.deep for slot in slots):
         raise InputError(f"{table.name} has no column to learn from besides the label. {' '.join(findings.notes)}")
@@ -159,7 +159,7 @@ def _look_at_groups(column: pd.Series, options: WideDeepOptions, findings: Findi
         raise InputError(
             f"No two rows share a value of {name}, so --rank-by has nothing to rank. Name a query or a user."
         )
-    is_random = not (options.split_column or isinstance(options.eval, Source))
+    is_random = not (options.shaping_columns or isinstance(options.eval, Source))
     if is_random and sizes.median() < _ROWS_OF_A_LARGE_GROUP:
         findings.warnings.append(
             f"A value of {name} usually has {counted(int(sizes.median()), 'row')}, and a random split leaves few of "

@@ -1,4 +1,8 @@
-"""What a colleague would try first on labelled texts: TF-IDF, and a linear model."""
+"""What a colleague would try first on texts: TF-IDF with a linear model, or BM25."""
+
+import re
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -43,3 +47,21 @@ def ridge_scores(texts: list[str], targets: np.ndarray, asked: list[str]) -> np.
 def in_words(used: int, rows: int) -> str:
     sample = f" on {counted(used, 'row')}" if used < rows else ""
     return f"TF-IDF with a linear model{sample} gives"
+
+
+def spelling_vectors(texts: list[str]) -> Any:
+    """Return a sparse TF-IDF vector for each text, of pieces of words, which serve every script."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    pieces = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 4), sublinear_tf=True)
+    return pieces.fit_transform([text[:_TEXT_CHARACTERS] for text in texts])
+
+
+def bm25(texts: list[str], corpus: np.ndarray) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """Index the texts at the positions `corpus`, and return the function that scores other positions against them."""
+    from bm25s import BM25
+
+    words = [re.findall(_WORD, text.casefold()) for text in texts]
+    index = BM25()
+    index.index([words[text] for text in corpus], show_progress=False)
+    return lambda queries, _: np.array([index.get_scores(words[query]) for query in queries])

@@ -1,0 +1,128 @@
+"""Which encoded rows are trained on, and which are held out."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from nbtrain.core.errors import InputError
+from nbtrain.data.columns import Table, quoted
+from nbtrain.data.findings import Findings
+from nbtrain.data.labels import UNKNOWN
+from nbtrain.data.sources import Source
+from nbtrain.data.split import (
+    default_fraction,
+    group_numbers,
+    held_count,
+    hold_out_unseen,
+    leaves_out,
+    sides_left_out,
+    stratified,
+)
+from nbtrain.data.times import latest, time_column
+from nbtrain.engines.widedeep.data.copies import copy_units, find_copies, find_recurring
+from nbtrain.engines.widedeep.data.feed import Feed
+from nbtrain.engines.widedeep.data.parts import Part
+from nbtrain.engines.widedeep.data.schema import Schema
+from nbtrain.engines.widedeep.data.targets import reader_of
+from nbtrain.engines.widedeep.options import MOST_HELD_OUT, WideDeepOptions
+
+_MOST_LATEST = 0.4
+
+
+def labelled(part: Part) -> np.ndarray:
+    return np.flatnonzero(part.array("labels") != UNKNOWN)
+
+
+def split(
+    parts: list[Part], held_parts: list[Part] | None, schema: Schema, options: WideDeepOptions
+) -> tuple[Feed, Feed]:
+    """Each part is sampled and split by itself, by label, so that no array has a place for every row."""
+    total = sum(len(labelled(part)) for part in parts)
+    share = min((options.limit or total) / max(total, 1), 1)
+
+    def kept(part: Part) -> np.ndarray:
+        rows = labelled(part)
+        random = np.random.default_rng([options.seed, part.first_row])
+        return rows if share == 1 else np.sort(random.choice(rows, round(share * len(rows)), replace=False))
+
+    if held_parts is not None:
+        given = Feed(held_parts, labelled)
+        given.units = copy_units(given.row_keys()) if given.rows else None
+        return Feed(parts, kept), given
+    assert not isinstance(options.eval, Source)
+    fraction = options.eval or default_fraction(round(total * share), MOST_HELD_OUT)
+    values = _split_values(options) if options.shaping_columns else None
+    by_column = None if values is None else hold_out_unseen(len(values), fraction, options.split_settings, values)
+
+    def side(part: Part, held: bool) -> np.ndarray:
+        rows = kept(part)
+        if by_column is not None:
+            return rows[by_column[part.first_row + rows] == held]
+        if len(rows) < 3:
+            return rows[: 0 if held else None]
+        is_held = stratified(part.array("labels")[rows], held_count(len(rows), fraction), options.seed + part.first_row)
+        return rows[is_held == held]
+
+    train, held = Feed(parts, lambda part: side(part, False)), Feed(parts, lambda part: side(part, True))
+    if not held.rows:
+        raise InputError(f"{options.data.name} has too few labelled rows to hold any out. Give more, or --eval data.")
+    if values is not None:
+        held.units = group_numbers(values.iloc[held.positions()]) if options.group else copy_units(held.row_keys())
+    elif copies := find_copies(parts, kept, lambda part: side(part, True), schema, options.seed):
+        apart = Feed(parts, lambda part: kept(part)[~copies.held(part, kept(part))])
+        if options.begun.train_rows in (None, apart.rows):  # A stage keeps the split that it began with.
+            train, held = apart, Feed(parts, lambda part: kept(part)[copies.held(part, kept(part))])
+            held.units = held.row_keys()
+    return train, held
+
+
+def without_scored(
+    train: Feed, scored: Mapping[str, Feed], schema: Schema, options: WideDeepOptions, findings: Findings
+) -> Feed:
+    """Leave out the training rows that have copies in the evaluation or the test data."""
+    found = {
+        side: find_recurring(train.parts, train.rows_of, rows.row_keys(), schema)
+        for side, rows in scored.items()
+        if rows.rows
+    }
+    sides = sides_left_out({side: count for side, (_, count) in found.items()}, train.rows, findings)
+    if not sides:
+        return train
+
+    def unseen(part: Part) -> np.ndarray:
+        rows = train.rows_of(part)
+        return rows[~np.any([found[side][0].held(part, rows) for side in sides], axis=0)]
+
+    apart = Feed(train.parts, unseen)
+    is_left = leaves_out(sides, train.rows, apart.rows, options.data.name, options.split_settings, findings)
+    return apart if is_left else train
+
+
+def with_time_split(options: WideDeepOptions, head: pd.DataFrame, findings: Findings) -> WideDeepOptions:
+    """Hold out a log's latest rows, since the model will be asked about later ones."""
+    if options.split_by is not None or options.group is not None or isinstance(options.eval, Source):
+        return options
+    named = [
+        *(options.label or "").split(","),
+        *(options.ignore or ()),
+        *(options.categorical or ()),
+        *(options.numeric or ()),
+    ]
+    if not (column := time_column(head.drop(columns=named, errors="ignore"))):
+        return options
+    by_time = dataclasses.replace(options, split_by=column)
+    times = _split_values(by_time)[column]
+    wanted = held_count(len(times), options.eval or default_fraction(len(times), MOST_HELD_OUT))
+    if times.astype(str).nunique() < 2 or latest(times, wanted).mean() > _MOST_LATEST:  # Its times are too coarse.
+        return options
+    findings.choices.append(f"--split-by {quoted(column)}")
+    findings.notes.append(f'The latest rows by {column} are held out. --split-by "" holds out random ones.')
+    return by_time
+
+
+def _split_values(options: WideDeepOptions) -> pd.DataFrame:
+    """Groups and times need the whole of their columns, and those alone."""
+    columns = options.split_settings.columns
+    return pd.concat(chunk[columns(Table(options.data.name, chunk))] for chunk in reader_of(options).chunks())
