@@ -6,11 +6,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from recording import Figure, record
 
+from nbtrain.api.functions import checked
+from nbtrain.core.options import convert_given, declared
 from nbtrain.core.text import figure
+from nbtrain.engines.registry import get_engine
+from nbtrain.training.context import Context
 
 DATA = Path(os.environ.get("NBTRAIN_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data").resolve()
 
@@ -43,6 +49,26 @@ def report_ratio(name: str, above: Sequence[float], below: Sequence[float], **ta
     report(
         f"{name} ({min(ratios):.2f} to {max(ratios):.2f} in {len(ratios)} turns)", statistics.median(ratios), **target
     )
+
+
+@dataclass
+class Trained:
+    metrics: dict[str, Any]
+    outcome: str | None
+    evaluate: Callable[[Any], dict[str, Any]]
+
+
+def train_here(engine_name: str, folder: Path, **given: Any) -> Trained:
+    """Train in this process, for the cases whose hundreds of small runs would mostly measure starting a worker."""
+    engine, metrics, events = get_engine(engine_name), {}, list[Any]()
+    options, _ = checked(engine, convert_given(declared(engine.options), given), thorough=False)
+    for stage in engine.stages(options):
+        metrics |= engine.run(stage, options, Context(folder / stage.name, sink=events.append))
+
+    def evaluate(data: Any) -> dict[str, Any]:
+        return engine.predictor(str(folder / "train/models/model"), "cpu", {}).evaluate(engine.labelled(data))
+
+    return Trained(metrics, next(event["outcome"] for event in events if event["kind"] == "verdict"), evaluate)
 
 
 def main(*cases: Callable[[], None]) -> None:

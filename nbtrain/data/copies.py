@@ -24,10 +24,11 @@ def copy_numbers(inputs: Sequence[str], *, near: bool = False) -> np.ndarray:
     numbers = pd.factorize(np.array(list(map(folded, inputs)), dtype=object))[0]
     if not near or not len(numbers):
         return numbers
-    distinct = [inputs[row] for row in np.unique(numbers, return_index=True)[1]]
-    if sum(map(len, distinct)) > _MOST_CHARACTERS:
+    distinct = pd.Series(inputs, dtype=object).sort_values().groupby(pd.Series(numbers), sort=False).first()
+    if distinct.str.len().sum() > _MOST_CHARACTERS:
         return numbers
-    return pd.factorize(_families(distinct)[numbers])[0]
+    families = pd.Series(_families(distinct.tolist()), distinct.index)  # Sorted, so the rows' order has no say.
+    return pd.factorize(families[numbers])[0]
 
 
 def recurring(inputs: Sequence[str], others: Sequence[str], *, near: bool = False) -> np.ndarray:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Real
 
 import pandas as pd
 
@@ -19,6 +20,7 @@ _WORDS = {
     TEST: re.compile(r"(test(ing)?|tst|hold[\W_]?out|held[\W_]?out)([\W_]\w*|set|\d+)?"),
 }
 _NAME = re.compile(r"(?i)((data|dataset)[\W_]?)?(split|set|subset|partition|fold)")
+_LABEL = re.compile(r"(?i)labels?|target|class|category|intent|topic|y")
 _HEAD_ROWS, _PATCHY = 1000, 0.2
 
 
@@ -42,7 +44,7 @@ def marking_column(source: Source, hints: ReadHints, used: Iterable[str | None])
         return None
     taken = {name.casefold() for names in used if names for name in names.split(",")}
     for name in head.columns if head.shape[1] > 1 else ():
-        if name.casefold() in taken or pd.api.types.is_numeric_dtype(head[name]):
+        if name.casefold() in taken or _LABEL.fullmatch(name) or not _holds_words(head[name]):
             continue
         parts = [_part_of(word) for word in marks_in(head, name).unique() if word]
         # "train" may also be a way to travel, and "dev" a department.
@@ -78,10 +80,19 @@ def parts_of(source: Source, column: str, hints: ReadHints) -> dict[str, Marked]
     return found
 
 
+def _holds_words(column: pd.Series) -> bool:
+    return pd.api.types.infer_dtype(column) in ("string", "categorical")
+
+
 def _part_of(word: str) -> str | None:
     return next((part for part, pattern in _WORDS.items() if pattern.fullmatch(word)), None)
 
 
 def _empty_share(column: pd.Series) -> float:
     """Count -1 as empty too, since the hub gives it to rows that have no label."""
-    return float((is_blank(column) | column.astype(str).isin(("-1", "-1.0"))).mean())
+    return float(
+        (
+            is_blank(column)
+            | column.map(lambda cell: isinstance(cell, str | Real) and cell in ("-1", -1)).to_numpy(bool)
+        ).mean()
+    )

@@ -101,7 +101,7 @@ class Comparison:
 
 
 def signed(value: float) -> str:
-    return "-" * (value < 0) + shown(abs(value))
+    return ("-" if value < 0 else "") + shown(abs(value))
 
 
 def strongest(baselines: Sequence[Baseline]) -> Baseline:

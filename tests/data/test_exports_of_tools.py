@@ -47,7 +47,7 @@ def test_columns_that_may_be_marks_get_a_warning(check):
     found = check(
         easy(rows=60).assign(weight=[0.0] * 5 + [1.0] * 55, split=["train"] * 53 + ["test"] * 7), label="label"
     )
-    assert "weight is 0 in 5 rows" in told(found) and "split marks 7 rows as held out" in told(found)
+    assert "weight is 0 in 5 rows" in told(found) and "split marks 7 rows as test" in told(found)
 
 
 def test_a_binary_prodigy_export_gives_the_line_that_reads_it(check):

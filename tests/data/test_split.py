@@ -15,7 +15,7 @@ def split(rows=ROWS, held=None, findings=None, are_copies=True, **settings):
     def keys(frame):
         return Keys(frame["text"].tolist(), are_copies=are_copies)
 
-    return split_rows(Table("rows", rows), held, keys, SplitSettings(**settings), findings or Findings())
+    return split_rows(Table("rows", rows), held, None, keys, SplitSettings(**settings), findings or Findings())
 
 
 def test_a_split_follows_from_the_seed_and_the_inputs_alone():

@@ -94,10 +94,11 @@ class WideDeep(Engine):
             if isinstance(source, Source) and (table.whole or thorough):
                 _check_columns(source, schema, options.read_hints)
         if thorough:
-            from nbtrain.engines.widedeep.data.preview import look_for_repeats
+            from nbtrain.engines.widedeep.data.preview import count_recurring, look_for_repeats
 
             look_for_repeats(table, schema, findings)
             _count(schema, options, findings)
+            findings.train_rows = (findings.train_rows or 0) - count_recurring(table, schema, options, findings)
             _show(schema, options, findings)
         return dataclasses.replace(options, label=",".join(labels)), findings
 

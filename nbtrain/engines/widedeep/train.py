@@ -12,7 +12,6 @@ import pandas as pd
 from nbtrain.core.errors import InputError, counted
 from nbtrain.core.files import remove_folder
 from nbtrain.data.findings import Findings, count_rows
-from nbtrain.data.reader import TableReader
 from nbtrain.data.sources import Source
 from nbtrain.engines.widedeep.baselines import simple_models
 from nbtrain.engines.widedeep.data import feed, profile
@@ -20,7 +19,7 @@ from nbtrain.engines.widedeep.data.feed import with_priors
 from nbtrain.engines.widedeep.data.parts import Part, aligned_chunks, encode_source
 from nbtrain.engines.widedeep.data.preview import examples, look_for_repeats
 from nbtrain.engines.widedeep.data.schema import Schema, Target
-from nbtrain.engines.widedeep.data.split import labelled, split, with_time_split, without_scored
+from nbtrain.engines.widedeep.data.split import index_of, labelled, split, with_time_split, without_scored
 from nbtrain.engines.widedeep.data.targets import find_labels, find_targets, target_values
 from nbtrain.engines.widedeep.exchange import Exchange, ShardedExchange, join
 from nbtrain.engines.widedeep.metrics import headline_measures
@@ -78,11 +77,7 @@ def train(options: WideDeepOptions, context: Context) -> Metrics:
     head = next(aligned_chunks(options.data, schema, options.read_hints, labelled=True))
     loop.map = slot_map(schema, head, target_values(head, schema, options.data.name)[:, 0], options.show_slot)
     held_source = options.eval if isinstance(options.eval, Source) else options.data
-    if held_source.frame is not None:
-        loop.index = held_source.frame.index[held.positions()]
-    elif held_source.part:
-        chunks = TableReader(held_source, options.read_hints).chunks()
-        loop.index = pd.Index(np.concatenate([chunk.index for chunk in chunks])[held.positions()])
+    loop.index = index_of(held_source, held.positions(), options)
     record_split(
         context, rows.rows, _own_rows(held_source, held.positions(), schema, options, context), eval_rows=held.rows
     )

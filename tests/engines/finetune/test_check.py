@@ -83,7 +83,7 @@ def test_trouble_in_the_data_is_pointed_out():
     warnings = " ".join(check(train, eval=REVIEWS[:20].assign(label=["new", "mixed"] * 10), keep_overlap=True).warnings)
     assert "Only one training row has the label postive" in warnings
     assert "10 evaluation rows will count as wrong" in warnings
-    assert "are trained on and also evaluated" in warnings
+    assert "are trained on and also in the evaluation data" in warnings
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,8 @@ def test_a_missing_extra_names_the_command():
 
 
 def test_a_rare_class_is_evaluated():
-    assert check(REVIEWS[:100].assign(label=[0] * 96 + [1] * 4)).tables["Labels"]["eval"].tolist() == [9, 1]
+    rows = pd.DataFrame({"text": [f"this is review {n}" for n in range(100)], "label": [0] * 96 + [1] * 4})
+    assert check(rows).tables["Labels"]["eval"].tolist() == [9, 1]
 
 
 def test_the_one_other_column_is_the_label():
@@ -158,7 +159,7 @@ def test_every_engine_points_out_leaks_and_conflicts():
     clicks = samples.make("clicks")[:400].drop(columns="interests")
     flipped = pd.concat([clicks, clicks[:2].assign(clicked=lambda rows: 1 - rows["clicked"])])
     report = repr(nbtrain.widedeep(flipped, eval=clicks[:50], ignore="impression_id", check=True))
-    assert "50 of 50 evaluation rows also occur" in report and "2 sets of equal rows have conflicting" in report
+    assert "left 52 rows out of training" in report and "2 sets of equal rows have conflicting" in report
     with pytest.raises(nbtrain.InputError, match="row 0: the label 'maybe' is neither"):
         nbtrain.widedeep(clicks, eval=clicks.assign(clicked="maybe"), check=True)
 

@@ -40,7 +40,7 @@ def test_with_eval_0_every_row_is_trained_on_and_nothing_is_scored(stages, llama
     options |= {"max_steps": 4, "eval_every": 2} | ({"max_new_tokens": 3} if "rm" in stages else {})
     done = InProcess("rlhf", options).train()
     assert done.metrics["train_rows"] == (24 if stages == "kto" else 12) and done.metrics["eval_rows"] == 0
-    assert all(name.endswith("_rows") for name in done.metrics) and not done.said("verdict")
+    assert {name for name in done.metrics if not name.endswith("_rows")} == {"forgetting"} and not done.said("verdict")
     watched = done.curve("train_sample_loss", stages.partition(",")[0])
     assert watched[4] < watched[0]
 

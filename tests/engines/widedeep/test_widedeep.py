@@ -15,6 +15,7 @@ from nbtrain.data.reader import read_table
 from nbtrain.data.sources import ReadHints, to_source
 from nbtrain.engines.widedeep.data import feed, parts
 from nbtrain.engines.widedeep.data.schema import Schema, Slot
+from nbtrain.engines.widedeep.data.split import labelled
 from nbtrain.engines.widedeep.metrics import importance
 from nbtrain.training.context import Context, Stopped
 
@@ -185,7 +186,7 @@ def test_a_file_sorted_by_label_is_mixed(monkeypatch):
     data = xor().assign(label=np.arange(3000) < 300)
     schema = Schema([Slot("b", "category", wide=True, deep=True)], "label", [False, True], [], 2, "adagrad")
     encoded = parts.encode_source(to_source(data), schema, ReadHints(), Path("parts"), Context(Path("stage")))
-    positives = [batch.labels.sum() for batch in feed.Feed(encoded, feed.labelled).shuffled(0, 0, 0, 250)]
+    positives = [batch.labels.sum() for batch in feed.Feed(encoded, labelled).shuffled(0, 0, 0, 250)]
     assert (sum(positives), min(positives) > 10) == (300, True)
 
 

@@ -130,6 +130,10 @@ class Feed:
         return np.flatnonzero(np.unpackbits(self._members[part]))
 
     @property
+    def has_both_labels(self) -> bool:
+        return bool(0 < self._positives.sum() < self.rows)
+
+    @property
     def parts(self) -> list[Part]:
         return list(self._members)
 

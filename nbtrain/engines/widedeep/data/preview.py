@@ -1,5 +1,6 @@
 """What --check shows of the rows: the first as the model gets them, and those that occur twice."""
 
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from nbtrain.core.errors import counted
 from nbtrain.core.text import shortened
 from nbtrain.data.columns import Table
 from nbtrain.data.findings import EXAMPLES, Example, Findings
+from nbtrain.data.sources import Source
+from nbtrain.data.split import overlap_left_out
 from nbtrain.data.values import as_numbers, is_several
 from nbtrain.engines.base import with_target
 from nbtrain.engines.widedeep.data.cells import as_text, slot_values
@@ -22,7 +25,7 @@ _MOST_SLOTS = 60
 
 def look_for_repeats(table: Table, schema: Schema, findings: Findings) -> None:
     """Look for repeats among the sampled rows. Clicks differ on equal rows by nature, so a conflict is only a note."""
-    own = pd.util.hash_pandas_object(table.frame[schema.inputs].astype(str), index=False)
+    own = _keys(table.frame, schema)
     for target in (target for target in schema.targets if target.classes):
         truth, which = (
             target.labels.ids(table.frame[target.label].astype(str)),
@@ -37,6 +40,25 @@ def look_for_repeats(table: Table, schema: Schema, findings: Findings) -> None:
                 findings.warnings.append(
                     f"Only one row has {which or 'the label'} {name}, which is too few to learn from."
                 )
+
+
+def count_recurring(table: Table, schema: Schema, options: WideDeepOptions, findings: Findings) -> int:
+    """Count the sampled rows that training will leave out, since the first rows of --eval or --test have them too."""
+    own, seen = _keys(table.frame, schema), {}
+    for side, source in (("evaluation", options.eval), ("test", options.test)):
+        chunks = aligned_chunks(source, schema, options.read_hints, labelled=True) if isinstance(source, Source) else ()
+        for held in islice(chunks, 1):
+            seen[side] = own.isin(_keys(held, schema)).to_numpy()
+    # With few slots, new rows equal old ones by chance, as rows within training do.
+    if not seen or own.duplicated().mean() > 0.05:
+        return 0
+    count = int(overlap_left_out(seen, table.name, options.split_settings, findings).sum())
+    findings.overlaps_test = None  # Only the worker compares all rows.
+    return count
+
+
+def _keys(frame: pd.DataFrame, schema: Schema) -> pd.Series:
+    return pd.util.hash_pandas_object(frame[schema.inputs].astype(str), index=False)
 
 
 def examples(schema: Schema, options: WideDeepOptions) -> list[Example]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.data.columns import Table, quoted
 from nbtrain.data.findings import Findings
 from nbtrain.data.labels import UNKNOWN
+from nbtrain.data.reader import TableReader
 from nbtrain.data.sources import Source
 from nbtrain.data.split import (
     default_fraction,
@@ -21,7 +23,7 @@ from nbtrain.data.split import (
     stratified,
 )
 from nbtrain.data.times import latest, time_column
-from nbtrain.engines.widedeep.data.copies import copy_units, find_copies, find_recurring
+from nbtrain.engines.widedeep.data.copies import Chooser, copy_units, find_copies, find_recurring
 from nbtrain.engines.widedeep.data.feed import Feed
 from nbtrain.engines.widedeep.data.parts import Part
 from nbtrain.engines.widedeep.data.schema import Schema
@@ -38,7 +40,7 @@ def labelled(part: Part) -> np.ndarray:
 def split(
     parts: list[Part], held_parts: list[Part] | None, schema: Schema, options: WideDeepOptions
 ) -> tuple[Feed, Feed]:
-    """Each part is sampled and split by itself, by label, so that no array has a place for every row."""
+    """Each part is sampled and split by itself, so that no array has a place for every row."""
     total = sum(len(labelled(part)) for part in parts)
     share = min((options.limit or total) / max(total, 1), 1)
 
@@ -53,29 +55,57 @@ def split(
         return Feed(parts, kept), given
     assert not isinstance(options.eval, Source)
     fraction = options.eval or default_fraction(round(total * share), MOST_HELD_OUT)
-    values = _split_values(options) if options.shaping_columns else None
-    by_column = None if values is None else hold_out_unseen(len(values), fraction, options.split_settings, values)
+    if options.shaping_columns:
+        values = _split_values(options)
+        is_held = hold_out_unseen(len(values), fraction, options.split_settings, values)
+        train, held = _feeds(parts, kept, lambda part: is_held[part.first_row + kept(part)], options)
+        held.units = group_numbers(values.iloc[held.positions()]) if options.group else copy_units(held.row_keys())
+        return train, held
 
-    def side(part: Part, held: bool) -> np.ndarray:
-        rows = kept(part)
-        if by_column is not None:
-            return rows[by_column[part.first_row + rows] == held]
-        if len(rows) < 3:
-            return rows[: 0 if held else None]
-        is_held = stratified(part.array("labels")[rows], held_count(len(rows), fraction), options.seed + part.first_row)
-        return rows[is_held == held]
+    def drawn(part: Part, by_label: bool) -> np.ndarray:
+        if len(labels := part.array("labels")[kept(part)]) < 3:
+            return np.zeros(len(labels), dtype=bool)
+        return stratified(labels * by_label, held_count(len(labels), fraction), options.seed + part.first_row)
 
-    train, held = Feed(parts, lambda part: side(part, False)), Feed(parts, lambda part: side(part, True))
+    # Labels have a say only where a side would lack one, so that correcting them moves no row.
+    train, held = _feeds(parts, kept, partial(drawn, by_label=False), options)
+    by_label = not (train.has_both_labels and held.has_both_labels) and bool(schema.classes)
+    if by_label:
+        train, held = _feeds(parts, kept, partial(drawn, by_label=True), options)
+    if copies := find_copies(parts, kept, lambda part: kept(part)[drawn(part, by_label)], schema, options.seed):
+        train, held = _feeds(parts, kept, lambda part: copies.held(part, kept(part)), options)
+        held.units = held.row_keys()
+    if not _is_as_begun(held, options):
+        return _feeds(parts, kept, partial(drawn, by_label=True), options)
+    return train, held
+
+
+def _feeds(parts: list[Part], kept: Chooser, is_held: Chooser, options: WideDeepOptions) -> tuple[Feed, Feed]:
+    """`is_held` gives a mask of a part's `kept` rows."""
+    train, held = (
+        Feed(parts, lambda part: kept(part)[~is_held(part)]),
+        Feed(parts, lambda part: kept(part)[is_held(part)]),
+    )
     if not held.rows:
         raise InputError(f"{options.data.name} has too few labelled rows to hold any out. Give more, or --eval data.")
-    if values is not None:
-        held.units = group_numbers(values.iloc[held.positions()]) if options.group else copy_units(held.row_keys())
-    elif copies := find_copies(parts, kept, lambda part: side(part, True), schema, options.seed):
-        apart = Feed(parts, lambda part: kept(part)[~copies.held(part, kept(part))])
-        if options.begun.train_rows in (None, apart.rows):  # A stage keeps the split that it began with.
-            train, held = apart, Feed(parts, lambda part: kept(part)[copies.held(part, kept(part))])
-            held.units = held.row_keys()
     return train, held
+
+
+def _is_as_begun(held: Feed, options: WideDeepOptions) -> bool:
+    """Say whether a stage that has begun did so with these evaluation rows, as far as it stored them."""
+    if (stored := options.begun.held) is None:
+        return True
+    return list(index_of(options.data, held.positions()[: len(stored)], options)) == list(stored)
+
+
+def index_of(source: Source, positions: np.ndarray, options: WideDeepOptions) -> pd.Index:
+    """Return the user's own index of the rows at these positions."""
+    if source.frame is not None:
+        return source.frame.index[positions]
+    if not source.part:
+        return pd.Index(positions)
+    chunks = TableReader(source, options.read_hints).chunks()
+    return pd.Index(np.concatenate([chunk.index for chunk in chunks])[positions])
 
 
 def without_scored(
