@@ -13,10 +13,11 @@ from typing import Any
 from recording import Figure, record
 
 from nbtrain.api.functions import checked
+from nbtrain.core.files import read_json
 from nbtrain.core.options import convert_given, declared
 from nbtrain.core.text import figure
 from nbtrain.engines.registry import get_engine
-from nbtrain.training.context import Context
+from nbtrain.training.context import RESOLVED_OPTIONS, Context
 
 DATA = Path(os.environ.get("NBTRAIN_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data").resolve()
 
@@ -54,6 +55,7 @@ def report_ratio(name: str, above: Sequence[float], below: Sequence[float], **ta
 @dataclass
 class Trained:
     metrics: dict[str, Any]
+    options: dict[str, Any]
     outcome: str | None
     evaluate: Callable[[Any], dict[str, Any]]
 
@@ -68,7 +70,8 @@ def train_here(engine_name: str, folder: Path, **given: Any) -> Trained:
     def evaluate(data: Any) -> dict[str, Any]:
         return engine.predictor(str(folder / "train/models/model"), "cpu", {}).evaluate(engine.labelled(data))
 
-    return Trained(metrics, next(event["outcome"] for event in events if event["kind"] == "verdict"), evaluate)
+    settled = vars(options) | read_json(folder / "train" / RESOLVED_OPTIONS, {})
+    return Trained(metrics, settled, next(event["outcome"] for event in events if event["kind"] == "verdict"), evaluate)
 
 
 def main(*cases: Callable[[], None]) -> None:

@@ -9,6 +9,7 @@ import pandas as pd
 from nbtrain.api.model import TrainedModel
 from nbtrain.core.errors import InputError, counted
 from nbtrain.data.columns import Table, find_column
+from nbtrain.engines.predictor import kept_names
 from nbtrain.engines.slices import Scored, slices_of, weakest_first
 from nbtrain.training.evaluation import blocks_of, paired_margin, shown
 from nbtrain.widgets.difference import DifferencePanel, standing_of
@@ -68,9 +69,10 @@ def difference_of(
     order = order[changes[order] != ""]
     answers = {name: column for name, column in new.answers.filter(regex="^truth").items() if name not in new.rows}
     for side, scored in (("old", old), ("new", new)):
-        answers |= {f"{side}_{name}": column for name, column in scored.answers.filter(regex="^prediction").items()}
+        answers |= {f"{side}_{name}": column for name, column in scored.answers.filter(regex="^(?!truth)").items()}
     columns = {str(name): column.to_numpy()[order] for name, column in answers.items()}
-    changed = new.rows.iloc[order].assign(**columns, change=changes[order])
+    own = new.rows.iloc[order].set_axis(kept_names(list(new.rows.columns), [*columns, "change"]), axis=1)
+    changed = own.assign(**columns, change=changes[order])
     places = {name: np.flatnonzero(np.isin(order, rows)) for name, rows in parts.items()}
     return Difference(names, new.metric, table, changed, places)
 

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
@@ -25,6 +25,7 @@ from nbtrain.data.sources import Source
 from nbtrain.engines.base import Engine
 from nbtrain.engines.registry import ENGINES, add_engine, engine_names, get_engine
 from nbtrain.engines.table.engine import TableEngine
+from nbtrain.kernels_support.execution import gpus
 from nbtrain.kernels_support.execution.launch import launch, prepare, with_plan
 from nbtrain.kernels_support.serving.model_client import end_servers
 from nbtrain.kernels_support.store import catalog, housekeeping, own_engines
@@ -121,6 +122,7 @@ def handed_over(other: OtherEngine, values: Mapping[str, Any]) -> dict[str, Any]
 def checked(engine: Engine, values: Mapping[str, Any], *, thorough: bool) -> tuple[Any, Findings]:
     notebook.share_token()
     given = engine.options(**with_runs_found(declared(engine.options), values))
+    given = replace(given, has_gpu=gpus.are_expected(given))
     revisions.request(given)
     options, findings = engine.examine(given, thorough=thorough)
     if options.keep_overlap and not (isinstance(options.eval, Source) or options.test or options.shaping_columns):

@@ -15,7 +15,7 @@ from nbtrain.api.difference import Difference, difference_of
 from nbtrain.api.functions import Controls, all_options
 from nbtrain.api.model import SavedModel
 from nbtrain.api.notebook import wait_until_ended
-from nbtrain.api.notices import launch_notes
+from nbtrain.api.notices import launch_notes, share_trained_on
 from nbtrain.api.run import Run
 from nbtrain.core.errors import (
     InputError,
@@ -29,7 +29,6 @@ from nbtrain.core.errors import (
 from nbtrain.core.flags import with_config
 from nbtrain.core.options import Option, OptionType, convert_given, declared, find_option
 from nbtrain.core.text import say
-from nbtrain.data import snapshots
 from nbtrain.data.sources import Source
 from nbtrain.engines.registry import engine_names, get_engine
 from nbtrain.kernels_support.execution.launch import launch
@@ -41,8 +40,8 @@ from nbtrain.kernels_support.store.comparison import (
     test_sets,
 )
 from nbtrain.kernels_support.store.folder import ACTIVE, resolved_options
-from nbtrain.kernels_support.store.stored_options import restore_option
-from nbtrain.training.evaluation import LOWER_IS_BETTER, is_lower_better, merit, own_is_lower_better, shown
+from nbtrain.kernels_support.store.stored_options import restore
+from nbtrain.training.evaluation import LOWER_IS_BETTER, is_lower_better, merit, own_is_lower_better
 from nbtrain.training.options import RUN_PREFIX
 
 _MOST_RUNS = 200
@@ -132,15 +131,18 @@ def _is_low(name: str, options: Mapping[str, Any]) -> bool:
 
 
 def _tell_of_close_runs(ranked: list[tuple[Run, float]], name: str) -> None:
+    def margin(run: Run) -> float:
+        metrics = run.metrics
+        return float(metrics.get(f"{name}_high", 0) - metrics.get(f"{name}_low", 0)) / 2
+
     (best, value), others = ranked[0], ranked[1:]
-    low, high = (best.metrics.get(name + end, value) for end in ("_low", "_high"))
     if tied := [run.name for run, other in others if other == value]:
         who = "All" if len(tied) == len(others) else listing([best.name, *tied])
         say(f"{who} have the same {name}, so this is simply the first. .table has their other figures.")
-    elif close := [run.name for run, other in others if low <= other <= high]:
+    elif close := [run.name for run, other in others if abs(value - other) < math.hypot(margin(best), margin(run))]:
         say(
-            f"The lead of {best.name} is within noise: the 95% interval of its {name}, {shown(low)} to {shown(high)}, "
-            f"takes in {listing(close)}. nbtrain.compare({close[0]!r}, {best.name!r}).difference pairs their rows."
+            f"The lead of {best.name} over {listing(close)} is within noise, to judge by the intervals of their {name}. "
+            f"nbtrain.compare({close[0]!r}, {best.name!r}).difference pairs their rows, which tells more."
         )
 
 
@@ -175,10 +177,10 @@ def compare(*runs: Any, data: Any = None, by: str | None = None) -> Any:
     result: Group | Difference
     if data is not None or by is not None:
         result = _between(list(map(_opened, given)), data, by)
-    elif any(isinstance(one, SavedModel) for one in given):
-        raise InputError("An export holds no evaluation rows. Give compare labelled data, as data=.")
     else:
-        result = Group(run if isinstance(run, Run) else functions.open_run(run) for run in given)
+        result = Group(run for run in map(_opened, given) if isinstance(run, Run))
+        if len(result.runs) < len(given):
+            raise InputError("An export holds no evaluation rows. Give compare labelled data, as data=.")
         _warn_of_different_rows([run for run in result.runs if run._folder.exists()])
     if notebook.is_present():
         notebook.show(result.panel())
@@ -197,17 +199,22 @@ def _between(models: Sequence[Run | SavedModel], data: Any, by: str | None) -> D
         raise InputError(f"Rows are compared between two models, the old and then the new, and this has {len(models)}.")
     old, new = models
     names = [model.name if isinstance(model, Run) else model._name for model in models]
+    for run in (model for model in models if isinstance(model, Run) and data is not None):
+        if share := share_trained_on(run.wait()._folder, data):
+            say(f"Warning: {run.name} trained on about {share:.0%} of these rows, which flatters it.")
     return difference_of((old, new), (names[0], names[1]), _shared_rows(models) if data is None else data, by)
 
 
 def _shared_rows(models: Sequence[Run | SavedModel]) -> Any:
-    """Return rows that neither run trained on: their --test data, or else their evaluation rows."""
+    """Return rows that neither run trained on: their test data, or else their evaluation rows."""
     folders = [model.wait()._folder for model in models if isinstance(model, Run)]
     if test_sets(folders) == [1, 1]:
-        return restore_option(folders[1], "test")
+        say("These are compared on their test rows.")
+        return restore(models[1]._engine, folders[1], with_functions=False).test
     has_folds = any(resolved_options(folder).get("folds") for folder in folders)  # Its model trained on every row.
     if evaluation_sets(folders) == [1, 1] and not has_folds and (path := evaluation_rows(folders[1])):
-        return snapshots.load(path)
+        say("These are compared on their evaluation rows, which also chose their checkpoints and any thresholds.")
+        return models[1]._engine.held_data(path.parent)
     raise InputError(
         "These models share no held-out rows. Give compare labelled data that neither trained on, as data=."
     )

@@ -10,14 +10,17 @@ from nbtrain.core.errors import InputError, counted
 from nbtrain.core.events import UNUSED_FILE, unused_notes
 from nbtrain.core.files import write_json
 from nbtrain.core.text import say
+from nbtrain.data import snapshots
 from nbtrain.data.encodings import ENCODING_ADVICE
 from nbtrain.data.findings import Findings
 from nbtrain.data.reader import read_head
-from nbtrain.data.sources import ReadHints
+from nbtrain.data.sources import ReadHints, to_source
 from nbtrain.data.split import HELD_OUT
 from nbtrain.engines.predictor import UNSEEN_LABEL_ROWS
+from nbtrain.engines.registry import get_engine
+from nbtrain.kernels_support.store.comparison import evaluation_rows
 from nbtrain.kernels_support.store.folder import RunFolder
-from nbtrain.kernels_support.store.stored_options import restore_option
+from nbtrain.kernels_support.store.stored_options import restore, restore_option
 
 _REPEATED_SHARE = 0.05
 _SPLITTING = ("seed", "eval", "limit", "group", "split_by", "label", "stratify", "folds")
@@ -79,6 +82,23 @@ def _repeats_rows(folder: RunFolder, earlier: RunFolder) -> bool:
         return False
     new, old = (pd.util.hash_pandas_object(frame[shared].map(str), index=False) for frame in (ours, theirs))
     return bool(new.isin(old).mean() > _REPEATED_SHARE)
+
+
+def share_trained_on(folder: RunFolder, data: Any) -> float:
+    """Return the share of some labelled rows that a run trained on, unless chance explains it."""
+    options = folder.record()["options"]
+    try:
+        sources = [restore(get_engine(folder.record()["engine"]), folder, with_functions=False).data, to_source(data)]
+        trained, given = (read_head(source, ReadHints.of(options)).frame for source in sources)
+    except (InputError, OSError):  # It is no table, or is gone.
+        return 0.0
+    if (held := evaluation_rows(folder)) and not options.get("folds") and "eval" not in folder.record()["inputs"]:
+        trained = trained[~trained.index.isin(snapshots.load(held).index)]
+    if not (shared := list(given.columns.intersection(trained.columns))):
+        return 0.0
+    new, old = (pd.util.hash_pandas_object(frame[shared].map(str), index=False) for frame in (given, trained))
+    by_chance = old.duplicated().mean()
+    return share if (share := float(new.isin(old).mean())) > 2 * by_chance + _REPEATED_SHARE else 0.0
 
 
 def with_unseen_labels_told(metrics: dict[str, Any]) -> dict[str, Any]:

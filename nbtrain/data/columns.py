@@ -10,6 +10,7 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, did_you_mean, listing
 from nbtrain.data.formats.reading import Declared
+from nbtrain.data.sources import Part
 from nbtrain.data.values import SPREADSHEET_ERRORS, is_list, is_missing, is_nested, is_several, leaves, printed
 
 VERDICT = "answer"
@@ -271,3 +272,17 @@ def align_table(table: Table, wanted: list[str], trained_on: list[str], label: s
     frame = align(table, wanted, trained_on, label, from_file=from_file)
     names = dict(zip(table.frame.columns, frame.columns, strict=True))
     return replace(table, frame=frame, written={names[name]: column for name, column in table.written.items()})
+
+
+def marks_in(frame: pd.DataFrame, column: str) -> pd.Series:
+    """Return a column or a nested field as words in small letters. JSON may leave it out of some records."""
+    cells = with_fields(frame, [column]).reindex(columns=[column])[column]
+    return cells.astype(str).str.strip().str.casefold().where(cells.notna(), "")
+
+
+def is_in_part(frame: pd.DataFrame, part: Part) -> np.ndarray:
+    return marks_in(frame, part.column).isin(part.values).to_numpy()
+
+
+def rows_of_part(frame: pd.DataFrame, part: Part) -> pd.DataFrame:
+    return frame[is_in_part(frame, part)].drop(columns=part.column, errors="ignore")

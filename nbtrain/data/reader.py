@@ -9,7 +9,7 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, listing
 from nbtrain.data import limits
-from nbtrain.data.columns import Table, with_fields
+from nbtrain.data.columns import Table, rows_of_part, with_fields
 from nbtrain.data.encodings import encoding_notes, open_bytes, open_text
 from nbtrain.data.formats import (
     conll,
@@ -194,7 +194,7 @@ class TableReader:
             if isinstance(chunk.index, pd.RangeIndex):
                 chunk.index = pd.RangeIndex(position, position + len(chunk))
             position += len(chunk)
-            if not self.source.part or len(chunk := self.source.part.rows(chunk)):
+            if not self.source.part or len(chunk := rows_of_part(chunk, self.source.part)):
                 yield with_fields(chunk, known)
 
     def _chunks_of_files(self, rows: int, most_bytes: int) -> Iterator[tuple[Path, pd.DataFrame]]:

@@ -145,18 +145,6 @@ class Part:
     column: str
     values: frozenset[str]
 
-    def holds(self, frame: pd.DataFrame) -> np.ndarray:
-        return marks_in(frame, self.column).isin(self.values).to_numpy()
-
-    def rows(self, frame: pd.DataFrame) -> pd.DataFrame:
-        return frame[self.holds(frame)].drop(columns=self.column, errors="ignore")
-
-
-def marks_in(frame: pd.DataFrame, column: str) -> pd.Series:
-    """Return a column as words in small letters. JSON may leave it out of some records."""
-    cells = frame.reindex(columns=[column])[column]
-    return cells.astype(str).str.strip().str.casefold().where(cells.notna(), "")
-
 
 def _unpickled(name: str, paths: tuple[Path, ...], frame: bytes | None, part: Part | None = None) -> Source:
     return Source(name, paths, None if frame is None else snapshots.load(io.BytesIO(frame)), part)

@@ -9,7 +9,10 @@ from nbtrain.core.errors import InputError
 from nbtrain.data.values import is_blank, typed
 
 _EVENT = "event|click|impression|request|log|order|transaction|purchase|session|view|visit|rating|unix"
-_TIME_NAME = re.compile(rf"(?i)(({_EVENT})[\W_]?)?(time[\W_]?stamp|date[\W_]?time|time|date|ts|dt|day|hour)(:float)?")
+_TIME_NAME = re.compile(
+    rf"(?i)(({_EVENT})[\W_]?)?(time[\W_]?stamp|date[\W_]?time|time|date|ts|dt|day|hour)(:float)?|(created|logged|occurred)[\W_]?(at|on)"
+)
+_OF_WEB_SERVERS = "%d/%b/%Y:%H:%M:%S %z"
 _EARLIEST_NUMBER = 10**7
 """Seconds since 1970 and dates such as 20240131 are above this. Hours of the day and durations are below."""
 
@@ -66,7 +69,8 @@ def _day_and_month_readings(times: pd.Series) -> list[pd.Series]:
 
     with warnings.catch_warnings(action="ignore"):
         forms = {guess_datetime_format(str(times.iloc[0]), dayfirst=first) for first in (False, True)}
-    return [pd.to_datetime(times, utc=True, errors="coerce", format=form) for form in sorted(filter(None, forms))]
+    known = sorted(filter(None, forms)) or [_OF_WEB_SERVERS]
+    return [pd.to_datetime(times, utc=True, errors="coerce", format=form) for form in known]
 
 
 def time_column(frame: pd.DataFrame) -> str | None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from nbtrain.core import helper_process
 from nbtrain.core.errors import InputError, RunFailed, require_package
-from nbtrain.data import limits
+from nbtrain.data import limits, snapshots
 from nbtrain.data.findings import Example, Findings
 from nbtrain.data.sources import DATA_SUFFIXES, suffix_of, to_source
 from nbtrain.engines.marked_split import with_parts_found
@@ -21,6 +21,7 @@ from nbtrain.models.memory import Lengths, Workload
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Metrics
 from nbtrain.training.options import RUN_PREFIX
+from nbtrain.training.results import EVAL_ROWS
 from nbtrain.training.stage import Stage
 from nbtrain.training.verdict import Headline, report_test
 
@@ -137,6 +138,10 @@ class Engine(ABC):
         `call` asks the predictor.
         """
         return predictions
+
+    def held_data(self, stage: Path) -> Any:
+        """Return a stage's evaluation rows as `evaluate` takes them."""
+        return snapshots.load(stage / EVAL_ROWS)
 
     def exports(self, variants: list[str]) -> dict[str, str]:
         """Return the subfolders of an export and the variant in each. With none, it holds the main model alone."""

@@ -6,7 +6,7 @@ from typing import Any
 from nbtrain.core.errors import counted
 from nbtrain.data.columns import quoted
 from nbtrain.data.findings import Findings
-from nbtrain.data.parts import TEST, TRAIN, VALIDATION, marking_column, parts_of
+from nbtrain.data.parts import TEST, TRAIN, VALIDATION, marking_column, parts_of, with_part
 
 _NAMING_COLUMNS = ("label", "text", "group", "prompt", "src", "tgt")
 
@@ -19,22 +19,28 @@ def with_parts_found(options: Any, findings: Findings) -> Any:
     used = [",".join(names) if isinstance(names, list) else names for names in named]
     if not (column := marking_column(options.data, options.read_hints, used)):
         return options
-    parted = with_parts(dataclasses.replace(options, split_column=column), findings)
+    parted = with_parts(dataclasses.replace(options, split_column=column), findings, is_named=False)
     if not parted.data.part:
         return options
     findings.choices.append(f"--split-column {quoted(column)}")
     return parted
 
 
-def with_parts(options: Any, findings: Findings) -> Any:
+def with_parts(options: Any, findings: Findings, *, is_named: bool = True) -> Any:
     """Train on the rows that are marked so. The others are evaluated and tested, unless flags say what is."""
     if not options.split_column:
         return options
-    parts = parts_of(options.data, options.split_column, options.read_hints)
+    parts = parts_of(options.data, options.split_column, options.read_hints, is_named=is_named)
     if TRAIN not in parts or not parts.keys() & {VALIDATION, TEST}:
         return options
-    shapes_split = options.shaping_columns or getattr(options, "folds", None) or getattr(options, "stratify", None)
+    shapes_split = options.split_by or getattr(options, "stratify", None)
     changes = {"data": parts[TRAIN].source}
+    if getattr(options, "folds", None) and VALIDATION in parts:  # Folds evaluate all of these rows in turn.
+        trained, validated = parts[TRAIN].source.part, parts.pop(VALIDATION).source.part
+        assert trained and validated
+        changes["data"] = with_part(
+            options.data, dataclasses.replace(trained, values=trained.values | validated.values)
+        )
     for part, name, is_free in (
         (VALIDATION, "eval", options.eval is None and not shapes_split),
         (TEST, "test", options.test is None),
@@ -48,5 +54,5 @@ def with_parts(options: Any, findings: Findings) -> Any:
             changes[name] = parts[part].source
             findings.notes.append(f"{marked}, and those are the --{name} data.")
         else:
-            findings.notes.append(f"{marked}. They are left out, since the line chooses its own --{name} rows.")
+            findings.notes.append(f"{marked}. They are left out, since a flag chooses other {name} rows.")
     return dataclasses.replace(options, **changes)

@@ -166,7 +166,8 @@ class Predictor(ABC):
         evaluation, metric = self.evaluation(data), self.headlines[0]
         assert evaluation.predictions is not None
         rows = self.evaluated_rows(data, evaluation)
-        answers = evaluation.predictions.filter(regex="^(truth|prediction)")
+        given = "prediction" if evaluation.predictions.columns.str.startswith("prediction").any() else "score"
+        answers = evaluation.predictions.filter(regex=f"^(truth|{given})")
         units, merits = self._units(evaluation, rows), self.merits(evaluation)
         return Scored(rows, answers, evaluation.tally, units, merits, metric, self.measures[metric].is_share)
 

@@ -79,6 +79,8 @@ class Context:
         self.snapshots = self._store("snapshots")
         self.has_work_to_save = False
         """While false, a stop request may end the process at once."""
+        self.prepared = 0.0
+        """The seconds of work before the first step that count against --max-time."""
         self._stop_requested = stop_requested
         self._next_snapshot = 0.0
         self._clock_zero = self._saved = time.monotonic()
@@ -89,6 +91,12 @@ class Context:
 
     def stage_folder(self, stage: str) -> Path:
         return self.folder.parent / stage
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.prepared += time.monotonic() - began
 
     def start_clock(self, spent: float, max_time: float | None, checkpoint_every: float) -> None:
         """Call as training begins, with the seconds that it had taken before it was resumed."""

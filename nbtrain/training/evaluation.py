@@ -31,7 +31,7 @@ Tally = dict[str, np.ndarray]
 Measures = Mapping[str, "Measure"]
 """By the metric's name. The first is the headline."""
 
-LOWER_IS_BETTER = {"loss", "logloss", "perplexity", "rmse", "mse", "mae", "mape", "brier", "ece"}
+LOWER_IS_BETTER = {"loss", "logloss", "perplexity", "sft_perplexity", "rmse", "mse", "mae", "mape", "brier", "ece"}
 
 _A_COST = re.compile(r"(?i)(^|[\W_])(loss|errors?|mistakes?|distance|cost|r?mse|mae|mape|wer|cer)($|[\W_])")
 

@@ -1,6 +1,7 @@
 """The PyTorch side of the training loop."""
 
 import dataclasses
+import time
 from collections.abc import Iterator
 from fractions import Fraction
 from itertools import pairwise
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from nbtrain.training.backends import Backend, open_backend
+from nbtrain.training.budget import GRACE, Budget
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, forgetting_of
 from nbtrain.training.fast_paths.selection import FastPaths
@@ -63,10 +65,12 @@ class TorchLoop(TrainingLoop):
 
         size = (objective.batch_tokens or options.batch_size or 1) * options.grad_accum * context.world_size
         self._plan = BatchPlan(objective.lengths, size, options.seed, by_tokens=bool(objective.batch_tokens))
-        self.total, self._unbroken_total = self._length(self.position, self.step), self._length(Position(), 0)
-        per_epoch = self._plan.steps_per_epoch
-        cost = objective.evaluation_effort * objective.eval_rows / len(objective.lengths) * per_epoch
-        self.interval = Fraction(options.eval_every or evaluation_interval(self._unbroken_total, per_epoch, cost))
+        self.starts_fitted = objective.starts_fitted
+        self._planned = self._length(self.position, self.step), self._length(Position(), 0)
+        self._budget = Budget(options.max_time) if options.max_time else None
+        if self._budget and (saved := self.saved.get("budget")) and saved["seconds"] == options.max_time:
+            self._budget = Budget(**saved)
+        self._set_schedule()
 
         context.record_choices({"precision": self.precision})
         if self.resumed and self.saved["layout"] == backend.state_layout:
@@ -94,11 +98,41 @@ class TorchLoop(TrainingLoop):
         # After a change of batch size, the schedule goes on from the same share of the run.
         scheduled = self._unbroken_total - (self.total - self.step)
         self.backend.scale_lr(lr_factor(scheduled, self._unbroken_total, self.options.warmup, self.options.schedule))
+        began = time.monotonic()
         self._step.run(now, self.step)
         self.objective.after_step(self.step + 1, self.total)
         if self.step + 1 < self.total:
             self._step.prefetch(following.rows, self.step + 1)
+        if self._budget and not self._budget.is_settled:
+            self._time_step(self._budget, began)
         return len(now)
+
+    @property
+    def time_limit(self) -> float | None:
+        return self.options.max_time and self.options.max_time * GRACE
+
+    def _time_step(self, budget: Budget, began: float) -> None:
+        if self.backend.device.type == "cuda":
+            torch.cuda.synchronize()
+        budget.add_step(self.step + 1, time.monotonic() - began, self.context.seconds, self.evaluation_seconds)
+        self._budget = self.context.ranks.gather(budget)[0]
+        self._set_schedule()
+        if self._budget.is_settled and self.total < self._planned[0]:
+            note = (
+                f"--max-time allows {self.total:,} of {self._planned[0]:,} steps, and the schedule is fitted to that."
+            )
+            self.context.report.note(note, self.step)
+
+    def _set_schedule(self) -> None:
+        """Set the last step, and the steps between evaluations."""
+        (total, unbroken), objective, per_epoch = self._planned, self.objective, self._plan.steps_per_epoch
+        cut = max(total - self._budget.steps, 0) if self._budget and self._budget.steps else 0
+        self.total, self._unbroken_total = total - cut, max(unbroken - cut, 1)
+        cost = objective.evaluation_effort * objective.eval_rows / len(objective.lengths) * per_epoch
+        usual = evaluation_interval(self._unbroken_total, per_epoch, cost)
+        if cut and self._budget:
+            usual = Fraction(self.total, min(self._budget.evaluations, self.total))
+        self.interval = Fraction(self.options.eval_every or usual)
 
     def evaluate(self) -> Evaluation:
         self._step.leave_training_mode()
@@ -141,6 +175,7 @@ class TorchLoop(TrainingLoop):
             "position": dataclasses.asdict(self.position),
             "layout": self.backend.state_layout,
             "memory": self.objective.state,
+            "budget": self._budget and dataclasses.asdict(self._budget),
         }
 
     def named(self, metrics: dict[str, Any]) -> dict[str, Any]:
@@ -150,6 +185,8 @@ class TorchLoop(TrainingLoop):
         return int(torch.cuda.memory_reserved()) if self.backend.device.type == "cuda" else None
 
     def _length(self, position: Position, step: int) -> int:
+        if self.objective.is_finished:
+            return 0
         limits = [self.options.max_steps] if self.options.max_steps else []
         if self.options.epochs:
             limits.append(step + self._plan.steps_left(position, self.options.epochs))

@@ -37,6 +37,8 @@ class TrainingLoop(ABC):
     interval: Fraction
     """Steps between evaluations."""
     precision = "fp32"
+    starts_fitted = False
+    """Whether the model is of use before its first step, and so is kept if no later one is better."""
 
     def __init__(self, options: Options, context: Context, best_by: str) -> None:
         self.options, self.context, self.best_by = options, context, best_by
@@ -48,25 +50,34 @@ class TrainingLoop(ABC):
         self._before: dict[str, Any] = self.saved.get("before", {})
         self._own_names: list[str] = self.saved.get("own_names", [])
         self._evaluated_step: int | None = self.saved.get("evaluated_step")
+        self.evaluation_seconds: float = self.saved.get("evaluation_seconds", 0.0)
         self._throughput = Throughput(self.step)
         self._losses = LossWatch(self.saved.get("first_losses", {}))
         self._trackers = Trackers(options, context)
 
     def run(self) -> Outcome:
         """Train to the end. After a stop request, save and raise `Stopped`."""
-        if not self.resumed:
-            self._evaluate_untrained()
-        self.context.start_clock(self.saved.get("seconds", 0.0), self.options.max_time, self.options.checkpoint_every)
+        untrained = None if self.resumed else self._evaluate_untrained()
+        spent = self.saved.get("seconds", self.context.prepared)
+        self.context.start_clock(spent, self.time_limit, self.options.checkpoint_every)
         with self._trackers.open():
-            if not self.resumed:
+            if untrained:
                 self._trackers.log(0, "eval", self._before)
+            if untrained and self.starts_fitted and (self.best_by != LATEST or not self.total):
+                self._rank(untrained)
+                self._checkpoint(untrained, ending=not self.total)
             # A checkpoint may have been written just before an evaluation, or at the very end.
-            if not (self.resumed and self.after_step(Due.NOTHING)):
+            if self.total and not (self.resumed and self.after_step(Due.NOTHING)):
                 self._train()
         self.context.has_work_to_save = False
         best = self.context.checkpoints.best()
         assert best is not None
         return Outcome(best, self._best.metrics, self._before, self._own(self._best.metrics))
+
+    @property
+    def time_limit(self) -> float | None:
+        """Return the seconds after which training is cut off."""
+        return self.options.max_time
 
     def _train(self) -> None:
         self._throughput = Throughput(self.step)
@@ -121,12 +132,15 @@ class TrainingLoop(ABC):
                 {name: value for name, value in evaluation.metrics.items() if name not in self._own_names}
             )
         )
+        is_best = self._rank(evaluation)
+        self._publish("eval", evaluation.metrics, best=is_best)
+        return evaluation if is_best else None
+
+    def _rank(self, evaluation: Evaluation) -> bool:
         best_by = own if (own := OWN_PREFIX + self.best_by) in self._own_names else self.best_by
         lower = best_by in self._own_names and own_is_lower_better(best_by, self.options.lower_is_better)
-        is_best = self._best.consider(self.step, evaluation.metrics, best_by, lower=lower)
-        self._publish("eval", evaluation.metrics, best=is_best)
         self._evaluated_step = self.step
-        return evaluation if is_best else None
+        return self._best.consider(self.step, evaluation.metrics, best_by, lower=lower)
 
     @abstractmethod
     def plan(self) -> Iterator[Any]:
@@ -178,12 +192,15 @@ class TrainingLoop(ABC):
     def _own(self, metrics: dict[str, Any]) -> dict[str, Any]:
         return {name: metrics[name] for name in self._own_names if name in metrics}
 
-    def _evaluate_untrained(self) -> None:
+    def _evaluate_untrained(self) -> Evaluation:
         self._show_progress("Evaluating")
+        before = self.context.prepared
         try:
-            untrained = self._evaluate_with_own_metrics()
+            with self.context.preparing():
+                untrained = self._evaluate_with_own_metrics()
         except EvaluationInterrupted:
             raise Stopped from None
+        self.evaluation_seconds = self.context.prepared - before
         self._before = untrained.metrics
         if self.context.is_main and rows_in(untrained.tally):
             with new_folder(self.context.folder / BEFORE) as folder:
@@ -192,7 +209,8 @@ class TrainingLoop(ABC):
             choose_metric(self.best_by, tuple(self._before))
         if renamed := [name for name in self._own_names if name.startswith(OWN_PREFIX)]:
             self.context.report.note(f"nbtrain uses the same name, so your --metric is logged as {listing(renamed)}.")
-        self._publish("eval", self._before)
+        self._publish("eval", self._before, best=self.starts_fitted and self.best_by != LATEST)
+        return untrained
 
     def _log_training(self) -> None:
         if self.step > self._logged_step:
@@ -227,10 +245,11 @@ class TrainingLoop(ABC):
             "before": self._before,
             "first_losses": self._losses.first,
             "exploded": self._losses.exploded,
-            "is_rising": bool(best) and self.best_by != LATEST,
+            "is_rising": bool(best and self.step) and self.best_by != LATEST,
             "evaluated_step": self._evaluated_step,
             "epoch": self.epoch,
             "seconds": self.context.seconds,
+            "evaluation_seconds": self.evaluation_seconds,
             "own_names": self._own_names,
             "metrics": best and self.named(best.metrics) | self._own(best.metrics),
         }

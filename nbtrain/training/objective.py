@@ -45,6 +45,10 @@ class Objective(ABC):
     """Whether batches come from `sample`. They then cannot be built early, and may be padded on the left."""
     splits = True
     """Whether a row's loss is the same in any company, so that a batch which does not fit may be cut in pieces."""
+    starts_fitted = False
+    """Whether the model is of use before its first step, and so is kept if no later one is better."""
+    is_finished = False
+    """Whether such a model is known to be the best, and takes no step."""
     forgetting: Watch | None = None
     """Set for a language model that starts from trained weights."""
     fast_paths: frozenset[str] = frozenset()

@@ -26,6 +26,13 @@ class RunReference(str):
     """The folder of its model, if it has saved one."""
 
 
+class Borrowed(str):
+    """The folder of an earlier run's model, as a worker gets it."""
+
+    run: Path
+    """That run's own folder, which may be gone."""
+
+
 class Model(OptionType):
     """A hub id, a folder (made absolute) or run:NAME[/variant]."""
 
@@ -123,7 +130,7 @@ class Options:
     max_time: float | None = option(
         None,
         Duration(),
-        "End as done after this much training time, with the best model so far.",
+        "Fit the training into this much time, with fewer steps and by default a smaller model.",
         group="Training",
         changeable=True,
     )
@@ -212,6 +219,8 @@ class Options:
         identifies=False,
     )
 
+    has_gpu: bool = False
+    """This is no option. A launch sets it, for the defaults that depend on it."""
     begun: Begun = field(default_factory=Begun)
     """This is no option. A worker sets it from the stage's folder."""
 
@@ -266,5 +275,5 @@ class Options:
             raise InputError("--group and --split-by shape a split, and --eval 0 makes none. Keep one.")
         if self.group and self.split_by:
             raise InputError("--group and --split-by are two different ways to split. Keep one.")
-        if self.shaping_columns and isinstance(self.eval, Source):
+        if self.shaping_columns and isinstance(self.eval, Source) and not self.eval.part:
             raise InputError("--group and --split-by shape a split of DATA, but --eval names separate data. Keep one.")

@@ -19,6 +19,7 @@ def test_forgetting_is_named_and_replay_lessens_it(engine, llama):
     plain, replayed = (InProcess(engine, given | {"replay": share}, str(share)).train() for share in (None, 0.3))
     assert plain.curve("forgetting")[0] == 0 and plain.metrics["forgetting"] > 0.5
     assert "It has forgotten much" in plain.said("verdict") and "--replay 0.2" in plain.said("verdict")
+    assert "It is better than the untrained model" in plain.said("verdict")
     assert replayed.metrics["forgetting"] < plain.metrics["forgetting"] / 2
     [table] = [event for event in plain.events if event.get("title") == "Replies to general prompts"]
     assert table["tab"] == "results" and len(table["rows"]) == 3

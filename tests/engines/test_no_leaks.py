@@ -56,6 +56,21 @@ def test_a_column_that_marks_the_split_is_obeyed(engine, suffix):
     assert "--split-column partition" in found.choices and not found.unused
 
 
+@pytest.mark.parametrize(
+    ("marks", "options", "sizes"),
+    [
+        ({"is_valid": [False] * 70 + [True] * 30}, {}, (70, 30)),
+        ({"meta": [{"split": mark} for mark in MARKS]}, {}, (70, 20)),
+        ({"part": ["tr"] * 70 + ["va"] * 20 + ["te"] * 10}, {}, (70, 20)),
+        ({"split": MARKS, "author": np.arange(100) // 2}, {"group": "author"}, (70, 20)),
+        ({"split": MARKS}, {"folds": 3}, (90, 90)),
+    ],
+)
+def test_marks_in_other_forms_and_beside_other_flags(marks, options, sizes):
+    found = nbtrain.finetune(texts().assign(**marks), check=True, **options)
+    assert (found.train_rows, found.eval_rows) == sizes
+
+
 def test_marked_images_are_held_out():
     scenes = to_source("sample:scenes").frame
     scenes = scenes[~scenes["image"].duplicated()][:100].assign(split=MARKS)
@@ -74,14 +89,19 @@ def test_a_marked_run_is_tested_found_again_and_corrected_whole(bert, in_this_pr
 
 
 def test_marks_that_cannot_be_obeyed_are_named():
-    with pytest.raises(nbtrain.InputError, match="split marks rows to hold out, and also has spare"):
+    with pytest.raises(nbtrain.InputError, match="split marks the split, and has spare"):
         nbtrain.finetune(texts().assign(split=[*MARKS[:-1], "spare"]), check=True)
+    with pytest.raises(nbtrain.InputError, match="fold marks the split, and has 0"):
+        nbtrain.finetune(texts().assign(fold=[0, 1, 2, 2] * 25), split_column="fold", check=True)
     unlabelled = texts().assign(split=MARKS)
     unlabelled.loc[90:, "label"] = None
     assert "They have no label, and are left out" in " ".join(nbtrain.finetune(unlabelled, check=True).notes)
     travel = texts().assign(label=["train", "test"] * 50)
-    assert nbtrain.finetune(travel, check=True).train_rows == 90
-    assert nbtrain.finetune(texts().assign(split=MARKS), split_column="", label="label", check=True).train_rows == 90
+    assert nbtrain.finetune(travel, eval=0.1, check=True).train_rows == 90
+    assert (
+        nbtrain.finetune(texts().assign(split=MARKS), split_column="", label="label", eval=0.1, check=True).train_rows
+        == 90
+    )
 
 
 @pytest.mark.parametrize("engine", ["finetune", "rlhf", "nmt_compress"])

@@ -177,7 +177,16 @@ def first_look(options: FinetuneOptions, split: Prepared | None) -> tuple[Task, 
 def pending_examples(options: FinetuneOptions, split: Prepared | None) -> Callable[[], Findings]:
     assert options.model
     task, rows = first_look(options, split)
-    light = dataclasses.replace(options, data=Source(options.data.name), eval=None, test=None, loss=None, **NO_METRIC)
+    light = dataclasses.replace(
+        options,
+        data=Source(options.data.name),
+        eval=None,
+        test=None,
+        unlabelled=None,
+        teacher=None,
+        loss=None,
+        **NO_METRIC,
+    )
     arguments = (light, task, Source("the first rows", frame=rows), _longest_texts(split) if split else [])
     function = f"{__name__}:load_and_show"
     return partial(with_tokenizer, function, options.tokenizer or options.model, arguments, task.plain_examples(rows))

@@ -16,6 +16,7 @@ import torch
 from nbtrain.core.files import write_json
 from nbtrain.core.text import shortened
 from nbtrain.data import snapshots
+from nbtrain.data.columns import is_in_part
 from nbtrain.data.split import HELD_OUT
 from nbtrain.data.values import as_texts
 from nbtrain.engines.finetune.data import Prepared, read_data
@@ -93,7 +94,7 @@ def in_whole_data(split: Prepared, judged: Judgements, options: FinetuneOptions)
     """Place the rows of a marked part among all of DATA, so that `run.corrected` loses none of the others."""
     assert options.data.part
     table, task = read_data(replace(options, data=options.data.part.whole)), split.task
-    places = np.flatnonzero(options.data.part.holds(table.frame))
+    places = np.flatnonzero(is_in_part(table.frame, options.data.part))
     whole = replace(split, table=table.as_written(task.text), positions=(places[split.positions[0]], places[:0]))
     return whole, {name: (places[positions], tally) for name, (positions, tally) in judged.items()}
 

@@ -4,13 +4,16 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from nbtrain.core.errors import InputError
+from nbtrain.data.columns import Table
 from nbtrain.data.findings import Findings
+from nbtrain.data.reader import is_quick
 from nbtrain.engines.base import Engine, require_room, training_stage
 from nbtrain.engines.finetune import results
 from nbtrain.engines.finetune.data import pending_examples, prepare, read_data, read_split
 from nbtrain.engines.finetune.export import FinetuneExporter
 from nbtrain.engines.finetune.inference import infer
 from nbtrain.engines.finetune.options import FinetuneOptions, resolve_defaults, workloads
+from nbtrain.engines.finetune.recipe import with_recipe
 from nbtrain.engines.finetune.tasks.language import Language
 from nbtrain.engines.predictor import Predictor
 from nbtrain.models.checks import require_head, require_tokenizer
@@ -45,7 +48,12 @@ class Finetune(Engine):
             if not table.whole and (thorough or is_doubtful):
                 table = read_data(options)
                 inferred, choices = infer(options, table) if is_doubtful else (inferred, choices)
-        options, findings = dataclasses.replace(inferred, **inferred.kind.recipe(inferred, table)), Findings(choices)
+        given, findings = options, Findings(choices)
+        options = with_recipe(
+            inferred, inferred.kind.of(inferred, table).in_rows(table), is_default_model=not given.model
+        )
+        if options.folds and not given.folds:
+            options = _folded_if_possible(options, given, table, findings)
         if options.eval == 0 and not options.folds and (options.metric or options.best_by):
             findings.warnings.append(
                 "--eval 0 holds nothing out, so --best-by has no effect, and --metric scores only --test and evaluate."
@@ -55,6 +63,8 @@ class Finetune(Engine):
             task.check_corpus(options, findings, thorough)
         else:
             split = prepare(options, table, findings, thorough=thorough)
+        if options.unlabelled and is_quick(options.unlabelled):
+            task.read_inputs(options.unlabelled, options.read_hints)
         if thorough:
             findings.pending = pending_examples(options, split)
         metrics = split.task.deciding_metrics(options, split.train) if split else task.deciding_metrics(options, None)
@@ -89,6 +99,18 @@ class Finetune(Engine):
         from nbtrain.engines.finetune.predict import open_predictor
 
         return open_predictor(model, device, settings)
+
+
+def _folded_if_possible(
+    options: FinetuneOptions, given: FinetuneOptions, table: Table, findings: Findings
+) -> FinetuneOptions:
+    """There may be fewer groups than folds. Any other mistake is met again in the plain split."""
+    try:
+        prepare(options, table, Findings(), thorough=False)
+    except InputError:
+        return dataclasses.replace(options, folds=None, stratify=given.stratify, eval_every=given.eval_every)
+    findings.choices.append(f"--folds {options.folds}")
+    return options
 
 
 ENGINE = Finetune()

@@ -34,6 +34,7 @@ from nbtrain.data.split import HELD_OUT
 from nbtrain.data.values import as_texts, is_list, is_nested, parse_list, printed
 from nbtrain.engines.finetune.columns import CLASS_ID, LABEL_NAMES, TEXT_NAMES, Reading
 from nbtrain.engines.finetune.options import FinetuneOptions
+from nbtrain.engines.finetune.recipe import default_models
 from nbtrain.engines.finetune.tasks import TASKS
 from nbtrain.engines.finetune.tasks.base import Task
 from nbtrain.engines.finetune.tasks.multilabel import holds_marks, holds_sets
@@ -87,10 +88,15 @@ def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list
     for name in text:
         as_texts(spread(frame[name]))  # Refuses objects.
 
-    model = options.model or kind.default_model(reading)
-    chosen: dict[str, Any] = {"task": kind.name, "text": text, "label": reading.label, "model": model}
+    models = (
+        [options.model]
+        if options.model
+        else default_models(kind, [frame[name] for name in text], kind.default_model(reading), options)
+    )
+    chosen: dict[str, Any] = {"task": kind.name, "text": text, "label": reading.label, "model": models[0]}
+    chosen["rival_model"] = options.rival_model or next(iter(models[1:]), None)
     flags = [
-        f"--{name} {quoted(*value) if name == 'text' else quoted(value)}"
+        f"{flag_of(name)} {quoted(*value) if name == 'text' else quoted(value)}"
         for name, value in chosen.items()
         if value and not getattr(options, name) and not (name == "text" and frame.shape[1] == 1)
     ]

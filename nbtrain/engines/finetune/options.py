@@ -18,12 +18,13 @@ from nbtrain.core.options import (
     option,
     redeclared,
 )
-from nbtrain.data.sources import DataOrFraction, Source
+from nbtrain.data.sources import Data, DataOrFraction, Source
 from nbtrain.data.split import SplitSettings
 from nbtrain.engines.finetune.tasks import TASKS
 from nbtrain.engines.finetune.tasks.base import Task
 from nbtrain.models.memory import Lengths, Workload, sizes_of
 from nbtrain.training.evaluation import choose_metric
+from nbtrain.training.options import Model
 from nbtrain.training.torch_options import PretrainedOptions
 
 
@@ -39,7 +40,8 @@ class FinetuneOptions(PretrainedOptions):
     folds: int | None = option(
         None,
         Integer(min=2, max=50, metavar="K"),
-        "Cross-validate: predict every row by a model that did not see it, then train one on all rows.",
+        "Cross-validate: predict every row by a model that did not see it, then train one on all rows. "
+        "Default: 3 to 5 for up to 1,000 rows.",
         group="Data",
     )
     stratify: bool = option(
@@ -135,6 +137,18 @@ class FinetuneOptions(PretrainedOptions):
     mlm_probability: float | None = option(
         None, Number(above=0, max=1), "The share of tokens to mask. Default: 0.15.", group="Task"
     )
+    rival_model: str | None = option(
+        None,
+        Model(),
+        "A second sentence encoder. It takes the place of --model if its frozen vectors predict the labels better.",
+        group="Model",
+    )
+    teacher: str | None = option(
+        None, Model(), "classify: learn this larger classifier's probabilities, as in run:NAME.", group="Model"
+    )
+    unlabelled: Source | None = option(
+        None, Data(), "More texts for --teacher to label.", group="Data", aliases=("unlabeled",)
+    )
     from_scratch: bool = option(
         False, Switch(), "Take only the architecture and the tokenizer from --model.", group="Model"
     )
@@ -144,6 +158,12 @@ class FinetuneOptions(PretrainedOptions):
         if self.from_scratch and self.lora:
             flag = "--quantize" if self.quantize else "--lora"
             raise InputError(f"{flag} adapts trained weights, and --from-scratch has none. Keep one.")
+        if self.unlabelled and not self.teacher:
+            raise InputError("--unlabelled rows get their labels from --teacher. Add that, or leave them out.")
+        if self.teacher and (self.folds or self.loss or self.weight or self.class_weight):
+            raise InputError(
+                "--teacher takes no --folds, --loss, --weight or --class-weight. Give those to the teacher."
+            )
         if self.from_scratch and self.replay:
             raise InputError("--replay keeps what a model knew, and --from-scratch starts with nothing. Keep one.")
         if self.task:
@@ -198,7 +218,7 @@ def resolve_defaults(options: FinetuneOptions, metrics: tuple[str, ...] | None) 
     return dataclasses.replace(
         options,
         best_by=choose_metric(options.best_by, metrics, options.metric) if metrics else None,
-        epochs=options.epochs or (None if options.max_steps else 3.0),
+        epochs=options.epochs or (None if options.max_steps or options.teacher else 3.0),
         batch_size=options.batch_size or options.kind.batch_size,
     )
 

@@ -14,6 +14,8 @@ from nbtrain.training.results import FOLD
 from nbtrain.training.review import REVIEWED_ROWS, read_decisions
 
 FOLD_RESULT = "fold.json"
+UNTUNED = "untuned"
+"""The last stage has this file if the folds showed that its fitted head is better left as it is."""
 SUSPECTS = "suspects.parquet"
 POSITION = "nbtrain_position"
 
@@ -51,7 +53,8 @@ def folds(stages: list[Path]) -> pd.DataFrame:
     if not (own := [stage for stage in stages if stage.name.startswith(FOLD)]):
         raise InputError("This run has no folds. Add --folds 5 to its line.")
     results = {number: read_json(stage / FOLD_RESULT) for number, stage in enumerate(own, 1)}
-    rows = {number: result["metrics"] | {"rows": result["rows"]} for number, result in results.items() if result}
+    side = "before" if (_train(stages) / UNTUNED).exists() else "metrics"
+    rows = {number: result[side] | {"rows": result["rows"]} for number, result in results.items() if result}
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("fold")
 
 

@@ -13,42 +13,43 @@ import torch
 from transformers import set_seed
 
 from nbtrain.core.errors import counted
-from nbtrain.core.files import link_file, new_folder, read_json, remove_folder, write_json
+from nbtrain.core.files import new_folder
 from nbtrain.core.text import shortened
-from nbtrain.data import snapshots
 from nbtrain.data.findings import Findings
 from nbtrain.data.sources import Source
 from nbtrain.data.split import sample_positions
-from nbtrain.engines.finetune import results
 from nbtrain.engines.finetune.data import Prepared, first_look
 from nbtrain.engines.finetune.doubts import TrainingDoubts, in_whole_data, write_suspects
+from nbtrain.engines.finetune.folds import Folds, keep_fold
 from nbtrain.engines.finetune.heads.base import Examples, Head
+from nbtrain.engines.finetune.heads.student import StudentHead, trade_of
 from nbtrain.engines.finetune.heads.whole_text import WholeTextHead
 from nbtrain.engines.finetune.model import head_of, open_head, save_head, starting_model
 from nbtrain.engines.finetune.options import FinetuneOptions, workloads
-from nbtrain.engines.finetune.results import FOLD_RESULT
+from nbtrain.engines.finetune.probe import Probe, starts_from_vectors
+from nbtrain.engines.finetune.recipe import MANY_ROWS, student_epochs
+from nbtrain.engines.finetune.results import FOLD_RESULT, UNTUNED
 from nbtrain.engines.finetune.tasks import saved_task
 from nbtrain.engines.finetune.tasks.whole_text import WholeText
 from nbtrain.models import loading
 from nbtrain.models.attention import affords_views
 from nbtrain.models.fitting import fitted
+from nbtrain.models.mean_pooling import fix_mean_pooling, has_mean_pooling
 from nbtrain.models.memory import Lengths
 from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
 from nbtrain.training import evaluation
 from nbtrain.training.context import Context
-from nbtrain.training.evaluation import Evaluation, Measures, Metrics, Tally, choose_metric, metrics_of, own_metrics
+from nbtrain.training.evaluation import Evaluation, Measures, Metrics, Tally, choose_metric
 from nbtrain.training.fit import fit
 from nbtrain.training.layout import Batch
 from nbtrain.training.loop import Outcome
 from nbtrain.training.objective import Objective
 from nbtrain.training.progress import LATEST, SAMPLE_LOSS
 from nbtrain.training.ranks import join, map_rows
-from nbtrain.training.reporter import MOST_POINTS, Reporter, panel_table, plain, project
-from nbtrain.training.results import FOLD, PREDICTIONS, TALLY, adopt, load_tally, read_tally, record_split, save_tally
+from nbtrain.training.reporter import MOST_POINTS, Reporter, project
+from nbtrain.training.results import FOLD, adopt, load_tally, record_split
 from nbtrain.training.stage import Judged, judge, resolve, resumed_model, with_untrained_tally
 from nbtrain.training.verdict import Baseline, Headline
-
-_RECIPE = ("epochs", "max_steps", "max_time", "lr", "batch_size", "grad_accum")
 
 
 class FinetuneObjective(Objective, Judged):
@@ -70,10 +71,12 @@ class FinetuneObjective(Objective, Judged):
         if options.loss or options.replay or not head.task.splits:
             self.fast_paths -= {"graphs"}
         self.splits = head.task.splits
+        if options.folds:
+            self.further = None
         if options.head_lr:
             self.lr_groups = ((list(head.output_layer(head.model)[1].parameters()), options.head_lr / options.lr),)
         self.doubts: TrainingDoubts | None = None
-        if isinstance(head, WholeTextHead) and not options.folds:
+        if isinstance(head, WholeTextHead) and not (options.folds or options.teacher):
             self.doubts = TrainingDoubts(len(self.lengths), context)
             head.on_doubt = self.doubts.add
         self._has_own_metric, self._folds = bool(options.metric), options.folds
@@ -126,7 +129,7 @@ class FinetuneObjective(Objective, Judged):
         return self.head.baseline(self.train, self.held, before)
 
     def caveat(self, metrics: Metrics) -> str:
-        return self.forgetting.caveat(metrics) if self.forgetting else ""
+        return self.forgetting.caveat(metrics) if self.forgetting else trade_of(metrics)
 
     def _show(self, step: int, outputs: list[Any], scored: Evaluation) -> None:
         head, held, report = self.head, self.held, self.context.report
@@ -169,19 +172,26 @@ def train(options: FinetuneOptions, split: Prepared | None, context: Context) ->
     """Train a fold or the final model. `split` is None for a corpus."""
     if (context.folder / FOLD_RESULT).exists():
         return {}
-    assert options.model
-    device, findings = join(context, even_alone=bool(options.deepspeed)), Findings()
-    is_fold = context.folder.name.startswith(FOLD)
-    if split and is_fold:
-        split = split.of_fold(int(context.folder.name.removeprefix(FOLD)) - 1)
-    is_held, resumed, trust = options.holds_out or is_fold, resumed_model(context), options.trust_remote_code
+    device, findings, given = join(context, even_alone=bool(options.deepspeed)), Findings(), options
+    is_fold, resumed = context.folder.name.startswith(FOLD), resumed_model(context)
+    if options.folds and options.max_time:
+        options = replace(options, max_time=options.max_time / (options.folds + 1))
+    fold = int(context.folder.name.removeprefix(FOLD)) - 1 if is_fold else None
+    probe = None
+    if split and not resumed and starts_from_vectors(options):
+        is_trained = np.ones(len(split.train), dtype=bool) if fold is None else np.asarray(split.folds != fold)
+        probe = Probe(split.task, split.train, is_trained, options, context, device)
+        if options.rival_model:
+            options = resolve(options, context, model=probe.better_encoder())
+    split = split.of_fold(fold) if split and fold is not None else split
+    is_held, trust = options.holds_out or is_fold, options.trust_remote_code
     config = load_config(str(resumed or options.model), trust)
     tokenizer = load_tokenizer(
         str(resumed or options.tokenizer or options.model), trust, **options.kind.tokenizer_settings
     )
     task, first = first_look(options, split)
     task = (resumed and saved_task(resumed)) or task.fitted_to_model(options, length_limit(config, tokenizer), findings)
-    head = head_of(task, tokenizer)
+    head = StudentHead(task, tokenizer) if options.teacher else head_of(task, tokenizer)
     head.configure(config)
     head.label_smoothing = options.label_smoothing or options.tuning.label_smoothing
 
@@ -196,70 +206,86 @@ def train(options: FinetuneOptions, split: Prepared | None, context: Context) ->
 
     needs = partial(workloads, eval_rows=len(held.tokens.lengths))
     options = fitted(needs, options, Lengths(int(examples.tokens.lengths.max())), context, device)
-    context.report.progress("Loading the model")
-    set_seed(options.seed)
-    use = loading.Use.training(options, context, device)
-    if resumed:
-        head.attach(loading.load_model(head.auto_class, str(resumed), config, trust, use, keep_adapter=True))
-    else:
-        head.attach(starting_model(head, examples, config, options, use, context.report))
+    starts_fitted = _attach_model(head, examples, config, probe, options, context, device)
     metrics = task.deciding_metrics(options, split.train if split else None) or task.metrics
-    best_by = choose_metric(options.best_by, metrics, options.metric)
-    options = resolve(options, context, best_by=best_by, lr=options.lr or head.default_lr(config, options))
+    best_by, lr = choose_metric(options.best_by, metrics, options.metric), head.default_lr(head.model.config, options)
+    options = resolve(options, context, best_by=best_by, lr=options.lr or lr)
+    if not (options.epochs or options.max_steps):
+        options = resolve(options, context, epochs=student_epochs(len(examples.frame), options))
     context.record_choices({head.length_option: task.max_length})
 
     objective = FinetuneObjective(head, examples, held, options, context, is_held=is_held)
+    folds = Folds(split, given, context) if split and options.folds and not is_fold else None
+    objective.starts_fitted = starts_fitted
+    objective.is_finished = bool(starts_fitted and folds and not folds.tuning_helps(head.task))
+    (context.folder / UNTUNED).unlink(missing_ok=True)
+    if objective.is_finished:
+        (context.folder / UNTUNED).touch()
     outcome = fit(objective, options, context, device)
     if not context.is_main:
         return {}
     if is_fold:
-        _keep_fold(objective, outcome, options)
+        baselines = with_untrained_tally(objective.baselines(outcome.before), objective.measures, context.folder)
+        keep_fold(outcome, baselines, len(held.frame), replace(options, max_time=given.max_time), context)
         return {}
     adopt(outcome.best, context.folder)
+    if not outcome.best.step:
+        context.report.note("Tuning did not help, so the model is the frozen one with its fitted head.")
     if head.is_rescaled_when_opened and not options.lora:
         finished = open_head(str(outcome.best.path / "models" / "model"), "cpu", trust)
         with new_folder(context.folder / "models" / "model") as folder:
             save_head(finished, folder)
-    return _judged(objective, outcome, split, options) | sizes | {"best_step": outcome.best.step}
+    return _judged(objective, outcome, split, folds, options) | sizes | {"best_step": outcome.best.step}
 
 
-def _keep_fold(objective: FinetuneObjective, outcome: Outcome, options: FinetuneOptions) -> None:
-    """Keep a fold's predictions and figures. Its model is not needed, and goes."""
-    context = objective.context
-    for name in (PREDICTIONS, TALLY):
-        (context.folder / name).unlink(missing_ok=True)
-        link_file(outcome.best.path / name, context.folder / name)
-    baselines: dict[str, Baseline] = {}
-    for one in with_untrained_tally(objective.baselines(outcome.before), objective.measures, context.folder):
-        name = f"{one.name}_{len(baselines)}" if one.name in baselines else one.name
-        baselines[name] = one
-        if one.tally:
-            save_tally(one.tally, context.folder / f"{name}.npz")
-    result = {
-        "metrics": outcome.metrics,
-        "baseline": {name: (one.value, one.words) for name, one in baselines.items()},
-        "rows": len(objective.held.frame),
-        "recipe": {name: getattr(options, name) for name in _RECIPE},
-    }
-    write_json(context.folder / FOLD_RESULT, plain(result))
-    for store in (context.checkpoints, context.snapshots):
-        remove_folder(store.folder)
+def _attach_model(
+    head: Head,
+    train: Examples,
+    config: Any,
+    probe: Probe | None,
+    options: FinetuneOptions,
+    context: Context,
+    device: torch.device,
+) -> bool:
+    """Give the head its model, and say whether its output layer has just been fitted."""
+    context.report.progress("Loading the model")
+    set_seed(options.seed)
+    use, trust, is_fitted = loading.Use.training(options, context, device), options.trust_remote_code, False
+    if resumed := resumed_model(context):
+        head.attach(loading.load_model(head.auto_class, str(resumed), config, trust, use, keep_adapter=True))
+    else:
+        head.attach(starting_model(head, train, config, options, use, context.report))
+        if probe and isinstance(head, WholeTextHead):
+            probe.fit(head, train, str(options.model))
+        is_plain = not (options.lora or options.from_scratch or options.deepspeed)
+        is_fitted = bool(probe) or (is_plain and head.fit_output_layer(train, context))
+    if has_mean_pooling(head.model.config) and not options.lora:
+        fix_mean_pooling(head.model)
+        # Few rows would move few words, and set those apart from their unseen neighbours.
+        head.model.get_input_embeddings().requires_grad_(len(train.frame) >= MANY_ROWS)
+    return is_fitted
 
 
 def _judged(
-    objective: FinetuneObjective, outcome: Outcome, split: Prepared | None, options: FinetuneOptions
+    objective: FinetuneObjective,
+    outcome: Outcome,
+    split: Prepared | None,
+    folds: Folds | None,
+    options: FinetuneOptions,
 ) -> Metrics:
     """Judge the final model, which the stage's folder already has, and find the suspects."""
     head, context, model = objective.head, objective.context, objective.context.folder / "models" / "model"
     head.task = saved_task(model) or head.task
     metrics, baselines, tally, doubted = outcome.metrics, list[Baseline](), Tally(), {}
-    if options.folds:
+    if folds:
         assert split
-        metrics, baselines, tally = _pool_folds(objective, split, options)
+        metrics, baselines, tally = folds.pooled(head, objective.train)
         head.task.save(model)
         doubted["out of fold"] = split.positions[0], tally
     elif options.holds_out:
         baselines, tally = objective.baselines(outcome.before), load_tally(outcome.best.path)
+        if isinstance(head, StudentHead):
+            metrics = metrics | head.against_teacher(objective.held, tally, model, options, context)
     if split and objective.doubts:
         doubted["in training"] = split.positions[0], objective.doubts.tally()
         if tally and len(split.positions[1]):
@@ -288,52 +314,3 @@ def _judged(
                 "No labels are offered for review: a model that is behind its baseline doubts right ones."
             )
     return metrics
-
-
-def _pool_folds(
-    objective: FinetuneObjective, split: Prepared, options: FinetuneOptions
-) -> tuple[Metrics, list[Baseline], Tally]:
-    """Score all out-of-fold predictions together, and tune the final model to them."""
-    assert options.folds and split.folds is not None
-    head, context = objective.head, objective.context
-    folders = [context.stage_folder(f"{FOLD}{number + 1}") for number in range(options.folds)]
-    stored = [read_json(folder / FOLD_RESULT) for folder in folders]
-    order = np.argsort(np.argsort(split.folds, kind="stable"))
-    tally = _joined(list(map(load_tally, folders)), order)
-    untuned, head.task = head.task, head.task.tuned(tally)
-    tally = head.task.cross_fitted(tally, split.train)
-    if head.task is untuned:
-        predictions = pd.concat([snapshots.load(folder / PREDICTIONS) for folder in folders]).iloc[order]
-    else:
-        predictions = head.predictions(objective.train, tally)
-    snapshots.save(predictions.assign(fold=split.folds + 1), context.folder / PREDICTIONS)
-
-    table, sizes = results.folds(folders).astype(float), np.bincount(split.folds)
-    metrics = metrics_of(head.task.measures, tally)
-    metrics |= own_metrics(options.metric, Evaluation(metrics, predictions))
-    metrics |= {f"{name}_std": float(table[name].std()) for name in table.drop(columns="rows")}
-    baselines = []
-    for name, (_, words) in stored[0]["baseline"].items():
-        if not all(name in one["baseline"] for one in stored):
-            continue
-        paths = [folder / f"{name}.npz" for folder in folders]
-        if all(path.exists() for path in paths):
-            baseline = Baseline.of(
-                head.task.measures, head.task.headline, _joined(list(map(read_tally, paths)), order), words
-            )
-        else:
-            mean = np.average([np.float64(one["baseline"][name][0]) for one in stored], weights=sizes)
-            baseline = Baseline(head.task.headline, float(mean), words)
-        baselines.append(replace(baseline, is_untrained=name.endswith("_before")))
-    context.report.results([panel_table("Folds", table.reset_index())])
-    if changed := [name for name in _RECIPE if any(one["recipe"][name] != getattr(options, name) for one in stored)]:
-        context.report.warning(
-            f"The metrics come from folds that trained with another {changed[0]} than the final model. "
-            "For ones that fit it, put the new value in the line and run that."
-        )
-    return metrics, baselines, tally
-
-
-def _joined(tallies: list[Tally], order: np.ndarray) -> Tally:
-    names = [name for name in tallies[0] if all(name in part for part in tallies)]
-    return {name: np.concatenate([part[name] for part in tallies])[order] for name in names}

@@ -136,6 +136,9 @@ class Rlhf(Engine):
         replies = call("likeliest_replies", to_source(stage / splits.FILES[1]))
         return predictions.assign(prediction=replies)
 
+    def held_data(self, stage: Path) -> Path:
+        return stage / splits.FILES[1]
+
     def exports(self, variants: list[str]) -> dict[str, str]:
         """Export SFT's model only where it is the last actor."""
         [imitator] = SFT.variants

@@ -30,7 +30,7 @@ from nbtrain.engines.widedeep.metrics import evaluate_outputs, headline_measures
 from nbtrain.engines.widedeep.saved_model.graph import write_saved_model
 from nbtrain.engines.widedeep.saved_model.inputs import input_names, output_names, text_rows
 from nbtrain.engines.widedeep.table import SignTable, distinct
-from nbtrain.training.evaluation import Evaluation, Measures
+from nbtrain.training.evaluation import Evaluation, Measure, Measures
 from nbtrain.training.results import held_rows
 
 _ROWS, _CHOICES = 2000, 20
@@ -105,6 +105,10 @@ def answer(schema: Schema, texts: list[str], predict: Callable[[pd.DataFrame], p
     return {"headline": "; ".join(said), "bars": [[*bars, ["unseen values", float(unseen)]]]}
 
 
+def _log_loss(score: str) -> Measure:
+    return Measure(lambda tally: float(-np.nanmean(np.log(tally[score].clip(1e-7)))), is_share=False)
+
+
 class WideDeepPredictor(Predictor):
     def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
@@ -131,11 +135,14 @@ class WideDeepPredictor(Predictor):
 
     @property
     def measures(self) -> Measures:
-        return headline_measures(self._schema)
+        """A slice with one label has no AUC, and so gets its log loss too."""
+        schema = self._schema
+        clicks = [(schema.named("logloss", one), schema.named("score", one)) for one in schema.targets if one.classes]
+        return {**headline_measures(schema), **{name: _log_loss(score) for name, score in clicks}}
 
     @property
     def headlines(self) -> list[str]:
-        return list(self.measures)
+        return list(headline_measures(self._schema))
 
     def evaluation(self, source: Source) -> Evaluation:
         schema, scored, truths, groups, keys = self._schema, [], [], [], []

@@ -13,6 +13,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from nbtrain.core import helper_process
 from nbtrain.core.errors import InputError, RunFailed, counted
@@ -106,6 +107,13 @@ def candidates(device: str) -> list[str]:
     if numbers and max(numbers) >= len(gpus):
         raise InputError(f"--device {device}: this machine shows {counted(len(gpus), 'GPU')}, numbered from 0.")
     return [gpus[number] for number in dict.fromkeys(numbers)] or gpus
+
+
+def are_expected(options: Any) -> bool:
+    """Say whether a run will train on a GPU. Machines that are chosen by name or by Slurm are taken to have one."""
+    if options.hosts or options.slurm:
+        return bool(options.device != "cpu")
+    return options.device.startswith(("auto", "cuda")) and bool(visible_gpus())
 
 
 def check_placement(device: str, procs: int, *, may_share: bool) -> None:

@@ -41,9 +41,15 @@ def evaluation_sets(folders: Sequence[RunFolder]) -> list[int | None]:
 
 def test_sets(folders: Sequence[RunFolder]) -> list[int | None]:
     """Return the same for the rows of --test."""
-    keys = [folder.record()["inputs"].get("test", {}).get("key") for folder in folders]
+    keys = [_test_key(folder.record(), folder.metrics()) for folder in folders]
     distinct = [key for place, key in enumerate(keys) if key and key not in keys[:place]]
     return [distinct.index(key) + 1 if key else None for key in keys]
+
+
+def _test_key(record: dict[str, Any], metrics: dict[str, Any]) -> Any:
+    """Test rows that are no input of their own are marked in DATA."""
+    inputs = record["inputs"]
+    return inputs["test"]["key"] if "test" in inputs else "test_rows" in metrics and inputs["data"]["key"]
 
 
 @lru_cache(maxsize=256)

@@ -18,7 +18,7 @@ from nbtrain.kernels_support.store import catalog, fingerprints, functions, mode
 from nbtrain.kernels_support.store.folder import RunFolder, located_options
 from nbtrain.kernels_support.store.models import find_model
 from nbtrain.models.bases import weights_sample
-from nbtrain.training.options import RUN_PREFIX, Model, RunReference
+from nbtrain.training.options import RUN_PREFIX, Borrowed, Model, RunReference
 
 
 @dataclass
@@ -161,4 +161,8 @@ def _restored(folder: RunFolder, inputs: Mapping[str, Any], name: str, value: An
         return Source(value, frame=snapshots.load(folder.path / described["snapshot"]))
     if "function" in described and with_functions:
         return functions.unpack(folder.path / described["function"])
-    return str(borrowed_model(folder, name)) if "run" in described else value
+    if "run" not in described:
+        return value
+    borrowed = Borrowed(borrowed_model(folder, name))
+    borrowed.run = models.folder_of(described, folder.path.parent).path
+    return borrowed

@@ -184,6 +184,10 @@ class Head(ABC):
     def start(self, model: Any, train: Examples, options: FinetuneOptions) -> None:  # noqa: B027 - optional
         """Fit a model that has not trained yet, or the task, to the training rows."""
 
+    def fit_output_layer(self, train: Examples, context: Context) -> bool:
+        """Fit a new output layer to the frozen model, where that suits the task. Return whether it did."""
+        return False
+
     def output_layer(self, model: Any) -> tuple[str, Any]:
         """Return the head's last linear layer, by name. Under LoRA it is the copy that trains."""
         in_body = set(without_wrapper(model).base_model.modules())  # RoBERTa lists its head before its body.

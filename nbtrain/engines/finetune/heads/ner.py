@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from torch.nn.functional import cross_entropy
 from transformers import AutoModelForTokenClassification
 
 from nbtrain.engines.finetune.heads.base import SHOWN_ROWS, Examples, Head
@@ -19,12 +20,16 @@ from nbtrain.engines.finetune.tasks.ner import (
     entity_scores,
     split_words,
 )
+from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Metrics, Tally
 from nbtrain.training.layout import IGNORED, Batch, model_inputs
+from nbtrain.training.linear_head import fit_linear_head
 from nbtrain.training.objective import on_device
 from nbtrain.training.reporter import Reporter, panel_table, with_row_names
-from nbtrain.training.tokens import padded
+from nbtrain.training.tokens import batches_by_tokens, padded
 from nbtrain.training.verdict import Baseline
+
+_PROBED_TOKENS = 20_000
 
 
 class NerHead(Head):
@@ -46,11 +51,30 @@ class NerHead(Head):
         """Return the tags' ids with one more at the end, which is where the tokens that begin no word (-1) look."""
         return np.array([*(self.model.config.label2id.get(tag, IGNORED) for tag in tags), IGNORED])
 
+    def fit_output_layer(self, train: Examples, context: Context) -> bool:
+        name, layer = self.output_layer(self.model)
+        if name not in self.model.new_modules or layer.bias is None:
+            return False
+        context.report.progress("Fitting a linear head")
+        order = np.random.default_rng(0).permutation(len(train.frame))
+        order = order[: np.searchsorted(np.cumsum(train.tokens.lengths[order]), _PROBED_TOKENS) + 1]
+        features, labels = [], []
+        with context.preparing():
+            for rows in batches_by_tokens(train.tokens.lengths[order], _PROBED_TOKENS // 10):
+                batch = on_device(self.batch(train, order[rows], ())[0], self.model.device)
+                with torch.no_grad():
+                    states = self.model.eval().base_model(**model_inputs(batch))[0]
+                features.append(states[batch["labels"] != IGNORED])
+                labels.append(batch["labels"][batch["labels"] != IGNORED])
+            truth = torch.cat(labels)
+            fit_linear_head(
+                layer, torch.cat(features), lambda logits, own: cross_entropy(logits, truth[own], reduction="none")
+            )
+        return True
+
     def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
         logits = model(**model_inputs(batch)).logits.float().flatten(0, 1)
-        return torch.nn.functional.cross_entropy(
-            logits, batch["labels"].flatten(), reduction="sum", label_smoothing=self.label_smoothing
-        )
+        return cross_entropy(logits, batch["labels"].flatten(), reduction="sum", label_smoothing=self.label_smoothing)
 
     def infer(self, examples: Examples, rows: np.ndarray) -> Sequence[Any]:
         """Return, for each row, the positions of the words that the model saw and their tags' probabilities."""

@@ -23,9 +23,11 @@ from nbtrain.engines.finetune.tasks.classify import RIVALS, Classify, confusion
 from nbtrain.engines.finetune.tasks.multilabel import Multilabel, label_matrix, label_sets
 from nbtrain.engines.finetune.tasks.regress import Regress, numbers_of
 from nbtrain.engines.finetune.tasks.whole_text import PROBABILITY_COLUMNS, WholeText, likeliest, weakest
+from nbtrain.models.mean_pooling import has_mean_pooling
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Metrics, Tally
 from nbtrain.training.layout import Batch, model_inputs
+from nbtrain.training.linear_head import Losses
 from nbtrain.training.reporter import Reporter, panel_table, with_row_names
 from nbtrain.training.sharding import gathered
 from nbtrain.training.verdict import Baseline
@@ -55,6 +57,19 @@ class WholeTextHead(Head):
     def read(self, logits: torch.Tensor, targets: np.ndarray | None) -> Tally:
         """Return what is kept of some rows' logits."""
 
+    def target_matrix(self, targets: np.ndarray) -> np.ndarray:
+        """Return the targets as rows x outputs, for a linear model to learn."""
+        return targets.reshape(len(targets), -1).astype(float)
+
+    def probe_losses(self, train: Examples, rows: np.ndarray, device: torch.device) -> Losses:
+        """Return the training loss of these rows, summed over a row's outputs."""
+        labels = self.label_tensor(train.targets[rows]).to(device)
+        weights = torch.ones(len(rows)) if train.weights is None else torch.tensor(train.weights[rows]).float()
+        weights = (weights / weights.mean() * labels[0].numel()).to(device)
+        batch = {} if self.class_weights is None else {"class_weights": torch.tensor(self.class_weights).to(weights)}
+        losses = self._own_losses if self.own_loss else self.losses
+        return lambda logits, own: losses(logits, labels[own], batch) * weights[own]
+
     def for_own_loss(self, logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return logits, labels
 
@@ -71,6 +86,14 @@ class WholeTextHead(Head):
     def configure(self, config: Any) -> None:
         super().configure(config)
         config.pad_token_id = self.tokenizer.pad_token_id
+
+    def default_lr(self, config: Any, options: FinetuneOptions) -> float:
+        """A head that is fitted already sends back large gradients at once, which a deep model must take gently."""
+        usual = super().default_lr(config, options)
+        if not has_mean_pooling(config):
+            return usual
+        depth, batch = config.num_hidden_layers - 1, (options.batch_size or 16) / 16
+        return float(f"{usual * min(6 / depth, 1) ** 0.5 * min(batch, 2):.2g}")
 
     def batch(self, examples: Examples, rows: np.ndarray, salt: Sequence[int]) -> tuple[Batch, float]:
         # Flat, since a layout pads whatever has the shape of the tokens.
@@ -112,13 +135,11 @@ class WholeTextHead(Head):
         examples = self.examples(frame, labelled=False)
         return self.tally(examples, self.run_alone(examples, self.infer))
 
-    def tfidf_scores(
-        self, train: Examples, held: Examples, outputs: int, targets_of: Callable[[np.ndarray], np.ndarray]
-    ) -> tuple[np.ndarray, str]:
-        """Return a linear model's scores for the held rows, and its name. `targets_of` gives rows x outputs."""
+    def tfidf_scores(self, train: Examples, held: Examples) -> tuple[np.ndarray, str]:
+        """Return a linear model's scores for the held rows, and its name."""
         texts, asked = (lexical.texts_of(side.frame, self.task.text) for side in (train, held))
-        rows = lexical.affordable_rows(texts, outputs)
-        scores = lexical.ridge_scores([texts[row] for row in rows], targets_of(train.targets[rows]), asked)
+        rows = lexical.affordable_rows(texts, len(self.task.classes) or 1)
+        scores = lexical.ridge_scores([texts[row] for row in rows], self.target_matrix(train.targets[rows]), asked)
         return scores, lexical.in_words(len(rows), len(texts))
 
     def _own_losses(self, logits: torch.Tensor, labels: torch.Tensor, batch: Batch) -> torch.Tensor:
@@ -164,6 +185,9 @@ class ClassifyHead(WholeTextHead):
 
     def label_tensor(self, targets: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(targets)
+
+    def target_matrix(self, targets: np.ndarray) -> np.ndarray:
+        return (targets[:, None] == np.arange(len(self.task.classes))).astype(float)
 
     def losses(self, logits: torch.Tensor, labels: torch.Tensor, batch: Batch) -> torch.Tensor:
         return torch.nn.functional.cross_entropy(
@@ -211,7 +235,7 @@ class ClassifyHead(WholeTextHead):
         classes, commonest = len(self.task.classes), np.bincount(train.targets).argmax()
         guesses = {"always guessing the commonest label gives": np.full(len(held.targets), commonest)}
         if classes <= PROBABILITY_COLUMNS:
-            scores, words = self.tfidf_scores(train, held, classes, lambda ids: np.eye(classes)[ids])
+            scores, words = self.tfidf_scores(train, held)
             guesses[words] = scores.argmax(axis=1)
         return [
             Baseline.of(self.task.measures, "accuracy", {"truth": held.targets, "predicted": predicted}, words)
@@ -316,7 +340,7 @@ class MultilabelHead(WholeTextHead):
         truth = {"truth": held.targets, "unseen": label_matrix(label_sets(held.frame, task), task.labels)[1]}
         tallies = {"giving every row every label gives": truth | {"chosen": np.ones_like(held.targets)}}
         if len(task.classes) <= PROBABILITY_COLUMNS:
-            scores, words = self.tfidf_scores(train, held, len(task.classes), lambda marks: marks.astype(float))
+            scores, words = self.tfidf_scores(train, held)
             tallies[words] = task.cross_fitted(truth | {"probabilities": scores}, held.frame)
         return [Baseline.of(task.measures, "f1", tally, words) for words, tally in tallies.items()]
 
@@ -389,7 +413,7 @@ class RegressHead(WholeTextHead):
         return [panel_table("Largest errors", with_row_names(worst.rename(columns={"score": "error"})))]
 
     def baseline(self, train: Examples, held: Examples, before: Metrics) -> list[Baseline]:
-        scores, words = self.tfidf_scores(train, held, 1, lambda numbers: numbers[:, None])
+        scores, words = self.tfidf_scores(train, held)
         guesses = {"always guessing the mean gives": np.full(len(scores), train.targets.mean()), words: scores[:, 0]}
         return [
             Baseline.of(self.task.measures, "rmse", {"truth": held.targets, "predicted": predicted}, words)

@@ -134,7 +134,7 @@ class Task(ABC):
     @classmethod
     def default_model(cls, reading: Reading) -> str:
         assert reading.text
-        foreign, chinese = _scripts(reading.frame[reading.text[0]])
+        foreign, chinese = scripts_of(reading.frame[reading.text[0]])
         if foreign < 0.01:
             return cls.models[0]
         return cls.chinese_model if cls.chinese_model and chinese > 0.9 * foreign else cls.models[1]
@@ -211,8 +211,10 @@ class Task(ABC):
 
     def keys(self, frame: pd.DataFrame) -> Keys:
         """Say which rows are copies, and which belong together."""
-        rows = zip(*(as_texts(frame[name]) for name in self.text), strict=True)
-        return Keys(["\0".join(texts) for texts in rows], are_texts=len(self.text) == 1)
+        return Keys(self.inputs_of(frame), are_texts=len(self.text) == 1)
+
+    def inputs_of(self, frame: pd.DataFrame) -> list[str]:
+        return ["\0".join(texts) for texts in zip(*(as_texts(frame[name]) for name in self.text), strict=True)]
 
     def described(self, train: pd.DataFrame, held: pd.DataFrame, options: FinetuneOptions, findings: Findings) -> Self:
         """Return the task as the training rows settle it, and note what the user should know of them."""
@@ -411,7 +413,7 @@ def label_names(config: Any) -> list[Any]:
     return [config.id2label[number] for number in range(config.num_labels)]
 
 
-def _scripts(texts: pd.Series) -> tuple[float, float]:
+def scripts_of(texts: pd.Series) -> tuple[float, float]:
     """Return the shares of the letters that are not ASCII, and that are Chinese."""
     letters = [
         character

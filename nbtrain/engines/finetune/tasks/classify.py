@@ -25,7 +25,6 @@ from nbtrain.engines.finetune.tasks.calibration import Calibrated, calibration_e
 from nbtrain.engines.finetune.tasks.whole_text import (
     MOST_INTEGER_CLASSES,
     PROBABILITY_COLUMNS,
-    SENTENCE_ENCODER,
     Labelling,
     WholeText,
     faster_head,
@@ -48,7 +47,7 @@ _UNSEEN = "(not in training)"
 class Classify(Calibrated, Labelling):
     name, head = "classify", "nbtrain.engines.finetune.heads.whole_text:ClassifyHead"
     metrics = ("accuracy", "f1", "mcc", "loss", "roc_auc", "pr_auc", "ece")
-    own_options = (*WholeText.own_options, "stratify", "positive", "class_weight")
+    own_options = (*WholeText.own_options, "stratify", "positive", "class_weight", "teacher", "unlabelled")
     review_form, suspect_above = "class", 0.5
     bounds: ClassVar = [(-5.0, 4.0)]
 
@@ -57,13 +56,6 @@ class Classify(Calibrated, Labelling):
     @classmethod
     def suits(cls, reading: Reading) -> bool:
         return bool(reading.label)
-
-    @classmethod
-    def default_model(cls, reading: Reading) -> str:
-        usual = super().default_model(reading)
-        # Many classes mean few rows for each, and a sentence encoder already tells them apart.
-        is_fine_grained = len(reading.text or ()) == 1 and _has_many_classes(reading.frame[reading.label])
-        return SENTENCE_ENCODER if is_fine_grained and usual == cls.models[0] else usual
 
     @classmethod
     def recipe(cls, options: FinetuneOptions, table: Table) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from nbtrain.engines.finetune.tasks import sentence_files
 from nbtrain.engines.finetune.tasks.base import Task
 from nbtrain.engines.finetune.tasks.classify import require_single_labels
 from nbtrain.engines.finetune.tasks.regress import require_numbers, shown_numbers
-from nbtrain.engines.finetune.tasks.whole_text import SENTENCE_ENCODER
+from nbtrain.engines.finetune.tasks.whole_text import MULTILINGUAL_ENCODER, SENTENCE_ENCODER
 from nbtrain.export.usage import Code
 from nbtrain.training.evaluation import Measure, Measures, Tally, correlation_of, mean_of
 
@@ -192,7 +192,7 @@ class Embed(Task):
     architecture, model_kind, hub_task = "", "ANY", "feature-extraction"
     metrics = ("ndcg", "mrr", "recall", "accuracy", "loss")
     own_options = (*Task.own_options, "prefix", "passage_prefix", "pooling")
-    models, chinese_model = (SENTENCE_ENCODER, "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"), None
+    models, chinese_model = (SENTENCE_ENCODER, MULTILINGUAL_ENCODER), None
     most_texts, uses_pipeline = 3, False
     splits = False  # A row's negatives are the rest of its batch.
     why_not_smoothed = "--task embed has no classes to smooth."

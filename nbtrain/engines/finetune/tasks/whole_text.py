@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 MOST_INTEGER_CLASSES = 20
 SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 PROBABILITY_COLUMNS = 1000
 """With more classes, a run's stored predictions have no column for each."""
 BY_CLASS = "by_class.parquet"
@@ -30,7 +31,7 @@ _SHOWN_CLASSES, _BARS = 200, 10
 @dataclass(frozen=True, kw_only=True)
 class WholeText(Task):
     architecture, model_kind, hub_task = "ForSequenceClassification", "SEQUENCE_CLASSIFICATION", "text-classification"
-    own_options: ClassVar[tuple[str, ...]] = (*Task.own_options, "weight", "loss", "head_lr")
+    own_options: ClassVar[tuple[str, ...]] = (*Task.own_options, "weight", "loss", "head_lr", "rival_model")
     most_texts, infers_pairs = 2, True
     review_form: ClassVar[str]
     """How the Review tab edits a label: class, set or number."""
@@ -97,11 +98,8 @@ class Labelling(WholeText):
 
 
 def faster_head(options: FinetuneOptions) -> dict[str, Any]:
-    """Return the rates for many labels. At the body's rate, a new layer for those is still learning when a run ends."""
-    if options.lr or options.from_scratch:
-        return {}
-    rates = {"head_lr": options.head_lr or 3e-3}
-    return rates | {"lr": 2e-4} if options.model == SENTENCE_ENCODER and not options.lora else rates
+    """Return the rate for many labels. At the body's rate, a new layer for those is still learning when a run ends."""
+    return {} if options.lr or options.from_scratch else {"head_lr": options.head_lr or 3e-3}
 
 
 def macro_f1(right: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> float:
