@@ -132,6 +132,37 @@ def budget() -> None:
     report("% from that time, from the line to the verdict", abs(100 * (seconds / 120 - 1)), most=10)
 
 
+def labelling() -> None:
+    """Ten intents, with their true labels given in batches of ten. Both sets of labels train frozen MiniLM's head."""
+    pool, test = (
+        pd.read_csv(SETS / f"banking77/{side}.csv", names=["text", "label"], header=0) for side in ("train", "test")
+    )
+    from sklearn.linear_model import LogisticRegression
+
+    def accuracy(rows: pd.DataFrame) -> float:
+        model = LogisticRegression(C=100, max_iter=300).fit(_frozen(rows["text"]), rows["label"])
+        return float(model.score(_frozen(asked["text"]), asked["label"]))
+
+    figures, waits = [], []
+    for seed in range(3):
+        intents = np.random.default_rng(seed).choice(pool["label"].unique(), 10, replace=False)
+        rows, asked = pool[pool["label"].isin(intents)], test[test["label"].isin(intents)]
+        labels = nbtrain.label(rows[["text"]], label=f"intent {seed}")
+        for _ in range(20):
+            for index in labels.next(10).index:
+                began = time.perf_counter()
+                labels.set(index, rows["label"][index])
+                labels.view()
+                waits.append(time.perf_counter() - began)
+        at_random = statistics.mean(accuracy(rows.sample(300, random_state=draw)) for draw in range(5))
+        figures.append([accuracy(rows.loc[labels.labelled.index]), at_random])
+    chosen, at_random = np.mean(figures, axis=0)
+    report("accuracy from 200 chosen labels, and as the target from 300 random ones", chosen, least=at_random)
+    report(
+        "ms to save a label and give the next rows, at the 95th percentile", 1000 * np.quantile(waits, 0.95), most=100
+    )
+
+
 def student() -> None:
     pool, test = _sides("banking77")
     labelled = _drawn("banking77", None, 0)
@@ -144,4 +175,4 @@ def student() -> None:
 
 
 if __name__ == "__main__":
-    main(banking77, sst2, goemotions, waimai, mean, budget, student)
+    main(banking77, sst2, goemotions, waimai, mean, budget, labelling, student)

@@ -5,7 +5,7 @@ import { build } from "esbuild";
 const notice = readFileSync("node_modules/d3-scale/LICENSE", "utf8").trim();
 
 await build({
-  entryPoints: ["panels/panel.ts", "panels/comparison.ts", "panels/playground.ts"],
+  entryPoints: ["panels/panel.ts", "panels/comparison.ts", "panels/playground.ts", "panels/labelling.ts"],
   outdir: "../nbtrain/widgets/static",
   banner: { js: `/* Built from labextension/panels by make extension. It includes parts of d3:\n\n${notice}\n*/` },
   bundle: true,

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         widedeep,
     )
     from nbtrain.api.groups import compare, sweep
+    from nbtrain.api.labelling import label
     from nbtrain.api.run import Run
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "caption",
     "compare",
     "finetune",
+    "label",
     "nmt_compress",
     "open_model",
     "open_run",
@@ -44,7 +46,7 @@ def __getattr__(name: str) -> Any:
     # Supervisors and the Jupyter server import this package too, and should not pay for pandas.
     if name not in __all__:
         raise AttributeError(f"module 'nbtrain' has no attribute {name!r}")
-    module = {"Run": "run", "compare": "groups", "sweep": "groups"}.get(name, "functions")
+    module = {"Run": "run", "compare": "groups", "sweep": "groups", "label": "labelling"}.get(name, "functions")
     return getattr(import_module(f"nbtrain.api.{module}"), name)
 
 

@@ -52,6 +52,11 @@ def bert(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def encoder(tmp_path_factory, bert):
+    return tiny_models.sentence_encoder(tmp_path_factory.mktemp("encoder"), bert)
+
+
+@pytest.fixture(scope="session")
 def gpt2(tmp_path_factory):
     return tiny_models.gpt2(tmp_path_factory.mktemp("gpt2"))
 

@@ -103,11 +103,16 @@ export function tooltip(host: HTMLElement) {
   };
 }
 
+/** To a notebook, D twice deletes a cell and the arrows leave it. Only saving is let through. */
+function keepFromNotebook(event: KeyboardEvent): void {
+  if (!((event.ctrlKey || event.metaKey) && event.key.toLowerCase() === "s")) event.stopPropagation();
+}
+
 /** The root of a live view. While it is on the page, it hides the saved summary that follows it. */
 export function root(summaryId: string | null, ...children: Child[]): HTMLElement {
   const summary = `.${CSS.escape(summaryId || "nbtrain-none")}`;
   const hide = el("style", {}, `${summary}, .jp-OutputArea-child:has(${summary}) { display: none; }`);
-  const node = el("div", { "data-lm-suppress-shortcuts": "true" }, hide, children);
+  const node = el("div", { onkeydown: keepFromNotebook }, hide, children);
   node.classList.add("nbt");
   return node;
 }

@@ -131,6 +131,23 @@ export interface Review {
   decided: Record<Decision["action"], number>;
 }
 
+export interface Unlabelled {
+  position: number;
+  row: string;
+  text: string;
+  guess: string | null;
+}
+
+export interface Labelling {
+  classes: string[];
+  labelled: number;
+  total: number;
+  /** The next few, so that a key never waits for the kernel. */
+  rows: Unlabelled[];
+  score: { accuracy: number; interval: [number, number]; rows: number; curve: Point[] } | null;
+  status: string;
+}
+
 export interface Curves {
   charts: Chart[];
   tables: Table[];

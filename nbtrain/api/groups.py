@@ -141,7 +141,7 @@ def _tell_of_close_runs(ranked: list[tuple[Run, float]], name: str) -> None:
         say(f"{who} have the same {name}, so this is simply the first. .table has their other figures.")
     elif close := [run.name for run, other in others if abs(value - other) < math.hypot(margin(best), margin(run))]:
         say(
-            f"The lead of {best.name} over {listing(close)} is within noise, to judge by the intervals of their {name}. "
+            f"The lead of {best.name} over {listing(close)} is within noise, by the intervals of their {name}. "
             f"nbtrain.compare({close[0]!r}, {best.name!r}).difference pairs their rows, which tells more."
         )
 

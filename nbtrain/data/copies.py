@@ -79,18 +79,19 @@ def _families(texts: list[str]) -> np.ndarray:
     def pairs_of(place: int) -> set[int]:
         return set(pairs[starts[place] : ends[place]].tolist())
 
-    ties, tried = [], set[tuple[int, int]]()
+    proposed = set[tuple[int, int]]()
     for salts in np.random.default_rng(0).integers(2**63, size=(_BANDS, 2), dtype=np.uint64):
         first, second = (np.minimum.reduceat(pd.util.hash_array(pairs ^ salt), starts) for salt in salts)
-        _, leaders, buckets = np.unique(first ^ second, return_index=True, return_inverse=True)
-        proposed = {(place, leader) for place, leader in enumerate(leaders[buckets].tolist()) if place != leader}
-        tie = alone.copy()
-        for place, leader in proposed - tried:
-            ours, theirs = pairs_of(place), pairs_of(leader)
-            if len(ours & theirs) >= _SHARED_PAIRS * len(ours | theirs):
-                tie[rows[place]] = rows[leader]
-        tried |= proposed
-        ties.append(tie)
-    families = connected(ties)
+        buckets = pd.Series(np.arange(len(rows))).groupby(first ^ second)
+        for others in (buckets.transform("first"), buckets.shift(fill_value=-1)):
+            proposed |= {(place, other) for place, other in enumerate(others.tolist()) if 0 <= other < place}
+    alike = []
+    for place, other in proposed:
+        ours, theirs = pairs_of(place), pairs_of(other)
+        if len(ours & theirs) >= _SHARED_PAIRS * len(ours | theirs):
+            alike += [rows[place], rows[other]]
+    # Each text is listed once alone, and again for each link, whose two ends share a number.
+    listed, links = np.concatenate([alone, alike]), np.concatenate([alone, len(texts) + np.arange(len(alike)) // 2])
+    families = connected([listed, links])[: len(texts)]
     is_template = np.bincount(families)[families] > max(_LARGEST_FAMILY, _TEMPLATE_SHARE * len(texts))
     return np.where(is_template, len(texts) + alone, families)

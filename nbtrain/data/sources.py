@@ -123,8 +123,8 @@ class Source:
     paths: tuple[Path, ...] = ()
     frame: pd.DataFrame | None = field(default=None, compare=False, repr=False)
     part: "Part | None" = None
-    later_column: str | None = None
-    """A column of the frame that runs of the same line may have been stored without."""
+    later_columns: tuple[str, ...] = ()
+    """Columns of the frame that runs of the same line may have been stored without."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A frame may hold objects of the notebook's own classes, which a model server could not unpickle."""

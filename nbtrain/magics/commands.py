@@ -7,9 +7,10 @@ from typing import Any
 
 from nbtrain.api import functions, groups, notebook
 from nbtrain.api.functions import all_options
+from nbtrain.api.labelling import LabelOptions, start_labelling
 from nbtrain.core.errors import InputError, did_you_mean
 from nbtrain.core.flags import Word, help_text, parse_flags, wants_help
-from nbtrain.core.options import Option, Text
+from nbtrain.core.options import Option, Text, declared
 from nbtrain.core.text import say
 from nbtrain.data.sources import Data, Named
 from nbtrain.engines.registry import get_engine
@@ -26,6 +27,7 @@ SWEEP_HELP = """\
 %sweep ENGINE DATA [flags] --over NAME=A,B [--over ...]
 
 Start a run for each setting, as in %sweep finetune reviews.csv --over lr=1e-5,3e-5. The flags are the engine's."""
+LABEL_HELP = "Label the rows that teach a classifier most, as in %label tickets --classes bug,question."
 PLAYGROUND_HELP = """\
 %playground MODEL [--trust-remote-code]
 
@@ -46,6 +48,14 @@ def train(engine: str, words: list[Word], namespace: Mapping[str, Any], user_nam
         print(help_text(f"%{engine}", get_engine(engine).summary, options))
         return None
     return _bound(lambda given: functions.start(engine, given), words, options, namespace, user_namespace)
+
+
+def label(words: list[Word], namespace: Mapping[str, Any], user_namespace: dict[str, Any]) -> Any:
+    options = declared(LabelOptions)
+    if wants_help(words):
+        print(help_text("%label", LABEL_HELP, options))
+        return None
+    return _bound(start_labelling, words, options, namespace, user_namespace)
 
 
 def sweep(words: list[Word], namespace: Mapping[str, Any], user_namespace: dict[str, Any]) -> Any:

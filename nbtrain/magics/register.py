@@ -79,6 +79,7 @@ def register(shell: Any) -> None:
     for engine in engine_names():
         doc = f"Train in the background and show it live. %{engine} --help lists the flags."
         add(engine, "line_cell", doc, partial(commands.train, engine, user_namespace=shell.user_ns))
+    add("label", "line", commands.LABEL_HELP, partial(commands.label, user_namespace=shell.user_ns))
     add("runs", "line", commands.RUNS_HELP, commands.runs)
     add("sweep", "line_cell", commands.SWEEP_HELP, partial(commands.sweep, user_namespace=shell.user_ns))
     add("playground", "line", commands.PLAYGROUND_HELP, commands.playground)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from nbtrain.models.frozen import count_weights
+from nbtrain.models.mean_pooling import has_mean_pooling
 from nbtrain.training.reporter import Reporter
 
 _MOST_WEIGHTS = 150_000
@@ -68,7 +69,7 @@ def self_attention(model: Any, tokenizer: Any, inputs: dict[str, Sequence[int]])
         layers = getattr(model(**batch, output_attentions=True), "attentions", None)
     if not layers or any(layer is None or layer.shape[-2:] != (len(ids), len(ids)) for layer in layers):
         return None
-    weights = torch.cat(list(layers)).float().cpu().numpy()
+    weights = torch.cat(list(layers[:-1] if has_mean_pooling(model.config) else layers)).float().cpu().numpy()
     return attention_example(
         tokenizer.decode(ids, skip_special_tokens=True), token_texts(tokenizer, ids), None, weights
     )

@@ -290,4 +290,7 @@ def default_lr(config: Any, *, lora: bool, from_scratch: bool = False) -> float:
     """
     text = config if config.is_encoder_decoder else config.get_text_config()
     width = getattr(text, "hidden_size", None) or 768
-    return float(f"{min(5e-5 * 768 / width * (8 if lora or from_scratch else 1), 2e-3):.2g}")
+    narrowness = 768 / width
+    if lora and narrowness < 1:  # An adapter's own scale already allows for width.
+        narrowness **= 0.2
+    return float(f"{min(5e-5 * narrowness * (8 if lora or from_scratch else 1), 2e-3):.2g}")

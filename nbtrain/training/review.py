@@ -10,15 +10,18 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbtrain.core import migrate
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import digest, locked, read_json
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 QUEUE = "review.json"
 """In a stage's folder: the `form` of a label (class, set or number), the `classes`, and the doubted `rows`."""
@@ -49,14 +52,29 @@ def decision_files(run: Path) -> list[Path]:
 
 def read_decisions(run: Path) -> dict[int, dict[str, Any]]:
     """Return the decisions that hold for this run's data, by the row's position there."""
-    if not (made := [decision for path in decision_files(run) for decision in _read(path)]):
-        return {}
-    latest = {tuple(decision["row"][:2]): decision for decision in sorted(made, key=lambda one: one["time"])}
+    made = decisions_in(run.parent)
+    held = decisions_on(_row_keys(run), made) if made else {}
+    return {position: {"action": one["action"], "label": one.get("label")} for position, one in held.items()}
+
+
+def decisions_in(root: Path) -> list[dict[str, Any]]:
+    """Return every decision in a folder of runs, the earliest first."""
+    made = (decision for path in sorted(root.glob(f"*/{DECISIONS}")) for decision in _read(path))
+    return sorted(made, key=lambda one: one["time"])
+
+
+def decisions_on(keys: Sequence[RowKey], made: list[dict[str, Any]]) -> dict[int, dict[str, Any]]:
+    latest = {tuple(decision["row"][:2]): decision for decision in made}
     return {
-        position: {"action": decision["action"], "label": decision.get("label")}
-        for position, key in enumerate(_row_keys(run))
+        position: decision
+        for position, key in enumerate(keys)
         if (decision := latest.get(key[:2])) and decision["action"] != "undo" and key.copies >= decision["row"][2]
     }
+
+
+def keep_label(root: Path, decision: dict[str, Any]) -> None:
+    """Store a decision that belongs to no run."""
+    _append(root / KEPT, [decision])
 
 
 def decide(run: Path, decision: Any) -> None:
@@ -94,7 +112,7 @@ def _read(path: Path) -> Iterator[dict[str, Any]]:
 def _append(folder: Path, decisions: list[dict[str, Any]]) -> None:
     lines = b"".join(json.dumps(decision).encode() + b"\n" for decision in decisions)
     try:
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         with locked(folder / ".decisions.lock"), (folder / DECISIONS).open("a+b") as file:
             file.seek(max(file.tell() - 1, 0))
             file.write((b"" if file.read(1) in (b"", b"\n") else b"\n") + lines)
@@ -117,12 +135,16 @@ def _row_keys(run: Path) -> list[RowKey]:
 def _keys_in(stage: Path, version: int) -> list[RowKey]:
     # The Jupyter server imports this module, and needs pandas only once somebody reviews.
     from nbtrain.data import snapshots
+
+    frame, notes = snapshots.load(stage / REVIEWED_ROWS), read_json(stage / "models" / "model" / "nbtrain.json")
+    return row_keys(frame, notes["text"], notes.get("label_columns") or [notes["label"]])
+
+
+def row_keys(frame: "pd.DataFrame", text: list[str], targets: list[str]) -> list[RowKey]:
     from nbtrain.data.labels import label_key
     from nbtrain.data.values import as_texts, is_list
 
-    frame, notes = snapshots.load(stage / REVIEWED_ROWS), read_json(stage / "models" / "model" / "nbtrain.json")
-    targets = notes.get("label_columns") or [notes["label"]]
-    texts = [[text.strip() for text in as_texts(frame[name])] for name in notes["text"]]
+    texts = [[cell.strip() for cell in as_texts(frame[name])] for name in text]
     labels = [
         [sorted(map(label_key, cell)) if is_list(cell) else label_key(cell) for cell in frame[name].tolist()]
         for name in targets

@@ -1,10 +1,12 @@
 """The Results and Review tabs of a real cross-validated run, in JupyterLab."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 from helpers import FOODS, HOSTILE, WEATHER, until
-from lab import evaluate, notebook_page, pasted
+from lab import command, evaluate, notebook_page, pasted, restart
 from playwright.sync_api import expect
 
 import nbtrain
@@ -58,3 +60,29 @@ def test_labels_are_reviewed_by_keyboard(bert):
     corrected = run.corrected
     assert corrected["label"][suspects.index[[0, 3]]].tolist() == [suspects["prediction"].iloc[0], "bell"]
     assert corrected.index.equals(frame.index.drop(suspects.index[2]))
+
+
+@pytest.mark.wide
+def test_rows_are_labelled_by_keyboard_and_no_key_reaches_the_notebook(encoder):
+    pd.DataFrame({"text": [f"the {thing} was fine {HOSTILE[:4]}" for thing in (*FOODS, *WEATHER)]}).to_csv(
+        "rows.csv", index=False
+    )
+    with notebook_page(f"labels = %label rows.csv --classes food,weather --model {encoder}", "kept = 1") as page:
+        panel = page.locator(".nbt-labelling")
+        panel.locator(".nbt-output").click()
+        texts = []
+        for keys in ("1", "2", "s", "lsport\n"):
+            texts.append(panel.locator(".nbt-output").inner_text())
+            page.keyboard.type(keys)
+        expect(panel).to_contain_text("3 of")
+        page.keyboard.type("ujddm")
+        expect(panel.locator(".nbt-output")).to_have_text(texts[-1])
+        expect(panel).to_contain_text("2 of")
+        assert len(set(texts)) == 4 and page.locator(".jp-CodeCell").count() == 3
+        page.keyboard.press("Control+s")
+        until(lambda: page.wait_for_timeout(50) or "2 of" in Path("test.ipynb").read_text())
+
+        restart(page)
+        command(page, "notebook:run-all-cells")
+        found = "str(labels.labelled.sort_values('label')['text'].tolist())"
+        until(lambda: evaluate(page, found) == repr(str(texts[:2])))

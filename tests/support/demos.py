@@ -15,6 +15,7 @@ SHORTER = {
     },
     "grpo.ipynb": {"--episodes 512 --eval 0.016": "--episodes 32 --eval 0.002 --model EleutherAI/pythia-14m"},
     "nmt_compress.ipynb": {"--max-steps 600": "--max-steps 60 --eval-every 60", "--eval 0.04": "--eval 0.005"},
+    "quickstart.ipynb": {"--limit 1500": "--limit 200 --max-steps 2"},
     "widedeep.ipynb": {"--show-slot ad": "--show-slot ad --epochs 1", "--epochs 3": "--epochs 0.3"},
     "rlhf.ipynb": {"--episodes 512": "--episodes 32 --limit 100"},
 }

@@ -57,6 +57,19 @@ def _byte_tokenizer():
     )
 
 
+def sentence_encoder(folder, bert, *, is_blind=False):
+    """The tiny BERT, declared to be a sentence encoder. A blind one gives every word the same vector."""
+    model = transformers.AutoModel.from_pretrained(bert)
+    if is_blind:
+        model.get_input_embeddings().weight.data.zero_()
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(bert).save_pretrained(folder)
+    (folder / "pooling").mkdir()
+    (folder / "pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
+    (folder / "modules.json").write_text('[{"type": "sentence_transformers.models.Pooling", "path": "pooling"}]')
+    return str(folder)
+
+
 def gpt2(folder):
     config = transformers.GPT2Config(
         vocab_size=600, n_embd=32, n_layer=2, n_head=2, n_positions=256, bos_token_id=0, eos_token_id=0

@@ -2,8 +2,8 @@
 import { messageOf } from "../api";
 import { el, fill } from "../dom";
 import { figure, snippet } from "../format";
-import { newId } from "../kernel";
 import type { Decision, Label, Review, Suspect } from "../payloads";
+import { type Keys, keyButtons, labelEditor, matching, press } from "./deciding";
 import type { Actions } from "./tables";
 
 const DONE = { keep: "Kept", relabel: "Relabelled", drop: "Dropped" };
@@ -12,13 +12,10 @@ const labelText = (label: Label | null): string =>
   Array.isArray(label) ? label.join(", ") || "no label" : figure(label);
 
 export function createReview(actions: Actions) {
-  const options = el("datalist", { id: `nbt-labels-${newId()}` });
-  const entry = el("input", { type: "text", list: options.id, "aria-label": "New label", onkeydown: typed });
-  const [entryHint, problem] = [el("span.hint"), el("p.error", { role: "alert" })];
-  const editor = el("div.row", { hidden: true }, entry, options, entryHint);
+  const [editor, problem] = [labelEditor(() => element, typed), el("p.error", { role: "alert" })];
   const [count, row, summary] = [el("p.hint"), el("div", { "aria-live": "polite" }), el("p.hint")];
   const code = el("pre.code");
-  const keys: Record<string, [name: string, act: () => void, shown?: string]> = {
+  const keys: Keys = {
     k: ["Keep", () => decide("keep")],
     r: ["Relabel as suggested", () => decide("relabel", current().suggestion)],
     l: ["Another label", edit],
@@ -27,26 +24,17 @@ export function createReview(actions: Actions) {
     ArrowLeft: ["Previous", () => move(-1), "←"],
     ArrowRight: ["Next", () => move(1), "→"],
   };
-  const button = ([key, [name, act, shown]]: [string, (typeof keys)[string]]) =>
-    el(
-      "button",
-      {
-        tabindex: -1,
-        onclick() {
-          element.focus();
-          act();
-        },
-      },
-      el("kbd", {}, shown ?? key.toUpperCase()),
-      name,
-    );
   const element: HTMLElement = el(
     "div.review",
-    { tabindex: 0, "aria-label": "Review labels", onkeydown: pressed },
+    { tabindex: 0, "aria-label": "Review labels", onkeydown: (event) => press(keys, event) },
     count,
     row,
-    el("div.row", {}, Object.entries(keys).map(button)),
-    editor,
+    el(
+      "div.row",
+      {},
+      keyButtons(keys, () => element),
+    ),
+    editor.element,
     problem,
     summary,
     code,
@@ -97,7 +85,7 @@ export function createReview(actions: Actions) {
 
   function move(by: number): void {
     position = (data.rows[data.rows.indexOf(current()) + by] ?? current()).position;
-    closeEditor();
+    editor.close();
     draw();
   }
 
@@ -121,7 +109,7 @@ export function createReview(actions: Actions) {
     save(position, { action, label });
     const after = data.rows.slice(data.rows.indexOf(current()));
     position = ([...after, ...data.rows].find((one) => !decisionOn(one)) ?? current()).position;
-    closeEditor();
+    editor.close();
     draw();
   }
 
@@ -137,35 +125,24 @@ export function createReview(actions: Actions) {
   function edit(): void {
     const { label } = current();
     draft = Array.isArray(label) ? [...label] : null;
-    [editor.hidden, entry.value] = [false, ""];
-    showDraft();
-    entry.focus();
+    showEditor();
   }
 
-  function showDraft(): void {
-    entryHint.textContent = draft
-      ? `Enter adds or removes a label, and Enter alone saves: ${labelText(draft)}`
-      : "Enter saves, and Escape goes back.";
+  function showEditor(): void {
+    editor.open(
+      draft
+        ? `Enter adds or removes a label, and Enter alone saves: ${labelText(draft)}`
+        : "Enter saves, and Escape goes back.",
+    );
   }
 
-  function closeEditor(): void {
-    if (!editor.hidden) element.focus();
-    editor.hidden = true;
-  }
-
-  function typed(event: KeyboardEvent): void {
-    event.stopPropagation();
-    if (event.key === "Escape") return closeEditor();
-    if (event.key !== "Enter" || event.isComposing) return;
-    const text = entry.value.trim();
+  function typed(text: string): void {
     if (!text) return draft ? decide("relabel", draft) : undefined;
     if (data.form === "number")
       return Number.isFinite(Number(text))
         ? decide("relabel", Number(text))
         : void (problem.textContent = `${text} is not a number.`);
-    const matches = data.classes.includes(text)
-      ? [text]
-      : data.classes.filter((name) => name.toLowerCase().includes(text.toLowerCase()));
+    const matches = matching(data.classes, text);
     problem.textContent =
       matches.length === 1
         ? ""
@@ -175,25 +152,11 @@ export function createReview(actions: Actions) {
     if (matches.length !== 1) return;
     if (!draft) return decide("relabel", matches[0]);
     draft = draft.includes(matches[0]) ? draft.filter((name) => name !== matches[0]) : [...draft, matches[0]];
-    entry.value = "";
-    showDraft();
-  }
-
-  function pressed(event: KeyboardEvent): void {
-    const act = (keys[event.key] ?? keys[event.key.toLowerCase()])?.[1];
-    // A key that is held down must not decide a dozen rows unseen.
-    if (!act || event.ctrlKey || event.metaKey || event.altKey || (event.repeat && event.key.length === 1)) return;
-    event.preventDefault();
-    event.stopPropagation();
-    act();
+    showEditor();
   }
 
   function update(next: Review): void {
-    if (String(next.classes) !== String(data?.classes))
-      fill(
-        options,
-        next.classes.map((value) => el("option", { value })),
-      );
+    editor.offer(next.classes);
     data = next;
     for (const one of data.rows) {
       if (JSON.stringify(one.decision) === JSON.stringify(unconfirmed.get(one.position)))

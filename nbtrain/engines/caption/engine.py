@@ -41,7 +41,7 @@ from nbtrain.engines.caption.options import (
     CaptionOptions,
     is_pretrained,
 )
-from nbtrain.engines.caption.readers import Captions, holds_images, locate, read_captions
+from nbtrain.engines.caption.readers import FIRST_PROMPT, PROMPT_NAMES, Captions, holds_images, locate, read_captions
 from nbtrain.engines.caption.words import Vocabulary
 from nbtrain.engines.marked_split import with_parts_found
 from nbtrain.engines.predictor import Predictor
@@ -53,6 +53,8 @@ from nbtrain.training.stage import Stage
 from nbtrain.training.verdict import Headline, report_test
 
 _QUICK_CAPTIONS = 20_000
+_PRETRAINED_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_HOURLY_IMAGES_OF_A_CORE, _HOURLY_IMAGES_ON_A_GPU = 500, 50_000
 
 
 def _coco_results(
@@ -82,7 +84,9 @@ class Caption(Engine):
 
     def check(self, options: CaptionOptions, *, thorough: bool) -> tuple[CaptionOptions, Findings]:
         """Each source becomes a table of captions with its images' names and sizes, which identifies the run."""
-        findings, options = Findings(), _for_its_model(options)
+        chosen = _default_model(options)
+        findings = Findings([f"{flag_of(name)} {value}" for name, value in chosen.items()])
+        options = _for_its_model(dataclasses.replace(options, **chosen))
         changes: dict[str, Any] = {}
         sources = {"data": options.data, "eval": options.eval, "test": options.test}
         for name, role, folder in (
@@ -107,7 +111,7 @@ class Caption(Engine):
             elif name == "data" and (questions := match_column(frame, "question")):
                 findings.warnings.append(
                     f"This decoder does not read {questions}, and learns the answers as captions. To answer "
-                    "questions, add --model HuggingFaceTB/SmolVLM-256M-Instruct --lora 16."
+                    "questions, leave out the flags of nbtrain's own decoders."
                 )
             asked = ["prompt", changes["prompt_column"]] if changes.get("prompt_column") else []
             kept = [*asked[:1], "image", "caption", "bytes", "image_id", *options.shaping_columns]
@@ -115,12 +119,13 @@ class Caption(Engine):
             if name == "data" and not captions.has_splits and options.split_column != "":
                 marks = options.split_column or marking_column(Source("", frame=frame), options.read_hints, kept)
             kept += filter(None, [marks])
+            later = [*filter(None, [marks and match_column(frame, marks)]), *(asked[:1] if chosen else ())]
             wanted = {column.casefold() for column in filter(None, kept)}
             changes |= {
                 name: Source(
                     source.name,
                     frame=frame[[column for column in frame.columns if column.casefold() in wanted]],
-                    later_column=marks and match_column(frame, marks),
+                    later_columns=tuple(later),
                 ),
                 folder: found,
             }
@@ -138,11 +143,10 @@ class Caption(Engine):
         options = dataclasses.replace(
             options, **changes, best_by=choose_metric(options.best_by, metrics, options.metric)
         )
-        if options.data.later_column or options.split_column:
-            options = with_parts_found(options, findings)
-            parts = [name for name in ("eval", "test") if getattr(getattr(options, name), "part", None)]
-            folders: dict[str, Any] = {f"{name}_images": options.images for name in parts}
-            options = dataclasses.replace(options, **folders)
+        options = with_parts_found(options, findings)
+        parts = [name for name in ("eval", "test") if getattr(getattr(options, name), "part", None)]
+        folders: dict[str, Any] = {f"{name}_images": options.images for name in parts}
+        options = dataclasses.replace(options, **folders)
         if thorough or len(changes["data"].frame) <= _QUICK_CAPTIONS:
             _look_closer(options, findings, thorough)
         return options, findings
@@ -232,6 +236,21 @@ class Caption(Engine):
         ), Path.cwd()
 
 
+def _default_model(options: CaptionOptions) -> dict[str, Any]:
+    """Choose the pretrained model where it can finish in about an hour, and wherever there are questions."""
+    known = declared(CaptionOptions)
+    given = {name for name in known if getattr(options, name) != known[name].default}
+    if given & {"model", *OF_OWN_DECODERS, *OF_OWN_TRAINING}:
+        return {}
+    rows = read_captions(options.data, options.read_hints, role="train", image=options.image, text=options.text).frame
+    is_asked = any(match_column(rows, name) for name in (*PROMPT_NAMES, FIRST_PROMPT))
+    images = min(rows["image"].map(repr).nunique(), options.limit or len(rows))
+    hourly = _HOURLY_IMAGES_ON_A_GPU if options.has_gpu else _HOURLY_IMAGES_OF_A_CORE * (os.cpu_count() or 1)
+    if is_asked or given & set(OF_PRETRAINED) or images <= hourly * (options.max_time or 3600) / 3600:
+        return {"model": _PRETRAINED_MODEL} | ({} if options.lora else {"lora": 16})
+    return {}
+
+
 def _for_its_model(options: CaptionOptions) -> CaptionOptions:
     """Return the options with the defaults of its kind of model. The other kind's flags are refused."""
     is_tuned, known = is_pretrained(options.model), declared(CaptionOptions)
@@ -240,7 +259,7 @@ def _for_its_model(options: CaptionOptions) -> CaptionOptions:
             raise InputError(
                 f"{flag_of(name)} is for nbtrain's own decoders, and {options.model} is pretrained. Leave it out."
                 if is_tuned
-                else f"{flag_of(name)} needs a pretrained model. Add --model HuggingFaceTB/SmolVLM-256M-Instruct."
+                else f"{flag_of(name)} needs a pretrained model, such as --model {_PRETRAINED_MODEL}."
             )
     if is_tuned:
         return dataclasses.replace(options, decoder=PRETRAINED, max_length=options.max_length or 256)

@@ -123,7 +123,10 @@ class CaptionOptions(PretrainedOptions):
     )
 
     model: str | None = option(
-        None, Model(), "A pretrained vision-language model, or an export or run:NAME to go on from.", group="Model"
+        None,
+        Model(),
+        "A vision-language model, an export or run:NAME. Default: SmolVLM, where there is time.",
+        group="Model",
     )
     trust_remote_code: bool = option(False, Switch(), "Allow --model's own Python code to run.", group="Model")
     encoder: str | None = option(

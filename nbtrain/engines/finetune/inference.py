@@ -74,7 +74,7 @@ def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list
     if len(labels) > 1 and kind and not kind.takes_several_labels:
         raise InputError(f"--task {kind.name} takes one --label. Several columns of 0 and 1 are --task multilabel.")
     kind = _asked(kind, reading, lambda one: one.claims_table)
-    text = reading.text = reading.text or _text_columns(table, [*reading.free, *used], kind)
+    text = reading.text = reading.text or text_columns(table, [*reading.free, *used], kind)
     kind = _asked(kind, reading, lambda one: one.claims_labels)
     if not reading.labels and (not kind or kind.needs_label(text)):
         reading.take(text, _label_column(table, reading.free, required=bool(kind), others=marks))
@@ -144,7 +144,7 @@ def _refuse_labelled_lines(table: Table, options: FinetuneOptions) -> None:
             raise InputError(f"The lines of {table.name} {place} with what look like labels ({labels}). {advice}")
 
 
-def _text_columns(table: Table, columns: list[str], kind: type[Task] | None) -> list[str]:
+def text_columns(table: Table, columns: list[str], kind: type[Task] | None) -> list[str]:
     frame, reads_lists = table.frame, bool(kind and kind.reads_word_lists)
     if len(columns) == 1 and not pd.api.types.is_numeric_dtype(frame[columns[0]]):
         return columns

@@ -61,6 +61,11 @@ def default_models(kind: type[Task], texts: list[pd.Series], usual: str, options
     return [SENTENCE_ENCODER]
 
 
+def frozen_encoders(texts: pd.Series) -> list[str]:
+    """Return the sentence encoders whose vectors, side by side, suit these texts whatever their labels mean."""
+    return list(_WEIGHTS)[1:] if scripts_of(texts)[0] < 0.01 else [MULTILINGUAL_ENCODER]
+
+
 def with_recipe(options: FinetuneOptions, table: Table, *, is_default_model: bool) -> FinetuneOptions:
     """Fill in the length, the batch, the rates and the folds, as far as the line leaves them open."""
     kind = options.kind

@@ -22,13 +22,13 @@ from nbtrain.engines.finetune.data import Prepared, first_look
 from nbtrain.engines.finetune.doubts import TrainingDoubts, in_whole_data, write_suspects
 from nbtrain.engines.finetune.folds import Folds, keep_fold
 from nbtrain.engines.finetune.heads.base import Examples, Head
-from nbtrain.engines.finetune.heads.student import StudentHead, trade_of
 from nbtrain.engines.finetune.heads.whole_text import WholeTextHead
 from nbtrain.engines.finetune.model import head_of, open_head, save_head, starting_model
 from nbtrain.engines.finetune.options import FinetuneOptions, workloads
 from nbtrain.engines.finetune.probe import Probe, starts_from_vectors
 from nbtrain.engines.finetune.recipe import MANY_ROWS, student_epochs
 from nbtrain.engines.finetune.results import FOLD_RESULT, UNTUNED
+from nbtrain.engines.finetune.student import StudentHead, trade_of
 from nbtrain.engines.finetune.tasks import saved_task
 from nbtrain.engines.finetune.tasks.whole_text import WholeText
 from nbtrain.models import loading

@@ -37,6 +37,7 @@ from nbtrain.training.evaluation import Metrics, choose_metric
 from nbtrain.training.stage import Stage
 
 _SPREAD = ["codes:32x16", "codes:64x16", "prune:0.8", "int8", "codes:32x16+prune:0.7+int8"]
+_STUDENT = "distill:1+int8"
 _SPREAD_FOR_VECTORS = ["codes:32x16", "codes:64x16", "int8"]
 _QUICK_BYTES, _QUICK_ROWS = 2 << 20, 2000
 _OF_TRANSLATOR = [
@@ -66,7 +67,8 @@ class NmtCompress(Engine):
     def check(self, options: NmtOptions, *, thorough: bool) -> tuple[NmtOptions, Findings]:
         findings = Findings()
         if options.compress is None:
-            options = dataclasses.replace(options, compress=_SPREAD_FOR_VECTORS if options.embeddings else _SPREAD)
+            spread = _SPREAD if options.model else [*_SPREAD, _STUDENT]  # Another's model may have one decoder layer.
+            options = dataclasses.replace(options, compress=_SPREAD_FOR_VECTORS if options.embeddings else spread)
         if options.embeddings:
             vectors = read_vectors(options.embeddings.paths[0], options.encoding, None if thorough else _QUICK_ROWS)
             findings.notes.append(f"Read {len(vectors.words):,} vectors of {vectors.matrix.shape[1]} numbers.")

@@ -99,9 +99,9 @@ def _store_source(name: str, source: Source, root: Path, stored: Stored) -> dict
         return {"files": stamps, "key": [fingerprints.content_key(stamp) for stamp in stamps]}
     content = stored.contents[f"inputs/{name}.parquet"] = snapshots.to_bytes(source.frame)
     described = {"snapshot": f"inputs/{name}.parquet", "key": hashlib.sha256(content).hexdigest()}
-    if not source.later_column:
+    if not source.later_columns:
         return described
-    without = snapshots.to_bytes(source.frame.drop(columns=source.later_column))
+    without = snapshots.to_bytes(source.frame.drop(columns=list(source.later_columns)))
     return described | {"key": hashlib.sha256(without).hexdigest(), "version": described["key"]}
 
 

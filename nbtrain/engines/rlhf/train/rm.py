@@ -20,6 +20,7 @@ from nbtrain.training.reporter import panel_table
 
 # The loss sees only differences. This keeps the scores themselves near zero, where PPO clips them.
 _CENTRING = 0.01
+HEAD_SPEED = 20.0
 
 
 def train(options: RlhfOptions, context: Context) -> Metrics:
@@ -42,6 +43,9 @@ class RewardObjective(PairObjective):
             lambda dialogues: [row.fitted(prompt_most, most) for row in self.dialogue.encode(dialogues)],
             self.dialogue.tokenizer.pad_token_id,
         )
+        # The head starts at zero, and until it has grown the body gets no gradient.
+        heads = [layer for layer in model.modules() if getattr(layer, "out_features", None) == 1]
+        self.lr_groups = (([weight for layer in heads for weight in layer.parameters()], HEAD_SPEED),)
 
     def batch_of(self, pairs: Pairs, rows: np.ndarray, layout: Layout = AS_THEY_COME) -> Batch:
         batch = pairs.batch(rows, layout)
