@@ -16,8 +16,10 @@ from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.execution import launch
 from nbtrain.kernels_support.serving.model_client import ServedModel
 from nbtrain.kernels_support.serving.model_server import ModelServer
+from nbtrain.kernels_support.store import models
 from nbtrain.kernels_support.store.event_log import EventWriter
-from nbtrain.kernels_support.store.stored_options import restore
+from nbtrain.kernels_support.store.stored_options import borrowed_model, restore
+from nbtrain.models.bases import link_model
 from nbtrain.training.checkpoints import Checkpoints
 from nbtrain.training.context import Context, Stopped
 from nbtrain.training.reporter import plain
@@ -44,6 +46,10 @@ def train_here(folder, descriptor, device="cpu", stop_after=None):
     folder.clear_stop()
     engine = get_engine(folder.record()["engine"])
     options = restore(engine, folder)
+    for name, described in folder.record()["inputs"].items():
+        if "run" in described and not (target := borrowed_model(folder, name)).exists():
+            earlier = models.folder_of(described, folder.path.parent)
+            link_model(models.promised_model(earlier, described).path, target, within=earlier.path)
     for stage, planned in zip(engine.stages(options), folder.record()["stages"], strict=True):
         if folder.result(stage.name):
             continue

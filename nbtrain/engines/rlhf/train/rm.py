@@ -20,7 +20,9 @@ from nbtrain.training.reporter import panel_table
 
 # The loss sees only differences. This keeps the scores themselves near zero, where PPO clips them.
 _CENTRING = 0.01
-HEAD_SPEED = 20.0
+_HAS_FAST_HEAD = "fast_head"
+_HEAD_SPEED, _HEAD_STEP = 100.0, 0.5
+"""The head learns so much faster than the body, as long as a step moves a score by no more than about this."""
 
 
 def train(options: RlhfOptions, context: Context) -> Metrics:
@@ -43,9 +45,16 @@ class RewardObjective(PairObjective):
             lambda dialogues: [row.fitted(prompt_most, most) for row in self.dialogue.encode(dialogues)],
             self.dialogue.tokenizer.pad_token_id,
         )
-        # The head starts at zero, and until it has grown the body gets no gradient.
-        heads = [layer for layer in model.modules() if getattr(layer, "out_features", None) == 1]
-        self.lr_groups = (([weight for layer in heads for weight in layer.parameters()], HEAD_SPEED),)
+        # A checkpoint's optimiser fits only the groups that its stage began with.
+        if not setup.context.checkpoints.last() or (setup.context.folder / _HAS_FAST_HEAD).exists():
+            (setup.context.folder / _HAS_FAST_HEAD).touch()
+            self._speed_up_head()
+
+    def _speed_up_head(self) -> None:
+        """The head starts at zero, and until it has grown the body gets no gradient."""
+        heads = [layer for layer in self.model.modules() if getattr(layer, "out_features", None) == 1]
+        speed = min(_HEAD_SPEED, _HEAD_STEP / heads[-1].in_features / (self._resolved().lr or 1))
+        self.lr_groups = (([weight for layer in heads for weight in layer.parameters()], max(speed, 1.0)),)
 
     def batch_of(self, pairs: Pairs, rows: np.ndarray, layout: Layout = AS_THEY_COME) -> Batch:
         batch = pairs.batch(rows, layout)
