@@ -13,7 +13,7 @@ from common import DATA, main, report, train_here
 import nbtrain
 
 SEEDS = int(os.environ.get("SEEDS", "100"))
-TINY_BERT = "google/bert_uncased_L-2_H-128_A-2"
+QUICK = {"model": "google/bert_uncased_L-2_H-128_A-2", "max_steps": 60, "lr": 1e-3}
 WORDS = (DATA / "finetune/wikitext2/valid.txt").read_text().lower().split() if DATA.is_dir() else []
 
 
@@ -66,11 +66,11 @@ def _on_noise(engine: str, metric: str, make: Callable[..., pd.DataFrame], **opt
 
 
 def classifier() -> None:
-    _on_noise("finetune", "accuracy", lambda *given: _texts(*given, several=False), model=TINY_BERT)
+    _on_noise("finetune", "accuracy", lambda *given: _texts(*given, several=False), **QUICK)
 
 
 def multilabel() -> None:
-    _on_noise("finetune", "f1", lambda *given: _texts(*given, several=True), model=TINY_BERT)
+    _on_noise("finetune", "f1", lambda *given: _texts(*given, several=True), **QUICK)
 
 
 def clicks() -> None:

@@ -37,7 +37,7 @@ class Findings:
     flaw: str | None = None
     """Why the evaluation cannot show that a model is good, if so. The verdict repeats it."""
     overlaps_test: bool | None = None
-    """Whether --test has any of the training rows, once all of both have been compared."""
+    """Whether rows are left out of training for being in --test, once all of both have been compared."""
     pending: Callable[[], "Findings"] | None = None
     """Gives the examples where they need a tokenizer. That takes seconds, so it waits until they are looked at."""
 

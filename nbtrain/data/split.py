@@ -186,7 +186,7 @@ def overlap_left_out(
 def sides_left_out(seen: Mapping[str, int], rows: int, findings: Findings) -> list[str]:
     """Return the sides whose rows can be left out of training. `seen` counts how many of its `rows` each has."""
     if "test" in seen:
-        findings.overlaps_test = findings.overlaps_test or bool(seen["test"])
+        findings.overlaps_test = findings.overlaps_test or 0 < seen["test"] < rows
     for side in (side for side, count in seen.items() if count == rows > 0):  # That would leave nothing.
         flag = "--test" if side == "test" else "--eval"
         findings.warnings.append(f"Every training row is in the {side} data too. Give {flag} other data.")

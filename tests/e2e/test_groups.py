@@ -5,7 +5,7 @@ import signal
 import time
 
 import pytest
-from helpers import easy, last_step, state_of, until
+from helpers import easy, last_step, new_rows, state_of, until
 from IPython.core.interactiveshell import InteractiveShell
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -100,7 +100,7 @@ def test_runs_start_in_their_order_and_skip_one_that_was_stopped(bert):
 
 def test_runs_that_waited_share_a_stage_that_finished_meanwhile(bert):
     group = nbtrain.sweep(
-        "finetune", easy(), model=bert, max_steps=3, over={"test": [easy(rows=10), easy(rows=12)]}
+        "finetune", easy(), model=bert, max_steps=3, over={"test": [new_rows(10), new_rows(12)]}
     ).wait()
     assert group.table["test_rows"].tolist() == [10, 12]
     assert len([log for run in group.runs for log in run.path.glob("logs/1-train-*")]) == 1

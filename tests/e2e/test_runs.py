@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 import transformers
-from helpers import easy, last_step, processes_of, state_of, until
+from helpers import easy, last_step, new_rows, processes_of, state_of, until
 
 import nbtrain
 from nbtrain import InputError, RunFailed
@@ -80,7 +80,7 @@ def test_a_whole_run(bert, capsys, monkeypatch):
     assert "already trained" in capsys.readouterr().err
 
     # Adding --test makes a new run that takes the name, and shares the finished stage.
-    tested = nbtrain.finetune(frame, name="first", test=frame[:50], **given)
+    tested = nbtrain.finetune(frame, name="first", test=new_rows(50), **given)
     assert (tested.metrics["test_accuracy"], tested.name, run.name) == (1, "first", "first-1")
     assert tested.history.equals(run.history)
     assert not list(tested.path.glob("logs/*train*"))

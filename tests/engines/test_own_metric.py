@@ -32,7 +32,7 @@ def test_it_chooses_the_checkpoint_and_scores_other_data(bert, monkeypatch):
     given = {"model": bert, "metric": mistakes, "best_by": "mistakes", "lr": 5e-3, "max_steps": 80, "eval_every": 20}
     most = finetune(easy(), **given | {"max_steps": 15, "eval_every": 1, "patience": 0, "lower_is_better": False})
     assert most.metrics["mistakes"] == max(list(most.curve("mistakes").values())[1:]) > 0
-    run = finished_run("runs", "finetune", easy(), test=easy(("weather", "food"), 30), **given)
+    run = finished_run("runs", "finetune", easy(), test=easy(("weather", "food"), 30), keep_overlap=True, **given)
     assert (run.metrics["mistakes"], run.metrics["test_mistakes"]) == (0, 30)
     assert run.trust().evaluate(easy(("weather", "food"), 12))["mistakes"] == 12
 

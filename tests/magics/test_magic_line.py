@@ -103,11 +103,11 @@ def test_a_variable_is_data_and_wins_over_a_file(shell, capsys):
 
 def test_the_cell_form_and_local_variables(shell):
     shell.run_cell("%%finetune reviews --as report\n--check  # no training\n--limit 50").raise_error()
-    assert shell.user_ns["report"].train_rows == 45
+    assert shell.user_ns["report"].train_rows == 50
     shell.run_cell(
         "def f():\n    few = reviews[:30]\n    report = %finetune few --check\n    return report\nlocal = f()"
     ).raise_error()
-    assert shell.user_ns["local"].train_rows == 27
+    assert shell.user_ns["local"].train_rows == 30
 
 
 def test_a_mistake_shows_without_a_traceback(shell, capsys):

@@ -30,6 +30,11 @@ def easy(labels=("food", "weather"), rows=200):
     )
 
 
+def new_rows(rows):
+    """Rows like the easy ones, none of which those have."""
+    return easy(rows=rows).assign(text=lambda frame: frame["text"].str.replace("the ", "a "))
+
+
 def need(condition, reason):
     """Skip where something is absent, except in CI, which must have everything."""
     if not condition:

@@ -71,8 +71,8 @@ class TrainingDoubts:
 
 def write_suspects(task: WholeText, split: Prepared, judged: Judgements, folder: Path, *, is_trusted: bool) -> int:
     """Write the suspects and return their number. A model that is not trusted has none."""
-    parts = []
-    for name, (positions, tally) in judged.items():
+    parts, nothing = [], np.zeros(0, dtype=int)
+    for name, (positions, tally) in (judged or {"": (nothing, {"doubt": nothing, "instead": nothing})}).items():
         score = task.doubt_scores(tally["doubt"])
         parts.append(pd.DataFrame({POSITION: positions, "score": score, "instead": tally["instead"], "judged": name}))
     found = pd.concat(parts).query(f"score > {task.suspect_above}").sort_values("score", ascending=False)

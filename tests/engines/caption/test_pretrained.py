@@ -164,7 +164,7 @@ def test_training_goes_on_from_a_tuned_model_with_its_prompt(tmp_path):
     ("given", "message"),
     [
         ({"augment": True}, "--augment is for nbtrain's own decoders"),
-        ({"model": None, "lora": 4}, "--lora needs a pretrained model"),
+        ({"model": None, "decoder": "lstm", "lora": 4}, "--lora needs a pretrained model"),
         ({"image_size": 40}, "multiple of 16"),
         ({"data": asked().assign(prompt="x")}, "Say which holds the prompts"),
         ({"data": asked().replace({"Which shade?": None})}, "has no question in the rows"),
@@ -177,7 +177,16 @@ def test_what_cannot_work_is_refused(given, message, tmp_path):
 
 def test_questions_for_a_decoder_that_cannot_read_them_are_pointed_out():
     frame = samples.make("scenes")[["image"]][:30].assign(question="How many?", answer="Two shapes")
-    assert "does not read question" in repr(nbtrain.caption(frame, text="answer", check=True))
+    assert "does not read question" in repr(nbtrain.caption(frame, text="answer", decoder="lstm", check=True))
+
+
+def test_the_default_is_pretrained_where_there_is_time_or_a_question():
+    def is_pretrained(frame, **given):
+        return "--lora 16" in nbtrain.caption(frame, check=True, **given).choices
+
+    scenes = samples.make("scenes")[:60]
+    assert is_pretrained(scenes) and not is_pretrained(scenes, max_time=1)
+    assert is_pretrained(scenes.assign(question="What is there?"), max_time=1)
 
 
 def test_a_size_below_the_models_own_is_warned_of(tmp_path, monkeypatch):

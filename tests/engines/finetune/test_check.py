@@ -21,7 +21,7 @@ def check(data=REVIEWS, **options):
 
 def test_check_trains_nothing_and_reports():
     report = check()
-    assert (report.train_rows, report.eval_rows) == (180, 20)
+    assert (report.train_rows, report.eval_rows) == (200, 200) and "--folds 3" in report.choices
     assert report.tables["Labels"]["label"].tolist() == ["mixed", "negative", "positive"]
     assert not Path("nbtrain_runs").exists()
 
@@ -50,7 +50,7 @@ def test_columns_are_inferred_only_when_that_is_plain():
 
 def test_the_default_model_suits_the_language():
     assert (
-        "--model google-bert/bert-base-chinese"
+        "--model sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
         in check(REVIEWS.assign(text=[f"第{n}次来很好吃" for n in range(200)])).choices
     )
 
@@ -67,7 +67,7 @@ def test_missing_rows_are_dropped_counted_and_named():
     frame.loc["r20", "label"] = None
     frame.loc[["r30", "r31"], "text"] = ["null", "NA"]
     report = check(frame)
-    assert report.train_rows + report.eval_rows == 197
+    assert report.train_rows == report.eval_rows == 197
     assert "2 rows with no text (index r3, r9)" in repr(report)
     assert "1 row with no label (index r20)" in repr(report)
 
@@ -138,7 +138,7 @@ def test_a_missing_extra_names_the_command():
 
 def test_a_rare_class_is_evaluated():
     rows = pd.DataFrame({"text": [f"this is review {n}" for n in range(100)], "label": [0] * 96 + [1] * 4})
-    assert check(rows).tables["Labels"]["eval"].tolist() == [9, 1]
+    assert check(rows, eval=0.1).tables["Labels"]["eval"].tolist() == [9, 1]
 
 
 def test_the_one_other_column_is_the_label():
@@ -175,5 +175,5 @@ def test_every_engine_points_out_leaks_and_conflicts():
     assert "left 12 rows out of training" in report and "differing translations of 3 sentences" in report
 
     scenes = samples.make("scenes")[:60]
-    report = repr(nbtrain.caption(scenes, eval=scenes[:20], max_length=5, check=True))
+    report = repr(nbtrain.caption(scenes, eval=scenes[:20], decoder="lstm", max_length=5, check=True))
     assert "left 20 rows out of training" in report and "--max-length 7 keeps all" in report

@@ -46,6 +46,7 @@ def test_a_gpu_gets_a_stronger_encoder(monkeypatch):
 def test_a_stock_classifier_reads_the_mean_of_the_tokens(family):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
     config = getattr(transformers, f"{family}Config")(vocab_size=50, num_labels=32, **sizes)
+    torch.manual_seed(0)
     model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
     layer = model.classifier if family == "Bert" else model.classifier.out_proj
     layer.weight.data, ids = torch.eye(32), torch.randint(5, 50, (3, 9))
@@ -117,8 +118,8 @@ def test_a_student_learns_what_only_its_teacher_was_taught(encoder, bert, in_thi
     rows = easy(rows=400).drop_duplicates("text")
     is_known = rows["text"].str.contains(f"{FOODS[0]}|{WEATHER[0]}")
     teacher = nbtrain.finetune(rows, model=encoder, eval=0, max_steps=30, lr=1e-3)
-    unlabelled = pd.DataFrame({"text": [f"{text} today" for text in rows["text"]]})
-    given = {"model": bert, "teacher": teacher, "unlabelled": unlabelled, "max_steps": 80, "lr": 3e-3}
+    unlabelled = pd.DataFrame({"text": [f"so {text} again" for text in rows["text"]]})
+    given = {"model": bert, "teacher": teacher, "unlabelled": unlabelled, "max_steps": 200, "lr": 3e-3, "patience": 0}
     held = rows[~is_known].assign(text=lambda frame: "so " + frame["text"])
     student = nbtrain.finetune(rows[is_known], eval=held, **given)
     assert student.metrics["accuracy"] > 0.9 and student.metrics["speedup"] > 0

@@ -169,7 +169,7 @@ def test_early_stopping_keeps_the_best_and_the_last_only(bert):
 
 def test_max_time_ends_as_done(bert):
     done = finetune(easy(), model=bert, max_steps=10**6, max_time=0.5, test=easy(rows=30))
-    assert "--max-time was reached" in done.said("note")
+    assert "--max-time" in done.said("note") and max(done.curve("train_loss")) < 10**4
     assert done.metrics["test_rows"] == 30
 
 

@@ -34,7 +34,7 @@ SWAPPED = [f"r{n}" for n in range(3, 200, 20)]
 
 
 def held_out(frame, **given):
-    options = ENGINE.options(**convert_given(declared(ENGINE.options), {"data": frame, **given}))
+    options = ENGINE.options(**convert_given(declared(ENGINE.options), {"data": frame, "eval": 0.1, **given}))
     options = ENGINE.check(options, thorough=False)[0]
     return set(prepare(options, read_data(options), Findings()).eval.index)
 

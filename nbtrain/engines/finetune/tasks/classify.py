@@ -309,6 +309,7 @@ def _describe_classes(
             "eval": np.bincount(held_ids[held_ids != UNKNOWN], minlength=len(labels)),
         }
     )
+    table = table if len(held) else table.drop(columns="eval")
     findings.tables["Labels"] = table if len(table) <= 30 else table.nlargest(30, "train")
     return labels, positive
 
