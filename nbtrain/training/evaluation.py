@@ -8,7 +8,7 @@ import math
 import numbers
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -370,3 +370,17 @@ FORGETTING = "forgetting"
 
 def forgetting_of(metrics: Metrics) -> Metrics:
     return {FORGETTING: metrics[FORGETTING]} if FORGETTING in metrics else {}
+
+
+def luck_of(name: str, metrics: Metrics, candidates: Sequence[Metrics]) -> float:
+    """Return how much a figure may owe to being the best of several evaluations on the same rows.
+
+    That is its lead over the mean of those which its interval takes in. While they only rose, luck chose nothing.
+    """
+    value, figures = merit(name, metrics.get(name)), [merit(name, one.get(name)) for one in candidates]
+    if value not in figures or f"{name}_low" not in metrics:
+        return 0.0
+    worst = min(merit(name, metrics[name + end]) for end in ("_low", "_high"))
+    risen = next((place for place in range(1, len(figures)) if figures[place] < figures[place - 1]), len(figures))
+    rivals = [figure for figure in figures[risen - 1 :] if figure >= worst]
+    return max(value - float(np.mean(rivals)), 0.0) if rivals else 0.0

@@ -48,6 +48,8 @@ class TrainingLoop(ABC):
         self.epoch: float = self.saved.get("epoch", 0.0)
         self._best = BestSoFar(**self.saved.get("best", {}))
         self._before: dict[str, Any] = self.saved.get("before", {})
+        self._candidates: list[dict[str, Any]] = self.saved.get("candidates", [])
+        """The metrics of each evaluation among which the best is chosen."""
         self._own_names: list[str] = self.saved.get("own_names", [])
         self._evaluated_step: int | None = self.saved.get("evaluated_step")
         self.evaluation_seconds: float = self.saved.get("evaluation_seconds", 0.0)
@@ -140,6 +142,8 @@ class TrainingLoop(ABC):
         best_by = own if (own := OWN_PREFIX + self.best_by) in self._own_names else self.best_by
         lower = best_by in self._own_names and own_is_lower_better(best_by, self.options.lower_is_better)
         self._evaluated_step = self.step
+        if best_by != LATEST:
+            self._candidates.append(self.named(evaluation.metrics))
         return self._best.consider(self.step, evaluation.metrics, best_by, lower=lower)
 
     @abstractmethod
@@ -250,6 +254,7 @@ class TrainingLoop(ABC):
             "epoch": self.epoch,
             "seconds": self.context.seconds,
             "evaluation_seconds": self.evaluation_seconds,
+            "candidates": self._candidates,
             "own_names": self._own_names,
             "metrics": best and self.named(best.metrics) | self._own(best.metrics),
         }

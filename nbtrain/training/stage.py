@@ -14,7 +14,7 @@ from nbtrain.core.files import read_json
 from nbtrain.core.helper_process import imported
 from nbtrain.data.findings import Findings
 from nbtrain.training.context import Context
-from nbtrain.training.evaluation import Measures, Metrics, Tally, intervals_of, rows_in
+from nbtrain.training.evaluation import Measures, Metrics, Tally, intervals_of, is_lower_better, luck_of, rows_in
 from nbtrain.training.loop import Outcome
 from nbtrain.training.options import Options
 from nbtrain.training.results import BEFORE, PREDICTIONS, SIZES, adopt, begun_split, load_tally
@@ -129,11 +129,16 @@ def judge(
     units = judged.units if judged.units is not None and len(judged.units) == rows_in(tally) else None
     metrics = metrics | intervals_of(measures, tally, [*(headline.metric for headline in headlines), *also], units)
     baselines = with_untrained_tally(baselines, measures, context.folder)
-    comparisons = [
-        compare(strongest(rivals), metrics, measures.get(headline.metric), tally, units)
-        for headline in headlines
-        if (rivals := [baseline for baseline in baselines if baseline.metric == headline.metric])
-    ]
+    comparisons, last = [], context.checkpoints.last()
+    for name in (headline.metric for headline in headlines):
+        luck = luck_of(name, metrics, last.state.get("candidates", []) if last else [])
+        if rivals := [baseline for baseline in baselines if baseline.metric == name]:
+            comparison = compare(strongest(rivals), metrics, measures.get(name), tally, units)
+            comparisons.append(replace(comparison, low=comparison.low - luck))
+        if luck and is_lower_better(name):
+            metrics[f"{name}_high"] += luck
+        elif luck:
+            metrics[f"{name}_low"] = max(metrics[f"{name}_low"] - luck, 0 if measures[name].is_share else -math.inf)
     give_verdict(
         context.report,
         metrics,

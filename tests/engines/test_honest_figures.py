@@ -11,7 +11,7 @@ from in_process import InProcess, finetune, finished_run
 from nbtrain.data import snapshots
 from nbtrain.engines.finetune.tasks.multilabel import Multilabel
 from nbtrain.engines.finetune.tasks.qa import Questions
-from nbtrain.training.evaluation import accuracy_of
+from nbtrain.training.evaluation import accuracy_of, luck_of
 from nbtrain.training.verdict import Baseline, compare
 
 ACCURACY = accuracy_of()
@@ -38,6 +38,15 @@ def test_over_groups_of_noise_intervals_cover_and_few_verdicts_are_better():
         covered += low <= 0.5 <= high
         better += compare(baseline, {"accuracy": ACCURACY.value(ours)}, ACCURACY, ours, units).standing == "better"
     assert covered >= 90 and better <= 6
+
+
+def test_the_best_of_several_evaluations_is_charged_for_its_luck():
+    def luck(*curve):
+        metrics = {"accuracy": max(curve), "accuracy_low": max(curve) - 0.1, "accuracy_high": max(curve) + 0.1}
+        return luck_of("accuracy", metrics, [{"accuracy": value} for value in curve])
+
+    assert luck(0.52, 0.5, 0.58, 0.3, 0.52) == pytest.approx(0.05)
+    assert luck(0.5, 0.52, 0.55, 0.58) == 0
 
 
 def test_a_steady_gain_shows_row_by_row_though_the_intervals_overlap():

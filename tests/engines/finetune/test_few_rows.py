@@ -119,7 +119,8 @@ def test_a_student_learns_what_only_its_teacher_was_taught(encoder, bert, in_thi
     is_known = rows["text"].str.contains(f"{FOODS[0]}|{WEATHER[0]}")
     teacher = nbtrain.finetune(rows, model=encoder, eval=0, max_steps=30, lr=1e-3)
     unlabelled = pd.DataFrame({"text": [f"so {text} again" for text in rows["text"]]})
-    given = {"model": bert, "teacher": teacher, "unlabelled": unlabelled, "max_steps": 200, "lr": 3e-3, "patience": 0}
+    given = {"model": bert, "teacher": teacher, "unlabelled": unlabelled, "max_steps": 200, "lr": 3e-3}
+    given["eval_every"] = 200
     held = rows[~is_known].assign(text=lambda frame: "so " + frame["text"])
     student = nbtrain.finetune(rows[is_known], eval=held, **given)
     assert student.metrics["accuracy"] > 0.9 and student.metrics["speedup"] > 0
