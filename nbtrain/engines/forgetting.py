@@ -119,11 +119,13 @@ class Forgetting:
         return self._speaker.texts(MEASURED[:_SHOWN]) if is_affordable else []
 
     def with_replay(self, batch: Batch, salt: Sequence[int]) -> Batch:
-        """Add the starting model's replies to a batch that is padded on the right, until they are their share of it."""
+        """Add the starting model's replies to a batch that is padded on the right, as their share of its tokens."""
         if not self._start or not (replayed := self._start["replayed"]):
             return batch
         random = np.random.default_rng(salt)
-        count = int(len(batch["input_ids"]) * self._replay / (1 - self._replay) + random.random())
+        tokens = int((batch["labels"] != IGNORED).sum()) * self._replay / (1 - self._replay)
+        count = int(tokens / np.mean([len(reply) for _, reply in replayed]) + random.random())
+        count = min(count, len(batch["labels"]))  # More rows might not fit.
         if not count:
             return batch
         extra = self._speaker.batch([replayed[row] for row in random.integers(len(replayed), size=count)])
