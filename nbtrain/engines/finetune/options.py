@@ -131,7 +131,7 @@ class FinetuneOptions(PretrainedOptions):
     replay: float | None = option(
         None,
         Number(min=0, max=0.9),
-        "lm: make this share of the trained tokens the starting model's own replies to general prompts, to forget less.",
+        "lm: the share of trained tokens that are the starting model's replies to general prompts, to forget less.",
         group="Task",
     )
     mlm_probability: float | None = option(

@@ -193,7 +193,7 @@ class RlhfOptions(PretrainedOptions):
     replay: float | None = option(
         None,
         Number(min=0, max=0.9),
-        "SFT: make this share of the trained tokens the starting model's own replies to general prompts, to forget less.",
+        "SFT: the share of trained tokens that are the starting model's replies to general prompts, to forget less.",
         group="Training",
     )
     sft_data: Source | None = _replacement("sft")
