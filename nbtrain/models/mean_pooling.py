@@ -49,6 +49,13 @@ def fix_mean_pooling(model: Any) -> None:
         part.requires_grad_(False)
 
 
+def drop_mean_pooling(config: Any) -> None:
+    """Leave the layer out of a model that is about to be loaded for a task which needs each token's own vector."""
+    if has_mean_pooling(config):
+        config.num_hidden_layers -= 1
+        delattr(config, _MARK)
+
+
 def has_mean_pooling(config: Any) -> bool:
     return bool(getattr(config, _MARK, False))
 

@@ -73,7 +73,7 @@ def with_recipe(options: FinetuneOptions, table: Table, *, is_default_model: boo
     is_encoder = is_encoder and not (options.lora or options.deepspeed or options.from_scratch or options.teacher)
     chosen = kind.recipe(options, table)
     if is_encoder:
-        chosen["head_lr"] = options.head_lr or 1e-3
+        chosen.pop("head_lr", None)  # That is for a head which starts at random.
     if options.teacher:
         chosen["lr"] = options.lr or (1e-3 if options.model == _STUDENT else None)
     if options.epochs or options.max_steps:

@@ -34,7 +34,7 @@ from nbtrain.engines.finetune.tasks.whole_text import WholeText
 from nbtrain.models import loading
 from nbtrain.models.attention import affords_views
 from nbtrain.models.fitting import fitted
-from nbtrain.models.mean_pooling import fix_mean_pooling, has_mean_pooling
+from nbtrain.models.mean_pooling import drop_mean_pooling, fix_mean_pooling, has_mean_pooling
 from nbtrain.models.memory import Lengths
 from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
 from nbtrain.training import evaluation
@@ -50,6 +50,8 @@ from nbtrain.training.reporter import MOST_POINTS, Reporter, project
 from nbtrain.training.results import FOLD, adopt, load_tally, record_split
 from nbtrain.training.stage import Judged, judge, resolve, resumed_model, with_untrained_tally
 from nbtrain.training.verdict import Baseline, Headline
+
+_FITTED_HEAD_LR = 1e-3
 
 
 class FinetuneObjective(Objective, Judged):
@@ -193,6 +195,8 @@ def train(options: FinetuneOptions, split: Prepared | None, context: Context) ->
     task = (resumed and saved_task(resumed)) or task.fitted_to_model(options, length_limit(config, tokenizer), findings)
     head = StudentHead(task, tokenizer) if options.teacher else head_of(task, tokenizer)
     head.configure(config)
+    if not isinstance(task, WholeText):
+        drop_mean_pooling(config)
     head.label_smoothing = options.label_smoothing or options.tuning.label_smoothing
 
     examples, held = head.training_examples(split, is_held, options, context, findings)
@@ -210,6 +214,8 @@ def train(options: FinetuneOptions, split: Prepared | None, context: Context) ->
     metrics = task.deciding_metrics(options, split.train if split else None) or task.metrics
     best_by, lr = choose_metric(options.best_by, metrics, options.metric), head.default_lr(head.model.config, options)
     options = resolve(options, context, best_by=best_by, lr=options.lr or lr)
+    if has_mean_pooling(head.model.config):  # Its output layer reads short vectors, and so needs large weights.
+        options = resolve(options, context, head_lr=options.head_lr or _FITTED_HEAD_LR)
     if not (options.epochs or options.max_steps):
         options = resolve(options, context, epochs=student_epochs(len(examples.frame), options))
     context.record_choices({head.length_option: task.max_length})

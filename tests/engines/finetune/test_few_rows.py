@@ -92,6 +92,16 @@ def test_numbers_several_labels_and_tags_start_from_a_fitted_head(encoder, bert)
     assert finetune(tagged, "c", model=bert, max_steps=1, lr=1e-9).metrics["f1"] > 0.9
 
 
+def test_a_pooled_model_takes_a_new_class_and_another_task(encoder):
+    rows = easy()
+    first = str(finetune(rows, "first", model=encoder, **STILL).model())
+    more = rows.assign(label=rows["label"].mask(rows["text"].str.contains(FOODS[0]), "new"))
+    assert finetune(more, "second", model=first, eval=0.3, **STILL).metrics["f1"] > 0.8
+    words = rows["text"].str.split().tolist()
+    tagged = pd.DataFrame({"tokens": words, "tags": [["O", "B-thing", *["O"] * (len(row) - 2)] for row in words]})
+    assert finetune(tagged, "third", model=first, max_steps=1, lr=1e-9).metrics["f1"] > 0.9
+
+
 def test_a_budget_leaves_time_for_evaluations_and_settles_once():
     budget, step = Budget(100.0), 0
     while not budget.is_settled:

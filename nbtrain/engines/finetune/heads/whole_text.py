@@ -15,9 +15,11 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.text import figure
 from nbtrain.data.findings import Findings
 from nbtrain.data.labels import UNKNOWN
+from nbtrain.data.split import sample_positions
 from nbtrain.data.values import weights_of
 from nbtrain.engines.finetune import lexical
 from nbtrain.engines.finetune.heads.base import SHOWN_ROWS, Examples, Head
+from nbtrain.engines.finetune.heads.embed import pooled
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.tasks.classify import RIVALS, Classify, confusion
 from nbtrain.engines.finetune.tasks.multilabel import Multilabel, label_matrix, label_sets
@@ -27,10 +29,12 @@ from nbtrain.models.mean_pooling import has_mean_pooling
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Metrics, Tally
 from nbtrain.training.layout import Batch, model_inputs
-from nbtrain.training.linear_head import Losses
+from nbtrain.training.linear_head import Losses, fit_linear_head
 from nbtrain.training.reporter import Reporter, panel_table, with_row_names
 from nbtrain.training.sharding import gathered
 from nbtrain.training.verdict import Baseline
+
+_REFITTED_ROWS = 5000
 
 
 class WholeTextHead(Head):
@@ -86,6 +90,22 @@ class WholeTextHead(Head):
     def configure(self, config: Any) -> None:
         super().configure(config)
         config.pad_token_id = self.tokenizer.pad_token_id
+
+    def fit_output_layer(self, train: Examples, context: Context) -> bool:
+        """Fit a head that has new outputs, on a model that an earlier run gave its pooling."""
+        name, layer = self.output_layer(self.model)
+        is_kept = name not in self.model.new_modules or getattr(self.model, "kept_outputs", torch.zeros(1)).all()
+        if is_kept or not has_mean_pooling(self.model.config):
+            return False
+        context.report.progress("Fitting a linear head")
+        rows = sample_positions(len(train.frame), _REFITTED_ROWS, 0)
+        with context.preparing():
+            self.model.eval()
+            vectors = torch.from_numpy(self.embed(train.frame.iloc[rows])).to(layer.weight)
+            fit_linear_head(
+                layer, pooled(vectors, torch.zeros_like(vectors[0])), self.probe_losses(train, rows, vectors.device)
+            )
+        return True
 
     def default_lr(self, config: Any, options: FinetuneOptions) -> float:
         """A head that is fitted already sends back large gradients at once, which a deep model must take gently."""
