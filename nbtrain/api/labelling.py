@@ -3,6 +3,7 @@
 import io
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Mapping, MutableSet
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -23,7 +24,7 @@ from nbtrain.data.copies import copy_numbers
 from nbtrain.data.labels import label_key
 from nbtrain.data.reader import read_table
 from nbtrain.data.sources import Data, ReadHints, Source
-from nbtrain.data.values import as_texts, is_blank, is_several
+from nbtrain.data.values import as_texts, is_blank, is_several, typed
 from nbtrain.engines.finetune import asking
 from nbtrain.engines.finetune.columns import LABEL_NAMES
 from nbtrain.engines.finetune.inference import text_columns
@@ -93,7 +94,7 @@ class Labelling:
         self._labels = {
             position: self._class_of(cell) for position, cell in enumerate(self._own.tolist()) if cell is not None
         }
-        for name in self._offered:
+        for name in typed(pd.Series(self._offered, dtype=object)).tolist():
             self._class_of(name)
         self._skipped: MutableSet[int] = set()
         self._recall()
@@ -116,6 +117,8 @@ class Labelling:
 
     def next(self, n: int = 1) -> pd.DataFrame:
         """Return the rows to label next, under their own index and with the model's `guess`."""
+        if not isinstance(n, int | np.integer) or n < 1:
+            raise InputError(f"next takes how many rows you want, such as 10, and not {n!r}.")
         vectors, known = self._vectors.result(), self._known()
         scores = asking.class_scores(vectors, known.labels)
         rows = asking.next_rows(vectors, known, scores, n)
@@ -125,6 +128,8 @@ class Labelling:
 
     def set(self, index: Any, label: Any) -> None:
         """Record a row's label, which may be of a new class. None takes back what you gave it."""
+        if not pd.api.types.is_hashable(index):
+            raise InputError("set takes the index of one row, and its label. For several rows, call it for each.")
         positions = self._frame.index.get_indexer_for(pd.Index([index]))
         if len(positions) > 1:
             raise InputError(f"Several rows have the index {index!r}. Label data with reset_index(drop=True).")
@@ -144,7 +149,8 @@ class Labelling:
         if action == "relabel" and (is_several(label) or is_blank(pd.Series([label], dtype=object))[0]):
             raise InputError(f"A label is one word or number, such as {listing(self.classes[:1] or ['yes'])}.")
         value = label.item() if isinstance(label, np.generic) else label
-        made = {"action": action, "row": self._keys[position], "time": time.time(), "classes": self._offered}
+        made = {"action": action, "row": self._keys[position], "time": time.time()}
+        made |= {"index": str(self._frame.index[position]), "classes": self._offered}
         made |= (
             {"label": value if isinstance(value, int | float) else str(value).strip()} if action == "relabel" else {}
         )
@@ -192,8 +198,13 @@ class Labelling:
             for one in review.decisions_in(self._root)
             if not (offered and one.get("classes")) or offered & set(map(label_key, one["classes"]))
         ]
-        for position, one in sorted(review.decisions_on(self._keys, made).items(), key=lambda pair: pair[1]["time"]):
-            self._apply(position, one)
+        copies = defaultdict(list)
+        for position, key in enumerate(self._keys):
+            copies[key.content].append(position)
+        for one in made:
+            if positions := copies.get(one["row"].content):  # Among equal rows, the one with its index if there is one.
+                same = (position for position in positions if str(self._frame.index[position]) == one.get("index"))
+                self._apply(next(same, positions[min(one["row"].copy, len(positions)) - 1]), one)
 
     def _apply(self, position: int, made: Mapping[str, Any]) -> None:
         self._labels.pop(position, None)

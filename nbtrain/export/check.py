@@ -176,6 +176,8 @@ def described(result: Result) -> str:
         text += f". A text longer than the model takes gets {which} answer"
     if "metric" in result:
         text += f". On those rows its {result['metric']} is {figure(result['export'])}"
-        text += f", and the run's {figure(result['run'])}"
+        text += f", and the run's {figure(result['run'])}" + ", but it trained on them" * result.get(
+            "trained_on", False
+        )
     speed = result["rows_per_second"]
     return f"{text}. It answers {f'{speed:,.0f}' if speed >= 10 else f'{speed:.2g}'} rows a second here."

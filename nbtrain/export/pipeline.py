@@ -105,6 +105,8 @@ def _export_one(
     checks = check_export(exporter, model, scratch, usage, format, reference)
     told = [f"Exported {to.name}: {kind_of(choice)}, {size_text(size)}."]
     for result in checks:  # An example may quote the user's data, so it is only said.
+        if model.settings.get("folds") and not checking.data:
+            result["trained_on"] = True
         told.append(f"{'Warning: ' * differs(result)}{described(result)} {result.pop('example')}".strip())
     record = {"engine": model.engine, **choice, "bytes": size, "origin": part.origin, "checks": checks, "notes": notes}
     write_record(scratch, record)

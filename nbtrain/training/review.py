@@ -10,7 +10,7 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -52,24 +52,19 @@ def decision_files(run: Path) -> list[Path]:
 
 def read_decisions(run: Path) -> dict[int, dict[str, Any]]:
     """Return the decisions that hold for this run's data, by the row's position there."""
-    made = decisions_in(run.parent)
-    held = decisions_on(_row_keys(run), made) if made else {}
-    return {position: {"action": one["action"], "label": one.get("label")} for position, one in held.items()}
+    if not (latest := {tuple(decision["row"][:2]): decision for decision in decisions_in(run.parent)}):
+        return {}
+    return {
+        position: {"action": decision["action"], "label": decision.get("label")}
+        for position, key in enumerate(_row_keys(run))
+        if (decision := latest.get(key[:2])) and decision["action"] != "undo" and key.copies >= decision["row"][2]
+    }
 
 
 def decisions_in(root: Path) -> list[dict[str, Any]]:
     """Return every decision in a folder of runs, the earliest first."""
     made = (decision for path in sorted(root.glob(f"*/{DECISIONS}")) for decision in _read(path))
     return sorted(made, key=lambda one: one["time"])
-
-
-def decisions_on(keys: Sequence[RowKey], made: list[dict[str, Any]]) -> dict[int, dict[str, Any]]:
-    latest = {tuple(decision["row"][:2]): decision for decision in made}
-    return {
-        position: decision
-        for position, key in enumerate(keys)
-        if (decision := latest.get(key[:2])) and decision["action"] != "undo" and key.copies >= decision["row"][2]
-    }
 
 
 def keep_label(root: Path, decision: dict[str, Any]) -> None:

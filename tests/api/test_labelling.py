@@ -50,6 +50,13 @@ def test_it_starts_from_the_labels_that_the_data_has(start):
     assert labels.labelled["class"][offered.index[0]] == 1 and len(labels.classes) == 2
 
 
+def test_a_label_stays_with_its_row_among_copies_and_keeps_its_type(start):
+    rows = pd.DataFrame({"text": ["the soup", "the rain", "the soup", "the bread"]})
+    start(rows, classes=[0, 1]).set(2, 1)
+    for later in (rows[::-1], rows.drop_duplicates(keep="last")):
+        assert start(later, classes=[0, 1]).labelled["label"].to_dict() == {2: 1}
+
+
 def test_leaving_a_row_out_gives_what_refitting_without_it_would():
     random = np.random.default_rng(0)
     vectors, targets = random.normal(size=(30, 50)) / 7, random.normal(size=(30, 2))

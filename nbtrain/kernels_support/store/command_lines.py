@@ -82,6 +82,8 @@ def _flags(folder: RunFolder, purpose: str) -> dict[str, Any]:
         if name in options and options[name].identifies and value not in (None, options[name].default)
     }
     flags = ({"data": given["data"]} if "data" in given else {}) | given | record["changed"]
+    if record["changed"] and record["options"].get("folds"):  # A line that names a length gets no folds unasked.
+        flags |= {name: value for name in ("folds", "stratify") if (value := record["options"].get(name))}
     # These change the weights, though `resume` may change them too. No machine's name is published.
     for name in ("precision", "compile", "deepspeed", "procs", *["hosts"] * (purpose != "public")):
         if name in options and located.get(name) not in (None, options[name].default):

@@ -19,13 +19,12 @@ from nbtrain.data.split import sample_positions
 from nbtrain.data.values import weights_of
 from nbtrain.engines.finetune import lexical
 from nbtrain.engines.finetune.heads.base import SHOWN_ROWS, Examples, Head
-from nbtrain.engines.finetune.heads.embed import pooled
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.tasks.classify import RIVALS, Classify, confusion
 from nbtrain.engines.finetune.tasks.multilabel import Multilabel, label_matrix, label_sets
 from nbtrain.engines.finetune.tasks.regress import Regress, numbers_of
 from nbtrain.engines.finetune.tasks.whole_text import PROBABILITY_COLUMNS, WholeText, likeliest, weakest
-from nbtrain.models.mean_pooling import has_mean_pooling
+from nbtrain.models.mean_pooling import has_mean_pooling, pooled
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Metrics, Tally
 from nbtrain.training.layout import Batch, model_inputs

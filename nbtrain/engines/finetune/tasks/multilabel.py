@@ -341,6 +341,7 @@ def _describe(task: Multilabel, train: pd.DataFrame, held: pd.DataFrame, finding
     if rare := [name for name, count in zip(labels.names, counts, strict=True) if count < 2]:
         findings.warnings.append(f"At most one training row has the label {listing(rare)}. Mend a typo, or add rows.")
     table = pd.DataFrame({"label": labels.names, "train": counts, "eval": held_matrix.sum(axis=0)})
+    table = table if len(held_matrix) else table.drop(columns="eval")
     findings.tables["Labels"] = table if len(table) <= 30 else table.nlargest(30, "train")
     return task
 
