@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForTokenClassification
 
 from nbtrain.engines.finetune.heads.base import SHOWN_ROWS, Examples, Head
+from nbtrain.engines.finetune.tasks.base import has_head
 from nbtrain.engines.finetune.tasks.ner import (
     OUTSIDE,
     Ner,
@@ -53,7 +54,8 @@ class NerHead(Head):
 
     def fit_output_layer(self, train: Examples, context: Context) -> bool:
         name, layer = self.output_layer(self.model)
-        if name not in self.model.new_modules or layer.bias is None:
+        is_kept = name not in self.model.new_modules and has_head(self.model.config, self.task.architecture)
+        if is_kept or layer.bias is None:
             return False
         context.report.progress("Fitting a linear head")
         order = np.random.default_rng(0).permutation(len(train.frame))
