@@ -6,8 +6,8 @@ GRACE = 1.05
 """A fitted schedule that runs late may take this much of its budget."""
 _FIRST_STEPS, _SETTLING_SHARE = 4, 0.25
 _EVALUATING_SHARE, _MOST_EVALUATIONS = 0.12, 10
-_RESERVE = 0.04
-"""The share of the budget that is left for judging the model."""
+_RESERVE = 0.07
+"""The share of the budget that is left for starting the worker and judging the model."""
 
 
 @dataclass
