@@ -216,7 +216,7 @@ def test_runs_queue_for_a_gpu_and_a_host_makes_way(bert, monkeypatch):
 @pytest.mark.wide
 def test_the_command_line(bert):
     easy().to_csv("data.csv", index=False)
-    assert "181 rows to train on" in cli("finetune", "data.csv", "--check").stdout
+    assert "200 rows to train on" in cli("finetune", "data.csv", "--check").stdout
     refused = cli("finetune", "data.csv", "--lable", "x")
     assert (refused.returncode, refused.stderr) == (
         2,

@@ -62,7 +62,7 @@ CASES = {
         "bert",
         {},
         easy,
-        {"folds": 2, "eval": None, "batch_size": 16, "lr": 3e-3, "max_steps": 80, "eval_every": 20},
+        {"folds": 3, "eval": None, "batch_size": 16, "lr": 3e-3, "max_steps": 80, "eval_every": 20},
     ),
     "classify with 8 bits": ("finetune", "mistral", BF16, easy, {"quantize": "8bit", "batch_size": 32}),
     "multilabel": ("finetune", "modernbert", {}, sample("mentions", 100), {"lr": 1e-3, "batch_size": 32}),
