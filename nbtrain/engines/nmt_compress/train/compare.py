@@ -115,6 +115,9 @@ def compare_variants(options: NmtOptions, context: Context) -> Metrics:
         }
         # Every variant gets the same resamples. Too few pairs have none.
         row["bleu_low"], row["bleu_high"] = MEASURES["bleu"].interval(scorer.tally(translations)) or (row["bleu"],) * 2
+        if name == "base" and not options.test:  # Its own interval also allows for having chosen the checkpoint.
+            judged = read_json(stages[name] / "done.json", {}).get("metrics", {})
+            row |= {end: judged[end] for end in ("bleu_low", "bleu_high") if end in judged}
         users[name] = own_metrics(
             options.metric, Evaluation(dict.fromkeys(METRICS, 0.0), pairs_of(references, translations))
         )
