@@ -105,7 +105,11 @@ class Group:
         """Wait until every run has ended. A failed one shows in the table, and raises nothing."""
         deadline = None if timeout is None else time.monotonic() + timeout
         for run in self.runs:
-            wait_until_ended(run._folder, deadline and max(deadline - time.monotonic(), 0))
+            try:
+                wait_until_ended(run._folder, deadline and max(deadline - time.monotonic(), 0))
+            except InputError:
+                if run._folder.exists():  # One that has been deleted meanwhile has ended too.
+                    raise
         return self
 
     def stop(self) -> "Group":
