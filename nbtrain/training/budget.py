@@ -34,3 +34,4 @@ class Budget:
             self.evaluations = min(max(int(_EVALUATING_SHARE * left / pause), 1), _MOST_EVALUATIONS)
             pace = self.timed_seconds / self.timed_steps
             self.steps = step + max(int((left - self.evaluations * pause) / pace), 0)
+        self.is_settled |= 0 < self.steps <= step
