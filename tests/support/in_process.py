@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,9 @@ from nbtrain.training.checkpoints import Checkpoints
 from nbtrain.training.context import Context, Stopped
 from nbtrain.training.reporter import plain
 
+_turn = threading.RLock()
+"""Workers and servers have a process each. Threads must take turns, since transformers patches itself while it loads."""
+
 
 def run_stage(engine, stage, options, folder, sink, *, stop_at=None, **placement):
     """Return the stage's metrics. With `stop_at`, it is asked to stop once it has logged that step."""
@@ -37,7 +41,8 @@ def run_stage(engine, stage, options, folder, sink, *, stop_at=None, **placement
     def stop_requested():
         return stop_at is not None and bool(steps) and steps[-1] >= stop_at
 
-    return engine.run(stage, options, Context(folder, sink=watched, stop_requested=stop_requested, **placement))
+    with _turn:
+        return engine.run(stage, options, Context(folder, sink=watched, stop_requested=stop_requested, **placement))
 
 
 def train_here(folder, descriptor, device="cpu", stop_after=None):
@@ -78,14 +83,22 @@ def finished_run(root, engine, data, **options):
 
 def serve_here(monkeypatch, device="cpu"):
     """The model server's own code answers. Returns the function that lets its models go."""
-    servers = {}
+    servers, has_ended = {}, threading.Event()
 
     def call(model, method, /, *arguments, **keywords):
-        server = servers.setdefault(model.host, ModelServer(model.engine, device))
-        return server._call(model.request(method, arguments, keywords), SimpleNamespace(poll=bool))
+        with _turn:
+            assert not has_ended.is_set(), "A thread has outlived its test."
+            server = servers.setdefault(model.host, ModelServer(model.engine, device))
+            return server._call(model.request(method, arguments, keywords), SimpleNamespace(poll=bool))
+
+    def end():
+        with _turn:
+            has_ended.set()
+            for server in servers.values():
+                server._without_model()
 
     monkeypatch.setattr(ServedModel, "call", call)
-    return lambda: [server._without_model() for server in servers.values()]
+    return end
 
 
 @dataclass
