@@ -7,7 +7,7 @@ GRACE = 1.05
 _FIRST_STEPS, _SETTLING_SHARE = 4, 0.25
 _EVALUATING_SHARE, _MOST_EVALUATIONS = 0.12, 10
 _RESERVE = 0.07
-"""The share of the budget that is left for starting the worker and judging the model."""
+"""The share of the budget that is left for the checks at launch and for judging the model."""
 
 
 @dataclass

@@ -15,6 +15,8 @@ from nbtrain.training.reporter import Reporter, plain
 SNAPSHOT_REQUEST = "snapshot.request"
 RESOLVED_OPTIONS = "resolved.json"
 _SNAPSHOT_SECONDS = 5.0
+_STARTING_SHARE = 0.25
+"""Of --max-time. A slow download must not leave the run without steps."""
 
 
 class Stopped(Exception):
@@ -80,7 +82,7 @@ class Context:
         self.has_work_to_save = False
         """While false, a stop request may end the process at once."""
         self.prepared = 0.0
-        """The seconds of work before the first step that count against --max-time."""
+        """The seconds of computing before the first step."""
         self._stop_requested = stop_requested
         self._next_snapshot = 0.0
         self._clock_zero = self._saved = time.monotonic()
@@ -97,6 +99,10 @@ class Context:
         began = time.monotonic()
         yield
         self.prepared += time.monotonic() - began
+
+    def seconds_before_training(self, max_time: float | None) -> float:
+        """Return how much of the budget has gone on computing, and on starting, reading and loading."""
+        return self.prepared + min(self.seconds - self.prepared, _STARTING_SHARE * (max_time or 0))
 
     def start_clock(self, spent: float, max_time: float | None, checkpoint_every: float) -> None:
         """Call as training begins, with the seconds that it had taken before it was resumed."""

@@ -60,7 +60,7 @@ class TrainingLoop(ABC):
     def run(self) -> Outcome:
         """Train to the end. After a stop request, save and raise `Stopped`."""
         untrained = None if self.resumed else self._evaluate_untrained()
-        spent = self.saved.get("seconds", self.context.prepared)
+        spent = self.saved.get("seconds", self.context.seconds_before_training(self.options.max_time))
         self.context.start_clock(spent, self.time_limit, self.options.checkpoint_every)
         with self._trackers.open():
             if untrained:
