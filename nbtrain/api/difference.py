@@ -47,9 +47,11 @@ class Difference:
 
 
 def difference_of(
-    models: tuple[TrainedModel, TrainedModel], names: tuple[str, str], data: Any, by: str | None
+    models: tuple[TrainedModel, TrainedModel], names: tuple[str, str], data: Any, by: str | None, *, is_raw: bool
 ) -> Difference:
-    old, new = _on_shared_rows(models[0]._scored_rows(data, by), models[1]._scored_rows(data, by), names)
+    old, new = _on_shared_rows(
+        models[0]._scored_rows(data, by, is_raw), models[1]._scored_rows(data, by, is_raw), names
+    )
     parts = {ALL: np.arange(len(new.rows))}
     if by is not None:
         slices = slices_of(new.rows[find_column(Table("The data", new.rows), by, "by")])

@@ -26,7 +26,7 @@ from nbtrain.engines.base import Engine
 from nbtrain.engines.registry import ENGINES, add_engine, engine_names, get_engine
 from nbtrain.engines.table.engine import TableEngine
 from nbtrain.kernels_support.execution import gpus
-from nbtrain.kernels_support.execution.launch import launch, prepare, with_plan
+from nbtrain.kernels_support.execution.launch import finished_run, launch, prepare, with_plan
 from nbtrain.kernels_support.serving.model_client import end_servers
 from nbtrain.kernels_support.store import catalog, housekeeping, own_engines
 from nbtrain.kernels_support.store.command_lines import line_with
@@ -82,6 +82,11 @@ def start(engine_name: str, given: Mapping[str, Any]) -> Any:
         return start(
             other.engine, handed_over(other, values) | {name: getattr(controls, name) for name in declared(Controls)}
         )
+    except InputError as error:
+        if controls.check or controls.fresh or not (folder := finished_run(engine, values, controls.name)):
+            raise
+        say(f"This line has its finished run. A new one would be refused: {str(error).splitlines()[0]}")
+        return _shown(Run(folder), controls, [])
     if controls.check:
         prepare(engine, options)
         engine.check_models(options, values.keys())
@@ -102,11 +107,14 @@ def start(engine_name: str, given: Mapping[str, Any]) -> Any:
         raise InputError(f"{error}{line}") from None
     for message in (*messages, *launch_notes(folder, findings)):
         say(message)
-    run = Run(folder)
+    return _shown(Run(folder), controls, findings.choices)
+
+
+def _shown(run: Run, controls: Controls, choices: list[str]) -> Run:
     if controls.panel and notebook.is_present():
         notebook.show(run.panel())
-    elif findings.choices:
-        say(f"Chose {' '.join(findings.choices)}")
+    elif choices:
+        say(f"Chose {' '.join(choices)}")
     return run.wait() if controls.wait else run
 
 

@@ -206,7 +206,8 @@ def _between(models: Sequence[Run | SavedModel], data: Any, by: str | None) -> D
     for run in (model for model in models if isinstance(model, Run) and data is not None):
         if share := share_trained_on(run.wait()._folder, data):
             say(f"Warning: {run.name} trained on about {share:.0%} of these rows, which flatters it.")
-    return difference_of((old, new), (names[0], names[1]), _shared_rows(models) if data is None else data, by)
+    rows = _shared_rows(models) if data is None else data
+    return difference_of((old, new), (names[0], names[1]), rows, by, is_raw=data is not None)
 
 
 def _shared_rows(models: Sequence[Run | SavedModel]) -> Any:

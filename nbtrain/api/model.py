@@ -44,9 +44,9 @@ class TrainedModel(ABC):
     def evaluate(self, data: Any, *, by: str | None = None, live: bool = False, variant: str | None = None) -> Any:
         """Return the metrics on any labelled data. With `by`, return a frame of them for each value of that column."""
         if by is not None:
-            source = self._engine.labelled(_numbered(data))
+            source = self._labelled(_numbered(data))
             return self._model(live, variant).call("evaluate_by", source, _one_column(by))
-        source = self._engine.labelled(data)
+        source = self._labelled(data)
         return with_unseen_labels_told(self._model(live, variant).call("evaluate", source))
 
     def embed(self, inputs: Any, *, live: bool = False, variant: str | None = None, **options: Any) -> np.ndarray:
@@ -82,14 +82,17 @@ class TrainedModel(ABC):
     @abstractmethod
     def _model(self, live: bool, variant: str | None) -> ServedModel: ...
 
+    def _labelled(self, data: Any) -> Any:
+        return self._engine.labelled(data)
+
     def _call(self, method: str, *arguments: Any, live: bool = False, variant: str | None = None) -> Any:
         return self._model(live, variant).call(method, *arguments)
 
-    def _scored_rows(self, data: Any, by: str | None) -> Scored:
+    def _scored_rows(self, data: Any, by: str | None, is_raw: bool) -> Scored:
+        """A run's own held-out rows are not raw, since any --map has turned them already."""
         numbered = _numbered(data)
-        scored: Scored = self._call(
-            "scored_rows", self._engine.labelled(numbered), None if by is None else _one_column(by)
-        )
+        source = self._labelled(numbered) if is_raw else self._engine.labelled(numbered)
+        scored: Scored = self._call("scored_rows", source, None if by is None else _one_column(by))
         if numbered is not data and scored.rows.index.isin(numbered.index).all():
             scored.rows.index = data.index[scored.rows.index]
         return scored

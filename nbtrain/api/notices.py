@@ -13,6 +13,7 @@ from nbtrain.core.text import say
 from nbtrain.data import snapshots
 from nbtrain.data.encodings import ENCODING_ADVICE
 from nbtrain.data.findings import Findings
+from nbtrain.data.mapping import with_map
 from nbtrain.data.reader import read_head
 from nbtrain.data.sources import ReadHints, to_source
 from nbtrain.data.split import HELD_OUT
@@ -20,7 +21,7 @@ from nbtrain.engines.predictor import UNSEEN_LABEL_ROWS
 from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.store.comparison import evaluation_rows
 from nbtrain.kernels_support.store.folder import RunFolder
-from nbtrain.kernels_support.store.stored_options import restore, restore_option
+from nbtrain.kernels_support.store.stored_options import StoredMap, restore, restore_option
 
 _REPEATED_SHARE = 0.05
 _SPLITTING = ("seed", "eval", "limit", "group", "split_by", "label", "stratify", "folds")
@@ -88,7 +89,8 @@ def share_trained_on(folder: RunFolder, data: Any) -> float:
     """Return the share of some labelled rows that a run trained on, unless chance explains it."""
     options = folder.record()["options"]
     try:
-        sources = [restore(get_engine(folder.record()["engine"]), folder, with_functions=False).data, to_source(data)]
+        asked = with_map(to_source(data), StoredMap(folder.path), []) if options.get("map") else to_source(data)
+        sources = [restore(get_engine(folder.record()["engine"]), folder, with_functions=False).data, asked]
         trained, given = (read_head(source, ReadHints.of(options)).frame for source in sources)
     except (InputError, OSError):  # It is no table, or is gone.
         return 0.0

@@ -17,8 +17,10 @@ from nbtrain.api.notebook import wait_until_ended
 from nbtrain.core.errors import InputError, RunFailed, members_checking_keywords
 from nbtrain.core.events import EventKind
 from nbtrain.core.files import read_json
+from nbtrain.core.options import declared
 from nbtrain.core.text import figure, say, without_escapes
 from nbtrain.data import snapshots
+from nbtrain.data.mapping import with_map
 from nbtrain.data.sources import Source
 from nbtrain.engines.base import Engine
 from nbtrain.engines.registry import get_engine
@@ -34,6 +36,7 @@ from nbtrain.kernels_support.store.event_log import read_events
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder, resolved_options
 from nbtrain.kernels_support.store.marks import marks_of
 from nbtrain.kernels_support.store.models import find_model, stage_of
+from nbtrain.kernels_support.store.stored_options import StoredMap
 from nbtrain.training import evaluation
 from nbtrain.training.checkpoints import Checkpoints
 from nbtrain.training.results import EVAL_ROWS, PREDICTIONS, SIZES
@@ -273,6 +276,14 @@ class Run(TrainedModel):
         """Return the saved variants, the last stage's first."""
         names = [name for stage in reversed(self._folder.record()["stages"]) for name in stage["variants"]]
         return [name for name in names if find_model(self._folder, name)]
+
+    def _labelled(self, data: Any) -> Any:
+        if "map" in self._folder.record()["inputs"]:
+            notes: list[str] = []
+            data = with_map(declared(self._engine.options)["test"].convert(data), StoredMap(self._folder.path), notes)
+            for note in notes:
+                say(note)
+        return super()._labelled(data)
 
     def _model(self, live: bool, variant: str | None) -> ServedModel:
         check_variant(self._folder, variant)  # A misspelt variant should not cost a wait of hours.

@@ -3,10 +3,13 @@
 import io
 import json
 import os
+import runpy
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
+from pathlib import Path
+from typing import Any
 
 from nbtrain.api import functions, groups
 from nbtrain.api.chat import chat
@@ -15,7 +18,7 @@ from nbtrain.api.run import Run
 from nbtrain.cli import doctor, models
 from nbtrain.core.errors import InputError, RunFailed, did_you_mean
 from nbtrain.core.flags import Word, help_text, parse_flags, wants_help, with_config
-from nbtrain.core.options import Switch
+from nbtrain.core.options import Function, Switch, flag_of
 from nbtrain.core.text import say, without_escapes
 from nbtrain.engines.registry import ENGINES, get_engine
 from nbtrain.kernels_support.store.command_lines import config_of
@@ -90,12 +93,25 @@ def _dispatch(command: str, words: list[Word]) -> None:
         raise InputError(f"There is no command {command}.{did_you_mean(command, known)}")
 
 
+def _function_in(option: str, place: Any) -> Any:
+    """Return the function that FILE.py:NAME stands for. Only a typed flag runs code, and never a --config file."""
+    file, _, name = str(place).rpartition(":")
+    if not file.endswith(".py") or not Path(file).is_file():
+        raise InputError(f"In a shell, {flag_of(option)} takes a Python file and a function in it, as in mine.py:f.")
+    defined = runpy.run_path(file)
+    if name not in defined:
+        raise InputError(f"{file} defines no {name}.{did_you_mean(name, defined)}")
+    return defined[name]
+
+
 def _train(name: str, words: list[Word]) -> None:
     engine = get_engine(name)
     if wants_help(words):
         print(help_text(f"nbtrain {name}", engine.summary, all_options(engine)))
         return
-    given = with_config(all_options(engine), parse_flags(words, all_options(engine), positional="data"))
+    typed = parse_flags(words, all_options(engine), positional="data")
+    takes_function = [key for key in typed if isinstance(all_options(engine)[key].type, Function)]
+    given = with_config(all_options(engine), typed | {key: _function_in(key, typed[key]) for key in takes_function})
     wait = Switch().convert(given.pop("wait", sys.stderr.isatty()))
     result = functions.start(name, given)
     if isinstance(result, Run):

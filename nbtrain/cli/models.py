@@ -107,7 +107,7 @@ def run_command(command: str, words: list[Word]) -> None:
     if command == "export":
         print(model.export(given.pop("out"), **which, **given))
         return
-    data = (model._engine.inputs if command == "predict" else model._engine.labelled)(_named(given.pop("data")))
+    data = (model._engine.inputs if command == "predict" else model._labelled)(_named(given.pop("data")))
     served = model._model(which.get("live", False), which["variant"])
     served = with_reading(served, {name: given.pop(name) for name in _READING if name in given})
     if command == "predict":

@@ -27,6 +27,10 @@ class InputError(_PlainError, ValueError):
     """A mistake in the data or the options. The message says where it is and what to type instead."""
 
 
+class UnknownLayout(InputError):
+    """The fields that an engine wants were not found. A launch adds the first record, and a --map to start from."""
+
+
 class OtherEngine(InputError):
     """The data is for another engine, which does what was asked when it gets these further options."""
 

@@ -8,18 +8,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbtrain.core.errors import InputError, counted, did_you_mean, listing
+from nbtrain.core.errors import InputError, UnknownLayout, counted, did_you_mean, listing
 from nbtrain.data.formats.reading import Declared
+from nbtrain.data.kinds import TEXT, Kind, bare_name, is_named_as_id, kind_of, spread
 from nbtrain.data.sources import Part
-from nbtrain.data.values import SPREADSHEET_ERRORS, is_list, is_missing, is_nested, is_several, leaves, printed
+from nbtrain.data.values import SPREADSHEET_ERRORS, is_list, is_nested, is_several, leaves, printed
 
 VERDICT = "answer"
 """Prodigy's column for whether the annotator accepted a row."""
 _VERDICTS = ("accept", "reject", "ignore")
 _STATUSES = {"discarded", "submitted", "validated", "draft", "default", "edited", "pending", "completed"}
 _MOST_FIELDS = 200
-_ID_NAME = re.compile(r"(^|[\W_])(id|idx|index|uid|uuid|guid)$|^unnamed: \d+$", re.IGNORECASE)
-_PROFILED_ROWS, _PROFILED_CHARACTERS = 2000, 20_000
 
 
 @dataclass
@@ -31,10 +30,22 @@ class Table:
     declared: Declared = field(default_factory=Declared)
     written: dict[str, pd.Series] = field(default_factory=dict)
     """The columns that were given a type, as the file has them."""
+    _kinds: dict[str, Kind] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def notes(self) -> list[str]:
         return self.declared.notes
+
+    def kind(self, name: str) -> Kind:
+        """Return what a column holds, as --types says or else as its values do."""
+        if name not in self._kinds:
+            column = self.written.get(name, self.frame[name]).rename(name)
+            self._kinds[name] = self.declared.kinds.get(name) or kind_of(column)
+        return self._kinds[name]
+
+    def texts(self, names: Iterable[str]) -> list[str]:
+        """Return those of these columns that hold prose."""
+        return [name for name in names if self.kind(name).name == TEXT]
 
     def as_written(self, names: Iterable[str]) -> pd.DataFrame:
         """Return the frame with these columns as text for a model: `$1,200.50` and `007` are not numbers there."""
@@ -156,7 +167,7 @@ def match_column(frame: pd.DataFrame, name: str) -> str | None:
     """Return the column of that name, allowing for case and padding."""
     if name in frame.columns:
         return name
-    matches = [column for column in frame.columns if column.casefold() == name.strip().casefold()]
+    matches = [column for column in frame.columns if name.strip().casefold() in (column.casefold(), bare_name(column))]
     return matches[0] if len(matches) == 1 else None
 
 
@@ -167,7 +178,8 @@ def find_column(table: Table, name: str, flag: str) -> str:
     hint = did_you_mean(name, columns)
     if name.isdigit() and not all(column.isdigit() for column in columns):
         hint += " If the first row is data and not a header, add --no-header."
-    raise InputError(f"{table.name} has no column {name!r} (for {flag}).{hint} Its columns: {listing(columns, 20)}.")
+    error = InputError if hint else UnknownLayout
+    raise error(f"{table.name} has no column {name!r} (for {flag}).{hint} Its columns: {listing(columns, 20)}.")
 
 
 def column_names(table: Table) -> list[str]:
@@ -187,8 +199,13 @@ def find_columns(table: Table, names: list[str], flag: str) -> list[str]:
 
 
 def named_as(columns: list[str], names: tuple[str, ...]) -> list[str]:
-    """Return the columns that have one of these names, in the order of the names."""
-    return sorted((name for name in columns if name.casefold() in names), key=lambda name: names.index(name.casefold()))
+    """Return the columns that have one of these names, in the order of the names. A field goes by its last name."""
+    # Only where all are fields of one object, or else meta.label would vie with label.
+    is_opened = (
+        len({name.partition(".")[0] if "." in name else None for name in columns if not is_named_as_id(name)}) == 1
+    )
+    own = {name: bare_name(name.rpartition(".")[2] if is_opened else name) for name in columns}
+    return sorted((name for name in columns if own[name] in names), key=lambda name: names.index(own[name]))
 
 
 def split_names(frame: pd.DataFrame, names: str) -> list[str]:
@@ -207,33 +224,9 @@ def quoted(*names: str) -> str:
     return text if re.fullmatch(r"[\w.,/:-]+", text) else f"'{text}'" if '"' in text else f'"{text}"'
 
 
-def spread(column: pd.Series) -> pd.Series:
-    """Present values from all through the column, since files are often sorted."""
-    sample = column.iloc[:: max(1, len(column) // _PROFILED_ROWS)]
-    return sample[~is_missing(sample)]
-
-
 def holds_lists(column: pd.Series) -> bool:
     sample = spread(column)
     return column.dtype == object and len(sample) > 0 and all(is_list(value) for value in sample)
-
-
-def holds_prose(column: pd.Series) -> bool:
-    """Say whether this is varied text of several words, or of several characters in a script that has no spaces."""
-    sample = spread(column)
-    if not len(sample) or sum(isinstance(value, str) for value in sample) < 0.9 * len(sample):
-        return False
-    texts = [text[:_PROFILED_CHARACTERS] for text in printed(sample)]
-    wordy = sum(
-        (" " in text.strip() and sum(map(str.isalpha, text[:40])) > 3) or (len(text) > 3 and max(text) > "\u2e7f")
-        for text in texts
-    )
-    average_words = sum(text.count(" ") + 1 for text in texts) / len(texts)
-    return wordy > 0.5 * len(texts) and (len(set(texts)) > 0.3 * len(texts) or average_words > 4)
-
-
-def is_named_as_id(name: str) -> bool:
-    return bool(_ID_NAME.search(name))
 
 
 def is_identifier(column: pd.Series) -> bool:

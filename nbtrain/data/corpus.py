@@ -12,7 +12,6 @@ from nbtrain.data.columns import (
     Table,
     find_column,
     has_verdicts,
-    holds_prose,
     marked_rows,
     match_column,
     unused_fields,
@@ -35,7 +34,7 @@ def corpus_hints(hints: ReadHints, column: str) -> ReadHints:
 
 
 def is_running_text(source: Source, hints: ReadHints) -> bool:
-    return bool(source.paths) and all(format_of(path, hints) == "text" for path in source.paths)
+    return bool(source.paths) and not source.map and all(format_of(path, hints) == "text" for path in source.paths)
 
 
 def documents(
@@ -80,7 +79,7 @@ def documents(
 
 def _text_column(table: Table, column: str) -> str:
     columns = list(table.frame.columns)
-    others = columns if len(columns) == 1 else [name for name in columns if holds_prose(table.frame[name])]
+    others = columns if len(columns) == 1 else table.texts(columns)
     return match_column(table.frame, column) or (
         others[0] if len(others) == 1 else find_column(table, column, "--text")
     )

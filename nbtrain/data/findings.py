@@ -10,9 +10,13 @@ import pandas as pd
 
 from nbtrain.core.errors import counted, listing
 from nbtrain.core.events import unused_notes
-from nbtrain.core.text import without_escapes
+from nbtrain.core.text import shortened, without_escapes
+from nbtrain.data.columns import Table, find_column
+from nbtrain.data.sources import ReadHints
+from nbtrain.data.values import is_missing, printed
 
 EXAMPLES = 3
+_MOST_COLUMNS = 60
 EXAMPLES_TITLE = "The first records, as the model gets them"
 Example = list[tuple[str, bool]]
 """A record as the model gets it: pieces of text, and whether each is trained."""
@@ -110,6 +114,16 @@ class Report(Findings):
     @warnings.setter
     def warnings(self, warnings: list[str]) -> None:
         vars(self)["warnings"] = warnings
+
+
+def show_kinds(findings: Findings, table: Table, hints: ReadHints) -> None:
+    """Record what each column of the training data holds. Those that --types names must be among them."""
+    for name in hints.types:
+        find_column(table, name, "--types")
+    names, head = list(table.frame.columns[:_MOST_COLUMNS]), table.as_written(table.written).iloc[:20]
+    firsts = {name: "".join(printed(head[name][~is_missing(head[name])].iloc[:1])) for name in names}
+    rows = [[name, table.kind(name).name, shortened(firsts[name], 40)] for name in names]
+    findings.tables["Columns"] = pd.DataFrame(rows, columns=["column", "kind", "first value"])
 
 
 def count_rows(findings: Findings, name: str, read: int, dropped: dict[str, pd.Index]) -> None:

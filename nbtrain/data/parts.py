@@ -90,7 +90,7 @@ def parts_of(source: Source, column: str, hints: ReadHints, *, is_named: bool) -
 
 def with_part(source: Source, part: Part) -> Source:
     frame = part.whole.frame
-    return replace(source, frame=None if frame is None else rows_of_part(frame, part), part=part, later_columns=())
+    return replace(source, frame=None if frame is None else rows_of_part(frame, part), part=part, essence=None)
 
 
 def _holds_words(column: pd.Series) -> bool:

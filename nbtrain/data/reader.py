@@ -1,6 +1,8 @@
 """The one table reader: any source, whole or in chunks."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -9,11 +11,13 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, listing
 from nbtrain.data import limits
-from nbtrain.data.columns import Table, rows_of_part, with_fields
+from nbtrain.data.columns import Table, match_column, rows_of_part, with_fields
 from nbtrain.data.encodings import encoding_notes, open_bytes, open_text
 from nbtrain.data.formats import (
+    beir,
     conll,
     delimited,
+    gettext,
     json_records,
     labelled_lines,
     parquet,
@@ -23,9 +27,10 @@ from nbtrain.data.formats import (
     xlsx,
 )
 from nbtrain.data.formats.reading import Reading
-from nbtrain.data.objects import from_rows, unique_names
-from nbtrain.data.sources import ReadHints, Source, suffix_of
-from nbtrain.data.values import typed
+from nbtrain.data.kinds import CATEGORY, IMAGE, TEXT, converted, kind_of
+from nbtrain.data.mapping import Numbered, as_frame, mapped, records_of
+from nbtrain.data.sources import ReadHints, Source, is_beir, suffix_of
+from nbtrain.data.values import is_blank, typed
 
 _FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".csv", ".tab", ".psv"), "delimited"),
@@ -39,6 +44,7 @@ _FORMAT_OF_SUFFIX = {
     ".md": "text",
     ".conllu": "conllu",
     ".tmx": "tmx",
+    ".po": "po",
 }
 _RECORD_READERS: dict[str, Callable[[Path, Reading], Iterator[dict[str, Any]]]] = {
     "json": json_records.read_records,
@@ -51,11 +57,16 @@ _RECORD_READERS: dict[str, Callable[[Path, Reading], Iterator[dict[str, Any]]]] 
     "libfm": labelled_lines.read_libfm,
     "tmx": translation_units.read_tmx,
     "xliff": translation_units.read_xliff,
+    "po": gettext.read_records,
 }
 _WITH_OWN_ENCODING = ("parquet", "xlsx", "tfrecord", "tmx", "xliff")
 CHUNK_ROWS, _CHUNK_BYTES = 50_000, 256 << 20
 _QUICK_BYTES, _QUICK_ROWS, _HEAD_BYTES = 6 << 20, 5000, 32 << 20
-_FEWEST_HEAD_ROWS = 20
+_FEWEST_HEAD_ROWS, _MOST_SERIES = 20, 200
+_RAW_ROWS = 10_000
+"""The types of raw records' columns are chosen for this many rows at a time, whoever reads them."""
+LINES = "none"
+"""As --sep, this makes each line one field."""
 
 
 def read_table(
@@ -64,15 +75,35 @@ def read_table(
     """Read a source, or its first `most_rows`. `known_columns` tell a header from data, and may be nested fields."""
     known = tuple(known_columns)
     if source.frame is not None:
-        return Table(source.name, with_fields(source.frame, known))
+        return with_types(Table(source.name, with_fields(source.frame, known)), hints)
     reader = TableReader(source, hints, known, exact=True)
     chunks, whole = _all_chunks(reader) if most_rows is None else reader.head(most_rows)
     if not chunks:
         raise InputError(f"{source.name} has no rows.")
     written = pd.concat(chunks) if len(chunks) > 1 else chunks[0]
-    with_types = {str(name): _typed(column, reader) for name, column in written.items()}
-    changed = {name: written[name] for name, column in with_types.items() if column.dtype != written[name].dtype}
-    return Table(source.name, pd.DataFrame(with_types, index=written.index), whole, reader.declared, changed)
+    columns = {str(name): _typed(column, reader) for name, column in written.items()}
+    changed = {name: written[name] for name, column in columns.items() if column.dtype != written[name].dtype}
+    frame = pd.DataFrame({name: column.array for name, column in columns.items()}, index=written.index)
+    return with_types(Table(source.name, frame, whole, reader.declared, changed), hints)
+
+
+def declare_types(table: Table, hints: ReadHints) -> None:
+    """Record the kinds that --types gives. Data to predict may lack some of those columns."""
+    for given, kind in hints.types.items():
+        if name := match_column(table.frame, given):
+            table.declared.kinds[name] = kind_of(table.written.get(name, table.frame[name]).rename(name), kind)
+
+
+def with_types(table: Table, hints: ReadHints) -> Table:
+    """Return the table with the lists, numbers, times and texts that --types says its columns stand for."""
+    declare_types(table, hints)
+    frame, written = table.frame, dict(table.written)
+    for name, kind in table.declared.kinds.items():
+        if kind.name == TEXT and frame[name].dtype.kind in "iufb":
+            frame = frame.assign(**{name: written.pop(name, frame[name].astype("str")).array})
+        elif kind.name not in (CATEGORY, TEXT, IMAGE):
+            frame = frame.assign(**{name: converted(written.pop(name, frame[name]), kind.settled(table.name)).array})
+    return replace(table, frame=frame, written=written)
 
 
 def read_head(source: Source, hints: ReadHints, *, known_columns: Iterable[str] = (), thorough: bool = False) -> Table:
@@ -110,6 +141,8 @@ def _bytes_in(chunk: pd.DataFrame) -> int:
 
 def format_of(path: Path, hints: ReadHints) -> str:
     suffix = suffix_of(path)
+    if hints.sep == LINES:
+        return "text"
     if suffix == ".conll" and conll.is_conllu(path, hints.encoding):
         return "conllu"
     if suffix in _FORMAT_OF_SUFFIX:
@@ -142,6 +175,28 @@ def format_of(path: Path, hints: ReadHints) -> str:
     return "delimited" if suffix == ".tsv" or hints.tabular or delimited.sniff(path, hints).is_convincing else "text"
 
 
+def described_files(source: Source, hints: ReadHints, notes: list[str]) -> tuple[Path, ...]:
+    """Return the files that have the columns which flags name, if only some have them."""
+    series: dict[tuple[Path, str], Path] = {}  # Numbered parts are alike, so the first of them stands for all.
+    firsts = [series.setdefault((path.parent, re.sub(r"\d+", "", path.name)), path) for path in source.paths]
+    if not hints.described or source.map or hints.by_folder or not 1 < len(series) <= _MOST_SERIES:
+        return source.paths
+    is_described = {path: _has_columns(path, hints) for path in series.values()}
+    kept = tuple(path for path, first in zip(source.paths, firsts, strict=True) if is_described[first])
+    if kept and (others := [path.name for path in source.paths if path not in kept]):
+        notes.append(f"{source.name}: left out {listing(others)}, for want of the columns {listing(hints.described)}.")
+    return kept or source.paths
+
+
+def _has_columns(path: Path, hints: ReadHints) -> bool:
+    reader = TableReader(Source(path.name, paths=(path,)), hints, hints.described)
+    try:
+        head = next(reader.chunks(_QUICK_ROWS), pd.DataFrame())
+    except InputError:  # Reading it will say what is wrong, so that no damaged part is passed over.
+        return True
+    return all(match_column(head, name) for name in hints.described if not name.isdigit())
+
+
 class TableReader:
     """Streams a source in chunks. Fields of delimited files stay text here, so every chunk has the same types."""
 
@@ -161,7 +216,7 @@ class TableReader:
     @property
     def is_sparse(self) -> bool:
         """Say whether the format lets a record leave out fields, so that a chunk may lack columns."""
-        return self.format in ("json", "tfrecord", "libfm", "tmx", "xliff")
+        return self.format in ("json", "tfrecord", "libfm", "tmx", "xliff", "mapped")
 
     def head(
         self, rows: int, chunk_rows: int = CHUNK_ROWS, most_bytes: int = _HEAD_BYTES
@@ -184,48 +239,78 @@ class TableReader:
             return
         position = 0
         first: tuple[Path, set[str]] | None = None
-        for path, chunk in self._chunks_of_files(rows, most_bytes):
+        for path, chunk in (self._mapped_chunks if self.source.map else self._chunks_of_files)(rows, most_bytes):
             first = first or (path, set(chunk.columns))
             if not self.is_sparse and set(chunk.columns) != first[1]:
                 raise InputError(
                     f"{path} has the columns {listing(chunk.columns)}, but {first[0].name} has "
-                    f"{listing(sorted(first[1]))}. Give a pattern that matches only files of one kind."
+                    f"{listing(sorted(first[1]))}. Name the files to read, or their columns, as with --label."
                 )
-            if isinstance(chunk.index, pd.RangeIndex):
+            if isinstance(chunk.index, pd.RangeIndex) and not self.source.map:
                 chunk.index = pd.RangeIndex(position, position + len(chunk))
             position += len(chunk)
             if not self.source.part or len(chunk := rows_of_part(chunk, self.source.part)):
                 yield with_fields(chunk, known)
 
+    def raw_records(self) -> Iterator[Numbered]:
+        """Yield the records as --map gets them: those of JSON as they are, and a table's with their columns' types."""
+        if self.source.frame is not None:
+            yield from records_of(self.source.frame)
+            return
+        reading = Reading(self._reading.hints, is_raw=True)  # What a format declares does not hold of the results.
+        for_each = (self._raw_records(path, reading) for path in self.source.paths if path.stat().st_size)
+        paths = self.source.paths
+        yield from enumerate(beir.read_records(paths, reading) if is_beir(paths) else chain.from_iterable(for_each))
+        self.declared.notes += reading.declared.notes
+
+    def _raw_records(self, path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
+        kind = format_of(path, reading.hints)
+        if kind in _RECORD_READERS:
+            yield from _RECORD_READERS[kind](path, reading)
+            return
+        for chunk in self._chunks_of(path, kind, reading, _RAW_ROWS, _CHUNK_BYTES):
+            if kind == "delimited":
+                chunk = pd.DataFrame({name: typed(cells.mask(is_blank(cells))) for name, cells in chunk.items()})
+            yield from (record for _, record in records_of(chunk))
+
+    def _mapped_chunks(self, rows: int, most_bytes: int) -> Iterator[tuple[Path, pd.DataFrame]]:
+        assert self.source.map
+        self.format, made = "mapped", mapped(self.source.map, self.raw_records(), self.source.name, self.declared.notes)
+        for batch in _batches(made, rows, most_bytes):
+            yield self.source.paths[0], as_frame(batch, exact=self._exact)
+
     def _chunks_of_files(self, rows: int, most_bytes: int) -> Iterator[tuple[Path, pd.DataFrame]]:
         paths, reading = self.source.paths, self._reading
-        if reading.hints.by_folder:
+        if reading.hints.by_folder or is_beir(paths):
             self.format = "folders"
-            yield from (
-                (paths[0], chunk)
-                for chunk in self._frames(plain_text.read_class_folders(paths, reading), rows, most_bytes)
-            )
+            records = (beir.read_records if is_beir(paths) else plain_text.read_class_folders)(paths, reading)
+            yield from ((paths[0], chunk) for chunk in self._frames(records, rows, most_bytes))
             return
-        for path in paths:
+        for path in described_files(self.source, reading.hints, self.declared.notes):
             if len(paths) > 1 and not path.stat().st_size:
                 continue  # Jobs that write many parts leave some empty.
             kind = self.format = format_of(path, reading.hints)
             if kind not in _WITH_OWN_ENCODING and len(self.declared.notes) < 10:
                 self.declared.notes += encoding_notes([path], reading.hints.encoding)
-            if kind == "parquet":
-                chunks = parquet.read_chunks(path, reading, rows)
-            elif kind == "delimited":
-                chunks = delimited.read_chunks(path, reading, rows, most_bytes)
-            else:
-                chunks = self._frames(_RECORD_READERS[kind](path, reading), rows, most_bytes)
-            yield from ((path, chunk) for chunk in chunks)
+            yield from ((path, chunk) for chunk in self._chunks_of(path, kind, reading, rows, most_bytes))
+
+    def _chunks_of(self, path: Path, kind: str, reading: Reading, rows: int, most_bytes: int) -> Iterator[pd.DataFrame]:
+        if kind == "parquet":
+            return parquet.read_chunks(path, reading, rows)
+        if kind == "delimited":
+            return delimited.read_chunks(path, reading, rows, most_bytes)
+        return self._frames(_RECORD_READERS[kind](path, reading), rows, most_bytes)
 
     def _frames(self, records: Iterator[dict[str, Any]], rows: int, most_bytes: int) -> Iterator[pd.DataFrame]:
-        for first in records:
-            batch, size = [], 0
-            for record in chain([first], islice(records, rows - 1)):
-                batch.append(record)
-                if (size := size + sum(len(value) for value in record.values() if type(value) is str)) > most_bytes:
-                    break
-            chunk = from_rows(batch, exact=self._exact)
-            yield chunk.set_axis(unique_names(chunk.columns), axis=1)
+        for batch in _batches(enumerate(records), rows, most_bytes):
+            yield as_frame(batch, exact=self._exact).reset_index(drop=True)
+
+
+def _batches(records: Iterator[Numbered], rows: int, most_bytes: int) -> Iterator[list[Numbered]]:
+    for first in records:
+        batch, size = [], 0
+        for numbered in chain([first], islice(records, rows - 1)):
+            batch.append(numbered)
+            if (size := size + sum(len(value) for value in numbered[1].values() if type(value) is str)) > most_bytes:
+                break
+        yield batch

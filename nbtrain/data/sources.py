@@ -6,7 +6,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ _BATCH_ROWS = 10_000
 DATA_SUFFIXES = {
     *(".csv", ".tsv", ".tab", ".psv", ".json", ".jsonl", ".ndjson", ".parquet", ".pq", ".xlsx"),
     *(".txt", ".md", ".raw", ".conll", ".conllu", ".iob", ".iob2", ".bio"),
-    *(".tfrecord", ".tfrecords", ".libfm", ".libsvm", ".ffm", ".tmx", ".xlf", ".xliff"),
+    *(".tfrecord", ".tfrecords", ".libfm", ".libsvm", ".ffm", ".tmx", ".xlf", ".xliff", ".po"),
 }
 
 
@@ -110,10 +110,14 @@ class ReadHints:
     """The opposite: such a file is a table, even if its rows read like prose."""
     by_folder: bool = False
     """Text files in a folder for each class are a row each, labelled by their folder."""
+    types: Mapping[str, str] = field(default_factory=dict)
+    """The kinds that --types gives to columns."""
+    described: tuple[str, ...] = ()
+    """The columns that flags name. Of files that differ in their columns, those that have these are read."""
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "ReadHints":
-        return cls(options.get("encoding"), options.get("sep"), options.get("header"))
+        return cls(options.get("encoding"), options.get("sep"), options.get("header"), types=options.get("types") or {})
 
 
 @dataclass(frozen=True)
@@ -123,13 +127,17 @@ class Source:
     paths: tuple[Path, ...] = ()
     frame: pd.DataFrame | None = field(default=None, compare=False, repr=False)
     part: "Part | None" = None
-    later_columns: tuple[str, ...] = ()
-    """Columns of the frame that runs of the same line may have been stored without."""
+    essence: pd.DataFrame | None = field(default=None, compare=False, repr=False)
+    """The part of the frame by which a line finds its stored runs, some of which hold no more than this."""
+    map: Callable[..., Any] | None = field(default=None, compare=False, repr=False)
+    """What turns each record of its files into rows."""
+    passed_over: tuple[str, ...] = field(default=(), compare=False)
+    """The files in its folder whose names are of no known format."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A frame may hold objects of the notebook's own classes, which a model server could not unpickle."""
         frame = None if self.frame is None else snapshots.to_bytes(self.frame)
-        return _unpickled, (self.name, self.paths, frame, self.part)
+        return _unpickled, (self.name, self.paths, frame, self.part, self.map)
 
     @property
     def size(self) -> int:
@@ -146,8 +154,8 @@ class Part:
     values: frozenset[str]
 
 
-def _unpickled(name: str, paths: tuple[Path, ...], frame: bytes | None, part: Part | None = None) -> Source:
-    return Source(name, paths, None if frame is None else snapshots.load(io.BytesIO(frame)), part)
+def _unpickled(name: str, paths: tuple[Path, ...], frame: bytes | None, part: Any = None, map: Any = None) -> Source:
+    return Source(name, paths, None if frame is None else snapshots.load(io.BytesIO(frame)), part, map=map)
 
 
 def suffix_of(path: Path) -> str:
@@ -165,6 +173,8 @@ def to_source(value: Any, *, name: str | None = None, splits: tuple[str, ...] = 
         return Source(value, frame=samples.make(value.removeprefix("sample:")))
     if isinstance(value, str) and value.startswith("hf://"):
         return Source(value, paths=download(value, splits))
+    if isinstance(value, str | os.PathLike) and str(value) and os.path.isdir(os.path.expanduser(value)):  # noqa: PTH111, PTH112
+        return _of_folder(str(value), splits)
     if isinstance(value, str | os.PathLike):
         return Source(str(value), paths=find_files(str(value)))
     if isinstance(value, list | tuple) and value and all(isinstance(item, os.PathLike) for item in value):
@@ -179,31 +189,50 @@ def find_files(pattern: str) -> tuple[Path, ...]:
     if pattern and os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a name that is too long
         return (path.absolute(),)
     if pattern and os.path.isdir(path):  # noqa: PTH112
-        return _files_in(path.absolute())
+        return _of_folder(pattern, ("train",)).paths
     matches = [Path(match).absolute() for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
     if files := tuple(match for match in matches if match.is_file()):
         return files
     if not os.path.isdir(path.parent):  # noqa: PTH112
         raise InputError(f"There is no file {pattern}: the folder {path.parent.absolute()} does not exist.")
-    hint = did_you_mean(path.name, (entry.name for entry in path.parent.iterdir()))
+    names = sorted(entry.name for entry in path.parent.iterdir())
+    if longer := [name for name in names if path.name and name.startswith(f"{path.name}.")]:
+        raise InputError(f"{pattern} is only the start of a name. Give one of these in full: {listing(longer)}.")
+    hint = did_you_mean(path.name, names)
     raise InputError(f"There is no file {pattern} (looked in {path.parent.absolute()}).{hint}")
 
 
-def _files_in(folder: Path) -> tuple[Path, ...]:
-    files = tuple(
+def _of_folder(name: str, splits: tuple[str, ...]) -> Source:
+    folder = Path(name).expanduser().absolute()
+    visible = [
         path
         for path in sorted(folder.rglob("*"))
         if path.is_file()
-        and (suffix_of(path) in DATA_SUFFIXES or path.name.startswith("part-"))
         and not any(
             part.startswith((".", "_", "~$")) or part == "nbtrain_runs" for part in path.relative_to(folder).parts
         )
         and not path.name.upper().startswith(("README", "LICENSE"))
-    )
+    ]
+    files = [path for path in visible if suffix_of(path) in DATA_SUFFIXES or path.name.startswith("part-")]
+    others = tuple(str(path.relative_to(folder)) for path in sorted(set(visible) - set(files)))
     if not files:
-        raise InputError(f"The folder {folder} holds no data files ({listing(sorted(DATA_SUFFIXES), 20)}).")
+        advice = f"Name the files to read, among {listing(others)}." if others else "It is empty."
+        raise InputError(f"The folder {folder} has no file whose suffix names a format of data. {advice}")
+    judgements = {path.name.partition(".")[0]: path for path in files if path.parent == folder / "qrels"}
+    texts = [path for path in files if path.parent == folder and path.name.partition(".")[0] in ("corpus", "queries")]
+    if judgements and len(texts) == 2:
+        part = choose_split(
+            list(judgements), (*splits, *judgements) if len(judgements) == 1 else splits, f"{name}/qrels"
+        )
+        return Source(name, paths=(texts[0], judgements[part], texts[1]))
     refuse_mixed_splits(folder, files)
-    return files
+    return Source(name, paths=tuple(files), passed_over=others)
+
+
+def is_beir(paths: tuple[Path, ...]) -> bool:
+    """Say whether these are a corpus, its judgements and its queries."""
+    names = [path.parent.name if number == 1 else path.name.partition(".")[0] for number, path in enumerate(paths[:4])]
+    return names == ["corpus", "qrels", "queries"]
 
 
 def refuse_mixed_splits(folder: Path, files: Iterable[Path]) -> None:

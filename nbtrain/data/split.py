@@ -22,6 +22,8 @@ from nbtrain.data.values import is_blank
 
 DEFAULT_FRACTION = 0.1
 DEFAULT_MOST_ROWS = 5000
+_FEWEST_RECORDS = 10
+"""Fewer than this are whole documents, which must be divided."""
 HELD_OUT = "nbtrain_held_out"
 """A column of `run.corrected` that says which rows were evaluated. With it, dropping rows moves no others."""
 
@@ -49,6 +51,8 @@ class SplitSettings:
     stratify: bool = False
     keep_overlap: bool = False
     begun: Begun = field(default_factory=Begun)
+    is_mapped: bool = False
+    """Whether rows that share an index were made of one record, by --map."""
 
     def columns(self, table: Table) -> list[str]:
         """Return the table's columns that --group or --split-by names."""
@@ -299,6 +303,8 @@ def _ties(table: Table, keys: Keys, settings: SplitSettings) -> list[np.ndarray]
     ties = [copy_numbers(keys.distinct, near=keys.are_texts), *map(copy_numbers, keys.links)]
     if keys.kin is not None and keys.kin.nunique() > 1:
         ties.append(copy_numbers(keys.kin.tolist()))
+    if settings.is_mapped and _FEWEST_RECORDS <= table.frame.index.nunique() < len(table.frame):
+        ties.append(pd.factorize(table.frame.index)[0])
     if settings.group:
         ties.append(group_numbers(table.frame[settings.columns(table)]))
     return ties

@@ -1,25 +1,96 @@
-"""The order in time of a column's rows, and which column of a log gives it."""
+"""How a column spells its times, what moments they are, and which rows are the latest."""
 
 import re
+import warnings
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
+from pandas.tseries.api import guess_datetime_format
 
 from nbtrain.core.errors import InputError
-from nbtrain.data.values import is_blank, typed
+from nbtrain.data.values import is_absent, typed
 
-_EVENT = "event|click|impression|request|log|order|transaction|purchase|session|view|visit|rating|unix"
-_TIME_NAME = re.compile(
-    rf"(?i)(({_EVENT})[\W_]?)?(time[\W_]?stamp|date[\W_]?time|time|date|ts|dt|day|hour)(:float)?|(created|logged|occurred)[\W_]?(at|on)"
-)
+ISO, SECONDS, MILLISECONDS = "ISO8601", "s", "ms"
+"""The spellings that are no format of `strptime`."""
+DAY_FIRST, MONTH_FIRST = "dayfirst", "monthfirst"
+
+_HAS_DATE = r"(?i).*(\d{1,4}[-/.]\d\d?[-/.]\d{2,4}|\d{4}[-/]\d\d?[-/]\d|[a-z]{3}.*\d{4}|\d-[a-z]{3}-\d\d|^\d{8}t\d).*"
+_SHORT_YEAR = re.compile(r"^(\d\d?([-/.])(?:\d\d?|[A-Za-z]{3})\2)(\d\d)(?!\d)")
 _OF_WEB_SERVERS = "%d/%b/%Y:%H:%M:%S %z"
-_EARLIEST_NUMBER = 10**7
-"""Seconds since 1970 and dates such as 20240131 are above this. Hours of the day and durations are below."""
+_OF_DIGITS = {8: ("%Y%m%d", "%y%m%d%H"), 10: ("%Y%m%d%H",), 12: ("%Y%m%d%H%M",), 14: ("%Y%m%d%H%M%S",)}
+_YEARS_OF_DIGITS = (1900, 2099)
+_EPOCH_SECONDS = (1e8, 4.2e9)
+_LONGEST, _TRIED_CELLS = 45, 8
+
+
+def spellings_of(cells: pd.Series, order: str = "") -> list[str]:
+    """Return the spellings that read nine in ten of these present cells, and differ in what they make of them.
+
+    `order` says whether the day or the month comes first.
+    """
+    if pd.api.types.is_numeric_dtype(cells):
+        return _of_numbers(cells)
+    texts = cells.astype(str).str.strip()
+    if texts.str.len().median() > _LONGEST or texts.iloc[:200].str.fullmatch(_HAS_DATE).mean() < 0.9:
+        return []
+    if texts.str.match(r"\d{4}").mean() > 0.9 and parsed(texts, ISO).notna().mean() > 0.9:
+        return [ISO]
+    readings = {form: parsed(texts, form) for form in _guesses(texts.iloc[:: len(texts) // _TRIED_CELLS + 1], order)}
+    most = max((reading.notna().mean() for reading in readings.values()), default=0)
+    forms = [form for form, reading in readings.items() if reading.notna().mean() == most > 0.9]
+    return [form for form in forms if form == forms[0] or not readings[form].equals(readings[forms[0]])]
+
+
+def _of_numbers(numbers: pd.Series) -> list[str]:
+    """Numbers spell a date digit by digit, as 20240131 does, or count from 1970."""
+    if pd.api.types.is_bool_dtype(numbers):
+        return []
+    for form in _OF_DIGITS.get(len(str(int(numbers.iloc[0]))), ()) if (numbers % 1 == 0).all() else ():
+        if parsed(numbers, form).dt.year.between(*_YEARS_OF_DIGITS).all():
+            return [form]
+    units = {SECONDS: 1, MILLISECONDS: 1000}
+    return [unit for unit, size in units.items() if (numbers / size).between(*_EPOCH_SECONDS).mean() > 0.99]
+
+
+def _guesses(texts: Iterable[str], order: str) -> list[str]:
+    forms = {_OF_WEB_SERVERS}
+    for text in texts:
+        whole = _SHORT_YEAR.sub(r"\g<1>20\3", text)
+        # pandas names a half of the day only where the hour is written as it would be on a clock of 24.
+        whole = re.sub(r"(?i)\d\d?((:\d\d){1,2} ?)[ap]m", r"01\1AM", whole)
+        with warnings.catch_warnings(action="ignore"):
+            found = filter(None, (guess_datetime_format(whole, dayfirst=first) for first in (False, True)))
+            forms |= {form.replace("%Y", "%y") if _SHORT_YEAR.match(text) else form for form in found}
+    # Nobody writes the month first with dots, or the day between the year and the month.
+    unwanted = r"^%m\.|^%Y.?%d" + {DAY_FIRST: "|^%m", MONTH_FIRST: "|^%d.%m"}.get(order, "")
+    return sorted(form for form in forms if not re.search(unwanted, form))
+
+
+def parsed(cells: pd.Series, spelling: str, *, utc: bool = True) -> pd.Series:
+    """Return the cells as times, with NaT for those that are not spelt so."""
+    if spelling in (SECONDS, MILLISECONDS):
+        numbers = pd.to_numeric(cells, errors="coerce").astype(float)
+        return pd.to_datetime(numbers, unit="s" if spelling == SECONDS else "ms", utc=utc, errors="coerce")
+    texts = cells.astype(str).str.strip().str.replace(r"^(\d+)\.0$", r"\1", regex=True)
+    return pd.to_datetime(texts, format=spelling, utc=utc, errors="coerce")
+
+
+def has_zone(cells: pd.Series) -> np.ndarray:
+    """Say which of these times end in their offset from UTC."""
+    return cells.astype(str).str.contains(r"(?i):\d\d[\d.]* ?(?:z|utc|gmt|[+-]\d\d(?::?\d\d)?)\s*$").to_numpy(bool)
+
+
+def which_first(name: str, example: str) -> str:
+    return (
+        f"{name} has dates such as {example!r}, which could have the day or the month first. "
+        f"Add --types {name}=time:{DAY_FIRST} or --types {name}=time:{MONTH_FIRST}."
+    )
 
 
 def latest(times: pd.Series, wanted: int) -> np.ndarray:
     """Return a mask of the latest rows. Equal times stay together, so training sees nothing as late as those."""
-    moments = _as_moments(times)
+    moments = _ranks(times)
     cut = np.sort(moments)[-wanted]
     held = moments >= cut if cut > moments.min() else moments > cut
     if not held.any():
@@ -27,63 +98,25 @@ def latest(times: pd.Series, wanted: int) -> np.ndarray:
     return held
 
 
-def _as_moments(column: pd.Series) -> np.ndarray:
+def _ranks(column: pd.Series) -> np.ndarray:
     """Rank the times from 1. A row that has none gets 0, and so is trained on."""
-    moments, is_known = np.zeros(len(column)), ~is_blank(column)
-    times = column[is_known]
-    readings = _readings(times)
-    complete = [reading.rank(method="dense").to_numpy() for reading in readings if not reading.isna().any()]
-    if not complete:
-        bad = times[min(readings, key=lambda reading: reading.isna().sum()).isna().to_numpy()]
+    ranks, is_known = np.zeros(len(column)), ~is_absent(column)
+    times = typed(column[is_known])
+    if pd.api.types.is_numeric_dtype(times):
+        readings = [times]
+    elif pd.api.types.infer_dtype(times) != "string":
+        readings = [pd.to_datetime(times, utc=True, errors="coerce")]
+    else:
+        forms = spellings_of(times.drop_duplicates())
+        readings = [parsed(times, form) for form in forms] or [parsed(times, ISO), pd.to_numeric(times, "coerce")]
+        readings = readings if forms else [min(readings, key=lambda reading: reading.isna().sum())]
+    if len(bad := times[readings[0].isna().to_numpy()]):
         raise InputError(
             f"--split-by {times.name}: row {bad.index[0]} has {bad.iloc[0]!r}, which is not a time in the form of the "
-            "other rows. Write times as 2024-01-31, or drop that row."
+            "other rows. Mend or drop that row."
         )
-    if len(readings) > 2 and not np.array_equal(complete[0], complete[-1]):
-        raise InputError(
-            f"--split-by {times.name}: dates such as {times.iloc[0]!r} could have the day or the month first. "
-            "Write them as 2024-01-31, or convert the column with pandas.to_datetime."
-        )
-    moments[is_known] = complete[0]
-    return moments
-
-
-def _readings(times: pd.Series) -> list[pd.Series]:
-    if pd.api.types.is_numeric_dtype(times):
-        return [times]
-    if pd.api.types.infer_dtype(times) != "string":
-        return [pd.to_datetime(times, utc=True, errors="coerce")]
-    readings = [
-        pd.to_numeric(times, errors="coerce"),
-        pd.to_datetime(times, utc=True, errors="coerce", format="ISO8601"),
-    ]
-    if all(reading.isna().any() for reading in readings):
-        readings += _day_and_month_readings(times)
-    return readings
-
-
-def _day_and_month_readings(times: pd.Series) -> list[pd.Series]:
-    import warnings
-
-    from pandas.tseries.api import guess_datetime_format
-
-    with warnings.catch_warnings(action="ignore"):
-        forms = {guess_datetime_format(str(times.iloc[0]), dayfirst=first) for first in (False, True)}
-    known = sorted(filter(None, forms)) or [_OF_WEB_SERVERS]
-    return [pd.to_datetime(times, utc=True, errors="coerce", format=form) for form in known]
-
-
-def time_column(frame: pd.DataFrame) -> str | None:
-    """Return the column that says when each row of a log happened. A date of birth is no such time."""
-    named = [name for name in frame.columns if _TIME_NAME.fullmatch(name)]
-    return next((name for name in named if _holds_times(frame[name])), None)
-
-
-def _holds_times(column: pd.Series) -> bool:
-    times = typed(column[~is_blank(column)])
-    if len(times) < 0.9 * len(column):
-        return False
-    if pd.api.types.is_numeric_dtype(times):
-        return bool(times.min() > _EARLIEST_NUMBER)
-    has_date = bool(re.search(r"\d{4}|\d[/.-]\d+[/.-]\d", str(times.iloc[0])))
-    return has_date and any(reading.notna().all() for reading in _readings(times))
+    first, *others = (reading.rank(method="dense").to_numpy() for reading in readings)
+    if not all(np.array_equal(first, other) for other in others):
+        raise InputError(f"--split-by {which_first(str(times.name), times.iloc[0])}")
+    ranks[is_known] = first
+    return ranks

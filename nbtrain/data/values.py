@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nbtrain.core.errors import InputError
+from nbtrain.core.errors import InputError, UnknownLayout
 
 SPREADSHEET_ERRORS = (
     *("#N/A", "#NAME?", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"),
@@ -69,17 +69,32 @@ def _grouped_numbers(present: pd.Series, whole: pd.Series) -> pd.Series | None:
     Some value must show the decimal mark.
     """
     for groups, mark in ((", \u00a0\u202f'", "."), (". \u00a0\u202f'", ",")):
-        number = rf"[+-]?[$€£¥]?(?:[1-9]\d{{0,2}}(?:[{groups}]\d{{3}})+|\d{{1,17}})(?:[{mark}]\d+)?(?: ?[$€£¥])?"
+        number, padding = with_mark(mark)
         settles = rf"[{mark}](?:\d{{1,2}}|\d{{4,}})(?:\D|$)|[{groups}]\d{{3}}[{mark}]"
         if not (present.str.fullmatch(number).all() and present.str.contains(settles).any()):
             continue
-        if present.str.contains(rf"[{groups}$€£¥]").any() and present.str.extract("([$€£¥])")[0].nunique() < 2:
-            return whole.str.replace(rf"[{groups}$€£¥]", "", regex=True).str.replace(mark, ".").astype("float64")
+        if present.str.contains(padding).any() and present.str.extract("([$€£¥])")[0].nunique() < 2:
+            return whole.str.replace(padding, "", regex=True).str.replace(mark, ".").astype("float64")
     return None
 
 
-def as_numbers(column: pd.Series, advice: str) -> np.ndarray:
-    """Return the values as floats, with NaN for what is missing. Anything else is an error that ends with `advice`."""
+def with_mark(mark: str) -> tuple[str, str]:
+    """Return the pattern of a number with this decimal mark, and that of the characters in it that say nothing."""
+    groups = ("." if mark == "," else ",") + " \u00a0\u202f'"
+    digits = rf"(?:[1-9]\d{{0,2}}(?:[{groups}]\d{{3}})+|\d{{1,17}})(?:[{mark}]\d+)?"
+    return rf"[+-]?[$€£¥]?{digits}(?: ?[$€£¥])?", f"[{groups}$€£¥]"
+
+
+def as_numbers(column: pd.Series, advice: str, mark: str = "") -> np.ndarray:
+    """Return the values as floats, with NaN for what is missing. Anything else is an error that ends with `advice`.
+
+    `mark` is the decimal mark, if that is known from other rows. ".," says that points part the thousands too.
+    """
+    if mark and pd.api.types.infer_dtype(column) == "string":
+        (number, padding), texts = with_mark(mark[-1]), column.str.strip()
+        is_meant = mark != "," or texts.str.contains(",", regex=False).any()
+        if is_meant and (texts.str.fullmatch(number).to_numpy(bool, na_value=False) | is_absent(column)).all():
+            column = texts.str.replace(padding, "", regex=True).str.replace(",", ".")
     if column.dtype.kind in "mM":
         spans = column if column.dtype.kind == "m" else pd.to_datetime(column, utc=True) - pd.Timestamp(0, tz="UTC")
         return np.asarray(spans.dt.total_seconds(), dtype=np.float64)
@@ -100,6 +115,13 @@ def as_numbers(column: pd.Series, advice: str) -> np.ndarray:
 def is_missing(column: pd.Series) -> np.ndarray:
     """Return True for nulls, blank text, spreadsheet errors and empty lists."""
     return is_blank(column, ("", *SPREADSHEET_ERRORS))
+
+
+def is_absent(column: pd.Series) -> np.ndarray:
+    """Return True also for NA, null and the like, which stand for nothing among numbers or times."""
+    if pd.api.types.infer_dtype(column) != "string":
+        return is_missing(column)
+    return (column.isna() | column.str.strip().str.lower().isin(NO_NUMBER)).to_numpy(dtype=bool, na_value=True)
 
 
 def is_blank(column: pd.Series, blanks: tuple[str, ...] = ("",)) -> np.ndarray:
@@ -138,8 +160,8 @@ def as_texts(column: pd.Series) -> list[str]:
     for index, value in zip(column.index, values, strict=True) if column.dtype == object else ():
         if not isinstance(value, str) and is_nested(value):
             inner = next(iter(leaves(value, str(column.name))))
-            advice = f"Name one of its fields, such as {inner}" if isinstance(value, Mapping) else "Turn them into text"
-            raise InputError(f"Row {index}, column {column.name} holds objects or lists, and no plain text. {advice}.")
+            advice = f" Name one of its fields, such as {inner}." if inner != column.name else ""
+            raise UnknownLayout(f"Row {index}, column {column.name} holds objects or lists, and no plain text.{advice}")
     return [value if isinstance(value, str) else _as_text(value) for value in values]
 
 
@@ -190,6 +212,31 @@ def parse_list(text: str) -> list[Any] | None:
         with suppress(ValueError, SyntaxError, RecursionError, TypeError), warnings.catch_warnings(action="ignore"):
             return value if isinstance(value := parse(source), list) else None
     return None
+
+
+def as_lists(column: pd.Series, separator: str) -> pd.Series:
+    """Return text in square brackets as a list, and text with the separator too."""
+
+    def items(cell: Any) -> Any:
+        if not isinstance(cell, str):
+            return cell
+        if (text := cell.strip()).startswith("[") and text.endswith("]"):
+            inside = text[1:-1].strip()
+            if "'" in inside or '"' in inside:
+                return cell if (parsed := parse_list(text)) is None else parsed
+            return inside.split("," if "," in inside else None)  # NumPy prints no commas.
+        return text.split(separator if separator != " " else None) if separator else cell
+
+    return pd.Series([items(cell) for cell in column.tolist()], column.index, dtype=object, name=column.name)
+
+
+def as_plain(value: Any) -> Any:
+    """Return the value as JSON would have it, whatever the file's format: lists for arrays, and None for a gap."""
+    if isinstance(value, Mapping):
+        return {key: as_plain(item) for key, item in value.items()}
+    if is_list(value):
+        return [as_plain(item) for item in (value.tolist() if isinstance(value, np.ndarray) else value)]
+    return None if pd.isna(value) is True else value
 
 
 def weights_of(column: pd.Series, *, is_whole: bool = True) -> np.ndarray:

@@ -1,5 +1,6 @@
 """What an engine declares. A module that defines an Engine must be quick to import: the kernel imports it."""
 
+import dataclasses
 import glob
 import os
 from abc import ABC, abstractmethod
@@ -9,10 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from nbtrain.core import helper_process
-from nbtrain.core.errors import InputError, RunFailed, require_package
+from nbtrain.core.errors import InputError, RunFailed, UnknownLayout, listing, require_package
 from nbtrain.data import limits, snapshots
 from nbtrain.data.findings import Example, Findings
-from nbtrain.data.sources import DATA_SUFFIXES, suffix_of, to_source
+from nbtrain.data.kinds import CATEGORY
+from nbtrain.data.mapping import with_map
+from nbtrain.data.sources import DATA_SUFFIXES, Source, suffix_of, to_source
+from nbtrain.engines.layout_help import OTHERS, layout_help
 from nbtrain.engines.marked_split import with_parts_found
 from nbtrain.engines.predictor import Predictor
 from nbtrain.export.exporter import Exporter
@@ -28,8 +32,10 @@ from nbtrain.training.verdict import Headline, report_test
 if TYPE_CHECKING:
     import pandas as pd
 
-NO_METRIC: dict[str, Any] = {"metric": None, "lower_is_better": None}
+NO_FUNCTIONS: dict[str, Any] = {"metric": None, "lower_is_better": None, "map": None}
 """For the helper's options. It runs without torch, which the user's code may import."""
+MAPPED = ("data", "eval", "test")
+"""The options whose records go through --map."""
 
 
 class Engine(ABC):
@@ -42,6 +48,8 @@ class Engine(ABC):
     extra: str
     requires: tuple[str, ...]
     """Modules that the extra installs."""
+    makes_own_table = False
+    """If so, its `check` obeys a marked split, since the data is no table until then."""
     scoring_variants: tuple[str, ...] = ()
     """Variants that only judge others, which a playground does not offer beside them."""
     members: ClassVar[Mapping[str, Callable[..., Any]]] = {}
@@ -57,12 +65,31 @@ class Engine(ABC):
         """
 
     def examine(self, options: Any, *, thorough: bool) -> tuple[Any, Findings]:
-        """Do `check` on the parts that a column of the data marks, if it has one."""
-        marks = Findings()
-        options, findings = self.check(with_parts_found(options, marks), thorough=thorough)
-        findings.choices += marks.choices
-        findings.notes[:0] = marks.notes
+        """Do `check` on the records that --map makes, and on the parts that a column of them marks."""
+        given, first = options, Findings()
+        sources = {name: source for name in MAPPED if isinstance(source := getattr(options, name), Source)}
+        if others := options.data.passed_over:
+            first.notes.append(
+                f"{options.data.name}: left out {listing(others)}, whose suffix names no format of data."
+            )
+        if options.map:
+            made = {name: with_map(source, options.map, first.notes) for name, source in sources.items()}
+            options = dataclasses.replace(options, **made)
+        try:
+            options = options if self.makes_own_table else with_parts_found(options, first)
+            options, findings = self.check(options, thorough=thorough)
+        except UnknownLayout as error:
+            if given.map:
+                raise InputError(f"{error} That is the data as --map returns it.") from None
+            source = next((one for one in sources.values() if str(error).startswith(f"{one.name} ")), given.data)
+            raise InputError(f"{error}{layout_help(source, given, self.name, self.wanted(given))}") from None
+        findings.choices += first.choices
+        findings.notes[:0] = first.notes
         return options, findings
+
+    def wanted(self, options: Any) -> dict[str, str]:
+        """Return the fields that it reads without being told, each with its kind."""
+        return {"label": CATEGORY, OTHERS: ""}
 
     def stages(self, options: Any) -> list[Stage]:
         return [self.training, *self.test_stages(options)]

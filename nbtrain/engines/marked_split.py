@@ -8,15 +8,12 @@ from nbtrain.data.columns import quoted
 from nbtrain.data.findings import Findings
 from nbtrain.data.parts import TEST, TRAIN, VALIDATION, marking_column, parts_of, with_part
 
-_NAMING_COLUMNS = ("label", "text", "group", "prompt", "src", "tgt")
-
 
 def with_parts_found(options: Any, findings: Findings) -> Any:
     """Look for the column unless it is named, and then obey it."""
     if options.split_column is not None:
         return with_parts(options, findings)
-    named = (getattr(options, name, None) for name in _NAMING_COLUMNS)
-    used = [",".join(names) if isinstance(names, list) else names for names in named]
+    used = [*options.named_columns, options.group]
     if not (column := marking_column(options.data, options.read_hints, used)):
         return options
     parted = with_parts(dataclasses.replace(options, split_column=column), findings, is_named=False)

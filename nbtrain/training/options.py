@@ -5,10 +5,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.options import Columns, Duration, Function, Integer, Names, Number, OptionType, Switch, Text, option
+from nbtrain.data.kinds import Types
 from nbtrain.data.sources import Data, DataOrFraction, ReadHints, Source
 from nbtrain.data.split import DEFAULT_MOST_ROWS, Begun, SplitSettings
 from nbtrain.training.placement import Hosts, SlurmSettings, gpu_count
@@ -117,6 +118,18 @@ class Options:
     keep_overlap: bool | None = option(
         None, Switch(), "Train on rows that --eval or --test has too, as some official splits require.", group="Data"
     )
+    types: dict[str, str] | None = option(
+        None,
+        Types("COLUMN=KIND,..."),
+        "What columns hold: category, number, time, list, text or image. Default: inferred.",
+        group="Data",
+    )
+    map: Any = option(
+        None,
+        Function("record"),
+        "f(record) turns each raw record, a dict, into a dict, a list of them, or None to leave it out.",
+        group="Data",
+    )
     limit: int | None = option(
         None, Integer(min=2), "Use a random sample of this many rows, for a quick trial.", group="Data"
     )
@@ -186,7 +199,12 @@ class Options:
     )
 
     encoding: str | None = option(None, Text("NAME"), "The files' encoding. Default: detected.", group="Reading files")
-    sep: str | None = option(None, Text("CHARACTER"), "The files' separator. Default: detected.", group="Reading files")
+    sep: str | None = option(
+        None,
+        Text("CHARACTER"),
+        "The files' separator, or none for whole lines. Default: detected.",
+        group="Reading files",
+    )
     header: bool | None = option(
         None, Switch(), "Whether the first row holds column names. Default: detected.", group="Reading files"
     )
@@ -224,9 +242,17 @@ class Options:
     begun: Begun = field(default_factory=Begun)
     """This is no option. A worker sets it from the stage's folder."""
 
+    naming_options: ClassVar[tuple[str, ...]] = ("text", "label")
+
     @property
     def read_hints(self) -> ReadHints:
-        return ReadHints(self.encoding, self.sep, self.header)
+        return ReadHints(self.encoding, self.sep, self.header, types=self.types or {}, described=self.named_columns)
+
+    @property
+    def named_columns(self) -> tuple[str, ...]:
+        """Return the columns that flags name as the inputs and the targets."""
+        given = filter(None, (getattr(self, name, None) for name in self.naming_options))
+        return tuple(name for names in given for name in (names.split(",") if isinstance(names, str) else names))
 
     @property
     def tuning(self) -> Tuning:
@@ -260,6 +286,7 @@ class Options:
             limit=self.limit,
             keep_overlap=bool(self.keep_overlap),
             begun=self.begun,
+            is_mapped=bool(self.map),
         )
 
     def __post_init__(self) -> None:

@@ -26,7 +26,7 @@ from nbtrain.training.context import Context, Stopped
 from nbtrain.training.reporter import plain
 
 _turn = threading.RLock()
-"""Workers and servers have a process each. Threads must take turns, since transformers patches itself while it loads."""
+"""Real workers and servers are processes. Threads must take turns, since transformers patches itself to load."""
 
 
 def run_stage(engine, stage, options, folder, sink, *, stop_at=None, **placement):

@@ -1,6 +1,7 @@
 """Tagged sentences with a token a line: CoNLL, and the CoNLL-U of Universal Dependencies."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice, pairwise
 from pathlib import Path
@@ -10,7 +11,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.data.encodings import open_text
 from nbtrain.data.formats.reading import Reading
 
-_TAG = re.compile(r"O|[BIESLUM]-\S+")
+_TAG = re.compile(r"O|[BIESLUM]-\S.*")
 _PHRASES = re.compile(r".-(NP|VP|PP|ADJP|ADVP|SBAR|PRT)")
 _HEAD_LINES = 2000
 
@@ -38,7 +39,7 @@ def read_conll(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
     """
     if not (head := _head(path, reading.hints.encoding)):
         return
-    width = len(head[0][0])
+    width = _usual_width(head)
     tag = _entity_column(head)
     words = (column for column in range(width) if column != width + tag and not _is_numbering(head, column))
     token = next(words, 0)
@@ -55,16 +56,35 @@ def read_conll(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
             f"{path.name}: the tokens are column {token + 1} and the tags column {width + tag + 1}. "
             f"To read others, give --text columnN or --label columnN, with N from 1 to {width}."
         )
-    needed = max(token - tag if token < width + tag else width - 1, *asked.values(), 1)
     with open_text(path, reading.hints.encoding, newline=None) as file:
         for first_line, rows in _sentences(file):
+            rows = [_with_spaces_inside(row, width, token) for row in rows]
             for number, row in enumerate(rows, first_line):
-                if len(row) <= needed:
+                if len(row) != max(width, 2):
+                    problem = "has no tag" if len(row) < 2 else f"has {len(row)} fields, and its neighbours {width}"
                     raise InputError(
-                        f"{path}, line {number}: {' '.join(row)!r} has no tag. Each line holds a token and its tag."
+                        f"{path}, line {number}: {' '.join(row)!r} {problem}. Each line holds a token and its tag."
                     )
             columns = {"tokens": token, "tags": tag, **asked}
             yield {name: [row[column].strip() for row in rows] for name, column in columns.items()}
+
+
+def _usual_width(sentences: list[Sentence]) -> int:
+    """Lines that are tagged O have no space inside their tag, so they count first."""
+    rows = [row for sentence in sentences for row in sentence]
+    return Counter(map(len, [row for row in rows if row[-1] == "O"] or rows)).most_common(1)[0][0]
+
+
+def _with_spaces_inside(row: list[str], width: int, token: int) -> list[str]:
+    """Join the fields that a space inside the last tag, or inside the token, has parted."""
+    if (extra := len(row) - width) <= 0:
+        return row
+    tagged = [place for place, field in enumerate(row) if _TAG.fullmatch(field)]
+    if tagged[-1:] == [width - 1] and row[width - 1] != "O":
+        return [*row[: width - 1], " ".join(row[width - 1 :])]
+    if tagged[-1:] == [len(row) - 1] and tagged[0] > token + extra:
+        return [*row[:token], " ".join(row[token : token + extra + 1]), *row[token + extra + 1 :]]
+    return row
 
 
 def _sentences(lines: Iterator[str]) -> Iterator[tuple[int, Sentence]]:
@@ -88,7 +108,9 @@ def _sentences(lines: Iterator[str]) -> Iterator[tuple[int, Sentence]]:
 def _head(path: Path, encoding: str | None) -> list[Sentence]:
     with open_text(path, encoding, newline=None) as file:
         lines = islice(iter(lambda: file.readline(1000), ""), _HEAD_LINES)
-        return [rows for _, rows in _sentences(lines)]
+        head = [rows for _, rows in _sentences(lines)]
+    width = _usual_width(head) if head else 0
+    return [[_with_spaces_inside(row, width, 0) for row in rows] for rows in head]
 
 
 def _holds_tag(row: list[str], column: int) -> bool:

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -116,6 +117,30 @@ class Layout:
     is_convincing: bool
     """Whether this is a table even if the file's name does not say so."""
     long_separator: str | None = None
+    whole_records: tuple[list[str], ...] = ()
+    """The first of those that have all their fields."""
+
+    def lacks_only_its_end(self, record: list[str]) -> bool:
+        """Say whether a short record fits the first columns and no others, as when an editor has trimmed it."""
+        fields, gap = [field.strip() for field in record], len(self.columns) - len(record)
+        placings = [[*fields[:place], *[""] * gap, *fields[place:]] for place in range(len(fields) + 1)]
+        fitting = {tuple(placing) for placing in placings if all(map(_fits, placing, self._values))}
+        # Text at the end may go on in the next line, whose fields would then be shifted.
+        return fitting == {tuple(placings[-1])} and " " not in fields[-1]
+
+    @cached_property
+    def _values(self) -> list[list[str]]:
+        columns = [[record[place].strip() for record in self.whole_records] for place in range(len(self.columns))]
+        return [list(filter(None, column)) for column in columns]
+
+
+def _fits(field: str, values: list[str]) -> bool:
+    """Say whether a field could stand in the column that has these values."""
+    if not field or not values or field in values:
+        return True
+    if len(set(values)) <= len(values) / 5:
+        return False
+    return bool(_NUMBER.fullmatch(field)) in {bool(_NUMBER.fullmatch(value)) for value in values}
 
 
 def sniff(path: Path, hints: ReadHints, known_columns: tuple[str, ...] = ()) -> Layout:
@@ -147,7 +172,9 @@ def sniff(path: Path, hints: ReadHints, known_columns: tuple[str, ...] = ()) -> 
     has_plain_column = any(all(" " not in field.strip() and "，" not in field for field in column) for column in pieces)
     is_regular = regularity >= 0.97 or (bool(long_separator) and _usual_width(records[start:])[1] > 0.9)
     is_convincing = width > 1 and is_regular and (separator == "\t" or has_plain_column)
-    return Layout(dialect, columns, first if headed else None, start + bool(excel_hint), is_convincing, long_separator)
+    full = tuple(record for record in records[start + headed :] if len(record) == len(columns))
+    header = first if headed else None
+    return Layout(dialect, columns, header, start + bool(excel_hint), is_convincing, long_separator, full)
 
 
 def read_chunks(path: Path, reading: Reading, rows: int, most_bytes: int) -> Iterator[pd.DataFrame]:
@@ -171,7 +198,7 @@ def read_chunks(path: Path, reading: Reading, rows: int, most_bytes: int) -> Ite
         reading.declared.note(f"{path.name}: skipped {counted(body.repeated_headers, 'repeated header row')}.")
     if body.short_rows:
         reading.declared.note(
-            f"{path.name}: {counted(body.short_rows, 'row')} had too few fields, "
+            f"{path.name}: {counted(body.short_rows, 'row')} had no last fields, which count as empty, "
             f"the first on line {body.first_short_line}."
         )
 
@@ -190,6 +217,7 @@ class _Body:
 
     def __init__(self, path: Path, layout: Layout, reading: Reading) -> None:
         self._path, self._layout, self._hints, self._declared = path, layout, reading.hints, reading.declared
+        self._is_raw = reading.is_raw
         self._to_skip = layout.preamble + (layout.header is not None)
         self._line = self.repeated_headers = self.short_rows = self.first_short_line = 0
 
@@ -264,6 +292,12 @@ class _Body:
     def _fitted(self, record: list[str], line: int) -> list[str]:
         width, separator = len(self._layout.columns), self._layout.dialect.separator
         if len(record) < width:
+            if not (self._is_raw or self._layout.lacks_only_its_end(record)):
+                raise InputError(
+                    f"{self._path}, line {line}: {counted(len(record), 'field')}, but the table has {width}. Write "
+                    f"{separator.replace(_STAND_IN, self._layout.long_separator or '')!r} for each field that is "
+                    "empty, put text that has line breaks in double quotes, or remove the line."
+                )
             self.short_rows, self.first_short_line = self.short_rows + 1, self.first_short_line or line
             return record + [""] * (width - len(record))
         if not any(field.strip() for field in record[width:]):
@@ -272,7 +306,8 @@ class _Body:
             return [separator.join(record)]
         raise InputError(
             f"{self._path}, line {line}: {len(record)} fields, but the table has {width}. Put text that "
-            f"contains {separator!r} in double quotes, or name the separator with --sep."
+            f"contains {separator!r} in double quotes, or name the separator with --sep. "
+            "With --sep none, --map gets whole lines."
         )
 
 

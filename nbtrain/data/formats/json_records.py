@@ -160,7 +160,9 @@ def _items(document: Any) -> list[Any]:
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
     if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
-        return [dict(zip(document["columns"], row, strict=False)) for row in document["data"]]
+        if odd := [number for number, row in enumerate(document["data"]) if len(row) != len(document["columns"])]:
+            raise InputError(f"Row {odd[0]} of the data has not one value for each of its columns. Mend or remove it.")
+        return [dict(zip(document["columns"], row, strict=True)) for row in document["data"]]
     values = list(document.values())
     tables = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
     if len(tables) == 1:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from nbtrain.core.errors import counted
+from nbtrain.data.kinds import Kind
 from nbtrain.data.sources import ReadHints
 
 
@@ -15,6 +16,8 @@ class Declared:
     """What the format itself says, by the name of the flag that would say the same."""
     classes: dict[str, list[str]] = field(default_factory=dict)
     """Columns whose numbers stand for these classes."""
+    kinds: dict[str, Kind] = field(default_factory=dict)
+    """The columns that --types names."""
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -27,6 +30,8 @@ class Reading:
     known_columns: tuple[str, ...] = ()
     """Names that the user has typed, or that the training data had."""
     declared: Declared = field(default_factory=Declared)
+    is_raw: bool = False
+    """Whether the records go to --map, which can make its own sense of a line with too few fields."""
 
     def note_layout(self, name: str, preamble: int, headed: bool) -> None:
         if preamble:

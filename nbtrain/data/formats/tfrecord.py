@@ -1,4 +1,4 @@
-"""Records of tf.train.Example from TFRecord files, without TensorFlow."""
+"""Records of tf.train.Example or SequenceExample from TFRecord files, without TensorFlow."""
 
 import importlib.util
 import struct
@@ -14,7 +14,8 @@ from nbtrain.data.encodings import GZIP_ERRORS, open_bytes
 from nbtrain.data.formats.reading import Reading
 from nbtrain.data.limits import LINE_BYTES
 
-_FIELD_HEAD_BYTES = 6
+_FEATURE_LISTS = 2
+"""The number of the field that a SequenceExample has beside its Features."""
 
 
 def is_tfrecord(path: Path) -> bool:
@@ -29,8 +30,9 @@ def is_tfrecord(path: Path) -> bool:
 
 def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
     """A feature with one value gives that value, one with several a list, and one with none is absent."""
-    features = _features_class()
+    schema = _schema()
     from google.protobuf.message import DecodeError
+    from google.protobuf.unknown_fields import UnknownFieldSet
     from google.protobuf.wrappers_pb2 import BytesValue
 
     with open_bytes(path) as file:
@@ -41,10 +43,14 @@ def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
                 size = struct.unpack("<QI", head)[0]
                 if size > LINE_BYTES or len(body := file.read(size + 4)) < size + 4:
                     raise EOFError
-                inner = BytesValue.FromString(body[:size]).value  # An Example has one field, which is its Features.
-                if size - len(inner) > _FIELD_HEAD_BYTES:
-                    reading.declared.skipped["feature_lists"] = None  # A SequenceExample has these as well.
-                yield _as_record(features.FromString(inner))
+                outer = BytesValue.FromString(body[:size])  # An Example has one field, which is its Features.
+                features = schema.Features.FromString(outer.value).feature
+                found = {key: values for key, feature in features.items() if (values := _values(feature))}
+                record = {key: values if len(values) > 1 else values[0] for key, values in found.items()}
+                for lists in (one.data for one in UnknownFieldSet(outer) if one.field_number == _FEATURE_LISTS):
+                    for key, steps in schema.FeatureLists.FromString(lists).feature_list.items():
+                        record[key] = [value for feature in steps.feature for value in _values(feature)]
+                yield dict(sorted(record.items()))
         except (EOFError, struct.error, zlib.error):
             raise InputError(
                 f"{path}, record {number}: the file is cut short or damaged. Write or copy it again."
@@ -55,22 +61,13 @@ def read_records(path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
             ) from None
 
 
-def _as_record(features: Any) -> dict[str, Any]:
-    record = {}
-    for key, feature in features.feature.items():
-        for field, held in feature.ListFields():
-            values = (
-                [value.decode(errors="backslashreplace") for value in held.value]
-                if field.number == 1
-                else held.value[:]
-            )
-            if values:
-                record[key] = values if len(values) > 1 else values[0]
-    return dict(sorted(record.items()))
+def _values(feature: Any) -> list[Any]:
+    values = (value for _, held in feature.ListFields() for value in held.value)
+    return [value.decode(errors="backslashreplace") if isinstance(value, bytes) else value for value in values]
 
 
 @cache
-def _features_class() -> Any:
+def _schema() -> Any:
     """Build TensorFlow's own schema, without its slow import. protobuf refuses another package's copy beside it."""
     package = PathFinder.find_spec("tensorflow")
     folders = [f"{folder}/core/example" for folder in (package and package.submodule_search_locations) or ()]
@@ -79,7 +76,7 @@ def _features_class() -> Any:
         raise InputError("Reading TFRecord files needs TensorFlow's schema: pip install tensorflow")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    return module.Features
+    return module
 
 
 def _masked_crc(data: bytes) -> int:

@@ -13,6 +13,7 @@ from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.data.columns import Table, find_column, marked_rows, match_column, quoted, without
 from nbtrain.data.findings import EXAMPLES, Example, Findings, count_rows, histogram
 from nbtrain.data.images import Picture
+from nbtrain.data.joining import prompt_columns, with_joined
 from nbtrain.data.limits import SENTENCE_CHARACTERS
 from nbtrain.data.sources import Source
 from nbtrain.data.split import Keys, Split, sample_positions, split_rows, units_of
@@ -110,6 +111,9 @@ def with_prompts(
                 f"--prompt-column {quoted(found[0])}, or give one --prompt for all images."
             )
         column = next(iter(found), None)
+        if column and column != FIRST_PROMPT:
+            unread = [name for name in frame.columns if name in captions.unused and name != column]
+            column = ",".join(prompt_columns(Table(captions.name, frame), column, unread, "--prompt-column"))
     if column is None:
         return frame, None
     if captions.columns and captions.columns[1].casefold() == column.casefold():
@@ -119,6 +123,8 @@ def with_prompts(
 
 def read_prompts(table: Table, column: str) -> list[str]:
     """A run's own rows have them under `prompt`."""
+    if any(match_column(table.frame, part) for part in column.split(",") if part != "prompt"):
+        table = with_joined(table, column, "--prompt-column")[0]
     name = match_column(table.frame, column) or match_column(table.frame, "prompt")
     cells = table.frame[name or find_column(table, column, "--prompt-column")]
     if (blank := is_blank(cells)).any():

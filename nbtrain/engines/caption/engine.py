@@ -10,11 +10,12 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core import helper_process
-from nbtrain.core.errors import InputError, did_you_mean
+from nbtrain.core.errors import InputError, counted, did_you_mean
 from nbtrain.core.options import declared, flag_of
-from nbtrain.data.columns import match_column, quoted
-from nbtrain.data.findings import Findings
+from nbtrain.data.columns import Table, match_column, named_as, quoted
+from nbtrain.data.findings import Findings, show_kinds
 from nbtrain.data.images import as_picture, files_under, is_image_name, unreadable
+from nbtrain.data.kinds import IMAGE, TEXT, kind_of
 from nbtrain.data.objects import to_frame
 from nbtrain.data.parts import marking_column
 from nbtrain.data.reader import read_table
@@ -41,7 +42,7 @@ from nbtrain.engines.caption.options import (
     CaptionOptions,
     is_pretrained,
 )
-from nbtrain.engines.caption.readers import FIRST_PROMPT, PROMPT_NAMES, Captions, holds_images, locate, read_captions
+from nbtrain.engines.caption.readers import FIRST_PROMPT, PROMPT_NAMES, Captions, is_later_turn, locate, read_captions
 from nbtrain.engines.caption.words import Vocabulary
 from nbtrain.engines.marked_split import with_parts_found
 from nbtrain.engines.predictor import Predictor
@@ -75,12 +76,9 @@ class Caption(Engine):
     summary = "Train a model to caption images or answer questions on them, and see where it looks for each word."
     options = CaptionOptions
     exporter = CaptionExporter
+    makes_own_table = True
     requires = ("torch", "torchvision", "timm", "transformers", "accelerate")
     members: ClassVar[Mapping[str, Callable[..., Any]]] = {"write_coco_results": _coco_results}
-
-    def examine(self, options: CaptionOptions, *, thorough: bool) -> tuple[CaptionOptions, Findings]:
-        """Leave a marked split to `check`, since only that makes a table of the data."""
-        return self.check(options, thorough=thorough)
 
     def check(self, options: CaptionOptions, *, thorough: bool) -> tuple[CaptionOptions, Findings]:
         """Each source becomes a table of captions with its images' names and sizes, which identifies the run."""
@@ -108,10 +106,16 @@ class Caption(Engine):
                     frame, captions, options, changes.get("prompt_column"), is_first=name == "data"
                 )
                 changes["prompt_column"] = column
-            elif name == "data" and (questions := match_column(frame, "question")):
+            elif name == "data" and (questions := "".join(named_as(list(frame.columns), PROMPT_NAMES)[:1])):
                 findings.warnings.append(
                     f"This decoder does not read {questions}, and learns the answers as captions. To answer "
                     "questions, leave out the flags of nbtrain's own decoders."
+                )
+            if changes.get("prompt_column") != FIRST_PROMPT and (later_turns := int(is_later_turn(frame).sum())):
+                frame = frame[~is_later_turn(frame)]
+                findings.warnings.append(
+                    f"{source.name}: left out {counted(later_turns, 'later turn')} of its conversations, since this "
+                    "model is not given their questions."
                 )
             asked = ["prompt", changes["prompt_column"]] if changes.get("prompt_column") else []
             kept = [*asked[:1], "image", "caption", "bytes", "image_id", *options.shaping_columns]
@@ -121,20 +125,16 @@ class Caption(Engine):
             kept += filter(None, [marks])
             later = [*filter(None, [marks and match_column(frame, marks)]), *(asked[:1] if chosen else ())]
             wanted = {column.casefold() for column in filter(None, kept)}
-            changes |= {
-                name: Source(
-                    source.name,
-                    frame=frame[[column for column in frame.columns if column.casefold() in wanted]],
-                    later_columns=tuple(later),
-                ),
-                folder: found,
-            }
+            rows, is_first = frame[[one for one in frame.columns if one.casefold() in wanted]], ~is_later_turn(frame)
+            essence = rows[is_first].drop(columns=later) if later or not is_first.all() else None
+            changes |= {name: Source(source.name, frame=rows, essence=essence), folder: found}
             findings.notes += captions.notes
             if name == "data":
-                findings.add_unused(
-                    field for field in captions.unused if field.casefold() not in wanted and field not in asked
-                )
-                findings.choices += [f"--prompt-column {quoted(one)}" for one in asked[1:] if not options.prompt_column]
+                show_kinds(findings, captions.table or Table(source.name, captions.frame), options.read_hints)
+                read = [part for one in asked for part in (one, *one.split(","))]
+                findings.add_unused(one for one in captions.unused if one.casefold() not in wanted and one not in read)
+                if asked and not options.prompt_column and asked[1] != FIRST_PROMPT:
+                    findings.choices.append(f"--prompt-column {quoted(asked[1])}")
                 findings.choices += _choices(captions, options, found)
         metrics: tuple[str, ...] = METRICS
         if changes.get("prompt_column"):
@@ -150,6 +150,9 @@ class Caption(Engine):
         if thorough or len(changes["data"].frame) <= _QUICK_CAPTIONS:
             _look_closer(options, findings, thorough)
         return options, findings
+
+    def wanted(self, options: CaptionOptions) -> dict[str, str]:
+        return {"image": IMAGE, "caption": TEXT}
 
     def check_models(self, options: CaptionOptions, given: Collection[str]) -> None:
         if options.decoder == PRETRAINED:
@@ -293,7 +296,7 @@ def _portable(frame: pd.DataFrame, start: Path) -> pd.DataFrame:
         is_found = isinstance(picture, str) and (path := start / Path(picture).expanduser()).exists()
         return str(path) if is_found else picture
 
-    names = [name for name in frame.columns if frame.shape[1] == 1 or holds_images(frame[name])]
+    names = [name for name in frame.columns if frame.shape[1] == 1 or kind_of(frame[name]).name == IMAGE]
     return frame.assign(**{name: pd.Series(list(map(whole, frame[name])), dtype=object).to_numpy() for name in names})
 
 

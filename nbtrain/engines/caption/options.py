@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.options import Choice, Integer, Number, OptionType, Switch, Text, flag_of, option, redeclared
+from nbtrain.core.options import Choice, Columns, Integer, Number, OptionType, Switch, Text, flag_of, option, redeclared
 from nbtrain.data.sources import File, Source
 from nbtrain.engines.caption.readers import CaptionData, CaptionDataOrFraction
 from nbtrain.models.folders import read_notes, write_notes
@@ -87,6 +87,7 @@ def _folder(help: str) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class CaptionOptions(PretrainedOptions):
     model_files: ClassVar[tuple[str, ...]] = ("*config.json", "nbtrain.json")
+    naming_options = ("image", "text")
 
     data: Source = redeclared(
         TorchOptions,
@@ -106,7 +107,10 @@ class CaptionOptions(PretrainedOptions):
         None, Text(), "What a pretrained --model is told with every image. Default: to describe it.", group="Data"
     )
     prompt_column: str | None = option(
-        None, Text("COLUMN"), "A table's column of prompts or questions. Default: inferred.", group="Data"
+        None,
+        Columns("COLUMN[,COLUMN]"),
+        "A table's column of prompts, or several to join. Default: inferred.",
+        group="Data",
     )
     max_length: int | None = option(
         None,

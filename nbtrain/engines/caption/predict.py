@@ -26,7 +26,7 @@ from nbtrain.engines.caption.features import FeatureCache
 from nbtrain.engines.caption.lstm.captioner import Captioner
 from nbtrain.engines.caption.metrics import caption_measures, evaluate_outputs, scorer_of
 from nbtrain.engines.caption.options import PretrainedSpec
-from nbtrain.engines.caption.readers import image_column, locate, read_captions, relocated
+from nbtrain.engines.caption.readers import image_column, is_later_turn, locate, read_captions, relocated
 from nbtrain.engines.caption.vlm.captioner import PretrainedCaptioner
 from nbtrain.engines.predictor import Predictor
 from nbtrain.export.formats.pretrained import FORMATS, Loaded
@@ -123,7 +123,7 @@ class CaptionPredictor(Predictor):
         )
         if self._model.prompt is None:
             return frame.assign(prompt=self._prompts(Table(source.name, frame))), folder
-        return frame.drop(columns="prompt", errors="ignore"), folder
+        return frame[~is_later_turn(frame)].drop(columns="prompt", errors="ignore"), folder
 
     def evaluate_rows(self, captioned: pd.DataFrame, name: str, findings: Findings, cache: Path | None) -> Evaluation:
         """Test images are scored again by other runs and by the base, so their features are worth keeping."""

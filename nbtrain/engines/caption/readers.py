@@ -10,28 +10,37 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from nbtrain.core.errors import InputError, counted, listing
+from nbtrain.core.errors import InputError, UnknownLayout, counted, listing
 from nbtrain.data.columns import (
     VERDICT,
     Table,
     find_column,
     has_verdicts,
     holds_lists,
-    holds_prose,
     match_column,
     quoted,
     rejected,
-    spread,
     unused_fields,
 )
 from nbtrain.data.encodings import encoding_notes, open_text
 from nbtrain.data.formats.json_records import read_object
 from nbtrain.data.images import Picture, as_picture, files_under, is_image_name
+from nbtrain.data.kinds import IMAGE, kind_of
 from nbtrain.data.objects import from_rows
 from nbtrain.data.reader import read_table
-from nbtrain.data.sources import Data, DataOrFraction, Named, ReadHints, Source, refuse_mixed_splits, suffix_of
+from nbtrain.data.sources import (
+    Data,
+    DataOrFraction,
+    Named,
+    ReadHints,
+    Source,
+    find_files,
+    refuse_mixed_splits,
+    suffix_of,
+)
 from nbtrain.data.values import is_several, leaves, parse_list
 
 COCO_FIELDS = ("images.id", "images.file_name", "annotations.image_id", "annotations.caption")
@@ -46,7 +55,9 @@ _OBJECT_KEYS = ("raw", *_TEXT_NAMES, "tokens", "answer")
 PROMPT_NAMES = ("prompt", "question", "instruction", "query")
 _ANSWER_NAMES = ("answer", "answers", "response", "output")
 FIRST_PROMPT = "first prompt"
-"""The column that a table of conversations gains."""
+"""The column for the questions, which a table of conversations gains."""
+LATER_TURN = "later turn"
+"""It also gains this, which is true for all but a conversation's first reply."""
 _ASKING = ("human", "user")
 _REPLYING = ("gpt", "assistant", "model")
 _PROBES, _MOST_FOLDERS = 40, 300
@@ -128,6 +139,7 @@ class Captions:
     """Of a table: those of the images and the captions."""
     has_splits: bool = False
     unused: list[str] = field(default_factory=list)
+    table: Table | None = None
 
 
 def read_captions(
@@ -137,6 +149,10 @@ def read_captions(
     if source.frame is not None:
         table = read_table(source, hints, known_columns=filter(None, (image, text)))
         return _from_table(table, [Path.cwd()], image, text)
+    if source.map:
+        files = replace(source, paths=tuple(file for path in source.paths for file in find_files(str(path))))
+        folder = files.paths[0].parent
+        return _from_table(read_table(files, hints), [folder, Path.cwd(), folder.parent], image, text)
     parts = [_from_path(path, hints, role, image, text) for path in source.paths]
     whole = parts[0]
     whole.name = source.name
@@ -267,37 +283,37 @@ def _from_folder(folder: Path, hints: ReadHints, image: str | None, text: str | 
     )
 
 
-def holds_images(column: pd.Series) -> bool:
-    values = [as_picture(value) for value in islice(column.dropna(), 10)]
-    return sum(isinstance(value, bytes) or bool(value and is_image_name(value)) for value in values) > len(values) / 2
+def _with_lone_images(frame: pd.DataFrame, source: str) -> pd.DataFrame:
+    """Take each image out of a list that holds it alone, as LLaMA-Factory's `images` does."""
+    for name in frame.columns:
+        if holds_lists(frame[name]) and kind_of(frame[name]).name != IMAGE == kind_of(frame[name].explode()).name:
+            cells = [list(cell) if is_several(cell) else [] for cell in frame[name]]
+            if several := [index for index, cell in zip(frame.index, cells, strict=True) if cell[1:]]:
+                raise UnknownLayout(f"{source} has several images in the rows {listing(several)}, and a row takes one.")
+            frame = frame.assign(**{name: pd.Series([next(iter(cell), None) for cell in cells], dtype=object).array})
+    return frame
 
 
 def image_column(table: Table, given: str | None) -> str:
     if given:
         return find_column(table, given, "--image")
-    found = [str(name) for name, column in table.frame.items() if holds_images(column)]
+    found = [name for name in table.frame.columns if table.kind(name).name == IMAGE]
     found = [name for name in found if "url" not in name.lower()] or found
     if len(found) != 1:
-        raise InputError(
+        raise UnknownLayout(
             f"{table.name} has the columns {listing(table.frame.columns)}. "
-            f"Say which holds the image files, as in --image {quoted((found or list(table.frame.columns))[0])}."
+            f"Say which holds the image files, as in --image {quoted(*found[:1] or ['COLUMN'])}."
         )
     return found[0]
 
 
 def _texts(cell: Any, path: str, unused: dict[str, None]) -> list[Any]:
-    """Return a cell's captions. Of an object that is one field, and of a conversation the first reply."""
+    """Return a cell's captions. Of an object that is one field."""
     if isinstance(cell, str) and cell[:2] in ("['", '["', "[{"):
         cell = parse_list(cell) or cell
     if is_several(cell):
-        turns = [item for item in cell if isinstance(item, Mapping) and item.get("from", item.get("role"))]
-        if not turns:
-            return [text for item in cell for text in _texts(item, path, unused)]
-        replies = [
-            turn for turn in turns if turn.get("from", turn.get("role")) in _REPLYING and turn.get("weight") != 0
-        ]
-        unused[f"{path} (all but the first reply)"] = None
-        return _texts(replies[0].get("value", replies[0].get("content")), path, unused) if replies else []
+        items = [reply for _, reply in _exchanges(cell)][:1] if any(map(_speaker, cell)) else cell
+        return [text for item in items for text in _texts(item, path, unused)]
     if not isinstance(cell, Mapping):
         return [cell]
     if (key := next((key for key in _OBJECT_KEYS if cell.get(key) is not None), None)) is None:
@@ -310,17 +326,28 @@ def _texts(cell: Any, path: str, unused: dict[str, None]) -> list[Any]:
     return [" ".join(cell[key])] if key == "tokens" else _texts(cell[key], f"{path}.{key}", unused)
 
 
-def _first_prompt(cell: Any) -> str | None:
-    """Return what the user says first in a conversation, without LLaVA's mark for the image."""
+def _speaker(item: Any) -> Any:
+    return item.get("from", item.get("role")) if isinstance(item, Mapping) else None
+
+
+def _exchanges(cell: Any) -> list[tuple[str | None, Any]]:
+    """Return each reply of a conversation after what the user said last, without LLaVA's mark for the image."""
     if isinstance(cell, str) and cell.startswith("[{"):
         cell = parse_list(cell)
-    for turn in cell if is_several(cell) else ():
-        if isinstance(turn, Mapping) and turn.get("from", turn.get("role")) in _ASKING:
-            content = turn.get("value", turn.get("content"))
+    exchanges, prompt = [], None
+    for turn in filter(_speaker, cell) if is_several(cell) else ():
+        content = turn.get("value", turn.get("content"))
+        if _speaker(turn) in _ASKING:
             parts = content if is_several(content) else [content]
             texts = (part.get("text") if isinstance(part, Mapping) else part for part in parts)
-            return " ".join(map(str, filter(None, texts))).replace("<image>", "").strip()
-    return None
+            prompt = " ".join(map(str, filter(None, texts))).replace("<image>", "").strip()
+        elif _speaker(turn) in _REPLYING and turn.get("weight") != 0:
+            exchanges.append((prompt, content))
+    return exchanges
+
+
+def is_later_turn(frame: pd.DataFrame) -> np.ndarray:
+    return frame[LATER_TURN].eq(True).to_numpy() if LATER_TURN in frame else np.zeros(len(frame), bool)
 
 
 def _from_table(table: Table, near: list[Path], image: str | None, text: str | None) -> Captions:
@@ -328,19 +355,18 @@ def _from_table(table: Table, near: list[Path], image: str | None, text: str | N
     frame = table.frame = table.frame.replace(r"(?i)^(\S+\.(?:jpe?g|png))#\d+$", r"\1", regex=True)
     if frame.empty:
         raise InputError(f"{table.name} has no rows.")
+    frame = table.frame = _with_lone_images(frame, table.name)
     image = image_column(table, image)
     marks = [VERDICT] if has_verdicts(frame, [text]) else []
     others = [name for name in frame.columns if name not in (image, *marks)]
     named = [name for wanted in _TEXT_NAMES if (name := match_column(frame[others], wanted))]
     if any(match_column(frame[others], name) for name in PROMPT_NAMES):
         named += [name for wanted in _ANSWER_NAMES if (name := match_column(frame[others], wanted))]
-    wordy = [
-        name for name in others if len(spread(frame[name])) and (holds_prose(frame[name]) or holds_lists(frame[name]))
-    ]
+    wordy = [name for name in others if table.texts([name]) or holds_lists(frame[name])]
     is_series = len({re.sub(r"\d+$", "", name) for name in wordy}) == 1
     found = [find_column(table, text, "--text")] if text else named[:1] or wordy[: 1 if is_series else None] or others
     if len(found) != 1:
-        raise InputError(
+        raise UnknownLayout(
             f"{table.name} has the columns {listing(frame.columns)}. Say which holds the captions"
             + (f", as in --text {quoted(found[0])}." if found else " with --text.")
         )
@@ -355,8 +381,14 @@ def _from_table(table: Table, near: list[Path], image: str | None, text: str | N
         for cells in zip(*(written[name] for name in texts), strict=True)
     ]
     columns: dict[str, list[Any]] = {"image": [as_picture(cell) for cell in frame[image]], "caption": captions}
-    if any(prompts := [_first_prompt(cell) for cell in written[texts[0]]]):
-        columns[FIRST_PROMPT] = prompts
+    dialogues = [_exchanges(cell) for cell in written[texts[0]]]
+    if any(prompt for exchanges in dialogues for prompt, _ in exchanges):
+        rows = [
+            [(prompt, text) for prompt, reply in one for text in _texts(reply, texts[0], fields)] for one in dialogues
+        ]
+        rows = [own or [(None, caption) for caption in others] for own, others in zip(rows, captions, strict=True)]
+        columns["caption"], columns[FIRST_PROMPT] = ([[pair[side] for pair in own] for own in rows] for side in (1, 0))
+        columns[LATER_TURN] = [[pair[0] is not None and number > 0 for number, pair in enumerate(own)] for own in rows]
     tidy = rest.assign(**{name: pd.Series(values, dtype=object).to_numpy() for name, values in columns.items()})
     if (refused := rejected(frame, texts)).any():
         table.declared.note(
@@ -365,11 +397,12 @@ def _from_table(table: Table, near: list[Path], image: str | None, text: str | N
         )
     return Captions(
         table.name,
-        tidy[~refused].explode("caption"),
+        tidy[~refused].explode([name for name in columns if name != "image"]),
         near,
         table.notes,
         (image, found[0] if len(numbered) < 2 else ""),
         unused=[*unused_fields(table, [image, *texts, *marks, "image_id"]), *fields],
+        table=table,
     )
 
 

@@ -10,21 +10,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, listing
-from nbtrain.data.columns import (
-    Table,
-    has_verdicts,
-    holds_prose,
-    is_identifier,
-    is_named_as_id,
-    match_column,
-    named_as,
-    quoted,
-    spread,
-)
+from nbtrain.data.columns import Table, has_verdicts, is_identifier, match_column, named_as, quoted, with_fields
 from nbtrain.data.formats import annotated
+from nbtrain.data.kinds import CATEGORY, LIST, TEXT, is_named_as_id, kind_of, spread
 from nbtrain.data.values import is_nested, is_several, parse_list, printed
 
 if TYPE_CHECKING:
@@ -34,6 +26,8 @@ TEXT_NAMES = ("text", "sentence", "review", "content", "comment", "message", "to
 QUESTION_NAMES, CONTEXT_NAMES = ("question", "query"), ("context", "passage", "paragraph", "document", "text")
 ANSWER_NAMES = ("answers", "answer", "answer_text")
 LABEL_NAMES = ("label", "labels", "target", "class", "y", "category", "sentiment", "score", "rating", "stars")
+_PASSAGES = re.compile(r"(hard_)?(pos|neg)(itive|ative)?s?(_(ctxs|passages?|contexts?))?")
+_NUMBERED_PASSAGE = re.compile(r"(?i)((?:hard_)?(?:pos|neg)(?:itive|ative)?)[ _]?\d+")
 CLASS_ID = re.compile(r"(?i)(label|class|category|intent|topic|target|sentiment|emotion|type)[\W_]*(id|idx|index)")
 
 
@@ -65,7 +59,15 @@ class Reading:
 
     @property
     def declares_classes(self) -> bool:
+        if self.given_kind:
+            return self.given_kind == CATEGORY
         return bool(self.label and (self.label in self.table.declared.classes or CLASS_ID.fullmatch(self.label)))
+
+    @property
+    def given_kind(self) -> str | None:
+        """Return what --types says that the label is."""
+        kind = self.table.declared.kinds.get(self.label or "")
+        return kind.name if kind else None
 
     def take(self, text: list[str] | None, label: str | None) -> bool:
         self.text, self.labels = text, [label] if label else []
@@ -93,10 +95,20 @@ def may_be_label(column: pd.Series, *, numbers: bool = False) -> bool:
     return 1 < len(set(sample)) <= (len(sample) if is_measured else min(20, len(sample) // 2))
 
 
-def is_varied(column: pd.Series, share: float) -> bool:
+def is_varied(table: Table, name: str, share: float) -> bool:
     """Say whether a column holds prose that seldom repeats, unlike long class names."""
-    sample = printed(spread(column))
-    return holds_prose(column) and len(set(sample)) > max(share * len(sample), min(20, 0.7 * len(sample)))
+    sample = printed(spread(table.frame[name]))
+    return holds_texts(table, name) and len(set(sample)) > max(share * len(sample), min(20, 0.7 * len(sample)))
+
+
+def holds_texts(table: Table, name: str) -> bool:
+    """Say whether a column holds prose, or lists of sentences."""
+    column = table.frame[name]
+    if table.kind(name).name != LIST or column.dtype != object:
+        return table.kind(name).name == TEXT
+    items = spread(spread(column).explode())
+    is_wordy = len(items) and np.median([str(item).count(" ") for item in items]) > 3
+    return bool(is_wordy) and kind_of(items).name == TEXT
 
 
 def suggested_flags(flag: str, names: Iterable[str]) -> str:
@@ -109,7 +121,59 @@ def unpacked(table: Table, text: list[str] | None, label: str | None) -> Table:
         table = _from_label_studio(table, text, label)
     if annotated.is_squad(table.frame):
         table = dataclasses.replace(table, frame=annotated.flat_squad(table.frame, table.name), written={})
+    return _with_passages_plain(_with_series_gathered(_unwrapped(table, text), text))
+
+
+def _unwrapped(table: Table, text: list[str] | None) -> Table:
+    """Open the objects of a table that has nothing else, so that their fields can be recognised by name."""
+    frame = table.frame
+    names = [name for name in frame.columns if not is_named_as_id(name)]
+    if text or len(names) != 1 or not len(frame) or not isinstance(frame[names[0]].iloc[0], Mapping):
+        return table
+    fields = [f"{names[0]}.{key}" for key in dict.fromkeys(key for cell in spread(frame[names[0]]) for key in cell)]
+    opened = with_fields(frame, fields)
+    return dataclasses.replace(table, frame=opened.drop(columns=names)) if opened.shape[1] > frame.shape[1] else table
+
+
+def _with_series_gathered(table: Table, text: list[str] | None) -> Table:
+    """Make one list of negative_1, negative_2 and so on, unless --text names one of them."""
+    series: dict[str, list[str]] = {}
+    for name in table.frame.columns:
+        if numbered := _NUMBERED_PASSAGE.fullmatch(name):
+            series.setdefault(numbered[1], []).append(name)
+    for stem, names in series.items():
+        if stem not in table.frame and not set(names) & set(text or ()) and table.texts(names):
+            table = gathered(table, names, stem)
+            table.declared.note(f"{table.name}: {stem} is the list of {listing(names)}.")
     return table
+
+
+def gathered(table: Table, names: list[str], into: str) -> Table:
+    """Return the table with a list of the texts in these columns, in their place."""
+    rows = zip(*(table.as_written(names)[name] for name in names), strict=True)
+    lists = [[text for text in row if isinstance(text, str) and text.strip()] for row in rows]
+    frame = table.frame.drop(columns=names).assign(**{into: pd.Series(lists, dtype=object).array})
+    written = {name: column for name, column in table.written.items() if name not in names}
+    return dataclasses.replace(table, frame=frame, written=written)
+
+
+def _with_passages_plain(table: Table) -> Table:
+    """Read a passage that is an object, as DPR's are, as its title and its text."""
+
+    def plain(cell: Any) -> Any:
+        if is_several(cell):
+            return list(map(plain, cell))
+        is_passage = isinstance(cell, Mapping) and isinstance(cell.get("text"), str)
+        return " ".join(filter(None, (cell.get("title"), cell["text"]))) if is_passage else cell
+
+    frame = table.frame
+    names = [
+        name
+        for name in frame.columns
+        if _PASSAGES.fullmatch(name.rpartition(".")[2].casefold()) and frame[name].dtype == object
+    ]
+    cells = {name: pd.Series(list(map(plain, frame[name])), dtype=object).array for name in names}
+    return dataclasses.replace(table, frame=frame.assign(**cells)) if cells else table
 
 
 def holds_answers(frame: pd.DataFrame) -> bool:
@@ -156,9 +220,7 @@ def _from_label_studio(table: Table, text: list[str] | None, label: str | None) 
         raise InputError(
             f"{table.name} has several annotations. Say which to learn: {suggested_flags('--label', labels.columns)}."
         )
-    prose = [name for name in data.columns if name in TEXT_NAMES] or [
-        name for name in data.columns if holds_prose(data[name])
-    ]
+    prose = [name for name in data.columns if name in TEXT_NAMES] or Table("", data).texts(data.columns)
     names = {name: name if name in (text or ()) else f"data.{name}" for name in data.columns}
     if len(prose) == 1 and text in (None, ["data"]):
         names[prose[0]] = table.declared.roles["text"] = text[0] if text else prose[0]

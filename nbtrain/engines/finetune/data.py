@@ -31,7 +31,7 @@ from nbtrain.data.reader import format_of, is_quick, read_head
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.split import HELD_OUT, Split, split_rows
 from nbtrain.data.values import as_texts, is_blank, weights_of
-from nbtrain.engines.base import NO_METRIC, with_tokenizer
+from nbtrain.engines.base import NO_FUNCTIONS, with_tokenizer
 from nbtrain.engines.finetune.columns import holds_answers, labels_in, unpacked, with_single_labels
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.tasks import TASKS
@@ -83,7 +83,7 @@ def read_data(options: FinetuneOptions, *, thorough: bool = True) -> Table:
 def _with_folders(source: Source, hints: ReadHints, *, sure: bool) -> ReadHints:
     """Read short files in a few folders as rows and their classes. Long ones are more likely a corpus."""
     files = files_of_classes(source.paths)
-    if not files or hints.sep:
+    if not files or hints.sep or source.map:
         return hints
     some = files[:: len(files) // 20 + 1]
     are_texts = sum(format_of(path, hints) == "text" for path in some) > len(some) / 2
@@ -110,7 +110,7 @@ def usable_rows(table: Table, task: Task, findings: Findings) -> pd.DataFrame:
     frame, used = table.as_written([*task.text, *task.text_targets]), [*task.text, *task.targets]
     findings.notes += table.notes
     reasons = marked_rows(frame.assign(**table.written), used) | {
-        "with no text": np.any([is_blank(frame[name]) for name in task.text], axis=0),
+        "with no text": np.any([is_blank(frame[name]) for name in task.needed_texts], axis=0),
         **task.unusable(frame, table.name, findings),
     }
     kept, dropped = without(frame, reasons)
@@ -185,7 +185,7 @@ def pending_examples(options: FinetuneOptions, split: Prepared | None) -> Callab
         unlabelled=None,
         teacher=None,
         loss=None,
-        **NO_METRIC,
+        **NO_FUNCTIONS,
     )
     arguments = (light, task, Source("the first rows", frame=rows), _longest_texts(split) if split else [])
     function = f"{__name__}:load_and_show"

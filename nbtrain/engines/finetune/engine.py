@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from nbtrain.core.errors import InputError
 from nbtrain.data.columns import Table
-from nbtrain.data.findings import Findings
+from nbtrain.data.findings import Findings, show_kinds
 from nbtrain.data.reader import is_quick
 from nbtrain.engines.base import Engine, require_room, training_stage
 from nbtrain.engines.finetune import results
@@ -14,6 +14,7 @@ from nbtrain.engines.finetune.export import FinetuneExporter
 from nbtrain.engines.finetune.inference import infer
 from nbtrain.engines.finetune.options import FinetuneOptions, resolve_defaults, workloads
 from nbtrain.engines.finetune.recipe import with_recipe
+from nbtrain.engines.finetune.tasks.base import Task
 from nbtrain.engines.finetune.tasks.language import Language
 from nbtrain.engines.predictor import Predictor
 from nbtrain.models.checks import require_head, require_tokenizer
@@ -49,6 +50,7 @@ class Finetune(Engine):
                 table = read_data(options)
                 inferred, choices = infer(options, table) if is_doubtful else (inferred, choices)
         given, findings = options, Findings(choices)
+        show_kinds(findings, table, options.read_hints)
         options = with_recipe(
             inferred, inferred.kind.of(inferred, table).in_rows(table), is_default_model=not given.model
         )
@@ -69,6 +71,9 @@ class Finetune(Engine):
             findings.pending = pending_examples(options, split)
         metrics = split.task.deciding_metrics(options, split.train) if split else task.deciding_metrics(options, None)
         return resolve_defaults(options, metrics), findings
+
+    def wanted(self, options: FinetuneOptions) -> dict[str, str]:
+        return dict((options.kind if options.task else Task).wanted)
 
     def check_models(self, options: FinetuneOptions, given: Collection[str]) -> None:
         if "model" in given:

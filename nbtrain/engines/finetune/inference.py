@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from nbtrain.core.errors import InputError, OtherEngine, listing
+from nbtrain.core.errors import InputError, OtherEngine, UnknownLayout, listing
 from nbtrain.core.options import flag_of
 from nbtrain.data.columns import (
     VERDICT,
@@ -21,14 +21,12 @@ from nbtrain.data.columns import (
     find_columns,
     has_verdicts,
     holds_lists,
-    holds_prose,
     is_identifier,
-    is_named_as_id,
     named_as,
     quoted,
     split_names,
-    spread,
 )
+from nbtrain.data.kinds import IMAGE, NUMBER, is_named_as_id, spread
 from nbtrain.data.sources import suffix_of
 from nbtrain.data.split import HELD_OUT
 from nbtrain.data.values import as_texts, is_list, is_nested, parse_list, printed
@@ -84,6 +82,8 @@ def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list
         _label_column(table, [], required=True)
     if not kind and not reading.labels and not options.text and frame.shape[1] == 1:
         _refuse_labelled_lines(table, options)
+    if not kind and reading.label in frame and not reading.given_kind:
+        _ask_about_commas(table, reading.label)
     kind = kind or next(one for one in TASKS.values() if one.suits(reading))
     for name in text:
         as_texts(spread(frame[name]))  # Refuses objects.
@@ -102,6 +102,11 @@ def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list
     ]
     chosen.update(splitting, group=",".join(groups) or None)
     return dataclasses.replace(options, **chosen), flags
+
+
+def _ask_about_commas(table: Table, label: str) -> None:
+    if (found := table.kind(label)).name == NUMBER and found.doubt:
+        raise InputError(f"{table.name}: {found.doubt} --task multilabel or --task regress would say the same.")
 
 
 def _asked(
@@ -146,9 +151,15 @@ def _refuse_labelled_lines(table: Table, options: FinetuneOptions) -> None:
 
 def text_columns(table: Table, columns: list[str], kind: type[Task] | None) -> list[str]:
     frame, reads_lists = table.frame, bool(kind and kind.reads_word_lists)
+    if images := [name for name in columns if table.kind(name).name == IMAGE]:
+        columns = [name for name in columns if name not in images]
+        if not table.texts(columns) and not named_as(columns, TEXT_NAMES) and not reads_lists:
+            raise InputError(
+                f"{table.name} has images in {images[0]}, and no text. To learn from images, use %caption."
+            )
     if len(columns) == 1 and not pd.api.types.is_numeric_dtype(frame[columns[0]]):
         return columns
-    candidates = [name for name in columns if holds_prose(frame[name]) or (reads_lists and holds_lists(frame[name]))]
+    candidates = [name for name in columns if table.texts([name]) or (reads_lists and holds_lists(frame[name]))]
     # Long labels read as prose too, but they repeat.
     varied = [
         name for name in candidates if len(set(printed(spread(frame[name])))) > max(20, len(spread(frame[name])) / 10)
@@ -161,7 +172,7 @@ def text_columns(table: Table, columns: list[str], kind: type[Task] | None) -> l
         return named
     nested = [name for name in column_names(table) if name not in frame.columns]
     example = quoted((candidates or nested or columns or ["COLUMN"])[0])
-    raise InputError(
+    raise UnknownLayout(
         f"Which column of {table.name} is the text? Say so, as in --text {example}. Its columns: "
         f"{listing(column_names(table), 20)}."
     )
@@ -194,7 +205,7 @@ def _label_column(table: Table, columns: list[str], *, required: bool, others: S
     marks = [name for name in candidates if holds_marks(frame[name])]
     several = f" To learn several labels at once, use --label {quoted(*marks)}." if len(marks) > 1 else ""
     replies = " To learn to write its replies, use %rlhf." if named_as(list(frame.columns), _REPLY_NAMES) else ""
-    raise InputError(
+    raise (InputError if candidates and not nested else UnknownLayout)(
         f"Which column of {table.name} is the label? Say so, "
         f"as in {' or '.join(f'--label {quoted(name)}' for name in readings[:5])}, "
         f"or train a language model with --task lm.{several}{replies} Its columns: {listing(column_names(table), 20)}."

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from nbtrain.data.columns import Table, spread
+from nbtrain.data.columns import Table
+from nbtrain.data.kinds import spread
 from nbtrain.data.split import HELD_OUT
 from nbtrain.data.values import printed
 from nbtrain.engines.finetune.options import FinetuneOptions

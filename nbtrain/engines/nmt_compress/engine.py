@@ -9,10 +9,11 @@ import pandas as pd
 from nbtrain.core import helper_process
 from nbtrain.core.files import read_json
 from nbtrain.core.options import declared
-from nbtrain.data.columns import quoted
-from nbtrain.data.findings import EXAMPLES, Findings
+from nbtrain.data.columns import Table, quoted
+from nbtrain.data.findings import EXAMPLES, Findings, show_kinds
+from nbtrain.data.kinds import TEXT
 from nbtrain.data.sources import Source
-from nbtrain.engines.base import Engine, require_room, with_target
+from nbtrain.engines.base import NO_FUNCTIONS, Engine, require_room, with_target
 from nbtrain.engines.nmt_compress.data import prepare, unused_of
 from nbtrain.engines.nmt_compress.export import NmtExporter
 from nbtrain.engines.nmt_compress.options import (
@@ -89,15 +90,22 @@ class NmtCompress(Engine):
             findings.choices += [f"--{side} {quoted(name)}" for side, name in inferred.items()]
             options = dataclasses.replace(options, **inferred)
             findings.add_unused(unused_of(pairs, options) if source is options.data else ())
+            if source is options.data:
+                show_kinds(findings, pairs.table or Table(source.name, pairs.frame), options.read_hints)
         if thorough or options.data.size <= _QUICK_BYTES:
             prepare(options, findings)
         elif options.data.size <= 50 * _QUICK_BYTES:
             read_pairs(options.data, options.src, options.tgt, options.read_hints)
         return dataclasses.replace(options, best_by=choose_metric(options.best_by, METRICS, options.metric)), findings
 
+    def wanted(self, options: NmtOptions) -> dict[str, str]:
+        return {options.src or "source": TEXT, options.tgt or "target": TEXT}
+
     def check_models(self, options: NmtOptions, given: Collection[str]) -> None:
         if model := saved_model(options.model):
-            light = dataclasses.replace(options, model=model, data=Source(options.data.name), eval=None, test=None)
+            light = dataclasses.replace(
+                options, model=model, data=Source(options.data.name), eval=None, test=None, **NO_FUNCTIONS
+            )
             helper_process.call("nbtrain.engines.nmt_compress.model:try_pretrained", light)
 
     def settled_by_model(self, options: Mapping[str, Any]) -> tuple[str, ...]:

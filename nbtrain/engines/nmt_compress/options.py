@@ -124,6 +124,8 @@ def export_format(folder: Path) -> str | None:
 
 @dataclass(frozen=True, kw_only=True)
 class NmtOptions(PretrainedOptions):
+    naming_options = ("src", "tgt")
+
     data: Source = redeclared(
         TorchOptions,
         "data",

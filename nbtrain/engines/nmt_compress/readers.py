@@ -13,30 +13,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbtrain.core.errors import InputError, counted, listing
+from nbtrain.core.errors import InputError, UnknownLayout, counted, listing
 from nbtrain.core.text import shortened
-from nbtrain.data.columns import (
-    VERDICT,
-    Table,
-    find_column,
-    has_verdicts,
-    holds_prose,
-    match_column,
-    quoted,
-    unused_fields,
-)
+from nbtrain.data.columns import VERDICT, Table, find_column, has_verdicts, match_column, quoted, unused_fields
 from nbtrain.data.encodings import encoding_notes, open_text
 from nbtrain.data.formats.reading import Declared
 from nbtrain.data.languages import is_chinese, language_code
 from nbtrain.data.limits import check_fits
+from nbtrain.data.mapping import with_map
 from nbtrain.data.reader import TableReader, read_table
-from nbtrain.data.sources import Data, DataOrFraction, Named, ReadHints, Source, refuse_mixed_splits
+from nbtrain.data.sources import Data, DataOrFraction, Named, ReadHints, Source, refuse_mixed_splits, suffix_of
+from nbtrain.engines.nmt_compress import subtitles
 
-_WRAPPERS = re.compile(r"(\.(xml|sgm|txt))?(\.gz)?$", re.IGNORECASE)
+_WRAPPERS = re.compile(r"(\.(xml|sgm|txt|srt))?(\.gz)?$", re.IGNORECASE)
 _LANGUAGE_CODE = re.compile(r"(?!dev|val|tst|old|new|all)[a-z]{2,3}([-_]\w{2,4})?|source|target")
 _NOT_LANGUAGES = {
     *("csv", "tsv", "json", "jsonl", "parquet", "xlsx", "txt", "md", "xml", "gz", "zip", "ipynb", "py"),
-    *("tmx", "xlf", "xliff"),
+    *("tmx", "xlf", "xliff", "po", "srt"),
 }
 _TALK_METADATA = re.compile(
     r"\s*</?(url|keywords|speaker|talkid|title|description|reviewer|translator|doc|transcript)\b"
@@ -44,6 +37,19 @@ _TALK_METADATA = re.compile(
 _SEGMENT = re.compile(r"<seg\b[^<>]*?(?:/>|>(.*?)(?:</seg>|(?=<seg\b)|\Z))", re.DOTALL)
 _ENTITY = re.compile(r"&(amp|lt|gt|quot|apos|#\d{1,7}|#x[0-9a-fA-F]{1,6});")
 _ENTITIES = {"amp": "&", "lt": "<", "gt": ">", "quot": '"', "apos": "'"}
+_FEWEST_JUDGED = 10
+_SOURCE_NAMES = ("src", "source_text", "src_text", "source_sentence", "original", "input", "msgid")
+_TARGET_NAMES = (
+    "tgt",
+    "trg",
+    "target_text",
+    "tgt_text",
+    "target_sentence",
+    "translation",
+    "translated",
+    "output",
+    "msgstr",
+)
 _CREDIT = re.compile(r"\tCC[- ]?(BY|0)[^\t]*$")
 
 
@@ -107,6 +113,7 @@ class Pairs:
     tgt: str
     notes: list[str]
     unused: list[str] = field(default_factory=list)
+    table: Table | None = None
 
 
 def read_pairs(
@@ -119,7 +126,9 @@ def read_pairs(
         src, tgt = _direction(source, prefixes, src, tgt)
         parts = [_read_sides(files, src, tgt, hints.encoding, most_rows) for files in prefixes.values()]
         notes = encoding_notes([files[side] for files in prefixes.values() for side in (src, tgt)], hints.encoding)
-        return Pairs(pd.concat(parts, ignore_index=True), src, tgt, notes)
+        if not source.map:
+            return Pairs(pd.concat(parts, ignore_index=True), src, tgt, notes)
+        source = with_map(Source(source.name, frame=pd.concat(parts, ignore_index=True)), source.map, notes)
     table = _tatoeba(source, hints, most_rows) or read_table(
         source, replace(hints, tabular=True), known_columns=filter(None, (src, tgt)), most_rows=most_rows
     )
@@ -131,7 +140,9 @@ def read_pairs(
     frame = pd.DataFrame({src: written[columns[0]].to_numpy(), tgt: written[columns[1]].to_numpy()})
     frame = pd.concat([frame, others.reset_index(drop=True)], axis=1).set_axis(table.frame.index)
     unused = unused_fields(table, [*columns, VERDICT if has_verdicts(table.frame) else None])
-    return Pairs(frame, src, tgt, table.notes, [name if name in outer else f"translation.{name}" for name in unused])
+    return Pairs(
+        frame, src, tgt, table.notes, [name if name in outer else f"translation.{name}" for name in unused], table
+    )
 
 
 def read_sentences(source: Source, src: str, hints: ReadHints) -> pd.Series:
@@ -193,9 +204,17 @@ def _read_sides(files: dict[str, Path], src: str, tgt: str, encoding: str | None
                 f"{flag} {language}: there is no such file beside {next(iter(files.values()))}. "
                 f"The languages there: {listing(files)}."
             )
+    if suffix_of(files[src]) == suffix_of(files[tgt]) == ".srt":
+        return pd.DataFrame(subtitles.paired(files[src], files[tgt], encoding), columns=[src, tgt], dtype=object)
     first, second = (list(islice(_sentences(files[language], encoding), most)) for language in (src, tgt))
     shared = min(len(first), len(second))
-    if any(line.strip() for line in first[shared:] + second[shared:]):
+    is_uneven = any(line.strip() for line in first[shared:] + second[shared:])
+    if not is_uneven and shared != most and (at := _stray_blank(first, second)) is not None:
+        raise InputError(
+            f"{files[src]} and {files[tgt]} drift apart near line {at + 1:,}: they have equally many lines only because "
+            "of a blank one further on. Mend the missing or extra line there."
+        )
+    if is_uneven:
         for language, side in ((src, first), (tgt, second)):
             if len(side) == 1 and "\r" in side[0]:
                 raise InputError(f"{files[language]} ends its lines with CR alone. Save it with LF or CRLF.")
@@ -207,6 +226,26 @@ def _read_sides(files: dict[str, Path], src: str, tgt: str, encoding: str | None
             "Mend the missing or extra line there."
         )
     return pd.DataFrame({src: first[:shared], tgt: second[:shared]}, dtype=object)
+
+
+def _stray_blank(first: list[str], second: list[str]) -> int | None:
+    """Return where two files part, if they have equally many lines only thanks to blank ones."""
+    pairs = {n: pair for n, pair in enumerate(zip(first, second, strict=False)) if any(map(str.strip, pair))}
+    if not (lone := [number for number, pair in pairs.items() if not all(map(str.strip, pair))]):
+        return None
+    ours, theirs = ([line for line in side if line.strip()] for side in zip(*pairs.values(), strict=True))
+    filled, ends_blank = [pair for number, pair in pairs.items() if number not in lone], lone[-1] == max(pairs)
+    if len(filled) < _FEWEST_JUDGED or lone[-1] - lone[0] == len(lone) - 1 > 0:  # No pair lies between the blanks.
+        return None
+    if len(ours) == len(theirs):
+        return lone[0] if ends_blank or _misfit(list(zip(ours, theirs, strict=True))) < _misfit(filled) else None
+    # A blank last line may make up for one that is missing.
+    return at if ends_blank and not lone[1:] and (at := _drift(ours, theirs)) < len(filled) - _FEWEST_JUDGED else None
+
+
+def _misfit(pairs: list[tuple[str, str]]) -> float:
+    """Return how much the ratio of the sides' lengths varies."""
+    return float(np.std([np.log1p(len(one.strip())) - np.log1p(len(other.strip())) for one, other in pairs]))
 
 
 def _drift(first: list[str], second: list[str]) -> int:
@@ -227,6 +266,8 @@ def _sentences(path: Path, encoding: str | None) -> Iterator[str]:
             # No XML parser: these files are often malformed, and a parser would expand entities that they declare.
             segments = _SEGMENT.findall("\n".join(lines))
             yield from (_ENTITY.sub(_character, segment).strip() for segment in segments)
+        elif suffix_of(path) == ".srt":
+            yield from (cue.text for cue in subtitles.cues(path, encoding))
         elif ".tags." in path.name:
             yield from (line for line in lines if not _TALK_METADATA.match(line))
         else:
@@ -242,7 +283,7 @@ def _character(entity: re.Match[str]) -> str:
 
 def _tatoeba(source: Source, hints: ReadHints, most_rows: int | None) -> Table | None:
     """Read lines of English, its translation and a credit, between tabs. Quotation marks are part of the text."""
-    if not source.paths or not all(path.suffix.lower() in (".txt", ".tsv") for path in source.paths):
+    if source.map or not source.paths or not all(path.suffix.lower() in (".txt", ".tsv") for path in source.paths):
         return None
     lines = (line for path in source.paths for line in _sentences(path, hints.encoding) if line.strip())
     head = list(islice(lines, 20))
@@ -273,7 +314,7 @@ def _language_column(frame: pd.DataFrame, name: str) -> str | None:
 def _columns(table: Table, src: str | None, tgt: str | None, source: Source) -> tuple[str, str]:
     frame, roles = table.frame, table.declared.roles
     texts = [name for name in frame.columns if not pd.api.types.is_numeric_dtype(frame[name])]
-    texts = texts if len(texts) == 2 else [name for name in texts if holds_prose(frame[name])]
+    texts = texts if len(texts) == 2 else table.texts(texts)
     found = [name and _language_column(frame, name) for name in (src, tgt)]
     if all(name.isdigit() for name in frame.columns) and len(texts) == 2 and not all(found):
         if any(found):
@@ -301,8 +342,8 @@ def _columns(table: Table, src: str | None, tgt: str | None, source: Source) -> 
         or given
         or next((name for name in (match_column(frame, name) for name in usual) if name and name not in found), None)
         for column, given, usual in (
-            (found[0], src, (roles.get("src", "source"), "src")),
-            (found[1], tgt, (roles.get("tgt", "target"), "tgt")),
+            (found[0], src, (roles.get("src", "source"), *_SOURCE_NAMES)),
+            (found[1], tgt, (roles.get("tgt", "target"), *_TARGET_NAMES)),
         )
     )
     named = [name and find_column(table, name, flag) for name, flag in ((src, "--src"), (tgt, "--tgt"))]
@@ -310,7 +351,7 @@ def _columns(table: Table, src: str | None, tgt: str | None, source: Source) -> 
     if len(free) != named.count(None) and None in named and not (named[0] and len(frame.columns) == 1):
         example = [quoted(name) for name in (texts if len(texts) > 1 else frame.columns)][:2]
         hint = f", as in --src {example[0]} --tgt {example[1]}" if len(example) == 2 else ""
-        raise InputError(
+        raise UnknownLayout(
             f"{table.name} has the columns {listing(frame.columns)}. Name the sentences and their translations{hint}. "
             "For one file a language, give the prefix that they share."
         )

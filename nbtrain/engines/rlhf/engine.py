@@ -7,7 +7,9 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, listing
 from nbtrain.core.options import declared
+from nbtrain.data.columns import quoted
 from nbtrain.data.findings import Findings
+from nbtrain.data.kinds import CATEGORY, TEXT
 from nbtrain.data.sources import to_source
 from nbtrain.engines.base import Engine, require_room
 from nbtrain.engines.predictor import Predictor, as_prompts, texts_only
@@ -20,7 +22,7 @@ from nbtrain.engines.rlhf.options import (
     stages_of_option,
     workloads,
 )
-from nbtrain.engines.rlhf.reward_specs import curve_names, is_model
+from nbtrain.engines.rlhf.reward_specs import curve_names, is_model, wanted_columns
 from nbtrain.engines.rlhf.rewards import look_for_answers, try_rewards
 from nbtrain.engines.rlhf.stages import SFT, only_scores, possible_stages
 from nbtrain.models.checks import label_number, require_head, require_tokenizer, saved_model
@@ -56,6 +58,9 @@ class Rlhf(Engine):
     def check(self, options: RlhfOptions, *, thorough: bool) -> tuple[RlhfOptions, Findings]:
         findings = Findings()
         require_room(options)
+        if not options.prompt and (joined := splits.whole_prompt(options)):
+            options = dataclasses.replace(options, prompt=joined)
+            findings.choices.append(f"--prompt {quoted(joined)}")
         records = splits.read(options.data, options, findings, thorough=thorough)
         chosen: dict[str, Any] = {
             "stages": options.stages or _possible_stages(options, records, findings),
@@ -79,6 +84,10 @@ class Rlhf(Engine):
             findings.notes.append("The lengths of all records are checked when the run starts.")
             findings.pending = pending_examples(options, records)
         return options, findings
+
+    def wanted(self, options: RlhfOptions) -> dict[str, str]:
+        keys = dict.fromkeys(wanted_columns(options.rewards), CATEGORY)
+        return {"prompt": TEXT} | (keys if options.rewards else {"chosen": TEXT})
 
     def check_models(self, options: RlhfOptions, given: Collection[str]) -> None:
         trusted, head = options.trust_remote_code, "SCORER" if only_scores(vars(options)) else "CAUSAL_LM"
@@ -118,6 +127,7 @@ class Rlhf(Engine):
         return options.methods[-1].headline
 
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
+        settings = {"prompt": (read_notes(Path(model), self.name) or {}).get("joined"), **settings}
         if format_of(Path(model)) == "gguf":
             from nbtrain.engines.rlhf.gguf import GgufActorPredictor
 

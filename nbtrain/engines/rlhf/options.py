@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import InputError, counted, did_you_mean
-from nbtrain.core.options import Choice, Integer, Names, Number, Text, flag_of, option, redeclared
+from nbtrain.core.options import Choice, Columns, Integer, Names, Number, Text, flag_of, option, redeclared
 from nbtrain.data.sources import Data, DataOrFraction, Source
 from nbtrain.data.split import Begun, SplitSettings
 from nbtrain.engines.rlhf.reward_specs import CHECKS, Spec, arguments_of, check_of
@@ -97,6 +97,8 @@ def _replacement(stage: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class RlhfOptions(PretrainedOptions):
+    naming_options = ("prompt", "chosen", "rejected", "label")
+
     eval: Source | float | None = redeclared(
         PretrainedOptions,
         "eval",
@@ -104,7 +106,10 @@ class RlhfOptions(PretrainedOptions):
         help=f"{eval_help(MOST_HELD_OUT, 'records')} 0 trains on every record.",
     )
     prompt: str | None = option(
-        None, Text("COLUMN"), "The column of prompts. Default: recognised by shape.", group="Data"
+        None,
+        Columns("COLUMN[,COLUMN]"),
+        "The column of prompts, or several to join. Default: recognised by shape.",
+        group="Data",
     )
     chosen: str | None = option(
         None, Text("COLUMN"), "The column of preferred replies, or of the only ones.", group="Data"

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from nbtrain.core.errors import InputError, is_out_of_memory, listing
-from nbtrain.data.columns import Table, find_column, find_columns, is_named_as_id, named_as, quoted, unused_fields
-from nbtrain.data.findings import Findings
+from nbtrain.data.columns import Table, find_column, find_columns, named_as, quoted, unused_fields
+from nbtrain.data.findings import Findings, show_kinds
+from nbtrain.data.kinds import is_named_as_id
 from nbtrain.data.reader import read_table
 from nbtrain.data.split import HELD_OUT, Split
 from nbtrain.engines.base import Engine, as_rows, require_room, training_stage
@@ -108,6 +109,7 @@ class TableEngine(Engine):
         require_room(options)
         findings, table = Findings(), read_table(options.data, options.read_hints, known_columns=_named(options))
         label = find_column(table, options.label, "--label") if options.label else _label_of(table)
+        show_kinds(findings, table, options.read_hints)
         aside = [label, HELD_OUT, *options.split_settings.columns(table)]
         others = [name for name in table.frame.columns if name not in aside and not is_named_as_id(name)]
         features = find_columns(table, options.features, "--features") if options.features else others

@@ -84,10 +84,13 @@ class WideDeep(Engine):
         if table.whole or thorough:  # Otherwise the worker decides, since it takes all of a column.
             from nbtrain.engines.widedeep.data.split import with_time_split
 
-            options = with_time_split(options, table.frame, findings)
+            options = with_time_split(options, table, findings)
         # A few rows cannot show that a column is a row id, so a quick look drops none.
         strict = options if table.whole or thorough else _lenient(options, table, labels)
-        schema, options = profile.build_schema(table, targets, strict, findings), _with_best_by(options, targets)
+        schema, options = (
+            profile.build_schema(table, targets, strict, findings, is_final=table.whole or thorough),
+            _with_best_by(options, targets),
+        )
         if schema.weight:
             weights_of(table.frame[schema.weight].dropna(), is_whole=table.whole)
         for source in (options.eval, options.test):

@@ -1,10 +1,11 @@
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.options import Choice, Function, Integer, Names, Number, Text, option, redeclared
-from nbtrain.data.sources import Source
+from nbtrain.data.kinds import CATEGORY, NUMBER
+from nbtrain.data.sources import ReadHints, Source
 from nbtrain.training.options import Model, Options, eval_help
 
 MOST_HELD_OUT = 200_000
@@ -63,7 +64,7 @@ class WideDeepOptions(Options):
     positive: str | None = option(
         None,
         LabelNames("LABEL"),
-        "The value whose probability is predicted, or one for each label. Default: 1 or true, else the rarer.",
+        "The value to predict against all others, or one for each label. Default: 1 or true, else the rarer.",
         group="Task",
     )
     class_weight: str | None = option(
@@ -78,8 +79,8 @@ class WideDeepOptions(Options):
         None, Columns("A:B,..."), "Combinations of columns, as more slots of the linear part.", group="Data"
     )
     ignore: list[str] | None = _columns("Columns to leave out.")
-    categorical: list[str] | None = _columns("Columns whose numbers are codes.")
-    numeric: list[str] | None = _columns("Columns that are quantities.")
+    categorical: list[str] | None = _columns("Columns that are categories, as --types would say.")
+    numeric: list[str] | None = _columns("Columns that are numbers, as --types would say.")
 
     model: str | None = option(
         None, Model(), "An earlier run, as run:NAME, or its export, to go on from with new data.", group="Model"
@@ -130,6 +131,11 @@ class WideDeepOptions(Options):
         group="Evaluation",
         identifies=False,
     )
+
+    @property
+    def read_hints(self) -> ReadHints:
+        kinds = dict.fromkeys(self.categorical or (), CATEGORY) | dict.fromkeys(self.numeric or (), NUMBER)
+        return replace(super().read_hints, types=kinds | (self.types or {}))
 
     @property
     def split(self) -> dict[str, str]:

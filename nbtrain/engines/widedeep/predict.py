@@ -16,9 +16,9 @@ from nbtrain.core.text import figure
 from nbtrain.data.reader import read_table
 from nbtrain.data.sources import Source
 from nbtrain.data.split import sample_positions
-from nbtrain.data.values import as_numbers, is_several
+from nbtrain.data.values import as_lists, as_numbers, is_several
 from nbtrain.engines.predictor import Predictor
-from nbtrain.engines.widedeep.data.cells import as_lists, as_text, slot_values, starter
+from nbtrain.engines.widedeep.data.cells import TIME_FORMS, as_text, slot_values, starter
 from nbtrain.engines.widedeep.data.copies import copy_units
 from nbtrain.engines.widedeep.data.parts import aligned_chunks, group_signs
 from nbtrain.engines.widedeep.data.schema import Schema, Slot
@@ -34,7 +34,8 @@ from nbtrain.training.evaluation import Evaluation, Measure, Measures
 from nbtrain.training.results import held_rows
 
 _ROWS, _CHOICES = 2000, 20
-_HINTS = {"date": "A date, as 2024-01-31 14:30", "list": "A list, as [a, b]", "duration": "As 1 days 02:00:00"}
+_HINTS = {"list": "A list, as [a, b]", "duration": "As 1 days 02:00:00"}
+_HINTS |= dict.fromkeys(TIME_FORMS, "A date, as 2024-01-31 14:30")
 _IMPORTANCE_ROWS, _SHUFFLES = 20_000, 3
 
 
@@ -48,9 +49,13 @@ def setup(schema: Schema, rows: pd.DataFrame | None) -> dict[str, Any]:
         oddness = sum(_oddness(slot, columns[slot.name]) for own in slots for slot in own)
         typical = int(np.argmin(oddness))
         values = [_typed(rows[name].iloc[typical], own[0]) for name, own in zip(schema.inputs, slots, strict=True)]
-        choices = [_common(columns[own[0].name]) if own[0].kind == "category" and not own[1:] else [] for own in slots]
+        choices = [_common(columns[own[0].name]) if _offers_choices(own) else [] for own in slots]
     hints = [_HINTS.get(own[0].form, "") for own in slots]
     return {"mode": "predict", "fields": schema.inputs, "values": values, "choices": choices, "hints": hints}
+
+
+def _offers_choices(slots: list[Slot]) -> bool:
+    return len(slots) == 1 and slots[0].kind == "category" and slots[0].form not in (*TIME_FORMS, "words")
 
 
 def _oddness(slot: Slot, column: pd.Series) -> np.ndarray:

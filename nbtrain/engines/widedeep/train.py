@@ -133,7 +133,7 @@ def _base_logits(schema: Schema, rows: feed.Feed, options: WideDeepOptions) -> n
 
 def _new_schema(options: WideDeepOptions, findings: Findings) -> tuple[WideDeepOptions, Schema]:
     table = profile.sample(options, profile.SAMPLE_ROWS, findings)
-    options = with_time_split(options, table.frame, findings)
+    options = with_time_split(options, table, findings)
     found = find_targets(table, find_labels(table, options, findings), options, may_read_on=True)
     targets = [target for target in found if target]
     for target in (target for target in targets if target.classes):
@@ -158,7 +158,7 @@ def _feeds(
         read = schema if name == "data" else dataclasses.replace(schema, weight=None)
         parts = encode_source(source, read, options.read_hints, context.folder / "encoded" / name, context)
         missing = np.concatenate([part.first_row + np.flatnonzero(part.array("labels") < 0) for part in parts])
-        index = pd.Index(missing) if source.frame is None else source.frame.index[missing]
+        index = index_of(source, missing, options) if len(missing) else pd.Index([])
         count_rows(findings, source.name, sum(part.rows for part in parts), {"with no label": index})
         return parts
 

@@ -49,7 +49,7 @@ def slot_map(schema: Schema, frame: pd.DataFrame, labels: np.ndarray, wanted: st
         ]
     else:
         signs, values = (
-            hash_texts(slot.name, pa.array(summary.index.tolist(), pa.string())),
+            hash_texts(slot.name, pa.array(summary.index.tolist(), pa.string()), folds_case=slot.folds_case),
             [text or "missing" for text in summary.index],
         )
     if len(distinct(signs)[0]) < 3:
@@ -72,4 +72,4 @@ def _summary(slot: Slot, column: pd.Series, labels: np.ndarray) -> pd.DataFrame:
         column = pd.Series(np.where(np.isnan(values), -1, np.searchsorted(slot.edges, values, side="right")))
     pairs = pd.DataFrame({"value": column.to_numpy(), "label": labels})[~np.isnan(labels)].explode("value")
     keys = pairs["value"].astype(int) if slot.kind == "number" else pairs["value"].map(as_text).astype(str).str.strip()
-    return pairs.groupby(keys)["label"].agg(["size", "mean"])
+    return pairs.groupby(keys.str.lower() if slot.folds_case else keys)["label"].agg(["size", "mean"])

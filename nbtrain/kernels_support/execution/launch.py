@@ -254,7 +254,7 @@ def launch(
         "takes_turns": takes_turns,
     }
     root, declarations = catalog.runs_root(), declared(engine.options)
-    typed = {key: value for key, value in given.items() if declarations[key].identifies and key not in stored.inputs}
+    typed = _typed(engine, given, stored)
     line = digest([engine.name, name, typed])
     with catalog.changing(root):
         catalog.remember_root(root)
@@ -308,6 +308,23 @@ def launch(
         _start(folder, folder.claim())
         borrowed = (models.unfinished_note(one) for one in stored.inputs.values() if "run" in one)
         return folder, [*filter(None, borrowed), *_name(folder, name)]
+
+
+def finished_run(engine: Engine, given: Mapping[str, Any], name: str | None) -> RunFolder | None:
+    """Return the run that this line has finished, without a look at its data, which today's checks may refuse."""
+    root = catalog.runs_root()
+    runs = [run for run in reversed(catalog.list_runs(root)) if run[1]["engine"] == engine.name]
+    with suppress(InputError):
+        stored = store(engine, engine.options(**given), root) if runs else Stored()
+        line = digest([engine.name, name, _typed(engine, given, stored)])
+        same = [run for run in runs if run[1].get("identity") == line and run[0].state()["status"] == "done"]
+        return found[0] if same and (found := identity.find_same(stored, same)) else None
+    return None
+
+
+def _typed(engine: Engine, given: Mapping[str, Any], stored: Stored) -> dict[str, Any]:
+    declarations = declared(engine.options)
+    return {key: value for key, value in given.items() if declarations[key].identifies and key not in stored.inputs}
 
 
 def _vouch_for(folder: RunFolder, stored: Stored) -> None:

@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from nbtrain.core.options import Option, declared
 from nbtrain.data import snapshots
 from nbtrain.data.findings import Findings
 from nbtrain.data.sources import Source
-from nbtrain.engines.base import Engine
+from nbtrain.engines.base import MAPPED, Engine
 from nbtrain.engines.marked_split import with_parts
 from nbtrain.engines.registry import ENGINES
 from nbtrain.kernels_support.store import catalog, fingerprints, functions, models, own_engines, signatures
@@ -99,9 +100,9 @@ def _store_source(name: str, source: Source, root: Path, stored: Stored) -> dict
         return {"files": stamps, "key": [fingerprints.content_key(stamp) for stamp in stamps]}
     content = stored.contents[f"inputs/{name}.parquet"] = snapshots.to_bytes(source.frame)
     described = {"snapshot": f"inputs/{name}.parquet", "key": hashlib.sha256(content).hexdigest()}
-    if not source.later_columns:
+    if source.essence is None:
         return described
-    without = snapshots.to_bytes(source.frame.drop(columns=list(source.later_columns)))
+    without = snapshots.to_bytes(source.essence)
     return described | {"key": hashlib.sha256(without).hexdigest(), "version": described["key"]}
 
 
@@ -138,7 +139,28 @@ def borrowed_model(folder: RunFolder, name: str) -> Path:
 def restore(engine: Engine, folder: RunFolder, *, with_functions: bool = True) -> Any:
     values, inputs = located_options(folder), folder.record()["inputs"]
     restored = {name: _restored(folder, inputs, name, value, with_functions) for name, value in values.items()}
+    if restored.get("map"):  # A frame was stored as the function had turned it.
+        of_files = [name for name in MAPPED if "files" in inputs.get(name, {})]
+        function = restored["map"] if with_functions else StoredMap(folder.path)
+        restored |= {name: replace(restored[name], map=function) for name in of_files}
     return with_parts(engine.options(**restored), Findings())
+
+
+@dataclass
+class StoredMap:
+    """A run's --map, which can be sent to another process, and is loaded when it is first called."""
+
+    run: Path
+
+    def __call__(self, record: dict[str, Any]) -> Any:
+        return self._function(record)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoredMap, (self.run,)
+
+    @cached_property
+    def _function(self) -> Any:
+        return restore_option(RunFolder(self.run), "map")
 
 
 def restore_option(folder: RunFolder, name: str) -> Any:

@@ -18,9 +18,10 @@ import pandas as pd
 
 from nbtrain.core.errors import counted
 from nbtrain.core.text import shortened
-from nbtrain.data.columns import Table, align_table, spread
+from nbtrain.data.columns import Table, align_table
 from nbtrain.data.copies import copy_numbers
 from nbtrain.data.findings import Example, Findings
+from nbtrain.data.kinds import spread
 from nbtrain.data.labels import Labels
 from nbtrain.data.limits import clipped
 from nbtrain.data.reader import read_table
@@ -68,6 +69,8 @@ class Task(ABC):
     hub_task: ClassVar[str | None]
     metrics: ClassVar[tuple[str, ...]]
     """What --best-by may name, the default first."""
+    wanted: ClassVar[tuple[tuple[str, str], ...]] = (("text", "text"), ("label", "category"))
+    """The fields that it reads without being told, each with its kind."""
     own_options: ClassVar[tuple[str, ...]] = ("label", "folds")
     """Those that it takes of the options which only some tasks take."""
     models: ClassVar[tuple[str, str]] = (
@@ -189,6 +192,11 @@ class Task(ABC):
     @property
     def positive_class(self) -> int | None:
         return None
+
+    @property
+    def needed_texts(self) -> list[str]:
+        """Return the columns of text without which a row is of no use."""
+        return self.text
 
     def in_rows(self, table: Table) -> Table:
         """Return the table with one example in each row."""

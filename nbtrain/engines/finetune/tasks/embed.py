@@ -15,11 +15,12 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, counted
-from nbtrain.data.columns import Table, holds_lists, is_named_as_id, match_column, named_as, quoted, spread
+from nbtrain.data.columns import Table, holds_lists, match_column, named_as, quoted
 from nbtrain.data.findings import Example, Findings, histogram
+from nbtrain.data.kinds import is_named_as_id, spread
 from nbtrain.data.labels import Labels
 from nbtrain.data.split import Keys
-from nbtrain.data.values import as_numbers, as_texts, is_several, parse_list
+from nbtrain.data.values import as_numbers, as_texts, is_blank, is_several, parse_list
 from nbtrain.engines.base import with_target
 from nbtrain.engines.finetune.columns import Reading, is_varied, may_be_label
 from nbtrain.engines.finetune.tasks import sentence_files
@@ -38,8 +39,11 @@ DEPTH, SCALE = 10, 20.0
 """Results that count, and the factor from a cosine to a logit."""
 _CHUNK_CELLS = 1 << 23
 _ANCHORS = ("anchor", "query", "question")
-_POSITIVES = ("positive", "pos", "positives", "positive_passage")
-_NEGATIVES = ("negative", "neg", "negatives", "hard_negative", "negative_passage")
+_POSITIVES = ("positive", "pos", "positives", "positive_passage", "positive_passages", "positive_ctxs")
+_NEGATIVES = (
+    *("hard_negative_ctxs", "hard_negatives", "negative", "neg", "negatives", "hard_negative"),
+    *("negative_passage", "negative_passages", "negative_ctxs"),
+)
 _DOCUMENTS = ("passage", "document", "doc")
 _RELEVANCE = ("relevance", "relevant", "is_relevant", "is_duplicate")
 _GRADES = ("label", "labels", "score", "similarity", "similarity_score", *_RELEVANCE, "quality")
@@ -190,6 +194,7 @@ def _search(likeness: Likeness, matches: Matches, rows: np.ndarray) -> Tally:
 class Embed(Task):
     name, head = "embed", "nbtrain.engines.finetune.heads.embed:EmbedHead"
     architecture, model_kind, hub_task = "", "ANY", "feature-extraction"
+    wanted = (("query", "text"), ("positive", "text"))
     metrics = ("ndcg", "mrr", "recall", "accuracy", "loss")
     own_options = (*Task.own_options, "prefix", "passage_prefix", "pooling")
     models, chinese_model = (SENTENCE_ENCODER, MULTILINGUAL_ENCODER), None
@@ -251,7 +256,23 @@ class Embed(Task):
         is_passage = column > 0 and self.pairing not in ("scored", "labels")
         return self.passage_prefix if is_passage and self.passage_prefix is not None else self.prefix
 
+    @property
+    def needed_texts(self) -> list[str]:
+        return self.text[:2]
+
     def in_rows(self, table: Table) -> Table:
+        """A pair with no negative gets its positive in that place, which the loss never counts against it."""
+        table = self._unlisted(table)
+        if not self.text[2:] or not (is_lacking := is_blank(table.frame[self.text[2]])).any():
+            return table
+        frame, (_, positive, negative) = table.as_written(self.text), self.text
+        filled = np.where(is_lacking, frame[positive].astype(object), frame[negative].astype(object))
+        table.declared.note(
+            f"{table.name}: {negative} is empty in {counted(int(is_lacking.sum()), 'row')}, kept as pairs."
+        )
+        return dataclasses.replace(table, frame=frame.assign(**{negative: filled}), written={})
+
+    def _unlisted(self, table: Table) -> Table:
         """Give a query with lists of passages as many rows as its longer list has, all under its index."""
         listed = [name for name in self.text[1:] if holds_passages(table.frame[name])]
         if not listed:
@@ -324,7 +345,7 @@ class Embed(Task):
         if self.label:
             return list(map(with_target, map(" | ".join, zip(*sides, strict=True)), self.shown_targets(rows)))
         return [
-            with_target(query, positive) + [(f", and not {text}", False) for text in negative]
+            with_target(query, positive) + [(f", and not {text}", False) for text in negative if text != positive]
             for query, positive, *negative in zip(*sides, strict=True)
         ]
 
@@ -420,8 +441,6 @@ def _describe(task: Embed, train: pd.DataFrame, held: pd.DataFrame, findings: Fi
             )
     elif len(set(matches.texts[:, 1].tolist())) < 2 and task.pairing == "pairs":
         raise InputError(f"Every pair has the same {task.text[1]}, so there are no negatives. Check --text.")
-    if further := [name for name in task.columns if name not in task.text and re.match(r"(?i)(hard.)?neg", name)]:
-        findings.warnings.append(f"{quoted(*further)} is not used. To train on it, gather all negatives in one column.")
     findings.notes.append(
         {
             "pairs": f"Each {task.text[0]} is drawn to its {task.text[-1]}, and away from others in its batch.",
@@ -434,7 +453,8 @@ def _describe(task: Embed, train: pd.DataFrame, held: pd.DataFrame, findings: Fi
 
 def _named_pairs(frame: pd.DataFrame, text: list[str] | None, free: list[str]) -> list[str] | None:
     columns = text or free
-    anchor, positive, negative = (named_as(columns, names)[:1] for names in (_ANCHORS, _POSITIVES, _NEGATIVES))
+    anchor, positive, negative = (named_as(columns, names) for names in (_ANCHORS, _POSITIVES, _NEGATIVES))
+    anchor, positive, negative = anchor[:1], positive[:1], [name for name in negative if len(spread(frame[name]))][:1]
     if not positive and sum(not is_named_as_id(name) for name in frame.columns) == 2 + len(negative):
         positive = named_as(columns, _DOCUMENTS)[:1]
     found = [*anchor, *positive, *negative]
@@ -443,14 +463,21 @@ def _named_pairs(frame: pd.DataFrame, text: list[str] | None, free: list[str]) -
     return found if is_plain else None
 
 
+def _role(name: str) -> int:
+    """Rank a column by its name: a query comes before its match, and that before a negative."""
+    words = set(re.findall("[a-z]+", name.casefold()))
+    return 0 if words & {*_ANCHORS, "prompt", "instruction"} else 2 if words & {"neg", "negative", "negatives"} else 1
+
+
 def _any_pairs(
     table: Table, text: list[str] | None, label: str | None, free: list[str]
 ) -> tuple[list[str], str | None] | None:
     frame = table.frame
-    prose = [name for name in free if is_varied(frame[name], 0.1) or holds_lists(frame[name])]
+    prose = [name for name in free if is_varied(table, name, 0.1) or holds_lists(frame[name])]
     # A passage that several questions share repeats, as a class does.
     asked = [*named_as(free, _ANCHORS)[:1], *named_as(free, ("context", "paragraph", *_DOCUMENTS))[:1]]
     prose = asked if len(asked) == 2 and len(prose) < 2 and not label else prose
+    prose.sort(key=_role)
     found = text or (prose if len(prose) in (2, 3) and not named_as(prose, _GRADES) else None)
     if not found or len(found) == 1:
         return None

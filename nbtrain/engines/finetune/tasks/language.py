@@ -46,6 +46,7 @@ _PLAIN_CHARACTERS, _PROMPT_CHARACTERS, _SCORED_CHARACTERS = 2000, 40, 160
 
 @dataclass(frozen=True, kw_only=True)
 class Language(Task):
+    wanted = (("text", "text"),)
     metrics = ("perplexity", "accuracy", "loss")
     own_options: ClassVar[tuple[str, ...]] = ("block_size", "line_by_line", "prompts")
     batch_size, usual_length = 8, 256

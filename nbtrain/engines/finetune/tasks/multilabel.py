@@ -16,8 +16,9 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.data import limits
-from nbtrain.data.columns import Table, is_identifier, is_named_as_id, named_as, quoted, split_names, spread
+from nbtrain.data.columns import Table, is_identifier, named_as, quoted, split_names
 from nbtrain.data.findings import Findings
+from nbtrain.data.kinds import is_named_as_id, spread
 from nbtrain.data.labels import UNKNOWN, Labels, label_key
 from nbtrain.data.values import NO_NUMBER, is_blank, is_nested, list_separator, parse_list, printed
 from nbtrain.engines.finetune.columns import LABEL_NAMES, Reading, labels_in

@@ -16,9 +16,10 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, listing
-from nbtrain.data.columns import Table, has_verdicts, holds_prose, match_column, named_as, rejected, spread
+from nbtrain.data.columns import Table, has_verdicts, match_column, named_as, rejected
 from nbtrain.data.findings import Example, Findings
 from nbtrain.data.formats.reading import Declared
+from nbtrain.data.kinds import spread
 from nbtrain.data.limits import clipped
 from nbtrain.data.objects import NO_TAG
 from nbtrain.data.sources import ReadHints, Source
@@ -199,6 +200,7 @@ def _checked(item: Any, text: str, place: str) -> Span:
 @dataclass(frozen=True, kw_only=True)
 class Ner(Task):
     name, head = "ner", "nbtrain.engines.finetune.heads.ner:NerHead"
+    wanted = (("tokens", "list"), ("tags", "list"))
     architecture, model_kind, hub_task = "ForTokenClassification", "TOKEN_CLASSIFICATION", "token-classification"
     metrics = ("f1", "precision", "recall", "loss")
     models = ("google-bert/bert-base-cased", Task.models[1])
@@ -384,7 +386,7 @@ def _describe_tags(train: pd.Series, held: pd.Series, findings: Findings) -> lis
 
 def _from_spans(table: Table, text: str | None, label: str) -> Table:
     frame = table.frame
-    prose = [name for name in frame.columns if name != label and holds_prose(frame[name])]
+    prose = table.texts(name for name in frame.columns if name != label)
     named = match_column(frame, table.declared.roles.get("text", "text"))
     if not (text := text or named or (prose[0] if len(prose) == 1 else None)):
         raise InputError(

@@ -16,9 +16,10 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, listing
-from nbtrain.data.columns import Table, column_names, match_column, named_as, quoted, spread
+from nbtrain.data.columns import Table, column_names, match_column, named_as, quoted
 from nbtrain.data.findings import Example, Findings, histogram
 from nbtrain.data.formats import annotated
+from nbtrain.data.kinds import spread
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.split import Keys
 from nbtrain.data.values import as_texts, is_blank, is_several, parse_list
@@ -38,6 +39,7 @@ NOT_FOUND = -1
 
 @dataclass(frozen=True, kw_only=True)
 class Questions(Calibrated):
+    wanted = (("question", "text"), ("context", "text"), ("answer", "category"))
     name, head = "qa", "nbtrain.engines.finetune.heads.qa:QuestionsHead"
     architecture, model_kind, hub_task = "ForQuestionAnswering", "QUESTION_ANSWERING", "question-answering"
     metrics = ("f1", "exact_match", "loss")

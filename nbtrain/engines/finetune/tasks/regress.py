@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, counted
-from nbtrain.data.columns import spread
 from nbtrain.data.findings import Findings, histogram
+from nbtrain.data.kinds import NUMBER, spread
 from nbtrain.data.values import is_blank, is_missing, list_separator, printed, typed
 from nbtrain.engines.finetune.columns import Reading
 from nbtrain.engines.finetune.tasks.base import has_head
@@ -39,6 +39,8 @@ class Regress(WholeText):
 
     @classmethod
     def suits(cls, reading: Reading) -> bool:
+        if reading.given_kind:
+            return reading.given_kind == NUMBER
         return bool(reading.label) and not reading.declares_classes and _are_quantities(reading.frame[reading.label])
 
     @classmethod

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 
-from nbtrain.core.errors import InputError, listing
+from nbtrain.core.errors import InputError, UnknownLayout, listing
 from nbtrain.core.files import read_json
-from nbtrain.data.columns import Table, column_names, holds_prose, match_column, named_as, quoted
+from nbtrain.data.columns import Table, column_names, match_column, named_as, quoted
 from nbtrain.data.findings import Example, Findings, histogram
 from nbtrain.data.limits import clipped
 from nbtrain.data.values import as_texts, is_nested, is_several
 from nbtrain.engines.base import with_target
-from nbtrain.engines.finetune.columns import TEXT_NAMES, Reading, is_varied, may_be_label
+from nbtrain.engines.finetune.columns import TEXT_NAMES, Reading, gathered, holds_texts, is_varied, may_be_label
 from nbtrain.engines.finetune.tasks.base import KNOWN_HEADS, Task, has_head
 from nbtrain.engines.finetune.tasks.multilabel import holds_sets
 from nbtrain.training.evaluation import TOKEN_LOSS, Measures, mean_of
@@ -38,6 +38,7 @@ _WRITERS = ("t5", "bart", "pegasus", "marian", "opus-mt", "m2m", "nllb")
 class Seq2Seq(Task):
     name, head = "seq2seq", "nbtrain.engines.finetune.heads.seq2seq:Seq2SeqHead"
     architecture, model_kind, hub_task = "ForSeq2SeqLM", "SEQ_TO_SEQ_CAUSAL_LM", None
+    wanted = (("source", "text"), ("target", "text"))
     metrics = ("rouge_l", "rouge_1", "rouge_2", "exact_match", "loss")
     own_options = (*Task.own_options, "max_target_length", "num_beams", "prefix")
     models, chinese_model = ("google/flan-t5-small", "google/mt5-small"), None
@@ -150,17 +151,14 @@ def _numbered_targets(frame: pd.DataFrame, label: str) -> list[str]:
 def _with_numbered_targets(table: Table, label: str) -> Table:
     if not (numbered := _numbered_targets(table.frame, label)):
         return table
-    rows = zip(*(table.as_written(numbered)[name] for name in numbered), strict=True)
-    lists = [[text for text in row if isinstance(text, str) and text.strip()] for row in rows]
     table.declared.note(f"{table.name}: each row is scored against the closest of {', '.join(numbered)}.")
-    frame = table.frame.drop(columns=numbered).assign(**{label: pd.Series(lists, dtype=object).array})
-    return dataclasses.replace(table, frame=frame)
+    return gathered(table, numbered, label)
 
 
 def _ask_about_numbered_targets(table: Table, text: list[str] | None, free: list[str]) -> None:
     for stem in (*_TARGETS, "reference"):
         numbered = _numbered_targets(table.frame[free], stem)
-        if numbered[1:] and all(holds_prose(table.frame[name]) for name in numbered):
+        if numbered[1:] and table.texts(numbered) == numbered:
             source = text or named_as(free, _SOURCES)[:1] or ["COLUMN"]
             raise InputError(
                 f"Are {listing(numbered)} in {table.name} several right targets for each row? If so, add --task "
@@ -168,11 +166,15 @@ def _ask_about_numbered_targets(table: Table, text: list[str] | None, free: list
             )
 
 
+def _holds_labels(table: Table, name: str) -> bool:
+    return holds_sets(table.frame[name]) and table.frame[name].dtype != object
+
+
 def _target_columns(
     table: Table, text: list[str] | None, label: str | None, free: list[str], *, sure: bool, writes: bool
 ) -> tuple[list[str], str] | None:
     frame, names = table.frame, _TARGETS + _REPLIES * (sure or writes)
-    prose = [name for name in free if holds_prose(frame[name])]
+    prose = [name for name in free if holds_texts(table, name)]
     target = label or next((name for name in named_as(free, names) if sure or name in prose), None)
     if not target and sure and len(prose) == (1 if text else 2) and (text or named_as(prose, _SOURCES)):
         target = next(name for name in prose if text or name != named_as(prose, _SOURCES)[0])
@@ -182,7 +184,7 @@ def _target_columns(
         or (not writes and any(may_be_label(frame[name]) for name in free if name != target))
     )
     share = 0.1 if target and named_as([target], _WRITTEN) else 0.5
-    if not sure and (not target or is_labelled or not is_varied(frame[target], share) or holds_sets(frame[target])):
+    if not sure and (not target or is_labelled or not is_varied(table, target, share) or _holds_labels(table, target)):
         return None
     others = [name for name in prose if name != target] or [name for name in free if name != target and sure]
     text = text or (others if len(others) == 1 else named_as(others, _SOURCES)[:1])
@@ -191,7 +193,7 @@ def _target_columns(
     if not sure and not others:
         return None
     first, second, *_ = (*map(quoted, [*text, *others, *filter(None, [target])]), "COLUMN", "COLUMN")
-    raise InputError(
+    raise UnknownLayout(
         f"Which column of {table.name} is the text, and which its target? Say so, as in --text {first} --label "
         f"{quoted(target) if target else second}. Its columns: {listing(column_names(table), 20)}."
     )

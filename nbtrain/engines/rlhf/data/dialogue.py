@@ -67,6 +67,8 @@ class Dialogue:
         self.tokenizer, self.plain = tokenizer, plain
         self.most_tokens = 10_000
         """Text that lies far beyond this many tokens is never tokenised."""
+        self.joined: str | None = None
+        """The columns that its prompts were made of, as a,b, so that an export reads a table as its run does."""
         self.limits: list[int] | None = None
         """The most tokens of a prompt and of a whole dialogue that a reward model was trained on, and so reads."""
         self.markers = markers or (None if tokenizer.chat_template or plain else DEFAULT_MARKERS)
@@ -100,11 +102,12 @@ class Dialogue:
         markers = notes.get("markers") and tuple(notes["markers"])
         dialogue = cls(tokenizer, markers, plain=notes.get("plain", False), own_ends=notes.get("end_ids", ()))
         dialogue.limits, dialogue.ends_every_reply = notes.get("limits"), notes.get("ends_every_reply", False)
+        dialogue.joined = notes.get("joined")
         return dialogue
 
     def save(self, folder: Path, role: str) -> None:
         notes = {name: getattr(self, name) for name in ("markers", "plain", "limits", "end_ids", "ends_every_reply")}
-        write_notes(folder, "rlhf", {"role": role, **notes})
+        write_notes(folder, "rlhf", {"role": role, **notes, **({"joined": self.joined} if self.joined else {})})
 
     def as_served(self, turns: Sequence[Turn]) -> str:
         """Return a finished dialogue just as the chat template writes it."""

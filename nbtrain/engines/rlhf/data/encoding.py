@@ -37,6 +37,7 @@ class Encoder:
         own_ends = () if options.tokenizer else end_ids_of(options.model, options.trust_remote_code)
         self.dialogue = Dialogue(tokenizer, markers, plain=plain, own_ends=own_ends)
         self.dialogue.most_tokens = self.most
+        self.dialogue.joined = options.prompt if "," in (options.prompt or "") else None
 
     def fits(self, records: list[Record]) -> tuple[list[Record], dict[str, pd.Index]]:
         if self._overlong == "truncate":

@@ -10,7 +10,7 @@ from typing import Any
 from nbtrain.core.text import shortened
 from nbtrain.data.findings import EXAMPLES, Example, Findings
 from nbtrain.data.sources import Source
-from nbtrain.engines.base import NO_METRIC, with_tokenizer
+from nbtrain.engines.base import NO_FUNCTIONS, with_tokenizer
 from nbtrain.engines.rlhf.data import splits
 from nbtrain.engines.rlhf.data.records import Record
 from nbtrain.engines.rlhf.data.turns import DEFAULT_MARKERS, transcript
@@ -67,7 +67,7 @@ def pending_examples(options: RlhfOptions, records: list[Record]) -> Callable[[]
     ]
     # The helper needs no data but these records.
     sources = {name: Source(value.name) for name, value in vars(options).items() if isinstance(value, Source)}
-    changes: dict[str, Any] = {**sources, **NO_METRIC, "reward": options.reward and "reward", "reward_weights": None}
+    changes: dict[str, Any] = {**sources, **NO_FUNCTIONS, "reward": options.reward and "reward", "reward_weights": None}
     arguments = (dataclasses.replace(options, **changes), splits.has_only_bare_prompts(options), first, longest)
     function = "nbtrain.engines.rlhf.data.encoding:load_and_show"
     return partial(with_tokenizer, function, options.tokenizer or options.model, arguments, plain)

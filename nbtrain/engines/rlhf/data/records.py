@@ -7,10 +7,9 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from nbtrain.core.errors import InputError, listing
+from nbtrain.core.errors import InputError, UnknownLayout, listing
 from nbtrain.data.columns import (
     Table,
     column_names,
@@ -19,11 +18,11 @@ from nbtrain.data.columns import (
     marked_rows,
     match_column,
     quoted,
-    spread,
     without,
 )
+from nbtrain.data.kinds import spread
 from nbtrain.data.labels import label_key
-from nbtrain.data.values import is_list, is_nested, parse_list, printed
+from nbtrain.data.values import as_plain, is_list, is_nested, parse_list, printed
 from nbtrain.engines.rlhf.data.turns import (
     Markers,
     Turn,
@@ -41,6 +40,7 @@ from nbtrain.engines.rlhf.data.turns import (
 SCORED_COLUMNS = ("completions", "responses", "answers", "candidates")
 _PROMPT_COLUMNS = (
     *("conversations", "messages", "conversation", "prompt", "instruction", "question", "query", "input", "contents"),
+    "problem",
 )
 _REPLY_COLUMNS = ("chosen", "output", "response", "completion", "answer", "reply")
 _PAIR_COLUMNS = (
@@ -77,6 +77,8 @@ class Shape:
     has_json_replies: bool = False
     scores: str | None = None
     """A list with a number for each reply in a list of replies."""
+    joined: tuple[str, ...] = ()
+    """The columns that the prompt is made of."""
 
     @property
     def columns(self) -> list[str]:
@@ -90,17 +92,17 @@ class Shape:
             self.tools,
             self.scores,
         )
-        return [*filter(None, single), *self.context, *self.media]
+        return [*filter(None, single), *self.context, *self.media, *self.joined]
 
     def described(self) -> str:
         flags = {name: getattr(self, name) for name in ("prompt", "chosen", "rejected", "label")}
-        beside = [name for name in self.columns if name not in flags.values()]
+        beside = [name for name in self.columns if name not in (*flags.values(), *self.joined)]
         typed = " ".join(f"--{flag} {quoted(name)}" for flag, name in flags.items() if name)
         return typed + (f", with {listing(beside)}" if beside else "")
 
 
 def recognise(table: Table, given: Shape) -> Shape:
-    shape = _main_columns(table, given)
+    shape = replace(_main_columns(table, given), joined=given.joined)
     others = table.frame.drop(columns=shape.columns)
 
     def present(*names: str) -> tuple[str, ...]:
@@ -166,9 +168,9 @@ def _main_columns(table: Table, given: Shape) -> Shape:
         return Shape(prompt, chosen, rejected)
     if frame.shape[1] == 1 or (not chosen and match_column(frame, "text")):
         return Shape(match_column(frame, "text") or frame.columns[0], None, None)
-    raise InputError(
-        f"{table.name} has none of the known shapes. Name its columns with --prompt, --chosen and --rejected. "
-        f"Its columns: {listing(column_names(table), 20)}."
+    flags = "the column of prompts with --prompt" if chosen else "its columns with --prompt, --chosen and --rejected"
+    raise UnknownLayout(
+        f"{table.name} has none of the known shapes. Name {flags}. Its columns: {listing(column_names(table), 20)}."
     )
 
 
@@ -294,8 +296,8 @@ def read_records(
     records, reader = [], TurnReader(markers)
     dropped: defaultdict[str, list[Any]] = defaultdict(list)
     frame = frame[usable][list(dict.fromkeys([*shape.columns, *keep]))]
-    whole = _plain(table.frame[usable].to_dict("records")) if read is not None else []
-    written = _plain(table.as_written(read)[usable][list(read)].to_dict("records")) if read else []
+    whole = as_plain(table.frame[usable].to_dict("records")) if read is not None else []
+    written = as_plain(table.as_written(read)[usable][list(read)].to_dict("records")) if read else []
     for number, (index, row) in enumerate(zip(frame.index, frame.to_dict("records"), strict=True)):
         try:
             records.append(record := _record(index, row, shape, reader))
@@ -306,15 +308,6 @@ def read_records(
     table.declared.skipped |= reader.unused
     table.declared.notes += reader.notes
     return records, marked | {reason: pd.Index(index) for reason, index in dropped.items()}
-
-
-def _plain(value: Any) -> Any:
-    """Return the value as JSON would have it, whatever the file's format: lists for arrays, and None for a gap."""
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if is_list(value):
-        return [_plain(item) for item in (value.tolist() if isinstance(value, np.ndarray) else value)]
-    return None if pd.isna(value) is True else value
 
 
 def as_prompt(value: Any, markers: Markers | None) -> list[Turn]:

@@ -26,7 +26,9 @@ from nbtrain.data.columns import (
     unused_fields,
 )
 from nbtrain.data.copies import connected, copy_numbers, recurring
-from nbtrain.data.findings import Findings, count_rows
+from nbtrain.data.findings import Findings, count_rows, show_kinds
+from nbtrain.data.joining import prompt_columns, with_joined
+from nbtrain.data.kinds import CATEGORY, TEXT
 from nbtrain.data.limits import SENTENCE_CHARACTERS
 from nbtrain.data.reader import is_quick, read_head, read_table
 from nbtrain.data.sources import ReadHints, Source
@@ -46,7 +48,7 @@ Filter = Callable[[list[Record]], tuple[list[Record], dict[str, pd.Index]]]
 
 FILES = ("train.jsonl", "eval.jsonl")
 NAMING_OPTIONS = ("prompt", "chosen", "rejected", "label")
-_FEWEST_OPENINGS = 10
+_FEWEST_OPENINGS, _JUDGED_ROWS = 10, 2000
 
 
 @dataclass
@@ -71,13 +73,16 @@ def read(
         if not isinstance(one, Online)
     )
     rewards = options.rewards if is_rewarded else []
-    known = [*filter(None, named), *wanted_columns(rewards)]
+    known = [*filter(None, named), *options.named_columns, *wanted_columns(rewards)]
     table = read_head(source, options.read_hints, known_columns=known, thorough=thorough)
     is_main = source is options.data
+    if is_main:
+        show_kinds(findings, table, options.read_hints)
+    table, joined = _with_prompt_joined(table, options.prompt, is_required=is_main)
     if not is_main:  # Other data may have its own shape, as the saved splits do.
         named = [name and match_column(table.frame, name) for name in named]
     keep = options.split_settings.columns(table) if is_main else []
-    shape = recognise(table, Shape(*named))  # type: ignore[arg-type]
+    shape = recognise(table, Shape(*named, joined=joined))  # type: ignore[arg-type]
     try:
         rewarded = read_by(rewards, table)
     except InputError:
@@ -101,6 +106,30 @@ def read(
         )
         raise InputError(f"{source.name}, read as {shape.described()}, has no usable row: {reasons or 'it is empty'}.")
     return records
+
+
+def _with_prompt_joined(table: Table, prompt: str | None, *, is_required: bool) -> tuple[Table, tuple[str, ...]]:
+    """Other data may have its prompts whole, under a name of its own, but may not lack a part of them."""
+    has_parts = any(match_column(table.frame, name) for name in (prompt or "").split(",") if name != "prompt")
+    if not prompt or not (is_required or has_parts):
+        return table, ()
+    table, parts = with_joined(table, prompt, "--prompt")
+    return table, tuple(parts)
+
+
+def whole_prompt(options: RlhfOptions) -> str | None:
+    """Return --prompt a,b, if the prompts need a passage or options that stand in other columns."""
+    known = [*options.named_columns, *wanted_columns(options.rewards)]
+    table = read_table(options.data, options.read_hints, known_columns=known, most_rows=_JUDGED_ROWS)
+    shape = recognise(table, Shape(None, options.chosen, options.rejected, options.label))
+    if not shape.prompt or table.kind(shape.prompt).name not in (TEXT, CATEGORY) or shape.prompt == "text":
+        return None
+    rewarded: list[str] = []
+    with suppress(InputError):  # Reading the data says what is wrong with a reward's columns.
+        rewarded = read_by(options.rewards, table)
+    used = [*shape.columns, *rewarded, *options.split_settings.columns(table)]
+    names = prompt_columns(table, shape.prompt, [name for name in table.frame if name not in used], "--prompt")
+    return ",".join(names) if names[1:] else None
 
 
 def read_by(rewards: list[Spec], table: Table) -> list[str]:
@@ -210,7 +239,10 @@ def _hold_out(records: list[Record], options: RlhfOptions, findings: Findings) -
         columns = pd.DataFrame([record.columns for record in records])
         return held_out(Table(options.data.name, columns), Keys(prompts, are_texts=True), settings, findings)
     if len(set(firsts)) >= _FEWEST_OPENINGS:  # Dialogues that open alike are mostly parts of one conversation.
-        rows = Table(options.data.name, pd.DataFrame(index=range(len(records))))
+        rows = Table(
+            options.data.name,
+            pd.DataFrame(index=[record.index for record in records] if options.map else range(len(records))),
+        )
         return held_out(rows, Keys(firsts, are_texts=True), settings, findings)
     if len(set(prompts)) < 2:
         raise InputError(
@@ -338,12 +370,13 @@ def read_rows(
     """Return a record for each row, or None where the row is unusable. `settings` are the run's options."""
     given = [settings.get(name) for name in NAMING_OPTIONS]
     table = read_table(source, ReadHints.of(settings), known_columns=[*filter(None, given), *wanted_columns(rewards)])
+    table, joined = _with_prompt_joined(table, settings.get("prompt"), is_required=False)
     frame = table.as_written(table.frame.columns).reset_index(drop=True)
     read = read_by(list(rewards), table)
     if list(frame.columns) in (["0", "1"], ["0", "1", "2"]):
         frame.columns = pd.Index(["prompt", "chosen", "rejected"][: frame.shape[1]])
     numbered = Table(table.name, frame)
-    shape = recognise(numbered, Shape(*(name if name in frame.columns else None for name in given)))  # type: ignore[arg-type]
+    shape = recognise(numbered, Shape(*(name if name in frame.columns else None for name in given), joined=joined))  # type: ignore[arg-type]
     shape = dataclasses.replace(shape, chosen=None, rejected=None) if prompts_only and shape.prompt else shape
     if rewards:  # They get columns with their types, as in training.
         written = {name: column.reset_index(drop=True) for name, column in table.written.items()}

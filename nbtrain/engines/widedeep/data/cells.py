@@ -4,54 +4,38 @@ import json
 import math
 import re
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 from pandas.tseries.api import guess_datetime_format
 
 from nbtrain.core.errors import InputError
-from nbtrain.data.columns import field_values, fields_of, spread
-from nbtrain.data.values import is_missing, is_nested, is_several, list_separator, parse_list, typed
+from nbtrain.data import times
+from nbtrain.data.columns import field_values
+from nbtrain.data.kinds import spread
+from nbtrain.data.values import as_lists, as_numbers, is_absent, is_missing, is_several, parse_list, typed
 from nbtrain.engines.widedeep.data.schema import Slot
 
-MOST_NUMBERS = 1024
-"""Of a vector, or among a libFM file's features. Each is a slot."""
+TIME_FORMS = ("date", "hour", "weekday")
+WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
+LONGEST_TEXT = 10_000
+FOLDED = (("\u03c2", "\u03c3"), ("\u0307", ""))
+"""Arrow and TensorFlow differ on the small forms of a final sigma and a dotted I, until these are replaced."""
+WORD_BREAKS = (
+    (r"[\x{e00}-\x{e7f}\x{3040}-\x{30ff}\x{3400}-\x{9fff}]", r" \0 "),
+    (r"[^\pL\pN\pM]+", " "),
+    ("^ | $", ""),
+)
+"""In a script with no spaces, each character counts as a word."""
+LEAST_MILLISECONDS = 1e11
 _ISO_DATE = r"\d{4}-\d\d-\d\d([T ].*)?"
 _FIRST_EPOCH_SECOND = 1e8
-
-
-def slots_of(column: pd.Series, *, is_libfm: bool, forced: str | None) -> list[Slot]:
-    """Return the slots that a column gives, with their forms. Their kinds and buckets are still to be found."""
-    name, sample = str(column.name), spread(column)
-
-    def slot(form: str = "", key: str = "", own_name: str = "", kind: str = "") -> Slot:
-        return Slot(own_name or name, kind, True, True, form=form, key=key, column=name if own_name else "")
-
-    if is_libfm:
-        numeric, has_others = _libfm_numbers(column, forced)
-        numbers = [slot("libfm value", index, f"{name}[{index}]", "number") for index in numeric]
-        return [*([slot("libfm")] if has_others else []), *numbers]
-    if pd.api.types.infer_dtype(sample) in ("datetime64", "timedelta64") and forced != "category":
-        return [slot("duration") if column.dtype.kind == "m" else slot("date", str(getattr(column.dtype, "tz", "UTC")))]
-    if pd.api.types.infer_dtype(sample) == "string" and not sample.str.contains(r"[\[|#;^, ]").any():
-        return [slot("text")]  # The usual case, and the tests below take time.
-    if any(isinstance(cell, Mapping) for cell in sample):
-        return [slot("field", path.removeprefix(f"{name}."), path) for path in fields_of(sample) if path != name]
-    if any(map(is_nested, sample)):
-        return []
-    separator = _separator(sample) if forced != "category" else None
-    lists = as_lists(sample, separator or "")
-    if forced != "category" and (width := _vector_width(lists, name, forced)):
-        return [
-            slot("vector", f"{place}/{width}{separator or ''}", f"{name}[{place}]", "number") for place in range(width)
-        ]
-    if separator is not None or any(map(is_several, sample)):
-        return [slot("list", separator or "")]
-    return [slot("text" if pd.api.types.infer_dtype(sample) in ("string", "date") else "")]
 
 
 def slot_values(frame: pd.DataFrame, slots: Sequence[Slot]) -> dict[str, pd.Series]:
@@ -68,6 +52,9 @@ def slot_values(frame: pd.DataFrame, slots: Sequence[Slot]) -> dict[str, pd.Seri
             values |= {slot.name: pd.Series(matrix[:, int(slot.key.partition("/")[0])], frame.index) for slot in own}
         elif form.startswith("libfm"):
             values |= _libfm_values(column, own)
+        elif form in TIME_FORMS:
+            seconds = _moments(column, own[0].key or "UTC", own[0].spelling)
+            values |= {slot.name: seconds if slot.form == "date" else _part_of_time(seconds, slot) for slot in own}
         else:
             values |= {slot.name: _values(column, slot) for slot in own}
     return {name: column.rename(name) for name, column in values.items()}
@@ -78,7 +65,10 @@ def starter(slots: list[Slot]) -> str:
     if slots[0].form == "vector":
         return f"[{', '.join(f'{float(slot.usual or 0):.4g}' for slot in slots)}]"
     if slots[0].form.startswith("libfm"):
-        return " ".join(slot.usual if slot.form == "libfm" else f"{slot.key}:{slot.usual}" for slot in slots).strip()
+        features = (f"{one.key}:{one.usual}" if one.form == "libfm value" else one.usual for one in slots)
+        return " ".join(filter(None, features))
+    if slots[0].form in TIME_FORMS[1:]:
+        return "2001-02-13 04:05:06"
     if slots[0].form == "field":
         fields: dict[str, Any] = {}
         for slot in slots:
@@ -96,8 +86,12 @@ def _values(column: pd.Series, slot: Slot) -> pd.Series:
         return field_values(objects, slot.key)
     if slot.form == "duration" and column.dtype.kind not in "mfiu":
         return _durations(column)
-    if slot.form == "date" or (may_hold_dates(slot) and spread(column).astype(str).str.fullmatch(_ISO_DATE).any()):
-        return _moments(column, slot.key or "UTC")
+    if slot.form == "words":
+        return _words(column)
+    if may_hold_dates(slot) and spread(column).astype(str).str.fullmatch(_ISO_DATE).any():
+        return _moments(column, "UTC", "")
+    if slot.spelling:
+        return pd.Series(as_numbers(column, "Mend it", slot.spelling), column.index)
     if (
         slot.kind == "category"
         and slot.form == "text"
@@ -116,6 +110,31 @@ def as_text(value: Any) -> str:
     return str(int(value)) if isinstance(value, float | np.floating) and float(value).is_integer() else str(value)
 
 
+def folded(texts: Any) -> Any:
+    """Return Arrow's texts in small letters."""
+    texts = pc.utf8_lower(texts)
+    for letter, replacement in () if pc.all(pc.string_is_ascii(texts)).as_py() is not False else FOLDED:
+        texts = pc.replace_substring(texts, letter, replacement)
+    return texts
+
+
+def _words(column: pd.Series) -> pd.Series:
+    texts = folded(pa.array([as_text(cell)[:LONGEST_TEXT] for cell in column.tolist()], pa.large_string()))
+    for pattern, replacement in WORD_BREAKS:
+        texts = pc.replace_substring_regex(texts, pattern, replacement)
+    return pd.Series(pc.split_pattern(texts, " ").to_pylist(), column.index, dtype=object)
+
+
+def _part_of_time(seconds: pd.Series, slot: Slot) -> pd.Series:
+    moments = pd.to_datetime(as_numbers(seconds, "Mend it").round(3), unit="s", utc=True, errors="coerce")
+    local = pd.Series(moments.tz_convert(slot.key), seconds.index).dt
+    return (
+        local.hour.astype("Int64")
+        if slot.form == "hour"
+        else local.weekday.map(dict(enumerate(WEEKDAYS))).astype("str")
+    )
+
+
 def may_hold_dates(slot: Slot) -> bool:
     """A model from before slots had forms knows its dates only by the size of their seconds."""
     return slot.form != "text" and slot.kind == "number" and min(slot.edges, default=0) > _FIRST_EPOCH_SECOND
@@ -131,56 +150,6 @@ def _object(text: str) -> Any:
     return next(iter(parse_list(f"[{text}]") or ()), None)
 
 
-def as_lists(column: pd.Series, separator: str) -> pd.Series:
-    """Text in square brackets is a list, and so is text with the separator."""
-
-    def items(cell: Any) -> Any:
-        if not isinstance(cell, str):
-            return cell
-        if (text := cell.strip()).startswith("[") and text.endswith("]"):
-            inside = text[1:-1].strip()
-            if "'" in inside or '"' in inside:
-                return cell if (parsed := parse_list(text)) is None else parsed
-            return inside.split("," if "," in inside else None)  # NumPy prints no commas.
-        return text.split(separator if separator != " " else None) if separator else cell
-
-    return pd.Series([items(cell) for cell in column.tolist()], column.index, dtype=object, name=column.name)
-
-
-def _separator(sample: pd.Series) -> str | None:
-    """Return the separator: empty for lists in square brackets, and None unless cells are text with several values."""
-    if pd.api.types.infer_dtype(sample) != "string" or pd.api.types.is_numeric_dtype(typed(sample)):
-        return None
-    cells = pd.Series(sample.str.strip().unique(), dtype="str")
-    if cells.str.fullmatch(r"(?s)\[.*\]").mean() > 0.9:
-        return ""
-    for separator in "|;, ":
-        number = r"-?\d+\.\d+([eE][+-]?\d+)?" if separator != " " else r"-?\d+(\.\d+)?([eE][+-]?\d+)?"
-        is_list_of_numbers = cells.str.fullmatch(rf"{number}({re.escape(separator)} ?{number})*")
-        is_grouped = cells.str.fullmatch(r"\d{1,3}( \d{3})*").all() and cells.str.count(" ").max() < 3
-        if is_list_of_numbers.all() and cells.str.contains(separator, regex=False).any() and not is_grouped:
-            return separator
-    if cells.str.fullmatch(r"\D{0,4}\d{1,3}(,\d{3})*([.,]\d+)?\s?\D{0,5}").all():
-        return list_separator(cells, "|#;^")
-    parts = {part for cell in cells for part in cell.split("|")}
-    has_bars = cells.str.contains("|", regex=False).mean() > 0.1 and len(parts) < len(cells)
-    return "|" if has_bars else list_separator(cells, "|#;^,")
-
-
-def _vector_width(lists: pd.Series, name: str, forced: str | None) -> int | None:
-    """Lists of one length hold quantities if some have decimals, or if the user says so."""
-    if not len(lists) or not all(map(is_several, lists)) or len(widths := set(map(len, lists)) - {0}) != 1:
-        return None
-    numbers = pd.to_numeric(lists.iloc[:200].explode().dropna(), errors="coerce")
-    if numbers.isna().mean() > 0.1 or (forced != "number" and (numbers.dropna() % 1 == 0).all()):
-        return None
-    if (width := widths.pop()) > MOST_NUMBERS:
-        raise InputError(
-            f"{name} holds vectors of {width:,} numbers, and up to {MOST_NUMBERS:,} are read. Reduce or --ignore it."
-        )
-    return int(width)
-
-
 def _matrix(column: pd.Series, key: str) -> np.ndarray:
     size, separator = vector_form(key)
     matrix, lists = np.full((len(column), size), np.nan), as_lists(column, separator)
@@ -193,19 +162,6 @@ def _matrix(column: pd.Series, key: str) -> np.ndarray:
                 f"{size} numbers. Mend it, or leave it empty."
             ) from None
     return matrix
-
-
-def _libfm_numbers(column: pd.Series, forced: str | None) -> tuple[list[str], bool]:
-    """Return the indexes whose values vary, and whether there are others. Too many are the weights of words or ids."""
-    values: defaultdict[str, set[str]] = defaultdict(set)
-    rows: Counter[str] = Counter()
-    for feature in column.explode().dropna():
-        index, _, value = feature.partition(":")
-        values[index].add(value)
-        rows[index] += 1
-    numeric = [index for index in values if len(values[index]) > 2 and rows[index] > len(column) / 20]
-    numeric = [] if forced == "category" or len(numeric) > MOST_NUMBERS else numeric
-    return sorted(numeric, key=lambda index: (len(index), index)), len(numeric) < len(values)
 
 
 def _libfm_values(column: pd.Series, slots: list[Slot]) -> dict[str, pd.Series]:
@@ -225,12 +181,16 @@ def _libfm_values(column: pd.Series, slots: list[Slot]) -> dict[str, pd.Series]:
                 raise InputError(
                     f"Row {column.index[row]}, column {column.name}: {feature!r} is not index:value."
                 ) from None
-    return {
-        slot.name: pd.Series(others, column.index, dtype=object)
-        if slot.form == "libfm"
-        else pd.Series(numbers[slot.key], column.index)
-        for slot in slots
-    }
+    fields = [slot.name for slot in slots if slot.form == "libfm field"]
+    if odd := [row for row, ids in enumerate(others) if fields and len(ids) not in (0, len(fields))]:
+        raise InputError(
+            f"Row {column.index[odd[0]]}, column {column.name}: it has {len(others[odd[0]])} ids, and the first rows "
+            f"have one for each of {len(fields)} fields. Mend it, or train with --types {column.name}=list."
+        )
+    cells: dict[str, Any] = {name: [ids[place] if ids else "" for ids in others] for place, name in enumerate(fields)}
+    cells |= {slot.name: others for slot in slots if slot.form == "libfm"}
+    ids = {name: pd.Series(own, column.index, dtype=object) for name, own in cells.items()}
+    return ids | {slot.name: pd.Series(numbers[slot.key], column.index) for slot in slots if slot.form == "libfm value"}
 
 
 def coarse_feature(feature: str) -> str:
@@ -241,16 +201,22 @@ def coarse_feature(feature: str) -> str:
     return f"{index}:{math.copysign(2 ** (round(2 * math.log2(abs(value))) / 2), value):.3g}"
 
 
-def _moments(column: pd.Series, zone: str) -> pd.Series:
-    """A time with no zone is in that of the training data. A number is seconds since 1970."""
-    if pd.api.types.is_numeric_dtype(column):
-        return column
+def _moments(column: pd.Series, zone: str, spelling: str) -> pd.Series:
+    """A time with no zone is in that of the training data. A number that spells no date counts from 1970."""
     if column.dtype.kind == "M":
         has_zone = getattr(column.dtype, "tz", None) is not None
         return column if has_zone else column.dt.tz_localize(zone, np.ones(len(column), bool), "shift_forward")
-    present = column.where(~is_missing(column))
-    seconds = {cell: _seconds(cell, zone, present) for cell in present.dropna().unique()}
-    return present.astype(object).map(seconds).astype(float)
+    is_numeric, seconds = pd.api.types.is_numeric_dtype(column), np.full(len(column), np.nan)
+    if spelling in (times.SECONDS, times.MILLISECONDS) or (is_numeric and "%" not in spelling):
+        seconds = pd.to_numeric(column.astype(object), errors="coerce").to_numpy(float, copy=True, na_value=np.nan)
+    elif spelling:
+        seconds = as_numbers(times.parsed(column, spelling), "").copy()
+        seconds[(zone != "UTC") & ~times.has_zone(column)] = np.nan
+    is_left = np.isnan(seconds) & ~is_absent(column)
+    if len(left := column[is_left]):  # Those in another spelling than the training data's.
+        seconds[is_left] = left.astype(object).map({cell: _seconds(cell, zone, left) for cell in left.unique()})
+    is_fine = (spelling == times.MILLISECONDS) & (seconds > LEAST_MILLISECONDS)
+    return pd.Series(np.where(is_fine, seconds / 1000, seconds), column.index)
 
 
 def _seconds(cell: Any, zone: str, column: pd.Series) -> float:

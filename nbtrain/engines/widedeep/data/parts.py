@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.files import new_folder, read_json, remove_folder, write_json
 from nbtrain.data.columns import Table, align, match_column
 from nbtrain.data.labels import UNKNOWN
-from nbtrain.data.reader import TableReader
+from nbtrain.data.reader import TableReader, described_files
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.values import is_missing, weights_of
 from nbtrain.engines.widedeep.data.cells import coarse_feature
@@ -145,7 +145,7 @@ def _own_chunks(
     source: Source, schema: Schema, hints: ReadHints, context: Context
 ) -> Iterator[tuple[str, pd.DataFrame, str]]:
     """Yield each chunk with the names of its part and its file."""
-    files = [Source(str(path), paths=(path,)) for path in source.paths] or [source]
+    files = [replace(source, name=str(path), paths=(path,)) for path in described_files(source, hints, [])] or [source]
     by_file = len(files) >= context.world_size
     for file_number, file in enumerate(files):
         if (by_file and file_number % context.world_size != context.rank) or (len(files) > 1 and not file.size):

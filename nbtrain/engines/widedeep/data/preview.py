@@ -17,7 +17,7 @@ from nbtrain.engines.base import with_target
 from nbtrain.engines.widedeep.data.cells import as_text, slot_values
 from nbtrain.engines.widedeep.data.parts import aligned_chunks
 from nbtrain.engines.widedeep.data.schema import Schema, Slot
-from nbtrain.engines.widedeep.data.targets import is_labelled, target_values
+from nbtrain.engines.widedeep.data.targets import is_labelled, known_classes, target_values
 from nbtrain.engines.widedeep.options import WideDeepOptions
 
 _MOST_SLOTS = 60
@@ -28,7 +28,7 @@ def look_for_repeats(table: Table, schema: Schema, findings: Findings) -> None:
     own = _keys(table.frame, schema)
     for target in (target for target in schema.targets if target.classes):
         truth, which = (
-            target.labels.ids(table.frame[target.label].astype(str)),
+            known_classes(table.frame[target.label], target),
             target.label if schema.targets[1:] else "",
         )
         if conflicts := int((pd.Series(truth[truth >= 0]).groupby(own.to_numpy()[truth >= 0]).nunique() > 1).sum()):

@@ -1,62 +1,57 @@
 """Look at the head of the data and decide what each column is. It runs in the kernel as a check, and in the worker."""
 
 import dataclasses
-import re
 
 import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, counted
 from nbtrain.core.options import flag_of
-from nbtrain.data.columns import (
-    VERDICT,
-    Table,
-    find_column,
-    has_verdicts,
-    is_named_as_id,
-    quoted,
-    rejected,
-    unused_fields,
-    with_fields,
-)
-from nbtrain.data.findings import Findings
+from nbtrain.data.columns import VERDICT, Table, find_column, has_verdicts, quoted, rejected, unused_fields, with_fields
+from nbtrain.data.findings import Findings, show_kinds
+from nbtrain.data.kinds import NUMBER, is_named_as_id
 from nbtrain.data.labels import label_key
+from nbtrain.data.reader import declare_types
 from nbtrain.data.sources import Source
 from nbtrain.data.values import as_numbers, is_missing, is_several, typed
-from nbtrain.engines.widedeep.data.cells import slot_values, slots_of
+from nbtrain.engines.widedeep.data.cells import TIME_FORMS, slot_values
+from nbtrain.engines.widedeep.data.forms import case_matters, libfm_slots, slots_of
 from nbtrain.engines.widedeep.data.schema import Schema, Slot, Target
-from nbtrain.engines.widedeep.data.targets import given_labels, reader_of
+from nbtrain.engines.widedeep.data.targets import given_labels, known_classes, reader_of
 from nbtrain.engines.widedeep.options import WideDeepOptions
 from nbtrain.training.evaluation import auc
 
 SAMPLE_ROWS = 100_000
 _SAMPLE_BYTES = 200 << 20
-_CODE_WORDS = "user|item|ad|product|customer|movie|shop|store|zip|post|sku"
-_CODE_NAME = re.compile(rf"(?i:(^|[\W_])(({_CODE_WORDS})(id|code)?|code|hash|key)$)|[a-z](Id|ID|Code|Key)$")
 _ROWS_OF_A_LARGE_GROUP = 30
+_KIND_OF_FORM = {"words": "text", "vector": "number, list", **dict.fromkeys(TIME_FORMS, "time")}
 _HIDDEN_SIZE = [256, 128]
 _BUCKETS, _LEAST_BUCKET_ROWS = 64, 25
 _LEAK_AUC, _LEAK_ROWS = 0.99, 10_000
 
 
 def sample(options: WideDeepOptions, rows: int, findings: Findings) -> Table:
-    """A frame is sampled all through, and files by their first rows."""
-    reader = reader_of(options)
-    if (frame := options.data.frame) is not None:
-        whole = len(frame) <= rows
-        frame = frame if whole else frame.iloc[np.linspace(0, len(frame) - 1, rows).astype(int)]
-        frame = with_fields(frame, given_labels(options))
-    else:
-        chunks, whole = reader.head(rows, 20_000, _SAMPLE_BYTES)
+    """Sample all through a frame, or through as much of the files as is quick to read."""
+    reader, frame, whole = reader_of(options), options.data.frame, True
+    if frame is None:
+        chunks, whole = reader.head(rows if rows < SAMPLE_ROWS else 1 << 62, min(rows, 20_000), _SAMPLE_BYTES)
         frame = pd.concat(chunks) if chunks else pd.DataFrame()
         findings.notes += reader.declared.notes
     if frame.empty:
         raise InputError(f"{options.data.name} has no rows.")
+    if len(frame) > rows:
+        frame, whole = frame.iloc[np.linspace(0, len(frame) - 1, rows).astype(int)], False
     reader.declared.roles["format"] = reader.format or ""
-    return Table(options.data.name, frame, whole, reader.declared)
+    table = Table(options.data.name, with_fields(frame, given_labels(options)), whole, reader.declared)
+    declare_types(table, options.read_hints)
+    return table
 
 
-def build_schema(table: Table, targets: list[Target], options: WideDeepOptions, findings: Findings) -> Schema:
+def build_schema(
+    table: Table, targets: list[Target], options: WideDeepOptions, findings: Findings, *, is_final: bool = True
+) -> Schema:
+    """Unless the table `is_final`, more rows may yet settle what it leaves in doubt."""
+
     def named(flag: str) -> list[str] | None:
         given = getattr(options, flag)
         return None if given is None else [find_column(table, name, f"--{flag}") for name in given]
@@ -80,10 +75,12 @@ def build_schema(table: Table, targets: list[Target], options: WideDeepOptions, 
         _look_at_groups(table.frame[rank_by], options, findings)
     if weight and weight not in asked:
         ignored = [*(ignored or ()), weight]
-    if options.split_by and (moment := find_column(table, options.split_by, "--split-by")) not in asked:
-        ignored = [*(ignored or ()), moment]  # Later times are all unseen, so they could teach nothing.
+    moment = options.split_by and find_column(table, options.split_by, "--split-by")
+    types = {
+        find_column(table, name, "--types"): kind.partition(":")[0] for name, kind in options.read_hints.types.items()
+    }
 
-    truths = {one.label: one.labels.ids(table.frame[one.label].astype(str)) for one in targets if one.classes}
+    truths = {one.label: known_classes(table.frame[one.label], one) for one in targets if one.classes}
     slots: list[Slot] = []
     rows = []
     marks = [VERDICT] if VERDICT not in asked and has_verdicts(table.frame, labels) else []
@@ -91,36 +88,42 @@ def build_schema(table: Table, targets: list[Target], options: WideDeepOptions, 
         in_wide, in_deep = (part is None or name in part for part in (wide, deep))
         if name in (*labels, *marks) or name in (ignored or ()) or not (in_wide or in_deep or name in asked):
             continue
-        forced = "category" if name in (codes or ()) else "number" if name in (quantities or ()) else None
-        forms = slots_of(column, is_libfm=table.declared.roles.get("format") == "libfm", forced=forced)
+        given, kind = types.get(str(name)), table.kind(str(name))
+        kind = kind.settled(table.name) if is_final else kind
+        is_libfm = table.declared.roles.get("format") == "libfm"
+        forms = libfm_slots(column, given) if is_libfm else slots_of(column, kind, given)
         forms = [form for form in forms if form.name not in labels]
-        if not forms:
+        if name == moment and name not in asked:  # Later times are all unseen, unlike their hours and weekdays.
+            forms = [form for form in forms if form.form in TIME_FORMS[1:]]
+        elif not forms:
             findings.notes.append(f"Left out {name}, which holds objects or lists that no slot can take.")
-        elif forms[0].form == "list" and forms[0].key:
+        elif forms[0].form == "list" and forms[0].key and not given:
             findings.notes.append(
                 f"{name} holds lists, with {forms[0].key!r} between their values. "
-                f"--categorical {quoted(str(name))} would keep each cell whole."
+                f"--types {quoted(str(name))}=category would keep each cell whole."
             )
-        values = slot_values(table.frame, forms)
+        values, is_asked = slot_values(table.frame, forms), name in asked or bool(given)
         for form in forms:
-            described = _Column(values[form.name], form.kind or forced)
-            is_part = form.form == "vector"
-            if name not in asked and not is_part and (reason := described.reason_to_drop(table.whole)):
+            described = _Column(values[form.name], form)
+            is_part = form.form in ("vector", "libfm field")
+            if form.form in TIME_FORMS[1:] and described.distinct < 2 and (table.whole or form.form == "hour"):
+                continue
+            if not is_asked and not is_part and (reason := described.reason_to_drop(table.whole)):
                 findings.notes.append(
-                    f"Left out {form.name}, which {reason}. --categorical {quoted(str(name))} would keep it."
+                    f"Left out {form.name}, which {reason}. --types {quoted(str(name))}={form.kind} would keep it."
                 )
                 continue
-            slots.append(_with_form(described.slot(in_wide, in_deep), form))
-            if not is_part or form is forms[0]:
+            slots.append(described.slot(in_wide, in_deep))
+            if form.form != "vector" or form is forms[0]:
                 rows.append(
                     {
-                        "slot": name if is_part else form.name,
-                        "kind": described.kind + ", list" * (described.has_lists or is_part),
-                        "values": len(forms) if is_part else described.distinct,
+                        "slot": name if form.form == "vector" else form.name,
+                        "kind": _KIND_OF_FORM.get(form.form) or form.kind + ", list" * described.has_lists,
+                        "values": len(forms) if form.form == "vector" else described.distinct,
                         "missing": f"{described.missing.mean():.1%}",
                     }
                 )
-            _warn(described, str(name), name in asked, truths, findings)
+            _warn(described, str(name), is_asked, truths, findings)
     if absent := [name for parts in crosses for name in parts if name not in [slot.name for slot in slots]]:
         raise InputError(f"--cross takes columns that are one slot each, and {absent[0]} is not. Leave it out.")
     if marks and (refused := int(rejected(table.frame).sum())):
@@ -134,6 +137,7 @@ def build_schema(table: Table, targets: list[Target], options: WideDeepOptions, 
     slots += [Slot(":".join(parts), "cross", wide=True, deep=False, parts=parts) for parts in crosses]
     if not any(slot.wide or slot.deep for slot in slots):
         raise InputError(f"{table.name} has no column to learn from besides the label. {' '.join(findings.notes)}")
+    show_kinds(findings, table, options.read_hints)
     findings.tables["Slots" if table.whole else f"Slots, in {counted(len(table.frame), 'sampled row')}"] = pd.DataFrame(
         rows
     )
@@ -175,23 +179,16 @@ def row_columns(table: Table, options: WideDeepOptions) -> tuple[str | None, str
     )
 
 
-def _with_form(slot: Slot, form: Slot) -> Slot:
-    usual = slot.usual
-    if form.form == "date" and slot.kind == "number" and usual:
-        usual = str(pd.Timestamp(float(usual), unit="s", tz=form.key).tz_localize(None))
-    return dataclasses.replace(slot, form=form.form, key=form.key, column=form.column, usual=usual)
-
-
 def _warn(described: "_Column", column: str, is_asked: bool, truths: dict[str, np.ndarray], findings: Findings) -> None:
     if not is_asked and described.has_units():
         findings.warnings.append(
             f"{described.name} looks like numbers with a unit or separators, as in {described.counts.index[0]!r}, and "
-            f"is read as categories. Make them plain numbers, or add --categorical {quoted(column)}."
+            f"is read as categories. Make them plain numbers with --map, or add --types {quoted(column)}=category."
         )
     if not is_asked and described.has_lists and described.is_quantity and (described.counts.index % 1 != 0).any():
         findings.warnings.append(
             f"{described.name} holds lists of decimals that differ in length, so each value is read as an id. "
-            f"Give them one length to have them read as numbers, or add --categorical {quoted(column)}."
+            f"Give them one length to have them read as numbers, or add --types {quoted(column)}=list."
         )
     for label in (label for label, truth in truths.items() if described.leaks(truth)):
         findings.warnings.append(
@@ -229,34 +226,29 @@ def continued(earlier: Schema, options: WideDeepOptions) -> Schema:
 
 
 class _Column:
-    def __init__(self, column: pd.Series, forced: str | None) -> None:
-        self.name, self.missing = str(column.name), is_missing(column)
-        self.has_lists = column.dtype == object and any(map(is_several, column))
-        present = column[~self.missing].explode() if self.has_lists else column[~self.missing]
-        self.values = typed(present.infer_objects())
-        if self.values.dtype.kind in "mM":
-            self.values = pd.Series(as_numbers(self.values, ""), index=self.values.index)
-        elif not pd.api.types.is_numeric_dtype(self.values):
-            self.values = self.values.astype(str)
-            # A stray word among decimals is a mistake to point out, and no reason for a category.
-            if self.values.iloc[:1000].str.fullmatch(r"\s*-?\d*\.\d+\s*").mean() > 0.5 and not self.has_lists:
-                numbers = pd.to_numeric(self.values, errors="coerce")
-                self.values = numbers if numbers.notna().mean() > 0.9 else self.values
-        self.is_quantity = pd.api.types.is_numeric_dtype(self.values) and not pd.api.types.is_bool_dtype(self.values)
-        self.counts = (self.values if self.is_quantity else self.values.astype(str)).value_counts()
-        self.distinct = len(self.counts)
-        self.kind = forced or ("number" if self._looks_like_a_quantity() else "category")
-        self.numbers = (
-            as_numbers(column, "Mend it, or add --categorical " + quoted(self.name)) if self.kind == "number" else None
-        )
+    """A slot's values in the sampled rows."""
 
-    def _looks_like_a_quantity(self) -> bool:
-        if not self.is_quantity or self.has_lists or not self.distinct:
-            return False
-        whole = bool((self.counts.index % 1 == 0).all())
-        return not (
-            whole and (is_named_as_id(self.name) or _CODE_NAME.search(self.name) or self.values.abs().max() > 10**14)
-        )
+    def __init__(self, column: pd.Series, form: Slot) -> None:
+        self.form, self.name, self.missing = form, str(column.name), is_missing(column)
+        self.has_lists = column.dtype == object and any(map(is_several, column))
+        self.numbers = None
+        if form.kind == NUMBER:
+            self.numbers = as_numbers(column, f"Mend it, or add --types {quoted(form.source)}=category")
+            self.missing = np.isnan(self.numbers)
+            self.values = pd.Series(self.numbers[~self.missing])
+        else:
+            self.values = typed(
+                (column[~self.missing].explode() if self.has_lists else column[~self.missing]).infer_objects()
+            )
+        self.is_quantity = pd.api.types.is_numeric_dtype(self.values) and not pd.api.types.is_bool_dtype(self.values)
+        self.folds_case = form.kind != NUMBER and form.form not in ("words", *TIME_FORMS) and "libfm" not in form.form
+        if not self.is_quantity:
+            self.values = self.values.astype(str).str.strip()
+            distinct = pd.Index(self.values.unique())
+            self.folds_case &= not case_matters(distinct, is_named_as_id=is_named_as_id(self.name))
+        self.counts = self.values.value_counts()
+        is_folded = self.folds_case and not self.is_quantity
+        self.distinct = self.counts.index.str.lower().nunique() if is_folded else len(self.counts)
 
     def has_units(self) -> bool:
         if self.is_quantity or self.distinct < 30:
@@ -269,14 +261,15 @@ class _Column:
         if self.has_lists or self.distinct < len(self.missing) or self.distinct < 50 or self.has_units():
             return None
         counts_up = self.is_quantity and self.values.max() - self.values.min() == self.distinct - 1
-        return "has a new value in every row, as a row id does" if self.kind == "category" or counts_up else None
+        return "has a new value in every row, as a row id does" if self.numbers is None or counts_up else None
 
     def slot(self, wide: bool, deep: bool) -> Slot:
+        slot = dataclasses.replace(self.form, wide=wide, deep=deep, folds_case=self.folds_case)
         if self.numbers is None:
-            return Slot(self.name, "category", wide, deep, usual=str(self.counts.index[0]) if self.distinct else "")
+            return dataclasses.replace(slot, usual=str(self.counts.index[0]) if self.distinct else "")
         values, counts = np.unique(self.numbers[np.isfinite(self.numbers)], return_counts=True)
         if not len(values):
-            return Slot(self.name, "number", wide, deep, edges=[0.0], ranks=[0.0])
+            return dataclasses.replace(slot, edges=[0.0], ranks=[0.0])
         # Buckets of equal size among the values other than the commonest, which is often a zero in most rows.
         size = max((counts.sum() - counts.max()) / _BUCKETS, _LEAST_BUCKET_ROWS)
         starts, filled = [0], 0
@@ -287,15 +280,10 @@ class _Column:
             filled += count
         quantiles = (np.cumsum(counts) - counts / 2) / counts.sum()
         ranks = ((quantiles[starts] - 0.5) * 12**0.5).round(4)
-        return Slot(
-            self.name,
-            "number",
-            wide,
-            deep,
-            values[starts].tolist(),
-            ranks.tolist(),
-            usual=f"{values[np.searchsorted(np.cumsum(counts), counts.sum() / 2)]:.15g}",
-        )
+        median = values[np.searchsorted(np.cumsum(counts), counts.sum() / 2)]
+        moment = slot.form == "date" and pd.Timestamp(median, unit="s", tz=slot.key).tz_localize(None)
+        usual = str(moment or f"{median:.15g}")
+        return dataclasses.replace(slot, edges=values[starts].tolist(), ranks=ranks.tolist(), usual=usual)
 
     def leaks(self, truth: np.ndarray) -> bool:
         """Say whether rates learned on the even rows rank the odd ones almost perfectly."""

@@ -39,6 +39,9 @@ class Slot:
     """The column that it reads, if that has another name."""
     variances: list[float] = field(default_factory=list)
     """For each label: how far its rare values' effects differ, which sets their first steps. `priors.py` finds it."""
+    spelling: str = ""
+    """The format of the column's times, or the decimal mark of its numbers."""
+    folds_case: bool = False
 
     @property
     def source(self) -> str:
@@ -67,6 +70,8 @@ class Target:
     mean: float = 0.0
     scale: float = 1.0
     """A number is learned as its distance from the mean, in these units."""
+    against_rest: bool = False
+    """Whether every value but the positive one is negative."""
 
     @cached_property
     def labels(self) -> Labels:

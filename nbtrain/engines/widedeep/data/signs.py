@@ -1,4 +1,4 @@
-"""Values to 64-bit signs. `serving/hashing.py` is the same hash in TensorFlow, and exports depend on it."""
+"""Values to 64-bit signs. `saved_model/graph.py` is the same hash in TensorFlow, and exports depend on it."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,7 +12,7 @@ from numba import njit
 
 from nbtrain.core.errors import InputError
 from nbtrain.data.values import as_numbers, is_several
-from nbtrain.engines.widedeep.data.cells import as_text, slot_values
+from nbtrain.engines.widedeep.data.cells import as_text, folded, slot_values
 from nbtrain.engines.widedeep.data.schema import Schema, Slot
 
 FNV_BASIS, FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
@@ -26,8 +26,8 @@ SPELLINGS = [
         (["NA", "N/A", "NaN", "nan", "null", "NULL", "None"], ""),
     )
 ]
-_ALL_SPELLINGS = pa.concat_arrays([spellings for spellings, _ in SPELLINGS])
-_INITIALS = np.isin(np.arange(256), [ord(spelling[0]) for spelling in _ALL_SPELLINGS.to_pylist()])
+FOLDED_SPELLINGS = [(pc.unique(pc.utf8_lower(SPELLINGS[-1][0])), "")]
+_INITIALS, _FOLDED_INITIALS = (np.isin(np.arange(256), list(letters)) for letters in (b"TFNn", b"n"))
 
 
 @dataclass
@@ -88,18 +88,19 @@ def _are_plain(offsets: Any, data: Any, initials: Any) -> bool:
     return True
 
 
-def hash_texts(slot: str, texts: Any) -> np.ndarray:
+def hash_texts(slot: str, texts: Any, *, folds_case: bool = False) -> np.ndarray:
     array = texts.cast(pa.large_string())
+    array = folded(array) if folds_case and not pa.types.is_integer(texts.type) else array
     offsets, data = _buffers(array)
-    if array.null_count or not _are_plain(offsets, data, _INITIALS):
-        offsets, data = _buffers(_tidied(array))
+    if array.null_count or not _are_plain(offsets, data, _FOLDED_INITIALS if folds_case else _INITIALS):
+        offsets, data = _buffers(_tidied(array, FOLDED_SPELLINGS if folds_case else SPELLINGS))
     return _hash_texts(np.frombuffer(slot.encode() + b"\0", np.uint8), offsets, data)
 
 
-def _tidied(texts: Any) -> Any:
+def _tidied(texts: Any, meanings: list[tuple[Any, str]]) -> Any:
     array = pc.utf8_trim_whitespace(pc.fill_null(texts, ""))
-    is_usual = not pc.any(pc.is_in(array, _ALL_SPELLINGS)).as_py()
-    for spellings, meaning in [] if is_usual else SPELLINGS:
+    is_usual = not pc.any(pc.is_in(array, pa.concat_arrays([spellings for spellings, _ in meanings]))).as_py()
+    for spellings, meaning in [] if is_usual else meanings:
         if pc.any(found := pc.is_in(array, spellings)).as_py():
             array = pc.if_else(found, pa.scalar(meaning, pa.large_string()), array)
     return array
@@ -127,10 +128,10 @@ def _one_each(rows: int) -> np.ndarray:
 
 def _category(slot: Slot, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     if column.dtype != object or not any(is_several(value) for value in column):
-        return _one_each(len(column)), hash_texts(slot.name, as_arrow_texts(column))
+        return _one_each(len(column)), hash_texts(slot.name, as_arrow_texts(column), folds_case=slot.folds_case)
     cells = [(list(value) or [None]) if is_several(value) else [value] for value in column]
     texts = pa.array([as_text(value) for cell in cells for value in cell], pa.large_string())
-    return np.array([len(cell) for cell in cells]), hash_texts(slot.name, texts)
+    return np.array([len(cell) for cell in cells]), hash_texts(slot.name, texts, folds_case=slot.folds_case)
 
 
 def bucket_signs(slot: Slot) -> np.ndarray:

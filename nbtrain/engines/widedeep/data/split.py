@@ -1,6 +1,7 @@
 """Which encoded rows are trained on, and which are held out."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from functools import partial
 
@@ -10,8 +11,9 @@ import pandas as pd
 from nbtrain.core.errors import InputError
 from nbtrain.data.columns import Table, quoted
 from nbtrain.data.findings import Findings
+from nbtrain.data.kinds import TIME, bare_name, converted, spread
 from nbtrain.data.labels import UNKNOWN
-from nbtrain.data.reader import TableReader
+from nbtrain.data.reader import TableReader, with_types
 from nbtrain.data.sources import Source
 from nbtrain.data.split import (
     default_fraction,
@@ -22,7 +24,8 @@ from nbtrain.data.split import (
     sides_left_out,
     stratified,
 )
-from nbtrain.data.times import latest, time_column
+from nbtrain.data.times import latest
+from nbtrain.data.values import is_absent
 from nbtrain.engines.widedeep.data.copies import Chooser, copy_units, find_copies, find_recurring
 from nbtrain.engines.widedeep.data.feed import Feed
 from nbtrain.engines.widedeep.data.parts import Part
@@ -30,6 +33,10 @@ from nbtrain.engines.widedeep.data.schema import Schema
 from nbtrain.engines.widedeep.data.targets import reader_of
 from nbtrain.engines.widedeep.options import MOST_HELD_OUT, WideDeepOptions
 
+_EVENT = "event|click|impression|request|log|order|transaction|purchase|session|view|visit|rating|unix"
+_EVENT_TIME = re.compile(
+    rf"(({_EVENT})[\W_]?)?(time[\W_]?stamp|date[\W_]?time|time|date|ts|dt|day|hour)|(created|logged|occurred)[\W_]?(at|on)"
+)
 _MOST_LATEST = 0.4
 
 
@@ -102,7 +109,7 @@ def index_of(source: Source, positions: np.ndarray, options: WideDeepOptions) ->
     """Return the user's own index of the rows at these positions."""
     if source.frame is not None:
         return source.frame.index[positions]
-    if not source.part:
+    if not (source.part or source.map):
         return pd.Index(positions)
     chunks = TableReader(source, options.read_hints).chunks()
     return pd.Index(np.concatenate([chunk.index for chunk in chunks])[positions])
@@ -130,7 +137,7 @@ def without_scored(
     return apart if is_left else train
 
 
-def with_time_split(options: WideDeepOptions, head: pd.DataFrame, findings: Findings) -> WideDeepOptions:
+def with_time_split(options: WideDeepOptions, head: Table, findings: Findings) -> WideDeepOptions:
     """Hold out a log's latest rows, since the model will be asked about later ones."""
     if options.split_by is not None or options.group is not None or isinstance(options.eval, Source):
         return options
@@ -140,7 +147,7 @@ def with_time_split(options: WideDeepOptions, head: pd.DataFrame, findings: Find
         *(options.categorical or ()),
         *(options.numeric or ()),
     ]
-    if not (column := time_column(head.drop(columns=named, errors="ignore"))):
+    if not (column := _time_of_events(head, [name for name in head.frame.columns if name not in named])):
         return options
     by_time = dataclasses.replace(options, split_by=column)
     times = _split_values(by_time)[column]
@@ -152,7 +159,22 @@ def with_time_split(options: WideDeepOptions, head: pd.DataFrame, findings: Find
     return by_time
 
 
+def _time_of_events(table: Table, names: list[str]) -> str | None:
+    """Return the column that says when each row happened. A date of birth is no such time."""
+
+    def is_in_order(name: str) -> bool:
+        kind, cells = table.kind(name), spread(table.frame[name])
+        moments = converted(cells, kind)
+        return bool(moments.is_monotonic_increasing or moments.is_monotonic_decreasing)
+
+    filled = [name for name in names if table.kind(name).name == TIME and is_absent(table.frame[name]).mean() < 0.1]
+    named = [name for name in filled if _EVENT_TIME.fullmatch(bare_name(name))]
+    others = [name for name in filled if len(filled) == 1 and (name.isdigit() or is_in_order(name))]
+    return next(iter(named or others), None)
+
+
 def _split_values(options: WideDeepOptions) -> pd.DataFrame:
     """Groups and times need the whole of their columns, and those alone."""
     columns = options.split_settings.columns
-    return pd.concat(chunk[columns(Table(options.data.name, chunk))] for chunk in reader_of(options).chunks())
+    values = pd.concat(chunk[columns(Table(options.data.name, chunk))] for chunk in reader_of(options).chunks())
+    return with_types(Table(options.data.name, values), options.read_hints).frame if options.split_by else values

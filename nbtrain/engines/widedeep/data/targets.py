@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from nbtrain.core.errors import InputError, counted, listing
+from nbtrain.core.errors import InputError, UnknownLayout, counted, listing
 from nbtrain.data.columns import Table, find_column, quoted, rejected, split_names
 from nbtrain.data.findings import Findings
+from nbtrain.data.kinds import bare_name
 from nbtrain.data.labels import UNKNOWN, Labels, label_key
 from nbtrain.data.reader import TableReader
 from nbtrain.data.values import as_numbers, is_list, is_missing, is_nested, printed, typed
@@ -22,6 +23,7 @@ _OUTCOME_NAME = re.compile(
 )
 _RATING_NAME = re.compile(r"(?i)^(rating|stars|score|overall|grade)s?$")
 _TRAIT_NAME = re.compile(r"(?i)gender|sex|male|married|weekend|holiday|mobile|device|member")
+_MOST_CHOICES = 20
 _YES_OR_NO = {"0", "1", "+1", "-1", "true", "false", "yes", "no", "y", "n", "t", "f"}
 
 
@@ -42,7 +44,7 @@ def find_labels(table: Table, options: WideDeepOptions, findings: Findings) -> l
         return labels
     if "regress" not in (options.task or ()):
         return [_inferred_label(table, findings)]
-    if len(named := [name for name in table.frame.columns if name.casefold() in ("label", "target", "y")]) != 1:
+    if len(named := [name for name in table.frame.columns if bare_name(name) in ("label", "target", "y")]) != 1:
         raise InputError(f"Say which column to predict with --label. The columns: {listing(table.frame.columns, 20)}.")
     return named
 
@@ -71,8 +73,7 @@ def find_targets(
     def target(label: str) -> Target | None:
         if label not in positives:
             return _number(table, label)
-        classes = _classes(table, label, labels, positives[label], options, may_read_on)
-        return Target(label, classes) if classes else None
+        return _binary(table, label, labels, positives[label], options, may_read_on)
 
     return list(map(target, labels))
 
@@ -117,6 +118,11 @@ def target_values(chunk: pd.DataFrame, schema: Schema, source: str) -> np.ndarra
     return np.stack(columns, axis=1)
 
 
+def known_classes(column: pd.Series, target: Target) -> np.ndarray:
+    """Return the classes as `target_values` would, with UNKNOWN where that would refuse one."""
+    return _class_ids(column, target, "") if target.against_rest else target.labels.ids(column.astype(str))
+
+
 def is_labelled(values: np.ndarray) -> np.ndarray:
     return np.asarray(~np.isnan(values).all(axis=1))
 
@@ -125,6 +131,8 @@ def _class_ids(column: pd.Series, target: Target, source: str) -> np.ndarray:
     """Return 1 for the positive label, 0 for the other, and UNKNOWN for none."""
     codes, values = pd.factorize(column.astype(str).where(~is_missing(column)))
     distinct = pd.Series(values, dtype="str")
+    if target.against_rest:
+        return np.append(target.labels.ids(distinct) == 1, UNKNOWN).astype(np.int64)[codes]
     if "-1" not in target.labels.names and "0" in target.labels.names:  # The hub's mark for no label.
         distinct = distinct.mask(distinct.map(label_key) == "-1")
     ids = target.labels.ids(distinct)
@@ -146,11 +154,11 @@ def _class_ids(column: pd.Series, target: Target, source: str) -> np.ndarray:
 def _inferred_label(table: Table, findings: Findings) -> str:
     """A column with two values is the label only if its name says so, or nothing else could be meant."""
     frame = table.frame
-    if len(named := [name for name in frame.columns if name.casefold() in _LABEL_NAMES]) == 1:
+    if len(named := [name for name in frame.columns if bare_name(name) in _LABEL_NAMES]) == 1:
         return named[0]
     values = {name: _label_keys(column) for name, column in frame.items()}
     binary = [name for name in frame.columns if len(values[name]) == 2]
-    ratings = [name for name in frame.columns if _RATING_NAME.search(name) and len(values[name]) > 2]
+    ratings = [name for name in frame.columns if _RATING_NAME.search(bare_name(name)) and len(values[name]) > 2]
     at_an_end = [name for name in binary if name in (frame.columns[0], frame.columns[-1])]
     outcomes = [name for name in binary if _OUTCOME_NAME.search(name)]
     if len(outcomes) == 1:
@@ -163,7 +171,7 @@ def _inferred_label(table: Table, findings: Findings) -> str:
                 findings.notes.append(f"No column is named as a label, so {name} was taken for its two values.")
                 return name
     lines = " or ".join(f"--label {quoted(name)}" for name in (named or outcomes or binary or ["COLUMN"])[:5])
-    raise InputError(
+    raise (InputError if named or binary or ratings else UnknownLayout)(
         f"Which column of {table.name} is the label? Say so, as in {lines}. "
         f"{_needs_threshold(ratings[0]) + ' ' if ratings else ''}Its columns: {listing(frame.columns, 20)}."
     )
@@ -183,10 +191,10 @@ def _needs_threshold(name: str, labels: Sequence[str] = ()) -> str:
     )
 
 
-def _classes(
+def _binary(
     table: Table, label: str, among: list[str], wanted: str | None, options: WideDeepOptions, may_read_on: bool
-) -> list[object] | None:
-    """Return the negative label and the positive one. None if the head shows only one, as in a file sorted by label."""
+) -> Target | None:
+    """Return None if the head shows too few of the label's values, as in a file sorted by them."""
 
     def columns() -> Iterator[pd.Series]:
         yield table.frame[label]
@@ -203,14 +211,25 @@ def _classes(
         seen.update(column[~is_missing(column)].tolist())
         if {label_key(value) for value in seen} == {"-1", "0", "1"} and (mark := _rare_minus_one(seen)):
             del seen[mark]
-        if len(labels := Labels.of(pd.Series([value for value, _ in seen.most_common()], dtype=object))) > 1:
+        labels = Labels.of(pd.Series([value for value, _ in seen.most_common()], dtype=object))
+        keys = set(map(label_key, labels.values))
+        has_wanted = wanted is not None and label_key(wanted) in keys
+        # Beside a named value such as "buy", a third one may come much later.
+        if is_settled := len(labels) > 1 and (wanted is None or keys <= _YES_OR_NO or (has_wanted and len(labels) > 2)):
             break
-    if len(labels) < 2 and not (table.whole or may_read_on):
+    if not (is_settled or table.whole or may_read_on):
         return None
+    if len(labels) > 2 and wanted is not None:
+        number = (
+            labels.ids(pd.Series([wanted], dtype=object))[0] if has_wanted else labels.positive(wanted, np.empty(0))
+        )
+        return Target(label, [f"not {labels.names[number]}", labels.values[number]], against_rest=True)
     if len(labels) != 2:
-        raise InputError(
+        is_choice = 2 < len(labels) <= _MOST_CHOICES
+        raise (InputError if len(labels) <= _MOST_CHOICES or pd.api.types.is_numeric_dtype(column) else UnknownLayout)(
             f"{table.name}: the label {quoted(label)} must have two values, "
             f"and has {len(labels):,} ({listing(labels.names)}). Check --label."
+            + " To predict one of them against the rest, name it with --positive." * is_choice
             + (
                 f" {_needs_threshold(label, among)}"
                 if len(labels) > 2 and pd.api.types.is_numeric_dtype(column)
@@ -219,7 +238,7 @@ def _classes(
         )
     counts = np.bincount(labels.ids(pd.Series(list(seen), dtype=object)), weights=list(seen.values()))
     positive = labels.positive(wanted, counts) or 0
-    return [labels.values[1 - positive], labels.values[positive]]
+    return Target(label, [labels.values[1 - positive], labels.values[positive]])
 
 
 def _rare_minus_one(seen: Counter[object]) -> object:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from nbtrain.engines.widedeep.data.cells import may_hold_dates, vector_form
+from nbtrain.engines.widedeep.data.cells import TIME_FORMS, may_hold_dates, vector_form
 from nbtrain.engines.widedeep.data.schema import Schema, Slot
-from nbtrain.engines.widedeep.data.signs import FNV_BASIS, FNV_PRIME, SPELLINGS, bucket_signs
+from nbtrain.engines.widedeep.data.signs import FNV_BASIS, FNV_PRIME, FOLDED_SPELLINGS, SPELLINGS, bucket_signs
 from nbtrain.engines.widedeep.saved_model import parsing
 from nbtrain.engines.widedeep.saved_model.inputs import column_of, input_names, numeric_columns, output_names
 from nbtrain.engines.widedeep.saved_model.parsing import is_among, trimmed
@@ -97,7 +97,7 @@ class _Model:
         schema, rows = self._schema, tf.size(next(iter(columns.values())))
         texts, values = _read(columns, schema)
         number_signs, numbers = _bucketed(values, schema, rows)
-        signs = _hashed(texts) | number_signs
+        signs = _hashed(texts, schema) | number_signs
         for slot in schema.slots:
             for part in slot.parts:
                 signs[slot.name] = cross(signs[slot.name], signs[part]) if slot.name in signs else signs[part]
@@ -133,7 +133,13 @@ def _read(columns: dict[str, Any], schema: Schema) -> tuple[dict[str, Any], dict
     values, plain = {}, {}
     for column, slots in by_column.items():
         cells, first = columns[column], slots[0]
-        if cells.dtype != tf.string:
+        if first.form in TIME_FORMS:
+            zone, is_text = first.key or "UTC", cells.dtype == tf.string
+            seconds = parsing.moments(cells, zone, column, first.spelling) if is_text else cells
+            parts = parsing.hours_and_weekdays(seconds, zone) if slots[-1].form != "date" else {}
+            values |= {slot.name: seconds for slot in slots if slot.form == "date"}
+            texts |= {slot.name: _one_each(parts[slot.form]) for slot in slots if slot.form in parts}
+        elif cells.dtype != tf.string:
             values[first.name] = cells
         elif first.form == "vector":
             matrix = parsing.vectors(cells, *vector_form(first.key), column)
@@ -143,14 +149,18 @@ def _read(columns: dict[str, Any], schema: Schema) -> tuple[dict[str, Any], dict
             matrix, others = parsing.libfm(cells, [slot.key for slot in numeric], column)
             values |= {slot.name: matrix[row] for row, slot in enumerate(numeric)}
             texts |= {slot.name: others for slot in slots if slot.form == "libfm"}
+            if fields := [slot.name for slot in slots if slot.form == "libfm field"]:
+                texts |= dict(
+                    zip(fields, map(_one_each, parsing.fields(others, len(fields), cells, column)), strict=True)
+                )
+        elif first.form == "words":
+            texts |= {slot.name: parsing.words(cells) if slot is first else _one_each(cells) for slot in slots}
         elif first.kind == "category" and _is_whole_text(first):
             texts[first.name] = _one_each(cells)
         elif first.kind == "category":
             texts[first.name] = parsing.lists(cells, first.key if first.form == "list" else "", column)
         elif first.form == "duration":
             values[first.name] = parsing.durations(cells, column)
-        elif first.form == "date":
-            values[first.name] = parsing.moments(cells, first.key or "UTC", column)
         elif may_hold_dates(first):
             is_date = parsing.is_date(cells)
             seconds = parsing.moments(tf.where(is_date, cells, ""), "UTC", column)
@@ -158,7 +168,7 @@ def _read(columns: dict[str, Any], schema: Schema) -> tuple[dict[str, Any], dict
                 is_date, seconds, parsing.numbers(tf.where(is_date, "", cells)[None], [column])[0]
             )
         else:
-            plain[first.name] = cells
+            plain[first.name] = parsing.with_point(cells, first.spelling) if first.spelling else cells
     if plain:  # Together, since a graph's time goes by its operations more than by their size.
         values |= dict(
             zip(plain, tf.unstack(parsing.numbers(tf.stack(list(plain.values())), list(plain))), strict=True)
@@ -175,12 +185,18 @@ def _one_each(values: Any) -> Any:
     return tf.RaggedTensor.from_row_splits(values, tf.range(tf.size(values, tf.int64) + 1), validate=False)
 
 
-def _hashed(texts: dict[str, Any]) -> dict[str, Any]:
+def _hashed(texts: dict[str, Any], schema: Schema) -> dict[str, Any]:
     if not texts:
         return {}
+    folding = {slot.name for slot in schema.slots if slot.folds_case}
     sizes = tf.stack([tf.size(items.values) for items in texts.values()])
     states = tf.repeat(tf.constant([start_of(name) for name in texts], tf.int64), sizes)
-    signs = tf.split(hash_texts(states, tf.concat([items.values for items in texts.values()], 0)), sizes)
+    written = tf.concat([items.values for items in texts.values()], 0)
+    if folding:
+        small = trimmed(parsing.folded(written))
+        small = tf.where(is_among(small, FOLDED_SPELLINGS[0][0].to_pylist()), "", small)
+        written = tf.where(tf.repeat([name in folding for name in texts], sizes), small, written)
+    signs = tf.split(hash_texts(states, written), sizes)
     return {name: items.with_values(own) for (name, items), own in zip(texts.items(), signs, strict=True)}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from nbtrain.data.values import is_several
-from nbtrain.engines.widedeep.data.cells import as_text, slot_values
+from nbtrain.engines.widedeep.data.cells import TIME_FORMS, as_text, slot_values
 from nbtrain.engines.widedeep.data.schema import Schema, Slot
 
 
@@ -30,8 +30,9 @@ def input_names(schema: Schema) -> dict[str, str]:
 
 
 def numeric_columns(schema: Schema) -> list[str]:
-    """Return the columns that hold one number each."""
-    return [column_of(slot) for slot in schema.slots if slot.kind == "number" and not holds_several(slot)]
+    """Return the columns that hold one number or time each."""
+    slots = (one for one in schema.slots if one.form in TIME_FORMS or (one.kind == "number" and not holds_several(one)))
+    return list(dict.fromkeys(map(column_of, slots)))
 
 
 def holds_several(slot: Slot) -> bool:

@@ -1,14 +1,23 @@
 """Read cells of text inside a graph, by the rules of `data/cells.py`. A cell that cannot be read fails its request."""
 
 import math
+import re
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from nbtrain.data.values import NO_NUMBER
-from nbtrain.engines.widedeep.data.cells import coarse_feature
+from nbtrain.data.times import MILLISECONDS
+from nbtrain.data.values import NO_NUMBER, with_mark
+from nbtrain.engines.widedeep.data.cells import (
+    FOLDED,
+    LEAST_MILLISECONDS,
+    LONGEST_TEXT,
+    WEEKDAYS,
+    WORD_BREAKS,
+    coarse_feature,
+)
 
 _SPACE = r"[\s\p{Z}\x0b\x1c-\x1f\x{85}]"
 _NUMBER = r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|inf(?:inity)?)"
@@ -19,6 +28,9 @@ _DATE = (
 )
 _DURATION = r"(?:(-?\d+) days?,? ?\+?)?(?:(\d+):(\d\d):(\d\d(?:\.\d+)?))?"
 _HALF_OCTAVES = 400
+_DIRECTIVES = {"Y": r"\d{4}", "f": r"\d+", "p": "[ap]m", "z": r"z|[+-]\d\d:?\d\d", **dict.fromkeys("aAbBZ", "[a-z]+")}
+"""What each of `strptime`'s codes matches. Any other is a number of one or two digits."""
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 
 
 def trimmed(texts: Any) -> Any:
@@ -27,6 +39,30 @@ def trimmed(texts: Any) -> Any:
 
 def is_among(texts: Any, words: Any) -> Any:
     return tf.reduce_any(tf.equal(texts[..., None], tf.constant(list(words))), -1)
+
+
+def folded(texts: Any) -> Any:
+    texts = tf.strings.lower(texts, "utf-8")
+    for letter, replacement in FOLDED:
+        texts = tf.strings.regex_replace(texts, letter, replacement)
+    return texts
+
+
+def words(cells: Any) -> Any:
+    texts = folded(tf.strings.substr(cells, 0, LONGEST_TEXT, "UTF8_CHAR"))
+    for pattern, replacement in WORD_BREAKS:
+        texts = tf.strings.regex_replace(texts, pattern, replacement)
+    return tf.strings.split(texts, " ")
+
+
+def with_point(cells: Any, mark: str) -> Any:
+    """Return numbers that all have the training data's decimal mark as plain ones."""
+    (number, padding), texts = with_mark(mark[-1]), trimmed(cells)
+    fit = tf.reduce_all(tf.strings.regex_full_match(texts, number) | is_among(tf.strings.lower(texts), NO_NUMBER))
+    is_meant = tf.reduce_any(tf.strings.regex_full_match(texts, ".*,.*" if mark == "," else ".*"))
+    return tf.where(
+        fit & is_meant, tf.strings.regex_replace(tf.strings.regex_replace(texts, padding, ""), ",", "."), cells
+    )
 
 
 def numbers(cells: Any, columns: Any) -> Any:
@@ -117,9 +153,59 @@ def libfm(cells: Any, numeric: list[str], column: str) -> tuple[Any, Any]:
     return tf.transpose(table), tf.strings.split(tf.strings.reduce_join(others, 1, separator=_ITEM_END), _ITEM_END)
 
 
-def moments(cells: Any, zone: str, column: str) -> Any:
-    """Return seconds since 1970, from a number or an ISO date. A time with no zone is in `zone`."""
+def fields(ids: Any, count: int, cells: Any, column: str) -> list[Any]:
+    """Return the ids at each position of the libFM lines."""
+    is_whole = (ids.row_lengths() == count) | (tf.strings.reduce_join(ids, 1) == "")
+    with _requiring(is_whole, cells, column, f"has not one id for each of {count} fields."):
+        return list(tf.unstack(tf.identity(ids.to_tensor("", shape=[None, count])), count, 1))
+
+
+def hours_and_weekdays(seconds: Any, zone: str) -> dict[str, Any]:
+    """Return both as text, which is empty where there is no time."""
+    starts, offsets = _offsets(zone)
+    is_known = tf.math.is_finite(seconds)
+    known = tf.where(is_known, seconds, tf.zeros_like(seconds))
+    changes = starts - tf.maximum(offsets[:-1], offsets[1:])
+    local = tf.cast(tf.floor(known + tf.gather(offsets, tf.searchsorted(changes, known, side="right"))), tf.int64)
+    parts = {"hour": tf.strings.as_string(local // 3600 % 24), "weekday": tf.gather(WEEKDAYS, (local // 86400 + 3) % 7)}
+    return {name: tf.where(is_known, texts, "") for name, texts in parts.items()}
+
+
+def _as_iso(texts: Any, spelling: str) -> Any:
+    """Rewrite the times that have this format of `strptime`'s. The texts are in small letters."""
+
+    def pattern(kept: str) -> str:
+        pieces = re.findall("%.|.", spelling)
+        codes = {f"%{code}": f"(?:{matched})" for code, matched in _DIRECTIVES.items()} | {" ": " +"}
+        parts = (codes.get(one, r"\d\d?" if one[1:] else rf"\Q{one.lower()}\E") for one in pieces)
+        return "".join(f"({part})" if one == f"%{kept}" else part for one, part in zip(pieces, parts, strict=True))
+
+    matches = tf.strings.regex_full_match(texts, pattern(""))
+
+    def part(codes: str) -> Any:
+        code = next((code for code in codes if f"%{code}" in spelling), None)
+        return _groups(texts, matches, pattern(code), 1)[0] if code else tf.fill(tf.shape(texts), "")
+
+    year, month, hour = _number(part("Yy")), _number(part("m")), _number(part("HI"))
+    if "%y" in spelling:
+        year += tf.cast(tf.where(year < 69, 2000, 1900), tf.float64)
+    if "%m" not in spelling:
+        is_month = tf.strings.substr(part("bB"), 0, 3)[:, None] == tf.constant(_MONTHS)
+        month = tf.reduce_sum(tf.cast(is_month, tf.float64) * np.arange(1.0, 13), 1)
+    if "%I" in spelling:
+        hour = hour % 12 + 12 * tf.cast(part("p") == "pm", tf.float64)
+    numbers = (year, month, _number(part("d")), hour, _number(part("M")), _number(part("S")))
+    year, month, day, hour, minute, second = (
+        tf.strings.as_string(tf.cast(one, tf.int64), width=2, fill="0") for one in numbers
+    )
+    iso = year + "-" + month + "-" + day + " " + hour + ":" + minute + ":" + second + "." + part("f") + "0" + part("z")
+    return tf.where(matches, iso, texts)
+
+
+def moments(cells: Any, zone: str, column: str, spelling: str = "") -> Any:
+    """Return seconds since 1970, from a number or a date, ISO or so spelt. A time with no zone is in `zone`."""
     texts = tf.strings.lower(trimmed(cells))
+    texts = _as_iso(texts, spelling) if "%" in spelling else texts
     is_date = tf.strings.regex_full_match(texts, _DATE)
     parts = _groups(texts, is_date, _DATE, 9)
     year, month, day, hour, minute, second = (_number(part) for part in parts[:6])
@@ -134,7 +220,9 @@ def moments(cells: Any, zone: str, column: str) -> Any:
     seconds = local - tf.where((parts[6] == "") & (parts[7] == ""), usual, given)
     is_other = is_among(texts, (*NO_NUMBER, "nat")) | tf.strings.regex_full_match(texts, r"-?\d{9,}(\.\d*)?|-?\d+\.\d+")
     with _requiring((is_date & is_real) | is_other, cells, column, "is no date. Write it as 2024-01-31 18:30:00."):
-        return tf.where(is_date, seconds, numbers(tf.where(is_date | (texts == "nat"), "", texts)[None], [column])[0])
+        counted = numbers(tf.where(is_date | (texts == "nat"), "", texts)[None], [column])[0]
+    counted = tf.where(counted > LEAST_MILLISECONDS, counted / 1000, counted) if spelling == MILLISECONDS else counted
+    return tf.where(is_date, seconds, counted)
 
 
 def durations(cells: Any, column: str) -> Any:
