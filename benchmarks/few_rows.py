@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -78,8 +79,10 @@ def _baselines(train: pd.DataFrame, test: pd.DataFrame) -> list[float]:
     ]
 
 
-def _ours(train: pd.DataFrame, test: pd.DataFrame, seed: int) -> tuple[float, float, str]:
+@cache
+def _ours(name: str, per_class: int | None, seed: int) -> tuple[float, float, str]:
     """Return the test accuracy, the seconds, and the encoder that was chosen."""
+    train, test = _drawn(name, per_class, seed), _sides(name)[1]
     with tempfile.TemporaryDirectory() as folder:
         began = time.monotonic()
         done = train_here("finetune", Path(folder), data=train, seed=seed)
@@ -93,7 +96,7 @@ def _by_size(name: str) -> None:
         figures = []
         for seed in SEEDS:
             train = _drawn(name, per_class, seed)
-            accuracy, seconds, model = _ours(train, test, seed)
+            accuracy, seconds, model = _ours(name, per_class, seed)
             figures.append([accuracy, *_baselines(train, test)])
             print(f"    seed {seed}: {np.round(figures[-1], 3)}, {model}, {seconds:.0f} s", flush=True)
         ours, tfidf, frozen = np.mean(figures, axis=0)
@@ -122,6 +125,25 @@ def waimai() -> None:
 def mean() -> None:
     """This covers the cases above that ran before it."""
     report(f"points above the better baseline, over {len(_gains)} cases", statistics.mean(_gains), least=3)
+
+
+def setfit() -> None:
+    """Race at 8 a class, where SetFit gets the encoder that nbtrain has chosen. It needs pip install setfit."""
+    from peers.setfit_trainer import accuracy_and_seconds
+
+    figures = []
+    for name, seed in product(("banking77", "sst2", "goemotions", "waimai"), SEEDS):
+        *ours, encoder = _ours(name, 8, seed)
+        figures.append([*ours, *accuracy_and_seconds(encoder, _drawn(name, 8, seed), _sides(name)[1], seed)])
+    accuracy, seconds, their_accuracy, their_seconds = np.mean(figures, axis=0)
+    report(f"mean accuracy of {len(figures)} runs, and as the target SetFit's", accuracy, least=their_accuracy)
+    report(f"share of SetFit's time, which is {their_seconds:.0f} s a run", seconds / their_seconds, most=0.5)
+
+
+def whole() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        done = train_here("finetune", Path(folder), data=SETS / "banking77/train.csv")
+        report("test accuracy with no budget", done.evaluate(SETS / "banking77/test.csv")["accuracy"], least=0.925)
 
 
 def budget() -> None:
@@ -175,4 +197,4 @@ def student() -> None:
 
 
 if __name__ == "__main__":
-    main(banking77, sst2, goemotions, waimai, mean, budget, labelling, student)
+    main(banking77, sst2, goemotions, waimai, mean, setfit, whole, budget, labelling, student)

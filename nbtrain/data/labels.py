@@ -86,15 +86,20 @@ class Labels:
                 return scores.index(True)
         return None
 
+    def named_by_flag(self, given: str) -> int:
+        """Return the number of the class that --positive names."""
+        if label_key(given) not in self._ids:
+            hint = did_you_mean(given, self.names)
+            raise InputError(f"--positive {given} is not a label.{hint} The labels: {listing(self.names)}.")
+        return self._ids[label_key(given)]
+
     def positive(self, given: str | None, counts: np.ndarray) -> int | None:
         """Return the positive one of two classes: as given, else by its meaning, else the rarer."""
         if given is not None:
-            if label_key(given) not in self._ids:
-                hint = did_you_mean(given, self.names)
-                raise InputError(f"--positive {given} is not a label.{hint} The labels: {listing(self.names)}.")
+            number = self.named_by_flag(given)
             if len(self) != 2:
                 raise InputError(f"--positive needs two classes, and there are {len(self)}. Leave it out.")
-            return self._ids[label_key(given)]
+            return number
         if len(self) != 2:
             return None
         return int(counts[1] <= counts[0]) if (meant := self.affirming()) is None else meant

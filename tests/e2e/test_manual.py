@@ -81,6 +81,8 @@ def write_the_files_that_pages_name():
     replies[:60].to_json("chats.jsonl", orient="records", lines=True)
     samples.make("clicks")[-1000:].to_parquet("day2.parquet")
     samples.make("scenes")[["image"]][:30].assign(question="How many?", answer="Two").to_parquet("questions.parquet")
+    lines = (f"{n}\tU{n % 9}\t11/13/2019 1:05:58 AM\tN1 N2 N{n % 5}\tN{n % 7}-1 N{7 + n % 5}-0\n" for n in range(100))
+    Path("behaviors.tsv").write_text("".join(lines))
     vectors = np.random.default_rng(0).normal(size=(300, 8)).round(3)
     words = ["king", *(f"word{number}" for number in range(299))]
     Path("glove.txt").write_text("".join(f"{w} {' '.join(map(str, v))}\n" for w, v in zip(words, vectors, strict=True)))

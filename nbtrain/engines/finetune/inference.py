@@ -82,7 +82,7 @@ def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list
         _label_column(table, [], required=True)
     if not kind and not reading.labels and not options.text and frame.shape[1] == 1:
         _refuse_labelled_lines(table, options)
-    if not kind and reading.label in frame and not reading.given_kind:
+    if not kind and reading.label and reading.label in frame and not reading.given_kind:
         _ask_about_commas(table, reading.label)
     kind = kind or next(one for one in TASKS.values() if one.suits(reading))
     for name in text:

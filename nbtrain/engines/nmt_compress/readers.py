@@ -211,8 +211,8 @@ def _read_sides(files: dict[str, Path], src: str, tgt: str, encoding: str | None
     is_uneven = any(line.strip() for line in first[shared:] + second[shared:])
     if not is_uneven and shared != most and (at := _stray_blank(first, second)) is not None:
         raise InputError(
-            f"{files[src]} and {files[tgt]} drift apart near line {at + 1:,}: they have equally many lines only because "
-            "of a blank one further on. Mend the missing or extra line there."
+            f"{files[src]} and {files[tgt]} drift apart near line {at + 1:,}: they have equally many lines only "
+            "because of a blank one further on. Mend the missing or extra line there."
         )
     if is_uneven:
         for language, side in ((src, first), (tgt, second)):

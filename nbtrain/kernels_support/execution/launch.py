@@ -314,12 +314,15 @@ def finished_run(engine: Engine, given: Mapping[str, Any], name: str | None) -> 
     """Return the run that this line has finished, without a look at its data, which today's checks may refuse."""
     root = catalog.runs_root()
     runs = [run for run in reversed(catalog.list_runs(root)) if run[1]["engine"] == engine.name]
-    with suppress(InputError):
-        stored = store(engine, engine.options(**given), root) if runs else Stored()
-        line = digest([engine.name, name, _typed(engine, given, stored)])
-        same = [run for run in runs if run[1].get("identity") == line and run[0].state()["status"] == "done"]
-        return found[0] if same and (found := identity.find_same(stored, same)) else None
-    return None
+    if not (done := [run for run in runs if run[0].state()["status"] == "done"]):
+        return None
+    try:
+        stored = store(engine, engine.options(**given), root)
+    except (InputError, OSError):
+        return None
+    line = digest([engine.name, name, _typed(engine, given, stored)])
+    found = identity.find_same(stored, [run for run in done if run[1].get("identity") == line])
+    return found[0] if found else None
 
 
 def _typed(engine: Engine, given: Mapping[str, Any], stored: Stored) -> dict[str, Any]:

@@ -30,8 +30,8 @@ def table(**cells):
 FILES = {
     "tags": lambda: text_file("a.json", json.dumps({name: {"caption": TEXT, "tags": "sky"} for name in NAMES})),
     "sentences.sentid": lambda: table(sentences=[{"raw": TEXT, "sentid": 1}]),
-    "conversations (all but the first reply)": lambda: table(
-        conversations=[{"from": "human", "value": "<image> What is it?"}, {"from": "gpt", "value": TEXT}]
+    "source": lambda: table(
+        source="web", conversations=[{"from": "human", "value": "<image> What is it?"}, {"from": "gpt", "value": TEXT}]
     ),
 }
 

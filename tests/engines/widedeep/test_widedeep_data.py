@@ -32,8 +32,8 @@ def check(data, **options):
     return nbtrain.widedeep(data, check=True, **options)
 
 
-def schema_of(data):
-    options = WideDeepOptions(data=to_source(data), label="click")
+def schema_of(data, **given):
+    options = WideDeepOptions(data=to_source(data), label="click", **given)
     table = profile.sample(options, 1000, Findings())
     return profile.build_schema(table, [Target("click", [0, 1])], options, Findings())
 
@@ -52,7 +52,7 @@ def test_several_values_in_a_cell_are_a_list(spell):
 
 def test_vectors_and_dates_mean_the_same_as_text_and_in_a_file():
     schema = schema_of(FRAME)
-    assert [slot.kind for slot in schema.slots] == ["category", "number", "number", "number"]
+    assert [slot.kind for slot in schema.slots] == ["category", "number", "number", "number", "category", "category"]
     expected = signs(FRAME, schema)
     assert signs(text_file("a.csv", FRAME.to_csv(index=False)), schema) == expected
     assert signs(FRAME.assign(when=FRAME["when"].dt.strftime("%d %B %Y %H:%M")), schema) == expected
@@ -60,9 +60,9 @@ def test_vectors_and_dates_mean_the_same_as_text_and_in_a_file():
         signs(FRAME.assign(when="03/04/2024"), schema)
 
 
-def test_dates_that_were_text_in_training_match_as_dates():
+def test_dates_that_were_categories_in_training_match_as_dates():
     days = FRAME.assign(when=FRAME["when"].dt.normalize())
-    schema = schema_of(data := text_file("a.csv", days.to_csv(index=False)))
+    schema = schema_of(data := text_file("a.csv", days.to_csv(index=False)), types={"when": "category"})
     assert signs(days, schema) == signs(data, schema)
 
 

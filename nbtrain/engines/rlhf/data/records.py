@@ -101,8 +101,8 @@ class Shape:
         return typed + (f", with {listing(beside)}" if beside else "")
 
 
-def recognise(table: Table, given: Shape) -> Shape:
-    shape = replace(_main_columns(table, given), joined=given.joined)
+def recognise(table: Table, given: Shape, joined: tuple[str, ...] = ()) -> Shape:
+    shape = replace(_main_columns(table, given), joined=joined)
     others = table.frame.drop(columns=shape.columns)
 
     def present(*names: str) -> tuple[str, ...]:

@@ -82,7 +82,7 @@ def read(
     if not is_main:  # Other data may have its own shape, as the saved splits do.
         named = [name and match_column(table.frame, name) for name in named]
     keep = options.split_settings.columns(table) if is_main else []
-    shape = recognise(table, Shape(*named, joined=joined))  # type: ignore[arg-type]
+    shape = recognise(table, Shape(*named), joined)  # type: ignore[arg-type]
     try:
         rewarded = read_by(rewards, table)
     except InputError:
@@ -128,7 +128,7 @@ def whole_prompt(options: RlhfOptions) -> str | None:
     with suppress(InputError):  # Reading the data says what is wrong with a reward's columns.
         rewarded = read_by(options.rewards, table)
     used = [*shape.columns, *rewarded, *options.split_settings.columns(table)]
-    names = prompt_columns(table, shape.prompt, [name for name in table.frame if name not in used], "--prompt")
+    names = prompt_columns(table, shape.prompt, [name for name in table.frame.columns if name not in used], "--prompt")
     return ",".join(names) if names[1:] else None
 
 
@@ -376,7 +376,7 @@ def read_rows(
     if list(frame.columns) in (["0", "1"], ["0", "1", "2"]):
         frame.columns = pd.Index(["prompt", "chosen", "rejected"][: frame.shape[1]])
     numbered = Table(table.name, frame)
-    shape = recognise(numbered, Shape(*(name if name in frame.columns else None for name in given), joined=joined))  # type: ignore[arg-type]
+    shape = recognise(numbered, Shape(*(name if name in frame.columns else None for name in given)), joined)  # type: ignore[arg-type]
     shape = dataclasses.replace(shape, chosen=None, rejected=None) if prompts_only and shape.prompt else shape
     if rewards:  # They get columns with their types, as in training.
         written = {name: column.reset_index(drop=True) for name, column in table.written.items()}

@@ -131,7 +131,7 @@ def _part_of_time(seconds: pd.Series, slot: Slot) -> pd.Series:
     return (
         local.hour.astype("Int64")
         if slot.form == "hour"
-        else local.weekday.map(dict(enumerate(WEEKDAYS))).astype("str")
+        else local.day_of_week.map(dict(enumerate(WEEKDAYS))).astype("str")
     )
 
 

@@ -220,9 +220,7 @@ def _binary(
     if not (is_settled or table.whole or may_read_on):
         return None
     if len(labels) > 2 and wanted is not None:
-        number = (
-            labels.ids(pd.Series([wanted], dtype=object))[0] if has_wanted else labels.positive(wanted, np.empty(0))
-        )
+        number = labels.named_by_flag(wanted)
         return Target(label, [f"not {labels.names[number]}", labels.values[number]], against_rest=True)
     if len(labels) != 2:
         is_choice = 2 < len(labels) <= _MOST_CHOICES

@@ -130,7 +130,8 @@ def _read(columns: dict[str, Any], schema: Schema) -> tuple[dict[str, Any], dict
         if slot.kind != "cross":
             by_column[column_of(slot)].append(slot)
     texts: dict[str, Any] = {}
-    values, plain = {}, {}
+    values: dict[str, Any] = {}
+    plain = {}
     for column, slots in by_column.items():
         cells, first = columns[column], slots[0]
         if first.form in TIME_FORMS:
