@@ -18,6 +18,11 @@ VERDICT = "answer"
 """Prodigy's column for whether the annotator accepted a row."""
 _VERDICTS = ("accept", "reject", "ignore")
 _STATUSES = {"discarded", "submitted", "validated", "draft", "default", "edited", "pending", "completed"}
+_ROLES = {
+    3: {"neg", "negative", "negatives"},
+    2: {"target", "tgt", "trg", "translation", "translated", "output", "hypothesis", "answer", "msgstr", "2"},
+    0: {"source", "src", "original", "input", "premise", "query", "question", "anchor", "prompt", "instruction", "1"},
+}
 _MOST_FIELDS = 200
 
 
@@ -206,6 +211,16 @@ def named_as(columns: list[str], names: tuple[str, ...]) -> list[str]:
     )
     own = {name: bare_name(name.rpartition(".")[2] if is_opened else name) for name in columns}
     return sorted((name for name in columns if own[name] in names), key=lambda name: names.index(own[name]))
+
+
+def by_role(names: list[str]) -> list[str]:
+    """Order the sides of a pair or a triplet by their names, as far as those tell: what is given comes first."""
+
+    def rank(name: str) -> int:
+        words = set(re.findall(r"[a-z]+|\d+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
+        return next((rank for rank, known in _ROLES.items() if words & known and not name.isdigit()), 1)
+
+    return sorted(names, key=rank)
 
 
 def split_names(frame: pd.DataFrame, names: str) -> list[str]:

@@ -41,13 +41,19 @@ def prompt_columns(table: Table, prompt: str, unread: Sequence[str], flag: str) 
     return names
 
 
+def are_options(name: str) -> bool:
+    return name.casefold() in _OPTIONS
+
+
 def with_joined(table: Table, names: str, flag: str) -> tuple[Table, list[str]]:
     """Return the table with the column `names`, if that is a,b, and the columns that it is made of."""
     if "," not in names or match_column(table.frame, names):
         return table, []
     parts = [find_column(table, name, flag) for name in split_names(table.frame, names)]
-    written = table.as_written(parts)
-    columns = [[_as_part(name, as_plain(cell)) for cell in written[name].tolist()] for name in parts]
+    written, has_question = table.as_written(parts), not all(map(_ONE_OPTION.fullmatch, parts))
+    columns = [
+        [_as_part(name if has_question else "", as_plain(cell)) for cell in written[name].tolist()] for name in parts
+    ]
     texts = pd.Series(["\n".join(filter(None, row)) for row in zip(*columns, strict=True)], dtype=object)
     return Table(
         table.name, table.frame.assign(**{names: texts.array}), table.whole, table.declared, table.written
@@ -60,14 +66,14 @@ def _as_part(name: str, cell: Any) -> str:
         cell = next(iter(parse_list(f"[{cell}]") or [cell])) if cell[0] == "{" else parse_list(cell) or cell
     if cell is None:
         return ""
-    if isinstance(cell, Mapping) and name.casefold() in _OPTIONS:
+    if isinstance(cell, Mapping) and are_options(name):
         pairs = zip(cell["label"], cell["text"], strict=False) if cell.keys() == {"label", "text"} else cell.items()
         return "\n".join(f"{mark}. {text}" for mark, text in pairs)
     if is_nested(cell):
         return json.dumps(cell, ensure_ascii=False, default=str)
     if isinstance(cell, list):
         items = [str(item).strip() for item in cell]
-        needs_marks = name.casefold() in _OPTIONS and len(items) <= 26 and not all(map(_HAS_MARK.match, items))
+        needs_marks = are_options(name) and len(items) <= 26 and not all(map(_HAS_MARK.match, items))
         return "\n".join(map("{}. {}".format, ascii_uppercase, items) if needs_marks else items)
     option = _ONE_OPTION.fullmatch(name)
     return f"{(option[1] or option[2]).upper()}. {str(cell).strip()}" if option else str(cell).strip()

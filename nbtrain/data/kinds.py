@@ -19,21 +19,25 @@ OBJECT = "object"
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".ppm", ".pgm"}
 
 _MARKS = {"comma": ".,", "point": "."}
-_DETAILS = {TIME: (times.DAY_FIRST, times.MONTH_FIRST), NUMBER: tuple(_MARKS)}
+_DETAILS = {TIME: tuple(times.ORDERS), NUMBER: tuple(_MARKS)}
 _OF_RECBOLE = {"token": CATEGORY, "token_seq": LIST, "float": NUMBER, "float_seq": LIST}
 _ROW_ID_NAME = re.compile(r"(?i)(^|[\W_])(id|idx|index|uid|uuid|guid)$|^unnamed: \d+$")
-_CODE_WORDS = "user|item|ad|product|customer|movie|shop|store|zip|post|sku"
-_CODE_NAME = re.compile(rf"(^| )((({_CODE_WORDS})(id|code)?|code|hash|key|idx|index|uid|iid)$|(id|uuid|guid)( |$))")
+_CODE_WORDS = (
+    "user|item|ad|product|customer|movie|shop|store|zip|post|sku|campaign|publisher|brand|app|adgroup|site|channel"
+)
+_CODE_NAME = re.compile(
+    rf"(^| )((({_CODE_WORDS})(id|code)?|code|hash|key|idx|index|[auip]id|no|nr)$|(id|uuid|guid)( |$))"
+)
 _QUANTITY_NAME = re.compile(
     r"(^| )(price|cost|amount|count|cnt|num|n|total|sum|avg|mean|age|size|length|len|duration|score|rating|year|"
-    r"cents|income|salary|revenue|balance|weight|distance|views|clicks|seconds|secs|ms|minutes|hours|days)s?( |$)"
+    r"cents|income|salary|revenue|balance|weight|distance|views|clicks|seconds|secs|ms|minutes|hours|days|of)s?( |$)"
 )
 _TIME_NAME = re.compile(r"(time ?stamp|date|time|epoch)( \w+)?$|(^| )(ts|dt|at|on|day|hour|when|unix)$")
 _PLACEHOLDER = re.compile(r"((col|column|field|v|x|unnamed) ?)?\d+")
 _IMAGE_NAME = rf"(?i)[^\n]{{1,1000}}({'|'.join(map(re.escape, sorted(IMAGE_SUFFIXES)))})(\?\S*)?"
 _IMAGE_STARTS = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"BM", b"II*\0", b"MM\0*", b"P5\n", b"P6\n")
 _SAMPLED_ROWS, _SAMPLED_CHARACTERS, _COUNTED_ROWS = 2000, 20_000, 100_000
-_FEWEST_IDS = 50
+_FEWEST_IDS, _FEWEST_NAMED_IDS, _FEWEST_GROUPED = 50, 150, 5
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,8 @@ def kind_of(column: pd.Series, given: str | None = None) -> Kind:
     if wanted != TIME and not pd.api.types.is_numeric_dtype(cells) and (kind := _with_marks(cells, wanted, detail)):
         return kind
     values = typed(cells)
+    if not pd.api.types.is_numeric_dtype(values) and values.iloc[:200].str.fullmatch(r"1\d{18}|0|-1").all():
+        values = pd.to_numeric(values, errors="coerce").dropna()  # These may be nanoseconds.
     if pd.api.types.is_bool_dtype(values):
         return Kind(wanted or CATEGORY)
     if pd.api.types.is_numeric_dtype(values):
@@ -165,7 +171,7 @@ def _with_marks(texts: pd.Series, wanted: str, detail: str) -> Kind | None:
     name, cells = str(texts.name), texts.drop_duplicates().str.replace(r"^[-+]?[$€£¥]?| ?[$€£¥]$", "", regex=True)
     with_commas = cells[cells.str.contains(",", regex=False)]
     if not len(with_commas):
-        return None
+        return _with_points(cells)
     if cells.str.fullmatch(r"0|[1-9]\d{0,2}(,\d{3})*").all():
         if with_commas.str.count(",").max() > 1 and not list_separator(cells, ","):
             return Kind(NUMBER, ".")
@@ -184,6 +190,19 @@ def _with_marks(texts: pd.Series, wanted: str, detail: str) -> Kind | None:
     is_number = pd.api.types.is_numeric_dtype(typed(texts))
     mark = "." if with_commas.str.contains(r",.*\.").any() else ".," if cells.str.contains(r"\.").any() else ","
     return Kind(NUMBER, mark) if is_number else None
+
+
+def _with_points(cells: pd.Series) -> Kind | None:
+    """Whole numbers beside decimals that all have three places are likely to be thousands."""
+    points = cells.str.count(r"\.")
+    if not cells.str.fullmatch(r"0|[1-9]\d{0,2}(\.\d{3})*").all() or (points > 0).sum() < _FEWEST_GROUPED:
+        return None
+    doubt = (
+        f"in {cells.name}, {cells[points > 0].iloc[0]!r} could be thousands or a decimal. "
+        f"Add --types {cells.name}=number:comma or --types {cells.name}=number:point, in that order."
+    )
+    has_whole = bool(((points == 0) & (cells != "0")).any())
+    return Kind(NUMBER, ".,", doubt * int(points.max() == 1)) if has_whole or points.max() > 1 else None
 
 
 def _may_be_pairs_of_ids(cells: pd.Series) -> bool:
@@ -208,7 +227,7 @@ def _of_numbers(values: pd.Series, name: str, wanted: str, *, is_declared: bool)
         if forms := times.spellings_of(spread(values)):
             return Kind(TIME, forms[0])
         if wanted == TIME:
-            return Kind(TIME, times.SECONDS)
+            return Kind(TIME, times.EPOCH)
     if wanted == NUMBER or is_declared or not is_whole:
         return Kind(NUMBER)
     is_id = is_code or values.abs().max() > 10**14 or (not is_quantity and _repeat_as_ids(values, is_nameless))
@@ -217,7 +236,7 @@ def _of_numbers(values: pd.Series, name: str, wanted: str, *, is_declared: bool)
 
 def _may_be_times(values: pd.Series) -> bool:
     """Ids of as many digits would fill their range from end to end, or repeat."""
-    years = (values.quantile([0.01, 0.99]) / (1000 if values.median() > 1e11 else 1)) / 31_557_600 + 1970
+    years = pd.Series(times.epoch_seconds(values.quantile([0.01, 0.99]))) / 31_557_600 + 1970
     is_dense = values.max() - values.min() < 2 * values.nunique()
     is_varied = values.nunique() > len(values) / 10 or values.is_monotonic_increasing
     return bool(years.between(1990, 2040).all() and is_varied and not is_dense)
@@ -233,17 +252,21 @@ def _repeat_as_ids(values: pd.Series, is_nameless: bool) -> bool:
         return False
     if low > max(10 * (high - low), 3000):  # They count up from a large number.
         return True
-    if len(distinct) < _FEWEST_IDS or high <= 100:
+    # The values of a quantity thin out toward its top.
+    is_even = 0.25 < (np.median(distinct) - low) / (high - low) < 0.75
+    if len(distinct) < (_FEWEST_IDS if is_nameless else _FEWEST_NAMED_IDS) or high <= 100 or not is_even:
         return False
     if high - low > 20 * len(distinct):
         return len(distinct) < rows / 3 and bool(np.median(counts) > 1)
-    is_even = low <= max(2, high / 50) and 0.35 < np.median(distinct) / high < 0.65
     each = counts.reindex(range(low, high + 1), fill_value=0).to_numpy()
     is_rough = np.median(np.diff(each) ** 2 / (each[1:] + each[:-1]).clip(1)) > 1.2  # Chance alone gives 0.5.
-    return bool(is_rough or (is_even and is_nameless))
+    return bool(is_rough or (is_nameless and low <= max(2, high / 50) and np.median(distinct) > 0.35 * high))
 
 
 def _of_texts(texts: pd.Series, wanted: str) -> Kind:
+    are_numbers = texts.str.fullmatch(r"-?\d+([.,]\d+)?([eE][+-]?\d+)?").all()
+    if are_numbers and texts.str.contains("[.eE]").any() and texts.str.contains(",").any():  # Their marks differ.
+        return Kind(NUMBER)
     if (separator := _separator(pd.Series(texts.unique(), dtype="str"))) is not None:
         return Kind(LIST, separator)
     # A stray word among decimals is a mistake to point out, and no reason for a category.

@@ -241,6 +241,11 @@ class TableReader:
         first: tuple[Path, set[str]] | None = None
         for path, chunk in (self._mapped_chunks if self.source.map else self._chunks_of_files)(rows, most_bytes):
             first = first or (path, set(chunk.columns))
+            if path != first[0]:  # Its header may differ in case.
+                spelt = {name.casefold(): name for name in first[1] if name not in chunk.columns}
+                chunk = chunk.rename(
+                    columns={name: spelt.get(name.casefold(), name) for name in set(chunk.columns) - first[1]}
+                )
             if not self.is_sparse and set(chunk.columns) != first[1]:
                 raise InputError(
                     f"{path} has the columns {listing(chunk.columns)}, but {first[0].name} has "
@@ -270,7 +275,7 @@ class TableReader:
             return
         for chunk in self._chunks_of(path, kind, reading, _RAW_ROWS, _CHUNK_BYTES):
             if kind == "delimited":
-                chunk = pd.DataFrame({name: typed(cells.mask(is_blank(cells))) for name, cells in chunk.items()})
+                chunk = pd.DataFrame({name: _as_raw(cells.mask(is_blank(cells))) for name, cells in chunk.items()})
             yield from (record for _, record in records_of(chunk))
 
     def _mapped_chunks(self, rows: int, most_bytes: int) -> Iterator[tuple[Path, pd.DataFrame]]:
@@ -304,6 +309,11 @@ class TableReader:
     def _frames(self, records: Iterator[dict[str, Any]], rows: int, most_bytes: int) -> Iterator[pd.DataFrame]:
         for batch in _batches(enumerate(records), rows, most_bytes):
             yield as_frame(batch, exact=self._exact).reset_index(drop=True)
+
+
+def _as_raw(cells: pd.Series) -> pd.Series:
+    """Give plain numbers and booleans their type, as pandas would. `$5` and `1,5` stay as they are written."""
+    return cells if cells.str.contains(r"\d[, ']\d|[$€£¥\xa0]").any() else typed(cells)
 
 
 def _batches(records: Iterator[Numbered], rows: int, most_bytes: int) -> Iterator[list[Numbered]]:

@@ -20,7 +20,20 @@ SPREADSHEET_ERRORS = (
     *("#NV", "#WERT!", "#BEZUG!", "#VALEUR!", "#NOM?", "#N/D", "#¡VALOR!", "#¡DIV/0!", "#¡REF!", "#¿NOMBRE?"),
 )
 # Missing only among numbers. Among words, "NA" may be North America and "null" a verdict.
-NO_NUMBER = ("", "na", "n/a", "nan", "null", "none", "?", "-", *map(str.lower, SPREADSHEET_ERRORS))
+NO_NUMBER = (
+    "",
+    "na",
+    "n/a",
+    "nan",
+    "null",
+    "none",
+    "?",
+    "-",
+    "nat",
+    "0000-00-00",
+    "0000-00-00 00:00:00",
+    *map(str.lower, SPREADSHEET_ERRORS),
+)
 # No leading zeros and at most 18 digits: anything else is a code, and must stay exact.
 _INTEGER = r"[+-]?(?:0|[1-9]\d{0,17})"
 _DECIMAL = r"[+-]?(?:(?:0|[1-9]\d{0,17})(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?"
@@ -96,7 +109,11 @@ def as_numbers(column: pd.Series, advice: str, mark: str = "") -> np.ndarray:
         if is_meant and (texts.str.fullmatch(number).to_numpy(bool, na_value=False) | is_absent(column)).all():
             column = texts.str.replace(padding, "", regex=True).str.replace(",", ".")
     if column.dtype.kind in "mM":
-        spans = column if column.dtype.kind == "m" else pd.to_datetime(column, utc=True) - pd.Timestamp(0, tz="UTC")
+        spans = (
+            column
+            if column.dtype.kind == "m"
+            else pd.to_datetime(column, utc=True) - pd.Timestamp(0, tz="UTC").as_unit("s")
+        )
         return np.asarray(spans.dt.total_seconds(), dtype=np.float64)
     if not pd.api.types.is_numeric_dtype(column):
         try:  # Much the quickest way, for the usual text of plain numbers and empty fields.

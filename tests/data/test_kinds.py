@@ -40,6 +40,10 @@ COLUMNS = [
     ("views", [f"{value:,}" for value in RANDOM.integers(5_000_000, size=ROWS)], "number"),
     ("4", 970_000_000 + 977 * np.arange(ROWS), "time"),
     ("created_at", 1_700_000_000_000 + 977_000 * np.arange(ROWS), "time"),
+    ("ts", np.where(np.arange(ROWS) % 9, 1_700_000_000_000_000_000 + 10**12 * np.arange(ROWS), 0), "time"),
+    ("lines_of_code", RANDOM.integers(1, 900, ROWS), "number"),
+    ("followers", RANDOM.choice(RANDOM.lognormal(6, 2, 300).astype(int), ROWS), "number"),
+    ("campaign", RANDOM.integers(1, 300, ROWS), "category"),
     ("seen", joined(" "), "list"),
     ("seen", joined("^"), "list"),
     ("seen", joined(",", ""), "list"),
@@ -58,7 +62,16 @@ def test_a_column_has_one_kind_in_a_frame_and_in_a_file(name, values, kind):
 
 @pytest.mark.parametrize(
     "form",
-    ["%Y-%m-%dT%H:%M:%SZ", "%d.%m.%Y %H:%M", "%m/%d/%y %I:%M %p", "%d %b %Y %H:%M", "%Y/%m/%d %H:%M", "%Y%m%d%H%M"],
+    [
+        "%Y-%m-%dT%H:%M:%SZ",
+        "%d.%m.%Y %H:%M",
+        "%m/%d/%y %I:%M %p",
+        "%d %b %Y %H:%M",
+        "%Y/%m/%d %H:%M",
+        "%Y%m%d%H%M",
+        "%a %b %d %H:%M:%S +0000 %Y",
+        "%Y年%m月%d日 %H:%M",
+    ],
 )
 def test_a_time_is_read_in_any_spelling(form):
     column = WHEN.dt.strftime(form).rename("time")
@@ -68,10 +81,16 @@ def test_a_time_is_read_in_any_spelling(form):
 def test_what_could_be_read_in_two_ways_is_asked_about_and_types_answers():
     rows = pd.DataFrame({"shop": ["a", "b"] * 30, "click": [0, 1, 1] * 20})
     early = rows.assign(when=[f"0{1 + row // 10}/03/2024" for row in range(60)])
-    with pytest.raises(InputError, match=r"day or the month first\. Add --types when=time:dayfirst"):
+    with pytest.raises(InputError, match=r"day or the month first, or the year\. Add --types when=time:dayfirst"):
         nbtrain.widedeep(early, check=True)
     for order, weekday in (("dayfirst", "Fri"), ("monthfirst", "Wed")):
         assert f"weekday={weekday}" in nbtrain.widedeep(early, types=f"when=time:{order}", check=True).examples[0]
+    short = rows.assign(when=[f"24-01-{13 + row // 10}" for row in range(60)])
+    with pytest.raises(InputError, match="or the year"):
+        nbtrain.widedeep(short, check=True)
+    assert "weekday=Sat" in nbtrain.widedeep(short, types="when=time:yearfirst", check=True).examples[0]
+    with pytest.raises(InputError, match=r"'1\.101' could be thousands or a decimal"):
+        nbtrain.widedeep(rows.assign(size=[f"1.{100 + row}" if row % 2 else "532" for row in range(60)]), check=True)
     large = rows.assign(size=[f"{1 + row % 9},{100 + row}" for row in range(60)])
     with pytest.raises(InputError, match="'1,100' could be thousands, a decimal or a list"):
         nbtrain.widedeep(large, check=True)

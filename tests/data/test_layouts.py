@@ -120,6 +120,19 @@ def test_a_prompt_keeps_its_body_and_its_options_also_in_an_export(gpt2, in_this
             model.predict([{"Question": ASKED[0]}])
 
 
+def test_a_columns_name_says_its_role_before_its_position(bert):
+    rows = pd.DataFrame({"TargetSentence": TOLD, "SourceSentence": ASKED})
+    assert examined("nmt_compress", rows)[0].src == "SourceSentence"
+    pairs = pd.DataFrame({"hypothesis": TOLD, "premise": ASKED, "label": [0, 1] * 8})
+    assert examined("finetune", pairs, model=bert)[0].text == ["premise", "hypothesis"]
+
+
+def test_keys_that_count_lettered_options_are_asked_about():
+    rows = [{"question": a, "choices": ["glue", "tape"], "answer": len(a) % 2} for a in ASKED]
+    with pytest.raises(InputError, match="offered by letter, and answer holds numbers"):
+        examined("rlhf", rows, reward=["exact:answer"])
+
+
 def test_other_text_beside_a_prompt_is_asked_about():
     rows = [{"problem": a, "hint": b, "solution": c, "response": "Glue it."} for a, b, c in PAIRS]
     with pytest.raises(InputError, match=r"text in hint\. .* --prompt problem,hint\. If not, add --prompt problem\."):

@@ -97,7 +97,7 @@ def test_a_function_that_fails_is_told_where(function, message):
 def test_of_a_folder_the_files_that_the_flags_describe_are_read(bert):
     Path("shop").mkdir()
     ROWS[:100].to_csv("shop/june.csv", index=False)
-    ROWS[100:].to_csv("shop/july.csv", index=False)
+    ROWS[100:].rename(columns=str.title).to_csv("shop/july.csv", index=False)
     text_file("shop/prices.csv", "item,price\nsoup,3\n")
     text_file("shop/notes.docx", "")
     with pytest.raises(InputError, match=r"prices\.csv has the columns item, price"):

@@ -52,7 +52,7 @@ def _document_items(path: Path, reading: Reading) -> Iterator[Any]:
                     yield item
                 return
     document = _whole(path, reading.hints.encoding)
-    items = _items(document)
+    items = _items(document, reading.is_raw)
     if isinstance(document, dict) and any(value is items for value in document.values()):
         others = {key: value for key, value in document.items() if value is not items}
         reading.declared.skipped |= leaves(others, "") if others else {}
@@ -155,7 +155,7 @@ def _checked(value: Any, text: str) -> Any:
     return value
 
 
-def _items(document: Any) -> list[Any]:
+def _items(document: Any, is_raw: bool) -> list[Any]:
     """Return the rows of a document, in the layouts that pandas and web APIs write."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
@@ -167,6 +167,8 @@ def _items(document: Any) -> list[Any]:
     tables = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
     if len(tables) == 1:
         return tables[0]
+    if tables and is_raw:  # Such tables refer to each other by id, and only the user's function knows how.
+        return [document]
     if values and all(isinstance(value, list) for value in values) and len({len(value) for value in values}) == 1:
         return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
     if values and all(isinstance(value, dict) for value in values):

@@ -15,6 +15,7 @@ from nbtrain.core.options import flag_of
 from nbtrain.data.columns import (
     VERDICT,
     Table,
+    by_role,
     column_names,
     fields_of,
     find_column,
@@ -167,7 +168,7 @@ def text_columns(table: Table, columns: list[str], kind: type[Task] | None) -> l
     candidates = varied if len(candidates) == len(columns) == 2 and len(varied) == 1 and not reads_lists else candidates
     named = named_as(candidates or columns, TEXT_NAMES)
     if len(candidates) == 1 or (len(candidates) == 2 and (not kind or kind.infers_pairs) and not named):
-        return candidates
+        return by_role(candidates)
     if len(named) == 1:
         return named
     nested = [name for name in column_names(table) if name not in frame.columns]

@@ -15,7 +15,7 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, UnknownLayout, counted, listing
 from nbtrain.core.text import shortened
-from nbtrain.data.columns import VERDICT, Table, find_column, has_verdicts, match_column, quoted, unused_fields
+from nbtrain.data.columns import VERDICT, Table, by_role, find_column, has_verdicts, match_column, quoted, unused_fields
 from nbtrain.data.encodings import encoding_notes, open_text
 from nbtrain.data.formats.reading import Declared
 from nbtrain.data.languages import is_chinese, language_code
@@ -38,18 +38,6 @@ _SEGMENT = re.compile(r"<seg\b[^<>]*?(?:/>|>(.*?)(?:</seg>|(?=<seg\b)|\Z))", re.
 _ENTITY = re.compile(r"&(amp|lt|gt|quot|apos|#\d{1,7}|#x[0-9a-fA-F]{1,6});")
 _ENTITIES = {"amp": "&", "lt": "<", "gt": ">", "quot": '"', "apos": "'"}
 _FEWEST_JUDGED = 10
-_SOURCE_NAMES = ("src", "source_text", "src_text", "source_sentence", "original", "input", "msgid")
-_TARGET_NAMES = (
-    "tgt",
-    "trg",
-    "target_text",
-    "tgt_text",
-    "target_sentence",
-    "translation",
-    "translated",
-    "output",
-    "msgstr",
-)
 _CREDIT = re.compile(r"\tCC[- ]?(BY|0)[^\t]*$")
 
 
@@ -120,6 +108,7 @@ def read_pairs(
     source: Source, src: str | None, tgt: str | None, hints: ReadHints, most_rows: int | None = None
 ) -> Pairs:
     """A side that is not named is inferred. With `most_rows`, line counts are not compared."""
+    notes: list[str] = []
     if prefixes := _sides(source):
         if most_rows is None:
             check_fits(source.name, source.size)
@@ -141,7 +130,12 @@ def read_pairs(
     frame = pd.concat([frame, others.reset_index(drop=True)], axis=1).set_axis(table.frame.index)
     unused = unused_fields(table, [*columns, VERDICT if has_verdicts(table.frame) else None])
     return Pairs(
-        frame, src, tgt, table.notes, [name if name in outer else f"translation.{name}" for name in unused], table
+        frame,
+        src,
+        tgt,
+        [*notes, *table.notes],
+        [name if name in outer else f"translation.{name}" for name in unused],
+        table,
     )
 
 
@@ -342,12 +336,12 @@ def _columns(table: Table, src: str | None, tgt: str | None, source: Source) -> 
         or given
         or next((name for name in (match_column(frame, name) for name in usual) if name and name not in found), None)
         for column, given, usual in (
-            (found[0], src, (roles.get("src", "source"), *_SOURCE_NAMES)),
-            (found[1], tgt, (roles.get("tgt", "target"), *_TARGET_NAMES)),
+            (found[0], src, (roles.get("src", "source"), "src")),
+            (found[1], tgt, (roles.get("tgt", "target"), "tgt")),
         )
     )
     named = [name and find_column(table, name, flag) for name, flag in ((src, "--src"), (tgt, "--tgt"))]
-    free = [name for name in texts if name not in named]
+    free = by_role([name for name in texts if name not in named])
     if len(free) != named.count(None) and None in named and not (named[0] and len(frame.columns) == 1):
         example = [quoted(name) for name in (texts if len(texts) > 1 else frame.columns)][:2]
         hint = f", as in --src {example[0]} --tgt {example[1]}" if len(example) == 2 else ""

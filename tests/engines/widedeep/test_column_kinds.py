@@ -55,6 +55,13 @@ def test_a_log_gives_one_model_however_it_is_saved_and_read(saved):
     assert list(encoded("log.csv")[1:]) == list(encoded(pd.read_csv("log.csv", sep=saved.get("sep", ",")))[1:]) == rows
 
 
+@pytest.mark.parametrize("gap", ["", "NaT", "0000-00-00 00:00:00"])
+def test_a_log_with_gaps_in_its_times_is_still_split_by_them(gap):
+    times = LOG["time"].astype(str).mask(LOG.index % 5 == 1, gap).mask(LOG.index == 7, "9999-12-31 00:00:00")
+    report = nbtrain.widedeep(LOG.assign(time=times), check=True)
+    assert "--split-by time" in report.choices and "time.hour=missing" in report.examples[1]
+
+
 def test_a_grouped_number_is_read_by_itself_as_in_training():
     german = LOG["price"].map(lambda price: f"{price:,.2f}".translate(str.maketrans(",.", ".,")))
     schema = encoded(LOG.assign(price=german))[0]

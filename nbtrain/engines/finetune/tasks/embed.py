@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, counted
-from nbtrain.data.columns import Table, holds_lists, match_column, named_as, quoted
+from nbtrain.data.columns import Table, by_role, holds_lists, match_column, named_as, quoted
 from nbtrain.data.findings import Example, Findings, histogram
 from nbtrain.data.kinds import is_named_as_id, spread
 from nbtrain.data.labels import Labels
@@ -463,12 +462,6 @@ def _named_pairs(frame: pd.DataFrame, text: list[str] | None, free: list[str]) -
     return found if is_plain else None
 
 
-def _role(name: str) -> int:
-    """Rank a column by its name: a query comes before its match, and that before a negative."""
-    words = set(re.findall("[a-z]+", name.casefold()))
-    return 0 if words & {*_ANCHORS, "prompt", "instruction"} else 2 if words & {"neg", "negative", "negatives"} else 1
-
-
 def _any_pairs(
     table: Table, text: list[str] | None, label: str | None, free: list[str]
 ) -> tuple[list[str], str | None] | None:
@@ -477,8 +470,7 @@ def _any_pairs(
     # A passage that several questions share repeats, as a class does.
     asked = [*named_as(free, _ANCHORS)[:1], *named_as(free, ("context", "paragraph", *_DOCUMENTS))[:1]]
     prose = asked if len(asked) == 2 and len(prose) < 2 and not label else prose
-    prose.sort(key=_role)
-    found = text or (prose if len(prose) in (2, 3) and not named_as(prose, _GRADES) else None)
+    found = text or (by_role(prose) if len(prose) in (2, 3) and not named_as(prose, _GRADES) else None)
     if not found or len(found) == 1:
         return None
     label = label or next(iter(named_as(free, _GRADES) if len(found) == 2 else ()), None)

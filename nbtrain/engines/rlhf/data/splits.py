@@ -27,7 +27,7 @@ from nbtrain.data.columns import (
 )
 from nbtrain.data.copies import connected, copy_numbers, recurring
 from nbtrain.data.findings import Findings, count_rows, show_kinds
-from nbtrain.data.joining import prompt_columns, with_joined
+from nbtrain.data.joining import are_options, prompt_columns, with_joined
 from nbtrain.data.kinds import CATEGORY, TEXT
 from nbtrain.data.limits import SENTENCE_CHARACTERS
 from nbtrain.data.reader import is_quick, read_head, read_table
@@ -48,7 +48,7 @@ Filter = Callable[[list[Record]], tuple[list[Record], dict[str, pd.Index]]]
 
 FILES = ("train.jsonl", "eval.jsonl")
 NAMING_OPTIONS = ("prompt", "chosen", "rejected", "label")
-_FEWEST_OPENINGS, _JUDGED_ROWS = 10, 2000
+_FEWEST_OPENINGS, _JUDGED_ROWS, _MOST_OPTIONS = 10, 2000, 9
 
 
 @dataclass
@@ -129,6 +129,14 @@ def whole_prompt(options: RlhfOptions) -> str | None:
         rewarded = read_by(options.rewards, table)
     used = [*shape.columns, *rewarded, *options.split_settings.columns(table)]
     names = prompt_columns(table, shape.prompt, [name for name in table.frame.columns if name not in used], "--prompt")
+    checked = [name for name in rewarded if f"exact:{name}".casefold() in map(str.casefold, map(str, options.rewards))]
+    for key in checked if are_options(names[-1]) else ():
+        if table.frame[key].dtype.kind in "iu" and table.frame[key].between(0, _MOST_OPTIONS).all():
+            raise InputError(
+                f"{table.name}: the {names[-1]} are offered by letter, and {key} holds numbers. If those count the "
+                f'{names[-1]} from 0, have --map return {{**record, "{key}": "ABCDEFGHIJ"[record["{key}"]]}}. If they '
+                f"are the answers themselves, add --prompt {quoted(*names)}."
+            )
     return ",".join(names) if names[1:] else None
 
 

@@ -33,7 +33,6 @@ WORD_BREAKS = (
     ("^ | $", ""),
 )
 """In a script with no spaces, each character counts as a word."""
-LEAST_MILLISECONDS = 1e11
 _ISO_DATE = r"\d{4}-\d\d-\d\d([T ].*)?"
 _FIRST_EPOCH_SECOND = 1e8
 
@@ -126,7 +125,7 @@ def _words(column: pd.Series) -> pd.Series:
 
 
 def _part_of_time(seconds: pd.Series, slot: Slot) -> pd.Series:
-    moments = pd.to_datetime(as_numbers(seconds, "Mend it").round(3), unit="s", utc=True, errors="coerce")
+    moments = pd.to_datetime(np.floor(as_numbers(seconds, "Mend it")), unit="s", utc=True, errors="coerce")
     local = pd.Series(moments.tz_convert(slot.key), seconds.index).dt
     return (
         local.hour.astype("Int64")
@@ -207,16 +206,21 @@ def _moments(column: pd.Series, zone: str, spelling: str) -> pd.Series:
         has_zone = getattr(column.dtype, "tz", None) is not None
         return column if has_zone else column.dt.tz_localize(zone, np.ones(len(column), bool), "shift_forward")
     is_numeric, seconds = pd.api.types.is_numeric_dtype(column), np.full(len(column), np.nan)
-    if spelling in (times.SECONDS, times.MILLISECONDS) or (is_numeric and "%" not in spelling):
-        seconds = pd.to_numeric(column.astype(object), errors="coerce").to_numpy(float, copy=True, na_value=np.nan)
+    if is_numeric and not (spelling == times.EPOCH or "%" in spelling):
+        return column
+    is_left = ~is_absent(column)
+    if spelling == times.EPOCH:
+        seconds, is_left = (
+            times.epoch_seconds(column),
+            is_left & pd.to_numeric(column, errors="coerce").isna().to_numpy(),
+        )
     elif spelling:
         seconds = as_numbers(times.parsed(column, spelling), "").copy()
         seconds[(zone != "UTC") & ~times.has_zone(column)] = np.nan
-    is_left = np.isnan(seconds) & ~is_absent(column)
+    is_left &= np.isnan(seconds)
     if len(left := column[is_left]):  # Those in another spelling than the training data's.
         seconds[is_left] = left.astype(object).map({cell: _seconds(cell, zone, left) for cell in left.unique()})
-    is_fine = (spelling == times.MILLISECONDS) & (seconds > LEAST_MILLISECONDS)
-    return pd.Series(np.where(is_fine, seconds / 1000, seconds), column.index)
+    return pd.Series(seconds, column.index)
 
 
 def _seconds(cell: Any, zone: str, column: pd.Series) -> float:

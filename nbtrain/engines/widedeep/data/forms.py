@@ -78,14 +78,14 @@ def _slot(column: str, kind: str, form: str, key: str = "", name: str = "") -> S
 
 def _of_field(values: pd.Series) -> str:
     kind = kind_of(values)
-    return NUMBER if kind.name == NUMBER or kind.spelling in (times.SECONDS, times.MILLISECONDS) else CATEGORY
+    return NUMBER if kind.name == NUMBER or kind.spelling == times.EPOCH else CATEGORY
 
 
 def _zone(sample: pd.Series) -> str:
     """Return the zone whose hours are learned, which is the data's own if it has one."""
     if pd.api.types.infer_dtype(sample) != "string":
         return str(getattr(sample.dtype, "tz", None) or "UTC")
-    offsets = sample.str.extract(r":\d\d[\d.]* ?([+-]\d\d):?(\d\d)\s*$").drop_duplicates()
+    offsets = sample.str.extract(r":\d\d[\d.]* ?([+-]\d\d):?(\d\d)?\s*$").fillna({1: "00"}).drop_duplicates()
     is_one = len(offsets) == 1 and offsets.notna().all(axis=None) and "".join(offsets.iloc[0]) != "+0000"
     return "UTC{}:{}".format(*offsets.iloc[0]) if is_one else "UTC"
 

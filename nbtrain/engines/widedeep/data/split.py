@@ -147,7 +147,12 @@ def with_time_split(options: WideDeepOptions, head: Table, findings: Findings) -
         *(options.categorical or ()),
         *(options.numeric or ()),
     ]
-    if not (column := _time_of_events(head, [name for name in head.frame.columns if name not in named])):
+    names = [name for name in head.frame.columns if name not in named]
+    if not (column := _time_of_events(head, names)):
+        for name in (name for name in names if bare_name(name) == "timestamp" and head.kind(name).name != TIME):
+            findings.warnings.append(
+                f"{name} is in no spelling of times that nbtrain reads, so the split is random. --map can rewrite it."
+            )
         return options
     by_time = dataclasses.replace(options, split_by=column)
     times = _split_values(by_time)[column]
@@ -167,7 +172,7 @@ def _time_of_events(table: Table, names: list[str]) -> str | None:
         moments = converted(cells, kind)
         return bool(moments.is_monotonic_increasing or moments.is_monotonic_decreasing)
 
-    filled = [name for name in names if table.kind(name).name == TIME and is_absent(table.frame[name]).mean() < 0.1]
+    filled = [name for name in names if table.kind(name).name == TIME and is_absent(table.frame[name]).mean() < 0.5]
     named = [name for name in filled if _EVENT_TIME.fullmatch(bare_name(name))]
     others = [name for name in filled if len(filled) == 1 and (name.isdigit() or is_in_order(name))]
     return next(iter(named or others), None)

@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from nbtrain.data.times import MILLISECONDS
+from nbtrain.data.times import EPOCH, FINER_EPOCHS
 from nbtrain.data.values import NO_NUMBER, with_mark
 from nbtrain.engines.widedeep.data.cells import (
     FOLDED,
-    LEAST_MILLISECONDS,
     LONGEST_TEXT,
     WEEKDAYS,
     WORD_BREAKS,
@@ -206,7 +205,7 @@ def moments(cells: Any, zone: str, column: str, spelling: str = "") -> Any:
     """Return seconds since 1970, from a number or a date, ISO or so spelt. A time with no zone is in `zone`."""
     texts = tf.strings.lower(trimmed(cells))
     texts = _as_iso(texts, spelling) if "%" in spelling else texts
-    is_date = tf.strings.regex_full_match(texts, _DATE)
+    is_date = tf.strings.regex_full_match(texts, _DATE) & ~is_among(texts, NO_NUMBER)
     parts = _groups(texts, is_date, _DATE, 9)
     year, month, day, hour, minute, second = (_number(part) for part in parts[:6])
     days = _days(year, month, day)
@@ -218,10 +217,12 @@ def moments(cells: Any, zone: str, column: str, spelling: str = "") -> Any:
     starts, offsets = _offsets(zone)
     usual = tf.gather(offsets, tf.searchsorted(starts, local, side="right"))
     seconds = local - tf.where((parts[6] == "") & (parts[7] == ""), usual, given)
-    is_other = is_among(texts, (*NO_NUMBER, "nat")) | tf.strings.regex_full_match(texts, r"-?\d{9,}(\.\d*)?|-?\d+\.\d+")
+    is_other = is_among(texts, NO_NUMBER) | tf.strings.regex_full_match(texts, r"-?\d{9,}(\.\d*)?|-?\d+\.\d+|0|-1")
     with _requiring((is_date & is_real) | is_other, cells, column, "is no date. Write it as 2024-01-31 18:30:00."):
-        counted = numbers(tf.where(is_date | (texts == "nat"), "", texts)[None], [column])[0]
-    counted = tf.where(counted > LEAST_MILLISECONDS, counted / 1000, counted) if spelling == MILLISECONDS else counted
+        counted = numbers(tf.where(is_date, "", texts)[None], [column])[0]
+    if spelling == EPOCH:
+        finer = tf.reduce_sum(tf.cast(counted[:, None] > np.array(FINER_EPOCHS), tf.float64), 1)
+        counted = tf.where((counted == 0) | (counted == -1), np.float64("nan"), counted / 1000.0**finer)
     return tf.where(is_date, seconds, counted)
 
 
@@ -230,7 +231,7 @@ def durations(cells: Any, column: str) -> Any:
     texts = tf.strings.lower(trimmed(cells))
     is_span = tf.strings.regex_full_match(texts, _DURATION) & (texts != "")
     days, hours, minutes, seconds = (_number(part) for part in _groups(texts, is_span, _DURATION, 4))
-    plain = numbers(tf.where(is_span | (texts == "nat"), "", texts)[None], [column])[0]
+    plain = numbers(tf.where(is_span, "", texts)[None], [column])[0]
     return tf.where(is_span, days * 86400 + hours * 3600 + minutes * 60 + seconds, plain)
 
 
