@@ -82,9 +82,7 @@ def _as_part(name: str, cell: Any) -> str:
 def _repeats(column: pd.Series, prompts: pd.Series) -> bool:
     """Say whether one of the two mostly holds the other, as a prompt in some model's template does."""
     pairs = list(zip(printed(column.iloc[:200]), printed(prompts.iloc[:200]), strict=True))
-    within = sum(
-        min(len(one), len(other)) > 15 and (one.strip() in other or other.strip() in one) for one, other in pairs
-    )
+    within = sum(prompt.strip() in text or (len(text) > 15 and text.strip() in prompt) for text, prompt in pairs)
     return within > len(pairs) / 2
 
 

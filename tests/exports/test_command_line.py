@@ -88,7 +88,7 @@ def test_a_mistake_is_told_and_leaves_the_earlier_file(run_of, monkeypatch, caps
         (["rows.jsonl", "--out", "out.csv", "--keep", "txet"], "Did you mean text"),
         (["rows.jsonl", "--out", "rows.jsonl"], "the input itself"),
         (["rows.jsonl", "--out", "out.xlsx"], ".parquet, .jsonl or .csv"),
-        (["rows", "--out", "out.csv"], "There is no file rows"),
+        (["rows", "--out", "out.csv"], "Give one of these in full: rows.jsonl"),
         (["rows.jsonl"], "--out FILE"),
     ):
         assert shell("predict", run.path, *words) == 2 and hint in capsys.readouterr().err

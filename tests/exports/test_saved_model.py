@@ -71,6 +71,8 @@ def test_every_kind_of_column_gives_the_runs_probability(models):
         "vector",
         "field",
         "date",
+        "hour",
+        "weekday",
         "duration",
     }
     rows = every_kind_of_column()

@@ -128,9 +128,7 @@ def test_a_student_learns_what_only_its_teacher_was_taught(encoder, bert, in_thi
     rows = easy(rows=400).drop_duplicates("text")
     is_known = rows["text"].str.contains(f"{FOODS[0]}|{WEATHER[0]}")
     teacher = nbtrain.finetune(rows, model=encoder, eval=0, max_steps=30, lr=1e-3)
-    unlabelled = pd.DataFrame(
-        {"text": [form.format(text) for text in rows["text"] for form in ("so {} again", "and {}")]}
-    )
+    unlabelled = pd.DataFrame({"text": [f"and {text}" for text in rows["text"]]})
     given = {"model": bert, "teacher": teacher, "unlabelled": unlabelled, "max_steps": 200, "lr": 3e-3}
     given["eval_every"] = 200
     held = rows[~is_known].assign(text=lambda frame: "so " + frame["text"])

@@ -242,7 +242,9 @@ def test_pairs_that_may_not_match_are_never_taken_as_matches(check):
     listed = pairs.assign(neg=[[f"a wrong one {n}", f"another {n}"] for n in range(60)])
     listed = listed.rename(columns={"passage": "pos"})
     assert check(csv(listed)).examples == check(listed).examples
-    assert "negative_1 is not used" in told(check(listed.drop(columns="neg").assign(negative_1=pairs["query"])))
+    assert "negative is the list of negative_1" in told(
+        check(listed.drop(columns="neg").assign(negative_1=pairs["query"]))
+    )
 
 
 def test_summaries_that_repeat_are_not_classes():

@@ -197,7 +197,7 @@ def test_untidy_columns():
         tags=[{1, 2}, {3}] * 300,
     )
     kinds = nbtrain.widedeep(frame, check=True).tables["Slots"].set_index("slot")["kind"]
-    assert kinds[["userid", "when", "tags"]].tolist() == ["category", "number", "category, list"]
+    assert kinds[["userid", "when.hour", "tags"]].tolist() == ["category", "time", "category, list"]
     with pytest.raises(InputError, match="Row 599, column price: 'unknown' is not a number"):
         nbtrain.widedeep(frame.assign(price=[*frame["price"][:599], "unknown"]), check=True)
 
