@@ -237,7 +237,7 @@ def _of_numbers(values: pd.Series, name: str, wanted: str, *, is_declared: bool)
 def _may_be_times(values: pd.Series) -> bool:
     """Ids of as many digits would fill their range from end to end, or repeat."""
     years = pd.Series(times.epoch_seconds(values.quantile([0.01, 0.99]))) / 31_557_600 + 1970
-    is_dense = values.max() - values.min() < 2 * values.nunique()
+    is_dense = values.min() < 1e8 or values.max() - values.min() < 2 * values.nunique()
     is_varied = values.nunique() > len(values) / 10 or values.is_monotonic_increasing
     return bool(years.between(1990, 2040).all() and is_varied and not is_dense)
 
@@ -271,7 +271,7 @@ def _of_texts(texts: pd.Series, wanted: str) -> Kind:
         return Kind(LIST, separator)
     # A stray word among decimals is a mistake to point out, and no reason for a category.
     is_mostly_decimal = texts.str.fullmatch(r"-?\d*\.\d+").mean() > 0.5
-    if wanted == NUMBER or (is_mostly_decimal and 0.9 < pd.to_numeric(texts, errors="coerce").notna().mean() < 1):
+    if wanted == NUMBER or (is_mostly_decimal and 0.9 < np.isfinite(pd.to_numeric(texts, errors="coerce")).mean() < 1):
         return Kind(NUMBER)
     if texts.str.fullmatch(_IMAGE_NAME).mean() > 0.5:
         return Kind(IMAGE)

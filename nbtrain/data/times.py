@@ -15,6 +15,8 @@ ISO, EPOCH = "ISO8601", "epoch"
 """The spellings that are no format of `strptime`."""
 ORDERS = {"dayfirst": "^%[my]", "monthfirst": r"^%d.%m|^%y", "yearfirst": "^%[dm]"}
 """Each with the formats that it rules out."""
+SERIAL_DAYS, SERIAL_1970 = (32_874, 51_136), 25_569
+"""A spreadsheet counts a date in days. These are 1990, 2040 and 1970."""
 FINER_EPOCHS = (1e11, 1e14, 1e17)
 """A count since 1970 above these is of milliseconds, microseconds and nanoseconds."""
 
@@ -66,6 +68,8 @@ def _of_numbers(numbers: pd.Series) -> list[str]:
 def epoch_seconds(cells: pd.Series) -> np.ndarray:
     """Return counts since 1970 in seconds. Logs write 0 or -1 where they have no time."""
     counts = pd.to_numeric(cells.astype(object), errors="coerce").to_numpy(float, na_value=np.nan)
+    is_serial = (counts > SERIAL_DAYS[0]) & (counts < SERIAL_DAYS[1])
+    counts = np.where(is_serial, np.round((counts - SERIAL_1970) * 86400), counts)
     return np.where(np.isin(counts, (0, -1)), np.nan, counts / 1000.0 ** np.searchsorted(FINER_EPOCHS, counts))
 
 

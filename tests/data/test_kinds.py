@@ -36,6 +36,8 @@ COLUMNS = [
     ("user_id_count", RANDOM.integers(9, size=ROWS), "number"),
     ("revenue", RANDOM.integers(10**9, 2 * 10**9, ROWS), "number"),
     ("price", [f"{value:.2f}".replace(".", ",") for value in RANDOM.uniform(1, 99, ROWS)], "number"),
+    ("ratio", ["inf", *map(str, RANDOM.uniform(size=ROWS - 1))], "number"),
+    ("5", RANDOM.uniform(35_000, 50_000, ROWS), "number"),
     ("stars", ["3,5", "4", "4,5", "3", "5"] * (ROWS // 5), "number"),
     ("views", [f"{value:,}" for value in RANDOM.integers(5_000_000, size=ROWS)], "number"),
     ("4", 970_000_000 + 977 * np.arange(ROWS), "time"),

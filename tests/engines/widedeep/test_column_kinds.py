@@ -74,9 +74,10 @@ def test_a_grouped_number_is_read_by_itself_as_in_training():
     [
         *(LOG["time"].dt.strftime(form) for form in ("%m/%d/%y %I:%M %p", "%d/%b/%Y:%H:%M:%S +0230", "%Y%m%d%H")),
         (LOG["time"] - pd.Timestamp(0)) // pd.Timedelta("1ms"),
+        (LOG["time"] - pd.Timestamp("1899-12-30")) / pd.Timedelta("1D"),
         LOG["time"].dt.tz_localize("UTC").dt.tz_convert("Europe/Berlin"),
     ],
-    ids=["us", "server", "digits", "milliseconds", "summer time"],
+    ids=["us", "server", "digits", "milliseconds", "spreadsheet", "summer time"],
 )
 def test_a_graph_reads_the_same_moment_hour_and_weekday(cells):
     slots = slots_of(cells, kind_of(cells), None)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from nbtrain.data.times import EPOCH, FINER_EPOCHS
+from nbtrain.data.times import EPOCH, FINER_EPOCHS, SERIAL_1970, SERIAL_DAYS
 from nbtrain.data.values import NO_NUMBER, with_mark
 from nbtrain.engines.widedeep.data.cells import (
     FOLDED,
@@ -217,10 +217,14 @@ def moments(cells: Any, zone: str, column: str, spelling: str = "") -> Any:
     starts, offsets = _offsets(zone)
     usual = tf.gather(offsets, tf.searchsorted(starts, local, side="right"))
     seconds = local - tf.where((parts[6] == "") & (parts[7] == ""), usual, given)
-    is_other = is_among(texts, NO_NUMBER) | tf.strings.regex_full_match(texts, r"-?\d{9,}(\.\d*)?|-?\d+\.\d+|0|-1")
+    is_other = is_among(texts, NO_NUMBER) | tf.strings.regex_full_match(
+        texts, r"-?\d{9,}(\.\d*)?|-?\d+\.\d+|0|-1|\d{5}"
+    )
     with _requiring((is_date & is_real) | is_other, cells, column, "is no date. Write it as 2024-01-31 18:30:00."):
         counted = numbers(tf.where(is_date, "", texts)[None], [column])[0]
     if spelling == EPOCH:
+        is_serial = (counted > SERIAL_DAYS[0]) & (counted < SERIAL_DAYS[1])
+        counted = tf.where(is_serial, tf.round((counted - SERIAL_1970) * 86400), counted)
         finer = tf.reduce_sum(tf.cast(counted[:, None] > np.array(FINER_EPOCHS), tf.float64), 1)
         counted = tf.where((counted == 0) | (counted == -1), np.float64("nan"), counted / 1000.0**finer)
     return tf.where(is_date, seconds, counted)
