@@ -67,8 +67,8 @@ class Judged(ABC):
     """A number for each evaluated row, which copies and the rows of one group share."""
     further: str | None = "max_steps={}"
     """The keyword of `resume` that trains it on to some step, if that would change its figure."""
-    may_fold = False
-    """Whether --folds could evaluate all of its rows."""
+    more_rows = "--eval can hold out more rows"
+    """How it could be evaluated on more."""
 
     @property
     @abstractmethod
@@ -164,8 +164,7 @@ def _advice(judged: Judged, standing: Standing | None, rows: int, context: Conte
     if judged.further and best and last and best.step == last.step and best.state.get("is_rising"):
         sentences.append(f"It was still improving, so try run.resume({judged.further.format(3 * best.step)}).")
     if standing == "unclear" and rows < _FEW_ROWS:
-        more = "--folds 5 would evaluate every row" if judged.may_fold else "--eval can hold out more rows"
-        sentences.append(f"{more}, which may settle it.")
+        sentences.append(f"{judged.more_rows}, which may settle it.")
     return " ".join(sentences)
 
 

@@ -73,8 +73,6 @@ class FinetuneObjective(Objective, Judged):
         if options.loss or options.replay or not head.task.splits:
             self.fast_paths -= {"graphs"}
         self.splits = head.task.splits
-        if options.folds:
-            self.further = None
         if options.head_lr:
             self.lr_groups = ((list(head.output_layer(head.model)[1].parameters()), options.head_lr / options.lr),)
         self.doubts: TrainingDoubts | None = None
@@ -82,7 +80,10 @@ class FinetuneObjective(Objective, Judged):
             self.doubts = TrainingDoubts(len(self.lengths), context)
             head.on_doubt = self.doubts.add
         self._has_own_metric, self._folds = bool(options.metric), options.folds
-        self.may_fold = not (head.task.streams or options.folds or options.split_by or isinstance(options.eval, Source))
+        if options.folds:
+            self.further, self.more_rows = None, "You could label more rows"
+        elif not (head.task.streams or options.split_by or isinstance(options.eval, Source)):
+            self.more_rows = "--folds 5 would evaluate every row"
 
     def batch(self, rows: np.ndarray, step: int) -> tuple[Batch, float]:
         return self.head.training_batch(self.train, rows, (self.seed, step + 1), self.layout, self._longest)

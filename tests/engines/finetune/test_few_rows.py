@@ -75,7 +75,7 @@ def test_folds_decide_whether_the_final_model_is_tuned(encoder, in_this_process)
     assert run.metrics["best_step"] == 0 and len(run.predictions) == 200
     assert run.metrics["accuracy"] == (run.predictions.eval("truth == prediction")).mean() > 0.7
     assert np.average(run.folds["accuracy"], weights=run.folds["rows"]) == pytest.approx(run.metrics["accuracy"])
-    assert run.evaluate(easy())["accuracy"] > 0.9
+    assert run.evaluate(easy())["accuracy"] > 0.9 and "--eval" not in run.verdict.text
 
 
 def test_numbers_several_labels_and_tags_start_from_a_fitted_head(encoder, bert):
