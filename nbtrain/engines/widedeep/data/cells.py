@@ -20,7 +20,7 @@ from nbtrain.data import times
 from nbtrain.data.columns import field_values
 from nbtrain.data.kinds import spread
 from nbtrain.data.values import as_lists, as_numbers, is_absent, is_missing, is_several, parse_list, typed
-from nbtrain.engines.widedeep.data.schema import Slot
+from nbtrain.engines.widedeep.data.schema import MADE_UP_TIME, Slot
 
 TIME_FORMS = ("date", "hour", "weekday")
 WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
@@ -66,8 +66,8 @@ def starter(slots: list[Slot]) -> str:
     if slots[0].form.startswith("libfm"):
         features = (f"{one.key}:{one.usual}" if one.form == "libfm value" else one.usual for one in slots)
         return " ".join(filter(None, features))
-    if slots[0].form in TIME_FORMS[1:]:
-        return "2001-02-13 04:05:06"
+    if slots[0].form in TIME_FORMS:
+        return MADE_UP_TIME
     if slots[0].form == "field":
         fields: dict[str, Any] = {}
         for slot in slots:

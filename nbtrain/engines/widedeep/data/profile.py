@@ -281,9 +281,7 @@ class _Column:
         quantiles = (np.cumsum(counts) - counts / 2) / counts.sum()
         ranks = ((quantiles[starts] - 0.5) * 12**0.5).round(4)
         median = values[np.searchsorted(np.cumsum(counts), counts.sum() / 2)]
-        moment = slot.form == "date" and pd.Timestamp(median, unit="s", tz=slot.key).tz_localize(None)
-        usual = str(moment or f"{median:.15g}")
-        return dataclasses.replace(slot, edges=values[starts].tolist(), ranks=ranks.tolist(), usual=usual)
+        return dataclasses.replace(slot, edges=values[starts].tolist(), ranks=ranks.tolist(), usual=f"{median:.15g}")
 
     def leaks(self, truth: np.ndarray) -> bool:
         """Say whether rates learned on the even rows rank the odd ones almost perfectly."""

@@ -15,6 +15,8 @@ from nbtrain.data.labels import Labels
 from nbtrain.data.snapshots import from_json, to_json
 from nbtrain.models.folders import read_notes, write_notes
 
+MADE_UP_TIME = "2001-02-13 04:05:06"
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -49,10 +51,11 @@ class Slot:
 
     def with_made_up_value(self) -> "Slot":
         """Keep what prediction takes from `usual`: that cells are lists, or how their dates are spelt."""
+        if self.form == "date":
+            return dataclasses.replace(self, usual=MADE_UP_TIME)
         if self.kind == "number":
             _, middle = min(zip(map(abs, self.ranks), self.edges, strict=True), default=(0, 0))
-            moment = self.form == "date" and pd.Timestamp(middle, unit="s", tz=self.key or None).tz_localize(None)
-            return dataclasses.replace(self, usual=str(moment or f"{middle:.15g}"))
+            return dataclasses.replace(self, usual=f"{middle:.15g}")
         with warnings.catch_warnings(action="ignore"):
             month_first, day_first = (guess_datetime_format(self.usual, dayfirst=first) for first in (False, True))
         form = month_first or day_first
