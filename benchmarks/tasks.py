@@ -27,13 +27,10 @@ def _calibration_error(confidence: pd.Series, right: pd.Series) -> float:
 
 
 def banking77() -> None:
-    """On defaults."""
+    """Measure the calibration on defaults. few_rows.py has the accuracy."""
     run, test = nbtrain.finetune(SETS / "banking77/train.csv"), pd.read_csv(SETS / "banking77/test.csv")
-    report("evaluation accuracy", run.metrics["accuracy"])
     results = run.predict(test)
     right = results["prediction"] == test["category"]
-    report("test accuracy", round(right.mean(), 4), least=0.925)
-    report("test rows that are right", int(right.sum()))
     report("calibration error of confidence", _calibration_error(results["confidence"], right), most=0.03)
     report("calibration error of score", _calibration_error(results["score"], right))
     for threshold in (0.5, 0.9):
