@@ -83,7 +83,7 @@ class Folds:
         table = results.folds([*self._folders, context.folder]).astype(float)
         metrics = metrics_of(head.task.measures, tally)
         metrics |= own_metrics(self.options.metric, Evaluation(metrics, predictions))
-        metrics |= {f"{name}_std": float(table[name].std()) for name in table.drop(columns="rows")}
+        metrics |= {f"{name}_std": round(float(table[name].std()), 12) for name in table.drop(columns="rows")}
         context.report.results([panel_table("Folds", table.reset_index())])
         stored = [read_json(folder / FOLD_RESULT) for folder in self._folders]
         if changed := [one for one in _RECIPE if any(_differs(own, one, self.options) for own in stored)]:
