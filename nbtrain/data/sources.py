@@ -133,11 +133,13 @@ class Source:
     """What turns each record of its files into rows."""
     passed_over: tuple[str, ...] = field(default=(), compare=False)
     """The files in its folder whose names are of no known format."""
+    corpus: "Source | None" = field(default=None, compare=False)
+    """What its queries are to search."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A frame may hold objects of the notebook's own classes, which a model server could not unpickle."""
         frame = None if self.frame is None else snapshots.to_bytes(self.frame)
-        return _unpickled, (self.name, self.paths, frame, self.part, self.map)
+        return _unpickled, (self.name, self.paths, frame, self.part, self.map, self.corpus)
 
     @property
     def size(self) -> int:
@@ -154,8 +156,11 @@ class Part:
     values: frozenset[str]
 
 
-def _unpickled(name: str, paths: tuple[Path, ...], frame: bytes | None, part: Any = None, map: Any = None) -> Source:
-    return Source(name, paths, None if frame is None else snapshots.load(io.BytesIO(frame)), part, map=map)
+def _unpickled(
+    name: str, paths: tuple[Path, ...], frame: bytes | None, part: Any = None, map: Any = None, corpus: Any = None
+) -> Source:
+    loaded = None if frame is None else snapshots.load(io.BytesIO(frame))
+    return Source(name, paths, loaded, part, map=map, corpus=corpus)
 
 
 def suffix_of(path: Path) -> str:

@@ -142,6 +142,10 @@ class Engine(ABC):
         """Return what was passed to `evaluate`, in a form that can travel to the model server."""
         return to_source(value, splits=("test", "validation"))
 
+    def with_corpus(self, labelled: Any, corpus: Any) -> Any:
+        """Return what `labelled` gave, with the passages that its queries are to search."""
+        raise InputError(f"corpus is for a model that searches, and %{self.name} trains none. Leave it out.")
+
     def headline(self, options: Any) -> str | None:
         """Return the final metric by which runs are compared. None stands for the first."""
         name: str | None = options.best_by

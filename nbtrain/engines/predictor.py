@@ -158,7 +158,9 @@ class Predictor(ABC):
 
     def evaluate_by(self, data: Any, by: str, /) -> pd.DataFrame:
         """Return the metrics of each value of a column."""
-        scored = self.scored_rows(data, by)
+        return self.sliced(self.scored_rows(data, by), by)
+
+    def sliced(self, scored: Scored, by: str) -> pd.DataFrame:
         return slice_table(scored, find_column(Table("The data", scored.rows), by, "by"), self.measures, self.headlines)
 
     def scored_rows(self, data: Any, by: str | None, /) -> Scored:

@@ -134,10 +134,17 @@ def has_bf16(device: torch.device) -> bool:
     return bool(device.type == "cpu" and torch.cpu._is_avx512_bf16_supported())
 
 
+def _local_rank(context: Context) -> int:
+    return int(os.environ.get("LOCAL_RANK", context.rank))
+
+
+def own_device(context: Context) -> torch.device:
+    return torch_device(context.device, _local_rank(context))
+
+
 def join(context: Context, *, even_alone: bool = False) -> torch.device:
     """Pick this rank's device and meet the others. On one machine they meet in a file, which opens no port."""
-    local_rank = int(os.environ.get("LOCAL_RANK", context.rank))
-    if context.device == "cuda" and (problem := cuda_problem(local_rank)):
+    if context.device == "cuda" and (problem := cuda_problem(_local_rank(context))):
         if context.insists_on_device:
             raise InputError(f'--device cuda cannot be used. {problem} run.resume(device="cpu") trains without it.')
         context.report.warning(f"The CPU trains, since torch cannot use this machine's GPU. {problem}")
@@ -145,7 +152,7 @@ def join(context: Context, *, even_alone: bool = False) -> torch.device:
         raise InputError('--device mps needs a Mac whose GPU torch can use. run.resume(device="cpu") trains without.')
     if not context.insists_on_device and context.world_size == 1 and torch.backends.mps.is_available():
         context.report.note("The CPU trains. With --device mps, this Mac's GPU would, which is often faster.")
-    device = torch_device(context.device, local_rank)
+    device = own_device(context)
     if (context.world_size > 1 or even_alone) and not dist.is_initialized():
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",

@@ -65,7 +65,11 @@ def _portable(cell: object) -> str:
 
 def held_rows(model: Path) -> pd.DataFrame:
     """Return the evaluation rows of the stage that a model's folder lies in. An export has none."""
-    found = [parent / EVAL_ROWS for parent in model.parents[:4] if (parent / EVAL_ROWS).exists()]
+    return stage_table(model, EVAL_ROWS)
+
+
+def stage_table(model: Path, name: str) -> pd.DataFrame:
+    found = [parent / name for parent in model.parents[:4] if (parent / name).exists()]
     return snapshots.load(found[0]) if found else pd.DataFrame()
 
 

@@ -1,6 +1,6 @@
 """A folder as BEIR lays it out: a corpus, queries, and judgements that say which passages answer which."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +33,13 @@ def read_records(paths: Sequence[Path], reading: Reading) -> Iterator[dict[str, 
     yield from ({"query": asked.get(query), "positive": passages.get(passage)} for query, passage in judged)
 
 
+def passage_of(record: Mapping[Any, Any]) -> str:
+    return " ".join(str(record[name]).strip() for name in ("title", "text") if record.get(name))
+
+
 def _texts(path: Path, wanted: set[str], reading: Reading) -> dict[str, str]:
     return {
-        key: " ".join(str(record[name]).strip() for name in ("title", "text") if record.get(name))
+        key: passage_of(record)
         for record in json_records.read_records(path, reading)
         if (key := str(record.get("_id", record.get("id")))) in wanted
     }

@@ -52,6 +52,8 @@ class Prepared(Split):
     """The first usable rows, to show."""
     table: pd.DataFrame
     """All of DATA, unusable rows too. The split's positions are in this."""
+    passages: list[str]
+    """What its queries search, if it has any."""
 
 
 def read_split(options: FinetuneOptions, findings: Findings) -> Prepared | None:
@@ -102,7 +104,7 @@ def read_labelled(
     table = read_head(source, _with_folders(source, hints, sure=True), known_columns=wanted, thorough=thorough)
     if not any(labels_in(name) is not None for name in task.classes):  # A class may itself be named "['a']".
         table = task.shaped(unpacked(table, task.text, task.label), task.text, task.label)
-    table = align_table(table, wanted, task.columns, task.label, from_file=source.frame is None)
+    table = align_table(task.conformed(table), wanted, task.columns, task.label, from_file=source.frame is None)
     return usable_rows(task.in_rows(table), task, findings)
 
 
@@ -153,6 +155,8 @@ def prepare(options: FinetuneOptions, table: Table, findings: Findings, *, thoro
     split = split_rows(Table(table.name, rows), held, tested, task.keys, options.split_settings, findings)
     if options.test and not thorough and not is_quick(options.test):  # Only its head was compared.
         findings.overlaps_test = None
+    is_read = thorough or is_quick(options.corpus or options.data)
+    judged = rows if held is None else pd.concat([rows, held])
     return Prepared(
         split.train,
         split.eval,
@@ -162,6 +166,7 @@ def prepare(options: FinetuneOptions, table: Table, findings: Findings, *, thoro
         task=task.described(split.train, split.eval, options, findings),
         first=rows[:EXAMPLES][[name for name in rows if name in (*task.text, *task.targets, *further)]],
         table=table.as_written([*task.text, *task.text_targets]),
+        passages=task.passages(judged, options, findings) if task.searches and is_read else [],
     )
 
 
@@ -183,6 +188,7 @@ def pending_examples(options: FinetuneOptions, split: Prepared | None) -> Callab
         eval=None,
         test=None,
         unlabelled=None,
+        corpus=None,
         teacher=None,
         loss=None,
         **NO_FUNCTIONS,

@@ -4,9 +4,11 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from nbtrain.core.errors import InputError
+from nbtrain.core.options import declared
 from nbtrain.data.columns import Table
 from nbtrain.data.findings import Findings, show_kinds
 from nbtrain.data.reader import is_quick
+from nbtrain.data.sources import Source
 from nbtrain.engines.base import Engine, require_room, training_stage
 from nbtrain.engines.finetune import results
 from nbtrain.engines.finetune.data import pending_examples, prepare, read_data, read_split
@@ -74,6 +76,9 @@ class Finetune(Engine):
 
     def wanted(self, options: FinetuneOptions) -> dict[str, str]:
         return dict((options.kind if options.task else Task).wanted)
+
+    def with_corpus(self, labelled: Source, corpus: Any) -> Source:
+        return dataclasses.replace(labelled, corpus=declared(FinetuneOptions)["corpus"].convert(corpus))
 
     def check_models(self, options: FinetuneOptions, given: Collection[str]) -> None:
         if "model" in given:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from nbtrain.data.columns import Table, align
 from nbtrain.data.sources import Source
+from nbtrain.engines.finetune.passages import without_corpus
 from nbtrain.engines.finetune.tasks import TASKS, saved_task
 from nbtrain.engines.finetune.tasks.classify import Classify
 from nbtrain.export.exporter import (
@@ -61,13 +62,17 @@ class FinetuneExporter(PretrainedExporter):
         frame = pd.DataFrame(rows, columns=self.task.text[: len(rows[0])], dtype=object)
         return self.task.card_answers(call("predict", as_source(frame), **decoding))
 
+    def metrics(self, call: Call, rows: pd.DataFrame) -> dict[str, Any]:
+        """An export has no corpus, so the run too must search these rows alone."""
+        return dict(call("evaluate", without_corpus(as_source(rows))))
+
     def usage(self, export: Path, format: str) -> Usage:
         task = saved_task(export) or self.task
         if format == Gguf.name:
             return gguf_usage(task.card_example, None)
         blanks = loading_blanks(export, format, f"AutoModel{task.architecture}", self.is_trusted)
         blanks |= {"HUB_TASK": task.hub_task, "IN_BATCHES": True} | task.blanks(export)
-        code, notes = code_of(f"nbtrain.engines.finetune.snippets.{task.name}", **blanks), task.card_notes(format)
+        code, notes = code_of(f"nbtrain.engines.finetune.snippets.{task.snippet}", **blanks), task.card_notes(format)
         if format == Onnx.name:
             packages = ("onnxruntime", "tokenizers")
             return Usage("onnxruntime", packages, code, task.card_example, task.hub_task, notes, tags=["onnx"])

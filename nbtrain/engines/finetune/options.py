@@ -116,6 +116,18 @@ class FinetuneOptions(PretrainedOptions):
         "embed: how token vectors become one. Default: as the model says, else the mean.",
         group="Task",
     )
+    corpus: Source | None = option(
+        None,
+        Data(splits=("train", "corpus", "test", "dev")),
+        "embed and rerank: the passages that queries search. Default: all those of DATA.",
+        group="Data",
+    )
+    negatives: int | None = option(
+        None,
+        Integer(min=0, max=100),
+        "embed and rerank: mine this many hard negatives for each match. Default: 4 for a reranker that is given none.",
+        group="Task",
+    )
     block_size: int | None = option(
         None, Integer(min=4), "Language models: tokens per block. Default: 256.", group="Task"
     )

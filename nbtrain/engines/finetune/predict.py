@@ -20,7 +20,9 @@ from nbtrain.data.split import Keys
 from nbtrain.data.values import is_missing
 from nbtrain.engines.finetune.heads.base import Head
 from nbtrain.engines.finetune.heads.language import CausalHead
+from nbtrain.engines.finetune.heads.search import SearchHead
 from nbtrain.engines.finetune.model import open_head
+from nbtrain.engines.finetune.passages import corpus_of, stored_passages, without_corpus
 from nbtrain.engines.finetune.tasks.calibration import Calibrated
 from nbtrain.engines.language_model import LanguageModelPredictor
 from nbtrain.engines.predictor import UNSEEN_LABEL_ROWS, Predictor, Prompt
@@ -40,15 +42,14 @@ _PLAYGROUND_ATTENTION_TOKENS = 48
 def open_predictor(model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
     head = open_head(model, torch_device(device), settings.get("trust_remote_code", False))
     if not isinstance(head, CausalHead):
-        return FinetunePredictor(head, settings)
-    # What %finetune trained has learnt to continue plain text, whatever its tokenizer says.
-    return TextPredictor(head, settings, bool(head.tokenizer.chat_template) and engine_of(Path(model)) != "finetune")
+        return (SearchPredictor if isinstance(head, SearchHead) else FinetunePredictor)(head, settings, Path(model))
+    return TextPredictor(head, settings, Path(model))
 
 
 class FinetunePredictor(Predictor):
-    def __init__(self, head: Head, settings: Mapping[str, Any]) -> None:
+    def __init__(self, head: Head, settings: Mapping[str, Any], folder: Path) -> None:
         super().__init__(settings)
-        self.head, self.task, self.unit = head, head.task, head.task.unit
+        self.head, self.task, self.unit, self.folder = head, head.task, head.task.unit, folder
         head.check_cancelled = lambda: self.check_cancelled()
 
     def answers(self, source: Source, **options: Any) -> pd.DataFrame:
@@ -87,6 +88,8 @@ class FinetunePredictor(Predictor):
 
     def evaluation(self, source: Source) -> Evaluation:
         head = self.head
+        if source.corpus and source.corpus.name and not self.task.searches:
+            raise InputError("corpus is for a model that learned from queries and their passages. Leave it out.")
         examples = head.evaluation_examples(source, self.hints)
         scored = head.evaluate_outputs(examples, head.run_alone(examples, head.infer))
         if self.metric_function:
@@ -153,12 +156,32 @@ class FinetunePredictor(Predictor):
         return frame, columns, ~np.any([is_missing(frame[name]) for name in columns], axis=0)
 
 
+class SearchPredictor(FinetunePredictor):
+    """Its queries search the corpus that they come with, or else what the run's did."""
+
+    head: SearchHead
+
+    def evaluation(self, source: Source) -> Evaluation:
+        self.head.passages = [] if corpus_of(source) else stored_passages(self.folder)
+        self.head.has_corpus = bool(self.head.passages and self.settings.get("corpus"))
+        return super().evaluation(source)
+
+    def evaluate_by(self, source: Source, by: str, /) -> pd.DataFrame:
+        return self.sliced(super().scored_rows(source, by), by)
+
+    def scored_rows(self, source: Source, by: str | None, /) -> Scored:
+        """Two models that are compared must search the same passages, so neither brings its run's."""
+        return super().scored_rows(source if corpus_of(source) else without_corpus(source), by)
+
+
 class TextPredictor(LanguageModelPredictor, FinetunePredictor):
     """A causal language model, which continues texts or, with a template of its own, chats."""
 
-    def __init__(self, head: CausalHead, settings: Mapping[str, Any], is_chat: bool) -> None:
-        super().__init__(head, settings)
-        self.generator, self.is_chat = head.generator, is_chat
+    def __init__(self, head: CausalHead, settings: Mapping[str, Any], folder: Path) -> None:
+        super().__init__(head, settings, folder)
+        self.generator = head.generator
+        # What %finetune trained has learnt to continue plain text, whatever its tokenizer says.
+        self.is_chat = bool(head.tokenizer.chat_template) and engine_of(folder) != "finetune"
 
     def prompts(self, source: Source) -> tuple[pd.Index, list[Prompt | None]]:
         return self.task.read_prompts(source, self.hints)

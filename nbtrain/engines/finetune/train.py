@@ -237,7 +237,7 @@ def train(options: FinetuneOptions, split: Prepared | None, context: Context) ->
         return {}
     adopt(outcome.best, context.folder)
     if not outcome.best.step:
-        context.report.note("Tuning did not help, so the model is the frozen one with its fitted head.")
+        context.report.note("Tuning did not help, so the model is the one from before its first step.")
     if head.is_rescaled_when_opened and not options.lora:
         finished = open_head(str(outcome.best.path / "models" / "model"), "cpu", trust)
         with new_folder(context.folder / "models" / "model") as folder:
@@ -254,7 +254,7 @@ def _attach_model(
     context: Context,
     device: torch.device,
 ) -> bool:
-    """Give the head its model, and say whether its output layer has just been fitted."""
+    """Give the head its model, and say whether that is of use before its first step."""
     context.report.progress("Loading the model")
     set_seed(options.seed)
     use, trust, is_fitted = loading.Use.training(options, context, device), options.trust_remote_code, False
@@ -266,6 +266,7 @@ def _attach_model(
             probe.fit(head, train, str(options.model))
         is_plain = not (options.lora or options.from_scratch or options.deepspeed)
         is_fitted = bool(probe) or (is_plain and head.fit_output_layer(train, context))
+        is_fitted = is_fitted or (not options.from_scratch and head.is_trained_already(options))
     if has_mean_pooling(head.model.config) and not options.lora:
         fix_mean_pooling(head.model)
         # Few rows would move few words, and set those apart from their unseen neighbours.

@@ -97,7 +97,7 @@ class Head(ABC):
         """Tokenise the rows to train on and to evaluate. Unless `is_held`, the latter are a few of the former."""
         assert split
         watched = split.eval if is_held else self.watched_rows(split.train, options.seed)
-        train, held = (self._cached_examples(frame, context) for frame in (split.train, watched))
+        train, held = self.to_train(split.train, options, context), self.to_evaluate(watched, context)
         self.report_lengths(train.tokens, options, findings)
         self.tokenizer.model_max_length = self.task.max_length  # So that an exported pipeline truncates as we do.
         return train, held
@@ -105,8 +105,16 @@ class Head(ABC):
     def watched_rows(self, rows: pd.DataFrame, seed: int) -> pd.DataFrame:
         return rows.iloc[sample_positions(len(rows), WATCHED_ROWS, seed)]
 
-    def _cached_examples(self, frame: pd.DataFrame, context: Context) -> Examples:
-        texts = self.texts(frame)
+    def to_train(self, frame: pd.DataFrame, options: FinetuneOptions, context: Context) -> Examples:
+        return self.to_evaluate(frame, context)
+
+    def to_evaluate(self, frame: pd.DataFrame, context: Context | None) -> Examples:
+        return self.examples(frame, self.tokens_of(self.texts(frame), context))
+
+    def tokens_of(self, texts: pd.DataFrame, context: Context | None) -> Tokens:
+        """Tokenise the texts, through the cache if this is a stage."""
+        if context is None:
+            return Tokens.of(self.encode(texts))
 
         def chunks() -> Iterator[pd.DataFrame]:
             return (texts.iloc[start : start + _CHUNK_ROWS] for start in range(0, len(texts), _CHUNK_ROWS))
@@ -118,7 +126,7 @@ class Head(ABC):
 
         content = texts_key(map(_as_lists, chunks()))
         key = [self.task.encoding_key, self.task.max_length, tokenizer_key(self.tokenizer), content]
-        return self.examples(frame, cached_tokens(context.cache, key, encode))
+        return cached_tokens(context.cache, key, encode)
 
     def report_lengths(self, tokens: Any, options: FinetuneOptions, findings: Findings) -> None:
         if "window" in tokens.per_row:
@@ -144,7 +152,7 @@ class Head(ABC):
                 )
 
     def evaluation_examples(self, source: Source, hints: ReadHints) -> Examples:
-        return self.examples(read_labelled(source, self.task, hints, Findings()))
+        return self.to_evaluate(read_labelled(source, self.task, hints, Findings()), None)
 
     def take_options(self, train: Examples, options: FinetuneOptions, context: Context, findings: Findings) -> None:  # noqa: B027
         """Apply the options that only this task has."""
@@ -188,6 +196,10 @@ class Head(ABC):
         """Fit a new output layer to the frozen model, where that suits the task. Return whether it did."""
         return False
 
+    def is_trained_already(self, options: FinetuneOptions) -> bool:
+        """Say whether --model does this task as it is, and so is kept unless tuning improves it."""
+        return False
+
     def output_layer(self, model: Any) -> tuple[str, Any]:
         """Return the head's last linear layer, by name. Under LoRA it is the copy that trains."""
         in_body = set(without_wrapper(model).base_model.modules())  # RoBERTa lists its head before its body.
@@ -208,7 +220,7 @@ class Head(ABC):
         return self.task.encode(self.tokenizer, frame)
 
     def examples(self, frame: pd.DataFrame, tokens: Tokens | None = None, *, labelled: bool = True) -> Examples:
-        tokens = tokens or Tokens.of(self.encode(self.texts(frame)))
+        tokens = tokens or self.tokens_of(self.texts(frame), None)
         fields = tuple(name for name in tokens.per_token if name in self.tokenizer.model_input_names)
         return Examples(tokens, frame, self.targets(frame) if labelled else None, fields)
 

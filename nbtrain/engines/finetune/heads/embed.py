@@ -1,7 +1,9 @@
 """The head that gives a text one vector."""
 
 import dataclasses
+import io
 from collections.abc import Sequence
+from functools import partial
 from itertools import combinations, pairwise
 from pathlib import Path
 from typing import Any
@@ -13,25 +15,40 @@ from torch.nn import functional
 from transformers import AutoModel
 
 from nbtrain.core.errors import InputError
+from nbtrain.core.files import write_bytes
 from nbtrain.data.findings import Findings
 from nbtrain.data.labels import Labels
 from nbtrain.data.values import as_texts
 from nbtrain.engines.finetune import lexical
-from nbtrain.engines.finetune.heads.base import SHOWN_ROWS, Examples, Head
+from nbtrain.engines.finetune.heads.base import SHOWN_ROWS, Examples
+from nbtrain.engines.finetune.heads.search import SearchHead
 from nbtrain.engines.finetune.options import FinetuneOptions
+from nbtrain.engines.finetune.passages import beyond
 from nbtrain.engines.finetune.tasks import sentence_files
-from nbtrain.engines.finetune.tasks.embed import SCALE, Embed, Matches, distinct_texts, search_tally, tally_of
+from nbtrain.engines.finetune.tasks.embed import (
+    SCALE,
+    Embed,
+    Matches,
+    distinct_texts,
+    hard_negatives,
+    search_tally,
+    tally_of,
+)
+from nbtrain.models import loading
+from nbtrain.models.tokenizers import load_config
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Metrics, Tally
 from nbtrain.training.layout import AS_THEY_COME, Batch, Layout
 from nbtrain.training.objective import on_device
 from nbtrain.training.progress import WATCHED_ROWS
+from nbtrain.training.ranks import map_rows, own_device
 from nbtrain.training.reporter import Reporter, panel_table, with_row_names
 from nbtrain.training.tokens import Tokens
 from nbtrain.training.verdict import Baseline
 
 _EXCLUDED = -1e4
 _CUTS = 16
+_NEGATIVES, _CEILING = "negatives.npy", 0.95
 
 
 def pooled(states: torch.Tensor, mask: torch.Tensor, pooling: str | None, normalises: bool = True) -> torch.Tensor:
@@ -43,7 +60,7 @@ def pooled(states: torch.Tensor, mask: torch.Tensor, pooling: str | None, normal
     return functional.normalize(vectors, dim=-1) if normalises else vectors
 
 
-class EmbedHead(Head):
+class EmbedHead(SearchHead):
     """The token rows are the distinct texts. A batch's texts go through the model in a few groups of like length."""
 
     task: Embed
@@ -66,18 +83,48 @@ class EmbedHead(Head):
         classes = Labels.of(rows[self.task.label]).ids(rows[self.task.label])
         return rows.iloc[np.lexsort((classes, -np.bincount(classes)[classes]))[:WATCHED_ROWS]]
 
+    def to_train(self, frame: pd.DataFrame, options: FinetuneOptions, context: Context) -> Examples:
+        examples = self._searching(frame, self.passages if options.negatives else [], context)
+        if options.negatives:
+            # Kept, since a run that resumes may no longer have its starting model.
+            if not all(context.ranks.gather((path := context.folder / _NEGATIVES).exists())):
+                np.save(saved := io.BytesIO(), self._mined(examples, options, context))
+                write_bytes(path, saved.getvalue())
+            examples.targets.mined = np.load(path)
+        return examples
+
+    def to_evaluate(self, frame: pd.DataFrame, context: Context | None) -> Examples:
+        return self._searching(frame, self.passages, context)
+
+    def _searching(self, frame: pd.DataFrame, passages: list[str], context: Context | None) -> Examples:
+        matches = Matches.of(frame, self.task, passages and beyond(self.task.passages_in(frame), passages))
+        tokens = self.tokens_of(pd.DataFrame({"text": matches.as_read}), context)
+        return dataclasses.replace(self.examples(frame, tokens, labelled=False), targets=matches)
+
+    def _mined(self, examples: Examples, options: FinetuneOptions, context: Context) -> np.ndarray:
+        """Ask the starting model for the passages that it confuses, or BM25 if that has never learned to search."""
+        matches, count, name = examples.targets, options.negatives or 0, str(options.model)
+        if options.from_scratch or not self.is_trained_already(options):
+            return hard_negatives(lexical.bm25(matches.plain, matches.corpus), matches, count, None)
+        miner, trust = EmbedHead(self.task, self.tokenizer), options.trust_remote_code
+        use = loading.Use.predicting(own_device(context))
+        miner.attach(loading.load_model(AutoModel, name, load_config(name, trust), trust, use).eval())
+        with context.preparing(), torch.no_grad():
+            batches, work = miner.inference_batches(examples), partial(miner.infer, examples)
+            vectors = np.stack(map_rows(batches, work, context, "Mining negatives"))
+        return hard_negatives(lambda queries, corpus: vectors[queries] @ vectors[corpus].T, matches, count, _CEILING)
+
+    def is_trained_already(self, options: FinetuneOptions) -> bool:
+        return sentence_files.read(str(options.model)) is not None
+
     def take_options(self, train: Examples, options: FinetuneOptions, context: Context, findings: Findings) -> None:
-        assert options.model
         # A further pass costs a GPU more than the padding that it saves.
         self.passes = 3 if context.device == "cpu" and context.world_size == 1 else 2
-        declared = sentence_files.read(options.model)
-        pooling, lost = (declared.pooling, declared.unsupported) if declared else (None, [])
         if self.task.prefix or self.task.passage_prefix:
             prompts = dict.fromkeys(repr(self.task.prefix_of(column)) for column in range(len(self.task.text)))
             findings.notes.append(f"The texts are read after {' and '.join(prompts)}.")
-        self.task = dataclasses.replace(self.task, pooling=self.task.pooling or pooling or "mean")
         context.record_choices({"pooling": self.task.pooling})
-        if lost:
+        if (declared := sentence_files.read(str(options.model))) and (lost := declared.unsupported):
             findings.warnings.append(
                 f"The {' and the '.join(lost)} of {options.model} is left out, so its vectors change."
             )
@@ -86,16 +133,12 @@ class EmbedHead(Head):
         states = output.last_hidden_state
         return {"sentence_embedding": pooled(states, mask, self.task.pooling), "last_hidden_state": states}
 
-    def playground(self) -> dict[str, Any]:
-        return super().playground() | {"fields": ["a text", "texts to compare it with, one a line"]}
-
     def played(self, texts: list[str]) -> tuple[pd.DataFrame, pd.Series, dict[str, Any]]:
         frame = pd.DataFrame([texts[:1]], columns=self.task.text[:1])
-        others = [line for line in texts[1].splitlines() if line.strip()]
-        return frame, self.predict(frame).iloc[0], {"ranking": self.ranking(texts[0], others)}
+        return frame, self.predict(frame).iloc[0], {"ranking": self.ranking(texts)}
 
     def texts(self, frame: pd.DataFrame) -> pd.DataFrame:
-        return pd.DataFrame({"text": distinct_texts(frame, self.task, as_read=True)[1]})
+        return pd.DataFrame({"text": [prefix + text for prefix, text in distinct_texts(frame, self.task)[2]]})
 
     def targets(self, frame: pd.DataFrame) -> Matches:
         return Matches.of(frame, self.task)
@@ -114,6 +157,9 @@ class EmbedHead(Head):
             texts, goal = matches.texts[both, 0], _by_class(matches, both)
         else:
             texts = matches.texts[rows].T.ravel()
+            if matches.mined is not None:  # One of them a step, so that more of them make an epoch no longer.
+                drawn = np.random.default_rng([*salt, rows[0]]).integers(matches.mined.shape[1], size=len(rows))
+                texts = np.concatenate([texts, matches.mined[rows, drawn]])
             goal = _by_pair(matches, texts, len(rows)) if matches.scores is None else _by_score(matches.scores[rows])
         order = np.argsort(examples.tokens.lengths[texts], kind="stable")
         batch = {name: torch.from_numpy(values) for name, values in (goal | {"order": np.argsort(order)}).items()}
@@ -150,7 +196,7 @@ class EmbedHead(Head):
         tally = tally_of(np.stack(outputs), examples.targets)
         if "nearest" not in tally:
             return tally
-        texts = np.array(distinct_texts(examples.frame, self.task)[1], dtype=object)
+        texts = np.array(examples.targets.plain, dtype=object)
         if examples.targets.classes is None:
             return tally | {"nearest_text": texts[tally["nearest"]]}
         if np.isnan(tally["ndcg"]).all():
@@ -178,7 +224,7 @@ class EmbedHead(Head):
 
     def baseline(self, train: Examples, held: Examples, before: Metrics) -> list[Baseline]:
         matches: Matches = held.targets
-        name, texts = self.task.headline, distinct_texts(held.frame, self.task)[1]
+        name, texts = self.task.headline, matches.plain
         if matches.scores is None:
             tally, words = search_tally(lexical.bm25(texts, matches.corpus), matches), "BM25 gives"
         else:
@@ -197,12 +243,11 @@ class EmbedHead(Head):
         examples = self.examples(frame, Tokens.of(self.encode(pd.DataFrame({"text": texts}))), labelled=False)
         return np.stack(self.run_alone(examples, self.infer))
 
-    def ranking(self, text: str, others: list[str]) -> list[tuple[str, float]]:
-        """Return the others by their cosine to the text."""
-        query, passages = (pd.DataFrame({self.task.text[0]: texts}) for texts in ([text], others))
-        vectors = np.concatenate([self.embed(query), *([self.embed(passages, passages=True)] if others else [])])
+    def scores(self, query: str, passages: list[str]) -> np.ndarray:
+        asked, searched = (pd.DataFrame({self.task.text[0]: texts}) for texts in ([query], passages))
+        vectors = np.concatenate([self.embed(asked), self.embed(searched, passages=True)])
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-        return sorted(zip(others, (vectors[1:] @ vectors[0]).tolist(), strict=True), key=lambda pair: -pair[1])
+        return np.asarray(vectors[1:] @ vectors[0])
 
     def map_colours(self, examples: Examples) -> dict[str, Any]:
         matches: Matches = examples.targets
@@ -239,7 +284,7 @@ def _by_pair(matches: Matches, texts: np.ndarray, rows: int) -> dict[str, np.nda
     positives = np.eye(rows, len(candidates), dtype=np.float32)
     negatives = ~matches.are_linked(queries, candidates) & (candidates[:rows, None] != candidates)
     # A row's own negative is one because the data says so.
-    is_own = np.eye(rows, len(candidates), rows, dtype=bool) & (candidates[:rows, None] != candidates)
+    is_own = (np.arange(len(candidates)) % rows == np.arange(rows)[:, None]) & (candidates[:rows, None] != candidates)
     return {"positives": positives, "negatives": negatives | is_own}
 
 

@@ -86,6 +86,9 @@ class WholeTextHead(Head):
             counts = np.bincount(train.targets, minlength=len(self.task.classes))
             self.class_weights = len(train.targets) / (len(counts) * counts.clip(1))
 
+    def texts(self, frame: pd.DataFrame) -> pd.DataFrame:
+        return frame[self.task.text_columns(frame)]
+
     def configure(self, config: Any) -> None:
         super().configure(config)
         config.pad_token_id = self.tokenizer.pad_token_id

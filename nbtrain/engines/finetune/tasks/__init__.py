@@ -12,11 +12,12 @@ from nbtrain.engines.finetune.tasks.multilabel import Multilabel
 from nbtrain.engines.finetune.tasks.ner import Ner
 from nbtrain.engines.finetune.tasks.qa import Questions
 from nbtrain.engines.finetune.tasks.regress import Regress
+from nbtrain.engines.finetune.tasks.rerank import Rerank
 from nbtrain.engines.finetune.tasks.seq2seq import Seq2Seq
 from nbtrain.models.folders import read_notes
 
 # In the order in which they are asked whether a table is theirs.
-_KINDS = (Regress, Multilabel, Classify, MaskedLanguage, CausalLanguage, Questions, Embed, Seq2Seq, Ner)
+_KINDS = (Regress, Multilabel, Classify, MaskedLanguage, CausalLanguage, Questions, Embed, Seq2Seq, Ner, Rerank)
 TASKS: dict[str, type[Task]] = {kind.name: kind for kind in _KINDS}
 
 
@@ -27,8 +28,8 @@ def saved_task(folder: Path) -> Task | None:
 
 
 def foreign_task(name: str, config: Any) -> Task:
-    """Return the task of anyone else's model. A sentence encoder is one, whatever its head."""
-    for kind in (Embed, *_KINDS):
+    """Return the task of anyone else's model. A cross-encoder or a sentence encoder is one, whatever its head."""
+    for kind in (Rerank, Embed, *_KINDS):
         if task := kind.of_foreign(name, config):
             return task
     raise InputError(f"{name} has no head for any of %finetune's tasks, so there is nothing to try it on.")

@@ -198,6 +198,19 @@ class Task(ABC):
         """Return the columns of text without which a row is of no use."""
         return self.text
 
+    @property
+    def searches(self) -> bool:
+        """Say whether its queries are scored by what they find among passages."""
+        return False
+
+    def passages(self, rows: pd.DataFrame, options: FinetuneOptions, findings: Findings) -> list[str]:
+        """Return what its queries search: the corpus, or else the passages of all these rows."""
+        return []
+
+    def conformed(self, table: Table) -> Table:
+        """Bring labelled data of another shape to the columns that it was trained on, as far as that is plain."""
+        return table
+
     def in_rows(self, table: Table) -> Table:
         """Return the table with one example in each row."""
         return table
@@ -386,6 +399,11 @@ class Task(ABC):
     def card_answers(self, results: pd.DataFrame) -> list[Any]:
         """Return predictions in the form that the card's code gives them."""
         return results["prediction"].tolist()
+
+    @property
+    def snippet(self) -> str:
+        """Return the name of the file with its card's code."""
+        return self.name
 
     def blanks(self, export: Path) -> dict[str, Any]:
         """Return what its snippet needs to know of it."""

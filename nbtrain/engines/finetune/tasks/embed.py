@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import cycle, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,18 +13,26 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, counted
-from nbtrain.data.columns import Table, by_role, holds_lists, match_column, named_as, quoted
+from nbtrain.data.columns import Table, match_column
 from nbtrain.data.findings import Example, Findings, histogram
-from nbtrain.data.kinds import is_named_as_id, spread
 from nbtrain.data.labels import Labels
 from nbtrain.data.split import Keys
-from nbtrain.data.values import as_numbers, as_texts, is_blank, is_several, parse_list
+from nbtrain.data.values import as_numbers, as_texts, is_blank
 from nbtrain.engines.base import with_target
-from nbtrain.engines.finetune.columns import Reading, is_varied, may_be_label
+from nbtrain.engines.finetune.passages import highest
 from nbtrain.engines.finetune.tasks import sentence_files
-from nbtrain.engines.finetune.tasks.base import Task
 from nbtrain.engines.finetune.tasks.classify import require_single_labels
 from nbtrain.engines.finetune.tasks.regress import require_numbers, shown_numbers
+from nbtrain.engines.finetune.tasks.search import (
+    DEPTH,
+    Search,
+    by_query,
+    ranking_scores,
+    renamed,
+    shares_of,
+    sides_of,
+    unlisted,
+)
 from nbtrain.engines.finetune.tasks.whole_text import MULTILINGUAL_ENCODER, SENTENCE_ENCODER
 from nbtrain.export.usage import Code
 from nbtrain.training.evaluation import Measure, Measures, Tally, correlation_of, mean_of
@@ -34,44 +41,63 @@ if TYPE_CHECKING:
     from nbtrain.engines.finetune.options import FinetuneOptions
 
 _ONE_CHAIN = 0.9
-DEPTH, SCALE = 10, 20.0
-"""Results that count, and the factor from a cosine to a logit."""
+SCALE = 20.0
+"""The factor from a cosine to a logit."""
 _CHUNK_CELLS = 1 << 23
-_ANCHORS = ("anchor", "query", "question")
-_POSITIVES = ("positive", "pos", "positives", "positive_passage", "positive_passages", "positive_ctxs")
-_NEGATIVES = (
-    *("hard_negative_ctxs", "hard_negatives", "negative", "neg", "negatives", "hard_negative"),
-    *("negative_passage", "negative_passages", "negative_ctxs"),
-)
-_DOCUMENTS = ("passage", "document", "doc")
-_RELEVANCE = ("relevance", "relevant", "is_relevant", "is_duplicate")
-_GRADES = ("label", "labels", "score", "similarity", "similarity_score", *_RELEVANCE, "quality")
 
 
-def distinct_texts(frame: pd.DataFrame, task: Embed, *, as_read: bool = False) -> tuple[np.ndarray, list[str]]:
-    """Return the number of each cell's text, as rows x columns, and the texts. `as_read` puts their prefixes first."""
+def distinct_texts(
+    frame: pd.DataFrame, task: Embed, passages: Sequence[str] = ()
+) -> tuple[np.ndarray, np.ndarray, list[tuple[str, str]]]:
+    """Number the texts. Return each cell's number as rows x columns, each passage's, and the texts after prefixes."""
     numbers: dict[tuple[str, str], int] = {}
     codes = [
         [numbers.setdefault((task.prefix_of(side), text), len(numbers)) for text in as_texts(frame[name])]
         for side, name in enumerate(task.text)
         if name in frame.columns
     ]
-    return np.array(codes, dtype=np.int64).T, [prefix + text if as_read else text for prefix, text in numbers]
+    others = [numbers.setdefault((task.prefix_of(1), text), len(numbers)) for text in passages]
+    return np.array(codes, dtype=np.int64).T, np.array(others, dtype=np.int64), list(numbers)
 
 
 @dataclass
 class Matches:
     texts: np.ndarray
-    """From `distinct_texts`."""
+    others: np.ndarray
+    """Passages that no row has."""
+    distinct: list[tuple[str, str]]
+    """These three are from `distinct_texts`."""
     classes: np.ndarray | None = None
     scores: np.ndarray | None = None
+    mined: np.ndarray | None = None
+    """Each row's hard negatives."""
 
     @classmethod
-    def of(cls, frame: pd.DataFrame, task: Embed) -> Matches:
-        texts = distinct_texts(frame, task)[0]
+    def of(cls, frame: pd.DataFrame, task: Embed, passages: Sequence[str] = ()) -> Matches:
+        texts = distinct_texts(frame, task, passages)
         if task.pairing == "labels":  # Any classes will do, also ones that training never showed.
-            return cls(texts, classes=Labels.of(frame[task.label]).ids(frame[task.label]))
-        return cls(texts, scores=scores_of(frame[task.label]) if task.pairing == "scored" else None)
+            return cls(*texts, classes=Labels.of(frame[task.label]).ids(frame[task.label]))
+        return cls(*texts, scores=scores_of(frame[task.label]) if task.pairing == "scored" else None)
+
+    @property
+    def plain(self) -> list[str]:
+        return [text for _, text in self.distinct]
+
+    @property
+    def as_read(self) -> list[str]:
+        return [prefix + text for prefix, text in self.distinct]
+
+    def relevant(self, queries: np.ndarray) -> np.ndarray:
+        """Say, for each of these queries and each text of the corpus, whether a row pairs them."""
+        from scipy.sparse import csr_array
+
+        pairs = csr_array((np.ones(len(self.texts)), tuple(self.texts[:, :2].T)), shape=(len(self.distinct),) * 2)
+        return np.asarray(pairs[queries][:, self.corpus].toarray() > 0)
+
+    def in_chunks(self) -> list[np.ndarray]:
+        """Return the rows in parts whose scores against the whole corpus fit in memory."""
+        size = max(_CHUNK_CELLS // len(self.corpus), 1)
+        return np.split(np.arange(len(self.texts)), range(size, len(self.texts), size))
 
     def partners(self, rows: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """Return another row of each labelled row's class, or the row itself if it has the class alone."""
@@ -91,7 +117,7 @@ class Matches:
     @cached_property
     def corpus(self) -> np.ndarray:
         """Return the texts that are searched."""
-        return self.texts[:, 0] if self.classes is not None else np.unique(self.texts[:, 1:])
+        return self.texts[:, 0] if self.classes is not None else np.union1d(self.texts[:, 1:], self.others)
 
     @cached_property
     def _by_class(self) -> tuple[np.ndarray, ...]:
@@ -107,7 +133,7 @@ class Matches:
 
         rows = np.arange(len(self.texts))
         texts, ties = self.texts[:, :2].T.ravel(), np.tile(rows, 2) if self.classes is None else self.classes
-        return csr_array((np.ones(len(texts)), (texts, ties)), shape=(self.texts.max() + 1, ties.max() + 1))
+        return csr_array((np.ones(len(texts)), (texts, ties)), shape=(len(self.distinct), ties.max() + 1))
 
     @cached_property
     def _clusters(self) -> np.ndarray | None:
@@ -117,7 +143,7 @@ class Matches:
 
         if self.classes is not None:
             return None
-        size = self.texts.max() + 1
+        size = len(self.distinct)
         graph = csr_array((np.ones(len(self.texts)), (self.texts[:, 0], self.texts[:, 1])), shape=(size, size))
         clusters = connected_components(graph, directed=False)[1]
         return None if np.bincount(clusters[self.texts[:, 0]]).max() > _ONE_CHAIN * len(self.texts) else clusters
@@ -151,15 +177,12 @@ def tally_of(vectors: Any, matches: Matches) -> Tally:
 
 
 def search_tally(likeness: Likeness, matches: Matches) -> Tally:
-    size = max(_CHUNK_CELLS // len(matches.corpus), 1)
-    chunks = np.split(np.arange(len(matches.texts)), range(size, len(matches.texts), size))
-    parts = [_search(likeness, matches, rows) for rows in chunks]
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    parts = [_search(likeness, matches, rows) for rows in matches.in_chunks()]
+    tally = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return tally | ({"share": shares_of(matches.texts[:, 0])} if matches.classes is None else {})
 
 
 def _search(likeness: Likeness, matches: Matches, rows: np.ndarray) -> Tally:
-    """A query with nothing to find has NaN for its scores."""
-    from scipy.sparse import csr_array
     from scipy.special import logsumexp
 
     queries, corpus = matches.texts[rows, 0], matches.corpus
@@ -167,37 +190,41 @@ def _search(likeness: Likeness, matches: Matches, rows: np.ndarray) -> Tally:
     if matches.classes is not None:
         relevant, is_itself = matches.classes[rows, None] == matches.classes, rows[:, None] == np.arange(len(corpus))
     else:
-        size = matches.texts.max() + 1
-        pairs = csr_array((np.ones(len(matches.texts)), tuple(matches.texts[:, :2].T)), shape=(size, size))
-        relevant = pairs[queries][:, corpus].toarray() > 0
+        relevant = matches.relevant(queries)
         is_itself = (queries[:, None] == corpus) & ~relevant
     similarity, relevant = np.where(is_itself, -1e3, similarity), relevant & ~is_itself
-    depth = min(DEPTH, len(corpus))
-    top = np.argpartition(-similarity, depth - 1, axis=1)[:, :depth]
-    top = np.take_along_axis(top, np.argsort(-np.take_along_axis(similarity, top, 1), axis=1, kind="stable"), 1)
-    hits, wanted = np.take_along_axis(relevant, top, 1), relevant.sum(axis=1)
-    discounts = 1 / np.log2(np.arange(depth) + 2)
-    logits = SCALE * similarity
-    scores = {
-        "ndcg": hits @ discounts / np.cumsum(discounts)[wanted.clip(1, depth) - 1],
-        "mrr": hits.any(axis=1) / (hits.argmax(1) + 1),
-        "recall": hits.sum(axis=1) / wanted.clip(1),
-        "accuracy": hits[:, 0],
-        "loss": logsumexp(logits, 1) - logsumexp(np.where(relevant, logits, -1e5), 1),
-    }
+    top, wanted, logits = highest(similarity, DEPTH), relevant.sum(axis=1), SCALE * similarity
+    scores = ranking_scores(np.take_along_axis(relevant, top, 1), np.arange(top.shape[1]) < wanted[:, None], wanted)
+    loss = logsumexp(logits, 1) - logsumexp(np.where(relevant, logits, -1e5), 1)
     nearest = top[:, 0] if matches.classes is not None else corpus[top[:, 0]]
-    return {name: np.where(wanted > 0, values, np.nan) for name, values in scores.items()} | {"nearest": nearest}
+    return scores | {"loss": np.where(wanted > 0, loss, np.nan), "nearest": nearest}
+
+
+def hard_negatives(likeness: Likeness, matches: Matches, count: int, ceiling: float | None) -> np.ndarray:
+    """Return each row's likest passages that no row pairs with its query. Its positive fills any gap.
+
+    Those that reach `ceiling` times the positive's score are passed over, since they often match too.
+    """
+    corpus, parts = matches.corpus, []
+    for rows in matches.in_chunks():
+        queries, positives = matches.texts[rows, :2].T
+        scores = likeness(queries, corpus)
+        is_barred = matches.relevant(queries) | (queries[:, None] == corpus)
+        if ceiling:
+            of_positive = scores[np.arange(len(rows)), np.searchsorted(corpus, positives)]
+            is_barred |= scores > (of_positive - (1 - ceiling) * abs(of_positive))[:, None]
+        top = highest(np.where(is_barred, -np.inf, scores), count)
+        parts.append(np.where(np.take_along_axis(is_barred, top, 1), positives[:, None], corpus[top]))
+    return np.concatenate(parts)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Embed(Task):
+class Embed(Search):
     name, head = "embed", "nbtrain.engines.finetune.heads.embed:EmbedHead"
     architecture, model_kind, hub_task = "", "ANY", "feature-extraction"
-    wanted = (("query", "text"), ("positive", "text"))
     metrics = ("ndcg", "mrr", "recall", "accuracy", "loss")
-    own_options = (*Task.own_options, "prefix", "passage_prefix", "pooling")
-    models, chinese_model = (SENTENCE_ENCODER, MULTILINGUAL_ENCODER), None
-    most_texts, uses_pipeline = 3, False
+    own_options = (*Search.own_options, "prefix", "passage_prefix", "pooling")
+    models, uses_pipeline = (SENTENCE_ENCODER, MULTILINGUAL_ENCODER), False
     splits = False  # A row's negatives are the rest of its batch.
     why_not_smoothed = "--task embed has no classes to smooth."
 
@@ -212,17 +239,6 @@ class Embed(Task):
     normalises: bool = True
 
     @classmethod
-    def claims_table(cls, reading: Reading) -> bool:
-        if not reading.label and (named := _named_pairs(reading.frame, reading.text, reading.free)):
-            return reading.take(named, None)
-        found = _any_pairs(reading.table, reading.text, reading.label, reading.free) if reading.is_sure else None
-        return found is not None and reading.take(*found)
-
-    @classmethod
-    def needs_label(cls, text: list[str]) -> bool:
-        return len(text) == 1
-
-    @classmethod
     def of_foreign(cls, name: str, config: Any) -> Self | None:
         if not (declared := sentence_files.read(name)):
             return None
@@ -232,7 +248,8 @@ class Embed(Task):
                 "wrong. Open it with sentence-transformers."
             )
         return cls(
-            text=["text"],
+            text=["text", "positive"],
+            pairing="pairs",
             max_length=declared.max_length or 512,
             prefix=declared.query_prompt,
             passage_prefix=declared.passage_prompt,
@@ -248,6 +265,11 @@ class Embed(Task):
     def of(cls, options: FinetuneOptions, table: Table) -> Self:
         task = super().of(options, table)
         pairing = _pairing_of(task.text, task.label)
+        if task.label and (options.corpus or options.negatives):
+            raise InputError(
+                f"--{'corpus' if options.corpus else 'negatives'} is for queries with the passages that match them, and "
+                f"these rows have {task.label}. Keep the matching rows and drop that column, or use --task rerank."
+            )
         return dataclasses.replace(task, prefix=options.prefix or "", pairing=pairing, pooling=options.pooling)
 
     def prefix_of(self, column: int) -> str:
@@ -259,9 +281,25 @@ class Embed(Task):
     def needed_texts(self) -> list[str]:
         return self.text[:2]
 
+    @property
+    def searches(self) -> bool:
+        return not self.label
+
+    def conformed(self, table: Table) -> Table:
+        """Take pairs in place of triplets, and columns of other names."""
+        if not self.searches:
+            return table
+        if not all(match_column(table.frame, name) for name in self.text[:2]):
+            if not (sides := sides_of(table)) or sides[1]:
+                return table
+            table = renamed(table, sides[0][: len(self.text)], self.text)
+        if self.text[2:] and not match_column(table.frame, self.text[2]):
+            return dataclasses.replace(table, frame=table.frame.assign(**{self.text[2]: None}))
+        return table
+
     def in_rows(self, table: Table) -> Table:
         """A pair with no negative gets its positive in that place, which the loss never counts against it."""
-        table = self._unlisted(table)
+        table = unlisted(table, self.text)
         if not self.text[2:] or not (is_lacking := is_blank(table.frame[self.text[2]])).any():
             return table
         frame, (_, positive, negative) = table.as_written(self.text), self.text
@@ -270,27 +308,6 @@ class Embed(Task):
             f"{table.name}: {negative} is empty in {counted(int(is_lacking.sum()), 'row')}, kept as pairs."
         )
         return dataclasses.replace(table, frame=frame.assign(**{negative: filled}), written={})
-
-    def _unlisted(self, table: Table) -> Table:
-        """Give a query with lists of passages as many rows as its longer list has, all under its index."""
-        listed = [name for name in self.text[1:] if holds_passages(table.frame[name])]
-        if not listed:
-            return table
-        cells = [
-            [[cell] if (found := _passages(cell)) is None else found for cell in table.frame[name]] for name in listed
-        ]
-        counts = [max(1, *map(len, row)) for row in zip(*cells, strict=True)]
-        filled = {
-            name: [
-                text
-                for texts, count in zip(column, counts, strict=True)
-                for text in islice(cycle(texts or [None]), count)
-            ]
-            for name, column in zip(listed, cells, strict=True)
-        }
-        frame = table.as_written(self.text).iloc[np.repeat(np.arange(len(counts)), counts)].assign(**filled)
-        table.declared.note(f"{table.name}: the lists in {quoted(*listed)} make {counted(len(frame), 'row')}.")
-        return dataclasses.replace(table, frame=frame, written={})
 
     def check_targets(self, frame: pd.DataFrame, source: str) -> None:
         if self.pairing == "scored":
@@ -318,8 +335,9 @@ class Embed(Task):
         if options.passage_prefix is not None:
             passage = options.passage_prefix
         task = super().fitted_to_model(options, limit, findings)
+        pooling, prompts = (declared.pooling, declared.prompts) if declared else (None, {})
         return dataclasses.replace(
-            task, prefix=query, passage_prefix=passage, prompts=declared.prompts if declared else {}
+            task, prefix=query, passage_prefix=passage, prompts=prompts, pooling=self.pooling or pooling or "mean"
         )
 
     def input_columns(self, frame: pd.DataFrame) -> tuple[list[str], list[str]]:
@@ -354,7 +372,7 @@ class Embed(Task):
     @property
     def measures(self) -> Measures:
         if self.pairing != "scored":
-            return {name: mean_of(name, is_share=name != "loss") for name in self.metrics}
+            return {name: by_query(name) for name in self.metrics}
 
         def ndcg(tally: Tally) -> float | None:
             """Score all pairs as one ranking, with their scores as gains."""
@@ -407,19 +425,6 @@ def _pairing_of(text: list[str], label: str | None) -> str:
     return forms[len(text), bool(label)]
 
 
-def holds_passages(column: pd.Series) -> bool:
-    """Say whether it holds lists of texts, also as a CSV file prints them."""
-    sample = spread(column)
-    return len(sample) > 0 and all(_passages(cell) is not None for cell in sample)
-
-
-def _passages(cell: Any) -> list[Any] | None:
-    if not isinstance(cell, str):
-        return list(cell) if is_several(cell) else None
-    found = parse_list(cell)
-    return found if all(isinstance(text, str) for text in found or ()) else None
-
-
 def _describe(task: Embed, train: pd.DataFrame, held: pd.DataFrame, findings: Findings) -> None:
     matches = Matches.of(train, task)
     if matches.scores is not None:
@@ -448,36 +453,3 @@ def _describe(task: Embed, train: pd.DataFrame, held: pd.DataFrame, findings: Fi
             "labels": f"Texts with the same {task.label} are drawn together, and away from the others in their batch.",
         }[str(task.pairing)]
     )
-
-
-def _named_pairs(frame: pd.DataFrame, text: list[str] | None, free: list[str]) -> list[str] | None:
-    columns = text or free
-    anchor, positive, negative = (named_as(columns, names) for names in (_ANCHORS, _POSITIVES, _NEGATIVES))
-    anchor, positive, negative = anchor[:1], positive[:1], [name for name in negative if len(spread(frame[name]))][:1]
-    if not positive and sum(not is_named_as_id(name) for name in frame.columns) == 2 + len(negative):
-        positive = named_as(columns, _DOCUMENTS)[:1]
-    found = [*anchor, *positive, *negative]
-    are_texts = all(not pd.api.types.is_numeric_dtype(frame[name]) for name in found)
-    is_plain = anchor and positive and are_texts and not named_as(free, _GRADES) and len(text or found) == len(found)
-    return found if is_plain else None
-
-
-def _any_pairs(
-    table: Table, text: list[str] | None, label: str | None, free: list[str]
-) -> tuple[list[str], str | None] | None:
-    frame = table.frame
-    prose = [name for name in free if is_varied(table, name, 0.1) or holds_lists(frame[name])]
-    # A passage that several questions share repeats, as a class does.
-    asked = [*named_as(free, _ANCHORS)[:1], *named_as(free, ("context", "paragraph", *_DOCUMENTS))[:1]]
-    prose = asked if len(asked) == 2 and len(prose) < 2 and not label else prose
-    found = text or (by_role(prose) if len(prose) in (2, 3) and not named_as(prose, _GRADES) else None)
-    if not found or len(found) == 1:
-        return None
-    label = label or next(iter(named_as(free, _GRADES) if len(found) == 2 else ()), None)
-    grades = [name for name in free if name not in found and may_be_label(frame[name], numbers=True)]
-    if grades and len(found) == 2 and not (label or text):
-        raise InputError(
-            f"Does {quoted(grades[0])} say how well the texts of {table.name} match? If so, add --label "
-            f"{quoted(grades[0])}. If every row is a match, add --text {quoted(*found)}."
-        )
-    return found, label

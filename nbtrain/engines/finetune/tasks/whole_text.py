@@ -25,6 +25,7 @@ MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12
 PROBABILITY_COLUMNS = 1000
 """With more classes, a run's stored predictions have no column for each."""
 BY_CLASS = "by_class.parquet"
+_SECOND = "text_pair"
 _SHOWN_CLASSES, _BARS = 200, 10
 
 
@@ -36,6 +37,14 @@ class WholeText(Task):
     review_form: ClassVar[str]
     """How the Review tab edits a label: class, set or number."""
     suspect_above: ClassVar[float]
+
+    def input_columns(self, frame: pd.DataFrame) -> tuple[list[str], list[str]]:
+        """Anyone else's model may be one of pairs, which nothing in its files says."""
+        is_pair = list(frame.columns) == ["0", "1"] or _SECOND in frame
+        return ([*self.text, _SECOND],) * 2 if is_pair and not self.columns else super().input_columns(frame)
+
+    def text_columns(self, frame: pd.DataFrame) -> list[str]:
+        return [*self.text, _SECOND] if _SECOND in frame and not self.columns else self.text
 
     def doubt_scores(self, doubts: np.ndarray) -> np.ndarray:
         """Return the head's doubts on the scale of `suspect_above`."""
