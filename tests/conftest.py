@@ -67,6 +67,11 @@ def llama(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def dino(tmp_path_factory):
+    return tiny_models.image_encoder(tmp_path_factory.mktemp("dino"))
+
+
+@pytest.fixture(scope="session")
 def resnet(tmp_path_factory):
     return tiny_models.timm_model(tmp_path_factory.mktemp("resnet"), "test_resnet")
 

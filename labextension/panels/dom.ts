@@ -47,7 +47,7 @@ export function setText(node: Element, text: string): void {
   if (node.textContent !== text) node.textContent = text;
 }
 
-export function isPicture(uri: string | undefined): uri is string {
+export function isPicture(uri: string | null | undefined): uri is string {
   return uri?.startsWith("data:image/") ?? false;
 }
 

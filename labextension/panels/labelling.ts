@@ -1,6 +1,6 @@
 // The panel of %label: one row with the model's guess, a key for each class, and the accuracy so far.
 import { messageOf } from "./api";
-import { el, fill, root, setText } from "./dom";
+import { el, fill, isPicture, root, setText } from "./dom";
 import { figure } from "./format";
 import { Kernel, type Rendering } from "./kernel";
 import type { Labelling, Unlabelled } from "./payloads";
@@ -12,12 +12,13 @@ const POLL_MS = 2000;
 function render({ model, el: host }: Rendering): () => void {
   const kernel = new Kernel<{ labelling: Labelling; summary_id: string }>(model);
   const [count, text, guess] = [el("p.hint"), el("p.output", { "aria-live": "polite" }), el("p.labels")];
+  const photo = el("div");
   const [buttons, problem, score] = [el("div.row"), el("p.error", { role: "alert" }), el("p.hint")];
   const [editor, chart] = [labelEditor(() => element, typed), createChart()];
   const element: HTMLElement = el(
     "div.review.labelling",
     { tabindex: 0, "aria-label": "Label rows", onkeydown: (event) => press(keys(), event) },
-    [count, text, guess, buttons, editor.element, problem, score, chart.element],
+    [count, photo, text, guess, buttons, editor.element, problem, score, chart.element],
   );
   const unsaved = new Set<number>();
   const trail: Unlabelled[] = [];
@@ -74,6 +75,7 @@ function render({ model, el: host }: Rendering): () => void {
     const waiting = unsaved.size > 1 ? ` ${unsaved.size} are not saved yet, since the kernel is busy.` : "";
     setText(count, `${figure(now.labelled)} of ${figure(now.total)} rows have a label.${waiting} ${now.status}`);
     setText(text, current?.text ?? (now.rows.length ? "Waiting for the kernel." : "No row is left to label."));
+    fill(photo, isPicture(current?.image) && el("img.photo", { src: current.image, alt: "" }));
     fill(
       guess,
       current && el("span.hint", {}, `Row ${current.row}`),

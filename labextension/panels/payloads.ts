@@ -99,7 +99,7 @@ export interface MapPoints {
   classes?: string[] | null;
   meaning?: string;
   rows?: number[];
-  images?: string[];
+  images?: string[] | null;
   related?: Record<string, number[][]>;
 }
 
@@ -118,6 +118,7 @@ export interface Suspect {
   row: string;
   score: number;
   texts: string[];
+  image?: string | null;
   label: Label;
   suggestion: Label;
   decision: Decision | null;
@@ -135,6 +136,7 @@ export interface Unlabelled {
   position: number;
   row: string;
   text: string;
+  image: string | null;
   guess: string | null;
 }
 
@@ -215,6 +217,8 @@ export interface Setup {
   values?: string[];
   choices?: string[][];
   hints?: string[];
+  /** How many of the first fields are texts, where the others have `values`. */
+  texts?: number;
   examples?: string[];
   prompt?: string;
   prompts?: string[] | null;

@@ -14,41 +14,43 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.api import notebook
+from nbtrain.api.label_inputs import Photos, Texts
 from nbtrain.api.model import open_saved
 from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.core.files import digest, write_bytes
 from nbtrain.core.options import Names, Switch, Text, convert_given, declared, option
-from nbtrain.core.text import shortened
 from nbtrain.data.columns import Table, find_column, named_as
 from nbtrain.data.copies import copy_numbers
 from nbtrain.data.labels import label_key
 from nbtrain.data.reader import read_table
 from nbtrain.data.sources import Data, ReadHints, Source
-from nbtrain.data.values import as_texts, is_blank, is_several, typed
+from nbtrain.data.values import is_blank, is_several, typed
 from nbtrain.engines.finetune import asking
 from nbtrain.engines.finetune.columns import LABEL_NAMES
-from nbtrain.engines.finetune.inference import text_columns
-from nbtrain.engines.finetune.recipe import frozen_encoders
+from nbtrain.engines.finetune.inference import lone_images, text_columns
 from nbtrain.engines.finetune.ridge import standardised
 from nbtrain.kernels_support.serving.model_client import end_servers
 from nbtrain.kernels_support.store import catalog
 from nbtrain.training import review
 from nbtrain.training.options import Model
 
-_POOL_ROWS, _QUEUED_ROWS, _SHOWN_CHARACTERS = 5000, 8, 1500
+_QUEUED_ROWS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class LabelOptions:
-    data: Source = option(None, Data(), "A notebook variable or a file, with a text in each row.", group="Data")
+    data: Source = option(
+        None, Data(), "A variable or a file with a text or an image in each row, or a folder of images.", group="Data"
+    )
     text: str | None = option(None, Text("COLUMN"), "The column of text. Default: inferred.", group="Data")
+    image: str | None = option(None, Text("COLUMN"), "The column of images. Default: inferred.", group="Data")
     label: str | None = option(
         None, Text("COLUMN"), "The column for the labels, which may have some already. Default: label.", group="Data"
     )
     classes: list[str] | None = option(
         None, Names("A,B"), "The labels to offer. More can be added later.", group="Data"
     )
-    model: str | None = option(None, Model(), "The sentence encoder that compares the texts.", group="Model")
+    model: str | None = option(None, Model(), "The encoder that compares the texts or the images.", group="Model")
     panel: bool = option(True, Switch(), "Show the panel in a notebook.", group="Run")
 
 
@@ -80,16 +82,18 @@ class Labelling:
     """The labels of a table so far. Each is saved as it is given, and the same line finds them again."""
 
     def __init__(self, options: LabelOptions) -> None:
-        table = read_table(options.data, ReadHints(), known_columns=list(filter(None, [options.text, options.label])))
-        self._text, self._label = _columns(table, options)
-        self._frame = table.as_written([self._text])
+        named = filter(None, [options.text, options.image, options.label])
+        self._inputs, self._label = _inputs_and_label(
+            read_table(options.data, ReadHints(), known_columns=named), options
+        )
+        self._frame, self._texts, column = self._inputs.frame, self._inputs.identities, self._inputs.column
         own = self._frame.get(self._label, pd.Series(None, self._frame.index, dtype=object))
         if any(map(is_several, own)):
             raise InputError(f"{self._label} holds lists, and %label gives a row one label. Name a new --label column.")
         self._own = own.astype(object).where(~is_blank(own), None)
-        self._texts = as_texts(self._frame[self._text].fillna(""))
         self._root, self._offered = catalog.runs_root(), options.classes or []
-        self._keys = review.row_keys(self._frame.assign(**{self._label: self._own}), [self._text], [self._label])
+        known_by = self._frame.assign(**{self._label: self._own, column: self._inputs.keyed})
+        self._keys = review.row_keys(known_by, [column], [self._label])
         self._classes: dict[str, Any] = {}
         self._labels = {
             position: self._class_of(cell) for position, cell in enumerate(self._own.tolist()) if cell is not None
@@ -100,7 +104,7 @@ class Labelling:
         self._recall()
         self._pool = self._drawn_pool()
         self._lock, self._fitter, self._fit = threading.Lock(), ThreadPoolExecutor(1), _Fit()
-        encoders = [options.model] if options.model else frozen_encoders(self._frame[self._text])
+        encoders = [options.model] if options.model else self._inputs.encoders()
         self._vectors = self._fitter.submit(self._encoded, encoders)
         self._fitting = self._fitter.submit(self._refit)
 
@@ -168,7 +172,7 @@ class Labelling:
                 {
                     "position": position,
                     "row": str(self._frame.index[position]),
-                    "text": shortened(self._texts[position], _SHOWN_CHARACTERS),
+                    **self._inputs.shown(position),
                     "guess": None if (guess := self._guess(fit.scores, position)) is None else str(guess),
                 }
                 for position in self._filled(fit.queue, _QUEUED_ROWS)
@@ -181,7 +185,7 @@ class Labelling:
 
     def _status(self, fitting: Future[None]) -> str:
         if not self._vectors.done():
-            return "Reading the texts. Until that is done, rows come at random."
+            return f"Reading the {self._inputs.noun}s. Until that is done, rows come at random."
         error = fitting.done() and not fitting.cancelled() and fitting.exception()
         return f"Rows come at random, since there is no model: {error}" if error else ""
 
@@ -220,23 +224,27 @@ class Labelling:
         copies = pd.Series(copy_numbers(self._texts)[order])
         is_labelled = np.isin(order, list(self._labels))
         is_new = ~copies.duplicated().to_numpy() & ~copies.isin(copies[is_labelled]).to_numpy()
-        self._order = order[(is_labelled | is_new) & ~is_blank(self._frame[self._text])[order]]
+        self._order = order[(is_labelled | is_new) & ~is_blank(self._frame[self._inputs.column])[order]]
         if not len(self._order):
-            raise InputError(f"The column {self._text} has no text. Check --text.")
-        rest = self._order[_POOL_ROWS:]
-        return np.concatenate([self._order[:_POOL_ROWS], rest[np.isin(rest, list(self._labels))][:_POOL_ROWS]])
+            raise InputError(f"The column {self._inputs.column} is empty. Check --{self._inputs.noun}.")
+        most = self._inputs.pool_rows
+        rest = self._order[most:]
+        return np.concatenate([self._order[:most], rest[np.isin(rest, list(self._labels))][:most]])
 
     def _encoded(self, encoders: list[str]) -> np.ndarray:
         """Return the encoders' vectors side by side. They are cached, so a restart need not wait for them."""
         texts, parts = [self._texts[position] for position in self._pool], []
+        order = np.argsort(np.array(texts, dtype=object))
         for name in encoders:
             path = self._root / ".cache" / "features" / digest([name, sorted(texts)]) / "vectors.npy"
             if not path.exists():
-                np.save(saved := io.BytesIO(), open_saved(name, trust_remote_code=False).embed(sorted(texts)))
+                inputs = self._inputs.for_encoder(self._pool[order])
+                np.save(saved := io.BytesIO(), open_saved(name, trust_remote_code=False).embed(inputs))
                 end_servers(name)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_bytes(path, saved.getvalue())
-            parts.append(standardised(np.load(path)[np.argsort(np.argsort(np.array(texts, dtype=object)))]))
+            vectors = np.load(path)[np.argsort(order)]  # A broken image has NaN.
+            parts.append(standardised(np.where(np.isnan(vectors), np.nanmean(vectors, axis=0), vectors)))
         return standardised(np.hstack(parts))
 
     def _known(self) -> asking.Known:
@@ -262,15 +270,18 @@ class Labelling:
         return self.classes[scores[rows[0]].argmax()] if scores is not None and len(rows) else None
 
 
-def _columns(table: Table, options: LabelOptions) -> tuple[str, str]:
-    """Return the column of text, and that for the labels, which need not be there yet."""
+def _inputs_and_label(table: Table, options: LabelOptions) -> tuple[Texts, str]:
+    """Return what is labelled, and the column for the labels, which need not be there yet."""
     columns = list(table.frame.columns)
     known = named_as(columns, (options.label.casefold(),) if options.label else LABEL_NAMES[:7])
     label = known[0] if known else options.label or "label"
     others = [name for name in columns if name != label]
+    image = find_column(table, options.image, "--image") if options.image else None
+    if image := image or (None if options.text else lone_images(table, others)):
+        return Photos(table, image, options.data), label
     texts = [find_column(table, options.text, "--text")] if options.text else text_columns(table, others, None)
     if len(texts) > 1 or texts == [label]:
         raise InputError(
             f"Which column of {table.name} is the text? Say so with --text. Its columns: {listing(others)}."
         )
-    return texts[0], label
+    return Texts(table, texts[0]), label

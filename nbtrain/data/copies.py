@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
@@ -19,7 +19,11 @@ _LARGEST_FAMILY, _TEMPLATE_SHARE = 10, 0.01
 """More near copies than both of these come from a template, which new rows will follow too."""
 
 
-def copy_numbers(inputs: Sequence[str], *, near: bool = False) -> np.ndarray:
+Families = Callable[[list[str]], np.ndarray]
+"""Gives near copies among some distinct inputs the same number."""
+
+
+def copy_numbers(inputs: Sequence[str], *, near: Families | None = None) -> np.ndarray:
     """Number the inputs from 0, so that copies share a number."""
     numbers = pd.factorize(np.array(list(map(folded, inputs)), dtype=object))[0]
     if not near or not len(numbers):
@@ -27,11 +31,11 @@ def copy_numbers(inputs: Sequence[str], *, near: bool = False) -> np.ndarray:
     distinct = pd.Series(inputs, dtype=object).sort_values().groupby(pd.Series(numbers), sort=False).first()
     if distinct.str.len().sum() > _MOST_CHARACTERS:
         return numbers
-    families = pd.Series(_families(distinct.tolist()), distinct.index)  # Sorted, so the rows' order has no say.
+    families = pd.Series(near(distinct.tolist()), distinct.index)  # Sorted, so the rows' order has no say.
     return pd.factorize(families[numbers])[0]
 
 
-def recurring(inputs: Sequence[str], others: Sequence[str], *, near: bool = False) -> np.ndarray:
+def recurring(inputs: Sequence[str], others: Sequence[str], *, near: Families | None = None) -> np.ndarray:
     """Return a mask of the inputs that have a copy among the others."""
     numbers = copy_numbers([*inputs, *others], near=near)
     return np.isin(numbers[: len(inputs)], numbers[len(inputs) :])
@@ -63,7 +67,7 @@ def _spaces_and_punctuation() -> dict[int, None]:
     return {ord(one): None for one in characters if one.isspace() or unicodedata.category(one).startswith("P")}
 
 
-def _families(texts: list[str]) -> np.ndarray:
+def text_families(texts: list[str]) -> np.ndarray:
     """Give near copies the same number. MinHash proposes them, and their pairs of neighbouring words decide."""
     words = [["", *_WORD.findall(unicodedata.normalize("NFKC", text).casefold()), ""] for text in texts]
     rows = np.flatnonzero([len(own) >= _FEWEST_WORDS + 2 for own in words])
@@ -90,8 +94,14 @@ def _families(texts: list[str]) -> np.ndarray:
         ours, theirs = pairs_of(place), pairs_of(other)
         if len(ours & theirs) >= _SHARED_PAIRS * len(ours | theirs):
             alike += [rows[place], rows[other]]
-    # Each text is listed once alone, and again for each link, whose two ends share a number.
-    listed, links = np.concatenate([alone, alike]), np.concatenate([alone, len(texts) + np.arange(len(alike)) // 2])
-    families = connected([listed, links])[: len(texts)]
-    is_template = np.bincount(families)[families] > max(_LARGEST_FAMILY, _TEMPLATE_SHARE * len(texts))
-    return np.where(is_template, len(texts) + alone, families)
+    return linked_families(len(texts), alike)
+
+
+def linked_families(count: int, alike: list[int]) -> np.ndarray:
+    """Number the families among `count` inputs. `alike` lists pairs of them, one after the other."""
+    alone = np.arange(count)
+    # Each input is listed once alone, and again for each link, whose two ends share a number.
+    listed, links = np.concatenate([alone, alike]), np.concatenate([alone, count + np.arange(len(alike)) // 2])
+    families = connected([listed, links])[:count]
+    is_template = np.bincount(families)[families] > max(_LARGEST_FAMILY, _TEMPLATE_SHARE * count)
+    return np.where(is_template, count + alone, families)

@@ -1,26 +1,29 @@
 """The one image loader, for training, prediction and thumbnails."""
 
 import base64
+import binascii
+import hashlib
 import io
 import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from nbtrain.core.errors import InputError
 from nbtrain.data.kinds import IMAGE_SUFFIXES
 from nbtrain.data.limits import IMAGE_PIXELS
 
 # Not EPS, for which Pillow would run Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
 
-_HUGE_PIXELS = 30_000_000
+_HUGE_PIXELS, _KEYED_BYTES = 30_000_000, 1 << 18
 _ONE_HUGE_IMAGE = threading.Lock()
 
 Picture = str | bytes
@@ -148,6 +151,51 @@ def data_uri(image: Image.Image, most_side: int) -> str:
     small.thumbnail((most_side, most_side))
     small.save(buffer, "JPEG", quality=75, optimize=True)
     return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def from_data_uri(uri: str, least_side: int) -> tuple[bytes, Image.Image]:
+    """Return the content and the image that a playground has sent. That is never a path."""
+    try:
+        content = base64.b64decode(uri.partition(",")[2])
+        return content, load_image(content, least_side)
+    except (BadImage, binascii.Error) as problem:
+        raise InputError(f"The image {problem}.") from None
+
+
+def thumbnails(pictures: Sequence[Picture], most_side: int) -> list[str]:
+    """Return a data URI for each, or an empty text for one that cannot be read."""
+    batches = load_ahead(pictures, 64, most_side, lambda image: data_uri(image, most_side))
+    return ["" if isinstance(one, BadImage) else one for batch in batches for one in batch]
+
+
+def load_all(pictures: Sequence[Picture], least_side: int, convert: Callable[[Image.Image], Any]) -> list[Any]:
+    """Load images that are known to have been fine."""
+    [images] = load_ahead(pictures, len(pictures), least_side, convert)
+    for picture, image in zip(pictures, images, strict=True):
+        if isinstance(image, BadImage):
+            raise InputError(f"{picture!s:.300} {image}, though it was fine at first. Put it back, then run.resume().")
+    return images
+
+
+def key_of(picture: Picture) -> bytes:
+    """Return a key that changes whenever the image may have."""
+    if isinstance(picture, str):
+        try:
+            status = Path(picture).stat()
+            picture = os.fsencode(f"{picture} {status.st_size} {status.st_mtime_ns}")
+        except OSError:
+            picture = os.fsencode(picture)
+    return hashlib.blake2b(picture, digest_size=16).digest()
+
+
+def content_key(picture: Picture) -> str:
+    """Return a key that stays when the image is moved or renamed. Its size and first bytes tell it from any other."""
+    with suppress(OSError, ValueError):
+        if isinstance(picture, bytes):
+            return f"{len(picture)} {hashlib.sha256(picture[:_KEYED_BYTES]).hexdigest()}"
+        with Path(picture).open("rb") as file:
+            return f"{os.fstat(file.fileno()).st_size} {hashlib.sha256(file.read(_KEYED_BYTES)).hexdigest()}"
+    return str(picture)
 
 
 def files_under(folder: Path) -> list[Path]:

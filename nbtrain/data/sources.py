@@ -20,6 +20,8 @@ from nbtrain.core.files import digest, new_folder
 from nbtrain.core.options import Number, OptionType
 from nbtrain.core.text import say
 from nbtrain.data import samples, snapshots
+from nbtrain.data.image_folders import image_rows, images_among
+from nbtrain.data.images import is_image_name
 from nbtrain.data.limits import unpacked_size
 from nbtrain.data.objects import choose_split, to_frame
 
@@ -114,10 +116,13 @@ class ReadHints:
     """The kinds that --types gives to columns."""
     described: tuple[str, ...] = ()
     """The columns that flags name. Of files that differ in their columns, those that have these are read."""
+    images: str | None = None
+    """The folder that the names of images start from."""
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "ReadHints":
-        return cls(options.get("encoding"), options.get("sep"), options.get("header"), types=options.get("types") or {})
+        encoding, sep, header, images = map(options.get, ("encoding", "sep", "header", "images"))
+        return cls(encoding, sep, header, types=options.get("types") or {}, images=images)
 
 
 @dataclass(frozen=True)
@@ -219,6 +224,8 @@ def _of_folder(name: str, splits: tuple[str, ...]) -> Source:
         and not path.name.upper().startswith(("README", "LICENSE"))
     ]
     files = [path for path in visible if suffix_of(path) in DATA_SUFFIXES or path.name.startswith("part-")]
+    if images := images_among(visible, files):
+        return _of_images(name, image_rows(folder, images), splits, sorted(set(visible) - set(images)))
     others = tuple(str(path.relative_to(folder)) for path in sorted(set(visible) - set(files)))
     if not files:
         advice = f"Name the files to read, among {listing(others)}." if others else "It is empty."
@@ -231,7 +238,15 @@ def _of_folder(name: str, splits: tuple[str, ...]) -> Source:
         )
         return Source(name, paths=(texts[0], judgements[part], texts[1]))
     refuse_mixed_splits(folder, files)
-    return Source(name, paths=tuple(files), passed_over=others)
+    return Source(name, paths=tuple(files), passed_over=tuple(one for one in others if not is_image_name(one)))
+
+
+def _of_images(name: str, rows: pd.DataFrame, splits: tuple[str, ...], others: list[Path]) -> Source:
+    """Training data keeps its marks, by which it is parted later."""
+    if "split" in rows and splits[0] != "train":
+        rows = rows[rows["split"] == choose_split(rows["split"].dropna().unique().tolist(), splits, name)]
+        rows = rows.drop(columns="split")
+    return Source(name, frame=rows, passed_over=tuple(path.name for path in others))
 
 
 def is_beir(paths: tuple[Path, ...]) -> bool:
@@ -299,6 +314,18 @@ class File(OptionType):
         if len(paths := find_files(str(value))) > 1:
             raise ValueError(f"takes one file, and {value} matches {len(paths)}.")
         return Source(str(value), paths=paths)
+
+    def takes_variable(self, value: object) -> bool:
+        return isinstance(value, str | os.PathLike)
+
+
+class Folder(OptionType):
+    metavar = "FOLDER"
+
+    def convert(self, value: Any) -> str:
+        if not isinstance(value, str | os.PathLike) or not Path(value).expanduser().is_dir():
+            raise ValueError(f"takes a folder, and there is no folder {value} (looked from {Path.cwd()}).")
+        return str(Path(value).expanduser().absolute())
 
     def takes_variable(self, value: object) -> bool:
         return isinstance(value, str | os.PathLike)

@@ -15,7 +15,7 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, counted
 from nbtrain.data.columns import Table, find_column, find_columns, match_column, split_names
-from nbtrain.data.copies import connected, copy_numbers, recurring
+from nbtrain.data.copies import Families, connected, copy_numbers, recurring
 from nbtrain.data.findings import Findings, count_dropped
 from nbtrain.data.times import latest
 from nbtrain.data.values import is_blank
@@ -70,8 +70,8 @@ class Keys:
 
     inputs: Sequence[str]
     """Rows with the same input are copies, whatever its case, width, spacing and punctuation."""
-    are_texts: bool = False
-    """Whether each input is one text, so that those which differ by a word or so are copies too."""
+    near: Families | None = None
+    """Finds those that are nearly the same, such as texts which differ by a word or so. They are copies too."""
     links: Sequence[Sequence[str]] = ()
     """Rows that share one of these are as good as copies, as two pairs with one translation are."""
     kin: pd.Series | None = None
@@ -129,7 +129,7 @@ def split_rows(
     held = rows[is_held] if held is None else held
     sides = {"evaluation": held if may_recur else None, "test": tested}
     seen = {
-        side: recurring(keys.inputs, keys_of(frame).inputs, near=keys.are_texts)[~is_held] & keys.are_copies
+        side: recurring(keys.inputs, keys_of(frame).inputs, near=keys.near)[~is_held] & keys.are_copies
         for side, frame in sides.items()
         if frame is not None
     }
@@ -300,7 +300,7 @@ def _units(table: Table, keys: Keys, settings: SplitSettings, findings: Findings
 
 def _ties(table: Table, keys: Keys, settings: SplitSettings) -> list[np.ndarray]:
     """Number the rows in each of the ways that they can belong together. Groups come last."""
-    ties = [copy_numbers(keys.distinct, near=keys.are_texts), *map(copy_numbers, keys.links)]
+    ties = [copy_numbers(keys.distinct, near=keys.near), *map(copy_numbers, keys.links)]
     if keys.kin is not None and keys.kin.nunique() > 1:
         ties.append(copy_numbers(keys.kin.tolist()))
     if settings.is_mapped and _FEWEST_RECORDS <= table.frame.index.nunique() < len(table.frame):

@@ -20,6 +20,7 @@ _HEADS = {
     "MASKED_LM": "a masked language model, such as distilbert/distilbert-base-uncased",
     "SEQUENCE_CLASSIFICATION": "a model that can classify text",
     "TOKEN_CLASSIFICATION": "a model that can label tokens",
+    "IMAGE_CLASSIFICATION": "a model that can classify images, such as facebook/dinov2-small",
     "SCORER": "a causal language model or an encoder",
     "QUESTION_ANSWERING": "a model that can point at an answer, such as distilbert/distilbert-base-cased",
     "IMAGE_TEXT_TO_TEXT": "a vision-language model, such as HuggingFaceTB/SmolVLM-256M-Instruct",
@@ -45,6 +46,8 @@ def require_head(
     if needs_weights and Path(name).is_dir() and not _has_any(name, _WEIGHTS):
         raise InputError(f"{flag} {value} has no weights. Give a folder made by save_pretrained or run.export.")
     kind, families = config.get("model_type"), _families()
+    if not kind and "architecture" in config and "timm_wrapper" in families[head]:
+        return config
     if "auto_map" in config and kind not in families["ANY"]:
         if not trusted:
             raise InputError(f"{flag} {value} runs its own Python code. If you trust it, add --trust-remote-code.")

@@ -67,11 +67,12 @@ class OnnxModel(torch.nn.Module):
 
     def forward(self, **inputs: Any) -> Any:
         wanted = [one.name for one in self.session.get_inputs()]
-        arrays = {name: inputs.get(name, torch.zeros_like(inputs["input_ids"])).long().numpy() for name in wanted}
+        first = next(iter(inputs.values()))
+        arrays = {name: inputs.get(name, torch.zeros_like(first)).numpy() for name in wanted}
         names = [one.name for one in self.session.get_outputs()]
         outputs = dict(zip(names, map(torch.from_numpy, self.session.run(None, arrays)), strict=True))
         # Tasks average these for their map of the rows, which an export does not draw.
-        return SimpleNamespace(**outputs, hidden_states=[torch.zeros(*inputs["input_ids"].shape, 1)])
+        return SimpleNamespace(**outputs, hidden_states=[torch.zeros(*first.shape[:2], 1)])
 
     def can_generate(self) -> bool:
         return False

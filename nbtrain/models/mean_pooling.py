@@ -38,9 +38,14 @@ def add_mean_pooling(model: Any, centre: torch.Tensor) -> None:
     setattr(model.config, _MARK, True)
 
 
+def centred(means: torch.Tensor, centre: torch.Tensor) -> torch.Tensor:
+    """Return the last hidden state of such a model for these mean vectors."""
+    return torch.nn.functional.layer_norm(means - centre, centre.shape)
+
+
 def pooled(means: torch.Tensor, centre: torch.Tensor) -> torch.Tensor:
     """Return what the output layer of such a model gets for these mean vectors."""
-    return torch.tanh(torch.nn.functional.layer_norm(means - centre, centre.shape) / len(centre) ** 0.5)
+    return torch.tanh(centred(means, centre) / len(centre) ** 0.5)
 
 
 def fix_mean_pooling(model: Any) -> None:

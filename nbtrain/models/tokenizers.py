@@ -88,6 +88,14 @@ def load_tokenizer(name: str, trust_remote_code: bool, **settings: Any) -> Any:
     return tokenizer
 
 
+def load_image_processor(name: str, trust_remote_code: bool) -> Any:
+    name, revision = holding(name, "preprocessor_config.json")
+    with explained(name):
+        return transformers.AutoImageProcessor.from_pretrained(
+            name, revision=revision, trust_remote_code=trust_remote_code
+        )
+
+
 def end_ids_of(name: str, trust_remote_code: bool) -> list[int]:
     """Return the tokens at which the model stops generating, by its own files."""
     folder, revision = holding(name, _GENERATION_CONFIG)

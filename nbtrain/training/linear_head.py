@@ -13,9 +13,10 @@ _STRENGTHS = (3.0, 1.0, 0.3, 0.1, 0.03)
 _FOLDS, _ENOUGH_ROWS, _ITERATIONS = 4, 400, 30
 
 
-def fit_linear_head(layer: Any, features: torch.Tensor, losses: Losses) -> None:
+def fit_linear_head(layer: Any, features: torch.Tensor, losses: Losses, scale: float | None = None) -> None:
+    """The features are divided by `scale`, which by default gives them a length of 1."""
     centre = features.float().mean(0)
-    scale = (features - centre).norm(dim=1).square().mean().sqrt().clamp(min=1e-6)
+    scale = scale or max(float((features - centre).norm(dim=1).square().mean().sqrt()), 1e-6)
     inputs = torch.nn.functional.pad((features - centre) / scale, (0, 1), value=1.0)
     rows = torch.arange(len(inputs), device=inputs.device)
     start = inputs.new_zeros(layer.out_features, inputs.shape[1])

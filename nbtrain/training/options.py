@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -246,7 +246,7 @@ class Options:
 
     @property
     def read_hints(self) -> ReadHints:
-        return ReadHints(self.encoding, self.sep, self.header, types=self.types or {}, described=self.named_columns)
+        return replace(ReadHints.of(vars(self)), described=self.named_columns)
 
     @property
     def named_columns(self) -> tuple[str, ...]:

@@ -27,6 +27,8 @@ QUEUE = "review.json"
 """In a stage's folder: the `form` of a label (class, set or number), the `classes`, and the doubted `rows`."""
 REVIEWED_ROWS = "rows.parquet"
 """Beside it: all of DATA."""
+IDENTITIES = "identities.parquet"
+"""Beside it too, where rows are known by something else than their texts, as images are by their content."""
 DECISIONS = "decisions.jsonl"
 KEPT = "your_labels"
 """The folder beside the runs that holds the decisions and chat marks of all of them."""
@@ -131,7 +133,8 @@ def _keys_in(stage: Path, version: int) -> list[RowKey]:
     # The Jupyter server imports this module, and needs pandas only once somebody reviews.
     from nbtrain.data import snapshots
 
-    frame, notes = snapshots.load(stage / REVIEWED_ROWS), read_json(stage / "models" / "model" / "nbtrain.json")
+    frame = snapshots.load(stage / (IDENTITIES if (stage / IDENTITIES).exists() else REVIEWED_ROWS))
+    notes = read_json(stage / "models" / "model" / "nbtrain.json")
     return row_keys(frame, notes["text"], notes.get("label_columns") or [notes["label"]])
 
 

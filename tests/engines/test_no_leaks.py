@@ -10,7 +10,7 @@ from in_process import InProcess, finetune
 
 import nbtrain
 from nbtrain.data import snapshots
-from nbtrain.data.copies import copy_numbers
+from nbtrain.data.copies import copy_numbers, text_families
 from nbtrain.data.sources import to_source
 
 
@@ -133,10 +133,10 @@ def test_adding_test_data_trains_anew_only_if_it_was_trained_on(bert, in_this_pr
 def test_texts_that_differ_by_a_word_are_copies_unless_they_follow_a_template():
     first = sentences(200, words=12)
     changed = [*(f"RT {text}" for text in first), *(text.replace(text.split()[5], "typo") for text in first)]
-    numbers = copy_numbers([*first, *changed], near=True).reshape(3, -1)
+    numbers = copy_numbers([*first, *changed], near=text_families).reshape(3, -1)
     assert len(set(numbers[0])) == 200 and (numbers == numbers[0]).all(axis=0).mean() > 0.98
     template = [f"please send the parcel with the number {number} to my home today" for number in range(200)]
-    assert len(set(copy_numbers(template, near=True))) == 200
+    assert len(set(copy_numbers(template, near=text_families))) == 200
 
 
 def test_rows_that_share_either_group_stay_together(bert):

@@ -98,3 +98,11 @@ def timm_model(folder, architecture):
         json.dumps({"architecture": architecture, "pretrained_cfg": model.pretrained_cfg})
     )
     return str(folder)
+
+
+def image_encoder(folder):
+    config = transformers.Dinov2Config(
+        hidden_size=48, num_hidden_layers=2, num_attention_heads=2, image_size=32, patch_size=8, initializer_range=0.1
+    )
+    processor = transformers.BitImageProcessor(size={"shortest_edge": 40}, crop_size={"height": 32, "width": 32})
+    return _save(folder, transformers.Dinov2Model, config, processor)

@@ -1,16 +1,17 @@
-// The playground of a model that predicts: boxes to type in, and the answer as you type.
+// The playground of a model that predicts: boxes to type in or an image to choose, and the answer at once.
 import { type Child, el, fill } from "../dom";
 import { percent } from "../format";
 import { newId } from "../kernel";
 import type { Update } from "../payloads";
 import { bars, marked } from "../views/tables";
+import { createPicker } from "./picker";
 import { type Context, afterTyping } from "./requests";
 
 export function createPrediction({ setup, kernel, requests, showAttention }: Context): HTMLElement {
-  const { fields = [], values, choices = [], hints = [] } = setup;
+  const { fields = [], values, choices = [], hints = [], texts: prose = values ? 0 : fields.length, examples } = setup;
   const [result, oninput] = [el("div.result.answer", { "aria-live": "polite" }), afterTyping(requests, predict)];
   const boxes = fields.map((name, n) =>
-    values
+    values && n >= prose
       ? el("input", {
           type: "text",
           value: values[n],
@@ -26,15 +27,25 @@ export function createPrediction({ setup, kernel, requests, showAttention }: Con
         ),
   );
 
+  const photo = el("img.photo", { alt: "", hidden: true });
+  const picker = examples && createPicker(examples, take);
+  let image = "";
+
+  function take(uri: string): void {
+    [image, photo.src, photo.hidden] = [uri, uri, !uri];
+    predict();
+  }
+
   /** A menu beside the box, since a box's own list offers only what matches its text. */
   function field(box: HTMLInputElement | HTMLTextAreaElement, n: number): Child {
+    if (n < prose) return null;
     const menu = el(
       "select.common",
-      { "aria-label": `Common values of ${fields[n]}`, onchange: take },
+      { "aria-label": `Common values of ${fields[n]}`, onchange: choose },
       el("option", { hidden: true }),
       choices[n]?.map((value) => el("option", {}, value)),
     );
-    function take(): void {
+    function choose(): void {
       [box.value, menu.selectedIndex] = [choices[n][menu.selectedIndex - 1], 0];
       predict();
     }
@@ -72,12 +83,17 @@ export function createPrediction({ setup, kernel, requests, showAttention }: Con
   }
 
   function predict(): void {
-    const texts = boxes.map((box) => box.value);
-    if (values || texts.every((text) => text.trim())) requests.play({ texts, decoding: {} }, { onUpdate });
+    const texts = picker ? [image] : boxes.map((box) => box.value);
+    if (texts.slice(0, picker ? 1 : prose).every((text) => text.trim())) requests.play({ texts, decoding: {} }, { onUpdate });
     else requests.cancel();
   }
 
   kernel.watch("models", predict);
-  predict();
-  return el("div", {}, values ? el("div.fields", {}, boxes.map(field)) : boxes, result, requests.status);
+  take(examples?.[0] ?? "");
+  if (picker) {
+    const row = el("div.row", {}, picker.upload, requests.status);
+    return el("div", {}, picker.examples, row, picker.problem, el("div.split", {}, photo, el("div.grow", {}, result)));
+  }
+  const others = values && el("div.fields", {}, boxes.map(field));
+  return el("div", {}, boxes.slice(0, prose), others, result, requests.status);
 }

@@ -1,6 +1,6 @@
 // Step through the rows whose label is in doubt, by keyboard. Each decision is saved as it is made.
 import { messageOf } from "../api";
-import { el, fill } from "../dom";
+import { el, fill, isPicture } from "../dom";
 import { figure, snippet } from "../format";
 import type { Decision, Label, Review, Suspect } from "../payloads";
 import { type Keys, keyButtons, labelEditor, matching, press } from "./deciding";
@@ -63,6 +63,7 @@ export function createReview(actions: Actions) {
     count.textContent = `Suspect ${figure(one.rank)} of ${figure(data.total)}: row ${one.row}, doubt ${figure(one.score)}`;
     fill(
       row,
+      isPicture(one.image) && el("img.photo", { src: one.image, alt: "" }),
       one.texts.map((text) => el("p.output", {}, text)),
       el(
         "p.labels",

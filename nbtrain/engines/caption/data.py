@@ -70,17 +70,6 @@ def label_of(picture: Picture, index: object) -> str:
     return picture if isinstance(picture, str) else f"row {index}"
 
 
-def key_of(picture: Picture) -> bytes:
-    """Return a key that changes whenever the image may have."""
-    if isinstance(picture, str):
-        try:
-            status = Path(picture).stat()
-            picture = os.fsencode(f"{picture} {status.st_size} {status.st_mtime_ns}")
-        except OSError:
-            picture = os.fsencode(picture)
-    return hashlib.blake2b(picture, digest_size=16).digest()
-
-
 def without_broken(captioned: pd.DataFrame, problems: dict[int, str], name: str, findings: Findings) -> pd.DataFrame:
     """`problems` are by position."""
     if not problems:

@@ -1,5 +1,4 @@
 import dataclasses
-import glob
 import json
 import os
 from collections.abc import Callable, Collection, Mapping
@@ -7,15 +6,15 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-import pandas as pd
 
 from nbtrain.core import helper_process
 from nbtrain.core.errors import InputError, counted, did_you_mean
 from nbtrain.core.options import declared, flag_of
 from nbtrain.data.columns import Table, match_column, named_as, quoted
 from nbtrain.data.findings import Findings, show_kinds
-from nbtrain.data.images import as_picture, files_under, is_image_name, unreadable
-from nbtrain.data.kinds import IMAGE, TEXT, kind_of
+from nbtrain.data.image_files import image_frame, portable
+from nbtrain.data.images import as_picture, unreadable
+from nbtrain.data.kinds import IMAGE, TEXT
 from nbtrain.data.objects import to_frame
 from nbtrain.data.parts import marking_column
 from nbtrain.data.reader import read_table
@@ -219,14 +218,14 @@ class Caption(Engine):
             source = to_source(value)
             frame, start = read_table(source, ReadHints()).frame, source.paths[0].parent if source.paths else start
         elif is_path or (not isinstance(value, Mapping) and as_picture(value) is not None):
-            frame = _column([value])
+            frame = image_frame([value])
         elif isinstance(value, list | tuple | np.ndarray) and not any(
             isinstance(item, Mapping | list | tuple) for item in value
         ):
-            frame = _column(value)
+            frame = image_frame(value)
         else:
             frame = to_frame(value, "the input")
-        return Source("the input", frame=_portable(frame, start))
+        return Source("the input", frame=portable(frame, start))
 
     def labelled(self, value: Any) -> tuple[Source, Path]:
         """Return the data with the folder that relative paths start from.
@@ -235,7 +234,7 @@ class Caption(Engine):
         """
         source = declared(CaptionOptions)["test"].convert(value)
         return source if source.frame is None else Source(
-            source.name, frame=_portable(source.frame, Path.cwd())
+            source.name, frame=portable(source.frame, Path.cwd())
         ), Path.cwd()
 
 
@@ -277,39 +276,6 @@ def require_timm_name(name: str) -> None:
 
     if not timm.is_model(name):
         raise InputError(f"--encoder {name} is not a timm model.{did_you_mean(name, timm.list_models())}")
-
-
-def _column(items: Any) -> pd.DataFrame:
-    """A folder or a glob stands for its images."""
-    each = [
-        _image_files(str(item)) if isinstance(item, str | os.PathLike) and str(item) else [as_picture(item)]
-        for item in items
-    ]
-    return pd.DataFrame({"image": pd.Series([picture for several in each for picture in several], dtype=object)})
-
-
-def _portable(frame: pd.DataFrame, start: Path) -> pd.DataFrame:
-    """The model's process has its own working directory, and cannot be sent a PIL image."""
-
-    def whole(cell: Any) -> Any:
-        picture = as_picture(cell)
-        is_found = isinstance(picture, str) and (path := start / Path(picture).expanduser()).exists()
-        return str(path) if is_found else picture
-
-    names = [name for name in frame.columns if frame.shape[1] == 1 or kind_of(frame[name]).name == IMAGE]
-    return frame.assign(**{name: pd.Series(list(map(whole, frame[name])), dtype=object).to_numpy() for name in names})
-
-
-def _image_files(text: str) -> list[str]:
-    path = Path(text).expanduser()
-    if path.is_file():
-        return [str(path)]
-    found = files_under(path) if path.is_dir() else sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
-    if images := [str(name) for name in found if is_image_name(name)]:
-        return images
-    if path.is_dir() or glob.has_magic(text):
-        raise InputError(f"There are no images in {path.absolute()}.")
-    return [text]
 
 
 def _own_evaluation(source: Source, hints: ReadHints) -> Source | None:

@@ -9,9 +9,9 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import read_json
+from nbtrain.data.image_files import relocated
 from nbtrain.data.sources import Source
 from nbtrain.engines.caption.options import PRETRAINED, PretrainedSpec
-from nbtrain.engines.caption.readers import relocated
 from nbtrain.export.exporter import (
     GENERATED_ROWS,
     Call,

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.options import Choice, Columns, Integer, Number, OptionType, Switch, Text, flag_of, option, redeclared
-from nbtrain.data.sources import File, Source
+from nbtrain.core.options import Choice, Columns, Integer, Number, Switch, Text, flag_of, option, redeclared
+from nbtrain.data.sources import File, Folder, Source
 from nbtrain.engines.caption.readers import CaptionData, CaptionDataOrFraction
 from nbtrain.models.folders import read_notes, write_notes
 from nbtrain.training.options import Model, RunReference
@@ -47,18 +47,6 @@ def is_pretrained(model: str | None) -> bool:
     if isinstance(model, RunReference):
         return model.options.get("decoder") == PRETRAINED
     return model is not None and (read_notes(Path(model), "caption") or {}).get("decoder", PRETRAINED) == PRETRAINED
-
-
-class Folder(OptionType):
-    metavar = "FOLDER"
-
-    def convert(self, value: Any) -> str:
-        if not isinstance(value, str | os.PathLike) or not Path(value).expanduser().is_dir():
-            raise ValueError(f"takes a folder, and there is no folder {value} (looked from {Path.cwd()}).")
-        return str(Path(value).expanduser().absolute())
-
-    def takes_variable(self, value: object) -> bool:
-        return isinstance(value, str | os.PathLike)
 
 
 class Decoder(Choice):

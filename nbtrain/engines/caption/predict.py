@@ -1,7 +1,5 @@
 """Use a captioner."""
 
-import base64
-import binascii
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -17,21 +15,22 @@ import torch
 from nbtrain.core.errors import InputError
 from nbtrain.data.columns import Table, match_column
 from nbtrain.data.findings import Findings
-from nbtrain.data.images import BadImage, Picture, data_uri, load_ahead, load_image
+from nbtrain.data.image_files import image_column, relocated
+from nbtrain.data.images import BadImage, Picture, data_uri, from_data_uri, load_ahead
 from nbtrain.data.sources import Source
 from nbtrain.data.split import sample_positions
 from nbtrain.engines.caption.data import gather, image_units, label_of, prompts_of, read_prompts, without_broken
 from nbtrain.engines.caption.describer import Describer, OwnDescriber
-from nbtrain.engines.caption.features import FeatureCache
 from nbtrain.engines.caption.lstm.captioner import Captioner
 from nbtrain.engines.caption.metrics import caption_measures, evaluate_outputs, scorer_of
 from nbtrain.engines.caption.options import PretrainedSpec
-from nbtrain.engines.caption.readers import image_column, is_later_turn, locate, read_captions, relocated
+from nbtrain.engines.caption.readers import is_later_turn, locate, read_captions
 from nbtrain.engines.caption.vlm.captioner import PretrainedCaptioner
 from nbtrain.engines.predictor import Predictor
 from nbtrain.export.formats.pretrained import FORMATS, Loaded
 from nbtrain.models.folders import copy_model
 from nbtrain.models.generation import seeded
+from nbtrain.models.image_features import FeatureCache
 from nbtrain.training.evaluation import Evaluation, Measures
 from nbtrain.training.options import RUN_PREFIX
 from nbtrain.training.ranks import torch_device
@@ -191,11 +190,7 @@ class CaptionPredictor(Predictor):
         """The texts are an image as a data URI, and never a path, and perhaps a prompt."""
         model, settings = self._model, self._model.decoding(**{"num_beams": 1} | decoding)
         prompt = texts[1] if texts[1:] else model.prompt or ""
-        try:
-            content = base64.b64decode(texts[0].partition(",")[2])
-            image = load_image(content, model.image_side)
-        except (BadImage, binascii.Error) as problem:
-            raise InputError(f"The image {problem}.") from None
+        content, image = from_data_uri(texts[0], model.image_side)
         if self._played[0] != content:  # A new prompt or setting need not wait for the vision tower.
             self._played = content, next(model.encoded([content]))[0]
         features = self._played[1]

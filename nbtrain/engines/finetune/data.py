@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from nbtrain.core.errors import InputError, counted
+from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.data.columns import (
     VERDICT,
     Table,
@@ -38,6 +38,7 @@ from nbtrain.engines.finetune.tasks import TASKS
 from nbtrain.engines.finetune.tasks.base import Task
 from nbtrain.engines.finetune.tasks.language import Language
 from nbtrain.engines.finetune.tasks.ner import Ner
+from nbtrain.engines.finetune.tasks.whole_text import WholeText
 from nbtrain.models import revisions
 
 _DOCUMENT_BYTES = 20_000
@@ -64,11 +65,15 @@ def read_split(options: FinetuneOptions, findings: Findings) -> Prepared | None:
 def read_data(options: FinetuneOptions, *, thorough: bool = True) -> Table:
     """Read DATA as far as the options say what it is, which may be not at all."""
     kind = TASKS.get(str(options.task))
-    named = [*(options.text or ()), *options.shaping_columns, *filter(None, [options.label, options.weight])]
+    named = [*(options.text or ()), *(options.features or ()), *filter(None, [options.image])]
+    named += [*options.shaping_columns, *filter(None, [options.label, options.weight])]
     named += options.label.split(",") if options.label and "," in options.label else []
     if kind and kind.streams:
         hints = corpus_hints(options.read_hints, ",".join(options.text or ["text"]))
         return read_head(options.data, hints, known_columns=named)
+    if options.image:
+        table = read_head(options.data, options.read_hints, known_columns=named, thorough=thorough)
+        return (kind or Task).shaped(table, [options.image], options.label)
     if Language.is_asked_for(options):
         return read_head(options.data, options.read_hints, known_columns=named)
     hints = _with_folders(options.data, options.read_hints, sure=bool(options.task or options.label))
@@ -100,19 +105,19 @@ def read_labelled(
     source: Source, task: Task, hints: ReadHints, findings: Findings, *, thorough: bool = True
 ) -> pd.DataFrame:
     """Return the usable rows of data other than the training table."""
-    wanted = [*task.text, *task.targets]
+    wanted = [*task.inputs, *task.targets]
     table = read_head(source, _with_folders(source, hints, sure=True), known_columns=wanted, thorough=thorough)
     if not any(labels_in(name) is not None for name in task.classes):  # A class may itself be named "['a']".
         table = task.shaped(unpacked(table, task.text, task.label), task.text, task.label)
     table = align_table(task.conformed(table), wanted, task.columns, task.label, from_file=source.frame is None)
-    return usable_rows(task.in_rows(table), task, findings)
+    return usable_rows(task.in_rows(task.located(table, source, hints)), task, findings)
 
 
 def usable_rows(table: Table, task: Task, findings: Findings) -> pd.DataFrame:
-    frame, used = table.as_written([*task.text, *task.text_targets]), [*task.text, *task.targets]
+    frame, used = table.as_written([*task.inputs, *task.text_targets]), [*task.text, *task.targets]
     findings.notes += table.notes
     reasons = marked_rows(frame.assign(**table.written), used) | {
-        "with no text": np.any([is_blank(frame[name]) for name in task.needed_texts], axis=0),
+        f"with no {task.input_name}": np.any([is_blank(frame[name]) for name in task.needed_texts], axis=0),
         **task.unusable(frame, table.name, findings),
     }
     kept, dropped = without(frame, reasons)
@@ -121,12 +126,12 @@ def usable_rows(table: Table, task: Task, findings: Findings) -> pd.DataFrame:
     if frame.empty and table.whole:
         why = ", ".join(f"{counted(len(index), 'row')} {reason}" for reason, index in dropped.items() if len(index))
         raise InputError(
-            f"No row of {table.name} has both a text in {quoted(*task.text)} and a label in {quoted(*used[-1:])}: "
-            f"{why}."
+            f"No row of {table.name} has both {'an image' if task.input_name == 'image' else 'a text'} in "
+            f"{quoted(*task.text)} and a label in {quoted(*used[-1:])}: {why}."
         )
     for name in task.text:
         if frame[name].dtype == object:
-            as_texts(frame[name])  # Refuses objects.
+            as_texts(frame[name][[not isinstance(cell, bytes) for cell in frame[name]]])  # Refuses objects.
     task.check_targets(frame, table.name)
     return frame
 
@@ -134,17 +139,24 @@ def usable_rows(table: Table, task: Task, findings: Findings) -> pd.DataFrame:
 def prepare(options: FinetuneOptions, table: Table, findings: Findings, *, thorough: bool = True) -> Prepared | None:
     """Return None if only the table's head was read, which shows too little to split or count."""
     task = options.kind.of(options, table)
-    table = task.in_rows(table)
+    table = task.in_rows(task.located(table, options.data, options.read_hints))
     numbered = dataclasses.replace(table, frame=table.frame.assign(**{_POSITION: np.arange(len(table.frame))}))
     rows = usable_rows(numbered, task, findings)
     rows, positions = rows.drop(columns=_POSITION), rows[_POSITION].to_numpy()
     further = task.further_columns(table.frame)
     marks = [VERDICT if has_verdicts(table.frame) else None, table.declared.roles.get("sentence"), HELD_OUT]
-    used = [*task.text, *task.targets, *further, *options.split_settings.columns(table), options.weight, *marks]
+    used = [*task.inputs, *task.targets, *further, *options.split_settings.columns(table), options.weight, *marks]
     findings.add_unused(unused_fields(table, used))
     if options.weight:
         weights_of(rows[options.weight])
     findings.warnings += unheeded_marks(table.frame, findings.unused)
+    if isinstance(task, WholeText):
+        unread = [name for name in findings.unused if name in rows]
+        if helpful := task.helpful_columns(dataclasses.replace(table, frame=rows, written={}), unread):
+            findings.notes.append(
+                f"{listing(helpful)} could help. To learn from them, add --features "
+                f"{quoted(*options.features or (), *helpful)}, less any that is known only once the label is."
+            )
     task, held, tested = task.before_split(table, rows), None, None
     if isinstance(options.eval, Source):
         held = read_labelled(options.eval, task, options.read_hints, findings, thorough=thorough)
@@ -164,7 +176,7 @@ def prepare(options: FinetuneOptions, table: Table, findings: Findings, *, thoro
         split.folds,
         split.units,
         task=task.described(split.train, split.eval, options, findings),
-        first=rows[:EXAMPLES][[name for name in rows if name in (*task.text, *task.targets, *further)]],
+        first=rows[:EXAMPLES][[name for name in rows if name in (*task.inputs, *task.targets, *further)]],
         table=table.as_written([*task.text, *task.text_targets]),
         passages=task.passages(judged, options, findings) if task.searches and is_read else [],
     )
@@ -182,6 +194,8 @@ def first_look(options: FinetuneOptions, split: Prepared | None) -> tuple[Task, 
 def pending_examples(options: FinetuneOptions, split: Prepared | None) -> Callable[[], Findings]:
     assert options.model
     task, rows = first_look(options, split)
+    if options.image:
+        return partial(Findings, marked=task.plain_examples(rows))
     light = dataclasses.replace(
         options,
         data=Source(options.data.name),
@@ -200,14 +214,14 @@ def pending_examples(options: FinetuneOptions, split: Prepared | None) -> Callab
 
 def load_and_show(options: FinetuneOptions, task: Task, first: Source, longest: list[str]) -> Findings:
     """Tokenise the first rows and the longest. This runs in a helper process."""
-    from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
+    from nbtrain.models.tokenizers import load_config
 
     assert options.model and first.frame is not None
     revisions.request(options)
     findings, trust = Findings(), options.trust_remote_code
     config = load_config(options.model, trust)
-    tokenizer = load_tokenizer(options.tokenizer or options.model, trust, **task.tokenizer_settings)
-    task = task.fitted_to_model(options, length_limit(config, tokenizer), findings)
+    tokenizer = task.load_processor(options.tokenizer or options.model, trust)
+    task = task.fitted_to_model(options, task.length_limit(config, tokenizer), findings)
     findings.marked = task.examples(tokenizer, first.frame)
     counts = (len(tokenizer(clipped(text, task.max_length), verbose=False)["input_ids"]) for text in longest)
     findings.longest = min(max(counts, default=task.max_length), task.max_length), 0

@@ -14,11 +14,9 @@ import pandas as pd
 import torch
 
 from nbtrain.core.files import write_json
-from nbtrain.core.text import shortened
 from nbtrain.data import snapshots
 from nbtrain.data.columns import is_in_part
 from nbtrain.data.split import HELD_OUT
-from nbtrain.data.values import as_texts
 from nbtrain.engines.finetune.data import Prepared, read_data
 from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.results import POSITION, SUSPECTS
@@ -26,10 +24,10 @@ from nbtrain.engines.finetune.tasks.whole_text import WholeText
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Tally
 from nbtrain.training.reporter import plain
-from nbtrain.training.review import QUEUE, REVIEWED_ROWS
+from nbtrain.training.review import IDENTITIES, QUEUE, REVIEWED_ROWS
 
 _FILE = "doubts.npy"
-_QUEUED_ROWS, _QUEUED_CHARACTERS = 5000, 1500
+_QUEUED_CHARACTERS, _QUEUED_SIDE = 1500, 192
 Judgements = dict[str, tuple[np.ndarray, Tally]]
 """Positions in DATA with their doubts, by what judged them."""
 
@@ -80,13 +78,15 @@ def write_suspects(task: WholeText, split: Prepared, judged: Judgements, folder:
     is_offered = task.is_suspect(rows, found["score"].to_numpy(), found["instead"].to_numpy()) & is_trusted
     found, rows = found[is_offered], rows[is_offered]
     truth, suggested = task.suggestions(rows, found["instead"].to_numpy())
-    columns: dict[str, Any] = {name: rows[name].array for name in task.text}
+    columns: dict[str, Any] = {name: rows[name].array for name in task.inputs}
     columns |= {"truth": pd.Series(truth).to_numpy(), "prediction": pd.Series(suggested).to_numpy()}
     columns |= {name: found[name].to_numpy() for name in ("score", "judged", POSITION)}
     suspects = pd.DataFrame(columns, index=rows.index)
     snapshots.save(suspects, folder / SUSPECTS)
     snapshots.save(_with_split(split), folder / REVIEWED_ROWS)
-    write_json(folder / QUEUE, plain(_queue(task, suspects, rows[:_QUEUED_ROWS])), indent=None)
+    if (identities := task.identities(split.table[[*task.text, *task.targets]])) is not None:
+        snapshots.save(identities, folder / IDENTITIES)
+    write_json(folder / QUEUE, plain(_queue(task, suspects, rows[: task.most_shown])), indent=None)
     return len(suspects)
 
 
@@ -94,6 +94,7 @@ def in_whole_data(split: Prepared, judged: Judgements, options: FinetuneOptions)
     """Place the rows of a marked part among all of DATA, so that `run.corrected` loses none of the others."""
     assert options.data.part
     table, task = read_data(replace(options, data=options.data.part.whole)), split.task
+    table = task.located(table, options.data, options.read_hints)
     places = np.flatnonzero(is_in_part(table.frame, options.data.part))
     whole = replace(split, table=table.as_written(task.text), positions=(places[split.positions[0]], places[:0]))
     return whole, {name: (places[positions], tally) for name, (positions, tally) in judged.items()}
@@ -109,17 +110,18 @@ def _with_split(split: Prepared) -> pd.DataFrame:
 
 
 def _queue(task: WholeText, suspects: pd.DataFrame, rows: pd.DataFrame) -> dict[str, Any]:
-    texts = zip(*(as_texts(rows[name]) for name in task.text), strict=True)
+    texts, images = task.shown_inputs(rows, _QUEUED_CHARACTERS), task.thumbnails(rows, _QUEUED_SIDE)
     judged = suspects[[POSITION, "truth", "prediction", "score"]][: len(rows)].to_dict("records")
     queued = [
         {
             "position": row[POSITION],
             "row": str(index),
-            "texts": [shortened(text, _QUEUED_CHARACTERS) for text in own],
+            "texts": own,
+            "image": image,
             "label": task.named(row["truth"]),
             "suggestion": task.named(row["prediction"]),
             "score": row["score"],
         }
-        for index, own, row in zip(rows.index, texts, judged, strict=True)
+        for index, own, image, row in zip(rows.index, texts, images or [None] * len(rows), judged, strict=True)
     ]
     return {"form": task.review_form, "classes": task.labels.names, "total": len(suspects), "rows": queued}

@@ -7,14 +7,16 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.options import declared
 from nbtrain.data.columns import Table
 from nbtrain.data.findings import Findings, show_kinds
+from nbtrain.data.image_files import given_images, portable
 from nbtrain.data.reader import is_quick
 from nbtrain.data.sources import Source
-from nbtrain.engines.base import Engine, require_room, training_stage
+from nbtrain.engines.base import Engine, as_rows, require_room, training_stage
 from nbtrain.engines.finetune import results
 from nbtrain.engines.finetune.data import pending_examples, prepare, read_data, read_split
 from nbtrain.engines.finetune.export import FinetuneExporter
 from nbtrain.engines.finetune.inference import infer
 from nbtrain.engines.finetune.options import FinetuneOptions, resolve_defaults, workloads
+from nbtrain.engines.finetune.photo_data import are_quick_to_read, photo_files, with_photos_found
 from nbtrain.engines.finetune.recipe import with_recipe
 from nbtrain.engines.finetune.tasks.base import Task
 from nbtrain.engines.finetune.tasks.language import Language
@@ -24,6 +26,8 @@ from nbtrain.models.folders import format_of
 from nbtrain.models.memory import Lengths, Workload
 from nbtrain.training.results import FOLD
 from nbtrain.training.stage import Stage
+
+_TRIED_PHOTOS = 20
 
 
 class Finetune(Engine):
@@ -38,6 +42,7 @@ class Finetune(Engine):
         "corrected": results.corrected,
         "by_class": results.by_class,
         "folds": results.folds,
+        "importance": results.importance,
     }
 
     def check(self, options: FinetuneOptions, *, thorough: bool) -> tuple[FinetuneOptions, Findings]:
@@ -53,9 +58,14 @@ class Finetune(Engine):
                 inferred, choices = infer(options, table) if is_doubtful else (inferred, choices)
         given, findings = options, Findings(choices)
         show_kinds(findings, table, options.read_hints)
+        if inferred.image:
+            inferred = with_photos_found(inferred)
+            table = read_data(inferred)
         options = with_recipe(
             inferred, inferred.kind.of(inferred, table).in_rows(table), is_default_model=not given.model
         )
+        if options.image and not (thorough or are_quick_to_read(options)):
+            table = dataclasses.replace(table, frame=table.frame[:_TRIED_PHOTOS], whole=False)
         if options.folds and not given.folds:
             options = _folded_if_possible(options, given, table, findings)
         if options.eval == 0 and not options.folds and (options.metric or options.best_by):
@@ -77,6 +87,17 @@ class Finetune(Engine):
     def wanted(self, options: FinetuneOptions) -> dict[str, str]:
         return dict((options.kind if options.task else Task).wanted)
 
+    def inputs(self, value: Any) -> Source:
+        if (images := given_images(value)) is not None:
+            return Source("the input", frame=portable(images, Path.cwd()))
+        return _with_images_portable(super().inputs(as_rows(value)))
+
+    def labelled(self, value: Any) -> Source:
+        return _with_images_portable(super().labelled(value))
+
+    def linked_files(self, options: FinetuneOptions) -> dict[str, dict[str, int]]:
+        return photo_files(options)
+
     def with_corpus(self, labelled: Source, corpus: Any) -> Source:
         return dataclasses.replace(labelled, corpus=declared(FinetuneOptions)["corpus"].convert(corpus))
 
@@ -84,10 +105,12 @@ class Finetune(Engine):
         if "model" in given:
             head, trusted = options.kind.model_kind, options.trust_remote_code
             require_head("--model", options.model, head, trusted=trusted, needs_weights=not options.from_scratch)
-        if source := next((name for name in ("tokenizer", "model") if name in given), None):
+        if not options.image and (source := next((name for name in ("tokenizer", "model") if name in given), None)):
             require_tokenizer(f"--{source}", getattr(options, source))
 
-    def longest_allowed(self, options: FinetuneOptions) -> Lengths:
+    def longest_allowed(self, options: FinetuneOptions) -> Lengths | None:
+        if options.image:
+            return None
         return Lengths(options.block_size or options.max_length or (256 if options.kind.streams else 512))
 
     def workloads(self, options: FinetuneOptions, lengths: Lengths) -> list[Workload]:
@@ -99,7 +122,8 @@ class Finetune(Engine):
         return [*folds, *super().stages(options)]
 
     def packages(self, options: FinetuneOptions | None) -> dict[str, str]:
-        return super().packages(options) | dict.fromkeys(options.kind.packages if options else (), self.extra)
+        own = dict.fromkeys(options.kind.packages if options else (), self.extra)
+        return super().packages(options) | own | ({"torchvision": "photos"} if options and options.image else {})
 
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
         if format_of(Path(model)) == "gguf":
@@ -109,6 +133,12 @@ class Finetune(Engine):
         from nbtrain.engines.finetune.predict import open_predictor
 
         return open_predictor(model, device, settings)
+
+
+def _with_images_portable(source: Source) -> Source:
+    if source.frame is None:
+        return source
+    return dataclasses.replace(source, frame=portable(source.frame, Path.cwd(), holds_images=False))
 
 
 def _folded_if_possible(

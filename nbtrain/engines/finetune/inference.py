@@ -27,14 +27,15 @@ from nbtrain.data.columns import (
     quoted,
     split_names,
 )
+from nbtrain.data.image_files import image_column
 from nbtrain.data.kinds import IMAGE, NUMBER, is_named_as_id, spread
 from nbtrain.data.sources import suffix_of
 from nbtrain.data.split import HELD_OUT
 from nbtrain.data.values import as_texts, is_list, is_nested, parse_list, printed
-from nbtrain.engines.finetune.columns import CLASS_ID, LABEL_NAMES, TEXT_NAMES, Reading
+from nbtrain.engines.finetune.columns import CLASS_ID, LABEL_NAMES, TEXT_NAMES, Reading, is_varied
 from nbtrain.engines.finetune.options import FinetuneOptions
-from nbtrain.engines.finetune.recipe import default_models
-from nbtrain.engines.finetune.tasks import TASKS
+from nbtrain.engines.finetune.recipe import default_models, image_encoder
+from nbtrain.engines.finetune.tasks import OF_PHOTOS, TASKS, kinds_for
 from nbtrain.engines.finetune.tasks.base import Task
 from nbtrain.engines.finetune.tasks.multilabel import holds_marks, holds_sets
 from nbtrain.engines.finetune.tasks.seq2seq import writes_targets
@@ -52,11 +53,15 @@ def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list
     frame, kind = table.frame, TASKS.get(str(options.task))
     # A corpus is read as it lies, whatever its format declares.
     roles = table.declared.roles if options.task in (None, table.declared.roles.get("task", options.task)) else {}
-    given_text = options.text or ([roles["text"]] if "text" in roles else None)
+    image = _image_column(options, table)
+    if image and options.text not in (None, [image]):
+        raise InputError("--image takes the place of --text. Keep one.")
+    given_text = [image] if image else options.text or ([roles["text"]] if "text" in roles else None)
     text = find_columns(table, given_text, "--text") if given_text else None
     given_label = options.label or (None if kind and kind.streams else roles.get("label"))
     labels = [find_column(table, name, "--label") for name in split_names(frame, given_label)] if given_label else []
-    if not labels:
+    features = list(dict.fromkeys(find_columns(table, options.features, "--features"))) if options.features else []
+    if not (labels or image or features):
         _hand_over_dialogues(table, text, options)
     splitting = {
         name: find_column(table, value, flag_of(name))
@@ -66,17 +71,18 @@ def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list
     groups = options.split_settings.columns(table) if options.group else []
     used = [*splitting.values(), *groups]
     marks = [VERDICT] if has_verdicts(frame) and frame.shape[1] > 2 else []
-    reading = Reading(table, options, text, labels, [*used, *marks, HELD_OUT])
+    reading = Reading(table, options, text, labels, [*used, *marks, *features, HELD_OUT])
+    kinds = [TASKS[name] for name in kinds_for({"image": image, "features": features})]
 
     if not kind and (declared := TASKS.get(roles.get("task", ""))) and declared.reads_word_lists:
         kind = declared  # A format of tagged words leaves no doubt.
     if len(labels) > 1 and kind and not kind.takes_several_labels:
         raise InputError(f"--task {kind.name} takes one --label. Several columns of 0 and 1 are --task multilabel.")
-    kind = _asked(kind, reading, lambda one: one.claims_table)
+    kind = _asked(kind, kinds, reading, lambda one: one.claims_table)
     text = reading.text = reading.text or text_columns(table, [*reading.free, *used], kind)
-    kind = _asked(kind, reading, lambda one: one.claims_labels)
+    kind = _asked(kind, kinds, reading, lambda one: one.claims_labels)
     if not reading.labels and (not kind or kind.needs_label(text)):
-        reading.take(text, _label_column(table, reading.free, required=bool(kind), others=marks))
+        reading.take(text, _label_column(table, reading.free, required=bool(kind or image or features), others=marks))
     if both := next((name for name in text if name in reading.labels), None):
         raise InputError(f"{quoted(both)} is both --text and --label. Name two different columns.")
     if not kind and not reading.labels and len(text) > 1:
@@ -85,24 +91,47 @@ def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list
         _refuse_labelled_lines(table, options)
     if not kind and reading.label and reading.label in frame and not reading.given_kind:
         _ask_about_commas(table, reading.label)
-    kind = kind or next(one for one in TASKS.values() if one.suits(reading))
-    for name in text:
+    if both := next((name for name in features if name in (*text, *reading.labels)), None):
+        raise InputError(f"{quoted(both)} is the text or the label already. Leave it out of --features.")
+    kind = kind or next(one for one in kinds if one.suits(reading))
+    for name in () if image else text:
         as_texts(spread(frame[name]))  # Refuses objects.
 
-    models = (
-        [options.model]
-        if options.model
-        else default_models(kind, [frame[name] for name in text], kind.default_model(reading), options)
-    )
-    chosen: dict[str, Any] = {"task": kind.name, "text": text, "label": reading.label, "model": models[0]}
+    if options.model or image:
+        models = [options.model or image_encoder(options)]
+    else:
+        models = default_models(kind, [frame[name] for name in text], kind.default_model(reading), options)
+    chosen: dict[str, Any] = {"task": kind.name, **({"image": image} if image else {"text": text})}
+    chosen |= {"label": reading.label, "model": models[0]}
     chosen["rival_model"] = options.rival_model or next(iter(models[1:]), None)
     flags = [
         f"{flag_of(name)} {quoted(*value) if name == 'text' else quoted(value)}"
         for name, value in chosen.items()
         if value and not getattr(options, name) and not (name == "text" and frame.shape[1] == 1)
     ]
-    chosen.update(splitting, group=",".join(groups) or None)
+    chosen.update(splitting, group=",".join(groups) or None, text=text, features=features or None)
     return dataclasses.replace(options, **chosen), flags
+
+
+def _image_column(options: FinetuneOptions, table: Table) -> str | None:
+    """Return the column of images, unless the table is to be read for its text."""
+    if options.image:
+        return find_column(table, options.image, "--image")
+    if options.text or options.features or (options.task and options.task not in OF_PHOTOS):
+        return None
+    return lone_images(table, [name for name in table.frame.columns if name != options.label])
+
+
+def lone_images(table: Table, columns: list[str]) -> str | None:
+    """Return the column of images among these, if no other holds a text."""
+    if not any(table.kind(name).name == IMAGE for name in columns):
+        return None
+    others = [name for name in columns if table.kind(name).name != IMAGE and not named_as([name], LABEL_NAMES)]
+    return (
+        None
+        if any(is_varied(table, name, 0.5) for name in others) or named_as(others, TEXT_NAMES)
+        else image_column(table, None)
+    )
 
 
 def _ask_about_commas(table: Table, label: str) -> None:
@@ -111,11 +140,14 @@ def _ask_about_commas(table: Table, label: str) -> None:
 
 
 def _asked(
-    kind: type[Task] | None, reading: Reading, question: Callable[[type[Task]], Callable[[Reading], bool]]
+    kind: type[Task] | None,
+    kinds: list[type[Task]],
+    reading: Reading,
+    question: Callable[[type[Task]], Callable[[Reading], bool]],
 ) -> type[Task] | None:
     """Ask the task that is known already, or else each in turn, and return the task as far as it is then known."""
     reading.is_sure = kind is not None
-    return next((one for one in ([kind] if kind else TASKS.values()) if question(one)(reading)), kind)
+    return next((one for one in ([kind] if kind else kinds) if question(one)(reading)), kind)
 
 
 def _hand_over_dialogues(table: Table, text: list[str] | None, options: FinetuneOptions) -> None:
@@ -156,7 +188,8 @@ def text_columns(table: Table, columns: list[str], kind: type[Task] | None) -> l
         columns = [name for name in columns if name not in images]
         if not table.texts(columns) and not named_as(columns, TEXT_NAMES) and not reads_lists:
             raise InputError(
-                f"{table.name} has images in {images[0]}, and no text. To learn from images, use %caption."
+                f"{table.name} has images in {images[0]}, and no text. Images take --task classify, multilabel or "
+                "regress, and %caption learns to describe them."
             )
     if len(columns) == 1 and not pd.api.types.is_numeric_dtype(frame[columns[0]]):
         return columns

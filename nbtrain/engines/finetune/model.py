@@ -20,12 +20,17 @@ from nbtrain.engines.finetune.tasks import foreign_task, saved_task
 from nbtrain.engines.finetune.tasks.base import Task
 from nbtrain.models import loading
 from nbtrain.models.saving import save_model
-from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
+from nbtrain.models.tokenizers import load_config
 from nbtrain.training.objective import on_device
 from nbtrain.training.reporter import Reporter
 
 _TRIED_ROWS = 24
-_TRAINED_HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
+_TRAINED_HEADS = (
+    "ForSequenceClassification",
+    "ForTokenClassification",
+    "ForQuestionAnswering",
+    "ForImageClassification",
+)
 
 
 def head_of(task: Task, tokenizer: Any) -> Head:
@@ -38,19 +43,21 @@ def open_head(name: str, device: Any, trust_remote_code: bool) -> Head:
     config = load_config(name, trust_remote_code)
     saved = saved_task(Path(name))
     task = saved or foreign_task(name, config)
-    tokenizer = load_tokenizer(name, trust_remote_code, **task.tokenizer_settings)
+    tokenizer = task.load_processor(name, trust_remote_code)
     if not saved:
-        task = dataclasses.replace(task, max_length=min(length_limit(config, tokenizer), task.foreign_length))
+        task = dataclasses.replace(task, max_length=min(task.length_limit(config, tokenizer), task.foreign_length))
     head = head_of(task, tokenizer)
     model = loading.load_model(head.auto_class, name, config, trust_remote_code, loading.Use.predicting(device))
-    head.opened(model)
     head.attach(model.eval())
+    head.load_weights(Path(name))
+    head.opened(model)
     return head
 
 
 def save_head(head: Head, folder: Path, weights: dict[str, Any] | None = None) -> None:
     save_model(head.model, head.tokenizer, folder, weights)
     head.task.save(folder)
+    head.save_weights(folder)
     head.save_extras(folder)
 
 
@@ -58,11 +65,13 @@ def starting_model(
     head: Head, train: Examples, config: Any, options: FinetuneOptions, use: loading.Use, report: Reporter
 ) -> Any:
     if options.from_scratch:
-        config.vocab_size = len(head.tokenizer) if options.tokenizer else max(config.vocab_size, len(head.tokenizer))
+        if not options.image:
+            config.vocab_size = max(len(head.tokenizer), 0 if options.tokenizer else config.vocab_size)
         model = head.auto_class.from_config(config, dtype="float32", trust_remote_code=options.trust_remote_code)
     else:
         model = _load_with_head(head, train, config, options, use, report)
-        loading.fit_vocabulary(model, head.tokenizer)
+        if not options.image:
+            loading.fit_vocabulary(model, head.tokenizer)
     head.start(model, train, options)
     return loading.add_lora(model, options) if options.lora else model
 

@@ -18,18 +18,22 @@ from nbtrain.core.options import (
     option,
     redeclared,
 )
-from nbtrain.data.sources import Data, DataOrFraction, Source
+from nbtrain.data.sources import Data, DataOrFraction, Folder, Source
 from nbtrain.data.split import SplitSettings
-from nbtrain.engines.finetune.tasks import TASKS
+from nbtrain.engines.finetune.tasks import TASKS, kinds_for
 from nbtrain.engines.finetune.tasks.base import Task
 from nbtrain.models.memory import Lengths, Workload, sizes_of
 from nbtrain.training.evaluation import choose_metric
 from nbtrain.training.options import Model
 from nbtrain.training.torch_options import PretrainedOptions
 
+_OF_TEXT_MODELS = ("teacher", "rival_model", "tokenizer", "max_length", "quantize")
+
 
 @dataclass(frozen=True, kw_only=True)
 class FinetuneOptions(PretrainedOptions):
+    naming_options = ("text", "label", "features", "image")
+
     eval: Source | float | None = redeclared(
         PretrainedOptions,
         "eval",
@@ -66,6 +70,19 @@ class FinetuneOptions(PretrainedOptions):
         "The column of labels, numbers, tags, answers or targets, or a column of 0 and 1 for each label. "
         "Default: inferred.",
         group="Data",
+    )
+    features: list[str] | None = option(
+        None,
+        Names("COLUMN,..."),
+        "Columns to learn beside the text: categories, numbers, times, lists or further texts.",
+        group="Data",
+    )
+    image: str | None = option(
+        None, Text("COLUMN"), "The column of images, in place of a text. Default: inferred.", group="Data"
+    )
+    # The images' names and contents identify a run, wherever they lie.
+    images: str | None = option(
+        None, Folder(), "Where the images are. Default: found near DATA.", group="Data", identifies=False
     )
     weight: str | None = option(None, Text("COLUMN"), "How much each row counts in the training loss.", group="Data")
     max_length: int | None = option(
@@ -176,6 +193,9 @@ class FinetuneOptions(PretrainedOptions):
             raise InputError(
                 "--teacher takes no --folds, --loss, --weight or --class-weight. Give those to the teacher."
             )
+        for flag, others in (("features", ("image", "teacher", "deepspeed")), ("image", _OF_TEXT_MODELS)):
+            if getattr(self, flag) and (other := next((name for name in others if getattr(self, name)), None)):
+                raise InputError(f"--{flag} does not go with {flag_of(other)}. Keep one.")
         if self.from_scratch and self.replay:
             raise InputError("--replay keeps what a model knew, and --from-scratch starts with nothing. Keep one.")
         if self.task:
@@ -187,6 +207,11 @@ class FinetuneOptions(PretrainedOptions):
             )
         if self.stratify and (self.shaping_columns or isinstance(self.eval, Source)):
             raise InputError("--stratify shapes a random split, which --group, --split-by and --eval DATA replace.")
+
+    @property
+    def is_frozen(self) -> bool:
+        """Say whether only the output layer is fitted, as for photos where the recipe gives no length."""
+        return bool(self.image) and not (self.epochs or self.max_steps)
 
     @property
     def holds_out(self) -> bool:
@@ -206,7 +231,7 @@ class FinetuneOptions(PretrainedOptions):
     def kind(self) -> type[Task]:
         """Return the task's class, once the task is known."""
         assert self.task
-        return TASKS[self.task]
+        return kinds_for(vars(self)).get(self.task) or TASKS[self.task]
 
     @property
     def split_settings(self) -> SplitSettings:
@@ -230,13 +255,13 @@ def resolve_defaults(options: FinetuneOptions, metrics: tuple[str, ...] | None) 
     return dataclasses.replace(
         options,
         best_by=choose_metric(options.best_by, metrics, options.metric) if metrics else None,
-        epochs=options.epochs or (None if options.max_steps or options.teacher else 3.0),
+        epochs=options.epochs or (None if options.max_steps or options.teacher or options.image else 3.0),
         batch_size=options.batch_size or options.kind.batch_size,
     )
 
 
 def workloads(options: FinetuneOptions, lengths: Lengths, eval_rows: int | None = None) -> list[Workload]:
-    if (model := sizes_of("--model", options.model)) is None:
+    if options.image or (model := sizes_of("--model", options.model)) is None:
         return []
     if options.from_scratch:
         model = model.in_float32()

@@ -71,7 +71,7 @@ def _text_column(table: Table, column: str) -> str:
     found = named_as(columns, (column.casefold(), *_NAMES))[:1] if not column.isdigit() else []
     if len(found := found or prose or columns) != 1:
         raise InputError(
-            f"Which column of the corpus {table.name} holds the passages? Name it text. Its columns: {listing(columns)}."
+            f"Which column of the corpus {table.name} holds the passages? Name it text. It has {listing(columns)}."
         )
     return found[0]
 

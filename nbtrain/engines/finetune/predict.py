@@ -14,20 +14,24 @@ import torch
 from nbtrain.core.errors import InputError, check_keywords
 from nbtrain.core.options import Integer, Number
 from nbtrain.data.columns import find_column
+from nbtrain.data.image_files import relocated
 from nbtrain.data.reader import read_table
 from nbtrain.data.sources import Source
 from nbtrain.data.split import Keys
 from nbtrain.data.values import is_missing
 from nbtrain.engines.finetune.heads.base import Head
 from nbtrain.engines.finetune.heads.language import CausalHead
+from nbtrain.engines.finetune.heads.photos import PhotoHead
 from nbtrain.engines.finetune.heads.search import SearchHead
 from nbtrain.engines.finetune.model import open_head
 from nbtrain.engines.finetune.passages import corpus_of, stored_passages, without_corpus
 from nbtrain.engines.finetune.tasks.calibration import Calibrated
+from nbtrain.engines.finetune.tasks.photos import OfPhotos
 from nbtrain.engines.language_model import LanguageModelPredictor
 from nbtrain.engines.predictor import UNSEEN_LABEL_ROWS, Predictor, Prompt
 from nbtrain.engines.slices import Scored, slices_of
-from nbtrain.export.formats.pretrained import FORMATS, Loaded, Transformers
+from nbtrain.export.exporter import sampled
+from nbtrain.export.formats.pretrained import FORMATS, Onnx, Transformers
 from nbtrain.models.attention import most_tokens, self_attention
 from nbtrain.models.chat import alternating, chat_ids
 from nbtrain.models.folders import engine_of
@@ -35,15 +39,18 @@ from nbtrain.models.loading import OnnxModel
 from nbtrain.models.saving import standalone
 from nbtrain.training.evaluation import Evaluation, Measures
 from nbtrain.training.ranks import torch_device
+from nbtrain.training.results import held_rows
 
 _PLAYGROUND_ATTENTION_TOKENS = 48
+_EXAMPLES, _EXAMPLE_SIDE = 8, 448
 
 
 def open_predictor(model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
     head = open_head(model, torch_device(device), settings.get("trust_remote_code", False))
-    if not isinstance(head, CausalHead):
-        return (SearchPredictor if isinstance(head, SearchHead) else FinetunePredictor)(head, settings, Path(model))
-    return TextPredictor(head, settings, Path(model))
+    kinds = ((CausalHead, TextPredictor), (SearchHead, SearchPredictor), (PhotoHead, PhotoPredictor))
+    kind: Any = next((predictor for own, predictor in kinds if isinstance(head, own)), FinetunePredictor)
+    predictor: Predictor = kind(head, settings, Path(model))
+    return predictor
 
 
 class FinetunePredictor(Predictor):
@@ -76,7 +83,7 @@ class FinetunePredictor(Predictor):
         """Return a vector for each row, which is NaN for one with no text."""
         check_keywords(self.head.embed, options, f"A {self.task.name} model's embed", filled=1)
         frame, columns, present = self._inputs(source)
-        width = self.head.model.config.get_text_config().hidden_size
+        width = getattr(self.head.model.config.get_text_config(), "hidden_size", 0)
         found = self.head.embed(frame.loc[present, columns], **options) if present.any() else np.empty((0, width))
         vectors = np.full((len(frame), found.shape[1]), np.nan, dtype=np.float32)
         vectors[present] = found
@@ -126,10 +133,11 @@ class FinetunePredictor(Predictor):
 
     def export(self, folder: Path, format: str, dtype: str, quantization: str | None) -> list[str]:
         head = self.head
-        head.require_room_in(getattr(torch, dtype))
-        loaded = Loaded(head.model, head.tokenizer, max_length=self.task.max_length, onnx_outputs=head.onnx_outputs)
-        notes = FORMATS[format].write(loaded, folder, dtype, quantization)
+        head.require_exportable(format, getattr(torch, dtype))
+        notes = FORMATS[format].write(head.to_export(), folder, dtype, quantization)
         self.task.save(folder)
+        if format != Onnx.name:
+            head.save_weights(folder)
         if format == Transformers.name:
             head.save_extras(folder)
         return notes
@@ -153,7 +161,35 @@ class FinetunePredictor(Predictor):
     def _inputs(self, source: Source) -> tuple[pd.DataFrame, list[str], np.ndarray]:
         """Return the table, the columns of it that the model reads, and which rows have them."""
         frame, columns = self.task.read_inputs(source, self.hints)
-        return frame, columns, ~np.any([is_missing(frame[name]) for name in columns], axis=0)
+        needed = [name for name in columns if name in self.task.text or name not in self.task.inputs]
+        return frame, columns, ~np.any([is_missing(frame[name]) for name in needed], axis=0)
+
+
+class PhotoPredictor(FinetunePredictor):
+    task: OfPhotos
+
+    def answers(self, source: Source, **options: Any) -> pd.DataFrame:
+        """An image that cannot be read keeps its place, with no prediction and the reason under `error`."""
+        frame, results = self.rows(source), super().answers(source, **options)
+        problems = [f"The image {problem}." if problem else None for problem in self.task.problems(frame)]
+        if problems and all(problems):
+            raise InputError(f"{self.task.shown_inputs(frame[:1], 200)[0][0]}: {problems[0]}")
+        paths = [cell if isinstance(cell, str) else None for cell in frame[self.task.text[0]]]
+        results.insert(0, "image", paths)
+        return results.assign(error=problems) if any(problems) else results
+
+    def _inputs(self, source: Source) -> tuple[pd.DataFrame, list[str], np.ndarray]:
+        frame, columns = self.task.read_inputs(source, self.hints)
+        return frame, columns, np.array([not problem for problem in self.task.problems(frame)], dtype=bool)
+
+    def playground(self) -> dict[str, Any]:
+        held = held_rows(self.folder)
+        held = relocated(sampled(held, _EXAMPLES), self.settings, self.task.text[0]) if len(held) else None
+        examples = self.task.thumbnails(held, _EXAMPLE_SIDE) if held is not None else None
+        return {"mode": "predict", "examples": list(filter(None, examples or ()))}
+
+    def play(self, texts: list[str], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        yield {"result": self.head.played(texts)[2]}
 
 
 class SearchPredictor(FinetunePredictor):

@@ -22,7 +22,7 @@ from nbtrain.engines.finetune.tasks.base import Task, has_head
 from nbtrain.engines.finetune.tasks.whole_text import WholeText
 from nbtrain.models import loading
 from nbtrain.models.bases import weights_sample
-from nbtrain.models.mean_pooling import add_mean_pooling, can_pool, pooled
+from nbtrain.models.mean_pooling import add_mean_pooling, can_pool, centred, pooled
 from nbtrain.models.revisions import revision_of
 from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
 from nbtrain.training.context import Context
@@ -37,7 +37,7 @@ _SHARE_OF_BUDGET = 0.45
 def starts_from_vectors(options: FinetuneOptions) -> bool:
     """Say whether --model is a sentence encoder that is about to get its first head, and all of it will train."""
     is_plain = not (options.lora or options.from_scratch or options.deepspeed or options.tokenizer or options.teacher)
-    if not is_plain or not issubclass(options.kind, WholeText) or len(options.text or ()) != 1:
+    if not is_plain or options.image or not issubclass(options.kind, WholeText) or len(options.text or ()) != 1:
         return False
     config = load_config(str(options.model), options.trust_remote_code)
     if not can_pool(config) or has_head(config, options.kind.architecture):
@@ -70,8 +70,8 @@ class Probe:
             errors.append(fit_ridge(standardised(vectors), targets).error if len(rows) > 1 else 0.0)
         return names[self.context.ranks.broadcast(int(np.argmin(errors)))]
 
-    def fit(self, head: WholeTextHead, train: Examples, name: str) -> None:
-        """Give the head's model its pooling, and fit its output layer."""
+    def fit(self, head: WholeTextHead, train: Examples, name: str) -> tuple[np.ndarray, torch.Tensor]:
+        """Give the head's model its pooling, and fit its output layer. Return those rows, with their new vectors."""
         layer = head.output_layer(head.model)[1]
         rows, means = self._vectors(name, min(_MOST_ROWS, _MOST_CELLS // layer.out_features))
         vectors = torch.from_numpy(means).to(layer.weight)
@@ -80,6 +80,7 @@ class Probe:
         own = (np.cumsum(self.is_trained) - 1)[rows]
         with self.context.preparing():
             fit_linear_head(layer, pooled(vectors, vectors.mean(0)), head.probe_losses(train, own, vectors.device))
+        return own, centred(vectors, vectors.mean(0))
 
     def _vectors(self, name: str, most: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the positions of this stage's rows in a random sample, and their mean vectors."""
@@ -97,7 +98,7 @@ class Probe:
                 "Reading the texts with the frozen model", done=start, total=len(order), unit="rows"
             )
             chunk = self.rows.iloc[order[start : start + _CHUNK_ROWS]]
-            key = digest([name, version, head.task.max_length, as_texts(chunk[self.task.text[0]])])
+            key = digest([name, version, head.task.max_length, as_texts(head.texts(chunk).iloc[:, 0])])
             path = context.cache / "features" / key / "vectors.npy"
             if not path.exists():
                 if head.model is None:

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
@@ -18,13 +19,14 @@ from nbtrain.engines.finetune.tasks.whole_text import MULTILINGUAL_ENCODER, SENT
 _WEIGHTS = {"intfloat/e5-base-v2": 85e6, "intfloat/e5-small-v2": 21e6, SENTENCE_ENCODER: 11e6}
 """The English sentence encoders from the strongest down, with their weights outside the embedding."""
 _ENCODERS = (*_WEIGHTS, MULTILINGUAL_ENCODER)
+IMAGE_ENCODER = "facebook/dinov2-small"
 _STUDENT = "google/bert_uncased_L-2_H-128_A-2"
 _FLOPS_OF_A_CORE, _FLOPS_OF_A_GPU = 30e9, 10e12
 _PASSES = 7
 """Of reading the data once frozen, and twice with gradients, in units of the first."""
 _CHARACTERS_IN_A_TOKEN = 4
 _FEW_ROWS, _VERY_FEW_ROWS, _FEWEST_FOLDED = 1000, 60, 10
-MANY_ROWS = 5000
+MANY_ROWS, _FROZEN_ROWS = 5000, 10_000
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,10 @@ def default_models(kind: type[Task], texts: list[pd.Series], usual: str, options
     return [SENTENCE_ENCODER]
 
 
+def image_encoder(options: FinetuneOptions) -> str:
+    return "facebook/dinov2-base" if options.has_gpu else IMAGE_ENCODER
+
+
 def frozen_encoders(texts: pd.Series) -> list[str]:
     """Return the sentence encoders whose vectors, side by side, suit these texts whatever their labels mean."""
     return list(_WEIGHTS)[1:] if scripts_of(texts)[0] < 0.01 else [MULTILINGUAL_ENCODER]
@@ -71,8 +77,9 @@ def with_recipe(options: FinetuneOptions, table: Table, *, is_default_model: boo
     """Fill in the length, the batch, the rates and the folds, as far as the line leaves them open."""
     kind = options.kind
     is_encoder = issubclass(kind, WholeText) and options.model in _ENCODERS and len(options.text or ()) == 1
-    is_encoder = is_encoder and not (options.lora or options.deepspeed or options.from_scratch or options.teacher)
+    is_encoder = is_encoder and _fits_its_head(options)
     chosen = kind.recipe(options, table)
+    is_encoder = is_encoder or bool(options.image and _fits_its_head(options))
     if is_encoder:
         chosen.pop("head_lr", None)  # That is for a head which starts at random.
     if options.teacher:
@@ -80,6 +87,10 @@ def with_recipe(options: FinetuneOptions, table: Table, *, is_default_model: boo
     if options.epochs or options.max_steps:
         return dataclasses.replace(options, **chosen)
     rows, has_head = _rows(options, table), kind.keeps_head or issubclass(kind, WholeText)
+    if options.image and not (options.has_gpu or options.max_time or options.lr) and _fits_its_head(options):
+        # Tuning would take a CPU hours, and folds cost a frozen encoder nothing.
+        folds = _folds(options, rows) if _FEWEST_FOLDED <= rows <= _FROZEN_ROWS and _may_fold(options, table) else {}
+        return dataclasses.replace(options, **folds)
     if options.teacher:  # The worker settles its length, once it has counted the unlabelled rows.
         return dataclasses.replace(options, lr=chosen["lr"], head_lr=chosen.get("head_lr", options.head_lr))
     batch_size = options.batch_size or (min(kind.batch_size, 16) if has_head and rows < MANY_ROWS else kind.batch_size)
@@ -94,12 +105,18 @@ def with_recipe(options: FinetuneOptions, table: Table, *, is_default_model: boo
         and _FEWEST_FOLDED <= rows <= _FEW_ROWS
         and _may_fold(options, table)
     ):
-        chosen |= {
-            "folds": 5 if rows <= _VERY_FEW_ROWS else 3,
-            "stratify": "stratify" in kind.own_options and not options.group,
-            "eval_every": options.eval_every or math.ceil(epochs * math.ceil(rows / step_rows)),
-        }
+        chosen |= _folds(options, rows)
+        chosen["eval_every"] = options.eval_every or math.ceil(epochs * math.ceil(rows / step_rows))
     return dataclasses.replace(options, **chosen)
+
+
+def _folds(options: FinetuneOptions, rows: float) -> dict[str, Any]:
+    is_stratified = "stratify" in options.kind.own_options and not options.group
+    return {"folds": 5 if rows <= _VERY_FEW_ROWS else 3, "stratify": is_stratified}
+
+
+def _fits_its_head(options: FinetuneOptions) -> bool:
+    return not (options.lora or options.deepspeed or options.from_scratch or options.teacher)
 
 
 def student_epochs(rows: int, options: FinetuneOptions) -> float:

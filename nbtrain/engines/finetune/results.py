@@ -9,6 +9,7 @@ from nbtrain.core.errors import InputError, listing
 from nbtrain.core.files import read_json
 from nbtrain.data import snapshots
 from nbtrain.engines.finetune.tasks import TASKS, saved_task
+from nbtrain.engines.finetune.tasks.columns import IMPORTANCE, WithColumns
 from nbtrain.engines.finetune.tasks.whole_text import BY_CLASS, Labelling, WholeText
 from nbtrain.training.results import FOLD
 from nbtrain.training.review import REVIEWED_ROWS, read_decisions
@@ -46,6 +47,14 @@ def corrected(stages: list[Path]) -> pd.DataFrame:
 def by_class(stages: list[Path]) -> pd.DataFrame:
     """Return precision, recall and F1 for each label, on the evaluation rows."""
     return _saved(stages, BY_CLASS, "by_class", Labelling)
+
+
+def importance(stages: list[Path]) -> pd.DataFrame:
+    """Return what each column adds to the headline metric, with its 95% interval."""
+    task = saved_task(_train(stages) / "models" / "model")
+    if task and not isinstance(task, WithColumns):
+        raise InputError("run.importance is for a run with --features.")
+    return _saved(stages, IMPORTANCE, "importance", WithColumns)
 
 
 def folds(stages: list[Path]) -> pd.DataFrame:

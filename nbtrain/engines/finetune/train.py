@@ -36,7 +36,7 @@ from nbtrain.models.attention import affords_views
 from nbtrain.models.fitting import fitted
 from nbtrain.models.mean_pooling import drop_mean_pooling, fix_mean_pooling, has_mean_pooling
 from nbtrain.models.memory import Lengths
-from nbtrain.models.tokenizers import length_limit, load_config, load_tokenizer
+from nbtrain.models.tokenizers import load_config
 from nbtrain.training import evaluation
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Measures, Metrics, Tally, choose_metric
@@ -46,7 +46,7 @@ from nbtrain.training.loop import Outcome
 from nbtrain.training.objective import Objective
 from nbtrain.training.progress import LATEST, SAMPLE_LOSS
 from nbtrain.training.ranks import join, map_rows
-from nbtrain.training.reporter import MOST_POINTS, Reporter, project
+from nbtrain.training.reporter import Reporter, project
 from nbtrain.training.results import FOLD, adopt, load_tally, record_split
 from nbtrain.training.stage import Judged, judge, resolve, resumed_model, with_untrained_tally
 from nbtrain.training.verdict import Baseline, Headline
@@ -61,12 +61,12 @@ class FinetuneObjective(Objective, Judged):
         """Unless `is_held`, the `held` rows are a few training rows, which only feed the views."""
         assert options.best_by and options.lr
         self.head, self.train, self.held, self.context, self.seed = head, train, held, context, options.seed
-        self.model, self.lengths, self._is_held = head.model, head.lengths(train), is_held
+        self.model, self.lengths, self._is_held = head.network, head.lengths(train), is_held
         # A fold's rows must not choose the model that predicts them.
         self.best_by = options.best_by if options.holds_out else LATEST
         self.eval_rows, self._longest = len(held.tokens.lengths), int(self.lengths.max())
         self.evaluation_effort = head.evaluation_effort
-        self.fast_paths = frozenset({"used-rows", "layers", "graphs", *head.fast_paths})
+        self.fast_paths = frozenset(head.fast_paths)
         if forgetting := head.watch_forgetting(options, context):
             self.forgetting, self._longest = forgetting, max(self._longest, forgetting.longest)
         # The first may read the device, and the others have too many shapes.
@@ -74,7 +74,7 @@ class FinetuneObjective(Objective, Judged):
             self.fast_paths -= {"graphs"}
         self.splits = head.task.splits
         if options.head_lr:
-            self.lr_groups = ((list(head.output_layer(head.model)[1].parameters()), options.head_lr / options.lr),)
+            self.lr_groups = ((head.fitted_weights(), options.head_lr / options.lr),)
         self.doubts: TrainingDoubts | None = None
         if isinstance(head, WholeTextHead) and not (options.folds or options.teacher):
             self.doubts = TrainingDoubts(len(self.lengths), context)
@@ -160,10 +160,11 @@ def _report_map(
     vectors: list[np.ndarray],
 ) -> None:
     """Show the embedding view. `state` keeps the last places, so that the map moves little between evaluations."""
-    rows = sample_positions(len(vectors), MOST_POINTS, seed)
+    rows = sample_positions(len(vectors), head.task.most_shown, seed)
     if "points" not in state:
-        texts = held.frame[head.task.text].iloc[rows].to_numpy().tolist()
-        points = {"rows": rows, "texts": [shortened(" | ".join(map(str, row)), 160) for row in texts]}
+        shown = held.frame.iloc[rows]
+        texts = [shortened(" | ".join(cells), 160) for cells in head.task.shown_inputs(shown, 160)]
+        points = {"rows": rows, "texts": texts, "images": head.task.thumbnails(shown, 72)}
         state["points"] = report.document(points | colours | {"values": colours["values"][rows]})
     previous = state.get("places")
     places = project(np.stack([vectors[row] for row in rows]), previous and np.array(previous))
@@ -189,11 +190,11 @@ def train(options: FinetuneOptions, split: Prepared | None, context: Context) ->
     split = split.of_fold(fold) if split and fold is not None else split
     is_held, trust = options.holds_out or is_fold, options.trust_remote_code
     config = load_config(str(resumed or options.model), trust)
-    tokenizer = load_tokenizer(
-        str(resumed or options.tokenizer or options.model), trust, **options.kind.tokenizer_settings
-    )
+    tokenizer = options.kind.load_processor(str(resumed or options.tokenizer or options.model), trust)
     task, first = first_look(options, split)
-    task = (resumed and saved_task(resumed)) or task.fitted_to_model(options, length_limit(config, tokenizer), findings)
+    task = (resumed and saved_task(resumed)) or task.fitted_to_model(
+        options, task.length_limit(config, tokenizer), findings
+    )
     head = StudentHead(task, tokenizer) if options.teacher else head_of(task, tokenizer)
     head.configure(config)
     if not isinstance(task, WholeText):
@@ -215,16 +216,18 @@ def train(options: FinetuneOptions, split: Prepared | None, context: Context) ->
     metrics = task.deciding_metrics(options, split.train if split else None) or task.metrics
     best_by, lr = choose_metric(options.best_by, metrics, options.metric), head.default_lr(head.model.config, options)
     options = resolve(options, context, best_by=best_by, lr=options.lr or lr)
-    if has_mean_pooling(head.model.config):  # Its output layer reads short vectors, and so needs large weights.
+    # Such layers read short vectors, and so need large weights.
+    if has_mean_pooling(head.model.config) or options.features:
         options = resolve(options, context, head_lr=options.head_lr or _FITTED_HEAD_LR)
-    if not (options.epochs or options.max_steps):
+    if options.teacher and not (options.epochs or options.max_steps):
         options = resolve(options, context, epochs=student_epochs(len(examples.frame), options))
-    context.record_choices({head.length_option: task.max_length})
+    if head.length_option:
+        context.record_choices({head.length_option: task.max_length})
 
     objective = FinetuneObjective(head, examples, held, options, context, is_held=is_held)
     folds = Folds(split, given, context) if split and options.folds and not is_fold else None
     objective.starts_fitted = starts_fitted
-    objective.is_finished = bool(starts_fitted and folds and not folds.tuning_helps(head.task))
+    objective.is_finished = options.is_frozen or bool(starts_fitted and folds and not folds.tuning_helps(head.task))
     (context.folder / UNTUNED).unlink(missing_ok=True)
     if objective.is_finished:
         (context.folder / UNTUNED).touch()
@@ -236,7 +239,9 @@ def train(options: FinetuneOptions, split: Prepared | None, context: Context) ->
         keep_fold(outcome, baselines, len(held.frame), replace(options, max_time=given.max_time), context)
         return {}
     adopt(outcome.best, context.folder)
-    if not outcome.best.step:
+    if options.is_frozen:
+        context.report.note("The encoder is frozen, and only its output layer is fitted. --epochs 5 would tune all.")
+    elif not outcome.best.step:
         context.report.note("Tuning did not help, so the model is the one from before its first step.")
     if head.is_rescaled_when_opened and not options.lora:
         finished = open_head(str(outcome.best.path / "models" / "model"), "cpu", trust)
@@ -260,12 +265,13 @@ def _attach_model(
     use, trust, is_fitted = loading.Use.training(options, context, device), options.trust_remote_code, False
     if resumed := resumed_model(context):
         head.attach(loading.load_model(head.auto_class, str(resumed), config, trust, use, keep_adapter=True))
+        head.load_weights(resumed)
     else:
         head.attach(starting_model(head, train, config, options, use, context.report))
-        if probe and isinstance(head, WholeTextHead):
-            probe.fit(head, train, str(options.model))
+        found = probe.fit(head, train, str(options.model)) if probe and isinstance(head, WholeTextHead) else None
         is_plain = not (options.lora or options.from_scratch or options.deepspeed)
         is_fitted = bool(probe) or (is_plain and head.fit_output_layer(train, context))
+        head.fit_to_vectors(train, found, options, context)
         is_fitted = is_fitted or (not options.from_scratch and head.is_trained_already(options))
     if has_mean_pooling(head.model.config) and not options.lora:
         fix_mean_pooling(head.model)
@@ -302,7 +308,7 @@ def _judged(
     if options.holds_out or options.folds:
         if tally:
             with context.report.view("Results"):
-                context.report.results(head.task.result_tables(tally, context))
+                context.report.results(head.task.result_tables(tally, context, split.units if split else None))
         objective.units = split.units if split else None
         judgement = judge(objective, metrics, tally, baselines, context, also=[options.best_by])
         metrics, is_behind = judgement.metrics, any(one.is_behind for one in judgement.comparisons)

@@ -7,6 +7,7 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, counted
 from nbtrain.data.columns import Table, marked_rows, unheeded_marks, without
+from nbtrain.data.copies import text_families
 from nbtrain.data.findings import EXAMPLES, Example, Findings, count_rows
 from nbtrain.data.limits import SENTENCE_CHARACTERS
 from nbtrain.data.sources import ReadHints, Source
@@ -146,7 +147,7 @@ def prepare(options: NmtOptions, findings: Findings) -> Split:
 
 def keys_of_pairs(pairs: pd.DataFrame) -> Keys:
     sources, targets = sides(pairs)
-    return Keys(sources, are_texts=True, links=[targets])
+    return Keys(sources, near=text_families, links=[targets])
 
 
 def _look_for_repeats(frame: pd.DataFrame, name: str, findings: Findings) -> None:

@@ -9,22 +9,29 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerBase
 
 from nbtrain.core.errors import InputError
 from nbtrain.models.folders import ONNX_FILE
 from nbtrain.training.fast_paths.layers import after_last_attention
 
-Outputs = Callable[[Any, torch.Tensor], Mapping[str, torch.Tensor]]
+Outputs = Callable[[Any, Any], Mapping[str, torch.Tensor]]
 """From the model's output and the attention mask, the graph's outputs by name."""
 _MOST_BYTES = 1_900_000_000
 """Protocol buffers end at 2 GB, so a larger model keeps its weights in a second file."""
 
 
-def write_onnx(model: Any, tokenizer: Any, folder: Path, outputs: Outputs, max_length: int, int8: bool) -> None:
-    """`model` is a plain one in float32, on the CPU."""
-    example = tokenizer(["a b c d e", "a", "a b"], padding=True, padding_side="right", return_tensors="pt")
-    inputs = {name: example[name] for name in ("input_ids", "attention_mask", "token_type_ids") if name in example}
-    graph, is_large = _Graph(model, list(inputs), outputs).eval(), model.num_parameters() * 4 > _MOST_BYTES
+def write_onnx(
+    model: Any, processor: Any, folder: Path, others: Mapping[str, Any], outputs: Outputs, max_length: int, int8: bool
+) -> None:
+    """`model` is a plain one in float32, on the CPU. `others` are examples of its inputs that are no tokens."""
+    tokens = {}
+    if reads_text := isinstance(processor, PreTrainedTokenizerBase):
+        example = processor(["a b c d e", "a", "a b"], padding=True, padding_side="right", return_tensors="pt")
+        tokens = {name: example[name] for name in ("input_ids", "attention_mask", "token_type_ids") if name in example}
+    inputs = {**tokens, **others}
+    graph = _Graph(model, list(inputs), outputs).eval()
+    is_large = sum(weight.nbytes for weight in model.parameters()) > _MOST_BYTES
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with torch.no_grad(), warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory(dir=folder) as scratch:
         path, names = Path(scratch if int8 else folder, ONNX_FILE), list(graph(*inputs.values()))
@@ -35,7 +42,7 @@ def write_onnx(model: Any, tokenizer: Any, folder: Path, outputs: Outputs, max_l
                 tuple(inputs.values()),
                 input_names=list(inputs),
                 output_names=names,
-                dynamic_shapes=(({0: "rows", 1: "tokens"},) * len(inputs),),
+                dynamic_shapes=(({0: "rows", 1: "tokens"},) * len(tokens) + ({0: "rows"},) * len(others),),
                 dynamo=True,
                 verbose=False,
             )
@@ -44,14 +51,13 @@ def write_onnx(model: Any, tokenizer: Any, folder: Path, outputs: Outputs, max_l
             raise InputError(
                 f'torch cannot write this {model.config.model_type} model as ONNX. Use format="transformers".\n{reason}'
             ) from None
-        for node in program.model.graph.all_nodes():  # Stack traces, with this machine's paths.
-            node.metadata_props.clear()
         for node in program.model.graph.all_nodes():
             node.metadata_props.clear()  # Each names the file on this machine that it was traced from.
         program.save(path, external_data=is_large)
         if int8:
             _quantize(path, folder / ONNX_FILE, is_large)
-    _write_tokenizer(tokenizer, folder, max_length)
+    if reads_text:
+        _write_tokenizer(processor, folder, max_length)
 
 
 class _Graph(torch.nn.Module):
@@ -62,7 +68,7 @@ class _Graph(torch.nn.Module):
     def forward(self, *tensors: torch.Tensor) -> dict[str, torch.Tensor]:
         inputs = dict(zip(self._names, tensors, strict=True))
         no_cache = {"use_cache": False} if getattr(self.model.config, "use_cache", False) else {}
-        return dict(self._outputs(self.model(**inputs, **no_cache), inputs["attention_mask"]))
+        return dict(self._outputs(self.model(**inputs, **no_cache), inputs.get("attention_mask")))
 
 
 def _skip_unread_tokens(graph: _Graph, inputs: list[torch.Tensor]) -> None:

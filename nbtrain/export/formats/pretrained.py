@@ -5,7 +5,7 @@ The kernel imports this, so each writer imports its frameworks only when it runs
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -38,6 +38,10 @@ class Loaded:
     max_length: int = 512
     onnx_outputs: Callable[[Any, Any], dict[str, Any]] | None = None
     """Makes the graph's named outputs of the model's output and the attention mask."""
+    onnx_inputs: Mapping[str, Any] = field(default_factory=dict)
+    """Three rows of each input that the graph takes besides any tokens."""
+    around: Callable[[Any], Any] = lambda model: model
+    """Adds the layers that are kept beside the model."""
 
 
 class Format(ABC):
@@ -125,8 +129,8 @@ class Onnx(Format):
 
         assert loaded.onnx_outputs
         _write_source(loaded, folder)
-        model = merged_copy(loaded.model)
-        write_onnx(model, loaded.tokenizer, folder, loaded.onnx_outputs, loaded.max_length, bool(quantization))
+        model, int8 = loaded.around(merged_copy(loaded.model)), bool(quantization)
+        write_onnx(model, loaded.tokenizer, folder, loaded.onnx_inputs, loaded.onnx_outputs, loaded.max_length, int8)
         return []
 
 

@@ -16,13 +16,14 @@ from nbtrain.data.images import data_uri, unreadable
 from nbtrain.data.split import Split, sample_positions
 from nbtrain.engines.caption.data import choose_vocabulary, without_broken
 from nbtrain.engines.caption.describer import OwnDescriber
-from nbtrain.engines.caption.features import FeatureCache, Images, TimmFeatures
+from nbtrain.engines.caption.features import Images, TimmFeatures
 from nbtrain.engines.caption.lstm.captioner import ENCODER, Captioner, Spec
 from nbtrain.engines.caption.lstm.encoder import Encoder
 from nbtrain.engines.caption.metrics import evaluate_outputs, scorer_of
 from nbtrain.engines.caption.options import CaptionOptions
 from nbtrain.engines.caption.train.results import Views, finish
 from nbtrain.engines.caption.words import END, join_words, split_words
+from nbtrain.models.image_features import FeatureCache
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Metrics
 from nbtrain.training.fit import fit
@@ -190,7 +191,7 @@ def _images(split: Split, captioner: Captioner, options: CaptionOptions, context
         if cache is None:
             context.report.progress("Checking the images")
             return Images(without_broken(captioned, unreadable(captioned["image"].tolist()), name, findings))
-        return cache.images(captioned, name, context, findings)
+        return Images.through(cache, captioned, name, context, findings)
 
     images = (
         images_of(split.train, "Training", None if options.augment else cache),

@@ -14,13 +14,14 @@ from nbtrain.data.findings import EXAMPLES, Findings
 from nbtrain.data.split import Split
 from nbtrain.engines.base import decoded
 from nbtrain.engines.caption.data import prompts_of
-from nbtrain.engines.caption.features import FeatureCache, Images
+from nbtrain.engines.caption.features import Images
 from nbtrain.engines.caption.metrics import evaluate_outputs, scorer_of
 from nbtrain.engines.caption.options import CaptionOptions, PretrainedSpec
 from nbtrain.engines.caption.train.results import Views, finish
 from nbtrain.engines.caption.vlm.captioner import AUTO_CLASS, PretrainedCaptioner
 from nbtrain.engines.caption.vlm.processor import CHAT_PROMPT, Prompter, fix_image_size, load_processor, unsupported
 from nbtrain.models import loading
+from nbtrain.models.image_features import FeatureCache
 from nbtrain.models.tokenizers import length_limit, load_config
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Metrics
@@ -100,7 +101,7 @@ def train(options: CaptionOptions, split: Split, context: Context) -> Metrics:
     captioner = _captioner(options, split.train, context, device)
     cache = FeatureCache(context.cache, captioner.vision)
     train, held = (
-        cache.images(captioned, name, context, findings)
+        Images.through(cache, captioned, name, context, findings)
         for captioned, name in ((split.train, "Training"), (split.eval, "Evaluation"))
     )
     batch_size = options.batch_size or (4 if device.type == "cpu" else 16)

@@ -20,6 +20,7 @@ from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.tasks.base import Task
 from nbtrain.engines.forgetting import Forgetting
 from nbtrain.engines.predictor import Prompt
+from nbtrain.export.formats.pretrained import Loaded
 from nbtrain.models.attention import most_tokens, self_attention
 from nbtrain.models.loading import default_lr
 from nbtrain.models.lora import without_wrapper
@@ -55,6 +56,8 @@ class Examples:
     fields: tuple[str, ...] = ("input_ids",)
     """Those of the tokens' fields that the model takes."""
     weights: np.ndarray | None = None
+    columns: np.ndarray | None = None
+    """The rows' further columns as numbers, once a head has encoded them."""
 
     @cached_property
     def owners(self) -> np.ndarray:
@@ -67,13 +70,13 @@ class Head(ABC):
     """A task's torch side."""
 
     auto_class: ClassVar[Any]
-    fast_paths: ClassVar[tuple[str, ...]] = ()
-    """Besides those that suit every task."""
+    own_fast_paths: ClassVar[tuple[str, ...]] = ()
+    """Besides those that suit every model of text."""
     predicts_tokens: ClassVar[bool] = False
     """Whether the head is a vocabulary layer, which is applied only at a batch's `places`."""
     shows_texts: ClassVar[bool] = False
     """Whether its samples are texts of its own, which are worth seeing even on training rows."""
-    length_option: ClassVar[str] = "max_length"
+    length_option: ClassVar[str | None] = "max_length"
     is_rescaled_when_opened: ClassVar[bool] = False
     evaluation_effort: ClassVar[float] = Objective.evaluation_effort
 
@@ -84,6 +87,19 @@ class Head(ABC):
         self.model: Any = None
         self.label_smoothing = 0.0
         self.check_cancelled: Callable[[], None] = lambda: None
+
+    @property
+    def network(self) -> Any:
+        """Return all that trains."""
+        return self.model
+
+    @property
+    def fast_paths(self) -> tuple[str, ...]:
+        return ("used-rows", "layers", "graphs", *self.own_fast_paths)
+
+    def fitted_weights(self) -> list[Any]:
+        """Return the weights that learn at --head-lr."""
+        return list(self.output_layer(self.model)[1].parameters())
 
     def configure(self, config: Any) -> None:
         """Shape the head, before the model is loaded."""
@@ -171,10 +187,13 @@ class Head(ABC):
         """Return what --metric gets, if not the predictions. `each_row(work)` applies `work(rows)` to all rows."""
         return None
 
-    def require_room_in(self, dtype: torch.dtype) -> None:  # noqa: B027 - optional
-        """Refuse an export whose numbers would be too narrow for its outputs."""
+    def require_exportable(self, format: str, dtype: torch.dtype) -> None:  # noqa: B027 - optional
+        """Refuse an export that could not answer as the model does."""
 
-    def onnx_outputs(self, output: Any, mask: torch.Tensor) -> dict[str, torch.Tensor]:
+    def to_export(self) -> Loaded:
+        return Loaded(self.model, self.tokenizer, max_length=self.task.max_length, onnx_outputs=self.onnx_outputs)
+
+    def onnx_outputs(self, output: Any, mask: Any) -> dict[str, torch.Tensor]:
         return {name: output[name] for name in ("logits", "start_logits", "end_logits") if name in output}
 
     def write(self, prompts: list[Prompt], decoding: Mapping[str, Any]) -> list[list[str]]:
@@ -185,7 +204,7 @@ class Head(ABC):
 
     def played(self, texts: list[str]) -> tuple[pd.DataFrame, pd.Series, dict[str, Any]]:
         """Return the playground's texts as a row, its prediction, and how that is shown."""
-        frame = pd.DataFrame([texts], columns=self.task.text)
+        frame = pd.DataFrame([texts], columns=self.task.inputs)
         result = self.predict(frame).iloc[0]
         return frame, result, plain(self.shown(texts, result))
 
@@ -195,6 +214,17 @@ class Head(ABC):
     def fit_output_layer(self, train: Examples, context: Context) -> bool:
         """Fit a new output layer to the frozen model, where that suits the task. Return whether it did."""
         return False
+
+    def fit_to_vectors(  # noqa: B027 - optional
+        self, train: Examples, found: tuple[np.ndarray, torch.Tensor] | None, options: FinetuneOptions, context: Context
+    ) -> None:
+        """Fit any layers that it has beside the model. `found` are some rows with their mean vectors, if known."""
+
+    def load_weights(self, folder: Path) -> None:  # noqa: B027 - optional
+        """Read those layers."""
+
+    def save_weights(self, folder: Path) -> None:  # noqa: B027 - optional
+        """Write those layers."""
 
     def is_trained_already(self, options: FinetuneOptions) -> bool:
         """Say whether --model does this task as it is, and so is kept unless tuning improves it."""
@@ -341,7 +371,7 @@ class Head(ABC):
 
     def beside_texts(self, examples: Examples, truth: Any, results: pd.DataFrame) -> pd.DataFrame:
         """Return the evaluation rows' texts and truth, then the results."""
-        texts = [name for name in self.task.text if name != "truth" and name not in results.columns]
+        texts = [name for name in self.task.inputs if name != "truth" and name not in results.columns]
         known = {name: examples.frame[name].to_numpy() for name in texts} | {"truth": pd.Series(truth)}
         return pd.concat([pd.DataFrame(known), results], axis=1).set_axis(examples.frame.index)
 

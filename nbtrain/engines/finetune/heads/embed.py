@@ -129,7 +129,7 @@ class EmbedHead(SearchHead):
                 f"The {' and the '.join(lost)} of {options.model} is left out, so its vectors change."
             )
 
-    def onnx_outputs(self, output: Any, mask: torch.Tensor) -> dict[str, torch.Tensor]:
+    def onnx_outputs(self, output: Any, mask: Any) -> dict[str, torch.Tensor]:
         states = output.last_hidden_state
         return {"sentence_embedding": pooled(states, mask, self.task.pooling), "last_hidden_state": states}
 

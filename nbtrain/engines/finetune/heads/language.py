@@ -222,7 +222,7 @@ class LanguageHead(Head):
 
 class CausalHead(LanguageHead):
     auto_class = AutoModelForCausalLM
-    fast_paths = ("packed",)
+    own_fast_paths = ("packed",)
     _forgetting: Forgetting | None = None
 
     def configure(self, config: Any) -> None:

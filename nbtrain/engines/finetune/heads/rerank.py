@@ -31,7 +31,7 @@ class RerankHead(SearchHead):
 
     task: Rerank
     auto_class = AutoModelForSequenceClassification
-    fast_paths = ("last-layer",)
+    own_fast_paths = ("last-layer",)
 
     def configure(self, config: Any) -> None:
         config.id2label, config.label2id = {0: "relevance"}, {"relevance": 0}

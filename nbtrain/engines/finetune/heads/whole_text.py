@@ -33,13 +33,13 @@ from nbtrain.training.reporter import Reporter, panel_table, with_row_names
 from nbtrain.training.sharding import gathered
 from nbtrain.training.verdict import Baseline
 
-_REFITTED_ROWS = 5000
+_REFITTED_ROWS, _SHOWN_SIDE = 5000, 96
 
 
 class WholeTextHead(Head):
     task: WholeText
     auto_class = AutoModelForSequenceClassification
-    fast_paths = ("last-layer",)
+    own_fast_paths = ("last-layer",)
     class_weights: np.ndarray | None = None
     own_loss: Callable[[torch.Tensor, torch.Tensor], Any] | None = None
     on_doubt: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None] | None = None
@@ -91,7 +91,7 @@ class WholeTextHead(Head):
 
     def configure(self, config: Any) -> None:
         super().configure(config)
-        config.pad_token_id = self.tokenizer.pad_token_id
+        config.pad_token_id = getattr(self.tokenizer, "pad_token_id", None)
 
     def fit_output_layer(self, train: Examples, context: Context) -> bool:
         """Fit a head that has new outputs, on a model that an earlier run gave its pooling."""
@@ -118,9 +118,13 @@ class WholeTextHead(Head):
         return float(f"{usual * min(6 / depth, 1) ** 0.5 * min(batch, 2):.2g}")
 
     def batch(self, examples: Examples, rows: np.ndarray, salt: Sequence[int]) -> tuple[Batch, float]:
+        batch, weight = self.labels_of(examples, rows)
+        return self.inputs(examples, rows) | batch, weight
+
+    def labels_of(self, examples: Examples, rows: np.ndarray) -> tuple[Batch, float]:
         # Flat, since a layout pads whatever has the shape of the tokens.
         labels = self.label_tensor(examples.targets[rows]).flatten()
-        batch = self.inputs(examples, rows) | {"labels": labels, "rows": torch.from_numpy(rows.astype(np.int64))}
+        batch = {"labels": labels, "rows": torch.from_numpy(rows.astype(np.int64))}
         weights = np.ones(len(rows)) if examples.weights is None else examples.weights[rows]
         if examples.weights is not None:
             batch["weights"] = torch.from_numpy(weights).float()
@@ -130,16 +134,23 @@ class WholeTextHead(Head):
         return batch, float(weights.sum())
 
     def summed_loss(self, model: Any, batch: Batch) -> torch.Tensor:
-        logits = model(**model_inputs(batch)).logits.float()
+        return self.loss_of(model(**model_inputs(batch)).logits.float(), batch, doubts=model.training)
+
+    def loss_of(self, logits: torch.Tensor, batch: Batch, *, doubts: bool) -> torch.Tensor:
         labels = self.unflattened(batch["labels"], logits)
-        if self.on_doubt and model.training:
+        if self.on_doubt and doubts:
             self.on_doubt(batch["rows"], *self.doubt(logits.detach(), labels))
         losses = self._own_losses(logits, labels, batch) if self.own_loss else self.losses(logits, labels, batch)
         return (losses * batch["weights"] if "weights" in batch else losses).sum()
 
-    def infer(self, examples: Examples, rows: np.ndarray) -> Sequence[Any]:
+    def logits_of(self, examples: Examples, rows: np.ndarray) -> tuple[torch.Tensor, np.ndarray]:
+        """Return the rows' logits, and their vectors for the map."""
         output, vectors = self.forward(examples, rows)
-        logits = output.logits.float().cpu().double()
+        return output.logits, vectors
+
+    def infer(self, examples: Examples, rows: np.ndarray) -> Sequence[Any]:
+        logits, vectors = self.logits_of(examples, rows)
+        logits = logits.float().cpu().double()
         targets = None if examples.targets is None else examples.targets[rows]
         kept = self.read(logits, targets)
         if targets is not None:
@@ -157,12 +168,18 @@ class WholeTextHead(Head):
         examples = self.examples(frame, labelled=False)
         return self.tally(examples, self.run_alone(examples, self.infer))
 
-    def tfidf_scores(self, train: Examples, held: Examples) -> tuple[np.ndarray, str]:
-        """Return a linear model's scores for the held rows, and its name."""
+    def worst_rows(self, title: str, worst: pd.DataFrame, examples: Examples, rows: np.ndarray) -> dict[str, Any]:
+        """Return a table of these rows' predictions, with thumbnails for any images."""
+        if images := self.task.thumbnails(examples.frame.iloc[rows], _SHOWN_SIDE):
+            worst = worst.assign(**{self.task.text[0]: [{"image": image} for image in images]})
+        return panel_table(title, with_row_names(worst))
+
+    def simple_scores(self, train: Examples, held: Examples) -> dict[str, np.ndarray]:
+        """Return simple models' scores for the held rows, by the words that lead up to their figures."""
         texts, asked = (lexical.texts_of(side.frame, self.task.text) for side in (train, held))
         rows = lexical.affordable_rows(texts, len(self.task.classes) or 1)
         scores = lexical.ridge_scores([texts[row] for row in rows], self.target_matrix(train.targets[rows]), asked)
-        return scores, lexical.in_words(len(rows), len(texts))
+        return {lexical.in_words(len(rows), len(texts)): scores}
 
     def _own_losses(self, logits: torch.Tensor, labels: torch.Tensor, batch: Batch) -> torch.Tensor:
         assert self.own_loss
@@ -250,15 +267,14 @@ class ClassifyHead(WholeTextHead):
         worst = scored.predictions.loc[:, :"score"].iloc[rows].astype({"truth": str, "prediction": str})
         return [
             confusion(self.task, scored.tally, report),
-            panel_table("Worst-scored evaluation rows", with_row_names(worst)),
+            self.worst_rows("Worst-scored evaluation rows", worst, examples, rows),
         ]
 
     def baseline(self, train: Examples, held: Examples, before: Metrics) -> list[Baseline]:
         classes, commonest = len(self.task.classes), np.bincount(train.targets).argmax()
         guesses = {"always guessing the commonest label gives": np.full(len(held.targets), commonest)}
         if classes <= PROBABILITY_COLUMNS:
-            scores, words = self.tfidf_scores(train, held)
-            guesses[words] = scores.argmax(axis=1)
+            guesses |= {words: scores.argmax(axis=1) for words, scores in self.simple_scores(train, held).items()}
         return [
             Baseline.of(self.task.measures, "accuracy", {"truth": held.targets, "predicted": predicted}, words)
             for words, predicted in guesses.items()
@@ -349,11 +365,12 @@ class MultilabelHead(WholeTextHead):
 
     def sample_tables(self, examples: Examples, scored: Evaluation, report: Reporter) -> list[dict[str, Any]]:
         assert scored.predictions is not None
-        worst = scored.predictions.loc[:, :"prediction"].iloc[np.argsort(-scored.tally["loss"])[:SHOWN_ROWS]]
+        rows = np.argsort(-scored.tally["loss"])[:SHOWN_ROWS]
+        worst = scored.predictions.loc[:, :"prediction"].iloc[rows]
         joined = {name: [", ".join(map(str, row)) for row in worst[name]] for name in ("truth", "prediction")}
         return [
             weakest(self.task.by_class(scored.tally)),
-            panel_table("Worst-scored evaluation rows", with_row_names(worst.assign(**joined))),
+            self.worst_rows("Worst-scored evaluation rows", worst.assign(**joined), examples, rows),
         ]
 
     def baseline(self, train: Examples, held: Examples, before: Metrics) -> list[Baseline]:
@@ -362,8 +379,8 @@ class MultilabelHead(WholeTextHead):
         truth = {"truth": held.targets, "unseen": label_matrix(label_sets(held.frame, task), task.labels)[1]}
         tallies = {"giving every row every label gives": truth | {"chosen": np.ones_like(held.targets)}}
         if len(task.classes) <= PROBABILITY_COLUMNS:
-            scores, words = self.tfidf_scores(train, held)
-            tallies[words] = task.cross_fitted(truth | {"probabilities": scores}, held.frame)
+            for words, scores in self.simple_scores(train, held).items():
+                tallies[words] = task.cross_fitted(truth | {"probabilities": scores}, held.frame)
         return [Baseline.of(task.measures, "f1", tally, words) for words, tally in tallies.items()]
 
     def predict(self, frame: pd.DataFrame, threshold: float | None = None, top_k: int | None = None) -> pd.DataFrame:
@@ -431,12 +448,13 @@ class RegressHead(WholeTextHead):
 
     def sample_tables(self, examples: Examples, scored: Evaluation, report: Reporter) -> list[dict[str, Any]]:
         assert scored.predictions is not None
-        worst = scored.predictions.sort_values("score", ascending=False).head(SHOWN_ROWS)
-        return [panel_table("Largest errors", with_row_names(worst.rename(columns={"score": "error"})))]
+        rows = np.argsort(-scored.predictions["score"].to_numpy(), kind="stable")[:SHOWN_ROWS]
+        worst = scored.predictions.iloc[rows].rename(columns={"score": "error"})
+        return [self.worst_rows("Largest errors", worst, examples, rows)]
 
     def baseline(self, train: Examples, held: Examples, before: Metrics) -> list[Baseline]:
-        scores, words = self.tfidf_scores(train, held)
-        guesses = {"always guessing the mean gives": np.full(len(scores), train.targets.mean()), words: scores[:, 0]}
+        guesses = {"always guessing the mean gives": np.full(len(held.targets), train.targets.mean())}
+        guesses |= {words: scores[:, 0] for words, scores in self.simple_scores(train, held).items()}
         return [
             Baseline.of(self.task.measures, "rmse", {"truth": held.targets, "predicted": predicted}, words)
             for words, predicted in guesses.items()
@@ -461,9 +479,9 @@ class RegressHead(WholeTextHead):
             spread = float(np.hypot(self.task.target_mean, self.task.target_spread))
             self.task = dataclasses.replace(self.task, target_mean=0.0, target_spread=spread)
         if name not in getattr(model, "new_modules", [name]):
-            _rescale(layer, 1 / self.task.target_spread, -self.task.target_mean / self.task.target_spread)
+            rescale(layer, 1 / self.task.target_spread, -self.task.target_mean / self.task.target_spread)
 
-    def require_room_in(self, dtype: torch.dtype) -> None:
+    def require_exportable(self, format: str, dtype: torch.dtype) -> None:
         """Refuse a narrow output, which would round away the differences between large predictions."""
         bias, spread, limits = _last_layer(self.model)[1].bias, self.task.loss_scale, torch.finfo(dtype)
         usual = 0.0 if bias is None else abs(bias.item())
@@ -477,7 +495,7 @@ class RegressHead(WholeTextHead):
         """Make the last layer speak the user's units, so that the model needs nothing of ours."""
         task = self.task
         if (task.target_spread, task.target_mean) != (1, 0):
-            _rescale(_last_layer(model)[1], task.target_spread, task.target_mean)
+            rescale(_last_layer(model)[1], task.target_spread, task.target_mean)
         self.task = dataclasses.replace(
             task, target_mean=0.0, target_spread=1.0, loss_scale=task.loss_scale or task.target_spread
         )
@@ -492,7 +510,7 @@ def _last_layer(model: Any) -> tuple[str, Any]:
 
 
 @torch.no_grad()
-def _rescale(layer: Any, factor: float, shift: float) -> None:
+def rescale(layer: Any, factor: float, shift: float) -> None:
     with gathered(*layer.parameters()):
         layer.weight *= factor
         if layer.bias is not None:

@@ -1,14 +1,14 @@
 """Use a classifier."""
 
-IS_ONNX = TAKES_PAIRS = MAX_LENGTH = LABEL_NAMES = ...
+GIVES_LOGITS = TAKES_PAIRS = MAX_LENGTH = LABEL_NAMES = ...
 
-if IS_ONNX:
-    from nbtrain.export.snippets.onnx import outputs_of
+if GIVES_LOGITS:
+    from nbtrain.engines.finetune.snippets.logits import logits_of
 
     LABELS = LABEL_NAMES
 
-    def predict(texts):
-        return [LABELS[row.argmax()] for row in outputs_of(texts, "logits")]
+    def predict(inputs):
+        return [LABELS[row.argmax()] for row in logits_of(inputs)]
 else:
     from nbtrain.export.snippets.pipeline import pipe
 

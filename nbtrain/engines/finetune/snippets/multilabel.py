@@ -1,16 +1,16 @@
 """Use a model that gives several labels."""
 
-IS_ONNX = TAKES_PAIRS = MAX_LENGTH = LABEL_THRESHOLDS = ...
+GIVES_LOGITS = TAKES_PAIRS = MAX_LENGTH = LABEL_THRESHOLDS = ...
 
-if IS_ONNX:
+if GIVES_LOGITS:
     import numpy as np
 
-    from nbtrain.export.snippets.onnx import outputs_of
+    from nbtrain.engines.finetune.snippets.logits import logits_of
 
     THRESHOLDS = LABEL_THRESHOLDS
 
-    def predict(texts):
-        chosen = 1 / (1 + np.exp(-outputs_of(texts, "logits"))) >= list(THRESHOLDS.values())
+    def predict(inputs):
+        chosen = 1 / (1 + np.exp(-logits_of(inputs))) >= list(THRESHOLDS.values())
         return [sorted(label for label, is_chosen in zip(THRESHOLDS, row, strict=True) if is_chosen) for row in chosen]
 else:
     from nbtrain.export.snippets.pipeline import pipe

@@ -1,12 +1,12 @@
 """Use a regressor."""
 
-IS_ONNX = TAKES_PAIRS = MAX_LENGTH = ...
+GIVES_LOGITS = TAKES_PAIRS = MAX_LENGTH = ...
 
-if IS_ONNX:
-    from nbtrain.export.snippets.onnx import outputs_of
+if GIVES_LOGITS:
+    from nbtrain.engines.finetune.snippets.logits import logits_of
 
-    def predict(texts):
-        return outputs_of(texts, "logits")[:, 0].tolist()
+    def predict(inputs):
+        return logits_of(inputs)[:, 0].tolist()
 else:
     from nbtrain.export.snippets.pipeline import pipe
 

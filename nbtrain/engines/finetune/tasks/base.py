@@ -19,7 +19,7 @@ import pandas as pd
 from nbtrain.core.errors import counted
 from nbtrain.core.text import shortened
 from nbtrain.data.columns import Table, align_table
-from nbtrain.data.copies import copy_numbers
+from nbtrain.data.copies import copy_numbers, text_families
 from nbtrain.data.findings import Example, Findings
 from nbtrain.data.kinds import spread
 from nbtrain.data.labels import Labels
@@ -38,9 +38,11 @@ from nbtrain.export.exporter import (
     Trial,
     sampled,
 )
-from nbtrain.models.folders import read_notes, write_notes
+from nbtrain.export.usage import packages_of
+from nbtrain.models.folders import format_of, read_notes, write_notes
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Measures, Tally
+from nbtrain.training.reporter import MOST_POINTS
 from nbtrain.training.tokens import Encoded
 
 if TYPE_CHECKING:
@@ -105,6 +107,9 @@ class Task(ABC):
     """What it lacks where no rows are held out, for a message."""
     uses_pipeline: ClassVar[bool] = True
     """Whether transformers 5 has a pipeline that does it."""
+    input_name: ClassVar[str] = "text"
+    most_shown: ClassVar[int] = MOST_POINTS
+    """Rows in the map, and in Review."""
 
     text: list[str]
     label: str | None = None
@@ -171,6 +176,11 @@ class Task(ABC):
         return cls(text=options.text, label=options.label, columns=columns)
 
     @property
+    def inputs(self) -> list[str]:
+        """Return all the columns that the model reads."""
+        return self.text
+
+    @property
     def targets(self) -> list[str]:
         """Return the columns that hold what is learned."""
         return [self.label] if self.label else []
@@ -211,6 +221,10 @@ class Task(ABC):
         """Bring labelled data of another shape to the columns that it was trained on, as far as that is plain."""
         return table
 
+    def located(self, table: Table, source: Source, hints: ReadHints) -> Table:
+        """Find any files that the table's cells name."""
+        return table
+
     def in_rows(self, table: Table) -> Table:
         """Return the table with one example in each row."""
         return table
@@ -232,7 +246,7 @@ class Task(ABC):
 
     def keys(self, frame: pd.DataFrame) -> Keys:
         """Say which rows are copies, and which belong together."""
-        return Keys(self.inputs_of(frame), are_texts=len(self.text) == 1)
+        return Keys(self.inputs_of(frame), near=None if self.text[1:] else text_families)
 
     def inputs_of(self, frame: pd.DataFrame) -> list[str]:
         return ["\0".join(texts) for texts in zip(*(as_texts(frame[name]) for name in self.text), strict=True)]
@@ -240,6 +254,18 @@ class Task(ABC):
     def described(self, train: pd.DataFrame, held: pd.DataFrame, options: FinetuneOptions, findings: Findings) -> Self:
         """Return the task as the training rows settle it, and note what the user should know of them."""
         return self
+
+    @classmethod
+    def load_processor(cls, name: str, trust_remote_code: bool) -> Any:
+        """Return what turns its inputs into a model's, which for text is the tokenizer."""
+        from nbtrain.models.tokenizers import load_tokenizer
+
+        return load_tokenizer(name, trust_remote_code, **cls.tokenizer_settings)
+
+    def length_limit(self, config: Any, processor: Any) -> int:
+        from nbtrain.models.tokenizers import length_limit
+
+        return length_limit(config, processor)
 
     def fitted_to_model(self, options: FinetuneOptions, limit: int, findings: Findings) -> Self:
         """Settle its lengths. `limit` is the most tokens that the model takes."""
@@ -254,10 +280,10 @@ class Task(ABC):
         """Return what `predict` was given as a table, and the columns of it that the model reads."""
         table = self.input_table(source, hints)
         if not len(table.frame):
-            return table.frame.reindex(columns=table.frame.columns.union(self.text)), self.text
+            return table.frame.reindex(columns=table.frame.columns.union(self.inputs)), self.inputs
         columns, known = self.input_columns(table.frame)
         table = align_table(table, columns, known, self.label, from_file=source.frame is None)
-        return table.as_written(columns), columns
+        return self.located(table, source, hints).as_written(columns), columns
 
     def read_prompts(self, source: Source, hints: ReadHints) -> tuple[pd.Index, list[Prompt | None]]:
         """Return the input's index, and the first text of each row that has one."""
@@ -270,11 +296,11 @@ class Task(ABC):
         return hints
 
     def input_table(self, source: Source, hints: ReadHints) -> Table:
-        return read_table(source, self.reading_hints(hints), known_columns=self.text)
+        return read_table(source, self.reading_hints(hints), known_columns=self.inputs)
 
     def input_columns(self, frame: pd.DataFrame) -> tuple[list[str], list[str]]:
         """Return the columns to read of an input, and those that one without a header is taken to have."""
-        return self.text, self.columns or self.text
+        return self.inputs, self.columns or self.inputs
 
     # Showing it.
 
@@ -295,6 +321,15 @@ class Task(ABC):
 
     def plain_texts(self, rows: pd.DataFrame) -> list[list[str]]:
         return [[shortened(text, _PLAIN_CHARACTERS) for text in as_texts(rows[name])] for name in self.text]
+
+    def shown_inputs(self, rows: pd.DataFrame, size: int) -> list[list[Any]]:
+        """Return each row's inputs as texts of up to `size` characters."""
+        texts = zip(*(as_texts(rows[name]) for name in self.text), strict=True)
+        return [[shortened(text, size) for text in row] for row in texts]
+
+    def thumbnails(self, rows: pd.DataFrame, side: int) -> list[str] | None:
+        """Return each row's image as a data URI, if it reads images."""
+        return None
 
     def as_read(self, tokenizer: Any, columns: list[list[str]]) -> list[str]:
         """Return each row's texts as far as their tokens cover them."""
@@ -373,7 +408,7 @@ class Task(ABC):
                 outputs[name][folds == fold] = values
         return tally | outputs
 
-    def result_tables(self, tally: Tally, context: Context) -> list[dict[str, Any]]:
+    def result_tables(self, tally: Tally, context: Context, units: np.ndarray | None) -> list[dict[str, Any]]:
         """Return the tables about the finished model, and store any that a run offers."""
         return []
 
@@ -396,6 +431,11 @@ class Task(ABC):
     def trial_texts(self, rows: pd.DataFrame) -> list[list[str]]:
         return [as_texts(rows[name]) for name in self.text]
 
+    def asked(self, inputs: list[Any]) -> pd.DataFrame:
+        """Return a trial's inputs as the rows that `predict` takes."""
+        rows = [row if isinstance(row, list) else [row] for row in inputs]
+        return pd.DataFrame(rows, columns=self.text[: len(rows[0])], dtype=object)
+
     def card_answers(self, results: pd.DataFrame) -> list[Any]:
         """Return predictions in the form that the card's code gives them."""
         return results["prediction"].tolist()
@@ -407,7 +447,12 @@ class Task(ABC):
 
     def blanks(self, export: Path) -> dict[str, Any]:
         """Return what its snippet needs to know of it."""
-        return {"MAX_LENGTH": self.max_length, "TAKES_PAIRS": len(self.text) > 1, "LABEL_NAMES": self.labels.names}
+        reads = {"GIVES_LOGITS": format_of(export) == "onnx", "OF_TEXTS": True, "OF_ROWS": False, "OF_PHOTOS": False}
+        sizes = {"MAX_LENGTH": self.max_length, "TAKES_PAIRS": len(self.text) > 1}
+        return reads | sizes | {"LABEL_NAMES": self.labels.names}
+
+    def card_packages(self, format: str) -> tuple[str, ...]:
+        return ("onnxruntime", "tokenizers") if format == "onnx" else packages_of(format)
 
     @property
     def card_example(self) -> Any:

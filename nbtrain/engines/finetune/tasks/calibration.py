@@ -56,11 +56,11 @@ class Calibrated(Task):
         best: Self = with_values(minimize(loss, start, bounds=self.bounds, tol=1e-6).x)
         return best
 
-    def result_tables(self, tally: Tally, context: Context) -> list[dict[str, Any]]:
+    def result_tables(self, tally: Tally, context: Context, units: np.ndarray | None) -> list[dict[str, Any]]:
         curve = coverage_curve(self.confidence(tally), self.success(tally))
         return [
             panel_table("Accuracy against the share answered", curve, "coverage"),
-            *super().result_tables(tally, context),
+            *super().result_tables(tally, context, units),
         ]
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -117,11 +116,12 @@ class Classify(Calibrated, Labelling):
 
     def described(self, train: pd.DataFrame, held: pd.DataFrame, options: FinetuneOptions, findings: Findings) -> Self:
         labels, positive = _describe_classes(train[self.label], held[self.label], options, findings)
-        pairs = set(zip(super().keys(train).inputs, labels.ids(train[self.label]).tolist(), strict=True))
-        counts = Counter(text for text, _ in pairs)
-        if conflicts := [text.partition("\0")[0].strip()[:60] for text, count in counts.items() if count > 1]:
+        inputs, names = self.inputs_of(train), pd.Series(labels.ids(train[self.label]))
+        conflicts = train[(names.groupby(inputs).transform("nunique") > 1).to_numpy() & ~pd.Index(inputs).duplicated()]
+        if len(conflicts) and self.inputs == self.text:
+            example = min(cells[0].strip() for cells in self.shown_inputs(conflicts, 60))
             findings.notes.append(
-                f"Training has conflicting labels for {counted(len(conflicts), 'text')}, such as {min(conflicts)!r}."
+                f"Training has conflicting labels for {counted(len(conflicts), self.input_name)}, such as {example!r}."
             )
         return dataclasses.replace(self, classes=labels.values, positive=positive)
 
@@ -196,8 +196,8 @@ class Classify(Calibrated, Labelling):
         usual = dict(zip(mistakes["truth"], self.labels.take(mistakes["predicted"].to_numpy()), strict=True))
         return table.assign(mistaken_for=pd.Series([usual.get(row) for row in range(len(table))], dtype=object).array)
 
-    def result_tables(self, tally: Tally, context: Context) -> list[dict[str, Any]]:
-        coverage, by_class = super().result_tables(tally, context)
+    def result_tables(self, tally: Tally, context: Context, units: np.ndarray | None) -> list[dict[str, Any]]:
+        coverage, by_class = super().result_tables(tally, context, units)
         return [coverage, confusion(self, tally, context.report), by_class]
 
     def unseen_rows(self, evaluation: Evaluation) -> int:

@@ -267,8 +267,8 @@ class Embed(Search):
         pairing = _pairing_of(task.text, task.label)
         if task.label and (options.corpus or options.negatives):
             raise InputError(
-                f"--{'corpus' if options.corpus else 'negatives'} is for queries with the passages that match them, and "
-                f"these rows have {task.label}. Keep the matching rows and drop that column, or use --task rerank."
+                f"--{'corpus' if options.corpus else 'negatives'} is for queries with the passages that match them, "
+                f"and these rows have {task.label}. Keep the matching rows and drop that column, or use --task rerank."
             )
         return dataclasses.replace(task, prefix=options.prefix or "", pairing=pairing, pooling=options.pooling)
 

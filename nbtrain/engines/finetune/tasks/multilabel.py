@@ -18,7 +18,7 @@ from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.data import limits
 from nbtrain.data.columns import Table, is_identifier, named_as, quoted, split_names
 from nbtrain.data.findings import Findings
-from nbtrain.data.kinds import is_named_as_id, spread
+from nbtrain.data.kinds import IMAGE, is_named_as_id, kind_of, spread
 from nbtrain.data.labels import UNKNOWN, Labels, label_key
 from nbtrain.data.values import NO_NUMBER, is_blank, is_nested, list_separator, parse_list, printed
 from nbtrain.engines.finetune.columns import LABEL_NAMES, Reading, labels_in
@@ -45,7 +45,7 @@ class Multilabel(Labelling):
     name, head = "multilabel", "nbtrain.engines.finetune.heads.whole_text:MultilabelHead"
     metrics = ("f1", "micro_f1", "precision", "recall", "exact_match", "loss")
     review_form, suspect_above, untuned = "set", 0.8, " or tuned thresholds"
-    takes_several_labels = True
+    takes_several_labels, answer_array = True, "probabilities"
 
     label_columns: list[str] = field(default_factory=list)
     """Where each of several labels has a column of its own."""
@@ -367,7 +367,9 @@ def _marks(frame: pd.DataFrame, task: Multilabel) -> np.ndarray:
 def _has_several_labels(texts: pd.Series, labels: pd.Series) -> bool:
     """A list that is always as long as its text has a tag for each word."""
     pairs = zip(texts.iloc[:200], labels.iloc[:200], strict=True)
-    are_tags = all(len(set_in(cell) or ()) == len(as_words(words)) for words, cell in pairs)
+    are_tags = kind_of(texts).name != IMAGE and all(
+        len(set_in(cell) or ()) == len(as_words(words)) for words, cell in pairs
+    )
     return not are_tags and holds_sets(labels)
 
 

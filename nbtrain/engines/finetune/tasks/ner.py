@@ -17,6 +17,7 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.data.columns import Table, has_verdicts, match_column, named_as, rejected
+from nbtrain.data.copies import text_families
 from nbtrain.data.findings import Example, Findings
 from nbtrain.data.formats.reading import Declared
 from nbtrain.data.kinds import spread
@@ -240,7 +241,7 @@ class Ner(Task):
         _check_tags(frame[self.text[0]], frame[self.label], source)
 
     def keys(self, frame: pd.DataFrame) -> Keys:
-        return Keys([self.sequence_of([cell]) for cell in frame[self.text[0]]], are_texts=True)
+        return Keys([self.sequence_of([cell]) for cell in frame[self.text[0]]], near=text_families)
 
     def described(self, train: pd.DataFrame, held: pd.DataFrame, options: FinetuneOptions, findings: Findings) -> Self:
         return dataclasses.replace(self, classes=_describe_tags(train[self.label], held[self.label], findings))

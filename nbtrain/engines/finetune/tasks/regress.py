@@ -91,6 +91,9 @@ class Regress(WholeText):
             "loss": Measure(loss, is_share=False),
         }
 
+    def label_groups(self, rows: pd.DataFrame) -> pd.Series:
+        return (pd.Series(numbers_of(rows[self.label])).rank(pct=True) * 4).round()
+
     def doubt_scores(self, doubts: np.ndarray) -> np.ndarray:
         """Return the errors in standard deviations, as their median estimates one."""
         return doubts / max(_DEVIATIONS_PER_MEDIAN * float(np.nanmedian(doubts)), 1e-12)

@@ -11,6 +11,9 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.data import snapshots
+from nbtrain.data.columns import Table
+from nbtrain.data.values import printed
+from nbtrain.engines.finetune import features
 from nbtrain.engines.finetune.tasks.base import Task
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Tally
@@ -25,6 +28,7 @@ MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12
 PROBABILITY_COLUMNS = 1000
 """With more classes, a run's stored predictions have no column for each."""
 BY_CLASS = "by_class.parquet"
+_INPUTS = ("features", "image", "images")
 _SECOND = "text_pair"
 _SHOWN_CLASSES, _BARS = 200, 10
 
@@ -32,11 +36,13 @@ _SHOWN_CLASSES, _BARS = 200, 10
 @dataclass(frozen=True, kw_only=True)
 class WholeText(Task):
     architecture, model_kind, hub_task = "ForSequenceClassification", "SEQUENCE_CLASSIFICATION", "text-classification"
-    own_options: ClassVar[tuple[str, ...]] = (*Task.own_options, "weight", "loss", "head_lr", "rival_model")
+    own_options: ClassVar[tuple[str, ...]] = (*Task.own_options, "weight", "loss", "head_lr", "rival_model", *_INPUTS)
     most_texts, infers_pairs = 2, True
     review_form: ClassVar[str]
     """How the Review tab edits a label: class, set or number."""
     suspect_above: ClassVar[float]
+    answer_array: ClassVar[str] = "predicted"
+    """The array of a tally that holds the answers which the headline scores."""
 
     def input_columns(self, frame: pd.DataFrame) -> tuple[list[str], list[str]]:
         """Anyone else's model may be one of pairs, which nothing in its files says."""
@@ -45,6 +51,17 @@ class WholeText(Task):
 
     def text_columns(self, frame: pd.DataFrame) -> list[str]:
         return [*self.text, _SECOND] if _SECOND in frame and not self.columns else self.text
+
+    def label_groups(self, rows: pd.DataFrame) -> pd.Series:
+        """Return a value that rows with like labels share."""
+        return pd.Series(list(zip(*(printed(rows[name]) for name in self.targets), strict=True)), dtype=object).map(str)
+
+    def helpful_columns(self, rows: Table, unread: list[str]) -> list[str]:
+        return features.could_help(rows, unread, features.commonest(self.label_groups(rows.frame)))
+
+    def identities(self, frame: pd.DataFrame) -> pd.DataFrame | None:
+        """Return the rows with what a Review decision knows them by, if that is not their texts."""
+        return None
 
     def doubt_scores(self, doubts: np.ndarray) -> np.ndarray:
         """Return the head's doubts on the scale of `suspect_above`."""
@@ -83,7 +100,7 @@ class Labelling(WholeText):
             scores = {"precision": right / predicted, "recall": right / true, "f1": 2 * right / (true + predicted)}
         return pd.DataFrame({"rows": true} | scores, index=pd.Index(self.classes, name="label", tupleize_cols=False))
 
-    def result_tables(self, tally: Tally, context: Context) -> list[dict[str, Any]]:
+    def result_tables(self, tally: Tally, context: Context, units: np.ndarray | None) -> list[dict[str, Any]]:
         table = self.by_class(tally)
         snapshots.save(table, context.folder / BY_CLASS)
         return [weakest(table)]

@@ -25,7 +25,7 @@ from nbtrain.data.columns import (
     unheeded_marks,
     unused_fields,
 )
-from nbtrain.data.copies import connected, copy_numbers, recurring
+from nbtrain.data.copies import connected, copy_numbers, recurring, text_families
 from nbtrain.data.findings import Findings, count_rows, show_kinds
 from nbtrain.data.joining import are_options, prompt_columns, with_joined
 from nbtrain.data.kinds import CATEGORY, TEXT
@@ -245,13 +245,13 @@ def _hold_out(records: list[Record], options: RlhfOptions, findings: Findings) -
     prompts, firsts = [keys[-1] for keys in openings], [keys[0] for keys in openings]
     if options.shaping_columns:
         columns = pd.DataFrame([record.columns for record in records])
-        return held_out(Table(options.data.name, columns), Keys(prompts, are_texts=True), settings, findings)
+        return held_out(Table(options.data.name, columns), Keys(prompts, near=text_families), settings, findings)
     if len(set(firsts)) >= _FEWEST_OPENINGS:  # Dialogues that open alike are mostly parts of one conversation.
         rows = Table(
             options.data.name,
             pd.DataFrame(index=[record.index for record in records] if options.map else range(len(records))),
         )
-        return held_out(rows, Keys(firsts, are_texts=True), settings, findings)
+        return held_out(rows, Keys(firsts, near=text_families), settings, findings)
     if len(set(prompts)) < 2:
         raise InputError(
             f"{options.data.name} has only one prompt, so none can be held out. Give more, or --eval data, or --eval 0."
