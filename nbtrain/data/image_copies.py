@@ -9,8 +9,8 @@ from nbtrain.data.copies import linked_families
 from nbtrain.data.images import BadImage, Picture, key_of, load_ahead
 
 _SIDE, _COARSE, _NEIGHBOURS = 12, 4, 4
-_SHARE_OF_CONTRAST = 0.08
-"""Copies differ by less than this, and two photos of one thing by several times as much."""
+_SHARE_OF_CONTRAST = 0.15
+"""A small, coarse JPEG differs from its original by up to 0.11, and two like photos of clothes by 0.24 or more."""
 _known: dict[bytes, np.ndarray | BadImage] = {}
 """A split asks for the same images many times."""
 

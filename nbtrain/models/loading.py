@@ -36,6 +36,7 @@ from nbtrain.training.torch_options import PretrainedOptions
 
 Loaded = tuple[Any, list[str]]
 """A model, and the names of its weights that no file provided."""
+NO_VECTORS = 'An ONNX export gives its head\'s outputs and no more. For vectors, use format="transformers".'
 _SET_BY_LOADING = ("dtype", "quantization_config")
 __all__ = [
     "TO_TRAIN",
@@ -79,9 +80,7 @@ class OnnxModel(torch.nn.Module):
 
     @property
     def base_model(self) -> Any:
-        raise InputError(
-            'An ONNX export gives its head\'s outputs and no more. For vectors, use format="transformers".'
-        )
+        raise InputError(NO_VECTORS)
 
 
 class SharedBase:

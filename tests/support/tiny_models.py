@@ -95,7 +95,9 @@ def timm_model(folder, architecture):
         model.train()(torch.randn(8, 3, 160, 160))  # Gives batch norm some statistics.
     save_model(model, str(folder / "model.safetensors"))
     (folder / "config.json").write_text(
-        json.dumps({"architecture": architecture, "pretrained_cfg": model.pretrained_cfg})
+        json.dumps(
+            {"architecture": architecture, "num_classes": model.num_classes, "pretrained_cfg": model.pretrained_cfg}
+        )
     )
     return str(folder)
 

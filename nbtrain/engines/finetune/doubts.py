@@ -117,11 +117,11 @@ def _queue(task: WholeText, suspects: pd.DataFrame, rows: pd.DataFrame) -> dict[
             "position": row[POSITION],
             "row": str(index),
             "texts": own,
-            "image": image,
+            "image": image or None,
             "label": task.named(row["truth"]),
             "suggestion": task.named(row["prediction"]),
             "score": row["score"],
         }
-        for index, own, image, row in zip(rows.index, texts, images or [None] * len(rows), judged, strict=True)
+        for index, own, image, row in zip(rows.index, texts, images or [""] * len(rows), judged, strict=True)
     ]
     return {"form": task.review_form, "classes": task.labels.names, "total": len(suspects), "rows": queued}

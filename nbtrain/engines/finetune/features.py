@@ -97,7 +97,7 @@ def _numbers(values: pd.Series, unit: str | None) -> np.ndarray:
     if unit == "timestamp":
         values = (values - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
     elif unit:
-        values = getattr(values.dt, unit)
+        values = getattr(values.dt, unit.replace("weekday", "day_of_week"))
     return values.to_numpy(float, na_value=np.nan)
 
 
@@ -144,7 +144,10 @@ def encoded(values: Mapping[str, pd.Series], encoding: Encoding, rows: int) -> n
         column = values[part["column"]]
         if "values" in part:
             keys = column.explode()
-            places, marks = pd.Index(part["values"], dtype=object).get_indexer(keys), np.zeros((rows, _width(part)))
+            places, marks = (
+                pd.Index(part["values"], dtype=object).get_indexer(pd.Index(keys)),
+                np.zeros((rows, _width(part))),
+            )
             marks[keys.index[places >= 0], places[places >= 0]] = 1
             parts.append(marks)
             continue

@@ -81,6 +81,10 @@ def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list
     kind = _asked(kind, kinds, reading, lambda one: one.claims_table)
     text = reading.text = reading.text or text_columns(table, [*reading.free, *used], kind)
     kind = _asked(kind, kinds, reading, lambda one: one.claims_labels)
+    if image and not reading.labels and not reading.free:
+        raise InputError(
+            f"{table.name} has images and no labels. Put each class in a folder of its own, or label them with %label."
+        )
     if not reading.labels and (not kind or kind.needs_label(text)):
         reading.take(text, _label_column(table, reading.free, required=bool(kind or image or features), others=marks))
     if both := next((name for name in text if name in reading.labels), None):
@@ -186,7 +190,11 @@ def text_columns(table: Table, columns: list[str], kind: type[Task] | None) -> l
     frame, reads_lists = table.frame, bool(kind and kind.reads_word_lists)
     if images := [name for name in columns if table.kind(name).name == IMAGE]:
         columns = [name for name in columns if name not in images]
-        if not table.texts(columns) and not named_as(columns, TEXT_NAMES) and not reads_lists:
+        if (
+            not table.texts(columns)
+            and not named_as(columns, TEXT_NAMES)
+            and not any(holds_lists(frame[name]) for name in columns)
+        ):
             raise InputError(
                 f"{table.name} has images in {images[0]}, and no text. Images take --task classify, multilabel or "
                 "regress, and %caption learns to describe them."

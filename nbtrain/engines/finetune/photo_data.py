@@ -36,8 +36,8 @@ def with_photos_found(options: FinetuneOptions) -> FinetuneOptions:
         ]
         frame = table.frame.assign(**{column: pd.Series(names, dtype=object).array})
         changes[name] = Source(source.name, frame=frame.rename(columns={column: str(options.image)}))
-    parts = {name: None for name in MAPPED[1:] if getattr(getattr(options, name), "part", None)}
-    return with_parts(dataclasses.replace(options, **changes, **parts), Findings())
+    changes |= {name: None for name in MAPPED[1:] if getattr(getattr(options, name), "part", None)}
+    return with_parts(dataclasses.replace(options, **changes), Findings())
 
 
 def photo_files(options: FinetuneOptions) -> dict[str, dict[str, int]]:

@@ -176,16 +176,15 @@ class PhotoPredictor(FinetunePredictor):
             raise InputError(f"{self.task.shown_inputs(frame[:1], 200)[0][0]}: {problems[0]}")
         paths = [cell if isinstance(cell, str) else None for cell in frame[self.task.text[0]]]
         results.insert(0, "image", paths)
-        return results.assign(error=problems) if any(problems) else results
+        return results.assign(error=np.array(problems, dtype=object)) if any(problems) else results
 
     def _inputs(self, source: Source) -> tuple[pd.DataFrame, list[str], np.ndarray]:
         frame, columns = self.task.read_inputs(source, self.hints)
         return frame, columns, np.array([not problem for problem in self.task.problems(frame)], dtype=bool)
 
     def playground(self) -> dict[str, Any]:
-        held = held_rows(self.folder)
-        held = relocated(sampled(held, _EXAMPLES), self.settings, self.task.text[0]) if len(held) else None
-        examples = self.task.thumbnails(held, _EXAMPLE_SIDE) if held is not None else None
+        held = sampled(held_rows(self.folder), _EXAMPLES).reindex(columns=self.task.text)
+        examples = self.task.thumbnails(relocated(held, self.settings, self.task.text[0]), _EXAMPLE_SIDE)
         return {"mode": "predict", "examples": list(filter(None, examples or ()))}
 
     def play(self, texts: list[str], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:

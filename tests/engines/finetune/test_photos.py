@@ -18,6 +18,7 @@ from nbtrain.data.copies import copy_numbers
 from nbtrain.data.image_copies import fingerprints, image_families
 from nbtrain.data.sources import to_source
 from nbtrain.engines.finetune.heads.photos import PhotoHead
+from nbtrain.engines.registry import get_engine
 from nbtrain.training import review
 from nbtrain.training.context import Stopped
 from nbtrain.widgets.view_model import RunView
@@ -160,7 +161,7 @@ def test_views_show_thumbnails_and_a_decision_follows_its_photo(dino, monkeypatc
     assert all(
         one.startswith("data:image/") for one in (suspect["image"], worst, *points["images"], *setup["examples"])
     )
-    [shown] = run._model(False, None).call("play", [suspect["image"]], {})
+    [shown] = get_engine("finetune").predictor(run._model(False, None).model, "cpu", {}).play([suspect["image"]], {})
     assert shown["result"]["headline"].startswith("red")
     review.decide(run.path, {"position": suspect["position"], "action": "relabel", "label": "red"})
     assert nbtrain.finetune(run.corrected, model=dino).suspects.empty

@@ -26,7 +26,7 @@ from nbtrain.engines.finetune.ridge import fit_ridge, standardised
 from nbtrain.engines.finetune.tasks.photos import OfPhotos
 from nbtrain.export.formats.pretrained import Loaded
 from nbtrain.models.image_features import FeatureCache
-from nbtrain.models.loading import OnnxModel
+from nbtrain.models.loading import NO_VECTORS, OnnxModel
 from nbtrain.training.context import Context
 from nbtrain.training.layout import Batch, Layout
 from nbtrain.training.linear_head import fit_linear_head
@@ -61,6 +61,10 @@ class PhotoHead(WholeTextHead):
 
     def tokens_of(self, texts: pd.DataFrame, context: Context | None) -> Tokens:
         return Tokens({}, {"length": np.ones(len(texts), dtype=np.int32)})
+
+    def output_layer(self, model: Any) -> tuple[str, Any]:
+        """A timm model keeps its head inside its body."""
+        return [(name, layer) for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)][-1]
 
     def default_lr(self, config: Any, options: FinetuneOptions) -> float:
         """A pretrained image encoder loses what it knew at the rates that suit text."""
@@ -125,7 +129,8 @@ class PhotoHead(WholeTextHead):
             return self.model(**inputs).logits, vectors[0]
 
     def embed(self, frame: pd.DataFrame) -> np.ndarray:
-        self.output_layer(self.model)  # An ONNX export has no vectors, and says so.
+        if isinstance(self.model, OnnxModel):
+            raise InputError(NO_VECTORS)
         examples = self.examples(frame, labelled=False)
         return np.stack(self.run_alone(examples, lambda _, rows: list(self.logits_of(examples, rows)[1])))
 
@@ -138,7 +143,7 @@ class PhotoHead(WholeTextHead):
         """A model that cannot beat this has learned no more than colour and outline."""
         rows = sample_positions(len(train.frame), _COMPARED_ROWS, 0)
         pictures = [*self._pictures(train, rows), *held.frame[self.task.text[0]]]
-        pixels = standardised(np.stack([np.ravel(one) for one in miniatures(pictures)]).astype(np.float32))
+        pixels = standardised(np.array(miniatures(pictures), dtype=np.float32).reshape(len(pictures), -1))
         ridge = fit_ridge(pixels[: len(rows)], self.target_matrix(train.targets[rows]))
         return {"a linear model on 12 x 12 pixels gives": ridge.scores(pixels[len(rows) :])}
 

@@ -171,7 +171,7 @@ class WholeTextHead(Head):
     def worst_rows(self, title: str, worst: pd.DataFrame, examples: Examples, rows: np.ndarray) -> dict[str, Any]:
         """Return a table of these rows' predictions, with thumbnails for any images."""
         if images := self.task.thumbnails(examples.frame.iloc[rows], _SHOWN_SIDE):
-            worst = worst.assign(**{self.task.text[0]: [{"image": image} for image in images]})
+            worst = worst.assign(**{self.task.text[0]: np.array([{"image": image} for image in images])})
         return panel_table(title, with_row_names(worst))
 
     def simple_scores(self, train: Examples, held: Examples) -> dict[str, np.ndarray]:

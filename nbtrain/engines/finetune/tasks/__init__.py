@@ -39,7 +39,8 @@ def saved_task(folder: Path) -> Task | None:
 
 def foreign_task(name: str, config: Any) -> Task:
     """Return the task of anyone else's model. A cross-encoder or a sentence encoder is one, whatever its head."""
-    for kind in (*OF_PHOTOS.values(), Rerank, Embed, *_KINDS):
+    kinds: list[type[Task]] = [*OF_PHOTOS.values(), Rerank, Embed, *TASKS.values()]
+    for kind in kinds:
         if task := kind.of_foreign(name, config):
             return task
     raise InputError(f"{name} has no head for any of %finetune's tasks, so there is nothing to try it on.")

@@ -211,8 +211,8 @@ class Candidates:
         corpus = np.array(sorted([*judged, *beyond(judged, passages)]), dtype=object)  # So that ties favour no match.
         search = lexical.bm25([*asked, *corpus], len(asked) + np.arange(len(corpus)))
         places, rows, numbers = np.searchsorted(corpus, self.pairs.iloc[:, 1].to_numpy()), [], []
-        for number, own in pd.Series(places).groupby(self.queries).agg(list).items():
-            barred = own if skips_judged else []
+        for number, own in enumerate(self._by_query()):
+            barred = places[own] if skips_judged else places[:0]
             top = highest(search(np.array([number]), corpus), counts[number] + len(barred) + 1)[0]
             top = top[~np.isin(top, barred)][: counts[number]]
             rows += [(asked[number], text) for text in corpus[top]]
