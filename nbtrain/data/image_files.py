@@ -144,6 +144,12 @@ def given_images(value: Any) -> pd.DataFrame | None:
     return image_frame(items) if any(map(is_image, items[:_PROBES])) else None
 
 
+def holds_images(value: Any) -> bool:
+    """Say whether a text is the name of a folder with images in it."""
+    is_folder = isinstance(value, str) and value.strip(".") != "" and os.path.isdir(value)  # noqa: PTH112
+    return is_folder and any(map(is_image_name, files_under(Path(value))))
+
+
 def image_frame(items: Any) -> pd.DataFrame:
     """A folder or a glob stands for its images."""
     each = [
@@ -153,10 +159,10 @@ def image_frame(items: Any) -> pd.DataFrame:
     return pd.DataFrame({"image": pd.Series([picture for several in each for picture in several], dtype=object)})
 
 
-def portable(frame: pd.DataFrame, start: Path, *, holds_images: bool = True) -> pd.DataFrame:
+def portable(frame: pd.DataFrame, start: Path, *, is_sure: bool = True) -> pd.DataFrame:
     """The model's process has its own working directory, and cannot be sent a PIL image.
 
-    If the frame surely `holds_images`, a lone column is taken for them whatever it looks like.
+    If it `is_sure` that the frame holds images, a lone column is taken for them whatever it looks like.
     """
 
     def whole(cell: Any) -> Any:
@@ -164,9 +170,7 @@ def portable(frame: pd.DataFrame, start: Path, *, holds_images: bool = True) -> 
         is_found = isinstance(picture, str) and (path := start / Path(picture).expanduser()).exists()
         return str(path) if is_found else picture
 
-    names = [
-        name for name in frame.columns if (holds_images and frame.shape[1] == 1) or kind_of(frame[name]).name == IMAGE
-    ]
+    names = [name for name in frame.columns if (is_sure and frame.shape[1] == 1) or kind_of(frame[name]).name == IMAGE]
     return frame.assign(**{name: pd.Series(list(map(whole, frame[name])), dtype=object).to_numpy() for name in names})
 
 

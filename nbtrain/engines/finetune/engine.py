@@ -7,7 +7,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.options import declared
 from nbtrain.data.columns import Table
 from nbtrain.data.findings import Findings, show_kinds
-from nbtrain.data.image_files import given_images, portable
+from nbtrain.data.image_files import given_images, holds_images, portable
 from nbtrain.data.reader import is_quick
 from nbtrain.data.sources import Source
 from nbtrain.engines.base import Engine, as_rows, require_room, training_stage
@@ -90,7 +90,7 @@ class Finetune(Engine):
     def inputs(self, value: Any) -> Source:
         if (images := given_images(value)) is not None:
             return Source("the input", frame=portable(images, Path.cwd()))
-        return _with_images_portable(super().inputs(as_rows(value)))
+        return _with_images_portable(super().inputs(Path(value) if holds_images(value) else as_rows(value)))
 
     def labelled(self, value: Any) -> Source:
         return _with_images_portable(super().labelled(value))
@@ -138,7 +138,7 @@ class Finetune(Engine):
 def _with_images_portable(source: Source) -> Source:
     if source.frame is None:
         return source
-    return dataclasses.replace(source, frame=portable(source.frame, Path.cwd(), holds_images=False))
+    return dataclasses.replace(source, frame=portable(source.frame, Path.cwd(), is_sure=False))
 
 
 def _folded_if_possible(

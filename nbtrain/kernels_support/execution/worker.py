@@ -123,7 +123,7 @@ def _unneeded(record: dict[str, Any], required: tuple[str, ...]) -> list[str]:
         "deepspeed": not options.get("deepspeed"),
         "datasets": is_plain,
         "peft": is_plain and not may_adapt,
-        "torchvision": is_plain and "torchvision" not in required,
+        "torchvision": is_plain and "torchvision" not in required and not options.get("image"),
     }
     return [module for module, is_unneeded in unneeded.items() if is_unneeded]
 
