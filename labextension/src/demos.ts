@@ -7,7 +7,7 @@ import type { LabIcon } from "@jupyterlab/ui-components";
 import type { Api } from "../panels/api";
 
 const COMMAND = "nbtrain:open-demo";
-const DEMOS = ["quickstart", "finetune", "rlhf", "grpo", "caption", "widedeep", "nmt_compress"];
+const DEMOS = ["quickstart", "finetune", "columns", "photos", "search", "rlhf", "grpo", "caption", "widedeep", "recommend", "nmt_compress"];
 
 export function addDemos(
   app: JupyterFrontEnd,

@@ -41,12 +41,18 @@ class TrainedModel(ABC):
             result.attrs["step"] = model.step
         return result
 
-    def evaluate(self, data: Any, *, by: str | None = None, live: bool = False, variant: str | None = None) -> Any:
-        """Return the metrics on any labelled data. With `by`, return a frame of them for each value of that column."""
+    def evaluate(
+        self, data: Any, *, by: str | None = None, corpus: Any = None, live: bool = False, variant: str | None = None
+    ) -> Any:
+        """Return the metrics on any labelled data. With `by`, return a frame of them for each value of that column.
+
+        `corpus` has the passages that the data's queries search.
+        """
+        source = self._labelled(data if by is None else _numbered(data))
+        if corpus is not None:
+            source = self._engine.with_corpus(source, corpus)
         if by is not None:
-            source = self._labelled(_numbered(data))
             return self._model(live, variant).call("evaluate_by", source, _one_column(by))
-        source = self._labelled(data)
         return with_unseen_labels_told(self._model(live, variant).call("evaluate", source))
 
     def embed(self, inputs: Any, *, live: bool = False, variant: str | None = None, **options: Any) -> np.ndarray:

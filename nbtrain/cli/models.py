@@ -42,7 +42,7 @@ class _Opening(ConfigFile):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Evaluate(_Opening):
+class _Reading(_Opening):
     data: str | None = option(
         None, Text("DATA"), "A file, folder or glob, hf://owner/dataset or sample:NAME.", group="Data"
     )
@@ -52,7 +52,12 @@ class _Evaluate(_Opening):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Predict(_Evaluate):
+class _Evaluate(_Reading):
+    corpus: str | None = option(None, Text("DATA"), "The passages that the queries search.", group="Data")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Predict(_Reading):
     out: str | None = option(None, Text("FILE"), "The file to write: .parquet, .jsonl or .csv.", group="Data")
     keep: list[str] | None = option(
         None, Names("COLUMN,..."), "Input columns to carry over, or '*' for all.", group="Data"
@@ -108,6 +113,8 @@ def run_command(command: str, words: list[Word]) -> None:
         print(model.export(given.pop("out"), **which, **given))
         return
     data = (model._engine.inputs if command == "predict" else model._labelled)(_named(given.pop("data")))
+    if "corpus" in given:
+        data = model._engine.with_corpus(data, _named(given.pop("corpus")))
     served = model._model(which.get("live", False), which["variant"])
     served = with_reading(served, {name: given.pop(name) for name in _READING if name in given})
     if command == "predict":

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from nbtrain.core.errors import InputError, did_you_mean, listing
+from nbtrain.data.sample_tickets import ticket
 
 _ONES = (
     "one two three four five six seven eight nine ten "
@@ -169,6 +170,12 @@ def scene(random: Random) -> dict[str, Any]:
     buffer = io.BytesIO()
     image.save(buffer, "PNG")
     return {"image": buffer.getvalue(), "caption": captions, "boxes": boxes}
+
+
+def _shape(random: Random) -> dict[str, Any]:
+    while len((drawn := scene(random))["boxes"]) > 1:
+        pass
+    return {"image": drawn["image"], "label": drawn["boxes"][0][0]}
 
 
 def _remark(random: Random, thing: str, good: bool) -> str:
@@ -335,6 +342,8 @@ def _phrase(random: Random) -> dict[str, Any]:
 SAMPLES: dict[str, tuple[Callable[[Random], dict[str, Any]], int]] = {
     "reviews": (_review, 4000),
     "ratings": (_rating, 3000),
+    "tickets": (ticket, 1500),
+    "shapes": (_shape, 200),
     "trips": (_trip, 1500),
     "fables": (_fable, 600),
     "mentions": (_mentions, 2000),

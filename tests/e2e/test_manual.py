@@ -37,6 +37,8 @@ def tiny_runs(monkeypatch, request, tmp_path):
         data = str(values["data"])
         if "summaries" in data:
             return {"model": families.build("t5", tmp_path / "t5"), "max_target_length": 8}
+        if "shapes" in data:
+            return {"model": model("dino")}
         return {"model": model("gpt2" if "fables" in data else "bert")}
 
     def of_caption(values):
@@ -76,6 +78,12 @@ def write_the_files_that_pages_name():
     reviews.to_json("reviews.jsonl", orient="records", lines=True)
     reviews[["text"]].to_csv("new.csv", index_label="id")
     reviews[["text"]].to_csv("new_tickets.csv", index_label="ticket_id")
+    searches = samples.make("searches")
+    searches[:100].to_csv("clicked.csv", index=False)
+    searches[["positive"]].rename(columns={"positive": "text"}).to_csv("articles.csv", index=False)
+    Path("new_photos").mkdir()
+    for number, image in enumerate(samples.make("shapes")["image"][:4]):
+        Path(f"new_photos/{number}.png").write_bytes(image)
     replies = pairs.melt("prompt", var_name="side", value_name="completion")
     replies.assign(liked=replies.pop("side") == "chosen").to_csv("thumbs.csv", index=False)
     replies[:60].to_json("chats.jsonl", orient="records", lines=True)

@@ -8,6 +8,7 @@ import nbformat
 FOLDER = Path(__file__).parents[2] / "demo_notebooks"
 SHORTER = {
     "caption.ipynb": {"--image-size 256 --limit 100 --epochs 2": "--image-size 64 --limit 8 --max-steps 1"},
+    "columns.ipynb": {"--epochs 3": "--limit 100 --max-steps 2"},
     "finetune.ipynb": {
         "--epochs 6": "--max-steps 10 --eval-every 10",
         "--epochs 2": "--max-steps 2 --eval-every 2",
@@ -15,6 +16,8 @@ SHORTER = {
     },
     "grpo.ipynb": {"--episodes 512 --eval 0.016": "--episodes 32 --eval 0.002 --model EleutherAI/pythia-14m"},
     "nmt_compress.ipynb": {"--max-steps 600": "--max-steps 60 --eval-every 60", "--eval 0.04": "--eval 0.005"},
+    "photos.ipynb": {"%finetune sample:shapes": "%finetune sample:shapes --limit 24"},
+    "search.ipynb": {"--epochs 2": "--limit 60 --max-steps 2", "--limit 200 --epochs 1": "--limit 40 --max-steps 2"},
     "quickstart.ipynb": {"--limit 1500": "--limit 200 --max-steps 2"},
     "widedeep.ipynb": {"--show-slot ad": "--show-slot ad --epochs 1", "--epochs 3": "--epochs 0.3"},
     "rlhf.ipynb": {"--episodes 512": "--episodes 32 --limit 100"},
