@@ -43,7 +43,7 @@ def part_of_export(model: ServedModel) -> Part:
 
 
 def exporter_of(model: ServedModel) -> Exporter:
-    return get_engine(model.engine).exporter(model.model, model.settings)
+    return get_engine(model.engine).exporter_of(model.model, model.settings)
 
 
 def destination_at(path: str | os.PathLike[str], tell: Callable[[str], None] = say) -> Destination:

@@ -115,6 +115,10 @@ class Engine(ABC):
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
         """Load a model folder that this engine wrote. `settings` are the run's options as JSON."""
 
+    def exporter_of(self, model: str, settings: Mapping[str, Any]) -> Exporter:
+        """Return what exports a model folder that this engine wrote."""
+        return self.exporter(model, settings)
+
     def check_models(self, options: Any, given: Collection[str]) -> None:  # noqa: B027 - not every engine has any
         """Refuse, for --check, the models among the `given` options that a worker could not use."""
 

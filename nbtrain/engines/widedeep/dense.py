@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,22 +24,37 @@ _CROSS_LAYERS, _EXPERTS = 3, 4
 _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
 
 
-def build(schema: Schema, options: WideDeepOptions) -> Any:
+@dataclass(frozen=True)
+class Shape:
+    slots: int
+    embed_size: int
+    numbers: int
+    arch: str
+    hidden_size: list[int]
+    labels: int
+
+    @classmethod
+    def of(cls, schema: Schema) -> "Shape":
+        inputs = len(schema.deep), schema.embed_size, len(schema.numbers)
+        return cls(*inputs, schema.arch, schema.hidden_size, len(schema.targets))
+
+
+def build(shape: Shape, options: WideDeepOptions) -> Any:
     """Build a model from [embeddings, numbers] to the deep part's logit for each label."""
     keras.utils.set_random_seed(options.seed)
-    embeddings = keras.Input((len(schema.deep), schema.embed_size), name="embeddings")
-    numbers = keras.Input((len(schema.numbers),), name="numbers")
+    embeddings = keras.Input((shape.slots, shape.embed_size), name="embeddings")
+    numbers = keras.Input((shape.numbers,), name="numbers")
     if options.tower:
         logit = options.tower(embeddings, numbers)
         logit = logit([embeddings, numbers]) if isinstance(logit, keras.Model) else logit
-        count = len(schema.targets)
+        count = shape.labels
         if not keras.backend.is_keras_tensor(logit) or (tuple(logit.shape[1:]) or (1,)) != (count,):
             raise InputError(
                 f"--tower must return {counted(count, 'logit')} a row, as keras.layers.Dense({count})(x) does, "
                 f"and returned {logit!r}."
             )
     else:
-        logit = _built_in(embeddings, numbers, schema.arch, schema.hidden_size, len(schema.targets))
+        logit = _built_in(embeddings, numbers, shape.arch, shape.hidden_size, shape.labels)
     return keras.Model([embeddings, numbers], logit)
 
 
@@ -134,14 +150,15 @@ class Dense:
         scales, means = ([getattr(target, name) for target in self._targets] for name in ("scale", "mean"))
         return tf.where(self._is_click, tf.sigmoid(logits), logits * scales + means)
 
+    def losses(self, logits: Any, labels: Any) -> Any:
+        """Return a loss for each row and label."""
+        of_clicks = tf.nn.sigmoid_cross_entropy_with_logits(labels, logits)
+        return tf.where(self._is_click, of_clicks, tf.square(logits - labels) / 2)
+
     def _gradients(self, embeddings: Any, numbers: Any, wide: Any, labels: Any, weights: Any) -> tuple[Any, ...]:
         with tf.GradientTape() as tape:
             tape.watch([embeddings, wide])
-            logits = self._logits(embeddings, numbers, wide, True)
-            losses = tf.where(
-                self._is_click, tf.nn.sigmoid_cross_entropy_with_logits(labels, logits), tf.square(logits - labels) / 2
-            )
-            loss = tf.reduce_sum(weights * losses)
+            loss = tf.reduce_sum(weights * self.losses(self._logits(embeddings, numbers, wide, True), labels))
             penalised = loss + tf.reduce_sum(weights) * sum(self.model.losses)
         of_embeddings, of_wide, *of_weights = tape.gradient(
             penalised, [embeddings, wide, *self._trained], unconnected_gradients="zero"

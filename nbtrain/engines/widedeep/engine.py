@@ -1,5 +1,5 @@
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -9,20 +9,26 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.options import flag_of
 from nbtrain.data.columns import Table, align, match_column, quoted, split_names, unused_fields
 from nbtrain.data.findings import Findings, count_rows
+from nbtrain.data.kinds import CATEGORY
 from nbtrain.data.reader import TableReader
-from nbtrain.data.sources import ReadHints, Source
+from nbtrain.data.sources import ReadHints, Source, to_source
 from nbtrain.data.split import default_fraction
-from nbtrain.data.values import weights_of
+from nbtrain.data.values import is_several, weights_of
 from nbtrain.engines.base import Engine, as_rows, training_stage
+from nbtrain.engines.layout_help import OTHERS
 from nbtrain.engines.predictor import Predictor
 from nbtrain.engines.widedeep.data import profile
 from nbtrain.engines.widedeep.data.schema import Schema, Target
 from nbtrain.engines.widedeep.data.targets import find_labels, find_targets, is_labelled, metric_names, target_values
 from nbtrain.engines.widedeep.export import WideDeepExporter
 from nbtrain.engines.widedeep.options import MOST_HELD_OUT, WideDeepOptions
+from nbtrain.engines.widedeep.recommend.export import RecommendExporter
+from nbtrain.export.exporter import Exporter
 from nbtrain.models.checks import saved_model
+from nbtrain.models.folders import read_notes
 from nbtrain.training.evaluation import choose_metric
 from nbtrain.training.options import RunReference
+from nbtrain.training.stage import Stage
 
 _QUICK_ROWS = 2000
 
@@ -33,16 +39,35 @@ def _importance(call: Callable[..., Any], data: Any = None, *, live: bool = Fals
     return table
 
 
+def _recommend(call: Callable[..., Any], users: Any, k: int = 10, *, live: bool = False) -> pd.DataFrame:
+    """Return the `k` best new items for each user, as rows of `user`, `item`, `rank` and `score`.
+
+    `users` is an id, a list of ids, or a table with the column of users. An unknown user gets what suits a newcomer.
+    """
+    if isinstance(users, pd.DataFrame | Mapping | Path):
+        users = to_source(as_rows(users))
+    else:
+        users = list(users) if isinstance(users, Iterable) and not isinstance(users, str | bytes) else [users]
+        if any(map(is_several, users)):
+            raise InputError("recommend takes an id, a list of ids or a table, and was given a list of lists.")
+    table: pd.DataFrame = call("recommend", users, k, live=live)
+    return table
+
+
 class WideDeep(Engine):
     name = extra = "widedeep"
-    summary = "Train a wide & deep model of clicks, other yes-or-no outcomes or numbers, on ids without limit."
+    summary = "Train a wide & deep model of clicks, other yes-or-no outcomes or numbers, or to recommend items."
     options = WideDeepOptions
     exporter = WideDeepExporter
     training = training_stage("nbtrain.engines.widedeep.train:train", launcher="mpi")
     requires = ("tensorflow", "keras", "numba", "sklearn")
-    members: ClassVar[Mapping[str, Callable[..., Any]]] = {"importance": _importance}
+    members: ClassVar[Mapping[str, Callable[..., Any]]] = {"importance": _importance, "recommend": _recommend}
 
     def check(self, options: WideDeepOptions, *, thorough: bool) -> tuple[WideDeepOptions, Findings]:
+        if options.recommends:
+            from nbtrain.engines.widedeep.recommend.data import check
+
+            return check(options, thorough=thorough)
         findings = Findings()
         table = profile.sample(options, profile.SAMPLE_ROWS if thorough else _QUICK_ROWS, findings)
         if options.model:  # The earlier model's slots and label hold, and it may still be training.
@@ -105,10 +130,28 @@ class WideDeep(Engine):
             _show(schema, options, findings)
         return dataclasses.replace(options, label=",".join(labels)), findings
 
+    def stages(self, options: WideDeepOptions) -> list[Stage]:
+        if not options.recommends:
+            return super().stages(options)
+        from nbtrain.engines.widedeep.recommend.data import read
+
+        training = training_stage("nbtrain.engines.widedeep.recommend.train:train", launcher="mpi", read=read)
+        return [training, *self.test_stages(options)]
+
+    def wanted(self, options: WideDeepOptions) -> dict[str, str]:
+        return {"user": CATEGORY, "item": CATEGORY, OTHERS: ""} if options.recommends else super().wanted(options)
+
+    def exporter_of(self, model: str, settings: Mapping[str, Any]) -> Exporter:
+        return (RecommendExporter if _is_recommender(model) else WideDeepExporter)(model, settings)
+
     def packages(self, options: Any) -> dict[str, str]:
         return super().packages(options) | ({"mpi4py": self.extra} if getattr(options, "procs", 1) > 1 else {})
 
     def predictor(self, model: str, device: str, settings: Mapping[str, Any]) -> Predictor:
+        if _is_recommender(model):
+            from nbtrain.engines.widedeep.recommend.predict import RecommendPredictor
+
+            return RecommendPredictor(Path(model), settings)
         from nbtrain.engines.widedeep.predict import SavedModelPredictor, WideDeepPredictor
 
         kind = SavedModelPredictor if "runtime" in settings or _is_only_served(Path(model)) else WideDeepPredictor
@@ -140,6 +183,10 @@ def _split_as(
         return options
     findings.choices.append(flags)
     return dataclasses.replace(options, **{name: earlier[name]})
+
+
+def _is_recommender(model: str) -> bool:
+    return "recommender" in (read_notes(Path(model), "widedeep") or {})
 
 
 def _is_only_served(folder: Path) -> bool:

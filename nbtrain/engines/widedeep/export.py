@@ -10,6 +10,8 @@ import pandas as pd
 from nbtrain.core.errors import InputError, did_you_mean, listing
 from nbtrain.data.sources import Source
 from nbtrain.engines.widedeep.data.schema import Schema
+from nbtrain.engines.widedeep.options import is_recommending
+from nbtrain.engines.widedeep.recommend.export import RecommendExporter
 from nbtrain.engines.widedeep.saved_model.inputs import input_names, numeric_columns, output_names, text_rows
 from nbtrain.export.exporter import CHECKED_ROWS, Call, Chunk, Exporter, Menu, Trial, as_source, sampled
 from nbtrain.export.usage import Usage, code_of
@@ -34,7 +36,7 @@ class WideDeepExporter(Exporter):
 
     @staticmethod
     def menu(options: Mapping[str, Any]) -> Menu:
-        return {format: {} for format in FORMATS}
+        return RecommendExporter.menu(options) if is_recommending(options) else {format: {} for format in FORMATS}
 
     def choose(self, format: str | None = None) -> dict[str, Any]:
         if (format := str(format or FORMATS[0])) not in FORMATS:

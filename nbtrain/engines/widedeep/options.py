@@ -1,14 +1,27 @@
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from nbtrain.core.errors import InputError
-from nbtrain.core.options import Choice, Function, Integer, Names, Number, Text, option, redeclared
+from nbtrain.core.options import Choice, Function, Integer, Names, Number, Text, flag_of, option, redeclared
 from nbtrain.data.kinds import CATEGORY, NUMBER
-from nbtrain.data.sources import ReadHints, Source
+from nbtrain.data.sources import Data, ReadHints, Source
 from nbtrain.training.options import Model, Options, eval_help
 
 MOST_HELD_OUT = 200_000
+_RECOMMEND = "recommend"
+_OF_RECOMMENDING = ("user", "item", "users", "items")
+_NOT_OF_RECOMMENDING = {
+    "model": "A recommender is fitted to the whole log, so give it the earlier events too",
+    "group": "Each user's latest events are held out",
+    "keep_overlap": "An item that a user has had is never recommended",
+    "rank_by": "Each user's items are ranked among the whole catalogue",
+    **dict.fromkeys(("weight", "class_weight"), "All events count alike, and --label can name a rating"),
+    **dict.fromkeys(("wide", "deep", "cross"), "Every column of --users and --items is read, unless --ignore names it"),
+    **dict.fromkeys(("min_show", "max_age"), "No item is evicted"),
+    "show_slot": "There is no Embeddings tab",
+}
+"""The options that mean nothing to a recommender, each with the reason."""
 
 
 class Columns(Names):
@@ -35,7 +48,7 @@ class Tasks(Names):
         return [Choice(*self.suggestions()).convert(name.strip()) for name in super().convert(value)]
 
     def suggestions(self) -> tuple[str, ...]:
-        return ("classify", "regress")
+        return ("classify", "regress", _RECOMMEND)
 
 
 def _columns(help: str) -> Any:
@@ -50,9 +63,16 @@ class WideDeepOptions(Options):
     )
     task: list[str] | None = option(
         None,
-        Tasks("classify|regress"),
-        "For all labels, or one for each, as in classify,regress. Default: classify, between two values.",
+        Tasks("classify|regress|recommend"),
+        "For all labels, or one for each, as in classify,regress. recommend chooses items for users, from a log of "
+        "events. Default: classify, between two values.",
         group="Task",
+    )
+    user: str | None = option(None, Text("COLUMN"), "To recommend: whose event it is. Default: inferred.", group="Task")
+    item: str | None = option(None, Text("COLUMN"), "To recommend: the event's item. Default: inferred.", group="Task")
+    users: Source | None = option(None, Data(), "To recommend: a table with a row about each user.", group="Task")
+    items: Source | None = option(
+        None, Data(), "To recommend: a table with a row about each item, such as its title.", group="Task"
     )
     weight: str | None = option(None, Text("COLUMN"), "How much each row counts in training.", group="Task")
     rank_by: str | None = option(
@@ -132,6 +152,12 @@ class WideDeepOptions(Options):
         identifies=False,
     )
 
+    naming_options: ClassVar[tuple[str, ...]] = ("label", "user", "item")
+
+    @property
+    def recommends(self) -> bool:
+        return _RECOMMEND in (self.task or ())
+
     @property
     def read_hints(self) -> ReadHints:
         kinds = dict.fromkeys(self.categorical or (), CATEGORY) | dict.fromkeys(self.numeric or (), NUMBER)
@@ -142,6 +168,13 @@ class WideDeepOptions(Options):
         return {name: column for name in ("split_by", "group") if (column := getattr(self, name))}
 
     def __post_init__(self) -> None:
+        given = [name for name in _OF_RECOMMENDING if getattr(self, name) is not None]
+        if given and not self.task:
+            object.__setattr__(self, "task", [_RECOMMEND])
+        if self.recommends:
+            self._check_recommending()
+        elif given:
+            raise InputError(f"{flag_of(given[0])} is for --task recommend. Leave it out, or change the task.")
         super().__post_init__()
         if self.tower and self.arch:
             raise InputError("--tower takes the place of --arch. Keep one.")
@@ -152,3 +185,15 @@ class WideDeepOptions(Options):
             raise InputError(f"{min(both)} is in both --categorical and --numeric. Keep one.")
         if self.wide == [] and self.deep == [] and not self.cross:
             raise InputError("--wide and --deep are both empty, so the model would have no input. Leave one out.")
+
+    def _check_recommending(self) -> None:
+        if self.task != [_RECOMMEND]:
+            raise InputError("--task recommend cannot be joined with other tasks. Give it alone.")
+        for name, reason in _NOT_OF_RECOMMENDING.items():
+            if getattr(self, name) not in (None, 0):
+                raise InputError(f"{flag_of(name)} does not go with --task recommend. {reason}. Leave it out.")
+
+
+def is_recommending(options: Mapping[str, Any]) -> bool:
+    """Say so of a run's options as JSON."""
+    return _RECOMMEND in (options.get("task") or ())

@@ -185,6 +185,9 @@ class WideDeepPredictor(Predictor):
             raise InputError(f"{source.name} has no labelled rows.")
         return importance(self._schema, self._pooled(chunk)[:3], truth, self._outputs, _SHUFFLES)
 
+    def recommend(self, users: Any, k: int) -> pd.DataFrame:
+        raise InputError("This model scores rows, and has no catalogue. To recommend, train with --task recommend.")
+
     def export(self, folder: Path, format: str = "trainable") -> None:
         """Write a SavedModel of the whole, and unless the `format` is "savedmodel" also the parts to train on from."""
         write_saved_model(self._schema, *self.table.contents(), self._dense, folder)

@@ -66,7 +66,9 @@ def train(options: WideDeepOptions, context: Context) -> Metrics:
     if world is not None:
         dense.use_threads(int(os.environ.get("OMP_NUM_THREADS", "1")))
     table = SignTable(schema.embed_size, schema.optimizer, options.seed, len(schema.targets))
-    network = dense.Dense(dense.build(schema, options), schema.targets, _base_logits(schema, rows, options))
+    network = dense.Dense(
+        dense.build(dense.Shape.of(schema), options), schema.targets, _base_logits(schema, rows, options)
+    )
     if start and earlier:
         table.load(start, context.rank, context.world_size, with_state=earlier.optimizer == schema.optimizer)
         network.load(start)

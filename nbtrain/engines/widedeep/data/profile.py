@@ -157,6 +157,14 @@ def build_schema(
     )
 
 
+def plain_slots(table: Table, name: str) -> list[Slot]:
+    """Return a column's slots as they are without flags. It has none if it is constant, or new in every row."""
+    forms = slots_of(table.frame[name], table.kind(name).settled(table.name), None)
+    values = slot_values(table.frame.iloc[:: len(table.frame) // SAMPLE_ROWS + 1], forms)
+    columns = (_Column(values[form.name], form) for form in forms)
+    return [column.slot(True, True) for column in columns if not column.reason_to_drop(True)]
+
+
 def _look_at_groups(column: pd.Series, options: WideDeepOptions, findings: Findings) -> None:
     name, sizes = quoted(str(column.name)), column.astype(str).value_counts()
     if sizes.max() < 2:

@@ -145,6 +145,8 @@ class Schema:
     def load(cls, folder: Path) -> "Schema":
         if (notes := read_notes(folder, "widedeep")) is None:
             raise InputError(f"{folder} is not a %widedeep model. Give run:NAME, or a folder from run.export.")
+        if "recommender" in notes:
+            raise InputError(f"{folder} is a recommender, which no other model can go on from. Leave --model out.")
         notes["slots"], notes["classes"] = [Slot(**slot) for slot in notes["slots"]], from_json(notes["classes"])
         targets = [Target(**one | {"classes": from_json(one["classes"])}) for one in notes.pop("targets")]
         return cls(**notes, targets=targets)

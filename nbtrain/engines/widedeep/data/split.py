@@ -148,7 +148,7 @@ def with_time_split(options: WideDeepOptions, head: Table, findings: Findings) -
         *(options.numeric or ()),
     ]
     names = [name for name in head.frame.columns if name not in named]
-    if not (column := _time_of_events(head, names)):
+    if not (column := time_of_events(head, names)):
         for name in (name for name in names if bare_name(name) == "timestamp" and head.kind(name).name != TIME):
             findings.warnings.append(
                 f"{name} is in no spelling of times that nbtrain reads, so the split is random. --map can rewrite it."
@@ -164,7 +164,7 @@ def with_time_split(options: WideDeepOptions, head: Table, findings: Findings) -
     return by_time
 
 
-def _time_of_events(table: Table, names: list[str]) -> str | None:
+def time_of_events(table: Table, names: list[str]) -> str | None:
     """Return the column that says when each row happened. A date of birth is no such time."""
 
     def is_in_order(name: str) -> bool:

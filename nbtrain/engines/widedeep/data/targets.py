@@ -17,11 +17,11 @@ from nbtrain.data.values import as_numbers, is_list, is_missing, is_nested, prin
 from nbtrain.engines.widedeep.data.schema import Schema, Target
 from nbtrain.engines.widedeep.options import WideDeepOptions
 
-_LABEL_NAMES = ("label", "clicked", "click", "is_click", "target", "y", "converted")
+LABEL_NAMES = ("label", "clicked", "click", "is_click", "target", "y", "converted")
 _OUTCOME_NAME = re.compile(
     r"(?i)label|target|click|conver|churn|purchas|bought|fraud|outcome|surviv|liked|default$|^class$|income|response$"
 )
-_RATING_NAME = re.compile(r"(?i)^(rating|stars|score|overall|grade)s?$")
+RATING_NAME = re.compile(r"(?i)^(rating|stars|score|overall|grade)s?$")
 _TRAIT_NAME = re.compile(r"(?i)gender|sex|male|married|weekend|holiday|mobile|device|member")
 _MOST_CHOICES = 20
 _YES_OR_NO = {"0", "1", "+1", "-1", "true", "false", "yes", "no", "y", "n", "t", "f"}
@@ -154,11 +154,11 @@ def _class_ids(column: pd.Series, target: Target, source: str) -> np.ndarray:
 def _inferred_label(table: Table, findings: Findings) -> str:
     """A column with two values is the label only if its name says so, or nothing else could be meant."""
     frame = table.frame
-    if len(named := [name for name in frame.columns if bare_name(name) in _LABEL_NAMES]) == 1:
+    if len(named := [name for name in frame.columns if bare_name(name) in LABEL_NAMES]) == 1:
         return named[0]
     values = {name: _label_keys(column) for name, column in frame.items()}
     binary = [name for name in frame.columns if len(values[name]) == 2]
-    ratings = [name for name in frame.columns if _RATING_NAME.search(bare_name(name)) and len(values[name]) > 2]
+    ratings = [name for name in frame.columns if RATING_NAME.search(bare_name(name)) and len(values[name]) > 2]
     at_an_end = [name for name in binary if name in (frame.columns[0], frame.columns[-1])]
     outcomes = [name for name in binary if _OUTCOME_NAME.search(name)]
     if len(outcomes) == 1:
