@@ -208,7 +208,7 @@ export interface Setup {
   /** The only variant that it asks, if it was opened for one. */
   variant?: string | null;
   error?: string;
-  mode?: "generate" | "chat" | "predict" | "caption" | "translate";
+  mode?: "generate" | "chat" | "predict" | "recommend" | "caption" | "translate";
   controls?: ControlsSetup;
   starter?: string;
   fields?: string[];
@@ -241,6 +241,7 @@ export interface Token {
 }
 
 export interface Update {
+  recommendation?: { events: number; history: string[]; items: [title: string, score: number][] };
   draft?: string;
   sequence?: number;
   token?: Token;

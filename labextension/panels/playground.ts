@@ -6,6 +6,7 @@ import { createCaptioning } from "./playground/captioning";
 import { createChat } from "./playground/chat";
 import { createGeneration } from "./playground/generation";
 import { createPrediction } from "./playground/prediction";
+import { createRecommendation } from "./playground/recommendation";
 import { type Traits, createRequests } from "./playground/requests";
 import { createTranslation } from "./playground/translation";
 import { createAttention } from "./views/attention";
@@ -14,6 +15,7 @@ const FORMS = {
   generate: createGeneration,
   chat: createChat,
   predict: createPrediction,
+  recommend: createRecommendation,
   caption: createCaptioning,
   translate: createTranslation,
 };

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from nbtrain.core.errors import InputError, did_you_mean, listing
+from nbtrain.data import sample_events
 
 _ONES = (
     "one two three four five six seven eight nine ten "
@@ -344,6 +345,9 @@ SAMPLES: dict[str, tuple[Callable[[Random], dict[str, Any]], int]] = {
     "preferences": (_preference, 900),
     "sums": (_sum, 2000),
     "clicks": (_impression, 40_000),
+    "viewings": (sample_events.viewing, sample_events.VIEWINGS),
+    "films": (sample_events.film, sample_events.FILMS),
+    "viewers": (sample_events.viewer, sample_events.VIEWERS),
     "scenes": (scene, 700),
     "phrases": (_phrase, 3000),
     "orders": (order, 4000),

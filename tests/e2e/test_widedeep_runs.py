@@ -39,3 +39,16 @@ def test_two_ranks_agree_with_one_and_die_together():
     until(lambda: "train_logloss" in log.read_text()[earlier:])  # A stop before the first step has nothing to save.
     assert (run.stop().status, processes_of(run)) == ("stopped", [])
     assert len(list(run.path.glob("stages/train/checkpoints/*/models/model/table/rows-2.npy"))) == 1
+
+
+@pytest.mark.wide
+def test_two_ranks_recommend_as_one_does():
+    given = {"items": "sample:films", "users": "sample:viewers", "max_steps": 60, "eval_every": 30, "limit": 8000}
+    run = nbtrain.widedeep("sample:viewings", procs=2, batch_size=32, **given)
+    alone = widedeep("sample:viewings", batch_size=64, **given | {"hidden_size": "64,32"})
+    history = run.wait().history.set_index("step")
+    for name in ("train_loss", "ndcg"):
+        assert history[name].dropna().to_dict() == pytest.approx(alone.curve(name), abs=1e-3)
+    assert run.metrics["best_step"] > 0
+    users = list(range(1, 100))
+    assert (run.recommend(users)["item"] == alone.predictor().recommend(users)["item"]).mean() > 0.98

@@ -39,10 +39,13 @@ def _importance(call: Callable[..., Any], data: Any = None, *, live: bool = Fals
     return table
 
 
-def _recommend(call: Callable[..., Any], users: Any, k: int = 10, *, live: bool = False) -> pd.DataFrame:
+def _recommend(
+    call: Callable[..., Any], users: Any, k: int = 10, *, now: bool = False, live: bool = False
+) -> pd.DataFrame:
     """Return the `k` best new items for each user, as rows of `user`, `item`, `rank` and `score`.
 
     `users` is an id, a list of ids, or a table with the column of users. An unknown user gets what suits a newcomer.
+    With `now`, items count as popular as of the end of the log, and not as of each user's last event.
     """
     if isinstance(users, pd.DataFrame | Mapping | Path):
         users = to_source(as_rows(users))
@@ -50,7 +53,7 @@ def _recommend(call: Callable[..., Any], users: Any, k: int = 10, *, live: bool 
         users = list(users) if isinstance(users, Iterable) and not isinstance(users, str | bytes) else [users]
         if any(map(is_several, users)):
             raise InputError("recommend takes an id, a list of ids or a table, and was given a list of lists.")
-    table: pd.DataFrame = call("recommend", users, k, live=live)
+    table: pd.DataFrame = call("recommend", users, k, now, live=live)
     return table
 
 

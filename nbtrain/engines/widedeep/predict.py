@@ -185,7 +185,7 @@ class WideDeepPredictor(Predictor):
             raise InputError(f"{source.name} has no labelled rows.")
         return importance(self._schema, self._pooled(chunk)[:3], truth, self._outputs, _SHUFFLES)
 
-    def recommend(self, users: Any, k: int) -> pd.DataFrame:
+    def recommend(self, *arguments: Any) -> pd.DataFrame:
         raise InputError("This model scores rows, and has no catalogue. To recommend, train with --task recommend.")
 
     def export(self, folder: Path, format: str = "trainable") -> None:

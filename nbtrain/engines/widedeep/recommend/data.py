@@ -94,7 +94,7 @@ def _events(table: Table, columns: Columns, findings: Findings) -> Table:
 
 
 def _dataset(table: Table, columns: Columns, options: WideDeepOptions, findings: Findings) -> Dataset:
-    sides = [source and read_side(source, options, thorough=True) for source in (options.users, options.items)]
+    sides = [read_side(source, options) if source else None for source in (options.users, options.items)]
     _require_named_columns([table, *filter(None, sides)], options)
     own_types = {name: kind for name, kind in options.read_hints.types.items() if match_column(table.frame, name)}
     show_kinds(findings, table, dataclasses.replace(options.read_hints, types=own_types))
@@ -107,6 +107,7 @@ def _dataset(table: Table, columns: Columns, options: WideDeepOptions, findings:
     if isinstance(options.eval, Source):
         is_held = np.zeros(len(log), bool)
         held = read_events(options.eval, columns, options.read_hints, findings)
+        log = dataclasses.replace(log, asks_at_end=_is_later(Table(options.eval.name, held), columns, log))
     else:
         is_held = _latest(log, options, table.name, findings)
         held = events.frame.iloc[np.sort(rows[is_held])]
@@ -122,6 +123,16 @@ def _dataset(table: Table, columns: Columns, options: WideDeepOptions, findings:
     data = Dataset(columns, users, items, log, is_held, truth)
     _summarise(data, trained, findings)
     return data
+
+
+def _is_later(events: Table, columns: Columns, log: Log) -> bool:
+    """Say whether these events come after the whole log, as next week's do, and not only after their own users'."""
+    if columns.time is None or columns.time not in events.frame.columns:
+        return False
+    try:
+        return bool((seconds_of(events, columns.time) >= log.end).mean() > _MOSTLY)
+    except InputError:  # Scoring them needs no times.
+        return False
 
 
 def _require_named_columns(tables: list[Table], options: WideDeepOptions) -> None:
@@ -192,7 +203,7 @@ def _times(
 
 
 def _is_sorted_by_item(own: pd.Series, users: np.ndarray, items: np.ndarray) -> bool:
-    """Say whether rows are grouped by item or each user's are sorted by it, so that their order says nothing of time."""
+    """Say whether the rows are in the order of their items, which says nothing of time."""
     order = np.argsort(users, kind="stable")
     if not (is_same_user := np.diff(users[order]) == 0).any():
         return False

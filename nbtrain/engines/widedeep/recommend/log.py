@@ -27,6 +27,8 @@ class Log:
     """In standard deviations from the mean, and 0 where there is none."""
     shape: tuple[int, int]
     """The number of users and of items, with those that have no events."""
+    asks_at_end: bool = False
+    """Whether what comes next is asked as of the log's end, and not as of each user's own last event."""
 
     def __len__(self) -> int:
         return len(self.users)
@@ -73,11 +75,12 @@ class Log:
         )
         return np.asarray(np.isin(asked, own) & (users != UNKNOWN) & (items != UNKNOWN))
 
-    def after_all(self, users: np.ndarray) -> "Queries":
+    def after_all(self, users: np.ndarray, *, at_end: bool = False) -> "Queries":
         """Ask what each user does after all of their events."""
         is_known = users != UNKNOWN
         starts, ends = (np.where(is_known, self.starts[users + step], 0) for step in (0, 1))
-        return self._queries(users, starts, ends, np.where(ends > starts, self.times[ends - 1], self.end))
+        now = np.where((ends == starts) | (at_end or self.asks_at_end), self.end, self.times[ends - 1])
+        return self._queries(users, starts, ends, now)
 
     def before(self, events: np.ndarray) -> "Queries":
         """Ask what the users of these events do next, knowing only what they did strictly earlier."""

@@ -12,7 +12,7 @@ from scipy.sparse import load_npz, save_npz
 
 from nbtrain.engines.widedeep.recommend.candidates import CANDIDATES, Finder
 from nbtrain.engines.widedeep.recommend.catalogue import Catalogue
-from nbtrain.engines.widedeep.recommend.log import Log
+from nbtrain.engines.widedeep.recommend.log import Log, Queries
 from nbtrain.engines.widedeep.recommend.network import Pairs, logits_of, prior, ranked
 from nbtrain.engines.widedeep.recommend.notes import Notes
 from nbtrain.engines.widedeep.recommend.retrieval import Retrievers, ease
@@ -33,7 +33,7 @@ def fit_retrievers(log: Log, catalogue: Catalogue, penalty: float) -> Retrievers
 def save_retrieval(folder: Path, retrievers: Retrievers, is_held: np.ndarray) -> None:
     folder.mkdir(exist_ok=True)
     retrievers.catalogue.save(folder)
-    np.savez(folder / _EVENTS, **vars(dataclasses.replace(retrievers.log)), is_held=is_held)
+    np.savez(folder / _EVENTS, **dataclasses.asdict(retrievers.log), is_held=is_held)
     for name, weights in retrievers.weights.items():
         save_npz(folder / f"weights-{name}.npz", weights, compressed=False)
 
@@ -53,9 +53,10 @@ class Recommender:
         notes, files = Notes.load(folder), folder / RETRIEVAL
         with np.load(files / _EVENTS) as saved:
             events = dict(saved)
-        is_held, (users, items) = events.pop("is_held"), events.pop("shape").tolist()
+        is_held, at_end = events.pop("is_held"), bool(events.pop("asks_at_end"))
+        users, items = events.pop("shape").tolist()
         weights = {path.stem.removeprefix("weights-"): load_npz(path) for path in files.glob("weights-*.npz")}
-        retrievers = Retrievers(Log(**events, shape=(users, items)), Catalogue.load(files), weights)
+        retrievers = Retrievers(Log(**events, shape=(users, items), asks_at_end=at_end), Catalogue.load(files), weights)
         table, network = SignTable(notes.embed_size, "adagrad"), None
         if notes.uses_network:
             from nbtrain.engines.widedeep.dense import open_saved
@@ -78,18 +79,18 @@ class Recommender:
         retrievers = fit_retrievers(self.log.take(~self.is_held), self.catalogue, self.notes.penalty)
         return dataclasses.replace(self, finder=Finder(retrievers, self.notes.leader))
 
-    def top(self, users: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def top(self, users: np.ndarray, count: int, *, at_end: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """Return each user's best items and their scores. A row ends in UNKNOWN if the catalogue runs out."""
         count = min(count, len(self.catalogue.items))
         items, scores = np.zeros((len(users), count), np.int32), np.zeros((len(users), count))
         for start in range(0, len(users), QUERIES_AT_ONCE):
             self.check_cancelled()
             rows = slice(start, start + QUERIES_AT_ONCE)
-            items[rows], scores[rows] = self._top(users[rows], count)
+            items[rows], scores[rows] = self._top(self.log.after_all(users[rows], at_end=at_end), count)
         return items, scores
 
-    def _top(self, users: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-        queries, retrievers = self.log.after_all(users), self.finder.retrievers
+    def _top(self, queries: Queries, count: int) -> tuple[np.ndarray, np.ndarray]:
+        retrievers = self.finder.retrievers
         if self.network is None:
             items = retrievers.top(queries, self.notes.leader, CANDIDATES)
             items, scores = ranked(items, prior(items))

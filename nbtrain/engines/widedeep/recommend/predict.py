@@ -34,11 +34,11 @@ class RecommendPredictor(Predictor):
         self._model.check_cancelled = lambda: self.check_cancelled()  # The server sets a new one for each call.
         self._columns, self._catalogue = self._model.notes.columns, self._model.catalogue
 
-    def recommend(self, users: Source | list[Any], k: int = TOP) -> pd.DataFrame:
+    def recommend(self, users: Source | list[Any], k: int = TOP, now: bool = False) -> pd.DataFrame:
         """Return a row for each of the `k` best items of each user. A user who is named twice is answered once."""
         asked = self._users_in(users) if isinstance(users, Source) else pd.Series(users, dtype=object).infer_objects()
         asked = asked[~keys_of(asked).duplicated()]
-        items, scores = self._model.top(self._catalogue.users.find(asked), _checked(k))
+        items, scores = self._model.top(self._catalogue.users.find(asked), _checked(k), at_end=bool(now))
         rows, places = np.nonzero(items != UNKNOWN)
         return pd.DataFrame(
             {
@@ -50,7 +50,7 @@ class RecommendPredictor(Predictor):
         )
 
     def answers(self, source: Source, k: int = TOP) -> pd.DataFrame:
-        """`prediction` is the list of the `k` best items for the row's user, and `history` counts that user's events."""
+        """`prediction` is the list of the `k` best items for the row's user, and `history` counts their events."""
         asked = self._users_in(source)
         users, rows = np.unique(self._catalogue.users.find(asked), return_inverse=True)
         lists = as_lists(self._model.top(users, _checked(k))[0], self._catalogue.items)

@@ -10,7 +10,7 @@ from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.data.columns import Table, match_column, named_as, quoted, without
 from nbtrain.data.findings import Findings, count_rows
 from nbtrain.data.kinds import is_named_as_id
-from nbtrain.data.reader import read_head
+from nbtrain.data.reader import read_table
 from nbtrain.data.sources import Source
 from nbtrain.data.values import is_missing, is_several
 from nbtrain.engines.widedeep.data.profile import plain_slots
@@ -46,12 +46,12 @@ class Described:
         return encode(self.frame.reindex(range(rows)), Schema(self.slots, "", [], [], 0, ""))
 
 
-def read_side(source: Source, options: WideDeepOptions, *, thorough: bool) -> Table:
+def read_side(source: Source, options: WideDeepOptions) -> Table:
     """In files without a header, the numbers that --types names are those of DATA's columns."""
     hints = options.read_hints
     types = {name: kind for name, kind in hints.types.items() if not name.isdigit()}
     hints = dataclasses.replace(hints, types=types, described=(), tabular=True)
-    return read_head(source, hints, thorough=thorough)
+    return read_table(source, hints)
 
 
 def describe(
@@ -89,7 +89,7 @@ def _id_column(role: str, table: Table, ids: Ids, column: str) -> str:
         own = ids_in(table, name).dropna()
         own = own.iloc[:: len(own) // _MATCHED_ROWS + 1]
         is_key = name in likely or own.astype(str).nunique() > len(own) / 2
-        if len(own) and is_key and (not table.whole or (ids.find(own) != UNKNOWN).any()):
+        if len(own) and is_key and (ids.find(own) != UNKNOWN).any():
             return name
     raise InputError(
         f"--{role}s {table.name} has no column with the ids in {quoted(column)}, such as {ids.texts([0])[0]!r}. "
