@@ -17,6 +17,7 @@ SHORTER = {
     "nmt_compress.ipynb": {"--max-steps 600": "--max-steps 60 --eval-every 60", "--eval 0.04": "--eval 0.005"},
     "quickstart.ipynb": {"--limit 1500": "--limit 200 --max-steps 2"},
     "widedeep.ipynb": {"--show-slot ad": "--show-slot ad --epochs 1", "--epochs 3": "--epochs 0.3"},
+    "recommend.ipynb": {"run = %widedeep sample:viewings": "run = %widedeep sample:viewings --epochs 1"},
     "rlhf.ipynb": {"--episodes 512": "--episodes 32 --limit 100"},
 }
 

@@ -72,7 +72,7 @@ def test_a_return_to_an_item_is_neither_held_out_nor_scored():
     assert held(dataset) == [("a", "y"), ("b", "z")] and "in 1 of 5 events a user returns" in said
     assert "1 of 2 evaluation events are of items that have no event in training" in said
     dataset, said = read(log, eval=events(("a", "x", 7), ("a", "z", 8), ("a", "z", 9), ("new", "x", 9)))
-    assert held(dataset) == [("a", "z"), ("new", "x")] and "2 evaluation events of 4 are not scored" in said
+    assert held(dataset) == [("a", "z"), ("new", "x")] and "2 of 4 events of --eval are not scored" in said
 
 
 def test_without_times_the_order_of_the_rows_counts_unless_it_is_that_of_the_items():
@@ -109,6 +109,7 @@ def test_an_outcome_chooses_the_events_and_a_rating_does_not():
     dataset, said = read(unique.assign(rating=marks + 1))
     assert len(dataset.log) == len(unique) and dataset.log.ratings.std() == pytest.approx(1, abs=0.01)
     assert "Every row counts as an event, whatever its rating" in said
+    assert len(read(unique.assign(clicked=marks > 0), ignore="clicked")[0].log) == len(unique)
     kinds = unique.assign(event=np.array(["view", "Cart", "buy", "view"])[marks])
     assert len(read(kinds, label="event", positive="cart,buy")[0].log) == np.isin(marks, (1, 2)).sum()
     with pytest.raises(nbtrain.InputError, match=r"Say with --positive .* buy, cart"):
@@ -173,6 +174,7 @@ def test_limit_keeps_whole_users():
         ({"positive": "1"}, "--positive needs --label"),
         ({"ignore": "genr", "items": FILMS}, "--ignore names 'genr'"),
         ({"items": FILMS.set_index("film_id")[["title"]]}, "no column with the ids in film_id.*reset_index"),
+        ({"test": LOG[:50]}, "Every --test event is in"),
         ({"eval": LOG[:50]}, "Every --eval event is in"),
         ({"data": LOG.rename(columns={"user_id": "who"})}, "Which column .* is the user"),
         ({"data": LOG.drop_duplicates("user_id")}, "No user .* has two items"),

@@ -58,6 +58,8 @@ class Catalogue:
     titles: pd.Series | None
     is_listed: np.ndarray
     """Which items the table of items has. Those can be recommended without having events."""
+    is_common: np.ndarray
+    """Which items have a sign of their own. The network would only memorise the few events of the others."""
     user_signs: Signs
     """It has one more row than there are users, of missing values, for a user that is UNKNOWN."""
     item_signs: Signs
@@ -79,7 +81,7 @@ class Catalogue:
         return csr_matrix(history.matrix(weights / totals[history.users]) @ self.item_traits)
 
     def save(self, folder: Path) -> None:
-        items = pd.DataFrame({"id": self.items.values, "is_listed": self.is_listed})
+        items = pd.DataFrame({"id": self.items.values, "is_listed": self.is_listed, "is_common": self.is_common})
         snapshots.save(items if self.titles is None else items.assign(title=self.titles), folder / "items.parquet")
         snapshots.save(pd.DataFrame({"id": self.users.values}), folder / "users.parquet")
         for name, signs in (("user", self.user_signs), ("item", self.item_signs)):
@@ -92,5 +94,5 @@ class Catalogue:
                 return Signs(**arrays)
 
         users, items = (snapshots.load(folder / f"{name}.parquet") for name in ("users", "items"))
-        is_listed = items["is_listed"].to_numpy()
-        return cls(Ids(users["id"]), Ids(items["id"]), items.get("title"), is_listed, signs("user"), signs("item"))
+        marks = items["is_listed"].to_numpy(), items["is_common"].to_numpy()
+        return cls(Ids(users["id"]), Ids(items["id"]), items.get("title"), *marks, signs("user"), signs("item"))

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.core.errors import InputError, listing
-from nbtrain.data.columns import Table, find_column, quoted
+from nbtrain.data.columns import Table, find_column, match_column, quoted
 from nbtrain.data.findings import Findings
 from nbtrain.data.kinds import NUMBER, TIME, bare_name, converted
 from nbtrain.data.labels import label_key
@@ -50,14 +50,16 @@ class Columns:
         if not self.positive or self.label not in frame.columns:
             return np.ones(len(frame), bool)
         places, values = pd.factorize(frame[self.label], use_na_sentinel=False)
-        return np.array([label_key(value) in self.positive for value in values], bool)[places]
+        positive = _YES if set(self.positive) <= set(_YES) else self.positive
+        return np.array([label_key(value) in positive for value in values], bool)[places]
 
 
 def find_columns(table: Table, options: WideDeepOptions, findings: Findings) -> Columns:
     user, item = (_id_column(table, role, options, findings) for role in ("user", "item"))
     if user == item:
         raise InputError(f"--user and --item are both {quoted(user)}. Name two columns.")
-    others = [name for name in table.frame.columns if name not in (user, item)]
+    ignored = [match_column(table.frame, name) for name in options.ignore or ()]
+    others = [name for name in table.frame.columns if name not in (user, item, *ignored)]
     time = _time_column(table, others, options, findings)
     columns = Columns(user, item, time, None, [], list(table.frame.columns))
     return _with_label(columns, table, [name for name in others if name != time], options, findings)
@@ -123,7 +125,7 @@ def _with_label(
             raise InputError(f"--positive needs --label, to say which column of {table.name} has that value.")
         return columns
     if label not in names:
-        raise InputError(f"--label {quoted(label)} is the user, the item or the time. Name a rating or an outcome.")
+        raise InputError(f"--label {quoted(label)} has another role already. Name a rating or an outcome.")
     values = _values(table.frame[label])
     if options.positive:
         positive = [label_key(value) for value in options.positive.split(",")]

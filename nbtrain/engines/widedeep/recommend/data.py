@@ -52,9 +52,10 @@ def check(options: WideDeepOptions, *, thorough: bool) -> tuple[WideDeepOptions,
     findings.add_unused(unused_fields(table, columns.used))
     sources = [one for one in (options.data, options.users, options.items, options.eval) if isinstance(one, Source)]
     if thorough or all(is_quick(one) and (one.frame is None or len(one.frame) < 500_000) for one in sources):
-        _dataset(table, columns, options, findings)
+        data = _dataset(table, columns, options, findings)
         if options.test and (thorough or is_quick(options.test)):
-            read_events(options.test, columns, options.read_hints)
+            tested = read_events(options.test, columns, options.read_hints)
+            _scored(Truth.of(tested, columns, data.users.ids, data.items.ids), data.log, "--test", findings)
     return dataclasses.replace(options, user=columns.user, item=columns.item), findings
 
 
@@ -112,17 +113,22 @@ def _dataset(table: Table, columns: Columns, options: WideDeepOptions, findings:
         is_held = _latest(log, options, table.name, findings)
         held = events.frame.iloc[np.sort(rows[is_held])]
     trained = log.take(~is_held)
-    truth = Truth.of(held, columns, users.ids, items.ids).without_repeats(trained)
-    if repeats := len(held) - len(truth):
-        findings.notes.append(
-            f"{counted(repeats, 'evaluation event')} of {len(held):,} are not scored, since the user already had the "
-            "item, and so is never offered it."
-        )
-    if not len(truth):
-        raise InputError(f"Every --eval event is in {table.name} too. Give later events, or leave --eval out.")
+    truth = _scored(Truth.of(held, columns, users.ids, items.ids), trained, "--eval", findings)
     data = Dataset(columns, users, items, log, is_held, truth)
     _summarise(data, trained, findings)
     return data
+
+
+def _scored(events: Truth, log: Log, flag: str, findings: Findings) -> Truth:
+    """Return the events that a model of this log could recommend, and count the others."""
+    if not len(kept := events.without_repeats(log)):
+        raise InputError(f"Every {flag} event is in the training data too. Give later events, or leave {flag} out.")
+    if repeats := len(events) - len(kept):
+        findings.notes.append(
+            f"{repeats:,} of {counted(len(events), 'event')} of {flag} are not scored, since the user already had "
+            "the item, and so is never offered it."
+        )
+    return kept
 
 
 def _is_later(events: Table, columns: Columns, log: Log) -> bool:

@@ -18,11 +18,15 @@ _RECENT_ITEMS = 20
 _NO_ITEM = -1e4
 """The logit of a place that has no candidate."""
 _AS_CANDIDATE, _AS_HISTORY = 1 << 40, 2 << 40
+_RARE = -2
 
 
 @njit(cache=True)
-def _item_signs(items: Any, role: int) -> Any:
-    return np.array([mix(np.uint64(role + item)) for item in items], np.uint64)
+def _item_signs(items: Any, is_common: Any, role: int) -> Any:
+    signs = np.empty(len(items), np.uint64)
+    for place, item in enumerate(items):
+        signs[place] = mix(np.uint64(role + (item if item == UNKNOWN or is_common[item] else _RARE)))
+    return signs
 
 
 def slot_count(catalogue: Catalogue) -> int:
@@ -45,9 +49,10 @@ class Pairs:
         users = catalogue.user_signs.take(np.where(queries.users == UNKNOWN, len(catalogue.users), queries.users))
         asked, self._item_rows = np.unique(items.clip(0).ravel().astype(np.int64), return_inverse=True)
         self._user_rows = np.repeat(np.arange(len(items)), items.shape[1])
+        own_signs = _item_signs(asked, catalogue.is_common, _AS_CANDIDATE)
         self._sides: list[Signs] = [
-            users.after(recent.sizes.clip(1), _item_signs(history, _AS_HISTORY)),
-            catalogue.item_signs.take(asked).after(np.ones(len(asked), int), _item_signs(asked, _AS_CANDIDATE)),
+            users.after(recent.sizes.clip(1), _item_signs(history, catalogue.is_common, _AS_HISTORY)),
+            catalogue.item_signs.take(asked).after(np.ones(len(asked), int), own_signs),
         ]
         self.signs, positions = distinct(np.concatenate([side.signs for side in self._sides]))
         self._positions = np.split(positions, [len(self._sides[0].signs)])

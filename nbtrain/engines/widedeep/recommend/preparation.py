@@ -7,6 +7,7 @@ other users, so that its candidates and their scores owe nothing to that event o
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_matrix
@@ -106,11 +107,13 @@ def _score_retrievers(data: Dataset, catalogue: Catalogue, folder: Path, context
     penalty, weights = _tuned_ease(trained, catalogue, truth)
     context.report.progress("Scoring the retrievers")
     retrievers, queries = Retrievers.fit(trained, catalogue, weights), trained.after_all(truth.asked)
-    lists = {name: retrievers.top(queries, name, TOP) for name in (*retrievers.products(queries), POPULARITY)}
+    lists: dict[str, Any] = {
+        name: retrievers.top(queries, name, TOP) for name in (*retrievers.products(queries), POPULARITY)
+    }
     leader = max(lists, key=lambda name: _ndcg(truth, lists[name]))
     finder = Finder(retrievers, leader)
     _save([finder.find(trained.after_all(users)) for users in _in_parts(truth.asked)], folder, "held")
-    np.savez(folder / "lists.npz", allow_pickle=False, **lists)
+    np.savez(folder / "lists.npz", **lists)
     write_json(folder / "chosen.json", {"leader": leader, "penalty": penalty / len(trained)})
     if not data.is_held.any():
         save_retrieval(folder / RETRIEVAL, retrievers, data.is_held)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import scipy.linalg
+from scipy.linalg import lapack
 from scipy.sparse import csr_matrix, diags, identity, vstack
 
 from nbtrain.engines.widedeep.recommend.catalogue import Catalogue
@@ -31,6 +31,15 @@ def recency(history: Log) -> np.ndarray:
     return np.asarray(1 / (1 + history.later))
 
 
+def _inverse(gram: np.ndarray) -> np.ndarray:
+    """Invert by Cholesky's method, which takes a third of the time. LAPACK fills in only one triangle."""
+    factor, has_failed = lapack.spotrf(gram)
+    if has_failed:  # Beside huge counts, float32 has lost the penalty.
+        return np.linalg.pinv(gram, hermitian=True)
+    upper = lapack.spotri(factor, overwrite_c=True)[0]
+    return np.ascontiguousarray(upper + np.triu(upper, 1).T)
+
+
 def ease(log: Log, penalty: float) -> csr_matrix:
     """Return the weights of Steck's EASE (arXiv 1905.03375), of which each item keeps the largest."""
     counts = np.bincount(log.items, minlength=log.shape[1])
@@ -38,7 +47,7 @@ def ease(log: Log, penalty: float) -> csr_matrix:
     events = log.matrix()[:, head]
     gram = (events.T @ events).toarray()
     gram[np.diag_indices(len(head))] += penalty
-    weights = np.ascontiguousarray(scipy.linalg.inv(gram, overwrite_a=True, check_finite=False, assume_a="pos"))
+    weights = _inverse(gram)
     weights /= -np.diag(weights).copy()
     np.fill_diagonal(weights, 0)
     count = min(_EASE_WEIGHTS, len(head))

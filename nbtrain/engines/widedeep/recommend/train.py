@@ -28,6 +28,7 @@ from nbtrain.training.verdict import Baseline, Headline
 
 _BATCH, _SEEN_EXAMPLES, _MOST_PASSES = 128, 150_000, 10
 _HIDDEN_SIZE = [64, 32]
+_EVENTS_OF_A_COMMON_ITEM = 20
 
 
 def train(options: WideDeepOptions, data: Dataset, context: Context) -> Metrics:
@@ -73,7 +74,10 @@ def train(options: WideDeepOptions, data: Dataset, context: Context) -> Metrics:
 
 def catalogue_of(data: Dataset) -> Catalogue:
     user_signs, item_signs = Signs.of(data.users.encoded(spare_rows=1)), Signs.of(data.items.encoded())
-    return Catalogue(data.users.ids, data.items.ids, data.titles(), data.items.is_listed, user_signs, item_signs)
+    is_common = np.bincount(data.log.items[~data.is_held], minlength=len(data.items.ids)) >= _EVENTS_OF_A_COMMON_ITEM
+    return Catalogue(
+        data.users.ids, data.items.ids, data.titles(), data.items.is_listed, is_common, user_signs, item_signs
+    )
 
 
 def _with_defaults(options: WideDeepOptions, examples: int, context: Context) -> WideDeepOptions:
@@ -83,7 +87,7 @@ def _with_defaults(options: WideDeepOptions, examples: int, context: Context) ->
         "epochs": options.epochs or (None if options.max_steps else float(passes)),
         "lr": options.lr or 3e-3,
         "optimizer": optimizer,
-        "sparse_lr": options.sparse_lr or DEFAULT_LR[optimizer],
+        "sparse_lr": options.sparse_lr or DEFAULT_LR[optimizer] / 5,  # Over several passes, ids overfit at that rate.
         "embed_size": options.embed_size or 8,
         "hidden_size": _HIDDEN_SIZE if options.hidden_size is None else options.hidden_size,
     }
