@@ -20,6 +20,7 @@ SHORTER = {
     "search.ipynb": {"--epochs 2": "--limit 60 --max-steps 2", "--limit 200 --epochs 1": "--limit 40 --max-steps 2"},
     "quickstart.ipynb": {"--limit 1500": "--limit 200 --max-steps 2"},
     "widedeep.ipynb": {"--show-slot ad": "--show-slot ad --epochs 1", "--epochs 3": "--epochs 0.3"},
+    "recommend.ipynb": {"run = %widedeep sample:viewings": "run = %widedeep sample:viewings --epochs 1"},
     "rlhf.ipynb": {"--episodes 512": "--episodes 32 --limit 100"},
 }
 
