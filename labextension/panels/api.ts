@@ -63,7 +63,8 @@ export class Api {
     });
   }
 
-  delete(id: string): Promise<unknown> {
+  /** `left` says which copies on other machines could not be removed. */
+  delete(id: string): Promise<{ left: string[] }> {
     return this.request(`runs/${id}`, { method: "DELETE" });
   }
 

@@ -79,11 +79,12 @@ export function createHeader(act: (action: "stop" | "resume") => void) {
     fill(line, isLive && facts(header).map((fact) => el("span", {}, fact)));
 
     // Redrawing these on every tick would undo the user's text selection.
-    const { choices, verdicts, cause, warnings } = header;
-    if (said === (said = JSON.stringify([choices, verdicts, cause, warnings]))) return;
+    const { choices, machine, verdicts, cause, warnings } = header;
+    if (said === (said = JSON.stringify([choices, machine, verdicts, cause, warnings]))) return;
     fill(
       messages,
       choices && el("p.hint", {}, "Chose ", el("code", {}, choices)),
+      machine && el("p.hint", {}, machine),
       cause && el("p.message.cause", { role: "alert" }, cause),
       verdicts.map(({ text, good }) =>
         el(`p.message.${good ? "verdict" : good === null ? "neutral" : "warning"}`, {}, text),

@@ -23,6 +23,8 @@ export interface Header {
   gpu_bytes: number | null;
   memory: number | null;
   choices: string;
+  /** How a run with --on stands with its machine. */
+  machine: string | null;
   cause: string;
   warnings: string[];
   verdicts: { text: string; good: boolean | null }[];

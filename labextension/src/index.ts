@@ -81,7 +81,8 @@ function activate(
       defaultButton: 0,
     });
     if (!answer.button.accept) return;
-    await api.delete(run.id);
+    const { left } = await api.delete(run.id);
+    if (left.length) await showDialog({ title: "A copy is left", body: left.join(" "), buttons: [Dialog.okButton()] });
     tabs.find((tab) => tab.runId === run.id)?.dispose();
   }
 

@@ -29,6 +29,7 @@ from nbtrain.training.results import SIZES
 
 
 def part_of_run(folder: RunFolder, model: ServedModel, variant: str | None) -> Part:
+    model = model.here()
     if "prompted_as" in model.settings:
         raise InputError("The variant base is the model that this run started from, so there is nothing to export.")
     stage, names = stage_of(folder, variant)[0], [stage["name"] for stage in folder.record()["stages"]]
@@ -43,7 +44,7 @@ def part_of_export(model: ServedModel) -> Part:
 
 
 def exporter_of(model: ServedModel) -> Exporter:
-    return get_engine(model.engine).exporter_of(model.model, model.settings)
+    return get_engine(model.engine).exporter_of(model.here().model, model.settings)
 
 
 def destination_at(path: str | os.PathLike[str], tell: Callable[[str], None] = say) -> Destination:

@@ -25,9 +25,10 @@ from nbtrain.data.sources import Source
 from nbtrain.engines.base import Engine
 from nbtrain.engines.registry import ENGINES, add_engine, engine_names, get_engine
 from nbtrain.engines.table.engine import TableEngine
-from nbtrain.kernels_support.execution import gpus
 from nbtrain.kernels_support.execution.launch import finished_run, launch, prepare, with_plan
+from nbtrain.kernels_support.execution.remote import copies, departure
 from nbtrain.kernels_support.serving.model_client import end_servers
+from nbtrain.kernels_support.serving.remote_model import end_link
 from nbtrain.kernels_support.store import catalog, housekeeping, own_engines
 from nbtrain.kernels_support.store.command_lines import line_with
 from nbtrain.kernels_support.store.stored_options import with_runs_found
@@ -73,6 +74,7 @@ def all_options(engine: Engine) -> dict[str, Option]:
 
 def start(engine_name: str, given: Mapping[str, Any]) -> Any:
     """Start a run and return it or, with `check`, return a report on the data."""
+    departure.forget_machines()
     engine = get_engine(engine_name)
     values = convert_given(all_options(engine), with_config(all_options(engine), given))
     controls = Controls(**{name: values.pop(name) for name in declared(Controls) if name in values})
@@ -88,7 +90,7 @@ def start(engine_name: str, given: Mapping[str, Any]) -> Any:
         say(f"This line has its finished run. A new one would be refused: {str(error).splitlines()[0]}")
         return _shown(Run(folder), controls, [])
     if controls.check:
-        prepare(engine, options)
+        departure.require_suitable(options, prepare(engine, options).inputs)
         engine.check_models(options, values.keys())
         findings.pending = with_plan(engine, options, findings)
         return Report(**vars(findings))
@@ -130,7 +132,7 @@ def handed_over(other: OtherEngine, values: Mapping[str, Any]) -> dict[str, Any]
 def checked(engine: Engine, values: Mapping[str, Any], *, thorough: bool) -> tuple[Any, Findings]:
     notebook.share_token()
     given = engine.options(**with_runs_found(declared(engine.options), values))
-    given = replace(given, has_gpu=gpus.are_expected(given))
+    given = replace(given, has_gpu=departure.expects_gpu(given))
     revisions.request(given)
     options, findings = engine.examine(given, thorough=thorough)
     if options.keep_overlap and not (isinstance(options.eval, Source) or options.test or options.shaping_columns):
@@ -221,6 +223,8 @@ def open_run(name: str | os.PathLike[str]) -> Run:
     folder = catalog.find_run(name)
     catalog.remember_root(folder.path.parent)
     folder.keep_inputs_private()
+    with suppress(InputError):
+        copies.reconnect(folder)
     # In a notebook, the stored source would take the place of the file that the user goes on editing.
     if folder.record()["engine"] not in engine_names() and not notebook.is_present():
         with suppress(InputError):  # A run that is not trusted must still open, so that it can be.
@@ -276,7 +280,9 @@ def open_model(path: str | os.PathLike[str], *, trust_remote_code: bool = False)
 def remove_runs(*names: str) -> None:
     for folder in dict.fromkeys([catalog.find_run(name) for name in names]):
         end_servers(f"{folder.path}/")  # First, since a Windows drive removes nothing that is open.
-        housekeeping.remove(folder)
+        end_link(folder)
+        for note in copies.remove_everywhere(folder):
+            say(note)
 
 
 def cache_size() -> str:

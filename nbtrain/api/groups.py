@@ -32,6 +32,7 @@ from nbtrain.core.text import say
 from nbtrain.data.sources import Source
 from nbtrain.engines.registry import engine_names, get_engine
 from nbtrain.kernels_support.execution.launch import launch
+from nbtrain.kernels_support.execution.remote import departure
 from nbtrain.kernels_support.store.comparison import (
     comparison_table,
     differing_sets,
@@ -256,6 +257,7 @@ def sweep(engine: Any, data: Any = None, *, over: Mapping[str, Iterable[Any]], *
     `engine` is a name such as "finetune", or that function. The runs take turns, with or without a kernel.
     """
     chosen = get_engine(sweepable(str(getattr(engine, "__name__", engine))))
+    departure.forget_machines()
     flags = all_options(chosen)
     shared = convert_given(
         flags, with_config(flags, {"data": data, **options}, over if isinstance(over, Mapping) else ())
@@ -270,7 +272,6 @@ def sweep(engine: Any, data: Any = None, *, over: Mapping[str, Iterable[Any]], *
     except OtherEngine as other:
         steering = {name: getattr(controls, name) for name in declared(Controls)}
         return sweep(other.engine, over=over, **functions.handed_over(other, shared), **steering)
-    chosen.require_packages(checked[0][0])
     runs, known, began, notes = [], 0, time.time(), dict[str, None]()
     for number, (setting, (resolved, findings)) in enumerate(zip(settings, checked, strict=True), 1):
         own_name = controls.name and f"{controls.name}-{number}"

@@ -10,6 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from nbtrain.core.text import duration, figure, without_escapes
+from nbtrain.kernels_support.execution.remote import copies
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.widgets.view_model import RunView
 
@@ -79,7 +80,9 @@ def wait_until_ended(folder: RunFolder, timeout: float | None) -> None:
     bar = _Bar(folder) if not is_present() and sys.stderr.isatty() and folder.state()["status"] in ACTIVE else None
     try:
         # The supervisor lets go of its lock only once every worker is gone.
-        while folder.is_alive():
+        while folder.is_alive() or copies.reconnect(folder):
+            if folder.stop_requested() and folder.state().get("cannot_stop"):
+                raise copies.stop_refusal(folder)
             if deadline is not None and time.monotonic() > deadline:
                 raise TimeoutError(
                     f"{folder.record()['name']} is still {folder.state()['status']} after {timeout:g} s. It goes on."

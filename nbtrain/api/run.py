@@ -27,6 +27,7 @@ from nbtrain.engines.registry import get_engine
 from nbtrain.export.hub import push
 from nbtrain.export.pipeline import Checking, Destination, export
 from nbtrain.kernels_support.execution import launch
+from nbtrain.kernels_support.execution.remote import copies
 from nbtrain.kernels_support.serving.model_client import ServedModel
 from nbtrain.kernels_support.serving.run_models import answering_variants, check_variant, served_model
 from nbtrain.kernels_support.store import signatures
@@ -81,6 +82,12 @@ class Run(TrainedModel):
         """Return "queued", "running", "done", "stopped" or "failed"."""
         return str(self._folder.state()["status"])
 
+    @property
+    def machine(self) -> str | None:
+        """Return how a run with --on stands with its machine."""
+        state = self._folder.state()
+        return (state.get("machine") or state.get("warning")) if self.options.get("on") else None
+
     def wait(self, timeout: float | None = None) -> "Run":
         """Return once the run is done or stopped. Interrupting the wait leaves the run going."""
         wait_until_ended(self._folder, timeout)
@@ -96,8 +103,8 @@ class Run(TrainedModel):
         return self
 
     def resume(self, **changes: Any) -> "Run":
-        """Go on from the last checkpoint, perhaps on another device, with a smaller batch or for more epochs."""
-        if self._folder.stop_requested():
+        """Go on from the last checkpoint, perhaps on another machine, with a smaller batch or for more epochs."""
+        if self._folder.stop_requested() and not ("on" in changes and copies.is_out_of_reach(self._folder)):
             wait_until_ended(self._folder, None)
         notebook.share_token()
         for note in launch.resume(self._folder, changes):
@@ -247,7 +254,7 @@ class Run(TrainedModel):
 
     def load(self, *, live: bool = False, variant: str | None = None) -> Any:
         """Return the native model, in this process and on the CPU. This imports the framework."""
-        model = self._model(live, variant)
+        model = self._model(live, variant).here()
         return self._engine.predictor(model.model, "cpu", model.settings).native()
 
     def __getattr__(self, name: str) -> Any:

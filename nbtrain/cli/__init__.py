@@ -74,7 +74,8 @@ def _dispatch(command: str, words: list[Word]) -> None:
     elif command == "--version":
         print(version("nbtrain"))
     elif command == "doctor":
-        doctor.examine()
+        host = parse_flags(words, on := {"on": all_options(get_engine("finetune"))["on"]}, positional="").get("on")
+        doctor.examine_remote(on["on"].convert(host)) if host else doctor.examine()
     elif command == "clean":
         print(functions.clear_cache())
     elif command == "sweep":
@@ -151,7 +152,7 @@ def _manage(command: str, name: str, words: list[Word]) -> None:
 
 def _follow(run: Run, wait: bool) -> None:
     if wait and run.wait().status == "done":
-        say(f"{run.name} is done.")
+        say(f"{run.name} is done. {run.machine or ''}".strip())
         print(json.dumps(run._folder.metrics(), indent=2))
     else:
         print(f"{run.name} is {run.status}.")
@@ -162,6 +163,6 @@ def _usage() -> str:
     commands["sweep ENGINE DATA [flags]"] = "Start a run for each setting of --over NAME=A,B."
     commands |= {f"{name} {arguments}": summary for name, (_, arguments, summary) in models.COMMANDS.items()}
     commands |= {"runs": "List the runs.", "compare A B ...": "Show how runs differ.", "clean": "Delete the caches."}
-    commands["doctor"] = "Try this machine's devices, and print what a bug report needs."
+    commands["doctor [--on HOST]"] = "Try a machine's devices, and print what a bug report needs."
     commands |= {f"{name} NAME": summary for name, summary in _RUN_COMMANDS.items()}
     return "\n".join(["Usage: nbtrain COMMAND", "", *(f"  {name:32}{summary}" for name, summary in commands.items())])

@@ -5,6 +5,7 @@ import importlib.util
 import io
 import os
 import platform
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +22,8 @@ from nbtrain.data import limits
 from nbtrain.engines.registry import ENGINES, get_engine
 from nbtrain.kernels_support.execution import gpus
 from nbtrain.kernels_support.execution.launch import versions
+from nbtrain.kernels_support.execution.remote import environment
+from nbtrain.kernels_support.execution.remote.connection import Connection, python_advice
 from nbtrain.kernels_support.serving.model_client import end_servers
 
 _PROBES = "nbtrain.models.probes"
@@ -58,6 +61,24 @@ def examine() -> None:
     if faults := results.count(False):
         raise RunFailed(f"Found {counted(faults, 'fault')}. Paste all of this into a bug report if the fix is unclear.")
     print("No faults were found.")
+
+
+def examine_remote(host: str) -> None:
+    """Set up another machine as a first run of %finetune would, and print its report."""
+    said = [""]
+
+    def tell(line: str) -> None:
+        if line != said[-1]:
+            said.append(line)
+            print(line, flush=True)
+
+    with Connection(host) as connection:
+        if (minor := connection.python_minor) != sys.version_info[1]:
+            print(f"note: its Python is 3.{minor}, so it cannot run your functions. {python_advice()}")
+        made = connection.ask_and_listen("set_up", tell, **environment.wanted("torch", ["finetune"], minor))
+        print(f"On {host}, with {without_escapes(made['python'])}", flush=True)
+        if connection.ask_and_listen("doctor", tell, python=made["python"]):
+            raise RunFailed(f"{host} has a fault.")
 
 
 def _trials(installed: list[str], folder: Path) -> Iterator[tuple[str, Trial, str]]:

@@ -147,6 +147,11 @@ def locked(path: Path) -> Iterator[None]:
         yield
 
 
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def content_sample(path: Path) -> str:
     """Return a hash of a small file, or of a large one's size and some blocks from all over it."""
     size, hasher = path.stat().st_size, hashlib.sha256()

@@ -206,7 +206,7 @@ def training_stage(function: str | Callable[..., Metrics], **details: Any) -> St
 
 def require_room(options: Any) -> None:
     """Refuse at launch what a worker on this machine could not hold."""
-    if not options.hosts and not options.slurm:
+    if not options.is_elsewhere:
         limits.check_fits(options.data.name, options.data.size)
 
 

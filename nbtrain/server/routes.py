@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,17 @@ from tornado import web
 
 from nbtrain.core.errors import InputError
 from nbtrain.kernels_support.execution.children import KEPT_VARIABLES
-from nbtrain.kernels_support.store import catalog, housekeeping, signatures
+from nbtrain.kernels_support.execution.remote import copies
+from nbtrain.kernels_support.store import catalog, signatures
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.server.listing import Listing, Views
 from nbtrain.training import review
 from nbtrain.widgets.selection import select
+
+
+def _reconnect(folder: RunFolder) -> None:
+    with suppress(InputError):  # A run that is not trusted can still be looked at.
+        copies.reconnect(folder)
 
 
 class _Handler(APIHandler):
@@ -60,12 +67,13 @@ class RunHandler(_Handler):
     @web.authenticated
     @authorized
     async def get(self, run_id: str) -> None:
-        await self.answer(self.views.news, await self.folder(run_id), self.get_arguments("have"))
+        await asyncio.to_thread(_reconnect, folder := await self.folder(run_id))
+        await self.answer(self.views.news, folder, self.get_arguments("have"))
 
     @web.authenticated
     @authorized
     async def delete(self, run_id: str) -> None:
-        await self.answer(housekeeping.remove, await self.folder(run_id))
+        await self.answer(lambda folder: {"left": copies.remove_everywhere(folder)}, await self.folder(run_id))
 
 
 class SummaryHandler(_Handler):
@@ -105,6 +113,7 @@ class StopHandler(_Handler):
         folder = await self.any_folder(run_id)
         if (status := folder.state()["status"]) in ACTIVE:
             folder.request_stop()
+            await asyncio.to_thread(_reconnect, folder)
         self.set_status(202)
         await self.finish({"status": status})
 

@@ -12,7 +12,7 @@ from nbtrain.core.options import Columns, Duration, Function, Integer, Names, Nu
 from nbtrain.data.kinds import Types
 from nbtrain.data.sources import Data, DataOrFraction, ReadHints, Source
 from nbtrain.data.split import DEFAULT_MOST_ROWS, Begun, SplitSettings
-from nbtrain.training.placement import Hosts, SlurmSettings, gpu_count
+from nbtrain.training.placement import Host, Hosts, SlurmSettings, gpu_count
 from nbtrain.training.trainer_args import Tuning
 
 RUN_PREFIX = "run:"
@@ -219,6 +219,9 @@ class Options:
     procs: int = option(
         1, Integer(max=1024), "Processes that train together, one per GPU.", group="Placement", identifies=False
     )
+    on: str | None = option(
+        None, Host(), "Train on the machine that `ssh HOST` reaches.", group="Placement", identifies=False
+    )
     hosts: list[str] | None = option(
         None, Hosts("A,B|FILE"), "Train on these machines, with --procs on each.", group="Placement", identifies=False
     )
@@ -253,6 +256,11 @@ class Options:
         """Return the columns that flags name as the inputs and the targets."""
         given = filter(None, (getattr(self, name, None) for name in self.naming_options))
         return tuple(name for names in given for name in (names.split(",") if isinstance(names, str) else names))
+
+    @property
+    def is_elsewhere(self) -> bool:
+        """Say whether the workers run on another machine than this."""
+        return bool(self.on or self.hosts or self.slurm)
 
     @property
     def tuning(self) -> Tuning:

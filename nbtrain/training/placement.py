@@ -1,4 +1,4 @@
-"""The values of --hosts and --slurm."""
+"""The values of --on, --hosts and --slurm."""
 
 import os
 import re
@@ -9,7 +9,20 @@ from typing import Any
 from nbtrain.core.options import Duration, Integer, Names, OptionType
 
 _SWITCHES = ("exclusive", "contiguous", "oversubscribe", "overcommit", "requeue", "no-requeue", "spread-job", "no-kill")
+_HOST = r"\w[\w.@-]*"
 _GPUS = re.compile(r"(?:[\w.+-]+:)?(\d+)")
+
+
+class Host(OptionType):
+    metavar = "HOST"
+
+    def convert(self, value: Any) -> str:
+        if not isinstance(value, str) or not re.fullmatch(rf"{_HOST}|ssh://{_HOST}(:\d+)?", value, re.ASCII):
+            raise ValueError(
+                f"takes a name from ~/.ssh/config, user@host or ssh://user@host:port, not {value!r}. "
+                "Put any other settings into that file."
+            )
+        return value
 
 
 class Hosts(Names):
@@ -23,7 +36,7 @@ class Hosts(Names):
                 hosts += [re.sub(r":\d+$", "", words[0]) for words in lines if words]
             else:
                 hosts.append(name.strip())
-        if not hosts or (wrong := [host for host in hosts if not re.fullmatch(r"\w[\w.@-]*", host, re.ASCII)]):
+        if not hosts or (wrong := [host for host in hosts if not re.fullmatch(_HOST, host, re.ASCII)]):
             raise ValueError(
                 f"takes host names, as in a,b, or a file of them. {wrong[0] if hosts else value} is neither."
             )

@@ -78,6 +78,7 @@ def summarise(view: RunView | GroupView) -> tuple[str, str]:
     if status != "done" and header["total"]:
         status += f" at {header['done']:,} of {header['total']:,} {header['unit'] or 'steps'}"
     sentences = [*(verdict["text"] for verdict in header["verdicts"]), header["cause"], *header["warnings"]]
+    sentences.append(header["machine"])
     metrics = (view.folder.metrics() if view.folder.exists() else {}) or header["latest"]
     figures = {name: figure(value) for name, value in list(metrics.items())[:_METRICS] if value is not None}
     html = [f"<p><b>{escape(header['name'])}</b> · %{escape(header['engine'])} · {escape(status)}</p>"]

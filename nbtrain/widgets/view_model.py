@@ -267,6 +267,7 @@ class RunView:
             "memory": state.get("memory") if active else None,
             "latest": {name: latest[name] for name in headline} if active else {},
             "choices": " ".join(record["choices"]),
+            "machine": state.get("machine"),
             "cause": without_escapes(state.get("cause") or ""),
             "warnings": [
                 *(warning["text"] for warning in self._kept[EventKind.WARNING].values()),

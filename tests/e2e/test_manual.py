@@ -60,9 +60,9 @@ def tiny_runs(monkeypatch, request, tmp_path):
         if not str(values.get("model")).startswith("run:"):
             changes |= smaller(values)
         changes = {} if values.get("embeddings") else changes
-        # These need other machines, so the flags are only parsed. test_machines.py runs them.
-        if values.get("hosts") or values.get("slurm"):
-            changes |= dict.fromkeys(("hosts", "slurm", "procs"))
+        # These need other machines, so the flags are only parsed. test_machines.py and test_remote.py run them.
+        if any(map(values.get, ("on", "hosts", "slurm"))):
+            changes |= dict.fromkeys(("on", "hosts", "slurm", "procs"))
         for name, value in changes.items():
             values.pop(name, None) if value is None else values.update({name: value})
         return checked(engine, values, thorough=thorough)

@@ -23,7 +23,12 @@ class _Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         if found := re.match(r"/([^/]+/[^/]+)/resolve/\w+/([^?]+)", self.path):
-            return self._send_file(self.server.repos[found[1]]["files"][unquote(found[2])])
+            repo, is_known = self.server.repos[found[1]], self.headers.get("Authorization") == f"Bearer {TOKEN}"
+            if repo["private"] and not is_known:
+                return self._send({"error": "Invalid credentials"}, 401, "RepoNotFound")
+            if unquote(found[2]) not in repo["files"]:
+                return self._send({}, 404, "EntryNotFound")
+            return self._send_file(repo["files"][unquote(found[2])])
         found = re.match(r"/api/models/([^/]+/[^/?]+)(/\w+)?", self.path)
         name, rest = found.groups() if found else (None, None)
         if (repo := self.server.repos.get(name)) is None:
@@ -68,21 +73,32 @@ class _Hub(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(content * (self.command == "GET"))
 
-    def _send(self, value, status=200):
+    def _send(self, value, status=200, error=None):
         self.send_response(status)
+        if error:
+            self.send_header("X-Error-Code", error)
         self.send_header("Content-Length", str(len(content := json.dumps(value).encode())))
         self.end_headers()
-        self.wfile.write(content)
+        self.wfile.write(content * (self.command != "HEAD"))
 
     def log_message(self, *_):
         pass
 
 
 @contextmanager
+def hub_server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Hub) as server:
+        server.repos, server.address = {}, f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+@contextmanager
 def stand_in_hub(monkeypatch, home):
     """Yields its repositories by name. Meanwhile this process can look up and connect to nothing else."""
-    server = ThreadingHTTPServer(("127.0.0.1", 0), _Hub)
-    server.repos, server.address = {}, f"http://127.0.0.1:{server.server_port}"
     connect, look_up = socket.socket.connect, socket.getaddrinfo
 
     def only_to_it(address):
@@ -90,7 +106,7 @@ def stand_in_hub(monkeypatch, home):
             return  # The run's own model host, which writes the export.
         assert tuple(address[:2]) == server.server_address, f"{address} is not the stand-in"
 
-    with monkeypatch.context() as patch:
+    with hub_server() as server, monkeypatch.context() as patch:
         patch.setattr(socket.socket, "connect", lambda self, to: only_to_it(to) or connect(self, to))
         patch.setattr(socket, "getaddrinfo", lambda *to, **how: only_to_it(to) or look_up(*to, **how))
         # Xet has a client of its own, outside Python's sockets.
@@ -101,10 +117,7 @@ def stand_in_hub(monkeypatch, home):
         for name, value in {"HF_TOKEN": TOKEN, "NO_PROXY": "*", "no_proxy": "*"}.items():
             patch.setenv(name, value)
         huggingface_hub.close_session()
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server.repos
         finally:
-            server.shutdown()
-            server.server_close()
             huggingface_hub.close_session()

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO, Any, Protocol
 
 from nbtrain.core import heap
 from nbtrain.kernels_support.store.folder import RunFolder
@@ -27,6 +28,34 @@ SHOW_STACK = signal.SIGURG
 """Makes a worker print where it is. One that is not yet listening ignores it."""
 _IMPORT_SECONDS = 10.0
 _DESCRIPTORS = "NBTRAIN_DESCRIPTORS"
+
+
+def ssh_command() -> list[str]:
+    """Nobody is there to answer a question, and the other side gets no terminal, agent or port of this one's."""
+    settings = ("BatchMode=yes", "ServerAliveInterval=15", "ConnectTimeout=10", "ClearAllForwardings=yes")
+    usual = " -o ".join(["ssh -T -a -x", *settings, "RemoteCommand=none"])
+    return shlex.split(os.environ.get("NBTRAIN_SSH", usual))
+
+
+def start_supervisor(
+    folder: RunFolder, descriptor: int, *, log: str = "0-supervisor.log", python: str = sys.executable, **settings: Any
+) -> None:
+    """It inherits the held lock, so there is no moment at which the run looks dead."""
+    try:
+        folder.logs.mkdir(exist_ok=True)
+        with (folder.logs / log).open("ab") as output:
+            starter = subprocess.Popen(
+                [python, "-P", "-m", "nbtrain.kernels_support.execution", str(folder.path)],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[descriptor],
+                start_new_session=True,
+                **settings,
+            )
+    finally:
+        os.close(descriptor)
+    threading.Thread(target=starter.wait, daemon=True).start()
 
 
 def cores() -> int:

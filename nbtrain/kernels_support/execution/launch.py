@@ -4,9 +4,7 @@ import os
 import re
 import secrets
 import shutil
-import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -24,9 +22,11 @@ from nbtrain.data import limits
 from nbtrain.data.findings import Findings
 from nbtrain.engines.base import Engine
 from nbtrain.engines.registry import framework_of, get_engine
-from nbtrain.kernels_support.execution import gpus
+from nbtrain.kernels_support.execution import children, gpus
 from nbtrain.kernels_support.execution.children import KEPT_VARIABLES
 from nbtrain.kernels_support.execution.gpus import check_placement
+from nbtrain.kernels_support.execution.remote import copies, departure
+from nbtrain.kernels_support.execution.remote.downloads import OWN_LOG
 from nbtrain.kernels_support.store import catalog, identity, models, own_engines, signatures
 from nbtrain.kernels_support.store.event_log import FROM_SCRATCH, EventWriter
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder, settle
@@ -211,9 +211,9 @@ def _plan(engine_name: str, options: Any, examples: Callable[[], Findings] | Non
 
 def _machine(options: Any, *, free: bool) -> Machine | None:
     """Describe the machine, or return None if the run goes to one of which nothing is known."""
-    is_elsewhere = bool(options.hosts or options.slurm)
+    is_elsewhere = options.is_elsewhere
     found = [] if is_elsewhere else gpus.candidates(options.device)
-    on_gpu = bool(found) or (is_elsewhere and options.device != "cpu")
+    on_gpu = bool(found) or (is_elsewhere and options.has_gpu)
     if options.memory or is_elsewhere:
         available = options.memory
     elif found:
@@ -271,6 +271,7 @@ def launch(
                 _vouch_for(folder, stored)
             placement = {key: stored.options[key] for key, option in declarations.items() if not option.identifies}
             return folder, [_pick_up(folder, placement, stored), *renamed, *_revision_notes(record)]
+        departure.require_suitable(options, stored.inputs)
         require_fit(engine, options, names_model="model" in given)
         default = catalog.free_name(_stem(stored.options["data"], engine.name), {record["name"] for _, record in runs})
         # Rows that --test has are not trained on, so a stage can be shared across it only where there are none.
@@ -305,7 +306,9 @@ def launch(
             RunFolder(scratch).write_state("running", launcher=os.getpid())
         folder.keep_inputs_private()
         signatures.sign_own(folder, stored.options, stored.contents)
-        _start(folder, folder.claim())
+        descriptor = folder.claim()
+        departure.plan(folder, engine, options)
+        _start(folder, descriptor)
         borrowed = (models.unfinished_note(one) for one in stored.inputs.values() if "run" in one)
         return folder, [*filter(None, borrowed), *_name(folder, name)]
 
@@ -342,28 +345,38 @@ def _vouch_for(folder: RunFolder, stored: Stored) -> None:
 
 def prepare(engine: Engine, options: Any) -> Stored:
     """Do all of a launch that can fail before anything is written, which `--check` goes through too."""
-    engine.require_packages(options)
     _check_placement(engine, options)
     return store(engine, options, catalog.runs_root())
 
 
 def _check_placement(engine: Engine, options: Any) -> None:
+    if not options.on:
+        engine.require_packages(options)
     may_share = framework_of(engine.name) == "tensorflow"
     if options.slurm and 0 < gpu_count(options.slurm) < options.procs and not may_share:
         raise InputError(
             f"--procs {options.procs} needs a GPU each. Ask --slurm for gpus={options.procs}, or lower it."
         )
-    if not options.hosts and not options.slurm:
+    if not options.is_elsewhere:
         check_placement(options.device, options.procs, may_share=may_share)
-    if options.slurm and not shutil.which("srun") and "NBTRAIN_SLURM_CLUSTER" not in os.environ:
+    if options.slurm and not options.on and not shutil.which("srun") and "NBTRAIN_SLURM_CLUSTER" not in os.environ:
         raise InputError("--slurm needs Slurm's sbatch and srun on PATH. Run the notebook on a machine that has them.")
 
 
 def resume(folder: RunFolder, changes: Mapping[str, Any]) -> list[str]:
     """Resume the run, and return what the user should be told."""
+    record, notes = folder.record(), []
+    comes_home = "on" in changes and not changes["on"]
+    given = {name: value for name, value in changes.items() if name != "on" or value}
+    given = convert_given(declared(get_engine(record["engine"]).options), given) | ({"on": None} if comes_home else {})
+    if given.get("on", "") == record["options"].get("on"):
+        del given["on"]
+    if "on" in given and copies.is_out_of_reach(folder):
+        notes.append(copies.give_up(folder))
+    copies.reconnect(folder)
     with catalog.changing(folder.path.parent):
         catalog.remember_root(folder.path.parent)
-        return _resume(folder, convert_given(declared(get_engine(folder.record()["engine"]).options), changes))
+        return notes + _resume(folder, given)
 
 
 def _resume(folder: RunFolder, changes: Mapping[str, Any]) -> list[str]:
@@ -392,8 +405,8 @@ def _resume(folder: RunFolder, changes: Mapping[str, Any]) -> list[str]:
     identity.check_data_unchanged(folder)
     identity.check_models_unchanged(folder)
     identity.check_linked_unchanged(engine, options, folder)
-    engine.require_packages(options)
     _check_placement(engine, options)
+    departure.require_suitable(options, record["inputs"], folder)
     descriptor = folder.claim()
     try:
         settle(folder)
@@ -410,6 +423,7 @@ def _resume(folder: RunFolder, changes: Mapping[str, Any]) -> list[str]:
             folder.update_record(stages=stages, changed=record["changed"] | changed)
         folder.update_record(options=values)
         signatures.sign_settings(folder)
+        departure.plan(folder, engine, options)
     except BaseException:
         os.close(descriptor)
         raise
@@ -445,6 +459,7 @@ def _pick_up(folder: RunFolder, placement: Mapping[str, Any], stored: Stored) ->
         purpose = f", with {listing(shown)}" if shown else ""
         return f"{name} has already trained this, so here it is. --fresh would train it again{purpose}."
     if status in ACTIVE:
+        copies.reconnect(folder)
         return f"{name} is already {status} with these options and data, so this attaches to it."
     # The same content may now lie at another path.
     moved = {key: new | {"key": record["inputs"][key]["key"]} for key, new in stored.inputs.items() if "files" in new}
@@ -459,24 +474,14 @@ def _name(folder: RunFolder, name: str | None) -> list[str]:
 
 
 def _start(folder: RunFolder, descriptor: int) -> None:
-    """The supervisor inherits the held lock, so there is no moment at which the run looks dead."""
     try:
         folder.clear_stop()
         (folder.path / "slurm" / "claim.json").unlink(missing_ok=True)  # A job that is still queued loses the run.
         folder.write_state("running")
-        folder.logs.mkdir(exist_ok=True)
-        with (folder.logs / "0-supervisor.log").open("ab") as log:
-            starter = subprocess.Popen(
-                [sys.executable, "-P", "-m", "nbtrain.kernels_support.execution", str(folder.path)],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[descriptor],
-                start_new_session=True,
-            )
-    finally:
+    except BaseException:
         os.close(descriptor)
-    threading.Thread(target=starter.wait, daemon=True).start()
+        raise
+    children.start_supervisor(folder, descriptor, **{"log": OWN_LOG} if folder.record()["options"].get("on") else {})
 
 
 def _stem(data: str, engine: str) -> str:

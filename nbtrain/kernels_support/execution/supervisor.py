@@ -29,7 +29,7 @@ _POLL_SECONDS = 0.05
 _GPU_POLL_SECONDS = 1.0
 
 
-class _Ended(Exception):
+class Ended(Exception):
     def __init__(self, status: str, cause: str | None = None) -> None:
         self.status, self.cause = status, cause
 
@@ -47,6 +47,8 @@ class Supervisor:
         self.options = self.record["options"]
         self.lease: gpus.Lease | None = None
         self.stage: str | None = None
+        self.last_words: dict[str, Any] = {}
+        """What the final state says besides."""
         self._beat: tuple[Any, float] = (None, 0.0)
         self._stalls, self._is_stalled = StallWatch(folder, self.record["inputs"]), False
 
@@ -54,19 +56,15 @@ class Supervisor:
         try:
             housekeeping.clear_leftovers(self.folder)
             self.folder.reserve_space()
-            self._borrow_models()
-            for number, stage in enumerate(self.record["stages"], 1):
-                self.stage = stage["name"]
-                if not self.folder.result(stage["name"]) and not self._link_finished(stage):
-                    self._run_stage(number, stage)
-            ending = _Ended("done")
-        except _Ended as ended:
+            self.run_stages()
+            ending = Ended("done")
+        except Ended as ended:
             ending = ended
         except InputError as error:
-            ending = _Ended("failed", str(error))
+            ending = Ended("failed", str(error))
         except Exception as error:
             traceback.print_exc()
-            ending = _Ended("failed", f"The run's supervisor raised {error!r}. run.resume() tries again.")
+            ending = Ended("failed", f"The run's supervisor raised {error!r}. run.resume() tries again.")
         if self.lease:  # Whoever waits for the run asks its model next, which should find the GPU free.
             self.lease.release()
         while self.folder.exists():
@@ -76,13 +74,21 @@ class Supervisor:
                     cause=ending.cause,
                     stage=self.stage,
                     result=self.folder.headline(),
+                    **self.last_words,
                     **latest_progress(self.folder.events, self.stage),
                 )
             except OSError:  # On a full disk, this frees room for the last word.
                 if not self.folder.release_reserve():
                     raise
 
-    def _borrow_models(self) -> None:
+    def run_stages(self) -> None:
+        self.borrow_models()
+        for number, stage in enumerate(self.record["stages"], 1):
+            self.stage = stage["name"]
+            if not self.folder.result(stage["name"]) and not self.link_finished(stage):
+                self._run_stage(number, stage)
+
+    def borrow_models(self) -> None:
         """Wait for each run that --model run:NAME names, and link its model in."""
         for name, described in self.record["inputs"].items():
             target = self.folder.path / "inputs" / name
@@ -93,7 +99,7 @@ class Supervisor:
                 self._wait_in_queue(f"Waiting for {earlier.record()['name']} to finish")
             link_model(models.promised_model(earlier, described).path, target, within=earlier.path)
 
-    def _link_finished(self, stage: dict[str, Any]) -> bool:
+    def link_finished(self, stage: dict[str, Any]) -> bool:
         """Take over another run's finished stage with the same key, history included."""
         name = stage["name"]
         for other, record in [] if self.record["fresh"] else reversed(catalog.list_runs(self.folder.path.parent)):
@@ -125,10 +131,10 @@ class Supervisor:
 
     def _run_stage(self, number: int, stage: dict[str, Any]) -> None:
         if self.folder.stop_requested():
-            raise _Ended("stopped")
+            raise Ended("stopped")
         hosts = (self.options.get("hosts") or [])[: None if stage["parallel"] else 1]
         device, each = self._place(), self.options["procs"] if stage["parallel"] else 1
-        if self._link_finished(stage):  # Another run may have finished it while this one waited.
+        if self.link_finished(stage):  # Another run may have finished it while this one waited.
             return
         count = each * max(len(hosts), 1)
         logs = [self.folder.logs / f"{number}-{stage['name']}-rank{rank}.log" for rank in range(count)]
@@ -157,7 +163,7 @@ class Supervisor:
                 rank: record for rank in range(count) if (record := read_json(Path(scratch) / f"failure-{rank}.json"))
             }
         if not self.folder.exists():
-            raise _Ended("failed")
+            raise Ended("failed")
         remove_folder(self.folder.stage(stage["name"]) / "snapshots")
         housekeeping.clear_leftovers(self.folder)
         if self.folder.result(stage["name"]):
@@ -165,9 +171,9 @@ class Supervisor:
         # A worker that is still starting has no handler yet for the signal that asks the run to stop.
         was_warned = self.folder.stop_requested() and any(-code in children.WARNINGS for code in codes.values())
         if failures.STOPPED_CODE in codes.values() or not codes or was_warned:
-            raise _Ended("stopped")
+            raise Ended("stopped")
         options = failures.as_trained(self.options, self.folder.resolved(stage["name"]), stage["name"])
-        raise _Ended("failed", failures.explain(codes, records, options, tail(group.logs[min(codes)], 1000)))
+        raise Ended("failed", failures.explain(codes, records, options, tail(group.logs[min(codes)], 1000)))
 
     @cached_property
     def _gpus(self) -> list[str]:
@@ -240,7 +246,7 @@ class Supervisor:
 
     def _wait_in_queue(self, reason: str, seconds: float = 0.25) -> None:
         if self.folder.stop_requested() or not self.folder.exists():
-            raise _Ended("stopped")
+            raise Ended("stopped")
         self._heartbeat("queued", [], reason)
         time.sleep(seconds)
 

@@ -117,10 +117,6 @@ class RemoteRank:
         return None if status is None else -signal.SIGKILL if signed else status or 1
 
 
-def _ssh() -> list[str]:
-    return shlex.split(os.environ.get("NBTRAIN_SSH", "ssh -o BatchMode=yes -o ServerAliveInterval=15"))
-
-
 def start_with_torchrun(
     module: str,
     arguments: Sequence[str],
@@ -155,7 +151,9 @@ def start_with_torchrun(
             "each": each,
             "folder": str(Path.cwd()),
         }
-        launcher = children.start([*_ssh(), host, shlex.join([sys.executable, "-P", "-m", __name__])], {}, log)
+        launcher = children.start(
+            [*children.ssh_command(), host, shlex.join([sys.executable, "-P", "-m", __name__])], {}, log
+        )
         assert launcher.stdin
         try:
             launcher.stdin.write(json.dumps(job).encode() + b"\n")
@@ -172,17 +170,17 @@ def start_with_mpiexec(
     """NBTRAIN_MPIEXEC names a site's own launcher, which must take -host a:2,b:2 and pass the environment on."""
     command = shlex.split(os.environ.get("NBTRAIN_MPIEXEC", ""))
     if not command:
-        hydra = Path(sysconfig.get_path("scripts")) / "mpiexec.hydra"
-        if not hydra.exists():
+        places = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+        if not (hydra := shutil.which("mpiexec.hydra", path=places)):
             raise InputError("--hosts needs MPI for this engine. Run pip install mpich, or set NBTRAIN_MPIEXEC.")
-        command = [str(hydra), "-launcher", "ssh", "-launcher-exec", _ssh()[0]]
+        command = [hydra, "-launcher", "ssh", "-launcher-exec", children.ssh_command()[0]]
         # The other machines call back, and may not know this one's name.
         other = next((host for host in hosts if host not in _THIS_MACHINE), hosts[0])
         command += ["-localhost", own] if (own := _own_address(_address(other))) and own not in hosts else []
     command += ["-host", ",".join(f"{host}:{each}" for host in hosts), "-n", str(len(hosts) * each)]
     ours = {
         "NBTRAIN_RANK": f"mpi/{len(hosts) * each}",
-        "HYDRA_LAUNCHER_EXTRA_ARGS": " ".join(_ssh()[1:]),
+        "HYDRA_LAUNCHER_EXTRA_ARGS": " ".join(children.ssh_command()[1:]),
         **children.threads(each),
     }
     return children.start_child(module, arguments, dict(variables) | ours, log, launcher=command)

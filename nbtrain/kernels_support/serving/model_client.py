@@ -127,12 +127,11 @@ class ServedModel:
         return self.step is not None and not Path(self.model).exists()
 
     def call(self, method: str, /, *arguments: Any, **keywords: Any) -> Any:
-        replies = self.stream(method, arguments, keywords)
-        try:
-            while True:
-                next(replies)
-        except StopIteration as end:
-            return end.value
+        return result_of(self.stream(method, arguments, keywords))
+
+    def here(self) -> "ServedModel":
+        """Return it as a model whose folder is on this machine."""
+        return self
 
     def stream(
         self,
@@ -227,6 +226,14 @@ class ServedModel:
         if process:
             process.end()
         return _start(self.engine, "mps" if device == "mps" else "cpu", allowed, place)
+
+
+def result_of(replies: Generator[Any, None, Any]) -> Any:
+    try:
+        while True:
+            next(replies)
+    except StopIteration as end:
+        return end.value
 
 
 def _next_reply(connection: Connection, cancelled: Callable[[], bool]) -> tuple[str, Any] | None:

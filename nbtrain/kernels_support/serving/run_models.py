@@ -9,6 +9,7 @@ from typing import Any
 from nbtrain.core.errors import InputError, RunFailed
 from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.serving.model_client import ServedModel
+from nbtrain.kernels_support.serving.remote_model import RemoteModel, answers_remotely, step_there
 from nbtrain.kernels_support.store import identity, signatures
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder, located_options
 from nbtrain.kernels_support.store.models import find_model, hold_model, stage_of
@@ -25,15 +26,27 @@ def served_model(
 ) -> ServedModel:
     """With `live`, a run that is training is first asked for a snapshot of its weights."""
     record = folder.record()
+    if not answers_remotely(folder):
+        return _local_model(folder, variant, live, cancelled)
+    if live and folder.state()["status"] in ACTIVE:
+        step = step_there(folder, variant, cancelled)
+        return RemoteModel("", record["engine"], "", located_options(folder), step, folder.path, variant=variant)
+    return RemoteModel(**vars(_local_model(folder, variant, live, cancelled)), variant=variant)
+
+
+def _local_model(folder: RunFolder, variant: str | None, live: bool, cancelled: Callable[[], bool]) -> ServedModel:
+    record = folder.record()
     if variant == BASE and has_base(folder):
-        return _base(folder, served_model(folder, live=live and not find_model(folder), cancelled=cancelled))
-    if live:
+        return _base(folder, _local_model(folder, None, live and not find_model(folder), cancelled))
+    if live and not record["options"].get("on"):
         _await_snapshot(folder, variant, cancelled)
     found, hold = hold_model(folder, variant, latest=live)
     if found is None:
         state = folder.state()
         if state["status"] == "failed":
             raise RunFailed(f"{record['name']} failed. {state['cause']}")
+        if state["status"] in ACTIVE and record["options"].get("on"):
+            raise InputError(f"{record['name']} has no model that can answer yet. Wait for it, or stop it.")
         missing = f"has not made {variant}" if variant and find_model(folder) else "has saved no model"
         raise InputError(f"{record['name']} {missing} yet. run.resume() goes on training it.")
     signatures.require_for_model(folder, found.path)

@@ -85,7 +85,7 @@ def _flags(folder: RunFolder, purpose: str) -> dict[str, Any]:
     if record["changed"] and record["options"].get("folds"):  # A line that names a length gets no folds unasked.
         flags |= {name: value for name in ("folds", "stratify") if (value := record["options"].get(name))}
     # These change the weights, though `resume` may change them too. No machine's name is published.
-    for name in ("precision", "compile", "deepspeed", "procs", *["hosts"] * (purpose != "public")):
+    for name in ("precision", "compile", "deepspeed", "procs", *["hosts", "on"] * (purpose != "public")):
         if name in options and located.get(name) not in (None, options[name].default):
             flags[name] = located[name]
     for name, value in flags.items():

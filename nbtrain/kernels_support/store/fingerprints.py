@@ -1,12 +1,11 @@
 """Know data and models by their content. A large file is known by size and time until a worker has hashed it."""
 
-import hashlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core.files import digest, read_json, write_json
+from nbtrain.core.files import digest, read_json, sha256_of, write_json
 from nbtrain.models.folders import MANIFEST, descriptions_in
 
 _QUICK_BYTES = 100 << 20
@@ -23,7 +22,7 @@ def stamp_files(paths: tuple[Path, ...], base: Path) -> list[Stamp]:
             "relative": os.path.relpath(path, base),
             "size": path.stat().st_size,
             "mtime_ns": path.stat().st_mtime_ns,
-            "sha256": _hash(path) if quick else None,
+            "sha256": sha256_of(path) if quick else None,
         }
         for path in paths
     ]
@@ -43,7 +42,7 @@ def remember_hash(stamp: Stamp, cache: Path) -> None:
     """Hash a large file once, so that it is still recognised after it is touched or copied."""
     if not stamp["sha256"] and _is_untouched(stamp) and not _memo(stamp, cache).exists():
         _memo(stamp, cache).parent.mkdir(parents=True, exist_ok=True)
-        write_json(_memo(stamp, cache), _hash(Path(stamp["path"])))
+        write_json(_memo(stamp, cache), sha256_of(Path(stamp["path"])))
 
 
 def has_content(path: Path, stamp: Stamp, cache: Path) -> bool:
@@ -53,7 +52,7 @@ def has_content(path: Path, stamp: Stamp, cache: Path) -> bool:
     is_where_it_was = str(path) == stamp["path"] or not Path(stamp["path"]).exists()
     if not stamp["sha256"] and is_where_it_was and path.stat().st_mtime_ns == stamp["mtime_ns"]:
         return True
-    return (known := known_hash(stamp, cache)) is not None and known == _hash(path)
+    return (known := known_hash(stamp, cache)) is not None and known == sha256_of(path)
 
 
 def known_hash(stamp: Stamp, cache: Path) -> str | None:
@@ -90,7 +89,7 @@ def _times(paths: Sequence[str]) -> tuple[str, int]:
 
 
 def _hash_set(paths: Sequence[str]) -> str:
-    return digest([_hash(Path(path)) if os.access(path, os.R_OK) else None for path in paths])
+    return digest([sha256_of(Path(path)) if os.access(path, os.R_OK) else None for path in paths])
 
 
 def folder_key(folder: Path) -> str:
@@ -103,7 +102,7 @@ def folder_key(folder: Path) -> str:
 
 
 def _hash_or_time(path: Path) -> Any:
-    return _hash(path) if path.stat().st_size <= _QUICK_BYTES // 4 else path.stat().st_mtime_ns
+    return sha256_of(path) if path.stat().st_size <= _QUICK_BYTES // 4 else path.stat().st_mtime_ns
 
 
 def _is_untouched(stamp: Stamp) -> bool:
@@ -113,8 +112,3 @@ def _is_untouched(stamp: Stamp) -> bool:
 
 def _memo(stamp: Stamp, cache: Path) -> Path:
     return cache / "hashes" / digest(content_key(stamp))
-
-
-def _hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -15,6 +15,7 @@ from nbtrain.core.files import digest, is_running, read_json, write_json
 
 ACTIVE = ("queued", "running")
 HEARTBEAT_SECONDS = 2.0
+REMOTE = "remote.json"
 _SILENT_SECONDS = 30.0
 _RESERVE_BYTES = 32_768
 _FIELDS = {"name": str, "engine": str, "created": int | float, "options": dict, "stages": list}
@@ -91,11 +92,18 @@ class RunFolder:
         return (name, metrics[name]) if name and isinstance(metrics[name], int | float) else None
 
     def state(self) -> dict[str, Any]:
-        """Return the status, with `cause` if it is "failed". A run whose supervisor has vanished is failed."""
+        """Return the status, with `cause` if it is "failed".
+
+        A run whose supervisor has vanished is failed, unless that was only the mirror of one on another machine.
+        """
         state = self._written_state()
         if state["status"] in ACTIVE and not self.is_alive():
             state = self._written_state()  # It may have ended properly between the two looks.
             if state["status"] in ACTIVE and not self.is_alive():
+                if host := (self.path / REMOTE).exists() and self.record()["options"].get("on"):
+                    warning = f"Nothing here is following {host}. Open the run, or run its line, to catch up."
+                    waiting = f"Not connected to {host}"
+                    return state | {"waiting": waiting, "warning": warning, "machine": None, "is_detached": True}
                 cause = (
                     "The run's supervisor was killed, or its machine restarted. "
                     "run.resume() goes on from the last checkpoint."
@@ -145,10 +153,10 @@ class RunFolder:
             and time.time() - state["time"] < _SILENT_SECONDS
         )
 
-    def claim(self) -> int:
+    def claim(self, seconds: float = 15) -> int:
         """Take the liveness lock, as a descriptor to hand to a supervisor. Readers hold it for moments only."""
         descriptor = os.open(self.path / "alive.lock", os.O_RDWR | os.O_CREAT, 0o644)
-        deadline = time.monotonic() + 15
+        deadline = time.monotonic() + seconds
         while True:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -33,6 +33,8 @@ class Packed(NamedTuple):
     """Of its code and the values that it uses. It is the same in any kernel."""
     imports: str
     """Of the user's modules that it uses as a whole, which `key` knows only by name."""
+    texts: list[str]
+    """The strings and paths that it holds."""
 
 
 @dataclass
@@ -63,7 +65,7 @@ def pack(function: Callable[..., Any], flag: str) -> Packed:
         files[".json"] = json.dumps(sources).encode()
         if held := _by_value(function, (modules.defining & sources.keys()) - modules.used_whole):
             files[".held"] = pickle.dumps((key, held))
-    return Packed(files, key, digest({name: kept["source"] for name, kept in used_whole.items()}))
+    return Packed(files, key, digest({name: kept["source"] for name, kept in used_whole.items()}), list(modules.texts))
 
 
 def _by_value(function: Callable[..., Any], names: set[str]) -> bytes | None:

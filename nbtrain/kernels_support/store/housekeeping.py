@@ -12,7 +12,7 @@ from nbtrain.core.errors import InputError, listing
 from nbtrain.core.files import PARTIAL, clear_abandoned, discard, remove_folder
 from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.store import catalog, fingerprints
-from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder, located_options
+from nbtrain.kernels_support.store.folder import ACTIVE, REMOTE, RunFolder, located_options
 from nbtrain.kernels_support.store.marks import MARKS, keep_marks
 from nbtrain.models.bases import ADAPTER
 from nbtrain.training.review import DECISIONS, keep_decisions
@@ -22,7 +22,7 @@ CACHES = ("tokens", "features", "translations")
 
 _RUN_FILES = (
     *("inputs", "logs", "slurm", "stages", "run.json", "state.json", "alive.lock", "stop", "events.jsonl"),
-    *("unused.json", "selection.json", DECISIONS, MARKS, ".reserve", ".*.lock"),
+    *("unused.json", "selection.json", REMOTE, ".remote", DECISIONS, MARKS, ".reserve", ".*.lock"),
 )
 _LEFTOVERS = (f".*{PARTIAL}", ".nbtrain-*", ".DS_Store", ".ipynb_checkpoints", ".nfs*")
 _ENTRY = re.compile(r"\.?[0-9a-f]{20}([-.].*)?")
@@ -85,13 +85,17 @@ def remove(folder: RunFolder) -> None:
         name = folder.record()["name"]
         if folder.state()["status"] in ACTIVE:
             raise InputError(f"{name} is still going. Stop it first.")
-        if theirs := sorted(_foreign(folder)):
-            raise InputError(
-                f"{folder.path} holds {listing(theirs)}, which is no part of the run. Move or delete it first."
-            )
+        require_only_ours(folder)
         keep_decisions(folder.path)
         keep_marks(folder)
         remove_folder(folder.path)
+
+
+def require_only_ours(folder: RunFolder) -> None:
+    if theirs := sorted(_foreign(folder)):
+        raise InputError(
+            f"{folder.path} holds {listing(theirs)}, which is no part of the run. Move or delete it first."
+        )
 
 
 def _foreign(folder: RunFolder) -> Iterator[str]:

@@ -84,6 +84,13 @@ class Watcher:
             write_json(self._path, self._stamps, durable=False)
 
 
+def named_nearby(texts: Iterable[str]) -> list[str]:
+    """Return the texts that name a file in or under the working folder. Hidden ones often hold keys."""
+    paths = (Path(text) for text in islice(filter(_MAY_BE_PATH.fullmatch, texts), _MOST_TEXTS) if _SUFFIX.search(text))
+    nearby = (path for path in paths if not any(part.startswith((".", "/", "~")) for part in path.parts))
+    return [str(path) for path in nearby if path.is_file()]
+
+
 def changed_files(folder: RunFolder, stage: str = "*", *, or_appeared: bool = True) -> Iterator[Path]:
     """Yield those that a stage's functions read, and that are now otherwise."""
     noted = [read_json(path) for path in folder.path.glob(f"stages/{stage}/opened-*.json")]

@@ -13,8 +13,8 @@ from nbtrain.core.errors import InputError
 from nbtrain.kernels_support.store.folder import RunFolder
 
 FUNCTION_FILES = (".pickle", ".json", ".held")
-# DeepSpeed unpickles its checkpoints, and the last two start programs elsewhere.
-_RUN_CODE = ("trust_remote_code", "deepspeed", "hosts", "slurm")
+# DeepSpeed unpickles its checkpoints, and the last three start programs elsewhere.
+RUN_CODE = ("trust_remote_code", "deepspeed", "hosts", "slurm", "on")
 
 
 def trust_run(folder: RunFolder) -> None:
@@ -30,13 +30,13 @@ def sign_own(folder: RunFolder, options: Mapping[str, Any], contents: Mapping[st
     record = folder.record()
     files = [content for name, content in contents.items() if name.endswith(FUNCTION_FILES)]
     with suppress(OSError):  # Training does not depend on it.
-        trust.sign([*files, *_settings(record | {"options": options}, _RUN_CODE), _launcher(record)])
+        trust.sign([*files, *_settings(record | {"options": options}, RUN_CODE), _launcher(record)])
 
 
 def sign_settings(folder: RunFolder) -> None:
     """Sign the options of a trusted run, after this user has changed some."""
     with suppress(OSError):
-        trust.sign(_settings(folder.record(), _RUN_CODE))
+        trust.sign(_settings(folder.record(), RUN_CODE))
 
 
 def has_trusted_launcher(folder: RunFolder) -> bool:
@@ -54,8 +54,13 @@ def require_for_function(folder: RunFolder, path: Path) -> None:
     _require(folder, _function_files(path))
 
 
+def require_for_machine(folder: RunFolder, host: str) -> None:
+    record = folder.record()
+    _require(folder, _settings(record | {"options": record["options"] | {"on": host}}, ("on",)))
+
+
 def require_for_model(folder: RunFolder, model: Path) -> None:
-    _require(folder, [*_settings(folder.record(), _RUN_CODE[:1]), *trust.code_in(model)])
+    _require(folder, [*_settings(folder.record(), RUN_CODE[:1]), *trust.code_in(model)])
 
 
 def refusal(folder: RunFolder) -> InputError:
@@ -76,7 +81,7 @@ def _to_resume(folder: RunFolder) -> list[bytes]:
     functions = [folder.path / given["function"] for given in record["inputs"].values() if "function" in given]
     borrowed = [folder.path / "inputs" / name for name, given in record["inputs"].items() if "run" in given]
     return [
-        *_settings(record, _RUN_CODE),
+        *_settings(record, RUN_CODE),
         *(content for path in functions for content in _function_files(path)),
         *(content for models in (folder.path / "stages", *borrowed) for content in trust.code_in(models)),
     ]

@@ -15,7 +15,15 @@ from nbtrain.data.sources import Source
 from nbtrain.engines.base import MAPPED, Engine
 from nbtrain.engines.marked_split import with_parts
 from nbtrain.engines.registry import ENGINES
-from nbtrain.kernels_support.store import catalog, fingerprints, functions, models, own_engines, signatures
+from nbtrain.kernels_support.store import (
+    catalog,
+    fingerprints,
+    functions,
+    models,
+    opened_files,
+    own_engines,
+    signatures,
+)
 from nbtrain.kernels_support.store.folder import RunFolder, located_options
 from nbtrain.kernels_support.store.models import find_model
 from nbtrain.models.bases import weights_sample
@@ -92,6 +100,8 @@ def _store_function(name: str, called: str, function: Callable[..., Any], stored
     packed = functions.pack(function, called)
     stored.contents |= {f"inputs/{name}{suffix}": content for suffix, content in packed.files.items()}
     stored.inputs[name] = {"function": f"inputs/{name}.pickle", "key": packed.key, "version": packed.imports}
+    if reads := opened_files.named_nearby(packed.texts):
+        stored.inputs[name]["reads"] = reads
 
 
 def _store_source(name: str, source: Source, root: Path, stored: Stored) -> dict[str, Any]:
