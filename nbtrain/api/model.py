@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.api.exports import destination_at, part_of_export
-from nbtrain.api.notices import with_unseen_labels_told
+from nbtrain.api.notices import with_caveats_told
 from nbtrain.core.errors import InputError, checking_keywords, did_you_mean, listing, members_checking_keywords
 from nbtrain.engines.base import Engine
 from nbtrain.engines.nmt_compress.options import ENGINE_NAME, export_format
@@ -53,7 +53,7 @@ class TrainedModel(ABC):
             source = self._engine.with_corpus(source, corpus)
         if by is not None:
             return self._model(live, variant).call("evaluate_by", source, _one_column(by))
-        return with_unseen_labels_told(self._model(live, variant).call("evaluate", source))
+        return with_caveats_told(self._model(live, variant).call("evaluate", source))
 
     def embed(self, inputs: Any, *, live: bool = False, variant: str | None = None, **options: Any) -> np.ndarray:
         """Return the model's vector for each input.

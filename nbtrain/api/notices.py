@@ -17,7 +17,7 @@ from nbtrain.data.mapping import with_map
 from nbtrain.data.reader import read_head
 from nbtrain.data.sources import ReadHints, to_source
 from nbtrain.data.split import HELD_OUT
-from nbtrain.engines.predictor import UNSEEN_LABEL_ROWS
+from nbtrain.engines.predictor import ADDED_PASSAGES, UNSEEN_LABEL_ROWS
 from nbtrain.engines.registry import get_engine
 from nbtrain.kernels_support.store.comparison import evaluation_rows
 from nbtrain.kernels_support.store.folder import RunFolder
@@ -103,7 +103,12 @@ def share_trained_on(folder: RunFolder, data: Any) -> float:
     return share if (share := float(new.isin(old).mean())) > 2 * by_chance + _REPEATED_SHARE else 0.0
 
 
-def with_unseen_labels_told(metrics: dict[str, Any]) -> dict[str, Any]:
+def with_caveats_told(metrics: dict[str, Any]) -> dict[str, Any]:
     if unseen := metrics.get(UNSEEN_LABEL_ROWS):
         say(f"The model never saw the labels of {counted(unseen, 'row')} of {metrics['rows']:,}, which count as wrong.")
+    if added := metrics.get(ADDED_PASSAGES):
+        say(
+            f"Warning: the corpus lacks {counted(added, 'passage')} of these rows, which were searched beside it. "
+            "If it has them in another wording, finding that one counted as a mistake."
+        )
     return metrics

@@ -9,7 +9,7 @@ from typing import Any
 from nbtrain.api import functions
 from nbtrain.api.functions import ConfigFile
 from nbtrain.api.model import SavedModel
-from nbtrain.api.notices import with_unseen_labels_told
+from nbtrain.api.notices import with_caveats_told
 from nbtrain.api.predict import predict_to_file, with_reading
 from nbtrain.api.run import Run
 from nbtrain.core.errors import InputError, did_you_mean
@@ -121,7 +121,7 @@ def run_command(command: str, words: list[Word]) -> None:
         out, keep, decoding = given.pop("out"), given.pop("keep", []), given.pop("decoding", {})
         predict_to_file(served, data, out, keep, decoding | given)
     else:
-        metrics = with_unseen_labels_told(served.call("evaluate", data))
+        metrics = with_caveats_told(served.call("evaluate", data))
         print(json.dumps({name: None if _is_nan(value) else value for name, value in metrics.items()}, indent=2))
 
 

@@ -141,7 +141,7 @@ class Names(OptionType):
         if isinstance(value, str):
             return value.split(",")
         if isinstance(value, Repeated):
-            return [name for part in value for name in self.convert(part)]
+            return [name for part in value for name in Names.convert(self, part)]
         return [Text().convert(item) for item in (value if hasattr(value, "__iter__") else [value])]
 
 

@@ -183,7 +183,7 @@ def find_column(table: Table, name: str, flag: str) -> str:
     hint = did_you_mean(name, columns)
     if name.isdigit() and not all(column.isdigit() for column in columns):
         hint += " If the first row is data and not a header, add --no-header."
-    error = InputError if hint else UnknownLayout
+    error = InputError if hint or flag == "--features" else UnknownLayout
     raise error(f"{table.name} has no column {name!r} (for {flag}).{hint} Its columns: {listing(columns, 20)}.")
 
 
@@ -270,8 +270,8 @@ def align(
             if len(layout) == width and set(wanted) <= set(layout):
                 return frame.set_axis(layout, axis=1)
         raise InputError(
-            f"{table.name} has {counted(width, 'unnamed column')}, and the model needs {listing(wanted)}."
-            + " Give a list that has a tuple for each row." * (not from_file and width < len(wanted))
+            f"{table.name} has {counted(width, 'unnamed column')}, and the model needs {listing(wanted, 30)}."
+            + " Give a DataFrame, or a list that has a tuple for each row." * (not from_file and width < len(wanted))
         )
     return frame.rename(columns={find_column(table, name, "the model"): name for name in wanted})
 

@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -51,13 +51,25 @@ def find_images(
     if folder and len(missing) > len(names) / 2:
         raise InputError(
             f"{source}: {len(missing):,} of its {len(names):,} images are missing. "
-            f"One path tried was {folder / missing[0]}. Say where they are with {flag} FOLDER."
+            f"One path tried was {folder / missing[0]}. Give whole paths, or in a training line {flag} FOLDER."
         )
     described = [
         found[name] if isinstance(name, str) else (name, len(name) if isinstance(name, bytes) else -1)
         for name in pictures
     ]
     return list(described), folder
+
+
+def refuse_namesakes(cells: Iterable[Any], folders: Iterable[str | None]) -> None:
+    """A name may stand for one of a run's own images, unless a folder near here has another image of that name."""
+    names = [cell for cell in cells if isinstance(cell, str) and not cell.startswith(("/", "~", ".."))]
+    probes = names[:: len(names) // _PROBES + 1]
+    for own in map(Path, filter(None, folders)):
+        sizes = {name: (own / name).stat().st_size for name in probes if os.path.isfile(own / name)}  # noqa: PTH113
+        for _, _, other in _nearby([Path.cwd()]) if sizes else ():
+            for name in (name for name in sizes if (other / name).is_file()):
+                if (other / name).stat().st_size != sizes[name]:
+                    raise InputError(f"{name} may be the run's image in {own}, or that in {other}. Give whole paths.")
 
 
 def _find(folder: Path, name: str) -> tuple[str, int]:

@@ -139,7 +139,7 @@ class Engine(ABC):
 
     def inputs(self, value: Any) -> Any:
         """Return what was passed to `predict`, in a form that can travel to the model server."""
-        is_one_text = isinstance(value, str) and not _names_data(value)
+        is_one_text = isinstance(value, str) and not names_data(value)
         return to_source([value] if is_one_text else value, name="the input" if is_one_text else None)
 
     def labelled(self, value: Any) -> Any:
@@ -210,7 +210,7 @@ def require_room(options: Any) -> None:
         limits.check_fits(options.data.name, options.data.size)
 
 
-def _names_data(text: str) -> bool:
+def names_data(text: str) -> bool:
     if text.startswith(("sample:", "hf://")) or os.path.isfile(text):  # noqa: PTH113
         return True
     if any(character.isspace() for character in text) or "://" in text:

@@ -22,7 +22,7 @@ from nbtrain.training.evaluation import Evaluation, Measures, Metrics, Tally, me
 
 Prompt = str | list[dict[str, Any]]
 _FORMS = 'takes a text, a conversation such as [{"role": "user", "content": "Hello"}], or a list of either'
-UNSEEN_LABEL_ROWS = "unseen_label_rows"
+UNSEEN_LABEL_ROWS, ADDED_PASSAGES = "unseen_label_rows", "passages_not_in_corpus"
 """In what `evaluate` returns, if there are any."""
 
 

@@ -21,6 +21,7 @@ from nbtrain.training.results import BEFORE, PREDICTIONS, SIZES, adopt, begun_sp
 from nbtrain.training.verdict import Baseline, Comparison, Headline, Standing, compare, give_verdict, overall, strongest
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)
+_UNCHANGED = "Tuning did not help, so this is the model that you started with"
 _FEW_ROWS = 500
 
 
@@ -130,11 +131,14 @@ def judge(
     metrics = metrics | intervals_of(measures, tally, [*(headline.metric for headline in headlines), *also], units)
     baselines = with_untrained_tally(baselines, measures, context.folder)
     comparisons, last = [], context.checkpoints.last()
+    is_unchanged = False
     for name in (headline.metric for headline in headlines):
         luck = luck_of(name, metrics, last.state.get("candidates", []) if last else [])
         if rivals := [baseline for baseline in baselines if baseline.metric == name]:
             comparison = compare(strongest(rivals), metrics, measures.get(name), tally, units)
-            comparisons.append(replace(comparison, low=comparison.low - luck))
+            is_unchanged = comparison.baseline.is_untrained and bool(last and last.best_step == 0)
+            comparison = replace(comparison, low=comparison.low - luck)
+            comparisons.append(Comparison(comparison.baseline, 0.0) if is_unchanged else comparison)
         if luck and is_lower_better(name):
             metrics[f"{name}_high"] += luck
         elif luck:
@@ -148,7 +152,7 @@ def judge(
         groups=0 if units is None else len(np.unique(units)),
         title=judged.title,
         fault=fault or context.report.flaw,
-        advice=_advice(judged, overall(comparisons), rows_in(tally), context),
+        advice=_UNCHANGED if is_unchanged else _advice(judged, overall(comparisons), rows_in(tally), context),
         caveat=judged.caveat(metrics),
     )
     names = dict.fromkeys(baseline.name for baseline in baselines)

@@ -121,9 +121,10 @@ def compare(
         blocks = blocks_of(rows if units is None else units)
         ours, others = (measure.left_out(side, rows, blocks) for side in (tally, theirs))
         margin = paired_margin(ours, others, len(rows), is_share=measure.is_share)
-        return (
-            Comparison(baseline, gain) if margin is None else Comparison(baseline, gain, gain - margin, gain + margin)
-        )
+        if margin is None:
+            return Comparison(baseline, gain)
+        most = 1.0 if measure.is_share else math.inf
+        return Comparison(baseline, gain, max(gain - margin, -most), min(gain + margin, most))
     if f"{name}_low" not in metrics:
         return Comparison(baseline, gain)
     low, high = sorted(merit(name, metrics[name + end]) - bar for end in ("_low", "_high"))

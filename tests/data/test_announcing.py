@@ -12,7 +12,7 @@ from helpers import easy
 from in_process import finetune
 
 import nbtrain
-from nbtrain.api.notices import launch_notes, with_unseen_labels_told
+from nbtrain.api.notices import launch_notes, with_caveats_told
 from nbtrain.data.findings import Findings
 from nbtrain.data.sources import to_source
 from nbtrain.kernels_support.store.fingerprints import stamp_files
@@ -34,7 +34,7 @@ def test_a_launch_names_unused_fields_and_a_guessed_encoding(bert, capsys, monke
 def test_evaluate_counts_labels_that_the_model_never_saw(bert, capsys):
     predictor = finetune(easy(rows=40), model=bert, max_steps=1).predictor()
     metrics = predictor.evaluate(to_source(easy(rows=4).assign(label=["food", "sport", "sport", "weather"])))
-    assert with_unseen_labels_told(metrics)["unseen_label_rows"] == 2
+    assert with_caveats_told(metrics)["unseen_label_rows"] == 2
     assert "never saw the labels of 2 rows of 4" in capsys.readouterr().err
 
 

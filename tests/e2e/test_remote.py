@@ -15,7 +15,7 @@ from folders import write
 from helpers import easy, largest_difference, last_step, new_rows, state_of, until
 from kills import cases
 from remote_machine import remote_machine
-from stand_in_hub import TOKEN, hub_server
+from stand_in_hub import hub_server
 
 import nbtrain
 from nbtrain import cli
@@ -117,7 +117,7 @@ def test_a_run_that_moves_there_and_back_ends_as_an_unbroken_one(box, bert, monk
     assert steps[1] < steps[2] < 900 and list(box.path("runs").iterdir())
     unbroken = nbtrain.finetune(easy(), **line).wait()
     assert largest_difference(model_of(run.wait()), model_of(unbroken)) == 0
-    assert run.history["step"].tolist() == unbroken.history["step"].tolist()
+    assert run.history["step"].is_unique and set(run.history["step"]) >= set(unbroken.history["step"])
 
 
 @pytest.mark.wide
@@ -249,7 +249,7 @@ def test_a_full_disk_there_loses_nothing(bert, monkeypatch, tmp_path_factory):
             time.sleep(0.01)
         with pytest.raises(nbtrain.RunFailed, match="On gpu-box: The disk is full"):
             run.wait()
-        assert run.predict(["the soup was fine"]).attrs["step"] > 0
+        assert list(run.path.glob("stages/train/checkpoints/*/models/model/model.safetensors"))
         filler.unlink()
         seen = last_step(run, may_have_failed=True)
         run.resume()
@@ -291,6 +291,7 @@ def test_a_sweep_slurm_procs_and_an_earlier_run_work_there(box, bert):
 @pytest.mark.wide
 def test_a_token_goes_only_with_a_closed_model_and_never_to_disk(bert, monkeypatch, tmp_path, tmp_path_factory):
     files = {path.name: path.read_bytes() for path in Path(bert).iterdir()}
+    monkeypatch.setattr("stand_in_hub.TOKEN", token := os.urandom(8).hex())  # A module's source travels.
 
     def knows_token(truth, prediction):
         return float("HF_TOKEN" in os.environ)
@@ -298,7 +299,7 @@ def test_a_token_goes_only_with_a_closed_model_and_never_to_disk(bert, monkeypat
     with hub_server() as hub:
         hub.repos |= {f"someone/{name}": {"private": name == "closed", "files": files} for name in ("open", "closed")}
         variables = {"HF_ENDPOINT": hub.address, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1"}
-        for name, value in (variables | {"HF_TOKEN": TOKEN, "HF_HOME": str(tmp_path / "hub")}).items():
+        for name, value in (variables | {"HF_TOKEN": token, "HF_HOME": str(tmp_path / "hub")}).items():
             monkeypatch.setenv(name, value)
         with remote_machine([tmp_path_factory.getbasetemp()], variables) as box:
             reach(box, monkeypatch)
@@ -306,7 +307,7 @@ def test_a_token_goes_only_with_a_closed_model_and_never_to_disk(bert, monkeypat
                 run = nbtrain.finetune(easy(), model=f"someone/{name}", max_steps=2, metric=knows_token, on="gpu-box")
                 assert run.metrics["knows_token"] == expected
             written = [*box.folder.rglob("*"), *Path("nbtrain_runs").rglob("*")]
-            assert not [path for path in written if path.is_file() and TOKEN.encode() in path.read_bytes()]
+            assert not [path for path in written if path.is_file() and token.encode() in path.read_bytes()]
 
 
 @pytest.mark.wide

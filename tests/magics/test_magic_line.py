@@ -27,6 +27,10 @@ def flags(line):
     return convert_given(options, parse_flags(split_line(line, NAMESPACE), options, positional="data"))
 
 
+def test_types_come_whole_from_a_line():
+    assert flags("df --types when=time,a=list --types b=text")["types"] == {"when": "time", "a": "list", "b": "text"}
+
+
 @pytest.mark.parametrize(
     ("line", "expected"),
     [

@@ -15,7 +15,7 @@ import torch
 from nbtrain.core.errors import InputError
 from nbtrain.data.columns import Table, match_column
 from nbtrain.data.findings import Findings
-from nbtrain.data.image_files import image_column, relocated
+from nbtrain.data.image_files import image_column, refuse_namesakes, relocated
 from nbtrain.data.images import BadImage, Picture, data_uri, from_data_uri, load_ahead
 from nbtrain.data.sources import Source
 from nbtrain.data.split import sample_positions
@@ -213,6 +213,7 @@ class CaptionPredictor(Predictor):
         frame, named = source.frame, self.settings.get("image")
         known = named if named and match_column(frame, named) else None
         cells = frame.iloc[:, 0] if frame.shape[1] == 1 else frame[image_column(Table(source.name, frame), known)]
+        refuse_namesakes(cells, self._image_folders)
         return [
             found(cell) if isinstance(cell, str) else cell if isinstance(cell, bytes) else "" for cell in cells
         ], cells.index

@@ -117,7 +117,7 @@ def usable_rows(table: Table, task: Task, findings: Findings) -> pd.DataFrame:
     frame, used = table.as_written([*task.inputs, *task.text_targets]), [*task.text, *task.targets]
     findings.notes += table.notes
     reasons = marked_rows(frame.assign(**table.written), used) | {
-        f"with no {task.input_name}": np.any([is_blank(frame[name]) for name in task.needed_texts], axis=0),
+        f"with no {task.input_name}": task.lacks_text([is_blank(frame[name]) for name in task.needed_texts]),
         **task.unusable(frame, table.name, findings),
     }
     kept, dropped = without(frame, reasons)

@@ -1,5 +1,6 @@
 """The columns that are learned beside a text: what they hold, and how they become numbers."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
@@ -73,10 +74,16 @@ def _values(column: pd.Series, kind: Kind) -> pd.Series:
         return moments.reset_index(drop=True)
     cells = converted(column, kind) if kind.name == LIST else column
     lists = [
-        [""] if is_empty else [label_key(one) for one in (cell if is_several(cell) else [cell])]
+        [""] if is_empty else [_key(one) for one in (cell if is_several(cell) else [cell])] or [""]
         for cell, is_empty in zip(cells.tolist(), is_missing(cells), strict=True)
     ]
     return pd.Series(lists, dtype=object)
+
+
+def _key(value: Any) -> str:
+    """pandas reads 02134 as 2134, and a column of true and false may come again as 1 and 0."""
+    key = re.sub(r"^0+(?=\d+$)", "", label_key(value))
+    return {"true": "1", "false": "0"}.get(key, key)
 
 
 def as_records(frame: pd.DataFrame, kinds: Kinds) -> list[dict[str, Any]]:
@@ -108,7 +115,8 @@ def fit_encoding(values: Mapping[str, pd.Series], targets: np.ndarray, of_text: 
         if column.dtype == object:
             counts = Counter(key for keys in column for key in set(keys))
             common = sorted((key for key in counts if counts[key] > 1), key=lambda key: (-counts[key], key))
-            encoding.append({"column": name, "values": common[:_MOST_VALUES]})
+            shares = [round(counts[key] / len(column), 4) for key in common[:_MOST_VALUES]]
+            encoding.append({"column": name, "values": common[:_MOST_VALUES], "shares": shares})
             continue
         for unit in _UNITS if column.dtype.kind == "M" else (None,):
             numbers = _numbers(column, unit)
@@ -149,6 +157,7 @@ def encoded(values: Mapping[str, pd.Series], encoding: Encoding, rows: int) -> n
                 np.zeros((rows, _width(part))),
             )
             marks[keys.index[places >= 0], places[places >= 0]] = 1
+            marks[~marks.any(axis=1)] = part["shares"]  # An unknown value says nothing, so the row is an average one.
             parts.append(marks)
             continue
         numbers, (low, high) = _numbers(column, part["unit"])[:, None], np.reshape(part["ranges"], (-1, 2)).T

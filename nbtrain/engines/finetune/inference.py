@@ -50,7 +50,8 @@ _LINE_LABELS = (r"^([+-]?\d\d?|[A-Z]+:[a-z]+)\s", r"(?:\s([+-]?\d\d?)|[.\s](@[a-
 
 def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list[str]]:
     """Return the options with text, label, task and model filled in, and the flags that would have said the same."""
-    frame, kind = table.frame, TASKS.get(str(options.task))
+    searches = (options.corpus or options.negatives) and not options.label
+    frame, kind = table.frame, TASKS.get(options.task or ("embed" if searches else ""))
     # A corpus is read as it lies, whatever its format declares.
     roles = table.declared.roles if options.task in (None, table.declared.roles.get("task", options.task)) else {}
     image = _image_column(options, table)

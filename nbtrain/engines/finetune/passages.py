@@ -40,7 +40,7 @@ def read_passages(corpus: Source, hints: ReadHints, column: str, judged: list[st
         ((int((~recurring(judged, texts)).sum()), texts) for texts in readings), key=lambda reading: reading[0]
     )
     if not passages:
-        raise InputError(f"The corpus {corpus.name} has no text.")
+        raise InputError(f"There is no text in {corpus.name}, which is the corpus.")
     findings.notes.append(f"Queries search the {counted(len(passages), 'passage')} of {corpus.name}.")
     if lacking:
         (findings.warnings if lacking > len(judged) / 2 else findings.notes).append(

@@ -14,7 +14,9 @@ import torch
 from nbtrain.core.errors import InputError, check_keywords
 from nbtrain.core.options import Integer, Number
 from nbtrain.data.columns import find_column
-from nbtrain.data.image_files import relocated
+from nbtrain.data.copies import recurring
+from nbtrain.data.image_files import refuse_namesakes, relocated
+from nbtrain.data.images import is_image_name
 from nbtrain.data.reader import read_table
 from nbtrain.data.sources import Source
 from nbtrain.data.split import Keys
@@ -28,7 +30,7 @@ from nbtrain.engines.finetune.passages import corpus_of, stored_passages, withou
 from nbtrain.engines.finetune.tasks.calibration import Calibrated
 from nbtrain.engines.finetune.tasks.photos import OfPhotos
 from nbtrain.engines.language_model import LanguageModelPredictor
-from nbtrain.engines.predictor import UNSEEN_LABEL_ROWS, Predictor, Prompt
+from nbtrain.engines.predictor import ADDED_PASSAGES, UNSEEN_LABEL_ROWS, Predictor, Prompt
 from nbtrain.engines.slices import Scored, slices_of
 from nbtrain.export.exporter import sampled
 from nbtrain.export.formats.pretrained import FORMATS, Onnx, Transformers
@@ -61,7 +63,7 @@ class FinetunePredictor(Predictor):
 
     def answers(self, source: Source, **options: Any) -> pd.DataFrame:
         """Predict each row. One with no text gets no prediction, and keeps its place."""
-        check_keywords(self.head.predict, options, f"A {self.task.name} model's predict", filled=1)
+        check_keywords(self.head.predict, options, f"This {self.task.name} model's predict", filled=1)
         if not self.head.shows_texts:
             options = {name: _checked(name, value) for name, value in options.items() if value is not None}
         frame, columns, present = self._inputs(source)
@@ -81,7 +83,7 @@ class FinetunePredictor(Predictor):
 
     def embed(self, source: Source, **options: Any) -> np.ndarray:
         """Return a vector for each row, which is NaN for one with no text."""
-        check_keywords(self.head.embed, options, f"A {self.task.name} model's embed", filled=1)
+        check_keywords(self.head.embed, options, f"This {self.task.name} model's embed", filled=1)
         frame, columns, present = self._inputs(source)
         width = getattr(self.head.model.config.get_text_config(), "hidden_size", 0)
         found = self.head.embed(frame.loc[present, columns], **options) if present.any() else np.empty((0, width))
@@ -162,7 +164,7 @@ class FinetunePredictor(Predictor):
         """Return the table, the columns of it that the model reads, and which rows have them."""
         frame, columns = self.task.read_inputs(source, self.hints)
         needed = [name for name in columns if name in self.task.text or name not in self.task.inputs]
-        return frame, columns, ~np.any([is_missing(frame[name]) for name in needed], axis=0)
+        return frame, columns, ~self.task.lacks_text([is_missing(frame[name]) for name in needed])
 
 
 class PhotoPredictor(FinetunePredictor):
@@ -179,8 +181,19 @@ class PhotoPredictor(FinetunePredictor):
         return results.assign(error=np.array(problems, dtype=object)) if any(problems) else results
 
     def _inputs(self, source: Source) -> tuple[pd.DataFrame, list[str], np.ndarray]:
+        self._refuse_namesakes(source)
         frame, columns = self.task.read_inputs(source, self.hints)
         return frame, columns, np.array([not problem for problem in self.task.problems(frame)], dtype=bool)
+
+    def evaluation(self, source: Source) -> Evaluation:
+        self._refuse_namesakes(source)
+        return super().evaluation(source)
+
+    def _refuse_namesakes(self, source: Source) -> None:
+        """A file's names start from its own folder, and those of a --test stage were settled at the launch."""
+        if self.run and source.frame is not None:
+            cells = source.frame.to_numpy(object).ravel()
+            refuse_namesakes((one for one in cells if isinstance(one, str) and is_image_name(one)), [self.hints.images])
 
     def playground(self) -> dict[str, Any]:
         held = sampled(held_rows(self.folder), _EXAMPLES).reindex(columns=self.task.text)
@@ -199,7 +212,12 @@ class SearchPredictor(FinetunePredictor):
     def evaluation(self, source: Source) -> Evaluation:
         self.head.passages = [] if corpus_of(source) else stored_passages(self.folder)
         self.head.has_corpus = bool(self.head.passages and self.settings.get("corpus"))
-        return super().evaluation(source)
+        scored, passages = super().evaluation(source), self.head.passages
+        if source.corpus and passages:
+            assert scored.rows is not None
+            if lacking := int((~recurring(self.head.task.passages_in(scored.rows), passages)).sum()):
+                scored.metrics[ADDED_PASSAGES] = lacking
+        return scored
 
     def evaluate_by(self, source: Source, by: str, /) -> pd.DataFrame:
         return self.sliced(super().scored_rows(source, by), by)

@@ -15,6 +15,7 @@ from transformers import set_seed
 from nbtrain.core.errors import counted
 from nbtrain.core.files import new_folder
 from nbtrain.core.text import shortened
+from nbtrain.data import snapshots
 from nbtrain.data.findings import Findings
 from nbtrain.data.sources import Source
 from nbtrain.data.split import sample_positions
@@ -47,11 +48,11 @@ from nbtrain.training.objective import Objective
 from nbtrain.training.progress import LATEST, SAMPLE_LOSS
 from nbtrain.training.ranks import join, map_rows
 from nbtrain.training.reporter import Reporter, project
-from nbtrain.training.results import FOLD, adopt, load_tally, record_split
+from nbtrain.training.results import FOLD, PREDICTIONS, adopt, load_tally, record_split
 from nbtrain.training.stage import Judged, judge, resolve, resumed_model, with_untrained_tally
 from nbtrain.training.verdict import Baseline, Headline
 
-_FITTED_HEAD_LR = 1e-3
+_FITTED_HEAD_LR, _MOST_MAPPED = 1e-3, 10_000
 
 
 class FinetuneObjective(Objective, Judged):
@@ -133,6 +134,23 @@ class FinetuneObjective(Objective, Judged):
 
     def caveat(self, metrics: Metrics) -> str:
         return self.forgetting.caveat(metrics) if self.forgetting else trade_of(metrics)
+
+    def show_pooled(self, step: int, scored: Evaluation, *, may_run: bool) -> None:
+        """Show every row as its fold scored it and, if one rank `may_run` the final model, on that model's map."""
+        head, rows, report = self.head, self.train, self.context.report
+        if not head.shows_texts:
+            with report.view("Samples"):
+                report.samples(step, head.sample_tables(rows, scored, report))
+        if (
+            may_run
+            and isinstance(head, WholeTextHead)
+            and len(rows.frame) <= _MOST_MAPPED
+            and (colours := head.map_colours(rows))
+        ):
+            with report.view("Embeddings"), torch.no_grad():
+                self.model.eval()
+                vectors = head.vectors(rows, head.run_alone(rows, head.infer))
+                _report_map(head, rows, step, report, self.seed, {}, colours, vectors)
 
     def _show(self, step: int, outputs: list[Any], scored: Evaluation) -> None:
         head, held, report = self.head, self.held, self.context.report
@@ -295,6 +313,8 @@ def _judged(
         assert split
         metrics, baselines, tally = folds.pooled(head, objective.train)
         head.task.save(model)
+        pooled = Evaluation(metrics, snapshots.load(context.folder / PREDICTIONS), own_tally=tally)
+        objective.show_pooled(outcome.best.step, pooled, may_run=not options.deepspeed)
         doubted["out of fold"] = split.positions[0], tally
     elif options.holds_out:
         baselines, tally = objective.baselines(outcome.before), load_tally(outcome.best.path)

@@ -14,7 +14,7 @@ from nbtrain.data.reader import TableReader
 from nbtrain.data.sources import ReadHints, Source, to_source
 from nbtrain.data.split import default_fraction
 from nbtrain.data.values import is_several, weights_of
-from nbtrain.engines.base import Engine, as_rows, training_stage
+from nbtrain.engines.base import Engine, as_rows, names_data, training_stage
 from nbtrain.engines.layout_help import OTHERS
 from nbtrain.engines.predictor import Predictor
 from nbtrain.engines.widedeep.data import profile
@@ -47,7 +47,7 @@ def _recommend(
     `users` is an id, a list of ids, or a table with the column of users. An unknown user gets what suits a newcomer.
     With `now`, items count as popular as of the end of the log, and not as of each user's last event.
     """
-    if isinstance(users, pd.DataFrame | Mapping | Path):
+    if isinstance(users, pd.DataFrame | Mapping | Path) or (isinstance(users, str) and names_data(users)):
         users = to_source(as_rows(users))
     else:
         users = list(users) if isinstance(users, Iterable) and not isinstance(users, str | bytes) else [users]

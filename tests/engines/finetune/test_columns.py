@@ -133,3 +133,19 @@ def test_unread_columns_are_named_only_if_they_could_help():
 def test_a_mistake_is_named(given, message):
     with pytest.raises(nbtrain.InputError, match=message):
         finetune(rows(40)[0].assign(label=[0, 1] * 20), text="text", **given)
+
+
+def test_a_code_is_known_however_it_was_read_and_an_unknown_one_is_average():
+    kinds = {"zip": ["category", ""], "member": ["category", ""]}
+    known = pd.DataFrame({"zip": ["02134", "02134", "94110", "94110"], "member": [True, False] * 2})
+    encoding = features.fit_encoding(features.values_of(known, kinds), np.zeros((4, 1)), np.zeros((4, 1)))
+    asked = pd.DataFrame({"zip": [2134, 99999], "member": [1, None]})
+    assert features.encoded(features.values_of(asked, kinds), encoding, 2).tolist() == [[1, 0, 0, 1], [0.5] * 4]
+
+
+def test_a_row_with_one_of_two_texts_is_learned_and_predicted(bert):
+    frame, is_food = rows(60)
+    run = nbtrain.finetune(frame.assign(label=is_food), text="title,text", label="label", model=bert, max_steps=1)
+    assert run.metrics["train_rows"] + run.metrics["eval_rows"] == 60
+    assert run.predict(frame)["prediction"].notna().all()
+    assert checks_of(run.export("out"))[0]["agreement"] == 1

@@ -226,3 +226,17 @@ def test_photos_without_labels_or_with_a_text_task_are_explained(dino):
         finetune("photos", task="ner")
     with pytest.raises(nbtrain.InputError, match="has no classes"):
         nbtrain.open_model(dino).predict("photos")
+
+
+def test_a_new_photo_is_not_taken_for_a_training_photo_of_its_name(dino):
+    run = nbtrain.finetune(write_photos("photos"), model=dino)
+    asked = pd.DataFrame({"image": ["red/0.jpg"]})
+    assert run.predict(asked)["prediction"].tolist() == ["red"]
+    Path("batch/red").mkdir(parents=True)
+    photo("blue", 99).save("batch/red/0.jpg")
+    with pytest.raises(nbtrain.InputError, match="Give whole paths"):
+        run.predict(asked)
+    view = RunView(run._folder)
+    view.refresh()
+    shown = view.section("embeddings")
+    assert len(shown["points"][shown["frames"][-1]["points"]]["texts"]) == 45

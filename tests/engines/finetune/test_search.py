@@ -60,7 +60,9 @@ def test_queries_search_every_passage_that_the_run_knows(encoder):
     assert run.metrics["ndcg"] == pytest.approx(ndcg_by_hand(run, held, passages), abs=1e-4)
     assert run.evaluate(held)["ndcg"] == pytest.approx(run.metrics["ndcg"], abs=1e-4)
     wider = ndcg_by_hand(run, held, [*held["positive"].unique(), *STRANGERS])
-    assert run.evaluate(held, corpus=STRANGERS)["ndcg"] == pytest.approx(wider, abs=1e-4)
+    elsewhere = run.evaluate(held, corpus=STRANGERS)
+    assert elsewhere["ndcg"] == pytest.approx(wider, abs=1e-4)
+    assert elsewhere["passages_not_in_corpus"] == held["positive"].nunique()
     sliced = run.evaluate(held.assign(part="all"), by="part", corpus=STRANGERS)
     assert sliced.loc["all", "ndcg"] == pytest.approx(wider, abs=1e-4)
     [check] = json.loads((run.export("out") / "nbtrain-export.json").read_text())["checks"]
@@ -183,9 +185,14 @@ def test_anyone_s_cross_encoder_takes_pairs(bert, labels):
     assert answer["prediction" if labels == 1 else "score"] == pytest.approx(float(expected), abs=1e-5)
 
 
+def test_a_corpus_says_that_two_texts_are_a_query_and_its_passage(bert):
+    report = nbtrain.finetune(PAIRS.set_axis(["question", "answer"], axis=1), model=bert, corpus=STRANGERS, check=True)
+    assert "--task embed" in report.choices
+
+
 def test_a_corpus_is_refused_where_nothing_searches_it(bert):
     with pytest.raises(nbtrain.InputError, match="--corpus is for --task embed or rerank"):
-        finetune(graded(), model=bert, text="query,passage", corpus=STRANGERS)
+        finetune(graded(), model=bert, text="query,passage", task="classify", corpus=STRANGERS)
     with pytest.raises(nbtrain.InputError, match="use --task rerank"):
         finetune(graded(), model=bert, task="embed", corpus=STRANGERS)
     with pytest.raises(nbtrain.InputError, match="Which column of the corpus"):

@@ -79,15 +79,17 @@ class WholeTextHead(Head):
     def unflattened(self, labels: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         return labels
 
+    _has_folds = False
+
     def take_options(self, train: Examples, options: FinetuneOptions, context: Context, findings: Findings) -> None:
-        self.own_loss = options.loss
+        self.own_loss, self._has_folds = options.loss, bool(options.folds)
         train.weights = weights_of(train.frame[options.weight]) if options.weight else None
         if options.class_weight:
             counts = np.bincount(train.targets, minlength=len(self.task.classes))
             self.class_weights = len(train.targets) / (len(counts) * counts.clip(1))
 
     def texts(self, frame: pd.DataFrame) -> pd.DataFrame:
-        return frame[self.task.text_columns(frame)]
+        return self.task.with_gaps_blank(frame)[self.task.text_columns(frame)]
 
     def configure(self, config: Any) -> None:
         super().configure(config)
@@ -271,7 +273,9 @@ class ClassifyHead(WholeTextHead):
         ]
 
     def baseline(self, train: Examples, held: Examples, before: Metrics) -> list[Baseline]:
-        classes, commonest = len(self.task.classes), np.bincount(train.targets).argmax()
+        # Among classes of like size, the commonest outside a fold is the rarest within it.
+        known = np.concatenate([train.targets, held.targets]) if self._has_folds else train.targets
+        classes, commonest = len(self.task.classes), np.bincount(known).argmax()
         guesses = {"always guessing the commonest label gives": np.full(len(held.targets), commonest)}
         if classes <= PROBABILITY_COLUMNS:
             guesses |= {words: scores.argmax(axis=1) for words, scores in self.simple_scores(train, held).items()}

@@ -7,8 +7,12 @@ folder = IS_ONNX = FOLDER = SIZE = MEAN = DEVIATION = ...
 
 
 def opened(file):
-    image = ImageOps.exif_transpose(Image.open(file)).convert("RGBA")
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    image = ImageOps.exif_transpose(Image.open(file))
+    if image.mode.startswith(("I", "F")):  # It has over 8 bits, and its brightest pixel tells how many.
+        values = np.nan_to_num(np.asarray(image, dtype=float)).clip(0)
+        top = 1 if image.mode == "F" and values.max() <= 1 else 2 ** max(int(values.max()).bit_length(), 8) - 1
+        image = Image.fromarray((values * 255 / top).round().astype(np.uint8))
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 
 if IS_ONNX:

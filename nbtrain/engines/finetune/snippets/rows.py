@@ -1,6 +1,7 @@
 """Run a model of a text with columns."""
 
 import json
+import re
 from datetime import UTC, datetime
 
 import numpy as np
@@ -19,14 +20,19 @@ def measured(value, unit):
     return getattr(moment, unit) if unit in ("hour", "month") else getattr(moment, unit)()
 
 
+def key_of(value):
+    text = re.sub(r"^0*(\d+)(\.0+)?$", r"\1", " ".join(str(value).split()).casefold().removesuffix("."))
+    return {"true": "1", "false": "0"}.get(text, text)
+
+
 def columns_of(row):
     numbers = []
     for part in encoding:
         value = row.get(part["column"])
         if "values" in part:
             given = (value or [""]) if isinstance(value, list) else ["" if value is None else value]
-            keys = {" ".join(str(one).split()).casefold() for one in given}
-            numbers += [key in keys for key in part["values"]]
+            marks = [key in set(map(key_of, given)) for key in part["values"]]
+            numbers += marks if any(marks) else part["shares"]
         else:
             number = part["usual"] if value is None else measured(value, part["unit"])
             numbers += [min(max((number - low) / (high - low), 0), 1) for low, high in part["ranges"]] + [value is None]
@@ -71,4 +77,5 @@ else:
 
 
 def logits_of(rows):
-    return np.concatenate([run(row) for row in rows])
+    present = ({name: cell for name, cell in row.items() if str(cell) not in ("nan", "NaT", "<NA>")} for row in rows)
+    return np.concatenate([run(row) for row in present])

@@ -208,6 +208,10 @@ class Task(ABC):
         """Return the columns of text without which a row is of no use."""
         return self.text
 
+    def lacks_text(self, are_empty: list[np.ndarray]) -> np.ndarray:
+        """Say which rows are of no use, given which are empty in each needed text."""
+        return np.asarray(np.any(are_empty, axis=0))
+
     @property
     def searches(self) -> bool:
         """Say whether its queries are scored by what they find among passages."""

@@ -57,7 +57,7 @@ class WithColumns(WholeText):
         features.values_of(frame, self.features)
 
     def with_prose(self, frame: pd.DataFrame) -> pd.DataFrame:
-        return features.with_prose(frame, self.text[0], self.features)
+        return features.with_prose(self.with_gaps_blank(frame), self.text[0], self.features)
 
     def examples(self, tokenizer: Any, rows: pd.DataFrame) -> list[Example]:
         return self._with_values(super().examples(tokenizer, self.with_prose(rows)), rows)

@@ -12,7 +12,7 @@ import pandas as pd
 
 from nbtrain.data import snapshots
 from nbtrain.data.columns import Table
-from nbtrain.data.values import printed
+from nbtrain.data.values import is_missing, printed
 from nbtrain.engines.finetune import features
 from nbtrain.engines.finetune.tasks.base import Task
 from nbtrain.training.context import Context
@@ -51,6 +51,24 @@ class WholeText(Task):
 
     def text_columns(self, frame: pd.DataFrame) -> list[str]:
         return [*self.text, _SECOND] if _SECOND in frame and not self.columns else self.text
+
+    def lacks_text(self, are_empty: list[np.ndarray]) -> np.ndarray:
+        """A review with no title is still a review."""
+        return np.asarray(np.all(are_empty, axis=0))
+
+    def with_gaps_blank(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """The missing one of two texts becomes a space, since a tokenizer takes an empty text for no pair at all."""
+        names = self.text_columns(frame)
+        gaps = {name: is_missing(frame[name]) for name in names if names[1:] and name in frame}
+        return frame.assign(
+            **{name: frame[name].astype(object).mask(gap, " ") for name, gap in gaps.items() if gap.any()}
+        )
+
+    def trial_texts(self, rows: pd.DataFrame) -> list[list[str]]:
+        return super().trial_texts(self.with_gaps_blank(rows))
+
+    def shown_inputs(self, rows: pd.DataFrame, size: int) -> list[list[Any]]:
+        return super().shown_inputs(self.with_gaps_blank(rows), size)
 
     def label_groups(self, rows: pd.DataFrame) -> pd.Series:
         """Return a value that rows with like labels share."""
