@@ -18,6 +18,9 @@ export class Refusal extends Error {
 
 export const messageOf = (error: unknown): string => (error instanceof Error ? error.message : String(error));
 
+/** For the small requests that are tried again. */
+const PATIENCE_MS = 5000;
+
 type Fetch = (path: string, init: RequestInit) => Promise<Response>;
 
 export class Api {
@@ -60,6 +63,7 @@ export class Api {
     return this.request(`runs/${id}/${action}`, {
       method: "POST",
       body: body === undefined ? undefined : JSON.stringify(body),
+      signal: body === undefined ? undefined : AbortSignal.timeout(PATIENCE_MS),
     });
   }
 
@@ -68,7 +72,7 @@ export class Api {
     return this.request(`runs/${id}`, { method: "DELETE" });
   }
 
-  demo(name: string): Promise<unknown> {
+  demo(name: string): Promise<{ cells: { id: string }[] }> {
     return this.get(`demos/${name}`);
   }
 
@@ -79,7 +83,9 @@ export class Api {
   }
 
   private async request<T>(path: string, init: RequestInit): Promise<T> {
-    const response = await this.send(`nbtrain/api/${path}`, init);
+    const response = await this.send(`nbtrain/api/${path}`, init).catch(() => {
+      throw new Error("The Jupyter server cannot be reached.");
+    });
     const body = await response.json().catch(() => null);
     if (response.ok && body) return body;
     if (body?.message && [404, 409].includes(response.status)) throw new Refusal(body.message, response.status === 404);

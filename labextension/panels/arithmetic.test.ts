@@ -14,6 +14,10 @@ test.each([
     ["5.0e-4", "2.0e-3"],
   ],
   [
+    [0.063, 0.0004],
+    ["0.0630", "0.0004"],
+  ],
+  [
     [1, 0.78, null],
     ["1.000", "0.780", ""],
   ],
@@ -68,6 +72,8 @@ test("a view opens on the model that the user gets", () => {
   expect(usualPlace(frames(null, "finally", null))).toBe(1);
   expect(usualPlace(frames(null, "so far", null))).toBe(2);
   expect(usualPlace([...frames("finally"), { stage: "ppo", step: 0, kept: null }])).toBe(1);
+  const student: Frame = { stage: "distill", step: 9, kept: "finally" };
+  expect(usualPlace([{ ...student, stage: "base", is_yours: true }, student])).toBe(0);
   const line = {
     name: "accuracy",
     training: false,

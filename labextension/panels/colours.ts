@@ -13,9 +13,9 @@ export const PALETTE = [
   "#7cb342",
 ];
 
-/** Beyond the palette, hues step by the golden angle in a pale and a deep shade, so that none repeats. */
+/** Beyond the palette, hues step by the golden angle in two middle shades, so that none repeats. */
 export function colour(n: number): string {
-  return PALETTE[n] ?? `hsl(${Math.round(n * 137.5) % 360} 70% ${n % 2 ? 74 : 32}%)`;
+  return PALETTE[n] ?? `oklch(${n % 2 ? 0.68 : 0.56} 0.15 ${Math.round(n * 137.5) % 360})`;
 }
 
 export function shade(strength: number, base = PALETTE[0]): string {

@@ -1,5 +1,7 @@
 // Building blocks. Strings only ever become text nodes, so users' text stays text.
 
+/** As in nbtrain/widgets/summary.py. */
+export const PICTURE_WIDTH = 691;
 const SVG_TAGS = ["svg", "g", "path", "line", "circle", "rect", "text"] as const;
 
 type Tag<Selector> = Selector extends `${infer Name}.${string}` ? Name : Selector;
@@ -52,7 +54,8 @@ export function isPicture(uri: string | null | undefined): uri is string {
 }
 
 export function choice(label: string, onChange: () => void) {
-  const select = el("select", { "aria-label": label, onchange: onChange });
+  let isChosen = false;
+  const select = el("select", { "aria-label": label, oninput: () => (isChosen = true), onchange: onChange });
   const element = el("label.field", {}, label, select);
   let offered: string[] | null = null;
   return {
@@ -61,21 +64,21 @@ export function choice(label: string, onChange: () => void) {
       return Math.max(select.selectedIndex, 0);
     },
     set index(index: number) {
-      select.selectedIndex = index;
+      [select.selectedIndex, isChosen] = [index, true];
     },
     get value(): string | undefined {
       return offered?.[this.index];
     },
-    /** What was chosen stays chosen, by its name or else by its place. */
+    /** What was chosen stays chosen, by its name or else by its place. Until then, the first is. */
     offer(names: string[]): void {
       if (JSON.stringify(offered) === JSON.stringify(names)) return;
-      const named = names.indexOf(this.value ?? "");
+      const named = isChosen ? names.indexOf(this.value ?? "") : 0;
       const index = named < 0 ? Math.min(this.index, names.length - 1) : named;
       fill(
         select,
         (offered = names).map((name) => el("option", {}, name)),
       );
-      this.index = index;
+      select.selectedIndex = index;
       element.hidden = names.length < 2;
     },
   };
@@ -103,6 +106,19 @@ export function tooltip(host: HTMLElement) {
   };
 }
 
+/** Makes a row of tokens or thumbnails one stop for Tab. The arrows move among those with a tabindex of -1. */
+export function roving<Node extends HTMLElement>(node: Node): Node {
+  node.tabIndex = 0;
+  node.addEventListener("keydown", (event) => {
+    const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (!move) return;
+    event.preventDefault();
+    const stops = [...node.querySelectorAll<HTMLElement>('[tabindex="-1"]')];
+    stops[Math.max(stops.indexOf(event.target as HTMLElement) + move, 0)]?.focus();
+  });
+  return node;
+}
+
 /** To a notebook, D twice deletes a cell and the arrows leave it. Only saving is let through. */
 function keepFromNotebook(event: KeyboardEvent): void {
   if (!((event.ctrlKey || event.metaKey) && event.key.toLowerCase() === "s")) event.stopPropagation();
@@ -111,7 +127,9 @@ function keepFromNotebook(event: KeyboardEvent): void {
 /** The root of a live view. While it is on the page, it hides the saved summary that follows it. */
 export function root(summaryId: string | null, ...children: Child[]): HTMLElement {
   const summary = `.${CSS.escape(summaryId || "nbtrain-none")}`;
-  const hide = el("style", {}, `${summary}, .jp-OutputArea-child:has(${summary}) { display: none; }`);
+  // Without our extension a picture has no class, and is known by its place and its width.
+  const picture = `:has(${summary}) + :not(:has(.nbtrain-summary)) img[width="${PICTURE_WIDTH}"]`;
+  const hide = el("style", {}, `${summary}, .jp-OutputArea-child:has(${summary}), ${picture} { display: none; }`);
   const node = el("div", { onkeydown: keepFromNotebook }, hide, children);
   node.classList.add("nbt");
   return node;

@@ -15,7 +15,7 @@ export interface ExportState {
 }
 
 export function createExport(kernel: Kernel<{ export: ExportState | null }>) {
-  const path = el("input", { type: "text", size: 28, "aria-label": "Folder", oninput: refresh });
+  const path = el("input", { type: "text", size: 28, "aria-label": "Folder", oninput: refresh, onkeydown });
   const [variant, format, precision] = ["Variant", "Format", "Precision"].map((label) => choice(label, refresh));
   const button = el("button.action", { onclick: start }, "Export");
   const [code, status, results] = [el("pre.code"), el("span.hint", { role: "status" }), el("div")];
@@ -59,6 +59,10 @@ export function createExport(kernel: Kernel<{ export: ExportState | null }>) {
     [path.placeholder, keywords] = [`exports/${header.name}`, chosen(state)];
     const given = [JSON.stringify(folder()), asKeywords(keywords)].filter(Boolean).join(", ");
     setText(code, snippet(`${header.call}.export(${given})`));
+  }
+
+  function onkeydown(event: KeyboardEvent): void {
+    if (event.key === "Enter" && !event.isComposing) button.click();
   }
 
   function start(): void {

@@ -57,17 +57,21 @@ export class Feed<Sections extends Watched> {
   }
 
   /** Through the server, so that a busy kernel is no obstacle. `onLate` is called if the kernel must do it, and is slow. */
-  async act(onServer: () => Promise<unknown>, action: string, content: object, onLate: () => void): Promise<void> {
+  async act(onServer: () => Promise<unknown>, action: string, content: object, onLate: () => void): Promise<unknown> {
     const { kernel } = this.source;
+    let result: unknown;
     try {
-      await onServer();
+      result = await onServer();
     } catch (error) {
       const isFinal = error instanceof Refusal && !error.isMissing && action !== "select";
       if (!kernel || isFinal) throw error;
       const late = setTimeout(onLate, LATE_MS);
-      await kernel.ask(action, content).finally(() => clearTimeout(late));
+      result = await kernel.ask(action, content).finally(() => clearTimeout(late));
     }
-    this.refresh();
+    // So that whoever waits sees the new status, and not the old one for a moment more.
+    if (action === "resume") await this.fromServer();
+    else this.refresh();
+    return result;
   }
 
   private async tick(): Promise<void> {

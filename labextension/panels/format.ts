@@ -16,7 +16,7 @@ export function columnFormat(values: unknown[]): (value: unknown) => string {
   const most = Math.max(...numbers.map(Math.abs));
   const least = Math.min(...numbers.map(Math.abs).filter(Boolean));
   const decimals = most >= 1000 ? 0 : most >= 100 ? 1 : most >= 10 ? 2 : least < 0.01 ? 4 : 3;
-  const isTiny = most < 0.1 && least < 0.001;
+  const isTiny = most < 0.01 && least < 0.001;
   const digits = { minimumFractionDigits: decimals, maximumFractionDigits: decimals };
   return (value) =>
     typeof value !== "number"
@@ -32,7 +32,7 @@ export function sizeText(bytes: number): string {
 }
 
 export function percent(share: number): string {
-  return share > 0 && share < 0.001 ? "<0.1%" : `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;
+  return share > 0 && share < 0.0005 ? "<0.1%" : `${(100 * share).toFixed(1)}%`;
 }
 
 export function duration(exact: number): string {

@@ -9,6 +9,7 @@ function facts(header: Header): Child[] {
   return [
     phase && el("b", {}, phase),
     total ? `${figure(done)} of ${figure(total)} ${unit ?? "steps"}` : done && `${figure(done)} ${unit}`,
+    header.status === "done" && total && (done ?? 0) < total && "ended early",
     epoch && `epoch ${epoch.toFixed(2)}`,
     header.seconds_left && `${duration(header.seconds_left)} left`,
     rate && `${rate < 10 ? rate.toFixed(1) : figure(Math.round(rate))} ${header.rate_unit ?? "rows"}/s`,
@@ -17,11 +18,11 @@ function facts(header: Header): Child[] {
   ].filter(Boolean);
 }
 
-export function createHeader(act: (action: "stop" | "resume") => void) {
+export function createHeader(act: (action: "stop" | "resume") => Promise<unknown>) {
   const [name, status, stages] = [el("b.title"), el("span.status", { role: "status" }), el("span.stages")];
   const button = el("button.action", {
     hidden: true,
-    onclick: () => act(header && isActive(header) ? "stop" : "resume"),
+    onclick: () => (header && isActive(header) ? act("stop") : resume()),
   });
   const bar = el("i");
   const progress = el("div.progress", { role: "progressbar", "aria-label": "Progress" }, bar);
@@ -43,7 +44,17 @@ export function createHeader(act: (action: "stop" | "resume") => void) {
   );
   let header: Header | null = null;
   let health: Health = "live";
-  let [said, why] = ["", ""];
+  let [said, why, isStarting] = ["", "", false];
+
+  /** A launch takes seconds, and the run's folder shows nothing of it until it is over. */
+  function resume(): void {
+    isStarting = true;
+    draw();
+    void act("resume").then(() => {
+      isStarting = false;
+      draw();
+    });
+  }
 
   function say(text: string | null): void {
     [notice.textContent, notice.hidden] = [text, !text];
@@ -53,7 +64,8 @@ export function createHeader(act: (action: "stop" | "resume") => void) {
     const isDeleted = health === "deleted" || header?.status === "deleted";
     const isLive = health === "live" && !isDeleted;
     element.dataset.status = isDeleted ? "deleted" : isLive ? header?.status : "not live";
-    setText(status, element.dataset.status ?? "");
+    const isWaited = isStarting && header !== null && !isActive(header);
+    setText(status, isWaited ? "starting" : (element.dataset.status ?? ""));
     const advice = header ? ` For a live panel, run ${header.call}.panel() after import nbtrain.` : "";
     setText(
       staleness,
@@ -72,7 +84,7 @@ export function createHeader(act: (action: "stop" | "resume") => void) {
       header.stages.length > 1 && header.stages.map((stage) => el(`span.stage-${stage.state}`, {}, stage.name)),
     );
     setText(button, active ? "Stop" : "Resume");
-    [button.hidden, button.disabled] = [!isLive || header.status === "done", header.phase === "Stopping"];
+    [button.hidden, button.disabled] = [!isLive || header.status === "done", isWaited || header.phase === "Stopping"];
     bar.style.width = `${100 * header.fraction}%`;
     progress.classList.toggle("nbt-busy", active && !header.fraction);
     progress.ariaValueNow = String(Math.round(100 * header.fraction));

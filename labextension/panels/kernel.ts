@@ -1,4 +1,5 @@
 // A widget's link to its kernel, which knows when that has gone.
+import { Refusal } from "./api";
 
 /** What anywidget hands to `render`. */
 export interface WidgetModel {
@@ -20,14 +21,16 @@ const CHECK_MS = 1000;
 export class Kernel<Traits> {
   isGone = false;
   private readonly onGoneListeners: (() => void)[] = [];
-  private readonly waiting = new Map<string, (error: string | null) => void>();
+  private readonly waiting = new Map<string, (error: string | null, result?: unknown) => void>();
   private readonly timer: number;
 
   constructor(private readonly model: WidgetModel) {
-    this.listen<{ answered?: string; error?: string | null }>(({ answered = "", error = null }) => {
-      this.waiting.get(answered)?.(error);
-      this.waiting.delete(answered);
-    });
+    this.listen<{ answered?: string; error?: string | null; result?: unknown }>(
+      ({ answered = "", error = null, result }) => {
+        this.waiting.get(answered)?.(error, result);
+        this.waiting.delete(answered);
+      },
+    );
     // A restart ends the widget's channel. A shutdown or another kernel does not, so those are looked for.
     for (const event of ["comm_live_update", "comm:close"]) model.on(event, () => this.end());
     const own = model.widget_manager?.kernel?.id;
@@ -64,14 +67,15 @@ export class Kernel<Traits> {
   }
 
   /** Resolves once the kernel has done it, which a running cell may hold up. */
-  async ask(action: string, content: object = {}): Promise<void> {
+  ask(action: string, content: object = {}): Promise<unknown> {
     const request = newId();
-    const error = await new Promise<string | null>((resolve) => {
-      this.waiting.set(request, resolve);
+    return new Promise((resolve, reject) => {
+      this.waiting.set(request, (error, result) =>
+        error ? reject(this.isGone ? new Error(error) : new Refusal(error, false)) : resolve(result),
+      );
       this.send(action, request, content);
       if (this.isGone) this.end();
     });
-    if (error) throw new Error(error);
   }
 
   dispose(): void {

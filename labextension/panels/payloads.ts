@@ -93,6 +93,8 @@ export interface Frame {
   step: number;
   /** "so far" while the stage still trains. */
   kept: "so far" | "finally" | null;
+  /** Whether this shows the model that `predict` uses. */
+  is_yours?: boolean;
 }
 
 export interface MapPoints {
@@ -123,15 +125,20 @@ export interface Suspect {
   image?: string | null;
   label: Label;
   suggestion: Label;
-  decision: Decision | null;
 }
 
 export interface Review {
   form: "class" | "set" | "number";
   classes: string[];
   total: number;
+  /** How many of them can be reviewed here. */
+  offered: number;
+  /** It changes when the suspects do. */
+  version: string;
+  /** The first that are undecided. Others are asked for. */
   rows: Suspect[];
-  decided: Record<Decision["action"], number>;
+  /** By position, also on rows that are suspects no longer. */
+  decisions: Record<number, Decision | undefined>;
 }
 
 export interface Unlabelled {
@@ -194,6 +201,10 @@ export interface ListedRun extends Pick<Header, "id" | "name" | "call" | "status
 export interface Summary {
   html: string;
   text: string;
+  /** A PNG in base64. */
+  picture: string | null;
+  /** False if some of its runs were deleted before the server saw them. */
+  is_whole: boolean;
   /** It changes with the runs' names and statuses. */
   state: string;
 }
@@ -246,6 +257,8 @@ export interface Token {
   tail: [number, number][];
 }
 
+export type Bar = [name: string, share: number, threshold?: number];
+
 export interface Update {
   recommendation?: { events: number; history: string[]; items: [title: string, score: number][] };
   draft?: string;
@@ -255,7 +268,7 @@ export interface Update {
   replies?: string[];
   alike?: number;
   attention?: AttentionExample | null;
-  result?: { headline?: string; pieces?: Piece[]; ranking?: [string, number][]; bars?: [string, number][][] };
+  result?: { headline?: string; pieces?: Piece[]; ranking?: [string, number][]; bars?: Bar[][] };
   caption?: string;
   looks?: AttentionExample | null;
   cropped?: boolean;

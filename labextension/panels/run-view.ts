@@ -5,7 +5,7 @@ import { Feed, type Health } from "./feed";
 import { snippet } from "./format";
 import { createHeader } from "./header";
 import type { Kernel } from "./kernel";
-import type { Header, RunSections } from "./payloads";
+import type { Header, Review, RunSections } from "./payloads";
 import { TAB_SECTIONS, createTabs } from "./views/tabs";
 import type { Actions } from "./views/tables";
 
@@ -19,22 +19,29 @@ export function createRunView(api: Api, id: string, { kernel, onHeader, onHealth
   let known: Header | null = null;
   const selected = el("div.selected", { "aria-live": "polite" });
 
-  function act(action: string, body: object | undefined, lateness: string): Promise<void> {
-    const done = feed.act(
+  async function act(action: string, body: object | undefined, lateness: string): Promise<unknown> {
+    const result = await feed.act(
       () => api.act(id, action, body),
       action,
       { body },
       () => header.say(`The kernel is busy. ${lateness}`),
     );
-    return done.then(() => header.say(null));
+    header.say(null);
+    return result;
   }
+
+  // A run has one selection, so what any of its panels said of the last one goes.
+  const [selectedEvent, unselect] = [`nbtrain-selected-${id}`, () => fill(selected)];
+  document.addEventListener(selectedEvent, unselect);
 
   const complain = (error: unknown): void => header.say(messageOf(error));
   const actions: Actions = {
+    id,
     call: () => known?.call ?? "run",
     decide: (decision) => act("decide", decision, "Your decisions are saved when it is free, so keep this page open."),
+    suspects: async (rank) => ((await act("suspects", { rank }, "It answers when it is free.")) as Review).rows,
     select(selection, caption) {
-      fill(selected);
+      document.dispatchEvent(new Event(selectedEvent));
       const show = () =>
         fill(
           selected,
@@ -48,7 +55,7 @@ export function createRunView(api: Api, id: string, { kernel, onHeader, onHealth
   };
   const header = createHeader((action) => {
     const advice = `It will ${action} the run when it is free. Interrupting the cell is safe; or, in a terminal: nbtrain ${action} ${known?.name}`;
-    act(action, undefined, advice).catch(complain);
+    return act(action, undefined, advice).catch(complain);
   });
   const tabs = createTabs(actions);
   const element = el("div", {}, header.element, tabs.element, selected);
@@ -71,5 +78,11 @@ export function createRunView(api: Api, id: string, { kernel, onHeader, onHealth
       onHealth?.(health);
     },
   });
-  return { element, pick: tabs.pick, dispose: () => feed.dispose() };
+
+  function dispose(): void {
+    document.removeEventListener(selectedEvent, unselect);
+    feed.dispose();
+  }
+
+  return { element, pick: tabs.pick, dispose };
 }

@@ -5,9 +5,22 @@ import { PathExt } from "@jupyterlab/coreutils";
 import type { ILauncher } from "@jupyterlab/launcher";
 import type { LabIcon } from "@jupyterlab/ui-components";
 import type { Api } from "../panels/api";
+import { newId } from "../panels/kernel";
 
 const COMMAND = "nbtrain:open-demo";
-const DEMOS = ["quickstart", "finetune", "columns", "photos", "search", "rlhf", "grpo", "caption", "widedeep", "recommend", "nmt_compress"];
+const DEMOS = [
+  "quickstart",
+  "finetune",
+  "columns",
+  "photos",
+  "search",
+  "rlhf",
+  "grpo",
+  "caption",
+  "widedeep",
+  "recommend",
+  "nmt_compress",
+];
 
 export function addDemos(
   app: JupyterFrontEnd,
@@ -24,6 +37,8 @@ export function addDemos(
     icon: (args) => (args.isPalette ? undefined : icon),
     execute: async (args) => {
       const [content, parent] = [await api.demo(String(args.name)), typeof args.cwd === "string" ? args.cwd : folder()];
+      // A run finds its notebook by its cell's id, so two copies must not share any.
+      for (const cell of content.cells) cell.id = newId();
       const taken = new Set((await contents.get(parent)).content.map((entry: { name: string }) => entry.name));
       let name = `${args.name}.ipynb`;
       for (let copy = 2; taken.has(name); copy++) name = `${args.name}-${copy}.ipynb`;

@@ -2,7 +2,7 @@ import { ILayoutRestorer, type JupyterFrontEnd, type JupyterFrontEndPlugin } fro
 import { Dialog, ICommandPalette, WidgetTracker, showDialog, showErrorMessage } from "@jupyterlab/apputils";
 import { IDefaultFileBrowser } from "@jupyterlab/filebrowser";
 import { ILauncher } from "@jupyterlab/launcher";
-import { INotebookTracker } from "@jupyterlab/notebook";
+import { INotebookTracker, NotebookActions } from "@jupyterlab/notebook";
 import { IRenderMimeRegistry } from "@jupyterlab/rendermime";
 import { ServerConnection } from "@jupyterlab/services";
 import { IStatusBar } from "@jupyterlab/statusbar";
@@ -18,6 +18,7 @@ import { addStatusItem, notifyOfEndings } from "./status";
 import { RunTab } from "./tab";
 import { Watcher } from "./watcher";
 
+const LAUNCH_MS = 8000;
 const OPEN_RUN = "nbtrain:open-run";
 const SHOW_RUNS = "nbtrain:show-runs";
 
@@ -69,8 +70,8 @@ function activate(
   if (rendermime) addSummaries(api, rendermime);
   if (rendermime && notebooks) restorePanels(api, notebooks);
   const [watcher, tabs] = [new Watcher(api), addTabs(app, api, restorer)];
-  const attempt = (work: Promise<unknown>): void =>
-    void work.catch((error) => showErrorMessage("nbtrain", messageOf(error))).then(() => watcher.refresh());
+  const attempt = (work: Promise<unknown>): Promise<void> =>
+    work.catch((error) => showErrorMessage("nbtrain", messageOf(error))).then(() => watcher.refresh());
 
   async function remove(run: Run): Promise<void> {
     const buttons = [Dialog.cancelButton(), Dialog.warnButton({ label: "Delete" })];
@@ -111,6 +112,9 @@ function activate(
   });
   palette?.addItem({ command: SHOW_RUNS, category: "nbtrain" });
   if (statusBar) addStatusItem(statusBar, watcher, () => void app.commands.execute(SHOW_RUNS));
+  // A run with --no-panel has no panel to announce it, and with --wait its cell does not end.
+  NotebookActions.executed.connect(() => watcher.refresh());
+  NotebookActions.executionScheduled.connect(() => setTimeout(() => watcher.refresh(), LAUNCH_MS));
   notifyOfEndings(watcher, actions.open);
   addDemos(app, api, icon, () => browser?.model.path ?? "", palette, launcher);
 }

@@ -3,6 +3,7 @@ import type { JupyterFrontEnd } from "@jupyterlab/application";
 import type { ICodeCellModel } from "@jupyterlab/cells";
 import type { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
 import type { Api } from "../panels/api";
+import { PICTURE_WIDTH } from "../panels/dom";
 import { snippet } from "../panels/format";
 import { newId } from "../panels/kernel";
 import { type ListedRun as Run, isActive } from "../panels/payloads";
@@ -50,7 +51,10 @@ export async function insertCell(app: JupyterFrontEnd, notebooks: INotebookTrack
 export function restorePanels(api: Api, notebooks: INotebookTracker): void {
   notebooks.widgetAdded.connect(async (_, panel) => {
     await panel.context.ready;
-    const own = (await api.runs().catch((): Run[] => [])).filter((run) => run.notebook === panel.context.path);
+    const inCells = (await api.runs().catch((): Run[] => [])).filter((run) => placeOf(run, panel) >= 0);
+    // The server knows where a notebook is that has been renamed since its run began.
+    const paths = await Promise.all(inCells.map((run) => api.notebook(run.id).catch(() => null)));
+    const own = inCells.filter((_, n) => paths[n] === panel.context.path);
     for (const run of own.filter(isActive)) {
       const { outputs } = (panel.content.widgets[placeOf(run, panel)]?.model ?? {}) as Partial<ICodeCellModel>;
       if (!outputs || JSON.stringify(outputs.toJSON()).includes(run.id)) continue;
@@ -65,6 +69,11 @@ export function restorePanels(api: Api, notebooks: INotebookTracker): void {
         output_type: "display_data",
         data: { [MIME]: saved, "text/html": `<div class="nbtrain-summary"></div>` },
         metadata: {},
+      });
+      outputs.add({
+        output_type: "display_data",
+        data: { [MIME]: { ...saved, isPicture: true }, "text/plain": "" },
+        metadata: { "image/png": { width: PICTURE_WIDTH } },
       });
     }
   });

@@ -10,11 +10,13 @@ import { createRunView } from "../panels/run-view";
 export const MIME = "application/vnd.nbtrain.summary+json";
 const REFRESH_MS = 20_000;
 
-/** `Following._summary_bundle` in Python writes this. */
-export type Saved = { id: string; runs: string[]; isGroup: boolean; state: string };
+const DELETED = "<div><b>A run has been deleted since. These were the figures.</b></div>";
+
+/** `LivePanel._outputs` in Python writes this, once with the scores and once with the picture. */
+export type Saved = { id: string; runs: string[]; isGroup: boolean; state: string; isPicture?: boolean };
 
 class SummaryOutput extends Panel implements IRenderMime.IRenderer {
-  private readonly summary: IRenderMime.IRenderer;
+  private summary: IRenderMime.IRenderer | null = null;
   private readonly live = new Widget();
   private readonly timer = window.setInterval(
     () => /running|queued/.test(this.saved?.state ?? "") && this.sync(),
@@ -25,10 +27,9 @@ class SummaryOutput extends Panel implements IRenderMime.IRenderer {
 
   constructor(
     private readonly api: Api,
-    rendermime: IRenderMimeRegistry,
+    private readonly rendermime: IRenderMimeRegistry,
   ) {
     super();
-    this.addWidget((this.summary = rendermime.createRenderer("text/html")));
     this.addWidget(this.live);
     document.addEventListener(STATUS_EVENT, this.sync);
   }
@@ -37,8 +38,12 @@ class SummaryOutput extends Panel implements IRenderMime.IRenderer {
     const isFirst = !this.model;
     this.model = model;
     // A live widget hides whatever has this class, and its own place is hidden once it is dead.
-    this.node.classList.add("nbtrain-summary-output", String(this.saved?.id));
-    await this.summary.renderModel(model);
+    const [kind, type] = this.saved?.isPicture ? ["picture", "image/png"] : ["summary", "text/html"];
+    this.node.classList.add(`nbtrain-${kind}-output`, String(this.saved?.id));
+    if (model.data[type] && !this.view) {
+      if (!this.summary) this.insertWidget(0, (this.summary = this.rendermime.createRenderer(type)));
+      await this.summary.renderModel(model);
+    }
     if (isFirst) this.sync();
   }
 
@@ -59,28 +64,40 @@ class SummaryOutput extends Panel implements IRenderMime.IRenderer {
     const { model, saved } = this;
     if (!model || !saved) return;
     try {
-      const { html, text, state } = await this.api.summary(saved.runs, saved.isGroup);
+      const { html, text, picture, state, is_whole: isWhole } = await this.api.summary(saved.runs, saved.isGroup);
       if (this.isDisposed) return;
+      // What a notebook has shown it keeps, so a summary that lacks a deleted run replaces nothing.
+      if (!isWhole && !/running|queued/.test(state)) return this.markDeleted(model, saved);
       this.goLive(saved);
-      if (state === saved.state && !/running|queued/.test(state)) return;
-      const wrapped = `${String(model.data["text/html"]).match(/^<div [^>]*>(<style>.*?<\/style>)?/)?.[0] ?? "<div>"}${html}</div>`;
-      model.setData({ data: { [MIME]: { ...saved, state }, "text/html": wrapped, "text/plain": text } });
+      if (!isWhole || (state === saved.state && !/running|queued/.test(state))) return;
+      const wrapped = `${String(model.data["text/html"]).match(/^<div [^>]*>/)?.[0] ?? "<div>"}${html}</div>`;
+      // A notebook from before pictures were outputs of their own has its picture in the HTML.
+      const kept = String(model.data["text/html"]).match(/<p><img [^>]*><\/p>/)?.[0] ?? "";
+      const shown = saved.isPicture
+        ? { "text/plain": "", ...(picture && { "image/png": picture }) }
+        : { "text/html": wrapped + kept, "text/plain": text };
+      model.setData({ data: { [MIME]: { ...saved, state }, ...shown } });
     } catch (error) {
-      // Someone else's notebook has a summary and no run, and that is what a summary is for.
-      const isStale = !this.view && error instanceof Refusal && /running|queued/.test(saved.state);
-      if (isStale)
-        this.live.node.replaceChildren(
-          el("p.hint", {}, "That is how things stood when this was saved. The run is not on this server."),
-        );
+      if (!(error instanceof Refusal) || saved.isPicture) return;
+      if (this.view) return this.markDeleted(model, saved);
+      // Someone else's notebook has a summary and no run too, so this is only said, and not saved.
+      const gone = "This is what was saved. The run was deleted, or is not on this server.";
+      this.live.node.replaceChildren(el("p.hint", {}, gone));
     }
   }
 
-  private goLive({ runs, isGroup }: Saved): void {
-    if (this.view) return;
+  private markDeleted(model: IRenderMime.IMimeModel, saved: Saved): void {
+    if (saved.isPicture || saved.state.includes("deleted")) return;
+    const html = String(model.data["text/html"]).replace(/^<div [^>]*>/, (opening) => opening + DELETED);
+    model.setData({ data: { ...model.data, [MIME]: { ...saved, state: "deleted" }, "text/html": html } });
+  }
+
+  private goLive({ runs, isGroup, isPicture }: Saved): void {
+    if (this.view || isPicture) return;
     const view = isGroup ? createGroupView(this.api, runs) : createRunView(this.api, runs[0]);
     this.live.node.replaceChildren(root(null, view.element));
     this.view = view;
-    this.summary.parent = null;
+    this.summary?.dispose();
   }
 }
 

@@ -8,7 +8,7 @@ import type { Watcher } from "./watcher";
 export interface Actions {
   open(run: Run, section?: string): void;
   stop(run: Run): void;
-  resume(run: Run): void;
+  resume(run: Run): Promise<void>;
   remove(run: Run): void;
   goToCell(run: Run): void;
   insert(run: Run): void;
@@ -37,7 +37,7 @@ function createEntry(first: Run, actions: Actions) {
   const [status, bar, facts] = [el("span.status"), el("i"), el("div.row")];
   const [stop, resume, remove] = [
     button("Stop", () => actions.stop(run)),
-    button("Resume", () => actions.resume(run)),
+    button("Resume", () => void start()),
     button("Delete", () => actions.remove(run)),
   ];
   const cell = button("Cell", () => actions.goToCell(run));
@@ -66,6 +66,12 @@ function createEntry(first: Run, actions: Actions) {
     facts,
     buttons,
   );
+
+  async function start(): Promise<void> {
+    [resume.disabled, resume.textContent] = [true, "Starting"];
+    await actions.resume(run);
+    [resume.disabled, resume.textContent] = [false, "Resume"];
+  }
 
   function update(next: Run): void {
     if (drawn === JSON.stringify(next)) return;

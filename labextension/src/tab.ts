@@ -14,11 +14,17 @@ export class RunTab extends Widget {
     super();
     this.view = createRunView(api, runId, { onHeader: ({ name }) => (this.title.label = name) });
     this.addClass("nbtrain-scroll");
+    this.node.tabIndex = -1;
     this.node.append(root(null, this.view.element));
   }
 
   pick(section: string): void {
     this.view.pick(section);
+  }
+
+  /** The shell's current widget is the one with the focus, and Close Tab closes that. */
+  protected onActivateRequest(): void {
+    this.node.focus();
   }
 
   dispose(): void {

@@ -13,7 +13,7 @@ export class Watcher {
   problem: string | null = null;
   isShown = (): boolean => false;
   readonly changed = new Signal<this, void>(this);
-  readonly ended = new Signal<this, Run>(this);
+  readonly ended = new Signal<this, Run[]>(this);
   private readonly poll: Poll;
   private isStale = true;
 
@@ -43,6 +43,6 @@ export class Watcher {
     }
     this.poll.frequency = { ...this.poll.frequency, interval: this.isShown() ? SHOWN_MS : UNSEEN_MS };
     this.changed.emit();
-    for (const run of this.runs) if (wereActive.has(run.id) && !isActive(run)) this.ended.emit(run);
+    this.ended.emit(this.runs.filter((run) => wereActive.has(run.id) && !isActive(run)));
   }
 }

@@ -125,7 +125,7 @@ class Group:
         return ComparisonPanel([run._folder for run in self.runs])
 
     def __repr__(self) -> str:
-        counts = pd.Series([run.status if run._folder.exists() else "deleted" for run in self.runs]).value_counts()
+        counts = pd.Series([run.status for run in self.runs]).value_counts()
         return f"<Group of {len(self.runs)} runs: {', '.join(f'{count} {status}' for status, count in counts.items())}>"
 
 

@@ -79,8 +79,8 @@ class Run(TrainedModel):
 
     @property
     def status(self) -> str:
-        """Return "queued", "running", "done", "stopped" or "failed"."""
-        return str(self._folder.state()["status"])
+        """Return "queued", "running", "done", "stopped", "failed" or "deleted"."""
+        return str(self._folder.state()["status"]) if self._folder.exists() else "deleted"
 
     @property
     def machine(self) -> str | None:
@@ -261,8 +261,12 @@ class Run(TrainedModel):
         """Return a member that only some engines' runs have."""
         if name.startswith("_") or name not in self._engine.attributes:
             return super().__getattr__(name)
-        stages = self.wait()._folder.record()["stages"]
-        return self._engine.attributes[name]([self._folder.stage(stage["name"]) for stage in stages])
+        record = self.wait()._folder.record()
+        value = self._engine.attributes[name]([self._folder.stage(stage["name"]) for stage in record["stages"]])
+        categorical = record["inputs"].get("data", {}).get("categorical", ())
+        if categorical and isinstance(value, pd.DataFrame):
+            return value.astype({column: "category" for column in categorical if column in value})
+        return value
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self._engine.members, *self._engine.attributes]

@@ -153,11 +153,14 @@ def data_uri(image: Image.Image, most_side: int) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def from_data_uri(uri: str, least_side: int) -> tuple[bytes, Image.Image]:
-    """Return the content and the image that a playground has sent. That is never a path."""
+def played_picture(
+    text: str, examples: Callable[[], Sequence[Picture]], least_side: int
+) -> tuple[Picture, Image.Image]:
+    """Return the picture that a playground asks about, which is a data URI or example:NUMBER, and never a path."""
     try:
-        content = base64.b64decode(uri.partition(",")[2])
-        return content, load_image(content, least_side)
+        kind, _, number = text.partition(":")
+        picture = examples()[int(number)] if kind == "example" else base64.b64decode(text.partition(",")[2])
+        return picture, load_image(picture, least_side)
     except (BadImage, binascii.Error) as problem:
         raise InputError(f"The image {problem}.") from None
 

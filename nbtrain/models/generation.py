@@ -32,7 +32,8 @@ _KINDS: dict[str, OptionType] = {
     **dict.fromkeys(("num_beams", "max_new_tokens", "num_return_sequences"), Integer()),
     **dict.fromkeys(("temperature", "repetition_penalty"), Number(above=0)),
     **dict.fromkeys(("top_p", "min_p"), Number(min=0, max=1)),
-    **dict.fromkeys(("top_k", "no_repeat_ngram_size", "min_new_tokens", "seed"), Integer(min=0)),
+    **dict.fromkeys(("top_k", "no_repeat_ngram_size", "min_new_tokens"), Integer(min=0)),
+    "seed": Integer(min=0, max=2**53),
 }
 _BATCH_SEQUENCES = 16
 _TOP_TOKENS = 20

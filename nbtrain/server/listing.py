@@ -7,7 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ _MOST_NOTEBOOKS, _MOST_FOLDERS = 500, 5000
 Subject = RunFolder | Mapping[str, RunFolder | None]
 """A run, or several by their ids."""
 _MOST_VIEWS = 32
+_PASSED_OVER = (".", "nbtrain_runs", "node_modules")
 
 
 class Listing:
@@ -30,20 +31,26 @@ class Listing:
     def __init__(self, root: Path) -> None:
         self._root, self._lock = root.expanduser().resolve(), threading.Lock()
         self._prefixes = [f"{path}/".replace("//", "/") for path in (root.expanduser().absolute(), self._root)]
+        self._gone: set[Path] = set()
         self._known: dict[str, tuple[int, RunFolder, dict[str, Any] | None]] = {}
 
     def rows(self) -> list[dict[str, Any]]:
-        return sorted((row for _, row in self._scan()), key=lambda row: (row["status"] not in ACTIVE, -row["created"]))
+        order = {"running": 0, "queued": 1}
+        return sorted((row for _, row in self._scan()), key=lambda row: (order.get(row["status"], 2), -row["created"]))
 
     def find(self, run_id: str) -> RunFolder | None:
         known = (
             folder for _, folder, row in list(self._known.values()) if row and row["id"] == run_id and folder.exists()
         )
-        return next(known, None) or next((folder for folder, row in self._scan() if row["id"] == run_id), None)
+        if found := next(known, None):
+            return found
+        runs = self._scan()
+        found = next((folder for folder, row in runs if row["id"] == run_id), None)
+        return found or next((folder for folder, row in runs if row["formerId"] == run_id), None)
 
     def notebook_of(self, folder: RunFolder) -> str | None:
         """Return where it was, or else the nearest one under the root that has the run's cell, as after a renaming."""
-        origin = folder.record()["origin"]
+        origin = _origin(folder, folder.record())
         if (known := self._within(origin.get("notebook"))) is None or (self._root / known).is_file():
             return known
         found: list[tuple[bool, int, Path]] = []
@@ -56,12 +63,23 @@ class Listing:
     def _notebooks(self, nearest: Path) -> Iterator[Path]:
         yield from sorted(nearest.glob("*.ipynb"))
         for parent, folders, files in islice(os.walk(self._root), _MOST_FOLDERS):
-            folders[:] = [name for name in folders if not name.startswith((".", "nbtrain_runs", "node_modules"))]
+            folders[:] = [name for name in folders if not name.startswith(_PASSED_OVER)]
             yield from (Path(parent, name) for name in files if name.endswith(".ipynb") and Path(parent) != nearest)
+
+    def _find_moved_roots(self) -> None:
+        """Look once for the new place of each folder of runs that has gone from under the root."""
+        gone = {root for root in catalog.known_roots() if self._within(str(root)) is not None and not root.exists()}
+        if gone - self._gone:
+            for parent, folders, _ in islice(os.walk(self._root), _MOST_FOLDERS):
+                if "nbtrain_runs" in folders:
+                    catalog.remember_root(Path(parent, "nbtrain_runs"))
+                folders[:] = [name for name in folders if not name.startswith(_PASSED_OVER)]
+        self._gone = gone
 
     def _scan(self) -> list[tuple[RunFolder, dict[str, Any]]]:
         with self._lock:
             before, known = self._known, {}
+            self._find_moved_roots()
             for runs in {*catalog.known_roots(), self._root / "nbtrain_runs"}:
                 with suppress(OSError), os.scandir(runs) as entries:
                     is_inside = runs.resolve().is_relative_to(self._root)
@@ -81,21 +99,22 @@ class Listing:
 
     def _row(self, folder: RunFolder, is_inside: bool) -> dict[str, Any] | None:
         record = folder.record()
-        origin = record["origin"]
+        origin, former = _origin(folder, record), RunFolder(Path(record["root"], folder.path.name))
         if not is_inside and all(self._within(origin.get(place)) is None for place in ("folder", "notebook")):
             return None
         state = folder.state()
         status, progress = state["status"], state.get("progress") or {}
         active, result = status in ACTIVE, state.get("result")
-        phase = "Stopping" if active and folder.stop_requested() else state.get("waiting") or progress.get("phase")
         return {
             "id": folder.id,
+            # Saved notebooks know a run by where it lay before its folder was renamed.
+            "formerId": None if former.exists() else former.id,
             "name": str(record["name"]),
             "call": catalog.opening_code(folder, by_name=False),
             "engine": record["engine"],
             "created": float(record["created"]),
             "status": status,
-            "phase": phase if active else None,
+            "phase": folder.phase(state, progress) if active else None,
             "fraction": 1
             if status == "done"
             else (progress.get("done") or 0) / (progress.get("total") or float("inf")),
@@ -116,12 +135,21 @@ class Listing:
         return next((whole[len(prefix) :] for prefix in self._prefixes if f"{whole}/".startswith(prefix)), None)
 
 
+def _origin(folder: RunFolder, record: dict[str, Any]) -> dict[str, Any]:
+    """Return where the run was started, with a notebook that has moved together with it in its new place."""
+    origin: dict[str, Any] = record["origin"]
+    if notebook := origin.get("notebook"):
+        beside = os.path.normpath(folder.path.parent / os.path.relpath(notebook, record["root"]))
+        return origin | {"notebook": beside} if Path(beside).is_file() else origin
+    return origin
+
+
 @dataclass
 class _Open:
     view: RunView | GroupView
     serial: str = field(default_factory=lambda: secrets.token_hex(4))
     changes: Counter[str] = field(default_factory=Counter)
-    summary: dict[str, str] = field(default_factory=dict)
+    summary: dict[str, Any] = field(default_factory=dict)
 
 
 class Views:
@@ -137,15 +165,15 @@ class Views:
             sections = {name: own.view.section(name) for name, version in versions.items() if version not in have}
             return {"versions": list(versions.values()), "sections": sections}
 
-    def summary(self, subject: Subject) -> dict[str, str]:
+    def summary(self, subject: Subject) -> dict[str, Any]:
         with self._lock:
             own = self._refreshed(subject)
             state = state_of(own.view.header())
             own.changes.update(own.view.refresh())  # The status may be newer than the log was.
             version = f"{state} {own.changes['curves']}"
             if own.summary.get("version") != version:  # Its picture takes a while.
-                html, text = summarise(own.view)
-                own.summary = {"html": html, "text": text, "state": state, "version": version}
+                is_whole = not isinstance(own.view, GroupView) or own.view.is_whole
+                own.summary = asdict(summarise(own.view)) | {"is_whole": is_whole, "state": state, "version": version}
             return own.summary
 
     def _refreshed(self, subject: Subject) -> _Open:

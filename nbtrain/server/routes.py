@@ -22,6 +22,7 @@ from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
 from nbtrain.server.listing import Listing, Views
 from nbtrain.training import review
 from nbtrain.widgets.selection import select
+from nbtrain.widgets.view_model import suspects_near
 
 
 def _reconnect(folder: RunFolder) -> None:
@@ -126,6 +127,13 @@ class DecideHandler(_Handler):
         await self.answer(review.decide, (await self.any_folder(run_id)).path, self.get_json_body())
 
 
+class SuspectsHandler(_Handler):
+    @web.authenticated
+    @authorized(action="read")
+    async def post(self, run_id: str) -> None:
+        await self.answer(suspects_near, (await self.any_folder(run_id)).path, self.get_json_body())
+
+
 class SelectHandler(_Handler):
     @web.authenticated
     @authorized
@@ -182,6 +190,7 @@ def add_routes(application: Any, root: Path) -> None:
         "runs/([0-9a-f]+)/stop": StopHandler,
         "runs/([0-9a-f]+)/resume": ResumeHandler,
         "runs/([0-9a-f]+)/decide": DecideHandler,
+        "runs/([0-9a-f]+)/suspects": SuspectsHandler,
         "runs/([0-9a-f]+)/select": SelectHandler,
         "runs/([0-9a-f]+)/summary": SummaryHandler,
         "runs/([0-9a-f]+)/notebook": NotebookHandler,

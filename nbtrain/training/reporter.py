@@ -86,9 +86,13 @@ class Reporter:
         for table in tables:
             self._emit(EventKind.TABLE, None, tab="results", **table)
 
-    def samples(self, step: int, tables: Sequence[Mapping[str, Any]]) -> None:
-        """Report tables from `panel_table`, for one position of the step slider."""
-        self._emit(EventKind.SAMPLES, step, file=self.document({"tables": tables}))
+    def samples(self, step: int, tables: Sequence[Mapping[str, Any]], *, by_others: bool = False) -> None:
+        """Report tables from `panel_table`, for one position of the step slider.
+
+        `by_others` says that they come from other models than this stage's.
+        """
+        marks = {"is_yours": False, "kept": None} if by_others else {}
+        self._emit(EventKind.SAMPLES, step, file=self.document({"tables": tables, **marks}))
 
     def attention(self, step: int, examples: Sequence[Mapping[str, Any]]) -> None:
         """Report examples from `attention_example`."""

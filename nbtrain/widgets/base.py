@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from IPython.display import display, update_display
 
 from nbtrain.core.errors import InputError
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
-from nbtrain.widgets.summary import GroupView, state_of, summarise
+from nbtrain.widgets.summary import PICTURE_WIDTH, GroupView, Summary, state_of, summarise
 from nbtrain.widgets.view_model import RunView
 
 _PUSH_SECONDS = 0.25
@@ -24,10 +24,6 @@ _widgets: list[Any] = []
 lock = threading.RLock()
 _STATIC = Path(__file__).with_name("static")
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
-# A reopened notebook has no widget to show, and JupyterLab puts an error in its place. The summary hides that.
-_HIDE_DEAD_WIDGET = (
-    "<style>.jp-OutputArea-child:has(+ .jp-OutputArea-child .nbtrain-summary):not(:has(.nbt)){display:none}</style>"
-)
 _RESTING_SECONDS, _SUMMARY_SECONDS = 1.0, 20.0
 _SUMMARY_TYPE = "application/vnd.nbtrain.summary+json"
 """JupyterLab's extension shows this as a live panel, once the widget is gone."""
@@ -74,7 +70,7 @@ def bundle(name: str) -> str:
 
 
 class Displayed(anywidget.AnyWidget):
-    """Shows as two outputs: the live view, then a summary that the live view hides while it is there."""
+    """Shows as the live view, and then a summary that the live view hides while it is there."""
 
     _css = bundle("style.css")
     _summary_id = traitlets.Unicode().tag(sync=True)
@@ -93,37 +89,40 @@ class Displayed(anywidget.AnyWidget):
     def _is_due(self) -> bool:
         return True
 
-    def _act(self, action: str, message: dict[str, Any]) -> None:
-        """Do what the browser asks, or refuse with an InputError."""
+    def _act(self, action: str, message: dict[str, Any]) -> Any:
+        """Do what the browser asks and return any answer, or refuse with an InputError."""
 
     def _on_message(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
-        error = None
+        error = result = None
         try:
-            self._act(message["action"], message)
+            result = self._act(message["action"], message)
         except InputError as refusal:
             error = str(refusal)
-        self.send({"answered": message.get("request"), "error": error})
+        self.send({"answered": message.get("request"), "error": error, "result": result})
 
-    def _summary(self) -> tuple[str, str]:
-        """Return the summary as HTML, and as text."""
+    def _summary(self) -> Summary:
         raise NotImplementedError
 
     def _ipython_display_(self) -> None:
         self._summary_id = f"nbtrain-{self.model_id}"
         data, metadata = self._repr_mimebundle_() or ({}, {})
         display({_WIDGET_VIEW: data[_WIDGET_VIEW], "text/plain": ""}, metadata=metadata, raw=True)
-        display(self._summary_bundle(), raw=True, display_id=self._summary_id)
+        self._show_summary(display)
         self._was_displayed = True
         close_abandoned(self)
 
     def _update_summary(self) -> None:
         if self._was_displayed:
-            update_display(self._summary_bundle(), raw=True, display_id=self._summary_id)
+            self._show_summary(update_display)
 
-    def _summary_bundle(self) -> dict[str, Any]:
-        html, text = self._summary()
+    def _show_summary(self, show: Callable[..., Any]) -> None:
+        sizes = {"image/png": {"width": PICTURE_WIDTH}}
+        for number, output in enumerate(self._outputs(self._summary())):
+            show(output, raw=True, display_id=f"{self._summary_id}-{number}", metadata=sizes if number else {})
+
+    def _outputs(self, summary: Summary) -> list[dict[str, Any]]:
         classes = f"nbtrain-summary {self._summary_id} tex2jax_ignore mathjax_ignore"
-        return {"text/html": f'<div class="{classes}">{_HIDE_DEAD_WIDGET}{html}</div>', "text/plain": text}
+        return [{"text/html": f'<div class="{classes}">{summary.html}</div>', "text/plain": summary.text}]
 
 
 class LivePanel(Displayed):
@@ -161,7 +160,7 @@ class LivePanel(Displayed):
                 self._summarised = self._refreshed
                 self._update_summary()
 
-    def _act(self, action: str, message: dict[str, Any]) -> None:
+    def _act(self, action: str, message: dict[str, Any]) -> Any:
         # Those that wait go first, or each would start as the one before it stopped.
         for status in ACTIVE if action == "stop" else ():
             for folder in (folder for folder in self._subject if folder.state()["status"] == status):
@@ -172,15 +171,17 @@ class LivePanel(Displayed):
                 missed = [name for name, count in self._changes.items() if message["versions"].get(name) != count]
                 self.send_state(["_versions", *(f"_{name}" for name in missed)])
 
-    def _summary(self) -> tuple[str, str]:
+    def _summary(self) -> Summary:
         with lock:
             return summarise(self._view)
 
-    def _summary_bundle(self) -> dict[str, Any]:
+    def _outputs(self, summary: Summary) -> list[dict[str, Any]]:
         saved = {
             "id": self._summary_id,
             "runs": [folder.id for folder in self._subject],
             "isGroup": isinstance(self._view, GroupView),
             "state": state_of(self._header),
         }
-        return super()._summary_bundle() | {_SUMMARY_TYPE: saved}
+        [scores] = super()._outputs(summary)
+        picture = {"text/plain": ""} | ({"image/png": summary.picture} if summary.picture else {})
+        return [scores | {_SUMMARY_TYPE: saved}, picture | {_SUMMARY_TYPE: saved | {"isPicture": True}}]

@@ -8,6 +8,7 @@ import traitlets
 
 from nbtrain.core.errors import InputError, counted
 from nbtrain.widgets.base import Displayed, bundle, lock
+from nbtrain.widgets.summary import Summary
 
 
 class LabellingPanel(Displayed):
@@ -32,10 +33,10 @@ class LabellingPanel(Displayed):
         self._push()
         self.send_state("_labelling")  # Some front ends take only what answers them.
 
-    def _summary(self) -> tuple[str, str]:
+    def _summary(self) -> Summary:
         shown = self._labelling
         text = f"{shown['labelled']:,} of {counted(shown['total'], 'row')} have a label. Run this cell to go on."
-        return f"<p>{escape(text)}</p>", text
+        return Summary(escape(text), text)
 
     def __repr__(self) -> str:
         return "<Labelling panel>"

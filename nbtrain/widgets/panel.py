@@ -17,7 +17,7 @@ from nbtrain.training import review
 from nbtrain.widgets.base import LivePanel, bundle
 from nbtrain.widgets.selection import select, selected_rows
 from nbtrain.widgets.summary import GroupView
-from nbtrain.widgets.view_model import RunView
+from nbtrain.widgets.view_model import RunView, suspects_near
 
 Export = Callable[[str, dict[str, Any], Callable[[str], None]], None]
 """From a folder, the keywords of `export`, and a function that takes what the user is to be told."""
@@ -82,7 +82,9 @@ class Panel(LivePanel):
         if name != self._header["name"]:
             self._call = opening_code(self._folder)
 
-    def _act(self, action: str, message: dict[str, Any]) -> None:
+    def _act(self, action: str, message: dict[str, Any]) -> Any:
+        if action == "suspects":
+            return suspects_near(self._folder.path, message["body"])
         if action == "export" and self._exporting:
             self._exporting.start(message)
         elif action == "decide":
@@ -95,6 +97,7 @@ class Panel(LivePanel):
         # Some front ends take only what answers them.
         if section := {"decide": "_review", "export status": "_export", "resume": "_header"}.get(action):
             self.send_state(section)
+        return None
 
 
 class ComparisonPanel(LivePanel):

@@ -15,6 +15,7 @@ from nbtrain.kernels_support.serving.model_client import ModelGone, ServedModel
 from nbtrain.kernels_support.store.folder import ACTIVE
 from nbtrain.kernels_support.store.marks import Marks, marks_without_run
 from nbtrain.widgets.base import Displayed, bundle
+from nbtrain.widgets.summary import Summary
 
 FindModel = Callable[[str | None, bool, Callable[[], bool]], ServedModel]
 """From a variant's name, whether the run is training, and a function that says whether the answer is still wanted."""
@@ -29,6 +30,7 @@ class Playground(Displayed):
     _models = traitlets.Any().tag(sync=True)
     _marked = traitlets.Int().tag(sync=True)
     _turns = traitlets.Any([]).tag(sync=True)
+    _offer = traitlets.Any([]).tag(sync=True)
 
     def __init__(
         self,
@@ -67,9 +69,9 @@ class Playground(Displayed):
     def __repr__(self) -> str:
         return f"<Playground of {self._setup['title']}>"
 
-    def _summary(self) -> tuple[str, str]:
+    def _summary(self) -> Summary:
         text = f"Playground of {self._setup['title']}. Run this cell to try the model."
-        return f"<p>{escape(text)}</p>", text
+        return Summary(escape(text), text)
 
     def _models_now(self) -> dict[str, Any]:
         status, ready = self._list_models()
@@ -85,6 +87,8 @@ class Playground(Displayed):
     def _push(self) -> None:
         self._looked, before = time.monotonic(), self._models
         self._models = self._models_now()
+        if self._setup.get("mode") == "chat":  # Another chat may have added some.
+            self._marked = len(self._marks)
         if "mode" not in self._setup and before != self._models:
             threading.Thread(target=self._warm_up, daemon=True).start()
 

@@ -1,7 +1,6 @@
 """A run's folder as the plain data that views take. It imports no widget library and executes nothing."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,14 +8,15 @@ from typing import Any
 
 from nbtrain.core.errors import InputError
 from nbtrain.core.events import UNUSED, UNUSED_FILE, Event, EventKind, unused_notes
-from nbtrain.core.files import read_json
+from nbtrain.core.files import digest, read_json
 from nbtrain.core.text import without_escapes
 from nbtrain.kernels_support.store.catalog import opening_code
 from nbtrain.kernels_support.store.event_log import EventReader, is_undone
 from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
+from nbtrain.kernels_support.store.models import stage_of
 from nbtrain.training.review import QUEUE, decision_files, read_decisions, read_queue
 
-_UNDECIDED, _DECIDED = 100, 100
+_SUSPECTS = 100
 _MOST_POINTS = 300
 _NOT_CURVES = ("epoch",)
 _LAST = ("lr", "grad_norm")
@@ -46,16 +46,26 @@ def review_version(run: Path) -> list[tuple[int, int]]:
 def review_section(run: Path) -> dict[str, Any]:
     if not (queue := read_queue(run)):
         return {"rows": []}
-    made = read_decisions(run)
-    rows = [row | {"rank": rank, "decision": made.get(row["position"])} for rank, row in enumerate(queue["rows"], 1)]
-    near = [row for row in rows if row["decision"]][-_DECIDED:] + [row for row in rows if not row["decision"]][
-        :_UNDECIDED
-    ]
-    counts = Counter(row["decision"]["action"] for row in rows if row["decision"])
+    made, rows = read_decisions(run), _ranked(queue)
+    undecided = [row for row in rows if row["position"] not in made]
     return queue | {
-        "rows": sorted(near, key=lambda row: row["rank"]),
-        "decided": {action: counts[action] for action in ("keep", "relabel", "drop")},
+        "rows": (undecided or rows)[:_SUSPECTS],
+        "offered": len(rows),
+        "version": digest([row["position"] for row in rows]),
+        "decisions": {str(position): decision for position, decision in made.items()},
     }
+
+
+def suspects_near(run: Path, asked: Any) -> dict[str, Any]:
+    """`asked` comes from a browser, and has a `rank`."""
+    if not isinstance(asked, dict) or type(rank := asked.get("rank")) is not int:
+        raise InputError("Suspects are asked for by their rank.")
+    start = max(rank - _SUSPECTS // 2, 0)
+    return {"rows": _ranked(read_queue(run) or {"rows": []})[start : start + _SUSPECTS]}
+
+
+def _ranked(queue: dict[str, Any]) -> list[dict[str, Any]]:
+    return [row | {"rank": rank} for rank, row in enumerate(queue["rows"], 1)]
 
 
 class Thinned:
@@ -153,6 +163,9 @@ class RunView:
         self._record = folder.record()
         self._reader = EventReader(folder.events)
         self._is_new = True
+        self._last_header: dict[str, Any] = {}
+        self._scores: dict[str, Any] = {}
+        self._yours: str | None = None
         self._review_version: object = None
         self.curves = Curves()
         self._chosen: dict[str, tuple[int, str]] = {}
@@ -181,7 +194,10 @@ class RunView:
                 for stage, step in self.curves.best_steps().items()
             },
         )
-        if before != self._chosen:
+        was_yours = self._yours
+        with suppress(InputError, LookupError):
+            self._yours = None if is_active else stage_of(self.folder, None)[0]
+        if before != self._chosen or was_yours != self._yours:
             touched.update(map(str, _FRAME_KINDS))
         return touched
 
@@ -223,6 +239,19 @@ class RunView:
         return self.header() if name == "header" else without_escapes(self.folder.log_text(_LOG_BYTES))
 
     def header(self) -> dict[str, Any]:
+        """That of a deleted run is the last that was seen."""
+        if self._last_header and not self.folder.exists():
+            return self._last_header | {"status": "deleted", "phase": None}
+        self._last_header = self._header()
+        return self._last_header
+
+    def scores(self) -> dict[str, Any]:
+        """They too outlast the run."""
+        with suppress(InputError):
+            self._scores = self.folder.scores()
+        return self._scores
+
+    def _header(self) -> dict[str, Any]:
         try:
             self._record = self.folder.record()
         except InputError as error:
@@ -237,9 +266,7 @@ class RunView:
         if status == "done" and progress.get("unit"):  # The count of a last chore, and not of training steps.
             progress = {}
         active = status in ACTIVE
-        phase = (
-            "Stopping" if self.folder.stop_requested() else state.get("waiting") or progress.get("phase") or "Starting"
-        )
+        phase = self.folder.phase(state, progress)
         latest = self.curves.latest.get(current) or next(reversed(self.curves.latest.values()), {})
         headline = [
             name
@@ -301,11 +328,14 @@ class RunView:
             count = min(len(events), _MOST_FRAMES, max(_FRAME_BYTES // max(size, 1), 2))
             spaced = {round(number * (len(events) - 1) / max(count - 1, 1)) for number in range(count)}
             events = [event for place, event in enumerate(events) if place in spaced or self._is_chosen(event)]
+        own = [event for event in events if event["stage"] == self._yours]
+        yours = next(filter(self._is_chosen, own) if self._yours in self._chosen else reversed(own), None)
         frames = [
             {
                 "stage": event["stage"],
                 "step": event["step"],
                 "kept": self._chosen[event["stage"]][1] if self._is_chosen(event) else None,
+                "is_yours": event is yours,
                 "points": event.get("points"),
                 **self._document(event, "file"),
             }

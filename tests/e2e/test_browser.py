@@ -100,7 +100,7 @@ def test_the_panel_from_first_point_to_reopened_notebook(bert):
         shutil.rmtree("nbtrain_runs")  # As for someone who was sent the notebook.
         page.reload()
         summary = page.locator(".nbtrain-summary").first
-        expect(summary.get_by_role("img")).to_be_visible()
+        expect(page.locator(".nbtrain-picture-output img").first).to_be_visible()
         expect(summary).to_contain_text("%runs show live")
         expect(page.get_by_text("model not found").first).to_be_attached()
         expect(page.get_by_text("model not found").first).to_be_hidden()
@@ -158,8 +158,17 @@ def test_the_decoding_playground(gpt2):
         playground.get_by_text("Attention", exact=True).click()
         expect(playground.locator(".nbt-token")).to_have_text(["Once", "a"])
 
+        playground.get_by_role("textbox").fill("Once a fox")
+        expect(output).to_be_hidden()
+        expect(choices).to_be_hidden()
+        playground.get_by_role("button", name="Generate").click()
+        finished_text()
         slider("Max new tokens").fill("400")
         expect(playground.locator(".nbt-request")).to_contain_text("lower max_new_tokens")
+
+        expect(choices).to_be_hidden()
+        slider("Max new tokens").fill("8")
+        finished_text()
 
         # With the kernel blocked, the chart still follows its sliders.
         page.evaluate(
@@ -204,15 +213,24 @@ def test_the_chat_records_preferences_that_rlhf_accepts(gpt2):
             )
             == "2"
         )
+        toolbar = chat.get_by_role("button", name="Send").bounding_box()
         for verdict, marks in [("Undo", 1), ("Both bad", 2), ("Undo", 1), ("Tie", 2)]:
             chat.get_by_role("button", name=verdict).click()
             expect(chat.get_by_text(f"{marks} saved")).to_be_visible()
+            assert chat.get_by_role("button", name="Send").bounding_box() == toolbar
         assert evaluate(page, "run.playground().marks['verdict'].tolist()") == "['second', 'tie']"
         assert pasted(page, chat.locator(".nbt-marks pre").inner_text(), "len({})") == "1"
+        chat.get_by_role("button", name="Undo").click()
+        expect(chat.get_by_text("1 saved")).to_be_visible()
+        chat.get_by_role("button", name="Prefer this").last.focus()
+        for _ in range(2):  # A reply is one stop, however many tokens it has.
+            page.keyboard.press("Shift+Tab")
+        expect(chat.get_by_role("button", name="Prefer this").first).to_be_focused()
         said = chat.locator(".nbt-bubble").all_text_contents()
         save(page)
         page.reload()
         expect(chat.locator(".nbt-bubble")).to_have_text(said)
+        expect(chat.get_by_role("button", name="Tie")).to_be_visible()
         chat.get_by_role("combobox", name="Model").select_option("sft")
         chat.get_by_role("button", name="Clear").click()
         expect(chat.locator(".nbt-bubble")).to_have_count(0)

@@ -30,12 +30,14 @@ def test_labels_are_reviewed_by_keyboard(bert):
         expect(panel.locator(".nbt-message", has_text="out of fold")).to_contain_text("on 560 rows) out of fold")
         panel.get_by_role("tab", name="Results").click()
         panel.get_by_role("slider", name="Confidence threshold").fill("3")
-        threshold = float(panel.locator(".nbt-coverage pre").inner_text().rpartition("=")[2].rstrip(")"))
+        threshold = float(panel.locator(".nbt-coverage pre").inner_text().rpartition("=")[2].strip('") \n'))
         expect(panel.locator(".nbt-coverage output")).to_contain_text(
             f"({(run.predictions['confidence'] >= threshold).sum()})"
         )
-        answered = pasted(page, panel.locator(".nbt-coverage pre").inner_text(), "int({}['prediction'].notna().sum())")
-        assert int(answered) == run.predict(frame, threshold=threshold)["prediction"].notna().sum()
+        answered = pasted(
+            page, panel.locator(".nbt-coverage pre").inner_text(), "float({}.eval('truth == prediction').mean())"
+        )
+        expect(panel.locator(".nbt-coverage output")).to_contain_text(f"{float(answered):.1%} of those")
         pair = panel.locator(".nbt-confusion + .nbt-scroll tbody tr").first
         truth, prediction = pair.locator("td").all_inner_texts()[:2]
         pair.get_by_role("button").click()

@@ -28,7 +28,7 @@ def flags(line):
 
 
 def test_types_come_whole_from_a_line():
-    assert flags("df --types when=time,a=list --types b=text")["types"] == {"when": "time", "a": "list", "b": "text"}
+    assert flags("--types when=time,a=list --types b=text")["types"] == {"when": "time", "a": "list", "b": "text"}
 
 
 @pytest.mark.parametrize(

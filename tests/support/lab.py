@@ -67,13 +67,14 @@ def jupyterlab(application="jupyterlab", python=sys.executable, environment=os.e
 
 
 @contextmanager
-def notebook_page(*cells, application="jupyterlab"):
+def notebook_page(*cells, application="jupyterlab", path="test.ipynb"):
     """Yields the page after Run All. Any error in our scripts fails the test."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     need(chromium, "chromium is not on PATH")
     notebook = nbformat.v4.new_notebook(metadata={"kernelspec": {"name": "python3", "display_name": "Python 3"}})
     notebook.cells = [nbformat.v4.new_code_cell(source) for source in ("%load_ext nbtrain", *cells)]
-    nbformat.write(notebook, "test.ipynb")
+    Path(path).parent.mkdir(exist_ok=True)
+    nbformat.write(notebook, path)
     errors = []
     with jupyterlab(application) as server, sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium, args=QUIET).new_page(
@@ -85,7 +86,7 @@ def notebook_page(*cells, application="jupyterlab"):
             lambda error: errors.append(error.stack) if re.search("blob:|/nbtrain/", error.stack or "") else None,
         )
         page.goto(
-            f"{server.url}{'lab/tree' if application == 'jupyterlab' else 'notebooks'}/test.ipynb?token={server.token}"
+            f"{server.url}{'lab/tree' if application == 'jupyterlab' else 'notebooks'}/{path}?token={server.token}"
         )
         page.wait_for_function(kernel_is("idle"))
         command(page, "notebook:run-all-cells")

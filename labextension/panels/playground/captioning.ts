@@ -3,15 +3,12 @@ import { el } from "../dom";
 import type { Update } from "../payloads";
 import { createAttention } from "../views/attention";
 import { createControls } from "./controls";
-import { createPicker } from "./picker";
+import { asAsked, createPicker } from "./picker";
 import { type Context, afterTyping } from "./requests";
 
 export function createCaptioning({ setup, kernel, requests }: Context): HTMLElement {
   const { examples = [], prompts } = setup;
-  const [headline, plain] = [
-    el("p.headline", { "aria-live": "polite" }),
-    el("img.photo", { alt: "", hidden: true }),
-  ];
+  const [headline, plain] = [el("p.headline", { "aria-live": "polite" }), el("img.photo", { alt: "", hidden: true })];
   const crop = el("p.hint", { hidden: true }, "The model sees only the middle of this image, without its edges.");
   const attention = createAttention();
   const controls = createControls({ onSettle: describe }, setup.controls);
@@ -21,11 +18,11 @@ export function createCaptioning({ setup, kernel, requests }: Context): HTMLElem
     { rows: 1, "aria-label": "Prompt", placeholder: "Ask about the image", oninput: afterTyping(requests, describe) },
     setup.prompt,
   );
-  let image = "";
+  let [image, asked] = ["", ""];
 
   function take(uri: string, example?: number): void {
     if (example !== undefined) prompt.value = prompts?.[example] ?? prompt.value;
-    image = uri;
+    [image, asked] = [uri, asAsked(uri, example)];
     describe();
   }
 
@@ -38,7 +35,7 @@ export function createCaptioning({ setup, kernel, requests }: Context): HTMLElem
   function describe(): void {
     if (!image || (prompts && !prompt.value.trim())) return requests.cancel();
     requests.play(
-      { texts: setup.prompt === undefined ? [image] : [image, prompt.value], decoding: controls.settings() },
+      { texts: setup.prompt === undefined ? [asked] : [asked, prompt.value], decoding: controls.settings() },
       { onUpdate },
     );
   }

@@ -1,5 +1,5 @@
 // A multi-turn chat. It can offer two replies to choose between, or set the starting model's reply beside one.
-import { choice, el, fill, tooltip } from "../dom";
+import { choice, el, fill, roving, tooltip } from "../dom";
 import { modelText } from "../format";
 import type { Ending, Token, Update } from "../payloads";
 import { createControls } from "./controls";
@@ -56,9 +56,11 @@ export function createChat(context: Context): HTMLElement {
     say();
   }
 
-  function settle(next: Exchange | null): void {
+  function settle(next: Exchange | null, replies: string[] = []): void {
     pending = next;
-    kernel.set("turns", turns); // So that a reload finds the chat as it was.
+    // So that a reload finds the chat as it was.
+    kernel.set("turns", turns);
+    kernel.set("offer", next && replies.length ? [next.text, ...replies] : []);
     [send.disabled, cancel.disabled] = [Boolean(pending), !pending];
     log.scrollTop = log.scrollHeight;
   }
@@ -141,7 +143,7 @@ export function createChat(context: Context): HTMLElement {
       fill(row, bubbles);
       fill(below, button("Tie", "tie"), button("Both bad", "both bad"));
       fill(log, before);
-      settle(exchange);
+      settle(exchange, replies);
     }
 
     function decide(verdict: Mark["verdict"]): void {
@@ -160,15 +162,20 @@ export function createChat(context: Context): HTMLElement {
     open();
   }
 
+  function begin(text: string, bubbles: HTMLElement[]): Exchange {
+    const nodes = [el("div.bubble.mine", {}, text), el("div.replies", {}, bubbles), el("div.row.verdicts")];
+    log.append(...nodes);
+    return { text, nodes };
+  }
+
   function say(): void {
     const text = message.value.trim();
     if (!text || pending) return;
     const [asked, decoding] = [[...turns, text], controls.settings()];
     const content = { texts: asked, decoding, variant: variant.value };
-    const bubbles = Array.from({ length: two.checked || beside.checked ? 2 : 1 }, () => el("div.bubble"));
-    const [row, below] = [el("div.replies", {}, bubbles), el("div.row.verdicts")];
-    const exchange = { text, nodes: [el("div.bubble.mine", {}, text), row, below] };
-    log.append(...exchange.nodes);
+    const bubbles = Array.from({ length: two.checked || beside.checked ? 2 : 1 }, () => roving(el("div.bubble")));
+    const exchange = begin(text, bubbles);
+    const [, row, below] = exchange.nodes;
     message.value = "";
     settle(exchange);
 
@@ -210,6 +217,9 @@ export function createChat(context: Context): HTMLElement {
   kernel.watch("models", offerVariants);
   kernel.onGone(withdraw);
   offerVariants();
-  settle(null);
+  const [awaiting, ...replies] = kernel.get("offer");
+  const bubbles = replies.map((reply) => el("div.bubble", {}, reply));
+  if (awaiting) offer(begin(awaiting, bubbles), [...turns, awaiting], replies, bubbles);
+  else settle(null);
   return element;
 }

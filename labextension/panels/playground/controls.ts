@@ -104,7 +104,7 @@ export function createControls(
     if (chosen.num_return_sequences > chosen.num_beams) chosen.num_return_sequences = chosen.num_beams;
     if (chosen.min_new_tokens > chosen.max_new_tokens) chosen.min_new_tokens = chosen.max_new_tokens;
     return strategy === "sampling"
-      ? { do_sample: true, ...chosen, seed: Math.max(Math.trunc(Number(seed.value)), 0) }
+      ? { do_sample: true, ...chosen, seed: Math.min(Math.max(Math.trunc(Number(seed.value)), 0), 2 ** 31) }
       : { do_sample: false, ...chosen };
   }
 

@@ -1,6 +1,6 @@
 // The decoding playground: a prompt, the controls, and text that streams in shaded by probability.
 import { PALETTE, shade } from "../colours";
-import { type Tooltip, choice, el, fill, setText, tooltip } from "../dom";
+import { type Tooltip, choice, el, fill, roving, setText, tooltip } from "../dom";
 import { asKeywords, figure, modelText, percent, snippet, visible } from "../format";
 import { type AnsweringModel, type Decoding, type Ending, type Token, type Update, isActive } from "../payloads";
 import { bars } from "../views/tables";
@@ -38,7 +38,7 @@ export function tokenSpan(token: Token, tip: Tooltip, onPick?: () => void): HTML
   const style = { background: shade(Math.min(-Math.log10(token.p || 1e-9) / 3, 1) * 0.55, PALETTE[1]) };
   const span = el(
     "span.generated",
-    { tabindex: 0, style, onpointerenter: reveal, onpointerleave: tip.hide, onfocus, onblur: tip.hide },
+    { tabindex: -1, style, onpointerenter: reveal, onpointerleave: tip.hide, onfocus, onblur: tip.hide },
     token.text,
   );
   return span;
@@ -60,10 +60,10 @@ export function codeFor(
 
 export function createGeneration({ setup, kernel, requests, showAttention }: Context): HTMLElement {
   const onkeydown = (event: KeyboardEvent) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && generate();
-  const prompt = el("textarea", { rows: 2, "aria-label": "Prompt", onkeydown, oninput: drawCode }, setup.starter);
+  const prompt = el("textarea", { rows: 2, "aria-label": "Prompt", onkeydown, oninput: edited }, setup.starter);
   const controls = createControls({ onMove: drawChoices, onSettle: generate }, setup.controls);
   const [distribution, variant] = [createDistribution(), choice("Model", generate)];
-  const [output, pins, code] = [el("div.outputs"), el("div.pins"), el("pre.code", { hidden: true })];
+  const [output, pins, code] = [roving(el("div.outputs")), el("div.pins"), el("pre.code", { hidden: true })];
   const [cancel, pin] = [el("button", { onclick: abandon }, "Cancel"), el("button", { onclick: pinResult }, "Pin")];
   const buttons = [
     el("button.action", { onclick: generate }, "Generate"),
@@ -77,8 +77,7 @@ export function createGeneration({ setup, kernel, requests, showAttention }: Con
     prompt,
     el("div.row", {}, buttons, variant.element, requests.status),
     code,
-    el("div.answer", {}, output),
-    distribution.element,
+    el("div.answer", {}, output, distribution.element),
   );
   const element = el("div.generation", {}, el("div.split", {}, form, controls.element), pins);
   const tip = tooltip(element);
@@ -92,6 +91,13 @@ export function createGeneration({ setup, kernel, requests, showAttention }: Con
   function abandon(): void {
     requests.cancel("Cancelled");
     busy(false);
+  }
+
+  function edited(): void {
+    requests.cancel();
+    [shown, focus] = [null, null];
+    busy(false);
+    drawChoices();
   }
 
   function drawCode(): void {
@@ -127,7 +133,7 @@ export function createGeneration({ setup, kernel, requests, showAttention }: Con
       {},
       el("div.row", {}, el("span.hint.grow", {}, modelText(model)), unpin),
       el("code", {}, asKeywords(settings)),
-      texts,
+      roving(el("div", {}, texts)),
     );
     pins.append(card);
   }
@@ -157,7 +163,7 @@ export function createGeneration({ setup, kernel, requests, showAttention }: Con
 
     function onEnd({ model, error }: Ending): void {
       result.model = model;
-      if (error) shown = null;
+      if (error) [shown, focus] = [null, null];
       busy(false);
       drawChoices();
     }

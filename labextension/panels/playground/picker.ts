@@ -2,9 +2,12 @@
 import { messageOf } from "../api";
 import { el } from "../dom";
 
-const [UPLOAD_BYTES, UPLOAD_SIDE] = [50e6, 1024];
+const [UPLOAD_BYTES, WHOLE_BYTES, UPLOAD_SIDE] = [50e6, 6e6, 2048];
 
-/** Upright, on white and scaled down, so that any photo fits in one message to the kernel. */
+/** An example is shown as a thumbnail, and the model reads the image itself. */
+export const asAsked = (uri: string, example?: number): string => (example === undefined ? uri : `example:${example}`);
+
+/** The file itself, as `predict` would read it. Only one that would not fit in a message is scaled down. */
 async function readUpload(file: File): Promise<string> {
   if (file.size > UPLOAD_BYTES)
     throw new Error(`${file.name} is over ${UPLOAD_BYTES / 1e6} MB. Pass its path to the run's predict instead.`);
@@ -13,6 +16,12 @@ async function readUpload(file: File): Promise<string> {
       `This browser cannot read ${file.name}. Choose a JPEG or PNG, or pass its path to the run's predict.`,
     );
   });
+  if (file.size <= WHOLE_BYTES && /^image\/(jpeg|png|webp)$/.test(file.type))
+    return new Promise((resolve, reject) => {
+      const reader = new FileReader();
+      [reader.onload, reader.onerror] = [() => resolve(String(reader.result)), () => reject(reader.error)];
+      reader.readAsDataURL(file);
+    });
   const scale = Math.min(UPLOAD_SIDE / Math.max(bitmap.width, bitmap.height), 1);
   const canvas = el("canvas", { width: Math.ceil(bitmap.width * scale), height: Math.ceil(bitmap.height * scale) });
   const pen = Object.assign(canvas.getContext("2d") as CanvasRenderingContext2D, {

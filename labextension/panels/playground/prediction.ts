@@ -4,7 +4,7 @@ import { percent } from "../format";
 import { newId } from "../kernel";
 import type { Update } from "../payloads";
 import { bars, marked } from "../views/tables";
-import { createPicker } from "./picker";
+import { asAsked, createPicker } from "./picker";
 import { type Context, afterTyping } from "./requests";
 
 export function createPrediction({ setup, kernel, requests, showAttention }: Context): HTMLElement {
@@ -31,8 +31,8 @@ export function createPrediction({ setup, kernel, requests, showAttention }: Con
   const picker = examples && createPicker(examples, take);
   let image = "";
 
-  function take(uri: string): void {
-    [image, photo.src, photo.hidden] = [uri, uri, !uri];
+  function take(uri: string, example?: number): void {
+    [image, photo.src, photo.hidden] = [asAsked(uri, example), uri, !uri];
     predict();
   }
 
@@ -84,16 +84,20 @@ export function createPrediction({ setup, kernel, requests, showAttention }: Con
 
   function predict(): void {
     const texts = picker ? [image] : boxes.map((box) => box.value);
-    if (texts.slice(0, picker ? 1 : prose).every((text) => text.trim())) requests.play({ texts, decoding: {} }, { onUpdate });
+    if (texts.slice(0, picker ? 1 : prose).every((text) => text.trim()))
+      requests.play({ texts, decoding: {} }, { onUpdate });
     else requests.cancel();
   }
 
   kernel.watch("models", predict);
-  take(examples?.[0] ?? "");
+  take(examples?.[0] ?? "", examples?.length ? 0 : undefined);
   if (picker) {
     const row = el("div.row", {}, picker.upload, requests.status);
     return el("div", {}, picker.examples, row, picker.problem, el("div.split", {}, photo, el("div.grow", {}, result)));
   }
   const others = values && el("div.fields", {}, boxes.map(field));
-  return el("div", {}, boxes.slice(0, prose), others, result, requests.status);
+  const texts = boxes
+    .slice(0, prose)
+    .map((box, n) => el("label", {}, fields[1] && el("span.hint", {}, fields[n]), box));
+  return el("div", {}, texts, others, result, requests.status);
 }

@@ -12,6 +12,8 @@ export interface Traits {
   models: Models;
   marked: number;
   turns: string[];
+  /** A message and the two replies that await a choice, or nothing. */
+  offer: string[];
   summary_id: string;
 }
 

@@ -1,10 +1,10 @@
 // Attention of a text on itself, of a translation on its source, or of a caption on an image.
 import { shade } from "../colours";
-import { type Attributes, choice, el, fill, isPicture, tooltip } from "../dom";
+import { type Attributes, choice, el, fill, isPicture, roving, tooltip } from "../dom";
 import { percent, visible } from "../format";
 import type { AttentionExample } from "../payloads";
 
-const MOST_NAMED_TOKENS = 20;
+const TOKEN_PIXELS = 11;
 
 function decodeWeights(example: AttentionExample): Float32Array {
   const bytes = Uint8Array.from(atob(example.weights), (character) => character.charCodeAt(0));
@@ -29,7 +29,7 @@ function paint(
 export function createAttention() {
   const [text, layer, head] = [choice("Example", open), choice("Layer", draw), choice("Head", draw)];
   const [queryRow, keyRow] = [
-    el("div.tokens.queries", { onpointerleave: () => example.image && point(null) }),
+    roving(el("div.tokens.queries", { onpointerleave: () => example.image && point(null) })),
     el("div.tokens.keys"),
   ];
   const [matrix, veil, picture] = [
@@ -38,7 +38,7 @@ export function createAttention() {
     el("img", { alt: "" }),
   ];
   const scene = el("div.scene", {}, picture, veil);
-  const [reading, overview] = [el("div.hint", { "aria-live": "polite" }), el("div.overview")];
+  const [reading, overview] = [el("div.hint", { "aria-live": "polite" }), roving(el("div.overview"))];
   const [rowNames, columnNames] = [el("div.names"), el("div.names.down")];
   const map = el(
     "div.axes.heatmap",
@@ -125,7 +125,7 @@ export function createAttention() {
     fill(
       queryRow,
       example.queries.map((token, n) =>
-        chip(token, { tabindex: 0, onpointerenter: () => point(n), onfocus: () => point(n) }),
+        chip(token, { tabindex: -1, onpointerenter: () => point(n), onfocus: () => point(n) }),
       ),
     );
     fill(
@@ -134,14 +134,16 @@ export function createAttention() {
     );
     [scene.hidden, map.hidden, overview.hidden] = [!example.image, Boolean(example.image), layers * heads < 2];
     if (isPicture(example.image)) picture.src = example.image;
-    const named = (tokens: string[]) =>
-      tokens.length <= MOST_NAMED_TOKENS && tokens.map((token) => el("span", {}, token.trim() || visible(token)));
+    const named = (tokens: string[]) => tokens.map((token) => el("span", {}, token.trim() || visible(token)));
+    matrix.style.width = `${TOKEN_PIXELS * keys().length}px`;
+    matrix.style.height = `${TOKEN_PIXELS * example.queries.length}px`;
     fill(rowNames, named(example.queries));
     fill(columnNames, named(keys()));
     const thumbnail = (l: number, h: number) =>
       el(
         "button",
         {
+          tabindex: -1,
           title: `Layer ${l + 1}, head ${h + 1}`,
           onclick: () => {
             [layer.index, head.index] = [l, h + 1];

@@ -41,7 +41,9 @@ export function coverageCurve({ title, rows }: Coverage, call: string): HTMLElem
       el(
         "pre.code",
         {},
-        snippet(`rows = ${call}.predictions  # Or your own.\n${call}.predict(rows, threshold=${threshold})`),
+        snippet(
+          `# On new rows, this is predict(rows, threshold=${threshold}).\n${call}.predictions.query("confidence >= ${threshold}")`,
+        ),
       ),
     );
   }

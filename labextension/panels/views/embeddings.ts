@@ -1,6 +1,6 @@
 // A map of rows or words. Points glide from step to step; dragging or searching selects them.
 import { colour } from "../colours";
-import { el, fill, isPicture, tooltip } from "../dom";
+import { el, fill, isPicture, roving, tooltip } from "../dom";
 import { figure } from "../format";
 import type { MapFrame, MapPoints, RunSections } from "../payloads";
 import { createStepper } from "./stepper";
@@ -10,12 +10,8 @@ const GLIDE_MS = 350;
 
 function colouring({ classes, values }: MapPoints): string[] {
   if (classes) return values.map((value) => (value < 0 ? "#888888" : colour(value)));
-  const ranks = [...values.keys()].sort((a, b) => values[a] - values[b]);
-  const colours: string[] = [];
-  ranks.forEach(
-    (point, rank) => (colours[point] = `hsl(${215 - 19 * Math.round((10 * rank) / values.length)} 68% 52%)`),
-  );
-  return colours;
+  const [low, high] = [Math.min(...values), Math.max(...values)];
+  return values.map((value) => `hsl(${215 - 19 * Math.round((10 * (value - low)) / (high - low || 1))} 68% 52%)`);
 }
 
 export function createEmbeddings(actions: Actions) {
@@ -26,7 +22,7 @@ export function createEmbeddings(actions: Actions) {
     "aria-label": "Search the texts",
     oninput: find,
   });
-  const [legend, relatives, box] = [el("div.legend"), el("div.relatives"), el("div.lasso", { hidden: true })];
+  const [legend, relatives, box] = [roving(el("div.legend")), el("div.relatives"), el("div.lasso", { hidden: true })];
   const stepper = createStepper(show);
   const plot = el("div.plot", {}, canvas, box);
   const element = el("div", {}, el("div.row", {}, stepper.element, search), plot, legend, relatives);
@@ -110,7 +106,7 @@ export function createEmbeddings(actions: Actions) {
     const entry = (name: string, value: number) =>
       el(
         "button.quiet",
-        { onclick: () => choose((n) => values[n] === value, `labelled ${name}`) },
+        { tabindex: -1, onclick: () => choose((n) => values[n] === value, `labelled ${name}`) },
         swatch(colour(value)),
         name,
       );
@@ -123,7 +119,7 @@ export function createEmbeddings(actions: Actions) {
         el("i.ramp"),
         figure(Math.max(...values)),
       );
-    fill(legend, classes ? classes.slice(0, 30).map(entry) : range(), el("span.hint", {}, "Drag to select."));
+    fill(legend, classes ? classes.map(entry) : range(), el("span.hint", {}, "Drag to select."));
   }
 
   function show(frame: MapFrame): void {

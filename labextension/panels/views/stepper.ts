@@ -4,10 +4,11 @@ import { figure } from "../format";
 import { newId } from "../kernel";
 import type { Frame } from "../payloads";
 
-/** Where it opens: on the model that the user gets once the last stage has ended, and until then on the newest. */
+/** Where it opens: on the model that the user gets, or else on what the last stage kept, or else on the newest. */
 export function usualPlace(frames: Frame[]): number {
+  const yours = frames.findLastIndex((frame) => frame.is_yours);
   const kept = frames.findLastIndex((frame) => frame.kept === "finally" && frame.stage === frames.at(-1)?.stage);
-  return kept < 0 ? frames.length - 1 : kept;
+  return [yours, kept, frames.length - 1].find((place) => place >= 0) ?? 0;
 }
 
 export function createStepper<F extends Frame>(show: (frame: F) => void) {
@@ -29,11 +30,10 @@ export function createStepper<F extends Frame>(show: (frame: F) => void) {
     const frame = frames[slider.valueAsNumber];
     const stage = frames.some((other) => other.stage !== frame.stage) ? `${frame.stage} ` : "";
     const kept = frames.findLast((other) => other.kept && other.stage === frame.stage);
-    const note = frame.kept
-      ? frame.kept === "finally"
-        ? "the model you get"
-        : "best so far"
-      : kept && `step ${figure(kept.step)} is kept`;
+    const standing = frame.kept
+      ? { finally: "this stage's best", "so far": "best so far" }[frame.kept]
+      : kept && `step ${figure(kept.step)} is this stage's best`;
+    const note = frame.is_yours ? "the model you get" : standing;
     fill(caption, stage + figure(frame.step), note && el("span.hint", {}, ` ${note}`));
     slider.ariaValueText = caption.title = caption.textContent;
     show(frame);

@@ -2,18 +2,21 @@
 import { PALETTE, colour, shade } from "../colours";
 import { type Child, el, isPicture } from "../dom";
 import { columnFormat, figure } from "../format";
-import type { Cell, Decision, Grid, Lines, Piece, Selection, Table } from "../payloads";
+import type { Bar, Cell, Decision, Grid, Lines, Piece, Selection, Suspect, Table } from "../payloads";
 import { createChart } from "./chart";
 import { confusionMap, confusionMatrix } from "./confusion";
 import { coverageCurve } from "./coverage";
 import { tradeoffChart } from "./tradeoff";
 
 export interface Actions {
+  id: string;
   /** A Python expression for the run. */
   call(): string;
   select(selection: Selection, caption: string | null): void;
-  /** Resolves once the decision is saved, and rejects with a refusal. */
-  decide(decision: { position: number } & (Decision | { action: "undo" })): Promise<void>;
+  /** Resolves once the decision is saved, and rejects with a `Refusal` if trying again is of no use. */
+  decide(decision: { position: number } & (Decision | { action: "undo" })): Promise<unknown>;
+  /** The suspects around this rank. */
+  suspects(rank: number): Promise<Suspect[]>;
 }
 
 const kindColours = new Map<string, string>();
@@ -27,14 +30,16 @@ export function marked(pieces: Piece[]): Child {
   });
 }
 
-export function bars(
-  entries: [string, number][],
-  value: (share: number) => string,
-  label = (name: string) => name,
-): HTMLElement {
-  const line = ([name, share]: [string, number]): Child => [
-    el("span.name", { title: name }, label(name)),
-    el("span.track", {}, el("i", { style: { width: `${100 * share}%` } })),
+export function bars(entries: Bar[], value: (share: number) => string, label = (name: string) => name): HTMLElement {
+  const line = ([name, share, threshold]: Bar): Child => [
+    el(share >= (threshold ?? Infinity) ? "span.name.taken" : "span.name", { title: name }, label(name)),
+    el(
+      "span.track",
+      {},
+      el("i", { style: { width: `${100 * share}%` } }),
+      threshold !== undefined &&
+        el("b", { title: `Threshold ${value(threshold)}`, style: { left: `${100 * threshold}%` } }),
+    ),
     el("span.number", {}, value(share)),
   ];
   return el("div.bars", {}, entries.map(line));

@@ -162,7 +162,10 @@ export function createTabs(actions: Actions) {
     tabs.map((tab) => tab.button),
   );
   const available = () => tabs.filter((tab) => tab.isFilled());
-  const current = () => available().find((tab) => tab.name === picked) ?? available()[0];
+  const named = (name: string) => available().find((tab) => tab.name === name);
+  // A model that was fitted at once has only dots for curves.
+  const hasCurves = () => sections.curves?.charts.some((chart) => chart.series.some((line) => line.points[1]));
+  const current = () => named(picked) ?? (hasCurves() ? undefined : named("results")) ?? available()[0];
   let picked = "";
 
   function draw(): void {

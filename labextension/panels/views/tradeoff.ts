@@ -5,6 +5,7 @@ import { figure, sizeText } from "../format";
 import type { Tradeoff } from "../payloads";
 import { type Axis, across, drawAxes, linearAxis, logAxis, padded, tickTexts, upwards } from "./axes";
 
+const BADGE = 14;
 const PLOT = { width: 360, height: 200, left: 42, right: 22, top: 10, bottom: 22 };
 
 export function tradeoffChart({ title, columns, rows }: Tradeoff): HTMLElement {
@@ -17,6 +18,14 @@ export function tradeoffChart({ title, columns, rows }: Tradeoff): HTMLElement {
   );
 
   function plot(name: string, values: number[], x: Axis, texts: string[]): Child {
+    // A badge that would cover another stands beside its line.
+    const badges: number[][] = [];
+    rows.forEach(([, , score], n) => {
+      const place = [x.at(values[n]), y.at(score)];
+      const step = place[0] > PLOT.width / 2 ? -BADGE : BADGE;
+      while (badges.some(([across, up]) => Math.hypot(across - place[0], up - place[1]) < BADGE)) place[0] += step;
+      badges.push(place);
+    });
     const points = rows.map(([, , score, low = score, high = score], n) => [
       el("line", {
         x1: x.at(values[n]),
@@ -26,8 +35,9 @@ export function tradeoffChart({ title, columns, rows }: Tradeoff): HTMLElement {
         stroke: colour(n),
         "stroke-width": 1.5,
       }),
-      el("circle", { cx: x.at(values[n]), cy: y.at(score), r: 7, fill: colour(n) }),
-      el("text.badge", { x: x.at(values[n]), y: y.at(score) + 3.5, "text-anchor": "middle" }, n + 1),
+      el("line", { x1: x.at(values[n]), x2: badges[n][0], y1: y.at(score), y2: y.at(score), stroke: colour(n) }),
+      el("circle", { cx: badges[n][0], cy: y.at(score), r: 7, fill: colour(n) }),
+      el("text.badge", { x: badges[n][0], y: y.at(score) + 3.5, "text-anchor": "middle" }, n + 1),
     ]);
     const base = el("line.cursor", {
       x1: PLOT.left,

@@ -16,7 +16,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.data.columns import Table, match_column
 from nbtrain.data.findings import Findings
 from nbtrain.data.image_files import image_column, refuse_namesakes, relocated
-from nbtrain.data.images import BadImage, Picture, data_uri, from_data_uri, load_ahead
+from nbtrain.data.images import BadImage, Picture, data_uri, load_ahead, played_picture
 from nbtrain.data.sources import Source
 from nbtrain.data.split import sample_positions
 from nbtrain.engines.caption.data import gather, image_units, label_of, prompts_of, read_prompts, without_broken
@@ -48,7 +48,7 @@ class CaptionPredictor(Predictor):
         self._image_folders = [
             settings[name] for name in ("test_images", "eval_images", "images") if settings.get(name)
         ]
-        self._played: tuple[bytes, Any] = b"", None
+        self._played: tuple[Picture, Any] = b"", None
         self._model: Describer
         if PretrainedSpec.load(self._folder):
             trusted = bool(settings.get("trust_remote_code"))
@@ -164,11 +164,7 @@ class CaptionPredictor(Predictor):
         return self._model.native()
 
     def playground(self) -> dict[str, Any]:
-        usual, held = self._model.decoding(), self._held()
-        held = held.iloc[sample_positions(len(held), _EXAMPLES, 0)]
-        images = [image for batch in load_ahead(held["image"].tolist(), _EXAMPLES, 320) for image in batch]
-        prompts = prompts_of(held, self._model.prompt) if len(held) else []
-        shown = [pair for pair in zip(images, prompts, strict=True) if not isinstance(pair[0], BadImage)]
+        usual, shown = self._model.decoding(), self._examples()
         start = {
             "strategy": "beam" if usual.get("num_beams") > 1 else "greedy",
             "num_beams": max(usual.get("num_beams"), 2),
@@ -176,21 +172,21 @@ class CaptionPredictor(Predictor):
         }
         setup: dict[str, Any] = {
             "mode": "caption",
-            "examples": [data_uri(image, 320) for image, _ in shown],
+            "examples": [data_uri(image, 320) for _, image, _ in shown],
             "controls": {"start": start, "without": ["num_return_sequences"]},
         }
         if isinstance(self._model, PretrainedCaptioner):
             setup |= {
                 "prompt": self._model.prompt or "",
-                "prompts": None if self._model.prompt is not None else [prompt for _, prompt in shown],
+                "prompts": None if self._model.prompt is not None else [prompt for *_, prompt in shown],
             }
         return setup
 
     def play(self, texts: list[str], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """The texts are an image as a data URI, and never a path, and perhaps a prompt."""
+        """The texts are an image, and perhaps a prompt."""
         model, settings = self._model, self._model.decoding(**{"num_beams": 1} | decoding)
         prompt = texts[1] if texts[1:] else model.prompt or ""
-        content, image = from_data_uri(texts[0], model.image_side)
+        content, image = played_picture(texts[0], lambda: [one[0] for one in self._examples()], model.image_side)
         if self._played[0] != content:  # A new prompt or setting need not wait for the vision tower.
             self._played = content, next(model.encoded([content]))[0]
         features = self._played[1]
@@ -198,6 +194,14 @@ class CaptionPredictor(Predictor):
             [caption] = model.write(features[None], [prompt], settings)
         looks = model.looks(features, prompt, caption, image, "")
         yield {"caption": caption, "looks": looks, "cropped": model.crops(image)}
+
+    def _examples(self) -> list[tuple[Picture, Any, str]]:
+        """Return some evaluation rows' pictures, each with its thumbnail and its prompt."""
+        held = self._held()
+        held = held.iloc[sample_positions(len(held), _EXAMPLES, 0)]
+        images = [image for batch in load_ahead(held["image"].tolist(), _EXAMPLES, 320) for image in batch]
+        prompts = prompts_of(held, self._model.prompt) if len(held) else []
+        return [one for one in zip(held["image"], images, prompts, strict=True) if not isinstance(one[1], BadImage)]
 
     def _held(self) -> pd.DataFrame:
         held = held_rows(self._folder)

@@ -16,7 +16,7 @@ from nbtrain.core.options import Integer, Number
 from nbtrain.data.columns import find_column
 from nbtrain.data.copies import recurring
 from nbtrain.data.image_files import refuse_namesakes, relocated
-from nbtrain.data.images import is_image_name
+from nbtrain.data.images import Picture, is_image_name, played_picture, thumbnails
 from nbtrain.data.reader import read_table
 from nbtrain.data.sources import Source
 from nbtrain.data.split import Keys
@@ -196,12 +196,17 @@ class PhotoPredictor(FinetunePredictor):
             refuse_namesakes((one for one in cells if isinstance(one, str) and is_image_name(one)), [self.hints.images])
 
     def playground(self) -> dict[str, Any]:
-        held = sampled(held_rows(self.folder), _EXAMPLES).reindex(columns=self.task.text)
-        examples = self.task.thumbnails(relocated(held, self.settings, self.task.text[0]), _EXAMPLE_SIDE)
-        return {"mode": "predict", "examples": list(filter(None, examples or ()))}
+        return {"mode": "predict", "examples": thumbnails(self._examples(), _EXAMPLE_SIDE)}
 
     def play(self, texts: list[str], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        yield {"result": self.head.played(texts)[2]}
+        pictures: list[Any] = [played_picture(texts[0], self._examples, _EXAMPLE_SIDE)[0]]
+        yield {"result": self.head.played(pictures)[2]}
+
+    def _examples(self) -> list[Picture]:
+        held = sampled(held_rows(self.folder), _EXAMPLES).reindex(columns=self.task.text)
+        held = relocated(held, self.settings, self.task.text[0])
+        pictures = zip(held[self.task.text[0]], self.task.problems(held), strict=True)
+        return [picture for picture, problem in pictures if not problem]
 
 
 class SearchPredictor(FinetunePredictor):

@@ -136,11 +136,14 @@ class FinetuneObjective(Objective, Judged):
         return self.forgetting.caveat(metrics) if self.forgetting else trade_of(metrics)
 
     def show_pooled(self, step: int, scored: Evaluation, *, may_run: bool) -> None:
-        """Show every row as its fold scored it and, if one rank `may_run` the final model, on that model's map."""
+        """Show every row as its fold scored it and, if one rank `may_run` the final model, on its map."""
         head, rows, report = self.head, self.train, self.context.report
         if not head.shows_texts:
             with report.view("Samples"):
-                report.samples(step, head.sample_tables(rows, scored, report))
+                tables = head.sample_tables(rows, scored, report)
+                report.samples(
+                    step, [one | {"title": f"{one['title']}, out of fold"} for one in tables], by_others=True
+                )
         if (
             may_run
             and isinstance(head, WholeTextHead)

@@ -82,9 +82,9 @@ class TranslationPredictor(SentencePredictor):
 
     def play(self, texts: list[str], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """A second text is another variant's translation, against which the differences are marked."""
-        translator, sentence = self._translator, " ".join(texts[0].split())
-        began = time.perf_counter()
-        [translation] = self.translate([sentence], decoding and {"num_beams": 1} | decoding)
+        translator, source = self._translator, Source("The text", frame=pd.DataFrame({"0": texts[:1]}))
+        [sentence], began = self.sentences(source)[0], time.perf_counter()
+        [translation] = self.answers(source, **decoding and {"num_beams": 1} | decoding)["prediction"]
         result = {"text": translation, "seconds": time.perf_counter() - began, "name": translator.spec.recipe}
         result |= {"bytes": weight_bytes(self._folder), "marked": texts[1:] and differences(texts[1], translation)}
         yield {"translation": result}

@@ -101,12 +101,16 @@ def _report_answers(setup: Setup, model: Any, step: int, score: Callable[[list[s
     )
 
 
-def group_table(record: Record, replies: Sequence[Mapping[str, Any]], advantages: np.ndarray) -> dict[str, Any]:
+def group_table(
+    record: Record, replies: Sequence[Mapping[str, Any]], advantages: np.ndarray, eos_penalty: float
+) -> dict[str, Any]:
     """Return one prompt's replies, best first. Each of `replies` is a row as `predictions` has it."""
     frame = pd.DataFrame(list(replies)).rename(columns={"prediction": "reply", "score": "reward"})
     frame["reply"] = [
         _both_ends(text) + "…" * (not ended) for text, ended in zip(frame["reply"], frame["ended"], strict=True)
     ]
+    if eos_penalty:
+        frame["penalty for not ending"] = np.where(frame["ended"], 0.0, -eos_penalty)
     frame = frame.drop(columns=["length", "ended"]).assign(advantage=advantages)
     answers = "".join(f" · {name}: {_last_part(str(value), 60)}" for name, value in record.read.items())
     title = f"Replies to: {_last_part(transcript(record.prompt))}{answers}"

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -87,15 +88,16 @@ def _common(column: pd.Series) -> list[str]:
     return list(map(str, texts[texts != ""].value_counts().index[:_CHOICES]))
 
 
-def answer(schema: Schema, texts: list[str], predict: Callable[[pd.DataFrame], pd.DataFrame]) -> dict[str, Any]:
-    """A field in square brackets is a list."""
-    as_typed = {slot.source for slot in schema.slots if slot.form not in ("", "text")}
+def answer(
+    schema: Schema, texts: list[str], lists: list[str], predict: Callable[[Source], pd.DataFrame]
+) -> dict[str, Any]:
+    """`lists` are the columns whose cells were lists in training. A field holds one in square brackets."""
     row = [
-        text if name in as_typed else as_lists(pd.Series([text]), "")[0]
+        as_lists(pd.Series([text]), "")[0] if name in lists else text
         for name, text in zip(schema.inputs, texts, strict=True)
     ]
     try:
-        *outputs, unseen = predict(pd.DataFrame([row], columns=schema.inputs)).iloc[0]
+        *outputs, unseen = predict(Source("the form", frame=pd.DataFrame([row], columns=schema.inputs))).iloc[0]
     except InputError as error:  # A form has no rows, and its user is not training.
         message = re.sub(r"^(Row 0, c|C)olumn ", "", str(error))
         raise InputError(re.sub(r" Mend it.*", "", message)) from None
@@ -205,7 +207,14 @@ class WideDeepPredictor(Predictor):
         return setup(self._schema, next(self._chunks(held, labelled=False), None) if len(self._held()) else None)
 
     def play(self, texts: list[str], decoding: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        yield {"result": answer(self._schema, texts, self._predict)}
+        yield {"result": answer(self._schema, texts, self._list_columns, self.answers)}
+
+    @cached_property
+    def _list_columns(self) -> list[str]:
+        plain = {slot.source for slot in self._schema.slots if slot.form in ("", "text")}
+        return [
+            str(name) for name, cells in self._held()[:_ROWS].items() if name in plain and any(map(is_several, cells))
+        ]
 
     @property
     def _predicted(self) -> list[str]:

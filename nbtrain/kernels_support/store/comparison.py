@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.data import snapshots
-from nbtrain.kernels_support.store.folder import RunFolder, resolved_options
+from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder, resolved_options
 from nbtrain.training.results import EVAL_ROWS
 
 _Hashes = dict[str | None, np.ndarray]
@@ -96,10 +96,12 @@ def comparison_table(given: Sequence[RunFolder]) -> pd.DataFrame:
         {"name": folder.record()["name"], "status": folder.state()["status"]}
         | {name: _cell(own.get(name)) for name in differing}
         | {column: numbers[place] for column, numbers in sets.items()}
-        | folder.metrics()
+        | (folder.metrics() if folder.state()["status"] in ACTIVE else folder.scores())
         for place, (folder, own) in enumerate(zip(folders, options, strict=True))
     ]
-    return pd.DataFrame(rows, columns=None if rows else ["name"]).set_index("name")
+    table = pd.DataFrame(rows, columns=None if rows else ["name"]).set_index("name")
+    table.attrs["options"] = differing
+    return table
 
 
 def differing_sets(folders: Sequence[RunFolder]) -> dict[str, list[int | None]]:

@@ -12,6 +12,7 @@ from typing import Any
 from nbtrain.core import migrate
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import digest, is_running, read_json, write_json
+from nbtrain.training.checkpoints import Checkpoints
 
 ACTIVE = ("queued", "running")
 HEARTBEAT_SECONDS = 2.0
@@ -84,9 +85,23 @@ class RunFolder:
         results = (self.result(stage["name"]) for stage in self.record()["stages"])
         return {name: value for result in results if result for name, value in result["metrics"].items()}
 
+    def scores(self) -> dict[str, Any]:
+        """Return the metrics, with the best so far of a stage that has not finished."""
+        stages = (stage["name"] for stage in self.record()["stages"] if stage["variants"] and not stage.get("after"))
+        stage = next((name for name in stages if not self.result(name)), None)
+        best = Checkpoints(self.stage(stage) / "checkpoints").best() if stage else None
+        return self.metrics() | ((best and best.state.get("metrics")) or {})
+
+    def phase(self, state: dict[str, Any], progress: dict[str, Any]) -> str:
+        """Return what an active run is doing. Its latest progress may be from before it was resumed."""
+        if self.stop_requested():
+            return "Stopping"
+        doing = state.get("waiting") or progress.get("phase")
+        return "Starting" if doing in (None, "", "Stopping") else str(doing)
+
     def headline(self) -> tuple[str, float] | None:
-        """Return the metric by which runs are compared, and its value."""
-        record, metrics = self.record(), self.metrics()
+        """Return the metric by which runs are compared, and its value so far."""
+        record, metrics = self.record(), self.scores()
         chosen = (self.resolved(stage["name"]).get("best_by") for stage in record["stages"])
         name = next((name for name in (record["headline"], *chosen, *metrics) if name in metrics), None)
         return (name, metrics[name]) if name and isinstance(metrics[name], int | float) else None

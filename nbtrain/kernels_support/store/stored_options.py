@@ -109,7 +109,9 @@ def _store_source(name: str, source: Source, root: Path, stored: Stored) -> dict
         stamps = fingerprints.stamp_files(source.paths, root)
         return {"files": stamps, "key": [fingerprints.content_key(stamp) for stamp in stamps]}
     content = stored.contents[f"inputs/{name}.parquet"] = snapshots.to_bytes(source.frame)
-    described = {"snapshot": f"inputs/{name}.parquet", "key": hashlib.sha256(content).hexdigest()}
+    described: dict[str, Any] = {"snapshot": f"inputs/{name}.parquet", "key": hashlib.sha256(content).hexdigest()}
+    if categorical := [str(name) for name, kind in source.frame.dtypes.items() if kind == "category"]:
+        described["categorical"] = categorical  # A snapshot has their plain values.
     if source.essence is None:
         return described
     without = snapshots.to_bytes(source.essence)

@@ -14,6 +14,7 @@ import nbtrain
 from nbtrain.data.columns import Table
 from nbtrain.data.sample_tickets import ticket
 from nbtrain.engines.finetune import features
+from nbtrain.export.check import differs
 from nbtrain.training.context import Stopped
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
@@ -148,4 +149,5 @@ def test_a_row_with_one_of_two_texts_is_learned_and_predicted(bert):
     run = nbtrain.finetune(frame.assign(label=is_food), text="title,text", label="label", model=bert, max_steps=1)
     assert run.metrics["train_rows"] + run.metrics["eval_rows"] == 60
     assert run.predict(frame)["prediction"].notna().all()
-    assert checks_of(run.export("out"))[0]["agreement"] == 1
+    [check] = checks_of(run.export("out"))
+    assert check["rows"] and not differs(check)

@@ -1,6 +1,7 @@
 """Splits that survive corrections, suspects and their review, folds, calibration, and the user's own code."""
 
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -90,7 +91,11 @@ def test_decisions_come_back_as_data_with_the_same_split(run):
         file.write('{"position": 1, "act')  # As a power cut leaves it.
     review.decide(run.path, {"position": rows[5]["position"], "action": "undo"})
     assert "review" in view.refresh()
-    assert view.section("review")["decided"] == {"keep": 1, "relabel": 1, "drop": 3}
+    assert Counter(one["action"] for one in view.section("review")["decisions"].values()) == {
+        "keep": 1,
+        "relabel": 1,
+        "drop": 3,
+    }
 
     reopened, names = nbtrain.open_run(run.path), [row["row"] for row in rows]
     assert reopened.suspects["decision"][:6].fillna("").tolist() == ["keep", "relabel", "drop", "drop", "drop", ""]

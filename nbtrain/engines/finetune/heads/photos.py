@@ -16,7 +16,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.files import digest
 from nbtrain.data.findings import Findings
 from nbtrain.data.image_copies import miniatures
-from nbtrain.data.images import BadImage, Picture, from_data_uri, load_ahead, load_all
+from nbtrain.data.images import BadImage, Picture, load_ahead, load_all
 from nbtrain.data.split import sample_positions
 from nbtrain.engines.finetune.data import Prepared
 from nbtrain.engines.finetune.heads.base import Examples
@@ -152,10 +152,6 @@ class PhotoHead(WholeTextHead):
 
     def attention_of(self, frame: pd.DataFrame, result: pd.Series, most: int) -> Any:
         return None
-
-    def played(self, texts: list[str]) -> tuple[pd.DataFrame, pd.Series, dict[str, Any]]:
-        pictures: list[Any] = [from_data_uri(texts[0], _LOADED_SIDE)[0]]
-        return super().played(pictures)
 
     def to_export(self) -> Loaded:
         example = self.pixels(Image.new("RGB", (_LOADED_SIDE, _LOADED_SIDE))).repeat(3, 1, 1, 1)

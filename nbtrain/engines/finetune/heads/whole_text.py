@@ -23,7 +23,7 @@ from nbtrain.engines.finetune.options import FinetuneOptions
 from nbtrain.engines.finetune.tasks.classify import RIVALS, Classify, confusion
 from nbtrain.engines.finetune.tasks.multilabel import Multilabel, label_matrix, label_sets
 from nbtrain.engines.finetune.tasks.regress import Regress, numbers_of
-from nbtrain.engines.finetune.tasks.whole_text import PROBABILITY_COLUMNS, WholeText, likeliest, weakest
+from nbtrain.engines.finetune.tasks.whole_text import PROBABILITY_COLUMNS, SHOWN_BARS, WholeText, likeliest, weakest
 from nbtrain.models.mean_pooling import has_mean_pooling, pooled
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Metrics, Tally
@@ -293,7 +293,7 @@ class ClassifyHead(WholeTextHead):
 
     def shown(self, texts: list[str], result: pd.Series) -> dict[str, Any]:
         bars = likeliest(result)
-        sure = f", confidence {result['confidence']:.0%}" if self.task.calibration else ""
+        sure = f", confidence {result['confidence']:.1%}" if self.task.calibration else ""
         return {"headline": bars[0][0] + sure, "bars": [bars]}
 
     def map_colours(self, examples: Examples) -> dict[str, Any]:
@@ -394,7 +394,10 @@ class MultilabelHead(WholeTextHead):
 
     def shown(self, texts: list[str], result: pd.Series) -> dict[str, Any]:
         headline = ", ".join(map(str, result["prediction"])) or "No label"
-        return {"headline": headline, "bars": [likeliest(result)]}
+        thresholds = dict(zip(self.task.labels.names, self.task.thresholds, strict=False))
+        bars = [[name, chance, thresholds.get(name, 0.5)] for name, chance in likeliest(result, len(result))]
+        shown = [bar for place, bar in enumerate(bars) if place < SHOWN_BARS or bar[1] >= bar[2]]
+        return {"headline": headline, "bars": [shown]}
 
     def map_colours(self, examples: Examples) -> dict[str, Any]:
         """Colour by each row's rarest label."""

@@ -99,10 +99,13 @@ class Regress(WholeText):
         return doubts / max(_DEVIATIONS_PER_MEDIAN * float(np.nanmedian(doubts)), 1e-12)
 
     def suggestions(self, rows: pd.DataFrame, instead: np.ndarray) -> tuple[list[Any], list[Any]]:
-        return numbers_of(rows[self.label]).tolist(), instead.tolist()
+        """A suggestion has as many decimals as the labels have."""
+        given = numbers_of(rows[self.label])
+        decimals = next((places for places in range(10) if np.allclose(given, given.round(places), 1e-9, 0)), 10)
+        return given.tolist(), instead.astype(float).round(decimals).tolist()
 
     def new_cell(self, label: Any, column: pd.Series, old: Any) -> Any:
-        return label
+        return int(label) if pd.api.types.is_integer_dtype(column) and float(label).is_integer() else label
 
 
 def numbers_of(column: pd.Series) -> np.ndarray:

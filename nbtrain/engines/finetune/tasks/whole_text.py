@@ -30,7 +30,7 @@ PROBABILITY_COLUMNS = 1000
 BY_CLASS = "by_class.parquet"
 _INPUTS = ("features", "image", "images")
 _SECOND = "text_pair"
-_SHOWN_CLASSES, _BARS = 200, 10
+_SHOWN_CLASSES, SHOWN_BARS = 200, 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,7 +159,7 @@ def weakest(table: pd.DataFrame) -> dict[str, Any]:
     return panel_table("By class, weakest first", shown)
 
 
-def likeliest(result: pd.Series) -> list[list[Any]]:
+def likeliest(result: pd.Series, most: int = SHOWN_BARS) -> list[list[Any]]:
     """Return a prediction's highest probabilities, as the playground's bars."""
     ranked = result.filter(regex="^p_").sort_values(ascending=False)
-    return [[str(name)[2:], value] for name, value in ranked.iloc[:_BARS].items()]
+    return [[str(name)[2:], value] for name, value in ranked.iloc[:most].items()]

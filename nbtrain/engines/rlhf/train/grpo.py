@@ -95,7 +95,7 @@ class GrpoObjective(OnlineObjective):
                 records, self.player.prompt_ids(records), [(SHOWING, number) for number in range(len(records))]
             )
         return [
-            group_table(group[0].record, list(map(summary, group)), self._advantages(group))
+            group_table(group[0].record, list(map(summary, group)), self._advantages(group), self.eos_penalty)
             for group in self.compared(played)
         ]
 

@@ -1,4 +1,4 @@
-"use strict";(self.rspackChunknbtrain=self.rspackChunknbtrain||[]).push([[266],{27(t,n,e){var r=e(25),a=e.n(r),i=e(26),o=(e.n(i))()(a());o.push([t.id,`/* Colours come from JupyterLab's theme, then VS Code's, and fall back to the page's own. */
+"use strict";(self.rspackChunknbtrain=self.rspackChunknbtrain||[]).push([[266],{27(t,n,e){var r=e(25),a=e.n(r),o=e(26),i=(e.n(o))()(a());i.push([t.id,`/* Colours come from JupyterLab's theme, then VS Code's, and fall back to the page's own. */
 .nbt {
   --nbt-text: var(--jp-ui-font-color1, var(--vscode-foreground, currentColor));
   --nbt-muted: var(
@@ -556,6 +556,17 @@
   text-overflow: ellipsis;
   white-space: pre;
 }
+.nbt-track {
+  position: relative;
+}
+.nbt-track b {
+  position: absolute;
+  inset-block: -3px;
+  border-left: 2px solid var(--nbt-text);
+}
+.nbt-name.nbt-taken {
+  font-weight: 700;
+}
 .nbt-track i {
   display: block;
   height: 9px;
@@ -575,6 +586,9 @@
   position: relative;
   flex: 0 1 360px;
   margin: 0;
+}
+.nbt-confusion + .nbt-scroll td:not(.nbt-number) {
+  overflow-wrap: anywhere;
 }
 .nbt-confusion svg {
   display: block;
@@ -652,6 +666,8 @@
   outline: 2px solid #e8833a;
 }
 .nbt-heatmap {
+  max-width: 100%;
+  overflow-x: auto;
   grid-template-columns: auto auto auto;
 }
 .nbt-names {
@@ -670,8 +686,8 @@
   white-space: pre;
 }
 .nbt-heat {
-  width: 230px;
-  height: 230px;
+  min-width: 230px;
+  min-height: 230px;
   border: 1px solid var(--nbt-rule);
   image-rendering: pixelated;
 }
@@ -738,6 +754,8 @@
   flex-wrap: wrap;
   align-items: center;
   gap: 2px 8px;
+  max-height: 130px;
+  overflow-y: auto;
 }
 .nbt-ramp {
   display: inline-block;
@@ -747,7 +765,9 @@
   background: linear-gradient(
     90deg,
     hsl(215 68% 52%),
+    hsl(167 68% 52%),
     hsl(120 68% 52%),
+    hsl(72 68% 52%),
     hsl(25 68% 52%)
   );
 }
@@ -872,12 +892,14 @@
   display: flex;
   flex-direction: column;
   gap: 8px;
-  max-height: 420px;
+  /* Fixed, so that nothing moves under the pointer after a verdict. */
+  height: 320px;
   margin-bottom: 10px;
+  padding: 8px;
   overflow-y: auto;
-}
-.nbt-log:empty {
-  display: none;
+  border: 1px solid var(--nbt-rule);
+  border-radius: 5px;
+  resize: vertical;
 }
 .nbt-replies {
   display: flex;
@@ -990,7 +1012,7 @@
 .nbt-runs .nbt-track {
   background: var(--nbt-wash);
 }
-`,""]),e.d(n,{},{A:o})},24(t,n,e){var r=e(25),a=e.n(r),i=e(26),o=e.n(i),p=e(27),b=o()(a());b.i(p.A),b.push([t.id,`.nbtrain-scroll {
+`,""]),e.d(n,{},{A:i})},24(t,n,e){var r=e(25),a=e.n(r),o=e(26),i=e.n(o),p=e(27),b=i()(a());b.i(p.A),b.push([t.id,`.nbtrain-scroll {
   overflow-y: auto;
   background: var(--jp-layout-color1);
 }
@@ -1050,6 +1072,10 @@
   padding: 1px 7px;
 }
 .nbtrain-status {
+  max-width: 380px;
+  overflow: hidden;
+  text-overflow: ellipsis;
+  white-space: nowrap;
   padding: 0 6px;
   border: 0;
   background: none;
@@ -1059,10 +1085,13 @@
 }
 
 /* A widget whose kernel has gone leaves an error, or waits for ever. The summary after it takes its place. */
-.jp-OutputArea-child:has(+ .jp-OutputArea-child .nbtrain-summary-output):not(:has(.nbt)):has(
+.jp-OutputArea-child:has(+ .jp-OutputArea-child .nbtrain-summary-output):not(:has(.nbt, .nbtrain-picture-output)):has(
+    > .jp-OutputArea-output.lm-Panel,
     [data-mime-type*="widget-view"],
     [data-mime-type="text/plain"] pre:empty
-  ) {
+  ),
+/* A summary that has come alive needs no picture. */
+.jp-OutputArea-child:has(.nbtrain-summary-output .nbt) + .jp-OutputArea-child:has(.nbtrain-picture-output) {
   display: none;
 }
-`,""]),e.d(n,{},{A:b})},26(t){t.exports=function(t){var n=[];return n.toString=function(){return this.map(function(n){var e="",r=void 0!==n[5];return n[4]&&(e+="@supports (".concat(n[4],") {")),n[2]&&(e+="@media ".concat(n[2]," {")),r&&(e+="@layer".concat(n[5].length>0?" ".concat(n[5]):""," {")),e+=t(n),r&&(e+="}"),n[2]&&(e+="}"),n[4]&&(e+="}"),e}).join("")},n.i=function(t,e,r,a,i){"string"==typeof t&&(t=[[null,t,void 0]]);var o={};if(r)for(var p=0;p<this.length;p++){var b=this[p][0];null!=b&&(o[b]=!0)}for(var d=0;d<t.length;d++){var s=[].concat(t[d]);r&&o[s[0]]||(void 0!==i&&(void 0===s[5]||(s[1]="@layer".concat(s[5].length>0?" ".concat(s[5]):""," {").concat(s[1],"}")),s[5]=i),e&&(s[2]&&(s[1]="@media ".concat(s[2]," {").concat(s[1],"}")),s[2]=e),a&&(s[4]?(s[1]="@supports (".concat(s[4],") {").concat(s[1],"}"),s[4]=a):s[4]="".concat(a)),n.push(s))}},n}},25(t){t.exports=function(t){return t[1]}},17(t,n,e){e.r(n);var r=e(18),a=e.n(r),i=e(19),o=e.n(i),p=e(20),b=e.n(p),d=e(21),s=e.n(d),l=e(22),x=e.n(l),c=e(23),u=e.n(c),g=e(24),m={};m.styleTagTransform=u(),m.setAttributes=s(),m.insert=b().bind(null,"head"),m.domAPI=o(),m.insertStyleElement=x(),a()(g.A,m);let f=g.A&&g.A.locals?g.A.locals:void 0;e.d(n,{},{default:f})},18(t){var n=[];function e(t){for(var e=-1,r=0;r<n.length;r++)if(n[r].identifier===t){e=r;break}return e}function r(t,r){for(var a={},i=[],o=0;o<t.length;o++){var p=t[o],b=r.base?p[0]+r.base:p[0],d=a[b]||0,s="".concat(b," ").concat(d);a[b]=d+1;var l=e(s),x={css:p[1],media:p[2],sourceMap:p[3],supports:p[4],layer:p[5]};if(-1!==l)n[l].references++,n[l].updater(x);else{var c=function(t,n){var e=n.domAPI(n);return e.update(t),function(n){n?(n.css!==t.css||n.media!==t.media||n.sourceMap!==t.sourceMap||n.supports!==t.supports||n.layer!==t.layer)&&e.update(t=n):e.remove()}}(x,r);r.byIndex=o,n.splice(o,0,{identifier:s,updater:c,references:1})}i.push(s)}return i}t.exports=function(t,a){var i=r(t=t||[],a=a||{});return function(t){t=t||[];for(var o=0;o<i.length;o++){var p=e(i[o]);n[p].references--}for(var b=r(t,a),d=0;d<i.length;d++){var s=e(i[d]);0===n[s].references&&(n[s].updater(),n.splice(s,1))}i=b}}},20(t){var n={};t.exports=function(t,e){var r=function(t){if(void 0===n[t]){var e=document.querySelector(t);if(window.HTMLIFrameElement&&e instanceof window.HTMLIFrameElement)try{e=e.contentDocument.head}catch(t){e=null}n[t]=e}return n[t]}(t);if(!r)throw Error("Couldn't find a style target. This probably means that the value for the 'insert' parameter is invalid.");r.appendChild(e)}},22(t){t.exports=function(t){var n=document.createElement("style");return t.setAttributes(n,t.attributes),t.insert(n,t.options),n}},21(t,n,e){t.exports=function(t){var n=e.nc;n&&t.setAttribute("nonce",n)}},19(t){t.exports=function(t){if("u"<typeof document)return{update:function(){},remove:function(){}};var n=t.insertStyleElement(t);return{update:function(e){var r,a,i;r="",e.supports&&(r+="@supports (".concat(e.supports,") {")),e.media&&(r+="@media ".concat(e.media," {")),(a=void 0!==e.layer)&&(r+="@layer".concat(e.layer.length>0?" ".concat(e.layer):""," {")),r+=e.css,a&&(r+="}"),e.media&&(r+="}"),e.supports&&(r+="}"),(i=e.sourceMap)&&"u">typeof btoa&&(r+="\n/*# sourceMappingURL=data:application/json;base64,".concat(btoa(unescape(encodeURIComponent(JSON.stringify(i))))," */")),t.styleTagTransform(r,n,t.options)},remove:function(){var t;null===(t=n).parentNode||t.parentNode.removeChild(t)}}}},23(t){t.exports=function(t,n){if(n.styleSheet)n.styleSheet.cssText=t;else{for(;n.firstChild;)n.removeChild(n.firstChild);n.appendChild(document.createTextNode(t))}}}}]);
+`,""]),e.d(n,{},{A:b})},26(t){t.exports=function(t){var n=[];return n.toString=function(){return this.map(function(n){var e="",r=void 0!==n[5];return n[4]&&(e+="@supports (".concat(n[4],") {")),n[2]&&(e+="@media ".concat(n[2]," {")),r&&(e+="@layer".concat(n[5].length>0?" ".concat(n[5]):""," {")),e+=t(n),r&&(e+="}"),n[2]&&(e+="}"),n[4]&&(e+="}"),e}).join("")},n.i=function(t,e,r,a,o){"string"==typeof t&&(t=[[null,t,void 0]]);var i={};if(r)for(var p=0;p<this.length;p++){var b=this[p][0];null!=b&&(i[b]=!0)}for(var s=0;s<t.length;s++){var d=[].concat(t[s]);r&&i[d[0]]||(void 0!==o&&(void 0===d[5]||(d[1]="@layer".concat(d[5].length>0?" ".concat(d[5]):""," {").concat(d[1],"}")),d[5]=o),e&&(d[2]&&(d[1]="@media ".concat(d[2]," {").concat(d[1],"}")),d[2]=e),a&&(d[4]?(d[1]="@supports (".concat(d[4],") {").concat(d[1],"}"),d[4]=a):d[4]="".concat(a)),n.push(d))}},n}},25(t){t.exports=function(t){return t[1]}},17(t,n,e){e.r(n);var r=e(18),a=e.n(r),o=e(19),i=e.n(o),p=e(20),b=e.n(p),s=e(21),d=e.n(s),l=e(22),x=e.n(l),c=e(23),u=e.n(c),g=e(24),h={};h.styleTagTransform=u(),h.setAttributes=d(),h.insert=b().bind(null,"head"),h.domAPI=i(),h.insertStyleElement=x(),a()(g.A,h);let m=g.A&&g.A.locals?g.A.locals:void 0;e.d(n,{},{default:m})},18(t){var n=[];function e(t){for(var e=-1,r=0;r<n.length;r++)if(n[r].identifier===t){e=r;break}return e}function r(t,r){for(var a={},o=[],i=0;i<t.length;i++){var p=t[i],b=r.base?p[0]+r.base:p[0],s=a[b]||0,d="".concat(b," ").concat(s);a[b]=s+1;var l=e(d),x={css:p[1],media:p[2],sourceMap:p[3],supports:p[4],layer:p[5]};if(-1!==l)n[l].references++,n[l].updater(x);else{var c=function(t,n){var e=n.domAPI(n);return e.update(t),function(n){n?(n.css!==t.css||n.media!==t.media||n.sourceMap!==t.sourceMap||n.supports!==t.supports||n.layer!==t.layer)&&e.update(t=n):e.remove()}}(x,r);r.byIndex=i,n.splice(i,0,{identifier:d,updater:c,references:1})}o.push(d)}return o}t.exports=function(t,a){var o=r(t=t||[],a=a||{});return function(t){t=t||[];for(var i=0;i<o.length;i++){var p=e(o[i]);n[p].references--}for(var b=r(t,a),s=0;s<o.length;s++){var d=e(o[s]);0===n[d].references&&(n[d].updater(),n.splice(d,1))}o=b}}},20(t){var n={};t.exports=function(t,e){var r=function(t){if(void 0===n[t]){var e=document.querySelector(t);if(window.HTMLIFrameElement&&e instanceof window.HTMLIFrameElement)try{e=e.contentDocument.head}catch(t){e=null}n[t]=e}return n[t]}(t);if(!r)throw Error("Couldn't find a style target. This probably means that the value for the 'insert' parameter is invalid.");r.appendChild(e)}},22(t){t.exports=function(t){var n=document.createElement("style");return t.setAttributes(n,t.attributes),t.insert(n,t.options),n}},21(t,n,e){t.exports=function(t){var n=e.nc;n&&t.setAttribute("nonce",n)}},19(t){t.exports=function(t){if("u"<typeof document)return{update:function(){},remove:function(){}};var n=t.insertStyleElement(t);return{update:function(e){var r,a,o;r="",e.supports&&(r+="@supports (".concat(e.supports,") {")),e.media&&(r+="@media ".concat(e.media," {")),(a=void 0!==e.layer)&&(r+="@layer".concat(e.layer.length>0?" ".concat(e.layer):""," {")),r+=e.css,a&&(r+="}"),e.media&&(r+="}"),e.supports&&(r+="}"),(o=e.sourceMap)&&"u">typeof btoa&&(r+="\n/*# sourceMappingURL=data:application/json;base64,".concat(btoa(unescape(encodeURIComponent(JSON.stringify(o))))," */")),t.styleTagTransform(r,n,t.options)},remove:function(){var t;null===(t=n).parentNode||t.parentNode.removeChild(t)}}}},23(t){t.exports=function(t,n){if(n.styleSheet)n.styleSheet.cssText=t;else{for(;n.firstChild;)n.removeChild(n.firstChild);n.appendChild(document.createTextNode(t))}}}}]);
