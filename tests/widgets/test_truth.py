@@ -22,7 +22,8 @@ def view_of(run):
 
 
 def played(run, *texts):
-    return next(run._call("play", list(texts), {}))
+    model = run._model(False, None)
+    return next(run._engine.predictor(model.model, "cpu", model.settings).play(list(texts), {}))
 
 
 def test_no_folds_model_is_called_the_one_that_you_get(bert):

@@ -80,7 +80,7 @@ class Downloads:
 
     def _due(self, has_ended: bool) -> tuple[list[str], dict[str, list[str]]]:
         """Return the new files that are shown live, and the others of each stage that will not change again."""
-        live, new = [], defaultdict(list)
+        live, new = list[str](), defaultdict[str, list[str]](list)
         for name, stamp in self._there.items():
             if self._here.get(name) != stamp and (match := _OF_A_STAGE.fullmatch(name)):
                 (live if _SHOWN_LIVE.fullmatch(match[2]) else new[match[1]]).append(name)
@@ -88,7 +88,7 @@ class Downloads:
         return live, {stage: new[stage] for stage in settled}
 
     def _read(self, connection: Connection, run: str, targets: dict[Path, str]) -> None:
-        ranges, room = {}, self._budget
+        ranges, room = dict[Path, list[Any]](), self._budget
         for target, name in targets.items():
             (size, _, inode), come = self._there[name], _size(target)
             if (length := min(size - come, room)) > 0:
