@@ -50,7 +50,8 @@ def test_a_notebook_keeps_what_it_has_shown(bert):
         # This is the request that File > Save and Export Notebook As > HTML makes.
         saved_when(page, "old/test.ipynb", lambda text: text.count('"image/png": "') == 2)
         base = page.url.partition("lab/")[0]
-        exported = page.request.get(f"{base}nbconvert/html/old/test.ipynb?download=true&sanitize_html=true").text()
+        address = f"{base}nbconvert/html/old/test.ipynb?download=true&sanitize_html=true"
+        exported = page.evaluate("address => fetch(address).then((answer) => answer.text())", address)
         body = exported.partition("<body")[2]
         assert body.count('src="data:image/png;base64,') == 2 and "<td>3e-5</td>" in body and "alone</b>" in body
         assert not re.search("&lt;/?(p|th|img|style|div|td)", body)
