@@ -62,7 +62,7 @@ docs: $(INSTALLED)
 	$(BIN)/python scripts/write_flags.py
 
 # make bench DATA=folder runs every benchmark; make bench-finetune runs one file's.
-bench: $(patsubst benchmarks/%.py,bench-%,$(filter-out %/common.py %/random_models.py %/recording.py %/side_by_side.py,$(wildcard benchmarks/*.py)))
+bench: $(patsubst benchmarks/%.py,bench-%,$(filter-out %/common.py %/random_models.py %/side_by_side.py,$(wildcard benchmarks/*.py)))
 
 bench-%: $(INSTALLED)
 	$(if $(DATA),NBTRAIN_TEST_DATA=$(DATA)) $(BIN)/python benchmarks/$*.py $(ARGS)

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from recording import Figure, record
-
 from nbtrain.api.functions import checked
 from nbtrain.core.files import read_json
 from nbtrain.core.options import convert_given, declared
@@ -22,6 +20,15 @@ from nbtrain.training.context import RESOLVED_OPTIONS, Context
 DATA = Path(os.environ.get("NBTRAIN_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data").resolve()
 
 TURNS = int(os.environ.get("TURNS", "3"))
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    value: str
+    target: str = ""
+    met: bool = True
+
 
 _figures: list[Figure] = []
 
@@ -84,10 +91,8 @@ def main(*cases: Callable[[], None]) -> None:
         Path(os.environ.setdefault("NBTRAIN_DIR", scratch)).mkdir(exist_ok=True)  # Set it to keep the runs.
         for name in sys.argv[1:] or by_name:
             print(name, flush=True)
-            began, first = time.monotonic(), len(_figures)
+            began = time.monotonic()
             by_name[name]()
             print(f"  The case took {time.monotonic() - began:,.0f} seconds.", flush=True)
-            if os.environ.get("RECORD"):
-                record(Path(sys.argv[0]).stem, name, _figures[first:])
     misses = [one.name for one in _figures if not one.met]
     sys.exit(f"Missed: {', '.join(misses)}" if misses else 0)
