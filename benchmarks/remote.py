@@ -20,7 +20,7 @@ EVENTS = 30
 
 
 def _launch(model: Path, seed: int, on: str | None) -> tuple[float, float]:
-    """Return the seconds from the line to the first point, and the longest that a later event took to a panel's view."""
+    """Return the seconds from the line to the first point, and the longest that an event took to a view."""
     began = time.time()
     run = nbtrain.finetune(DATA / "finetune/sst2/train.tsv", model=model, seed=seed, epochs=9, fresh=True, on=on)
     view, first, delays = RunView(run._folder), 0.0, dict[float, float]()

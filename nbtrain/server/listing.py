@@ -181,6 +181,8 @@ class Views:
         own = self._open.pop(key, None) or _Open(
             RunView(subject) if isinstance(subject, RunFolder) else GroupView(subject)
         )
+        if isinstance(own.view, GroupView) and not isinstance(subject, RunFolder) and own.view.has_moved(subject):
+            own = _Open(GroupView(subject))
         self._open[key] = own
         if len(self._open) > _MOST_VIEWS:
             del self._open[next(iter(self._open))]

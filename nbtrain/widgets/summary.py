@@ -66,6 +66,10 @@ class GroupView:
             self._rows[key] = (self._rows.get(key, {}) if is_fewer else {}) | row | settings
         return pd.DataFrame(list(self._rows.values()) or {"name": []}).set_index("name")
 
+    def has_moved(self, folders: Mapping[str, RunFolder | None]) -> bool:
+        """Say whether any of its runs now lies in another of these folders."""
+        return any(view and folders[key] not in (None, view.folder) for key, view in self._views.items())
+
     @property
     def is_whole(self) -> bool:
         """Say whether it has seen all its runs."""
