@@ -58,6 +58,7 @@ def test_a_notebook_keeps_what_it_has_shown(bert):
 
         page.evaluate("() => jupyterapp.serviceManager.sessions.shutdownAll()")
         page.evaluate("() => jupyterapp.shell.currentWidget.dispose()")
+        page.evaluate("() => jupyterapp.commands.execute('filebrowser:go-to-path', {path: '/'})")
         Path("old").rename("new")
         page.evaluate(
             "() => void jupyterapp.commands.execute('docmanager:open', "

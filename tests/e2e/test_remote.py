@@ -138,6 +138,9 @@ def test_each_engine_trains_stops_resumes_predicts_and_exports(box, engine, bert
         example = [str(shutil.copy("pictures/0.png", "new.png"))]
     options |= {"procs": 2} if engine == "widedeep" else {"stages": "sft,dpo"} if engine == "rlhf" else {}
     options |= {"max_steps": 3000} if engine in ("widedeep", "tabular") else {}
+    options |= {"limit": 200} if engine in ("rlhf", "nmt_compress") else {}
+    options |= {"eval": 0.05, "compress": "int8"} if engine == "nmt_compress" else {}
+    example = samples.make("clicks")[:50] if example == "sample:clicks" else example
     run = getattr(nbtrain, engine.replace("photos", "finetune"))(**options, on="gpu-box")
     until(lambda: last_step(run) > 0, 300)
     assert run.stop().status == "stopped" and list(run.path.glob("stages/*/checkpoints/*/checkpoint.json"))
@@ -150,7 +153,9 @@ def test_each_engine_trains_stops_resumes_predicts_and_exports(box, engine, bert
     export = run.export("export")
     assert len(nbtrain.open_model(export).predict(example)) == len(there)
     checks = [
-        check for path in export.rglob("nbtrain.json") for check in json.loads(path.read_text()).get("checks", ())
+        check
+        for path in export.rglob("nbtrain-export.json")
+        for check in json.loads(path.read_text()).get("checks", ())
     ]
     assert checks and all(check.get("rows") for check in checks), checks
 

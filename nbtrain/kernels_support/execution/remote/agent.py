@@ -72,8 +72,12 @@ class Agent:
         return started
 
     def _variables(self, python: str = sys.executable) -> dict[str, str]:
-        path = os.pathsep.join([str(Path(python).parent), str(Path(sys.executable).parent), os.environ["PATH"]])
-        return os.environ | {"PYTHONPATH": str(Path(__file__).parents[4]), "PATH": path}
+        """A package that the environment borrows has its programs and libraries beside this Python."""
+        prefixes = Path(python).parents[1], Path(sys.prefix)
+        path = os.pathsep.join([*(str(prefix / "bin") for prefix in prefixes), os.environ["PATH"]])
+        mpi = [str(found) for prefix in prefixes for found in prefix.glob("lib/libmpi.so.12")]
+        own = {"PYTHONPATH": str(Path(__file__).parents[4]), "PATH": path}
+        return ({"MPI4PY_LIBMPI": mpi[0]} if mpi else {}) | dict(os.environ) | own
 
     def do_set_up(self, **wanted: Any) -> dict[str, Any]:
         return environment.set_up(self.home, self._variables(), lambda line: self.wire.send({"part": line}), **wanted)
