@@ -2,7 +2,7 @@
 import { type Api, messageOf } from "./api";
 import { colour } from "./colours";
 import { type Child, el, fill, setText } from "./dom";
-import { Feed, type Health } from "./feed";
+import { Feed, type Health, STATUS_EVENT } from "./feed";
 import type { Kernel } from "./kernel";
 import { type GroupSections, isActive } from "./payloads";
 import { createMetrics } from "./views/tabs";
@@ -69,7 +69,10 @@ export function createGroupView(
     names: ["header", "curves"],
     load: (have) => api.comparison(ids, have),
     update({ header, curves }) {
+      const deleted = () => runs.filter((run) => run.status === "deleted").length;
+      const before = deleted();
       runs = header?.runs ?? runs;
+      if (deleted() > before) document.dispatchEvent(new Event(STATUS_EVENT));
       draw();
       if (curves) metrics.update(curves);
     },

@@ -136,10 +136,15 @@ def test_each_engine_trains_stops_resumes_predicts_and_exports(box, engine, bert
         )
         options |= {"data": "rows.jsonl", "eval": 0.1, "max_steps": 200, "patience": 0}
         example = [str(shutil.copy("pictures/0.png", "new.png"))]
-    options |= {"procs": 2} if engine == "widedeep" else {"stages": "sft,dpo"} if engine == "rlhf" else {}
+    options |= (
+        {"procs": 2}
+        if engine == "widedeep"
+        else {"stages": "sft,dpo", "max_new_tokens": None}
+        if engine == "rlhf"
+        else {}
+    )
     options |= {"max_steps": 3000} if engine in ("widedeep", "tabular") else {}
-    options |= {"limit": 200} if engine in ("rlhf", "nmt_compress") else {}
-    options |= {"eval": 0.05, "compress": "int8"} if engine == "nmt_compress" else {}
+    options |= {"limit": 200, "eval": 0.05, "compress": "int8"} if engine == "nmt_compress" else {}
     example = samples.make("clicks")[:50] if example == "sample:clicks" else example
     run = getattr(nbtrain, engine.replace("photos", "finetune"))(**options, on="gpu-box")
     until(lambda: last_step(run) > 0, 300)

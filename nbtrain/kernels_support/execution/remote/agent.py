@@ -77,7 +77,9 @@ class Agent:
         path = os.pathsep.join([*(str(prefix / "bin") for prefix in prefixes), os.environ["PATH"]])
         mpi = [str(found) for prefix in prefixes for found in prefix.glob("lib/libmpi.so.12")]
         own = {"PYTHONPATH": str(Path(__file__).parents[4]), "PATH": path}
-        return ({"MPI4PY_LIBMPI": mpi[0]} if mpi else {}) | dict(os.environ) | own
+        # What differs from one connection to the next would keep a spare process from serving both.
+        lasting = {name: value for name, value in os.environ.items() if not name.startswith(("SSH_", "XDG_SESSION_"))}
+        return ({"MPI4PY_LIBMPI": mpi[0]} if mpi else {}) | lasting | own
 
     def do_set_up(self, **wanted: Any) -> dict[str, Any]:
         return environment.set_up(self.home, self._variables(), lambda line: self.wire.send({"part": line}), **wanted)
