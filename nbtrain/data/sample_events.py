@@ -49,11 +49,12 @@ def viewer(random: Random) -> dict[str, Any]:
 
 
 def viewing(random: Random) -> dict[str, Any]:
-    """Viewers mostly keep to their genres, and to films that have just come out. The last 50 have watched nothing."""
+    """Viewers mostly keep to their genres, and watch new films or classics. The last 50 have watched nothing."""
     user, progress = 1 + int((VIEWERS - 50) * random.random() ** 1.5), random.random()
     genre = random.choices([*_tastes(user)[1:], random.randrange(len(_GENRES))], (6, 3, 1))[0]
     released = int(FILMS // len(_GENRES) * (0.4 + 0.6 * progress))
-    within = released - min(int(random.expovariate(1 / 8)), released)
+    distance = min(int(random.expovariate(1 / 6)), released)
+    within = distance if random.random() < 0.35 else released - distance
     return {
         "time": pd.Timestamp("2024-01-01") + pd.Timedelta(seconds=int(progress * _DAYS * 86_400)),
         "user_id": user,

@@ -142,6 +142,9 @@ class TrainingLoop(ABC):
         best_by = own if (own := OWN_PREFIX + self.best_by) in self._own_names else self.best_by
         lower = best_by in self._own_names and own_is_lower_better(best_by, self.options.lower_is_better)
         self._evaluated_step = self.step
+        if not self.may_be_best(evaluation):
+            self._best.evaluations_since += 1
+            return False
         if best_by != LATEST:
             self._candidates.append(self.named(evaluation.metrics))
         return self._best.consider(self.step, evaluation.metrics, best_by, lower=lower)
@@ -175,6 +178,10 @@ class TrainingLoop(ABC):
     @abstractmethod
     def state(self) -> dict[str, Any]:
         """Return the JSON that comes back as `self.saved` on resume."""
+
+    def may_be_best(self, evaluation: Evaluation) -> bool:
+        """Say whether this model may replace the best so far, if its figure is better. The first one must."""
+        return True
 
     def named(self, metrics: dict[str, Any]) -> dict[str, Any]:
         """Return an evaluation's metrics as `run.metrics` names them."""

@@ -16,7 +16,7 @@ from nbtrain.data import samples
 from nbtrain.engines.widedeep.recommend import retrieval
 from nbtrain.engines.widedeep.recommend.candidates import Finder, Timeline
 from nbtrain.engines.widedeep.recommend.log import Log
-from nbtrain.engines.widedeep.recommend.metrics import MEASURES
+from nbtrain.engines.widedeep.recommend.metrics import MEASURES, is_ahead
 from nbtrain.engines.widedeep.recommend.model import fit_retrievers
 from nbtrain.engines.widedeep.recommend.preparation import example_events
 from nbtrain.engines.widedeep.recommend.sparse import product_at, top_of_product
@@ -138,9 +138,16 @@ def test_a_network_that_ranks_worse_is_not_served():
 
     run = nbtrain.widedeep(LOG[::3], task="recommend", tower=noise, eval=LATER, max_steps=2)
     assert run.history["ndcg"].iloc[-1] < run.metrics["baseline_ndcg"] <= run.metrics["ndcg"]
-    assert run.metrics["best_step"] == 0 and "The network ranked no better" in run.verdict.text
+    assert run.metrics["best_step"] == 0 and "The network was not clearly better" in run.verdict.text
     for model in (run, nbtrain.open_model(run.export("out", check=False))):
         assert ndcg_of(model.recommend(LATER["user_id"]), LATER) == pytest.approx(run.metrics["ndcg"])
+
+
+def test_a_lead_within_chance_does_not_count():
+    def tally(hits):
+        return {"user": np.arange(100), "rank": np.isin(np.arange(100), hits).astype(int)}
+
+    assert is_ahead(tally(range(10, 40)), tally(range(20))) and not is_ahead(tally(range(10, 32)), tally(range(20)))
 
 
 def test_a_tiny_log_resumes_as_if_unbroken(monkeypatch):
@@ -176,7 +183,7 @@ def test_nothing_is_found_where_nothing_can_be_known():
     random = np.random.default_rng(0)
     log = pd.DataFrame({"user": np.arange(6000) % 750, "item": random.integers(200, size=6000)})
     run = InProcess("widedeep", {"data": log, "task": "recommend", "epochs": 3}).train()
-    assert run.metrics["recall"] == pytest.approx(10 / 193, abs=0.025)
+    assert run.metrics["recall"] == pytest.approx(10 / 193, abs=0.025) and run.metrics["best_step"] == 0
     assert min(run.curve("train_loss").values()) > 0.9 * np.log(32)
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from nbtrain.core.errors import InputError, counted, listing
 from nbtrain.data.columns import Table, align_table, match_column, quoted, unused_fields, without
-from nbtrain.data.findings import EXAMPLES, Findings, count_rows, histogram, show_kinds
+from nbtrain.data.findings import EXAMPLES, Findings, count_dropped, count_rows, histogram, show_kinds
 from nbtrain.data.reader import is_quick, read_head, read_table
 from nbtrain.data.sources import ReadHints, Source
 from nbtrain.data.split import DEFAULT_FRACTION, sample_positions
@@ -168,6 +168,7 @@ def _as_log(
     # Only the first event of a pair stays, so that a held-out item is never in its user's history.
     rows = rows[~pd.Index(users[rows].astype(np.int64) * len(item_ids) + items[rows]).duplicated()]
     if repeats := len(users) - len(rows):
+        count_dropped(findings, events.name, repeats)
         (findings.warnings if repeats > len(users) / 2 else findings.notes).append(
             f"{events.name}: in {repeats:,} of {counted(len(users), 'event')} a user returns to an item. Only the "
             "first time counts, since the model recommends items that are new to the user."

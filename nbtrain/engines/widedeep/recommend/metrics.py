@@ -39,6 +39,12 @@ def _mean_over_users(figure: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> 
     return Measure(lambda tally: float(by_user(tally).mean()), formula=interval)
 
 
+def is_ahead(ours: Tally, theirs: Tally) -> bool:
+    """Say whether our nDCG is higher on the same users by more than a standard error."""
+    gains = _ndcg(ours["user"], ours["rank"]) - _ndcg(theirs["user"], theirs["rank"])
+    return bool(gains.mean() > gains.std() / np.sqrt(len(gains)))
+
+
 MEASURES: Measures = {"ndcg": _mean_over_users(_ndcg), "recall": _mean_over_users(_recall)}
 
 

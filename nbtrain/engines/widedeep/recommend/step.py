@@ -20,7 +20,7 @@ from nbtrain.engines.widedeep.recommend.candidates import CANDIDATES
 from nbtrain.engines.widedeep.recommend.catalogue import Catalogue
 from nbtrain.engines.widedeep.recommend.data import Dataset, names_of
 from nbtrain.engines.widedeep.recommend.ids import UNKNOWN
-from nbtrain.engines.widedeep.recommend.metrics import TOP
+from nbtrain.engines.widedeep.recommend.metrics import TOP, is_ahead
 from nbtrain.engines.widedeep.recommend.model import QUERIES_AT_ONCE, RETRIEVAL
 from nbtrain.engines.widedeep.recommend.network import Pairs, logits_of, prior, ranked, standardised
 from nbtrain.engines.widedeep.recommend.notes import Notes
@@ -124,6 +124,10 @@ class RankingLoop(TrainingLoop):
             with self.context.report.view("Samples"):
                 self.context.report.samples(self.step, [self._samples(recommended)])
         return self.data.truth.evaluation(recommended, self.catalogue.items)
+
+    def may_be_best(self, evaluation: Evaluation) -> bool:
+        """A network that leads only by chance could give users less than the retriever does."""
+        return not self.step or is_ahead(evaluation.tally, self.prepared.tallies[self.prepared.leader])
 
     def _ranked_by_network(self) -> np.ndarray:
         context, users = self.context, self.data.truth.asked

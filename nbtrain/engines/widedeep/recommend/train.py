@@ -20,7 +20,7 @@ from nbtrain.engines.widedeep.recommend.preparation import Prepared, prepare
 from nbtrain.engines.widedeep.recommend.retrieval import EASE, NEIGHBOURS, POPULARITY
 from nbtrain.engines.widedeep.table import DEFAULT_LR, SignTable
 from nbtrain.training.context import Context
-from nbtrain.training.evaluation import Measures, Metrics, metrics_of
+from nbtrain.training.evaluation import Measures, Metrics, metrics_of, shown
 from nbtrain.training.reporter import panel_table
 from nbtrain.training.results import record_split
 from nbtrain.training.stage import Judged, conclude, resolve, resumed_model
@@ -29,6 +29,7 @@ from nbtrain.training.verdict import Baseline, Headline
 _BATCH, _SEEN_EXAMPLES, _MOST_PASSES = 128, 150_000, 10
 _HIDDEN_SIZE = [64, 32]
 _EVENTS_OF_A_COMMON_ITEM = 20
+_BASELINES = (POPULARITY, EASE, NEIGHBOURS)
 
 
 def train(options: WideDeepOptions, data: Dataset, context: Context) -> Metrics:
@@ -117,11 +118,11 @@ class _Result(Judged):
 
     def baselines(self, before: Metrics) -> list[Baseline]:
         tallies = self.prepared.tallies
-        return [
-            Baseline.of(MEASURES, "ndcg", tallies[name], f"{name} gives") for name in (POPULARITY, EASE, NEIGHBOURS)
-        ]
+        return [Baseline.of(MEASURES, "ndcg", tallies[name], f"{name} gives") for name in _BASELINES]
 
     def caveat(self, metrics: Metrics) -> str:
-        if self.uses_network:
-            return ""
-        return f"The network ranked no better than the best simple method, {self.prepared.leader}, so that is served"
+        leader = self.prepared.leader
+        if not self.uses_network:
+            return f'The network was not clearly better than its best retriever, "{leader}", so that is served alone'
+        alone = metrics_of(MEASURES, self.prepared.tallies[leader])["ndcg"]
+        return "" if leader in _BASELINES else f'Its best retriever, "{leader}", gives {shown(alone)} alone'
