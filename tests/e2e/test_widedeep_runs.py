@@ -4,6 +4,7 @@ import psutil
 import pytest
 from helpers import last_step, processes_of, state_of, until
 from inputs import widedeep, xor
+from kills import kill_in_every_stage
 
 import nbtrain
 from nbtrain.data import snapshots
@@ -51,4 +52,15 @@ def test_two_ranks_recommend_as_one_does():
         assert history[name].dropna().to_dict() == pytest.approx(alone.curve(name), abs=1e-3)
     assert run.metrics["best_step"] > 0
     users = list(range(1, 100))
-    assert (run.recommend(users)["item"] == alone.predictor().recommend(users)["item"]).mean() > 0.98
+    # Rounding may swap two items whose scores all but tie.
+    both = run.recommend(users).merge(alone.predictor().recommend(users), on=["user", "item"])
+    assert len(both) > 0.97 * 10 * len(users) and (both["score_x"] - both["score_y"]).abs().max() < 2e-3
+
+
+@pytest.mark.wide
+def test_a_recommender_that_is_killed_loses_nothing():
+    often = {"checkpoint_every": 0.1, "patience": 0, "eval_every": 40, "max_steps": 200}
+    given = {"data": "sample:viewings", "task": "recommend", "limit": 4000, **often}
+    # On a busy machine, a stage may end before its kill lands.
+    attempts = (kill_in_every_stage("widedeep", given, None, seed)[1] for seed in range(4))
+    assert any(stage == "train" for kills in attempts for _, stage, _ in kills)

@@ -14,7 +14,7 @@ from nbtrain.data import samples
 from nbtrain.engines.nmt_compress.options import SIZES, ModelSize
 from nbtrain.kernels_support.store.event_log import read_events
 
-ENGINES = ["finetune", "rlhf", "caption", "widedeep", "nmt_compress", "tabular"]
+ENGINES = ["finetune", "rlhf", "caption", "widedeep", "recommend", "nmt_compress", "tabular"]
 pytestmark = pytest.mark.usefixtures("in_this_process")
 
 
@@ -27,6 +27,7 @@ def case(request, monkeypatch, bert, gpt2, resnet):
     """An engine's function, its options, its headline and some labelled rows that it does not train on."""
     monkeypatch.setitem(SIZES, "tiny", ModelSize(1, 32, 4, 64, 250, 3e-2))
     reviews, pairs, clicks = samples.make("reviews"), samples.make("preferences"), xor(330)
+    viewings = samples.make("viewings")[:3000].drop_duplicates(["user_id", "film_id"])
     short = {"max_steps": 8, "eval_every": 4, "batch_size": 8}
     translating = {"compress": "none", "num_beams": 1, "size": "tiny", "eval": 0.05}
     options, headline, others = {
@@ -34,11 +35,13 @@ def case(request, monkeypatch, bert, gpt2, resnet):
         "rlhf": ({"data": pairs[:60], "model": gpt2, "stages": "sft"}, "sft_perplexity", pairs[60:66]),
         "caption": (quick_caption(resnet), "cider", SCENES[60:66]),
         "widedeep": ({"data": clicks[:300], "hidden_size": "8"}, "auc", clicks[300:]),
+        "recommend": ({"data": viewings[30:], "task": "recommend"}, "ndcg", viewings[:30]),
         "nmt_compress": ({"data": PHRASES[:120], **translating}, "bleu", PHRASES[120:126]),
         "tabular": ({"data": clicks[:300], "features": "a_id,b,price"}, "accuracy", clicks[300:]),
     }[request.param]
-    exact = {} if request.param == "widedeep" else {"precision": "fp32"}
-    return getattr(nbtrain, request.param), options | short | exact, headline, others
+    engine = "widedeep" if request.param == "recommend" else request.param
+    exact = {} if engine == "widedeep" else {"precision": "fp32"}
+    return getattr(nbtrain, engine), options | short | exact, headline, others
 
 
 def verdicts(run):

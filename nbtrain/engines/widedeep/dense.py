@@ -21,7 +21,7 @@ from nbtrain.engines.widedeep.options import WideDeepOptions
 
 DENSE_WEIGHTS = "dense-weights.npz"
 _CROSS_LAYERS, _EXPERTS = 3, 4
-_BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
+_BETA1, _BETA2 = 0.9, 0.999
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,8 @@ def _perceptron(hidden: Any, sizes: list[int]) -> Any:
 
 class Dense:
     """Adam is written out so that its step can be fused with the backward pass, or split from it for an all-reduce."""
+
+    epsilon = 1e-8
 
     def __init__(self, model: Any, targets: list[Target], base_logits: np.ndarray) -> None:
         several, self._targets = len(targets) > 1, targets
@@ -189,7 +191,7 @@ class Dense:
         ):
             new_mean = mean.assign(_BETA1 * mean + (1 - _BETA1) * rates[0] * gradient)
             new_square = square.assign(_BETA2 * square + (1 - _BETA2) * tf.square(rates[0] * gradient))
-            variable.assign_sub(lr * new_mean / (tf.sqrt(new_square) + _EPSILON))
+            variable.assign_sub(lr * new_mean / (tf.sqrt(new_square) + self.epsilon))
 
     def is_finite(self) -> bool:
         return all(np.isfinite(variable.numpy()).all() for variable in self._trained)

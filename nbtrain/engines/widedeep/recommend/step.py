@@ -37,6 +37,9 @@ _SHOWN_USERS, _SHOWN_ITEMS = 8, 5
 
 
 class Ranker(Dense):
+    epsilon = 1e-5
+    """A softmax ignores what shifts a whole list, so some gradients are only rounding. Adam must not enlarge those."""
+
     def losses(self, logits: Any, labels: Any) -> Any:
         """Return the cross-entropy of a softmax over each list, on the row of the list's true item."""
         return -labels * tf.reshape(tf.nn.log_softmax(tf.reshape(logits, [-1, _LIST])), [-1, 1])
