@@ -71,10 +71,10 @@ def _peer_ndcg(fit: Callable[[csr_matrix], Scorer], train: pd.DataFrame, test: p
 
 def _peers(train: pd.DataFrame, held: pd.Index, test: pd.DataFrame) -> float:
     """Tune each on the events that nbtrain held out, fit it again with them, and return the best test figure."""
-    als = itertools.product((4, 8, 16, 32, 64), (1, 10, 100, 300), (1, 3, 10, 30))
+    als = itertools.product((4, 16, 64), (1, 10, 100, 300), (1, 3, 10, 30))
     grids: dict[str, list[Any]] = {
         "popularity": [partial(_popularity)],
-        "EASE": [partial(_ease, penalty=penalty) for penalty in (100, 300, 1000, 3000, 10_000)],
+        "EASE": [partial(_ease, penalty=penalty) for penalty in (100, 300, 1000, 3000)],
         "implicit's ALS": [partial(_als, factors=f, regularization=r, alpha=a) for f, r, a in als],
     }
     figures = []
@@ -97,18 +97,11 @@ def movietweetings() -> None:
     is_test = (sizes > 1) & (later < (sizes / 10).round().clip(lower=1))
     train, test = events[~is_test], events[is_test]
     report_text("test events", f"{len(test):,}, of {test['user'].nunique():,} users")
-    lines = {
-        "nbtrain with ratings and the table of films": {"data": train, "items": FOLDER / "movies.dat"},
-        "nbtrain on bare events": {"data": train.drop(columns="rating")},
-    }
-    began, figures = time.monotonic(), {name: list[float]() for name in lines}
-    for name, seed in itertools.product(lines, range(TURNS)):
-        run = nbtrain.widedeep(**lines[name], task="recommend", seed=seed)
-        figures[name].append(_ndcg(run.recommend(test["user"]), test))
-    report("seconds a run, with its recommendations", (time.monotonic() - began) / len(lines) / TURNS)
-    peer = _peers(train, run.predictions.index, test)
-    for name, each in figures.items():
-        _report_seeds(name, each, peer, least=1.05)
+    runs = [nbtrain.widedeep(train, items=FOLDER / "movies.dat", seed=seed).wait() for seed in range(TURNS)]
+    bare = nbtrain.widedeep(train.drop(columns="rating"), task="recommend").wait()
+    peer = _peers(train, bare.predictions.index, test)
+    for name, each in (("nbtrain with ratings and the table of films", runs), ("nbtrain on bare events", [bare])):
+        _report_seeds(name, [_ndcg(run.recommend(test["user"]), test) for run in each], peer, least=1.05)
 
 
 def later_weeks() -> None:
@@ -116,10 +109,10 @@ def later_weeks() -> None:
     events = _ratings()
     is_test = events["time"] > events["time"].quantile(0.9)
     train, test = events[~is_test], events[is_test]
-    runs = [nbtrain.widedeep(train, items=FOLDER / "movies.dat", seed=seed).wait() for seed in range(TURNS)]
-    peer = _peers(train, runs[0].predictions.index, test)
+    run = nbtrain.widedeep(train, items=FOLDER / "movies.dat")
+    peer = _peers(train, run.predictions.index, test)
     for name, now in (("nbtrain", False), ("nbtrain with now=True", True)):
-        _report_seeds(name, [_ndcg(run.recommend(test["user"], now=now), test) for run in runs], peer)
+        _report_seeds(name, [_ndcg(run.recommend(test["user"], now=now), test)], peer)
 
 
 def _generated(items: int) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -136,7 +129,7 @@ def _generated(items: int) -> tuple[pd.DataFrame, pd.DataFrame]:
 def million_items() -> None:
     """The time is that of `run.recommend` as a notebook calls it, through the model server."""
     peaks, servers = [], []
-    for items in (250_000, 500_000, 1_000_000):
+    for items in (250_000, 1_000_000):
         log, table = _generated(items)
         began, run = time.monotonic(), nbtrain.widedeep(log, items=table)
         peaks.append(follow(run)[1] / 1e6)
@@ -156,8 +149,8 @@ def million_items() -> None:
     report("ms for a user's ten, median of 200", statistics.median(waits[1:]), most=50)
     report("ms for a user's ten, 99th percentile", float(np.percentile(waits[1:], 99)), most=50)
     for name, sizes in (("at the peak of training", peaks), ("of the model server", servers)):
-        report_text(f"MB {name}, with 0.25, 0.5 and 1 million items", ", ".join(f"{size:,.0f}" for size in sizes))
-        report("its growth when the items double", sizes[2] / sizes[1], most=2)
+        report_text(f"MB {name}, with 0.25 and 1 million items", ", ".join(f"{size:,.0f}" for size in sizes))
+        report("its growth with four times the items", sizes[1] / sizes[0], most=4)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import math
 import time
+from abc import abstractmethod
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -41,9 +42,33 @@ class _Prepared:
     found: np.ndarray | None
 
 
-class WideDeepLoop(TrainingLoop):
-    options: WideDeepOptions
+class SignLoop(TrainingLoop):
+    """A loop that trains a table of signs, of which each rank has a part, and a dense network, which all have."""
 
+    options: WideDeepOptions
+    exchange: Exchange
+    dense: Dense
+
+    @abstractmethod
+    def save_description(self, model: Path) -> None:
+        """Write all that a model's folder needs besides its weights. Only the first rank calls this."""
+
+    def save_models(self, folder: Path) -> None:
+        model = folder / "models" / "model"
+        self.exchange.table.save(model, self.context.rank)
+        if self.context.is_main:
+            self.dense.save(model)
+            self.save_description(model)
+
+    def save_for_resume(self, folder: Path) -> None:
+        if self.context.is_main:
+            self.dense.save_optimizer(folder)
+
+    def weights_are_finite(self) -> bool:
+        return self.dense.is_finite() and self.exchange.table.is_finite()
+
+
+class WideDeepLoop(SignLoop):
     def __init__(
         self,
         options: WideDeepOptions,
@@ -214,19 +239,8 @@ class WideDeepLoop(TrainingLoop):
             self._map_state["places"] = places.round(2).tolist()
             context.report.embeddings(self.step, self._map_state["points"], places)
 
-    def weights_are_finite(self) -> bool:
-        return self.dense.is_finite() and self.exchange.table.is_finite()
-
-    def save_models(self, folder: Path) -> None:
-        model = folder / "models" / "model"
-        self.exchange.table.save(model, self.context.rank)
-        if self.context.is_main:
-            self.dense.save(model)
-            self.schema.save(model)
-
-    def save_for_resume(self, folder: Path) -> None:
-        if self.context.is_main:
-            self.dense.save_optimizer(folder)
+    def save_description(self, model: Path) -> None:
+        self.schema.save(model)
 
     def state(self) -> dict[str, Any]:
         return {"position": [self._pass, self._done], "memory": self._map_state}

@@ -25,9 +25,9 @@ from nbtrain.engines.widedeep.recommend.model import QUERIES_AT_ONCE, RETRIEVAL
 from nbtrain.engines.widedeep.recommend.network import Pairs, logits_of, prior, ranked, standardised
 from nbtrain.engines.widedeep.recommend.notes import Notes
 from nbtrain.engines.widedeep.recommend.preparation import Prepared
+from nbtrain.engines.widedeep.step import SignLoop
 from nbtrain.training.context import Context, Due, EvaluationInterrupted
 from nbtrain.training.evaluation import Evaluation
-from nbtrain.training.loop import TrainingLoop
 from nbtrain.training.progress import evaluation_interval
 from nbtrain.training.reporter import panel_table
 
@@ -45,8 +45,7 @@ class Ranker(Dense):
         return -labels * tf.reshape(tf.nn.log_softmax(tf.reshape(logits, [-1, _LIST])), [-1, 1])
 
 
-class RankingLoop(TrainingLoop):
-    options: WideDeepOptions
+class RankingLoop(SignLoop):
     starts_fitted = True
     """At step 0 the leading retriever answers alone, so a network that ranks no better is never served."""
 
@@ -100,6 +99,7 @@ class RankingLoop(TrainingLoop):
         # All ranks draw for the whole batch, so that the negatives do not depend on how many there are.
         draws = np.random.default_rng([options.seed, self._seen, 1]).random((len(rows), CANDIDATES))[mine]
         is_true = found.items == self._log.items[events, None]
+        # The true item comes first, then random others, and empty places only if those run out.
         chosen = np.argsort(draws - is_true + (found.items == UNKNOWN), axis=1)[:, :_LIST]
         listed = np.arange(len(chosen))[:, None], chosen
 
@@ -139,14 +139,12 @@ class RankingLoop(TrainingLoop):
             if context.tick() & Due.STOP:
                 raise EvaluationInterrupted
             # Every rank must pull, so one that has no users left repeats the last.
-            rows = np.unique(
-                (start + QUERIES_AT_ONCE * context.rank + np.arange(QUERIES_AT_ONCE)).clip(max=len(users) - 1)
-            )
+            first = min(start + QUERIES_AT_ONCE * context.rank, len(users) - 1)
+            rows = slice(first, first + QUERIES_AT_ONCE)
             found = self.prepared.held.take(rows)
             pairs = Pairs(self.catalogue, self._log.after_all(users[rows]), found.items)
-            logits = logits_of(
-                pairs, self.exchange.pull(pairs.signs, add=False)[0], found, self._scaling, self._outputs
-            )
+            weights = self.exchange.pull(pairs.signs, add=False)[0]
+            logits = logits_of(pairs, weights, found, self._scaling, self._outputs)
             mine.append((rows, ranked(found.items, logits)[0][:, :TOP]))
         for rows, items in (part for parts in context.ranks.gather(mine) for part in parts):
             recommended[rows] = items
@@ -177,20 +175,9 @@ class RankingLoop(TrainingLoop):
             )
         return panel_table("Some users, with the hits marked", pd.DataFrame(rows))
 
-    def weights_are_finite(self) -> bool:
-        return self.dense.is_finite() and self.exchange.table.is_finite()
-
-    def save_models(self, folder: Path) -> None:
-        model = folder / "models" / "model"
-        self.exchange.table.save(model, self.context.rank)
-        if self.context.is_main:
-            self.dense.save(model)
-            shutil.copytree(self.prepared.folder / RETRIEVAL, model / RETRIEVAL, copy_function=link_file)
-            dataclasses.replace(self.notes, uses_network=self.step > 0).save(model)
-
-    def save_for_resume(self, folder: Path) -> None:
-        if self.context.is_main:
-            self.dense.save_optimizer(folder)
+    def save_description(self, model: Path) -> None:
+        shutil.copytree(self.prepared.folder / RETRIEVAL, model / RETRIEVAL, copy_function=link_file)
+        dataclasses.replace(self.notes, uses_network=self.step > 0).save(model)
 
     def state(self) -> dict[str, Any]:
         return {"seen": self._seen}
