@@ -16,7 +16,7 @@ from scipy.sparse import csr_matrix
 from side_by_side import follow
 
 import nbtrain
-from nbtrain.kernels_support.serving.model_client import end_servers
+from nbtrain.kernels_support.serving.model_client import _processes, end_servers
 
 FOLDER = DATA / "widedeep" / "movietweetings"
 Scorer = Callable[[csr_matrix, np.ndarray], np.ndarray]
@@ -138,8 +138,8 @@ def million_items() -> None:
             asked = time.perf_counter()
             assert len(run.recommend(user)) == 10
             waits.append(1000 * (time.perf_counter() - asked))
-        children = [child for child in psutil.Process().children(True) if "model_server" in " ".join(child.cmdline())]
-        servers.append(max(child.memory_info().rss for child in children) / 1e6)
+        (server,) = (process for host, process in _processes.items() if host.startswith(str(run.path)))
+        servers.append(psutil.Process(server.child.pid).memory_info().rss / 1e6)
         end_servers()
     report("items", metrics["items"], least=1_000_000)
     report("minutes to train", minutes)
