@@ -48,6 +48,8 @@ from nbtrain.training.verdict import Baseline
 
 _EXCLUDED = -1e4
 _CUTS = 16
+_GENTLER = 0.2
+"""Of the usual rate, for a model that searches already. At the whole rate it loses as much as it learns."""
 _NEGATIVES, _CEILING = "negatives.npy", 0.95
 
 
@@ -116,6 +118,11 @@ class EmbedHead(SearchHead):
 
     def is_trained_already(self, options: FinetuneOptions) -> bool:
         return sentence_files.read(str(options.model)) is not None
+
+    def default_lr(self, config: Any, options: FinetuneOptions) -> float:
+        usual = super().default_lr(config, options)
+        is_searcher = self.task.searches and not options.from_scratch and self.is_trained_already(options)
+        return float(f"{usual * _GENTLER:.2g}") if is_searcher else usual
 
     def take_options(self, train: Examples, options: FinetuneOptions, context: Context, findings: Findings) -> None:
         # A further pass costs a GPU more than the padding that it saves.
