@@ -25,6 +25,7 @@ from nbtrain.kernels_support.execution.launch import versions
 from nbtrain.kernels_support.execution.remote import environment
 from nbtrain.kernels_support.execution.remote.connection import Connection, python_advice
 from nbtrain.kernels_support.serving.model_client import end_servers
+from nbtrain.training.fast_paths import outcomes
 
 _PROBES = "nbtrain.models.probes"
 _KINDS = {"apple": "fruit", "pear": "fruit", "plum": "fruit", "dog": "animal", "cat": "animal", "fox": "animal"}
@@ -58,6 +59,8 @@ def examine() -> None:
         raise RunFailed('No engine is installed. In nbtrain\'s source folder, run: pip install ".[finetune]"')
     with _own_folder() as folder:
         results = [_try(name, trial, folder, device) for name, trial, device in _trials(installed, folder)]
+    if "finetune" in installed:
+        print("\n".join(outcomes.table()))
     if faults := results.count(False):
         raise RunFailed(f"Found {counted(faults, 'fault')}. Paste all of this into a bug report if the fix is unclear.")
     print("No faults were found.")

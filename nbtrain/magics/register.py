@@ -14,6 +14,7 @@ from nbtrain.core.flags import Word
 from nbtrain.core.options import Switch
 from nbtrain.data.columns import quoted
 from nbtrain.engines.registry import engine_names
+from nbtrain.kernels_support.execution import spare
 from nbtrain.kernels_support.store import catalog
 from nbtrain.magics import commands
 from nbtrain.magics.commands import RUNS_ACTIONS, magic_options
@@ -84,6 +85,7 @@ def register(shell: Any) -> None:
     add("sweep", "line_cell", commands.SWEEP_HELP, partial(commands.sweep, user_namespace=shell.user_ns))
     add("playground", "line", commands.PLAYGROUND_HELP, commands.playground)
     _add_matcher(shell) if hasattr(completer, "context_matcher") else _add_hook(shell)
+    spare.start_early()
 
 
 def _add_matcher(shell: Any) -> None:

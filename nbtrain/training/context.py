@@ -67,6 +67,8 @@ class Context:
         rank: int = 0,
         world_size: int = 1,
         rendezvous: str | None = None,
+        is_supervised: bool = False,
+        on_tick: Callable[[], None] = lambda: None,
     ) -> None:
         """`folder` is the stage's own, and is named after it. Earlier stages' folders lie beside it."""
         self.folder, self.device = folder, device
@@ -74,6 +76,8 @@ class Context:
         """The user named the device, so the CPU may not stand in for it."""
         self.rank, self.world_size, self.rendezvous = rank, world_size, rendezvous
         self.is_main = rank == 0
+        self.is_supervised = is_supervised
+        """Whether another process takes over if a fast path ends this one."""
         self.cache = cache or folder.parent / "cache"
         self.ranks = Ranks()
         self.report = Reporter(sink if self.is_main else None, folder.name, folder)
@@ -83,7 +87,7 @@ class Context:
         """While false, a stop request may end the process at once."""
         self.prepared = 0.0
         """The seconds of computing before the first step."""
-        self._stop_requested = stop_requested
+        self._stop_requested, self._on_tick = stop_requested, on_tick
         self._next_snapshot = 0.0
         self._clock_zero = self._saved = time.monotonic()
         self._max_time: float | None = None
@@ -117,6 +121,7 @@ class Context:
 
     def tick(self) -> Due:
         """Every rank calls this after each step, and all get the same answer."""
+        self._on_tick()
         due = Due.NOTHING
         now = time.monotonic()
         if self.is_main:

@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Iterator
 from fractions import Fraction
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,7 @@ class TorchLoop(TrainingLoop):
         self.precision = backend.precision
         self.position = Position(**self.saved.get("position", {}))
         objective.state = self.saved.get("memory", {})
+        fast_paths.choice = self.saved.get("fast_paths")
         self._step = Step(objective, options, context, setup, backend, fast_paths)
 
         size = (objective.batch_tokens or options.batch_size or 1) * options.grad_accum * context.world_size
@@ -83,14 +84,16 @@ class TorchLoop(TrainingLoop):
 
     def plan(self) -> Iterator[tuple[PlannedStep, PlannedStep]]:
         """Yield each step with the one after it, whose batch is built early."""
-        self._fast_paths.start(self._unbroken_total / self._plan.steps_per_epoch)
         objective, lengths = self.objective, self.objective.lengths
+        first = [step.rows for step in islice(self._plan.steps(Position()), min(self._plan.steps_per_epoch, 100))]
+        total = self._unbroken_total
+        self._fast_paths.start(self._step.workload(first, total, total / self._plan.steps_per_epoch))
         # Where every step is as heavy as any other, the first is the trial.
         differ = lengths.min() < lengths.max() and not objective.samples_from_model
         if self.options.tries_longest_first and differ and not self.options.deepspeed:
             self.context.report.progress("Trying the longest batch")
             self._step.try_longest(np.argsort(lengths, kind="stable")[-self._plan.size :])
-            self._show_progress("Training")
+        self._show_progress("Training")
         return pairwise(self._plan.steps(self.position))
 
     def train_step(self, rows: tuple[PlannedStep, PlannedStep]) -> int:
@@ -175,6 +178,7 @@ class TorchLoop(TrainingLoop):
             "position": dataclasses.asdict(self.position),
             "layout": self.backend.state_layout,
             "memory": self.objective.state,
+            "fast_paths": self._fast_paths.choice,
             "budget": self._budget and dataclasses.asdict(self._budget),
         }
 

@@ -14,6 +14,7 @@ from nbtrain.core.errors import InputError, counted
 from nbtrain.training.backends import Backend
 from nbtrain.training.context import Context
 from nbtrain.training.fast_paths.selection import FastPaths
+from nbtrain.training.fast_paths.trials import Workload
 from nbtrain.training.layout import Batch
 from nbtrain.training.model_setup import ModelSetup
 from nbtrain.training.objective import Objective, on_device
@@ -94,6 +95,14 @@ class Step:
                 while runs_out(partial(self._passes, rows, update)):
                     self._use_less(rows, f"Step {step + 1:,}", step)
             self._grad_norm = self.backend.clip_and_update()
+
+    def workload(self, some_steps: list[np.ndarray], steps: int, epochs: float) -> Workload:
+        """Describe a run of this many steps to the fast paths, from the rows of some of them."""
+        by_length = sorted(some_steps, key=lambda rows: int(self.objective.lengths[rows].sum()))
+        typical = [by_length[len(by_length) * third // 3] for third in (1, 2)]
+        passes = steps * len(self._micro_batches.shares(typical[0]))
+        rows = [rows[: self._micro_batches.rows_in_a_pass(rows)] for rows in typical]
+        return Workload(rows, passes, epochs, self.forward_backward)
 
     def try_longest(self, rows: np.ndarray) -> None:
         """Try the step that needs most before the first one, in a pass from which nothing is learned."""

@@ -113,7 +113,7 @@ class TorchOptions(Options):
     compile: str = option(
         "auto",
         Compile("auto|on|off"),
-        f"Fast paths of the step. auto uses the proven ones, and on all that apply: {', '.join(FAST_PATHS)}.",
+        f"Fast paths. auto uses those that gain on this device, and on all that apply: {', '.join(FAST_PATHS)}.",
         group="Placement",
         identifies=False,
     )

@@ -104,3 +104,8 @@ def without_dropout(model, target):
     config |= {name: 0.0 for name, value in config.items() if "drop" in name and value}
     (Path(target) / "config.json").write_text(json.dumps(config))
     return str(Path(target).absolute())
+
+
+def paths_in_use(run):
+    """Return the fast paths of one of `short_runs`."""
+    return json.loads((Path(run.trained).parents[1] / "resolved.json").read_text())["compile"]

@@ -112,7 +112,7 @@ class InProcess:
     metrics: dict = field(default_factory=dict)
     finished: set = field(default_factory=set)
 
-    def train(self, stop_at=None, stop_in=None, **changes):
+    def train(self, stop_at=None, stop_in=None, on="cpu", **changes):
         engine = self.engine = get_engine(self.engine_name)
         self.options, self.findings = engine.examine(
             engine.options(**convert_given(declared(engine.options), self.given | changes)), thorough=False
@@ -121,7 +121,7 @@ class InProcess:
             if stage.after and stage.name in self.finished:
                 continue
             folder, stop = Path(self.folder).absolute() / stage.name, stop_at if stop_in in (None, stage.name) else None
-            self.metrics |= run_stage(engine, stage, self.options, folder, self.events.append, stop_at=stop)
+            self.metrics |= run_stage(engine, stage, self.options, folder, self.events.append, stop_at=stop, device=on)
             self.finished.add(stage.name)
         return self
 

@@ -1,11 +1,8 @@
 """Each fast path gives the plain step's weights, and one that does not is dropped with a note."""
 
-import json
-from pathlib import Path
-
 import pytest
 import torch
-from helpers import largest_difference, usual_difference
+from helpers import largest_difference, paths_in_use, usual_difference
 from recorder import Recorder
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -13,10 +10,6 @@ from nbtrain import InputError
 from nbtrain.training import used_rows
 from nbtrain.training.fast_paths import kernels, layers
 from nbtrain.training.fast_paths.selection import FastPaths
-
-
-def in_use(run):
-    return json.loads((Path(run.trained).parents[1] / "resolved.json").read_text())["compile"]
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +31,7 @@ def tiny_tables_count(monkeypatch):
 )
 def test_auto_gives_the_plain_steps_weights(kind, paths, short_run):
     plain, fast = (short_run(kind, name, compile=name).train() for name in ("off", "auto"))
-    assert (in_use(plain), in_use(fast)) == ("off", paths)
+    assert (paths_in_use(plain), paths_in_use(fast)) == ("off", paths)
     assert usual_difference(plain.trained, fast.trained) < 2e-5
 
 
@@ -50,7 +43,7 @@ def test_a_resumed_run_on_the_fast_paths_equals_an_unbroken_one(kind, short_run,
     whole, broken = short_run(kind, "whole", **given).train(), short_run(kind, "broken", **given)
     with pytest.raises(Stopped):
         broken.train(stop_at=5)
-    assert in_use(broken.train()).endswith("used-rows,mask-pool" if given else "used-rows")
+    assert paths_in_use(broken.train()).endswith("used-rows,mask-pool" if given else "used-rows")
     assert largest_difference(whole.trained, broken.trained) == 0
 
 
@@ -60,7 +53,7 @@ def test_replayed_steps_give_the_plain_steps_weights(kind, short_run, monkeypatc
     monkeypatch.setattr(FastPaths, "_recorder_class", lambda self: Recorder)
     monkeypatch.setattr(Recorder, "replays", 0)
     plain, replayed = (short_run(kind, name, compile=name, grad_accum=2).train() for name in ("off", "graphs"))
-    assert in_use(replayed) == "graphs" and Recorder.replays > 8
+    assert paths_in_use(replayed) == "graphs" and Recorder.replays > 8
     assert usual_difference(plain.trained, replayed.trained) < 2e-5
 
 
@@ -68,8 +61,8 @@ def test_replayed_steps_give_the_plain_steps_weights(kind, short_run, monkeypatc
 def test_recomputed_activations_see_the_same_fast_paths_and_masks(reentrant, short_run, bert):
     settings = {"gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
     recomputed = short_run("classify", "again", model=bert, gradient_checkpointing=True, trainer_arg=settings).train()
-    assert in_use(recomputed) == "last-layer," * (not reentrant) + "used-rows,mask-pool"
-    kept = short_run("classify", "kept", model=bert, compile=in_use(recomputed)).train()
+    assert paths_in_use(recomputed) == "last-layer," * (not reentrant) + "used-rows,mask-pool"
+    kept = short_run("classify", "kept", model=bert, compile=paths_in_use(recomputed)).train()
     assert usual_difference(kept.trained, recomputed.trained) < 1e-6
 
 
@@ -94,7 +87,7 @@ def test_a_faulty_path_is_dropped_with_a_note(kind, path, fault, note, short_run
     monkeypatch.setattr(FastPaths, "_recorder_class", lambda self: Recorder)
     monkeypatch.setattr(*fault)
     plain, faulty = (short_run(kind, name, compile=name).train() for name in ("off", path))
-    assert in_use(faulty) == "off"
+    assert paths_in_use(faulty) == "off"
     assert f"The fast path {path} is not used" in faulty.said("note") and note in faulty.said("note")
     assert usual_difference(plain.trained, faulty.trained) < 2e-5
 
@@ -110,7 +103,7 @@ def test_compiled_layers_are_used_in_training_and_give_the_plain_steps_weights(s
 
     monkeypatch.setattr(torch, "compile", lambda forward, **given: compile_function(forward, backend=counting, **given))
     plain, compiled = (short_run("classify", name, compile=name).train() for name in ("off", "layers"))
-    assert in_use(compiled) == "layers" and 0 < len(graphs) <= 4
+    assert paths_in_use(compiled) == "layers" and 0 < len(graphs) <= 4
     assert usual_difference(plain.trained, compiled.trained) < 2e-5
 
 

@@ -12,13 +12,14 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import psutil
 
 from nbtrain.core.files import digest
-from nbtrain.kernels_support.execution import children
+from nbtrain.kernels_support.execution import children, gpus
 
 IDLE_SECONDS = 600.0
 
@@ -67,14 +68,34 @@ def start_child(
 ) -> children.Child:
     """Start a child as `children.start_child` does. If no spare is ready, one is started for the next time."""
     variables = os.environ | dict(environment)
-    # Elsewhere, system libraries do not survive a fork.
-    if sys.platform == "linux" and idle_seconds() > 0:
+    if _are_wanted():
         with suppress(OSError):
-            address = _folder() / digest([framework, _situation(variables)])
+            address = _address(framework, variables)
             if forked := _fork(address, module, arguments, variables, log, pass_fds):
                 return forked
             _start_spare(address, framework, variables)
     return children.start_child(module, arguments, environment, log, pass_fds)
+
+
+def start_early() -> None:
+    """Start the spare that this process's first PyTorch run would ask for, without waiting for anything."""
+
+    def start() -> None:
+        ours = children.anywhere("torch") | children.on_this_machine(0, 1, gpus.visible_gpus()[:1], distributed=False)
+        with suppress(OSError):
+            _start_spare(_address("torch", os.environ | ours), "torch", os.environ | ours)
+
+    if _are_wanted() and find_spec("torch"):
+        threading.Thread(target=start, daemon=True).start()
+
+
+def _are_wanted() -> bool:
+    # Elsewhere, system libraries do not survive a fork.
+    return sys.platform == "linux" and idle_seconds() > 0
+
+
+def _address(framework: str, variables: Mapping[str, str]) -> Path:
+    return _folder() / digest([framework, _situation(variables)])
 
 
 def idle_seconds() -> float:

@@ -24,6 +24,7 @@ from nbtrain.kernels_support.store.folder import ACTIVE, HEARTBEAT_SECONDS, RunF
 from nbtrain.models.bases import link_model
 from nbtrain.models.revisions import superseded
 from nbtrain.training.checkpoints import Checkpoints
+from nbtrain.training.fast_paths import outcomes
 
 _POLL_SECONDS = 0.05
 _GPU_POLL_SECONDS = 1.0
@@ -137,6 +138,7 @@ class Supervisor:
         if self.link_finished(stage):  # Another run may have finished it while this one waited.
             return
         count = each * max(len(hosts), 1)
+        outcomes.forget_attempts(self.folder.stage(stage["name"]))  # An earlier supervisor did not see how it ended.
         logs = [self.folder.logs / f"{number}-{stage['name']}-rank{rank}.log" for rank in range(count)]
         # Other machines can reach only the shared file system.
         with tempfile.TemporaryDirectory(
@@ -172,6 +174,9 @@ class Supervisor:
         was_warned = self.folder.stop_requested() and any(-code in children.WARNINGS for code in codes.values())
         if failures.STOPPED_CODE in codes.values() or not codes or was_warned:
             raise Ended("stopped")
+        if outcomes.blame_attempt(self.folder.stage(stage["name"])):
+            self._run_stage(number, stage)
+            return
         options = failures.as_trained(self.options, self.folder.resolved(stage["name"]), stage["name"])
         raise Ended("failed", failures.explain(codes, records, options, tail(group.logs[min(codes)], 1000)))
 

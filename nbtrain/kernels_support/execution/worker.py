@@ -17,6 +17,7 @@ from typing import Any
 from nbtrain.core.errors import InputError
 from nbtrain.core.files import write_json
 from nbtrain.kernels_support.execution import children, failures, gpus, worker_group
+from nbtrain.kernels_support.execution.core_share import CoreShare
 from nbtrain.kernels_support.store import catalog, functions, identity, opened_files, own_engines
 from nbtrain.kernels_support.store.command_lines import line_going_on
 from nbtrain.kernels_support.store.event_log import FROM_SCRATCH, EventWriter
@@ -53,6 +54,8 @@ def _work(
         rank=rank,
         world_size=world_size,
         rendezvous="env://" if "TORCHELASTIC_RUN_ID" in os.environ else f"file://{scratch / 'rendezvous'}",
+        is_supervised=True,
+        on_tick=CoreShare().adjust if device == "cpu" and world_size == 1 else lambda: None,
     )
 
     def leave_if_nothing_to_save() -> None:

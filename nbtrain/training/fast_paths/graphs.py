@@ -7,7 +7,7 @@ micro-batches can add up between replays.
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,7 @@ _SAMPLE = 1024
 _FLOAT32_TOLERANCE, _HALF_TOLERANCE = 2e-3, 0.1
 Pass = Callable[[Batch], torch.Tensor]
 
-_MAX_GRAPHS = 96
+MAX_GRAPHS = 96
 
 
 class Mismatch(Exception):
@@ -100,8 +100,15 @@ class _Graph:
 class CapturedPasses:
     """A shape runs plainly once. The second time it is captured, and its replay is checked against a plain run."""
 
-    def __init__(self, backend: Backend, recorder: Any, give_up: Callable[[Exception], None]) -> None:
-        self._backend, self._recorder, self._give_up = backend, recorder, give_up
+    def __init__(
+        self,
+        backend: Backend,
+        recorder: Any,
+        guard: Callable[[], AbstractContextManager[Any]],
+        give_up: Callable[[Exception], None],
+    ) -> None:
+        """`guard` is entered around each capture."""
+        self._backend, self._recorder, self._guard, self._give_up = backend, recorder, guard, give_up
         self._seen: Counter[Hashable] = Counter()
         self.graphs: dict[Hashable, _Graph] = {}
         self._failed = False
@@ -115,10 +122,11 @@ class CapturedPasses:
         if graph := self.graphs.get(shape):
             return graph(batch)
         self._seen[shape] += 1
-        if self._failed or not first or self._seen[shape] < 2 or len(self.graphs) >= _MAX_GRAPHS:
+        if self._failed or not first or self._seen[shape] < 2 or len(self.graphs) >= MAX_GRAPHS:
             return plain(batch)
         try:
-            self.graphs[shape] = self._capture(plain, batch)
+            with self._guard():
+                self.graphs[shape] = self._capture(plain, batch)
         except Exception as error:  # Whatever it was, the plain step can still do the work.
             self._failed = True
             self.graphs.clear()
