@@ -25,6 +25,10 @@ def attention(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **given: Any
 ) -> tuple[torch.Tensor, None]:
     """Stand in for transformers' "sdpa". Tensors are batch x heads x tokens x width."""
+    if query.stride(2) == 0 and query.shape[2] > 1:  # Every token has the first one's query.
+        mask = None if attention_mask is None else attention_mask[:, :, :1]
+        first = attention(module, query[:, :, :1], key, value, mask, **given)[0]
+        return first.expand(-1, query.shape[2], -1, -1), None
     if not query.is_cuda:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **given)
     groups = query.shape[1] // key.shape[1]
@@ -83,10 +87,6 @@ def _attention(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **given: Any
 ) -> tuple[torch.Tensor, None]:
     """Tensors are batch x heads x tokens x width, and the result is batch x tokens x heads x width."""
-    if query.stride(2) == 0:  # Every token has the first one's query.
-        mask = None if attention_mask is None else attention_mask[:, :, :1]
-        first = attention(module, query[:, :, :1], key, value, mask, **given)[0]
-        return first.expand(-1, query.shape[2], -1, -1), None
     if given.get("cu_seq_lens_q") is None:
         return attention(module, query, key, value, attention_mask, **given)
     attend = _variable_length_kernel if query.is_cuda else _row_by_row

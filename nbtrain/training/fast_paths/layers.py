@@ -1,4 +1,4 @@
-"""Fast paths that change a model's repeated layers. They leave evaluation alone, and return how to undo them."""
+"""Fast paths that change a model's repeated layers. Those of a step leave evaluation alone."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -36,25 +36,45 @@ def _in_last_layer(model: nn.Module, names: tuple[str, ...]) -> nn.Module | None
     return next((modules[name] for name in names if name in modules), None)
 
 
-def keep_first_token(model: nn.Module) -> Callable[[], None]:
+def keep_first_token(model: nn.Module, when: Callable[[], bool] = torch.is_grad_enabled) -> Callable[[], None]:
     """A classifier reads the first token, so its last layer needs only keys and values for the others."""
 
     def first_token(module: nn.Module, arguments: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...] | None:
-        return tuple(states[:, :1] for states in arguments) if torch.is_grad_enabled() else None
+        return tuple(states[:, :1] for states in arguments) if when() else None
 
     def first_query(states: torch.Tensor) -> torch.Tensor:
         """Repeat the first query without a copy, by which our attention function knows to attend once."""
-        if not torch.is_grad_enabled():
-            return project(states)
-        return project(states[:, :1]).expand(-1, states.shape[1], -1)
+        return project(states[:, :1]).expand(-1, states.shape[1], -1) if when() else project(states)
 
     module, queries, undo = after_last_attention(model), _in_last_layer(model, _QUERIES), ExitStack()
     assert module is not None
     undo.callback(module.register_forward_pre_hook(first_token).remove)
     if queries is not None:
-        project, queries.forward = queries.forward, first_query
-        undo.callback(delattr, queries, "forward")
+        project = queries.forward
+        _replace_forward(queries, first_query, undo)
     return undo.close
+
+
+@contextmanager
+def first_token_if_same(model: nn.Module, answer: Callable[[], torch.Tensor]) -> Iterator[None]:
+    """Predict with a last layer for the first token alone, if a trial of `answer` shows that nothing else is read."""
+    with ExitStack() as undo:
+        if after_last_attention(model) is not None:
+            whole = answer()
+            undo.callback(keep_first_token(model, when=lambda: True))
+            try:
+                torch.testing.assert_close(answer(), whole, rtol=1e-3, atol=1e-4)
+            except (AssertionError, RuntimeError, IndexError):
+                undo.close()
+        yield
+
+
+def _replace_forward(module: nn.Module, forward: Callable[..., Any], undo: ExitStack) -> None:
+    if "forward" in vars(module):
+        undo.callback(setattr, module, "forward", module.forward)
+    else:
+        undo.callback(delattr, module, "forward")
+    module.forward = forward
 
 
 def last_feed_forward(model: nn.Module) -> nn.Module | None:
@@ -94,11 +114,7 @@ def recomputed(model: nn.Module) -> Iterator[None]:
     """Checkpoint the gradients of a model in evaluation mode, where transformers leaves its own checkpointing off."""
     with ExitStack() as undo:
         for block in repeated_layers(model):
-            if "forward" in vars(block):
-                undo.callback(setattr, block, "forward", block.forward)
-            else:
-                undo.callback(delattr, block, "forward")
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+            _replace_forward(block, partial(checkpoint, block.forward, use_reentrant=False), undo)
         yield
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from nbtrain.engines.finetune.tasks.whole_text import PROBABILITY_COLUMNS, SHOWN
 from nbtrain.models.mean_pooling import has_mean_pooling, pooled
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Metrics, Tally
+from nbtrain.training.fast_paths.layers import first_token_if_same
 from nbtrain.training.layout import Batch, model_inputs
 from nbtrain.training.linear_head import Losses, fit_linear_head
 from nbtrain.training.reporter import Reporter, panel_table, with_row_names
@@ -34,6 +36,7 @@ from nbtrain.training.sharding import gathered
 from nbtrain.training.verdict import Baseline
 
 _REFITTED_ROWS, _SHOWN_SIDE = 5000, 96
+_ROWS_TO_REPAY_A_TRIAL = 200
 
 
 class WholeTextHead(Head):
@@ -168,7 +171,10 @@ class WholeTextHead(Head):
 
     def tally_of(self, frame: pd.DataFrame) -> Tally:
         examples = self.examples(frame, labelled=False)
-        return self.tally(examples, self.run_alone(examples, self.infer))
+        repays_trial = len(frame) >= _ROWS_TO_REPAY_A_TRIAL and "last-layer" in self.fast_paths
+        trial = torch.no_grad()(lambda: self.logits_of(examples, np.arange(4))[0])
+        with first_token_if_same(self.model, trial) if repays_trial else nullcontext():
+            return self.tally(examples, self.run_alone(examples, self.infer))
 
     def worst_rows(self, title: str, worst: pd.DataFrame, examples: Examples, rows: np.ndarray) -> dict[str, Any]:
         """Return a table of these rows' predictions, with thumbnails for any images."""
