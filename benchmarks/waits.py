@@ -5,12 +5,14 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from collections.abc import Callable
 from contextlib import chdir
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import pandas as pd
 import psutil
@@ -60,10 +62,10 @@ def in_the_browser() -> None:
     from lab import command, evaluate, notebook_page
 
     flags = " ".join(f'--{name} "{value}"' for name, value in SST2.items())
-    first_run = f"first = %finetune {flags} --max-steps 300 --fresh --wait --no-panel"
+    warming = f"first = %finetune {flags} --max-steps 300 --fresh --wait --no-panel"
     with (
         chdir(_scratch("lab")),
-        notebook_page(first_run, f"import time; began = time.time()\nrun = %finetune {flags} --fresh") as page,
+        notebook_page(warming, f"import time; began = time.time()\nrun = %finetune {flags} --fresh") as page,
     ):
         for name, selector, most in (("sign of life", ".nbt-status", 1), ("point on a curve", ".nbt-chart", 2.5)):
             page.wait_for_function(f"document.querySelector('.jp-Notebook {selector}')")
@@ -95,6 +97,22 @@ def in_the_browser() -> None:
         command(page, "docmanager:save")
         page.wait_for_timeout(2000)
         report("kB in the saved notebook", Path("test.ipynb").stat().st_size / 1000, most=300)
+
+
+def first_run() -> None:
+    """Each turn has a new kernel and no spare process, until `%load_ext` starts one."""
+    from lab import evaluate, notebook_page
+
+    flags, waits = " ".join(f'--{name} "{value}"' for name, value in SST2.items()), []
+    for turn in range(TURNS):
+        cells = "import time; time.sleep(10)", f"began = time.time()\nrun = %finetune {flags} --fresh"
+        with tempfile.TemporaryDirectory(dir="/tmp") as spares, chdir(_scratch(f"first-{turn}")):
+            with patch.dict(os.environ, NBTRAIN_SPARE_DIR=spares, NBTRAIN_DIR="runs"), notebook_page(*cells) as page:
+                page.wait_for_function("document.querySelector('.jp-Notebook .nbt-chart')")
+                waits.append(time.time() - float(evaluate(page, "began")))
+                evaluate(page, "run.stop().name")
+    name = f"seconds to the first point ({min(waits):.1f} to {max(waits):.1f} in {TURNS} turns)"
+    report(name, statistics.median(waits), most=5)
 
 
 def warm_model() -> None:
@@ -206,4 +224,4 @@ def ten_times_the_data() -> None:
 
 
 if __name__ == "__main__":
-    main(in_the_browser, warm_model, panel_cost, sidebar, flat_memory, ten_times_the_data)
+    main(in_the_browser, first_run, warm_model, panel_cost, sidebar, flat_memory, ten_times_the_data)

@@ -4,13 +4,15 @@ import runpy
 import signal
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 import nbformat
+import psutil
 import pytest
 from demos import demo
-from helpers import PROJECT, last_step, until
+from helpers import PROJECT, last_step, state_of, until
 from jupyter_client.manager import start_new_kernel
 
 import nbtrain
@@ -87,3 +89,14 @@ def test_a_demo_notebook_runs_to_its_end(name):
 def test_the_flags_page_is_current():
     script = runpy.run_path(str(PROJECT / "scripts" / "write_flags.py"))
     assert script["PAGE"].read_text() == script["page"](), "run make docs"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="spares are for Linux")
+def test_a_kernels_first_run_is_forked_from_the_spare_that_loading_started(bert, monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/tmp") as spares:
+        monkeypatch.setenv("NBTRAIN_SPARE_DIR", spares)
+        with kernel() as (_, _, execute):
+            until(lambda: any(path.is_socket() for path in Path(spares).iterdir()), 120)
+            execute(f'run = %finetune sample:reviews --model "{bert}" --max-steps 1000000 --patience 0')
+            [worker] = until(lambda: state_of(nbtrain.open_run("reviews-1")).get("workers"))
+            assert "parent of" in psutil.Process(worker).parent().cmdline()

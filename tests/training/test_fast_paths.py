@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import largest_difference, paths_in_use, usual_difference
+from helpers import easy, largest_difference, paths_in_use, usual_difference
 from recorder import Recorder
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -113,3 +113,19 @@ def test_on_says_what_it_cannot_use(short_run):
     assert "layers is not used: the run is too short to repay it" in run.said("note")
     with pytest.raises(InputError, match="auto, on, off"):
         short_run("classify", compile="fast").train()
+
+
+@pytest.mark.parametrize("reads_every_token", [False, True])
+def test_many_rows_are_predicted_as_few_are(reads_every_token, short_run):
+    """With many, the last layer computes only the first token, unless the head turns out to read the others."""
+    run = short_run("classify").train()
+    predictor, texts, widths = run.predictor(), easy(rows=300)["text"].tolist(), []
+    body = predictor.head.model.bert
+    if reads_every_token:
+        body.pooler.register_forward_pre_hook(lambda _, given: (given[0].mean(1, keepdim=True),))
+    body.encoder.layer[-1].intermediate.register_forward_pre_hook(lambda _, given: widths.append(given[0].shape[1]))
+    texts = [" ".join((text.split() * 3)[:8]) for text in texts]  # Without padding, which that mean would include.
+    many = predictor.predict(run.engine.inputs(texts))
+    assert (widths[-1] > 1) == reads_every_token
+    few = predictor.predict(run.engine.inputs(texts[:20]))
+    assert widths[-1] > 1 and many["score"][:20].tolist() == pytest.approx(few["score"].tolist(), abs=1e-5)
