@@ -106,11 +106,15 @@ def first_run() -> None:
     flags, waits = " ".join(f'--{name} "{value}"' for name, value in SST2.items()), []
     for turn in range(TURNS):
         cells = "import time; time.sleep(10)", f"began = time.time()\nrun = %finetune {flags} --fresh"
-        with tempfile.TemporaryDirectory(dir="/tmp") as spares, chdir(_scratch(f"first-{turn}")):
-            with patch.dict(os.environ, NBTRAIN_SPARE_DIR=spares, NBTRAIN_DIR="runs"), notebook_page(*cells) as page:
-                page.wait_for_function("document.querySelector('.jp-Notebook .nbt-chart')")
-                waits.append(time.time() - float(evaluate(page, "began")))
-                evaluate(page, "run.stop().name")
+        with (
+            tempfile.TemporaryDirectory(dir="/tmp") as spares,
+            chdir(_scratch(f"first-{turn}")),
+            patch.dict(os.environ, NBTRAIN_SPARE_DIR=spares, NBTRAIN_DIR="runs"),
+            notebook_page(*cells) as page,
+        ):
+            page.wait_for_function("document.querySelector('.jp-Notebook .nbt-chart')")
+            waits.append(time.time() - float(evaluate(page, "began")))
+            evaluate(page, "run.stop().name")
     name = f"seconds to the first point ({min(waits):.1f} to {max(waits):.1f} in {TURNS} turns)"
     report(name, statistics.median(waits), most=5)
 
