@@ -124,9 +124,11 @@ class Step:
 
     def _use_less(self, rows: np.ndarray, what: str, step: int | None) -> None:
         self.backend.clear_gradients()
-        if self._micro_batches.halve(rows):
+        if self.fast_paths.drop_graphs():
+            remedy = "without CUDA graphs"
+        elif self._micro_batches.halve(rows):
             remedy = f"in passes of {counted(self._micro_batches.rows_in_a_pass(rows), 'row')}"
-        elif not self.fast_paths.captured and self._setup.start_checkpointing():
+        elif self._setup.start_checkpointing():
             remedy = "with gradient checkpointing"
         else:
             smallest = "one row at a time" if self.objective.splits else "a batch, whose rows must stay together"

@@ -121,5 +121,7 @@ def test_types_settles_a_label_and_the_report_shows_the_kinds(bert):
 
 def test_paths_of_images_are_never_the_text():
     rows = pd.DataFrame({"file": [f"my cat photos/cat number {row}.png" for row in range(40)], "label": [0, 1] * 20})
-    with pytest.raises(InputError, match="has images in file, and no text"):
+    with pytest.raises(InputError, match="40 of its 40 images are missing"):
         nbtrain.finetune(rows, check=True)
+    with pytest.raises(InputError, match="has images in file, and no text"):
+        nbtrain.finetune(rows, task="seq2seq", check=True)

@@ -68,7 +68,7 @@ def tiny_runs(monkeypatch, request, tmp_path):
         return checked(engine, values, thorough=thorough)
 
     monkeypatch.setattr(functions, "checked", shrunk)
-    monkeypatch.setattr("nbtrain.api.labelling.frozen_encoders", lambda texts: [model("encoder")])
+    monkeypatch.setattr("nbtrain.api.label_inputs.frozen_encoders", lambda texts: [model("encoder")])
 
 
 def write_the_files_that_pages_name():

@@ -184,7 +184,7 @@ def test_a_stuck_worker_is_ended_and_a_deleted_run_ends_itself(bert, monkeypatch
     until(lambda: state_of(run.resume()).get("workers"))
     run.path.rename("deleted")
     until(lambda: not processes_of(run), 5)
-    assert run.status == "failed"
+    assert run.status == "deleted"
 
 
 @pytest.mark.wide

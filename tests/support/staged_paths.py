@@ -63,7 +63,7 @@ def loss_with_a_fault(fault, log):
             with open(log, "a") as file:  # noqa: PTH123
                 print(os.getpid(), file=file)
             if fault == "crashes":
-                os.kill(os.getpid(), signal.SIGKILL)
+                os.kill(os.getpid(), signal.SIGSEGV)
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
         layers.keep_first_token = last_layer

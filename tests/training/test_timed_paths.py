@@ -3,6 +3,8 @@
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 from helpers import easy, largest_difference, paths_in_use, usual_difference
 from staged_paths import loss_with_a_fault, stage
 
@@ -10,6 +12,7 @@ import nbtrain
 from nbtrain.kernels_support.store.event_log import read_events
 from nbtrain.training.context import Stopped
 from nbtrain.training.fast_paths import outcomes, selection
+from nbtrain.training.step import Step
 
 
 def test_timing_changes_neither_the_weights_nor_the_doubts(short_run, bert, monkeypatch):
@@ -61,3 +64,31 @@ def test_a_path_that_ends_its_worker_is_left_out_by_the_next(bert):
     assert "The fast path last-layer is not used: it ended its process." in notes
     assert len(log.read_text().split()) == 1 and run.metrics["accuracy"] == 1
     assert "it ended its process" in outcomes.table()[-1]
+
+
+def test_graphs_are_the_first_to_go_when_memory_runs_out(short_run, monkeypatch):
+    stage(monkeypatch, {"graphs": 3})
+    plain = short_run("classify", "plain", compile="off", batch_size=1).train()
+    passes = Step._passes
+
+    def short_of_memory(step, rows, update):
+        if update == 8 and step.fast_paths.captured:
+            raise torch.OutOfMemoryError
+        passes(step, rows, update)
+
+    monkeypatch.setattr(Step, "_passes", short_of_memory)
+    auto = short_run("classify", "auto", batch_size=1).train()
+    assert "redone without CUDA graphs" in auto.said("note") and paths_in_use(auto) == "last-layer"
+    assert usual_difference(plain.trained, auto.trained) < 2e-5
+
+
+def test_rows_are_not_packed_for_a_model_that_convolves_across_them(short_run, llama):
+    shape = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
+    config = transformers.AutoConfig.for_model(
+        "lfm2", vocab_size=len(tokenizer), num_hidden_layers=2, layer_types=["conv", "full_attention"], **shape
+    )
+    for part in (transformers.AutoModelForCausalLM.from_config(config), tokenizer):
+        part.save_pretrained("hybrid")
+    run = short_run("lm", model="hybrid", max_steps=1).train()
+    assert "packed is not used: one row would reach into the next" in run.said("note")

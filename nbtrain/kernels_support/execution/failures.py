@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import signal
+import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -49,6 +50,8 @@ def explain(codes: dict[int, int], records: dict[int, dict[str, Any]], options: 
     def who(rank: int) -> str:
         return f"Worker {rank}" if options["procs"] > 1 or options.get("hosts") else "The worker"
 
+    is_compiled = {"graphs", "layers"} & set(str(options.get("compile")).split(","))
+    plainly = ' If a fast path is at fault, run.resume(compile="off") does without.' if is_compiled else ""
     # When one rank is killed, the others only report that they lost it.
     if killed := [(rank, -code) for rank, code in codes.items() if code < 0 and rank not in records]:
         rank, number = killed[0]
@@ -60,7 +63,7 @@ def explain(codes: dict[int, int], records: dict[int, dict[str, Any]], options: 
             )
         return (
             f"{who(rank)} was ended by {signal.Signals(number).name}. run.logs() has its output, "
-            "and run.resume() tries again."
+            f"and run.resume() tries again.{plainly}"
         )
     if not records:
         rank, code = next(iter(codes.items()))
@@ -75,9 +78,11 @@ def explain(codes: dict[int, int], records: dict[int, dict[str, Any]], options: 
         return f"{who(rank)} ran out of memory. {_use_less(options)}\n{record['text']}"
     if record["kind"] == "disk":
         return "The disk is full. Free some space, then run.resume() goes on from the last checkpoint."
+    is_missing = record["text"].startswith("ModuleNotFoundError")
+    install = f" Install the package first, with {sys.executable} -m pip." if is_missing else plainly
     return (
         f"{who(rank)} raised {record['text']}\nrun.logs() has the traceback, "
-        "and run.resume() tries again from the last checkpoint."
+        f"and run.resume() tries again from the last checkpoint.{install}"
     )
 
 

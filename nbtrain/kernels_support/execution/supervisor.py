@@ -174,7 +174,7 @@ class Supervisor:
         was_warned = self.folder.stop_requested() and any(-code in children.WARNINGS for code in codes.values())
         if failures.STOPPED_CODE in codes.values() or not codes or was_warned:
             raise Ended("stopped")
-        if outcomes.blame_attempt(self.folder.stage(stage["name"])):
+        if outcomes.blame_attempt(self.folder.stage(stage["name"]), codes):
             self._run_stage(number, stage)
             return
         options = failures.as_trained(self.options, self.folder.resolved(stage["name"]), stage["name"])

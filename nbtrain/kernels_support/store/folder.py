@@ -15,6 +15,8 @@ from nbtrain.core.files import digest, is_running, read_json, write_json
 from nbtrain.training.checkpoints import Checkpoints
 
 ACTIVE = ("queued", "running")
+ON_ANOTHER_MACHINE = "NBTRAIN_IS_REMOTE"
+"""A variable that is set for the processes which --on starts there."""
 HEARTBEAT_SECONDS = 2.0
 REMOTE = "remote.json"
 _SILENT_SECONDS = 30.0

@@ -5,7 +5,9 @@ import hashlib
 import importlib.util
 import inspect
 import json
+import os
 import pickle
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
@@ -23,6 +25,7 @@ from nbtrain.core.errors import InputError
 from nbtrain.core.files import digest, read_json
 from nbtrain.data import snapshots
 from nbtrain.kernels_support.store import user_modules
+from nbtrain.kernels_support.store.folder import ON_ANOTHER_MACHINE
 from nbtrain.training.evaluation import Measure
 
 
@@ -81,6 +84,8 @@ def _by_value(function: Callable[..., Any], names: set[str]) -> bytes | None:
 def unpack(path: Path) -> Any:
     """This runs code from the run's folder, so only workers call it."""
     search_path, content = pickle.loads(path.read_bytes())
+    if ON_ANOTHER_MACHINE in os.environ:  # A shared disk would otherwise mix the notebook's packages with its own.
+        search_path = [entry for entry in search_path if not re.search(r"/lib(64)?/python\d", entry)]
     sys.path += [entry for entry in search_path if entry not in sys.path]
     if sources := read_json(path.with_suffix(".json")):
         user_modules.import_from(sources)

@@ -60,6 +60,10 @@ class CudaRecorder:
         try:
             with torch.cuda.stream(self._stream):
                 yield
+        except RuntimeError as error:
+            if "synchronizing" in str(error):
+                raise Mismatch("the step waits for the device, which a replay cannot") from None
+            raise
         finally:
             torch.cuda.set_sync_debug_mode("default")
             torch.cuda.current_stream().wait_stream(self._stream)
@@ -132,8 +136,8 @@ class CapturedPasses:
             self.graphs.clear()
             self._backend.clear_gradients()
             self._give_up(error)
-            return plain(batch)
-        return self.graphs[shape](batch)
+        # Out here, the error no longer holds the failed pass's tensors.
+        return plain(batch) if self._failed else self.graphs[shape](batch)
 
     def _capture(self, plain: Pass, batch: Batch) -> _Graph:
         recorder, backend = self._recorder, self._backend

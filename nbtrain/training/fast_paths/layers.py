@@ -63,7 +63,7 @@ def first_token_if_same(model: nn.Module, answer: Callable[[], torch.Tensor]) ->
             whole = answer()
             undo.callback(keep_first_token(model, when=lambda: True))
             try:
-                torch.testing.assert_close(answer(), whole, rtol=1e-3, atol=1e-4)
+                torch.testing.assert_close(answer(), whole, rtol=1e-5, atol=2e-5)
             except (AssertionError, RuntimeError, IndexError):
                 undo.close()
         yield

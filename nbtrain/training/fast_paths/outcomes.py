@@ -4,13 +4,13 @@ This imports no framework, since supervisors and `nbtrain doctor` read it too.
 """
 
 import dataclasses
-from collections.abc import Iterator
+import signal
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nbtrain.core.files import read_json, state_folder, write_json
 
-_ATTEMPTS = "attempt-*.json"
 _CRASHED = "it ended its process"
 
 
@@ -75,7 +75,7 @@ class Spoiled(BaseException):
 @contextmanager
 def attempt(stage: Path, rank: int, path: str, key: str) -> Iterator[None]:
     """Leave a mark while a path is tried. If the process ends before that does, its supervisor finds the mark."""
-    file, mark = stage / f"attempt-{rank}.json", {"path": path, "key": key, "failure": _CRASHED}
+    file, mark = _attempt_file(stage, rank), {"path": path, "key": key, "failure": _CRASHED}
     write_json(file, mark, durable=False)
     is_spoiled = False
     try:
@@ -90,24 +90,29 @@ def attempt(stage: Path, rank: int, path: str, key: str) -> Iterator[None]:
 
 
 def forget_attempts(stage: Path) -> None:
-    for file in stage.glob(_ATTEMPTS):
+    for file in stage.glob(_attempt_file(stage, "*").name):
         file.unlink()
 
 
-def blame_attempt(stage: Path) -> bool:
-    """Call after a worker has failed. Returns whether it was trying a path, which the next one will leave out."""
-    for file in sorted(stage.glob(_ATTEMPTS)):
-        mark = read_json(file)
-        if not blamed(stage, mark["path"], mark["key"]):
-            file.replace(_blame_file(stage, mark["path"]))
+def blame_attempt(stage: Path, codes: Mapping[int, int]) -> bool:
+    """Return whether a rank that failed with these codes was trying a path, which the next worker will leave out."""
+    for rank, code in codes.items():
+        mark = read_json(_attempt_file(stage, rank))
+        if mark and not blamed(stage, mark["path"], mark["key"]):
+            # A kill comes from outside, for instance when other programs have taken the memory.
+            write_json(_blame_file(stage, mark["path"]), mark | {"is_lasting": code != -signal.SIGKILL})
             return True
     return False
 
 
-def blamed(stage: Path, path: str, key: str) -> str | None:
-    """Return how this path ended one of the stage's workers, if it has."""
+def blamed(stage: Path, path: str, key: str) -> tuple[str, bool] | None:
+    """Return how this path ended one of the stage's workers, if it has, and whether that holds for other runs."""
     mark = read_json(_blame_file(stage, path), {})
-    return mark["failure"] if mark.get("key") == key else None
+    return (mark["failure"], mark["is_lasting"]) if mark.get("key") == key else None
+
+
+def _attempt_file(stage: Path, rank: int | str) -> Path:
+    return stage / f"attempt-{rank}.json"
 
 
 def _blame_file(stage: Path, path: str) -> Path:

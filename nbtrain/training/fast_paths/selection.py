@@ -118,6 +118,15 @@ class FastPaths:
 
         return self.captured.run(work, batch, first=first) if self.captured else work(batch)
 
+    def drop_graphs(self) -> bool:
+        """Give back the memory that graphs keep to themselves. Returns whether there were any."""
+        if not self.captured:
+            return False
+        self._stop_capturing()
+        self._leave_out("graphs")
+        self._report()
+        return True
+
     def _use_if_it_gains(self, name: str) -> None:
         is_cpu, key = self._device == "cpu", self._key(name)
         is_long = self._workload.passes >= (_PASSES_TO_TIME_ON_CPU if is_cpu else _PASSES_TO_TIME)
@@ -126,7 +135,7 @@ class FastPaths:
         if known:
             if not known.failure and self._repays(known) and self._use(name):
                 self._seconds, self._gain = None, self._gain * known.gain
-        elif is_long and not self.backend.accelerator.has_lomo_optimizer and self._can_time():
+        elif is_long and self._can_time():
             self._use(name, timed=True)
         elif is_cpu and name in _PROVEN_ON_CPU:
             self._use(name)
@@ -134,8 +143,7 @@ class FastPaths:
     def _use(self, name: str, *, timed: bool = False) -> bool:
         """Turn a path on, and keep it if it is sound and, where it is `timed`, worth its start."""
         key, outcome = self._key(name), Outcome(self._trials.device_name, self._trials.model_name, name)
-        failure = outcomes.blamed(self.context.folder, name, key)
-        is_lasting = timed or bool(failure)
+        failure, is_lasting = outcomes.blamed(self.context.folder, name, key) or (None, timed)
         with ExitStack() as undo:
             try:
                 if not failure:
@@ -171,6 +179,8 @@ class FastPaths:
                 require_same(
                     self._result(), self._plain, exact=self._device == "cpu" or self.backend.precision == "fp32"
                 )
+            if name == "packed":
+                self._trials.require_rows_apart()
             if not timed:
                 return outcome
             start = time.perf_counter() - began
@@ -194,11 +204,17 @@ class FastPaths:
                 raise
 
     def _can_time(self) -> bool:
+        # A static graph is learned from DDP's first pass, which must then be a real one.
+        if self._updates_in_backward() or self.options.tuning.ddp_static_graph:
+            return False
         if not self._seconds:
             self.context.report.progress("Timing the fast paths")
             with suppress(Exception), self.kernels():  # The first step will mend it, or say what is wrong.
                 self._seconds = self._trials.seconds(self.run)[0]
         return all(self.context.ranks.gather(bool(self._seconds)))
+
+    def _updates_in_backward(self) -> bool:
+        return any(word in self.options.tuning.optimizer for word in ("lomo", "layerwise"))
 
     def _repays(self, outcome: Outcome) -> bool:
         if self._device == "cpu" and outcome.path in _PROVEN_ON_CPU:
@@ -261,8 +277,9 @@ class FastPaths:
         elif name == "graphs":
             _require(self._recorder_class(), "it needs an NVIDIA GPU")
             _require(alone, "it is for one process")
-            # The graphs keep a pass's memory to themselves.
-            _require(options.compile != "auto" or not self._trials.is_tight, "memory is short")
+            _require(not self._updates_in_backward(), "the optimiser updates during the backward pass")
+            is_short = self._trials.is_tight or options.tries_longest_first
+            _require(options.compile != "auto" or not is_short, "its graphs would keep memory that is short")
 
     def _turn_on(self, name: str, undo: ExitStack) -> None:
         objective, backend = self.objective, self.backend

@@ -16,9 +16,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from nbtrain.core.files import digest
 from nbtrain.training.backends import Backend
 from nbtrain.training.fast_paths import layers
-from nbtrain.training.fast_paths.graphs import Fingerprint, Pass, fingerprint
+from nbtrain.training.fast_paths.graphs import Fingerprint, Mismatch, Pass, fingerprint
 from nbtrain.training.fast_paths.kernels import training_attention
-from nbtrain.training.layout import Batch
+from nbtrain.training.layout import Batch, model_inputs
 from nbtrain.training.model_setup import pretrained_parts
 from nbtrain.training.objective import Objective, on_device
 
@@ -43,6 +43,8 @@ class Trials:
         self._objective, self._backend, self._workload = objective, backend, workload
         self.is_tight = bool(backend.options.gradient_checkpointing or backend.options.micro_batch)
         """Whether memory is known to be short."""
+        self.device_name: str = backend.context.ranks.gather(self._own_device_name())[0]
+        """The first rank's, since all ranks must choose alike."""
 
     def short_batch(self) -> Batch:
         """Return a few short rows of different lengths."""
@@ -62,6 +64,17 @@ class Trials:
         ):
             loss = objective.summed_loss(objective.model, batch)
             return fingerprint(loss, torch.autograd.grad(loss, backend.weights, allow_unused=True))
+
+    @torch.no_grad()
+    def require_rows_apart(self) -> None:
+        """Change the first of some packed rows. A convolution or a recurrence would carry that into the next ones."""
+        inputs, body = model_inputs(self.short_batch()), pretrained_parts(self._objective.model)[0].base_model
+        end, ids = int(inputs["cu_seq_lens_q"][1]), inputs["input_ids"]
+        changed = torch.cat([(ids[:, :end] == 0).long(), ids[:, end:]], dim=1)
+        with training_attention(right_padded=True), self._objective.autocast():
+            one, other = (body(**inputs | {"input_ids": given})[0][:, end:] for given in (ids, changed))
+        if not torch.allclose(one, other, rtol=0, atol=1e-6):
+            raise Mismatch("one row would reach into the next")
 
     def seconds(self, run: Callable[[Pass, Batch], object]) -> tuple[float, float]:
         """Return the seconds of a usual pass through `run`, and how many more the first ones took in all."""
@@ -98,8 +111,7 @@ class Trials:
         finally:
             model.eval()
 
-    @cached_property
-    def device_name(self) -> str:
+    def _own_device_name(self) -> str:
         device = self._backend.device
         if device.type == "cuda":
             return torch.cuda.get_device_name(device)

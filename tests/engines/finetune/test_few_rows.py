@@ -112,6 +112,14 @@ def test_a_budget_leaves_time_for_evaluations_and_settles_once():
     assert budget.steps == steps
 
 
+def test_a_slow_first_step_does_not_cut_a_budget_short():
+    budget, step, spent = Budget(60.0), 0, 0.0
+    while not budget.steps or step < budget.steps:
+        spent += (seconds := 0.01 if step else 2.0)
+        budget.add_step(step := step + 1, seconds, spent, evaluation_seconds=0.0)
+    assert 48 < spent < 60
+
+
 def test_a_schedule_is_fitted_to_the_time_and_outlasts_a_stop(bert):
     done = InProcess("finetune", {"data": easy(), "model": bert, "epochs": 1e5, "max_time": 600})
     with pytest.raises(Stopped):

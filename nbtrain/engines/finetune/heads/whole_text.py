@@ -171,7 +171,8 @@ class WholeTextHead(Head):
 
     def tally_of(self, frame: pd.DataFrame) -> Tally:
         examples = self.examples(frame, labelled=False)
-        repays_trial = len(frame) >= _ROWS_TO_REPAY_A_TRIAL and "last-layer" in self.fast_paths
+        may_skip = "last-layer" in self.fast_paths and self.network is self.model
+        repays_trial = may_skip and len(frame) >= _ROWS_TO_REPAY_A_TRIAL
         trial = torch.no_grad()(lambda: self.logits_of(examples, np.arange(4))[0])
         with first_token_if_same(self.model, trial) if repays_trial else nullcontext():
             return self.tally(examples, self.run_alone(examples, self.infer))

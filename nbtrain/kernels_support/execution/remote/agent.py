@@ -23,7 +23,7 @@ from nbtrain.kernels_support.execution.remote import environment
 from nbtrain.kernels_support.execution.remote.content_store import ContentStore
 from nbtrain.kernels_support.execution.remote.wire import Wire
 from nbtrain.kernels_support.store import signatures
-from nbtrain.kernels_support.store.folder import ACTIVE, RunFolder
+from nbtrain.kernels_support.store.folder import ACTIVE, ON_ANOTHER_MACHINE, RunFolder
 
 _BEAT_SECONDS = 2.0
 _SERVER = "nbtrain.kernels_support.serving.remote_server"
@@ -76,7 +76,7 @@ class Agent:
         prefixes = Path(python).parents[1], Path(sys.prefix)
         path = os.pathsep.join([*(str(prefix / "bin") for prefix in prefixes), os.environ["PATH"]])
         mpi = [str(found) for prefix in prefixes for found in prefix.glob("lib/libmpi.so.12")]
-        own = {"PYTHONPATH": str(Path(__file__).parents[4]), "PATH": path}
+        own = {"PYTHONPATH": str(Path(__file__).parents[4]), "PATH": path, ON_ANOTHER_MACHINE: "1"}
         # What differs from one connection to the next would keep a spare process from serving both.
         lasting = {name: value for name, value in os.environ.items() if not name.startswith(("SSH_", "XDG_SESSION_"))}
         return ({"MPI4PY_LIBMPI": mpi[0]} if mpi else {}) | lasting | own

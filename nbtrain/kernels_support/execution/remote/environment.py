@@ -13,7 +13,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import IO, Any
 
-from nbtrain.core.errors import InputError
+from nbtrain.core.errors import InputError, counted
 from nbtrain.core.files import digest, read_json, write_json
 from nbtrain.kernels_support.execution import gpus
 from nbtrain.kernels_support.store.folder import tail
@@ -22,6 +22,14 @@ from nbtrain.kernels_support.store.folder import tail
 _MATCHED = ("cloudpickle", "transformers", "peft", "accelerate", "keras")
 _MATCHED_IN_PICKLES = ("numpy", "pandas", "scikit-learn")
 _VERSIONS = "import json, nbtrain.kernels_support.execution.launch as it; print(json.dumps(dict(it.versions())))"
+_WITHOUT_PIP = (
+    "Its Python has no pip. Install python3-venv there or, without root, a Python such as Miniforge's, and link "
+    "that as ~/.nbtrain/python."
+)
+_WITHOUT_PACKAGES = (
+    "See that pip can reach a package index there. A conflict with a constraint means that it does not offer the "
+    "version which this computer has."
+)
 
 
 def wanted(framework: str, extras: Iterable[str], python_minor: int) -> dict[str, Any]:
@@ -57,11 +65,11 @@ def set_up(
             borrowed = "\n".join([site.getusersitepackages(), *site.getsitepackages()])
             (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(borrowed)
             if subprocess.run([python, "-c", "import pip"], capture_output=True).returncode:
-                step("Installing pip", python, "-m", "ensurepip")
+                step("Installing pip", python, "-m", "ensurepip", advice=_WITHOUT_PIP)
             (folder / "pins.txt").write_text("\n".join(pins))
             cuda = ["tensorflow[and-cuda]"] * (framework == "tensorflow" and bool(gpus.visible_gpus()))
             pip = [python, "-m", "pip", "install", "--no-input", "--constraint", str(folder / "pins.txt")]
-            step("Installing packages", *pip, *requirements, *cuda)
+            step("Installing packages", *pip, *requirements, *cuda, advice=_WITHOUT_PACKAGES)
             step("Trying nbtrain", python, "-P", "-c", _VERSIONS)
             write_json(record, json.loads(tail(folder / "setup.log", 2000).splitlines()[-1]))
     return {"python": python, "versions": read_json(record)}
@@ -71,9 +79,9 @@ class _Steps:
     def __init__(self, log: Path, lock: IO[str], variables: dict[str, str], tell: Callable[[str], None]) -> None:
         self._log, self._lock, self._variables, self._tell = log, lock, variables, tell
 
-    def __call__(self, doing: str, *command: str) -> None:
+    def __call__(self, doing: str, *command: str, advice: str = "") -> None:
         """A step outlives a cut connection and keeps the lock, so no package is left half installed."""
-        with self._log.open("wb") as output:
+        with self._log.open("ab") as output:
             process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
@@ -84,8 +92,16 @@ class _Steps:
                 start_new_session=True,
             )
         while process.poll() is None:
-            lines = re.findall(r"(?:Collecting|Downloading|Installing) .{1,70}", tail(self._log, 4000))
-            self._tell(lines[-1] if lines else doing)
+            self._tell(_progress(tail(self._log, 4000)) or doing)
             time.sleep(0.2)
         if process.returncode:
-            raise InputError(f"{doing} failed. {self._log} has it all, and it ends:\n{tail(self._log, 800).strip()}")
+            failure = f"{doing} failed. {advice}".strip()
+            raise InputError(f"{failure} {self._log} has it all, and it ends:\n{tail(self._log, 800).strip()}")
+
+
+def _progress(output: str) -> str | None:
+    """Return what pip last said that it is doing."""
+    said: list[str] = re.findall(r"(?:Collecting|Downloading|Installing collected packages:) .+", output)
+    if said and said[-1].startswith("Installing"):
+        return f"Installing {counted(said[-1].count(',') + 1, 'package')}"
+    return said[-1][:80] if said else None

@@ -86,7 +86,7 @@ class Mirror(Supervisor):
         self._copy = RemoteCopy.update(self.folder, hosts=sorted({*self._copy.hosts, self._host}))
         wanted = environment.wanted(framework_of(self.record["engine"]), self._copy.extras, connection.python_minor)
         made = connection.ask_and_listen(
-            "set_up", lambda line: self._show_sending(f"Setting up {self._host}: {line}"), **wanted
+            "set_up", lambda line: self._show_sending(f"Setting up {self._host} for its first run: {line}"), **wanted
         )
         self._show_sending(f"Sending to {self._host}")
         files = uploads.files_of(self.folder, read_json(self.folder.path / ".remote" / "linked.json"))
