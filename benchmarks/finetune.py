@@ -180,7 +180,7 @@ def two_at_once() -> None:
     files = _sentences(1280)
 
     def start(seed: int, **changes: int) -> nbtrain.Run:
-        given = {"model": MINILM, "epochs": 1, "batch_size": 32, "eval": 64, "seed": seed, **RACING, **changes}
+        given = {"model": MINILM, "epochs": 1, "batch_size": 32, "eval": 0.05, "seed": seed, **RACING, **changes}
         return nbtrain.finetune(files[0], **given)
 
     start(0, max_steps=20).wait()

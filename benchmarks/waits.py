@@ -100,15 +100,25 @@ def in_the_browser() -> None:
 
 
 def first_run() -> None:
+    _first_run(SST2)
+
+
+def first_run_few_rows() -> None:
+    few = _scratch("few") / "rows.csv"
+    pd.read_csv(SST2["data"], sep="\t", quoting=3).sample(500, random_state=0).to_csv(few, index=False)
+    _first_run(SST2 | {"data": str(few)})
+
+
+def _first_run(given: dict[str, str]) -> None:
     """Each turn has a new kernel and no spare process, until `%load_ext` starts one."""
     from lab import evaluate, notebook_page
 
-    flags, waits = " ".join(f'--{name} "{value}"' for name, value in SST2.items()), []
+    flags, waits = " ".join(f'--{name} "{value}"' for name, value in given.items()), []
     for turn in range(TURNS):
         cells = "import time; time.sleep(10)", f"began = time.time()\nrun = %finetune {flags} --fresh"
         with (
             tempfile.TemporaryDirectory(dir="/tmp") as spares,
-            chdir(_scratch(f"first-{turn}")),
+            chdir(_scratch(f"{Path(given['data']).stem}-{turn}")),
             patch.dict(os.environ, NBTRAIN_SPARE_DIR=spares, NBTRAIN_DIR="runs"),
             notebook_page(*cells) as page,
         ):
@@ -228,4 +238,6 @@ def ten_times_the_data() -> None:
 
 
 if __name__ == "__main__":
-    main(in_the_browser, first_run, warm_model, panel_cost, sidebar, flat_memory, ten_times_the_data)
+    main(
+        in_the_browser, first_run, first_run_few_rows, warm_model, panel_cost, sidebar, flat_memory, ten_times_the_data
+    )

@@ -21,6 +21,7 @@ Encoded = Mapping[str, Any]
 _CACHE_FORMAT = 1
 # Rows are sorted by length within pools of this many steps: little padding, yet new company every epoch.
 _POOL_STEPS = 50
+_LIKE_LENGTH = 0.9
 
 
 class Rows(Protocol):
@@ -191,12 +192,21 @@ class BatchPlan:
         return [batches[number] for number in random.permutation(len(batches))]
 
 
-def batches_by_tokens(lengths: np.ndarray, most_tokens: int, most_rows: int | None = None) -> list[np.ndarray]:
-    """Return the rows of like length, longest first, in batches of at most `most_tokens` once padded."""
+def batches_by_tokens(
+    lengths: np.ndarray, most_tokens: int, most_rows: int | None = None, *, enough_tokens: int | None = None
+) -> list[np.ndarray]:
+    """Return the rows of like length, longest first, in batches of at most `most_tokens` once padded.
+
+    A batch that has `enough_tokens` takes no row that would be much padded.
+    """
     order = np.argsort(-lengths.astype(np.int64), kind="stable")
     batches, start = [], 0
     while start < len(order):
-        rows = max(1, min(most_tokens // max(int(lengths[order[start]]), 1), most_rows or len(order)))
+        width = max(int(lengths[order[start]]), 1)
+        rows = max(1, min(most_tokens // width, most_rows or len(order)))
+        if enough_tokens:
+            alike = int((lengths[order[start : start + rows]] >= _LIKE_LENGTH * width).sum())
+            rows = min(rows, max(alike, enough_tokens // width, 1))
         batches.append(order[start : start + rows])
         start += rows
     return batches

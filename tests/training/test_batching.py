@@ -3,7 +3,7 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from nbtrain.training.tokens import BatchPlan, Position
+from nbtrain.training.tokens import BatchPlan, Position, batches_by_tokens
 
 LENGTHS = np.random.default_rng(0).integers(3, 100, 1003)
 
@@ -24,3 +24,14 @@ def test_batches_hold_rows_of_like_length():
     plan = BatchPlan(LENGTHS, 16, 0)
     padded = sum(len(rows) * LENGTHS[rows].max() for rows, _, _ in islice(plan.steps(Position()), plan.steps_per_epoch))
     assert padded < 1.06 * LENGTHS.sum()
+
+
+def test_few_rows_of_many_lengths_are_predicted_with_little_padding():
+    lengths = np.random.default_rng(0).geometric(0.1, 500) + 2
+
+    def padding(**given):
+        batches = batches_by_tokens(lengths, 4096, **given)
+        assert sorted(np.concatenate(batches)) == list(range(500))
+        return sum(len(rows) * lengths[rows].max() for rows in batches) / lengths.sum()
+
+    assert padding(enough_tokens=512) < 1.2 and padding() > 1.6

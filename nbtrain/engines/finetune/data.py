@@ -29,7 +29,7 @@ from nbtrain.data.formats.plain_text import files_of_classes
 from nbtrain.data.limits import clipped
 from nbtrain.data.reader import format_of, is_quick, read_head
 from nbtrain.data.sources import ReadHints, Source
-from nbtrain.data.split import HELD_OUT, Split, split_rows
+from nbtrain.data.split import HELD_OUT, Keys, Split, split_rows
 from nbtrain.data.values import as_texts, is_blank, weights_of
 from nbtrain.engines.base import NO_FUNCTIONS, with_tokenizer
 from nbtrain.engines.finetune.columns import holds_answers, labels_in, unpacked, with_single_labels
@@ -42,6 +42,7 @@ from nbtrain.engines.finetune.tasks.whole_text import WholeText
 from nbtrain.models import revisions
 
 _DOCUMENT_BYTES = 20_000
+_QUICK_ROWS = 10_000
 _POSITION = "\0position"
 _LONGEST_ROWS, _LONGEST_CHARACTERS = 16, 1_000_000
 
@@ -164,8 +165,14 @@ def prepare(options: FinetuneOptions, table: Table, findings: Findings, *, thoro
         tested = read_labelled(options.test, task, options.read_hints, Findings(), thorough=thorough)
     if not table.whole:
         return None
-    split = split_rows(Table(table.name, rows), held, tested, task.keys, options.split_settings, findings)
-    if options.test and not thorough and not is_quick(options.test):  # Only its head was compared.
+    # Near copies among many rows take seconds to find, and the worker does so again.
+    is_rough = not thorough and len(rows) > _QUICK_ROWS
+
+    def keys_of(frame: pd.DataFrame) -> Keys:
+        return dataclasses.replace(task.keys(frame), near=None) if is_rough else task.keys(frame)
+
+    split = split_rows(Table(table.name, rows), held, tested, keys_of, options.split_settings, findings)
+    if options.test and (is_rough or not (thorough or is_quick(options.test))):  # Not all of it was compared.
         findings.overlaps_test = None
     is_read = thorough or is_quick(options.corpus or options.data)
     judged = rows if held is None else pd.concat([rows, held])

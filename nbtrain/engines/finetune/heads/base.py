@@ -44,7 +44,7 @@ from nbtrain.training.verdict import Baseline
 
 SHOWN_ROWS = 20
 _ATTENTION_EXAMPLES, _ATTENTION_TOKENS = 2, 24
-_INFERENCE_TOKENS, _CHUNK_ROWS = 4096, 2000
+_INFERENCE_TOKENS, _ENOUGH_TOKENS_ON_CPU, _CHUNK_ROWS = 4096, 512, 2000
 
 
 @dataclass
@@ -350,7 +350,9 @@ class Head(ABC):
         return []
 
     def inference_batches(self, examples: Examples) -> list[np.ndarray]:
-        return batches_by_tokens(examples.tokens.lengths, _INFERENCE_TOKENS, most_rows=256)
+        # A CPU is at full speed with few tokens, and a GPU would rather compute padding than launch more.
+        enough = _ENOUGH_TOKENS_ON_CPU if self.model.device.type == "cpu" else None
+        return batches_by_tokens(examples.tokens.lengths, _INFERENCE_TOKENS, most_rows=256, enough_tokens=enough)
 
     @torch.no_grad()
     def run_alone(self, examples: Examples, work: Callable[[Examples, np.ndarray], Sequence[Any]]) -> list[Any]:
