@@ -101,6 +101,8 @@ def infer(options: FinetuneOptions, table: Table) -> tuple[FinetuneOptions, list
     kind = kind or next(one for one in kinds if one.suits(reading))
     for name in () if image else text:
         as_texts(spread(frame[name]))  # Refuses objects.
+        if not given_text and table.kind(name).name == IMAGE:
+            raise _no_text(table, name)
 
     if options.model or image:
         models = [options.model or image_encoder(options)]
@@ -187,6 +189,13 @@ def _refuse_labelled_lines(table: Table, options: FinetuneOptions) -> None:
             raise InputError(f"The lines of {table.name} {place} with what look like labels ({labels}). {advice}")
 
 
+def _no_text(table: Table, images: str) -> InputError:
+    return InputError(
+        f"{table.name} has images in {images}, and no text. Images take --task classify, multilabel or "
+        "regress, and %caption learns to describe them."
+    )
+
+
 def text_columns(table: Table, columns: list[str], kind: type[Task] | None) -> list[str]:
     frame, reads_lists = table.frame, bool(kind and kind.reads_word_lists)
     if images := [name for name in columns if table.kind(name).name == IMAGE]:
@@ -196,10 +205,7 @@ def text_columns(table: Table, columns: list[str], kind: type[Task] | None) -> l
             and not named_as(columns, TEXT_NAMES)
             and not any(holds_lists(frame[name]) for name in columns)
         ):
-            raise InputError(
-                f"{table.name} has images in {images[0]}, and no text. Images take --task classify, multilabel or "
-                "regress, and %caption learns to describe them."
-            )
+            raise _no_text(table, images[0])
     if len(columns) == 1 and not pd.api.types.is_numeric_dtype(frame[columns[0]]):
         return columns
     candidates = [name for name in columns if table.texts([name]) or (reads_lists and holds_lists(frame[name]))]
