@@ -163,7 +163,7 @@ def _ppo_race(model: str, prompts: pd.Series, episodes: int) -> None:
     ).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     given = {"eval": prompts[-2:], "episodes": episodes, "batch_size": 16, "max_new_tokens": 16, "lr": 1e-5}
-    _race("ppo", prompts[:episodes], 3, "train_reward", folder, model, **given)
+    _race("ppo", prompts[:episodes], 2.5, "train_reward", folder, model, **given)
 
 
 def ppo_speed() -> None:

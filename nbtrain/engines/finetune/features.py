@@ -59,7 +59,8 @@ def values_of(frame: pd.DataFrame, kinds: Kinds) -> dict[str, pd.Series]:
 
 def _values(column: pd.Series, kind: Kind) -> pd.Series:
     if kind.name == NUMBER:
-        numbers = as_numbers(column, f"Mend it, or add --types {quoted(f'{column.name}=category')}", kind.spelling)
+        advice = f"Mend it, or train with --types {quoted(f'{column.name}=category')}"
+        numbers = as_numbers(column, advice, kind.spelling)
         return pd.Series(np.where(np.isfinite(numbers), numbers, np.nan))
     if kind.name == TIME:
         moments = times.parsed(column, times.ISO)
