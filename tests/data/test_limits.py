@@ -26,6 +26,7 @@ def test_oversized_inputs_under_a_cap_on_memory_and_time(bert, resnet, workspace
         "long_json": "classify",
         "huge_image": 1,
         "huge_cell": 18,
+        "long_query": 3000,
         "many_classes": True,
         "thin_image": [1, 3, 256, 256],
     }

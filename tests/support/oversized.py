@@ -69,6 +69,14 @@ def huge_cell():
     )
 
 
+def long_query():
+    queries = [f"question {row // 2}" if row > 1 else "the soup " * 60_000 for row in range(3000)]
+    frame = pd.DataFrame(
+        {"query": queries, "passage": [f"answer {row}" for row in range(3000)], "label": [0, 1] * 1500}
+    )
+    return nbtrain.finetune(frame, task="rerank", model=BERT, eval=0, check=True).train_rows
+
+
 def many_classes():
     InProcess("finetune", {"data": classes(2000), "model": BERT, "max_steps": 1}, Path("classes")).train()
     return sum(path.stat().st_size for path in Path("classes").rglob("predictions.parquet")) < 100_000
@@ -82,7 +90,7 @@ def thin_image():
 
 resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
 outcomes = {}
-for case in (packed_csv, long_json, too_many_classes, huge_image, huge_cell, many_classes, thin_image):
+for case in (packed_csv, long_json, too_many_classes, huge_image, huge_cell, long_query, many_classes, thin_image):
     began = time.process_time()
     try:
         result = case()

@@ -116,8 +116,9 @@ class Classify(Calibrated, Labelling):
 
     def described(self, train: pd.DataFrame, held: pd.DataFrame, options: FinetuneOptions, findings: Findings) -> Self:
         labels, positive = _describe_classes(train[self.label], held[self.label], options, findings)
-        inputs, names = self.inputs_of(train), pd.Series(labels.ids(train[self.label]))
-        conflicts = train[(names.groupby(inputs).transform("nunique") > 1).to_numpy() & ~pd.Index(inputs).duplicated()]
+        inputs = pd.Index(self.inputs_of(train), dtype=object)  # NumPy would pad a list's texts to the longest.
+        names = pd.Series(labels.ids(train[self.label]))
+        conflicts = train[(names.groupby(inputs).transform("nunique") > 1).to_numpy() & ~inputs.duplicated()]
         if len(conflicts) and self.inputs == self.text:
             example = min(cells[0].strip() for cells in self.shown_inputs(conflicts, 60))
             findings.notes.append(

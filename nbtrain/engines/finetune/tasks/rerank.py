@@ -129,7 +129,8 @@ class Rerank(Search):
             raise InputError("Every row is a match, so a reranker needs mined negatives. Leave out --negatives 0.")
         if len(held) and not task.gains(held).any():
             raise InputError("No evaluation query has a passage that matches. Hold out more with --eval.")
-        queries = pd.Series(task.gains(train) > 0).groupby(as_texts(train[self.text[0]])).any()
+        asked = pd.Index(as_texts(train[self.text[0]]), dtype=object)
+        queries = pd.Series(task.gains(train) > 0).groupby(asked).any()
         findings.notes.append(f"The training rows have {len(queries):,} different queries.")
         if lacking := int((~queries).sum()):
             findings.notes.append(f"{lacking:,} of them have no match. Such queries are learned from, but not scored.")
