@@ -24,7 +24,7 @@ SHORT = {"max_new_tokens": 8}
 CHAT = [{"role": "user", "content": "How do I start?"}]
 
 
-@pytest.mark.matrix("ner")
+@pytest.mark.matrix("ner", "lm")
 @pytest.mark.parametrize("kind", ["classify", "regress", "multilabel", "ner", "mlm", "lm", "qa", "embed", "seq2seq"])
 def test_transformers_answers_as_the_run_does(kind, run_of):
     folder = run_of(kind).export("out", check_rows=2 if kind in ("lm", "seq2seq") else None)

@@ -184,7 +184,7 @@ class CausalLanguage(Language):
         return dataclasses.replace(super().trial(rows, most, longest), decoding=GREEDY)
 
     def blanks(self, export: Path) -> dict[str, Any]:
-        return {"USUAL_SETTINGS": generation_defaults(export)}
+        return {"GIVES_LOGITS": False, "USUAL_SETTINGS": generation_defaults(export)}
 
     @property
     def card_example(self) -> Any:
