@@ -186,6 +186,7 @@ export type Selection = { stage?: string } & ({ rows: number[] } | { cells: stri
 /** A row of the sidebar. */
 export interface ListedRun extends Pick<Header, "id" | "name" | "call" | "status" | "phase" | "fraction"> {
   engine: string;
+  created: number;
   secondsLeft: number | null;
   memory: number | null;
   gpuMemory: number | null;

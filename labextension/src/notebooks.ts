@@ -54,11 +54,11 @@ export function restorePanels(api: Api, notebooks: INotebookTracker): void {
     const inCells = (await api.runs().catch((): Run[] => [])).filter((run) => placeOf(run, panel) >= 0);
     // The server knows where a notebook is that has been renamed since its run began.
     const paths = await Promise.all(inCells.map((run) => api.notebook(run.id).catch(() => null)));
-    const own = inCells.filter((_, n) => paths[n] === panel.context.path);
+    const own = inCells.filter((_, n) => paths[n] === panel.context.path).sort((a, b) => a.created - b.created);
     for (const run of own.filter(isActive)) {
       const { outputs } = (panel.content.widgets[placeOf(run, panel)]?.model ?? {}) as Partial<ICodeCellModel>;
       if (!outputs || JSON.stringify(outputs.toJSON()).includes(run.id)) continue;
-      const runs = run.sweep ? own.filter((other) => other.sweep === run.sweep).reverse() : [run];
+      const runs = run.sweep ? own.filter((other) => other.sweep === run.sweep) : [run];
       const saved: Saved = {
         id: `nbtrain-${newId()}`,
         runs: runs.map(({ id }) => id),
