@@ -1,4 +1,7 @@
-"""Take the manual's pictures of a panel, a click model, a playground and the sidebar, in a real JupyterLab."""
+"""Take the manual's pictures of a panel, a click model, a playground and the sidebar, in a real JupyterLab.
+
+Give a folder to keep the runs in, so that a second try does not train them again.
+"""
 
 import os
 import sys
@@ -21,8 +24,9 @@ def take(page: Any) -> None:
         page.wait_for_timeout(1500)
         part.screenshot(path=PROJECT / "docs" / "images" / f"{name}.png")
 
-    page.set_default_timeout(900_000)
-    clicks, reviews, playground = (page.locator(".jp-Notebook .nbt").nth(number) for number in range(3))
+    page.add_style_tag(content=".Toastify { display: none }")
+    page.set_default_timeout(400_000)
+    clicks, reviews, playground = (page.locator(".jp-Notebook .nbt:visible").nth(number) for number in range(3))
     playground.get_by_role("textbox").fill("Once a fox")
     playground.get_by_role("button", name="Generate").click()
     playground.get_by_role("button", name="Pin", exact=True).click(trial=True)
@@ -42,8 +46,8 @@ def main() -> None:
     sys.path.append(str(PROJECT / "tests" / "support"))
     from lab import notebook_page
 
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        os.environ["XDG_STATE_HOME"] = folder
+    with tempfile.TemporaryDirectory() as scratch, chdir(sys.argv[1] if sys.argv[1:] else scratch):
+        os.environ["XDG_STATE_HOME"] = str(Path.cwd())
         with notebook_page(*CELLS, path="reviews.ipynb") as page:
             take(page)
 
