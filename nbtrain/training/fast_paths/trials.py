@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.metadata import version
+from importlib import metadata
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from nbtrain.training.layout import Batch, model_inputs
 from nbtrain.training.model_setup import pretrained_parts
 from nbtrain.training.objective import Objective, on_device
 
+_LIBRARIES = ("nbtrain", "torch", "transformers")
 _CHECKED_ROWS = 3
 # A graph is captured the second time that its shape comes up.
 _WARMING_ROUNDS, _TIMED_ROUNDS = 2, 3
@@ -136,6 +137,6 @@ class Trials:
         # The output layer's shape follows the data's classes, and hardly changes the time.
         blocks = layers.repeated_layers(objective.model) or [objective.model]
         shapes = [(*one.shape, str(one.dtype), one.requires_grad) for block in blocks for one in block.parameters()]
-        libraries = [version(name) for name in ("nbtrain", "torch", "transformers")]
+        libraries = [one.version for name in _LIBRARIES for one in metadata.distributions(name=name)]
         kind = [type(objective).__name__, type(objective.model).__name__, self.is_tight]
         return digest([self.device_name, self.model_name, shapes, kind, libraries])
