@@ -87,7 +87,7 @@ def test_a_reload_while_a_cell_waits_leaves_a_panel_and_one_stop_for_a_sweep(ber
         assert nbtrain.open_run("s-3").history.empty
         shutil.rmtree(nbtrain.open_run("s-2").path)
         expect(panel.locator(".nbt-runs .nbt-hint")).to_have_text(["stopped", "deleted", "stopped"])
-        until(lambda: save(page) or "Training curves" in Path("test.ipynb").read_text())
+        until(lambda: save(page) or "iVBORw0KGgo" in Path("test.ipynb").read_text())  # How a PNG begins.
         page.wait_for_function(kernel_is("idle"))
         assert evaluate(page, "group.panel()._header['runs'][1]['status']") == "'deleted'"
 
