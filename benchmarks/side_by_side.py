@@ -138,16 +138,23 @@ def report_share_of_peak(flops: float, precision: str) -> None:
 
 @cache
 def _peak(precision: str) -> float:
+    """The best of torch's libraries counts."""
     import torch
+
+    from nbtrain.training.fast_paths.kernels import quicker_inference
 
     device, side = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
     matrix, seconds = (
         torch.randn(side, side, device=device).to(torch.bfloat16 if precision == "bf16" else torch.float32),
         [],
     )
-    for _ in range(6):
+    for _ in range(10):
         began = time.perf_counter()
         float((matrix @ matrix)[0, 0])
+        seconds.append(time.perf_counter() - began)
+        with torch.no_grad(), quicker_inference():
+            began = time.perf_counter()
+            float(torch.nn.functional.linear(matrix, matrix)[0, 0])
         seconds.append(time.perf_counter() - began)
     return 2 * side**3 / min(seconds)
 

@@ -15,6 +15,7 @@ from nbtrain.training.backends import Backend, open_backend
 from nbtrain.training.budget import GRACE, Budget
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, forgetting_of
+from nbtrain.training.fast_paths.kernels import quicker_inference
 from nbtrain.training.fast_paths.selection import FastPaths
 from nbtrain.training.loop import Outcome, TrainingLoop
 from nbtrain.training.model_setup import ModelSetup
@@ -139,7 +140,7 @@ class TorchLoop(TrainingLoop):
 
     def evaluate(self) -> Evaluation:
         self._step.leave_training_mode()
-        with self.backend.current_weights(), torch.no_grad():
+        with self.backend.current_weights(), torch.no_grad(), quicker_inference():
             evaluation = self.objective.evaluate(self.step)
             if forgetting := self.objective.forgetting:
                 evaluation.metrics |= forgetting.evaluate(self.step, self.total * self._plan.size)

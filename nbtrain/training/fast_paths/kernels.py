@@ -1,4 +1,4 @@
-"""Attention and dropout during a step: masks that need no look at the batch, and stand-ins for slow kernels."""
+"""Attention masks that need no look at the batch, and stand-ins for torch's slow kernels."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -19,6 +19,9 @@ _torch_dropout, _torch_attention = functional.dropout, functional.scaled_dot_pro
 # Beyond this, the scores that plain cpu_attention keeps would cost too much memory.
 _MOST_KEYS = 1024
 _PLACES = 1 << 20
+_torch_linear = functional.linear
+# oneDNN takes a millisecond to prepare for each new shape, which a product of few rows or weights would not repay.
+_LEAST_ROWS, _LEAST_WEIGHTS = 128, 1 << 14
 
 
 def attention(
@@ -183,3 +186,24 @@ def quicker_on_cpu(wanted: bool, pool: MaskPool | None = None) -> Iterator[None]
         yield
     finally:
         functional.dropout, functional.scaled_dot_product_attention = _torch_dropout, _torch_attention
+
+
+def onednn_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """torch gives float32 products to MKL, which on AMD's processors is half as fast as oneDNN with AVX-512."""
+    is_large = weight.ndim == 2 and weight.numel() >= _LEAST_WEIGHTS and input.numel() >= _LEAST_ROWS * weight.shape[1]
+    is_plain = input.is_cpu and input.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if not (is_large and is_plain) or torch.is_grad_enabled():
+        return _torch_linear(input, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+
+
+@contextmanager
+def quicker_inference() -> Iterator[None]:
+    """Wrap passes that need no gradients."""
+    usual = functional.linear
+    if torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        functional.linear = onednn_linear  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        functional.linear = usual

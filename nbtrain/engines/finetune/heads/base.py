@@ -26,6 +26,7 @@ from nbtrain.models.loading import default_lr
 from nbtrain.models.lora import without_wrapper
 from nbtrain.training.context import Context
 from nbtrain.training.evaluation import Evaluation, Metrics, Tally
+from nbtrain.training.fast_paths.kernels import quicker_inference
 from nbtrain.training.layout import Batch, Layout
 from nbtrain.training.objective import Objective, on_device
 from nbtrain.training.progress import WATCHED_ROWS
@@ -355,6 +356,7 @@ class Head(ABC):
         return batches_by_tokens(examples.tokens.lengths, _INFERENCE_TOKENS, most_rows=256, enough_tokens=enough)
 
     @torch.no_grad()
+    @quicker_inference()
     def run_alone(self, examples: Examples, work: Callable[[Examples, np.ndarray], Sequence[Any]]) -> list[Any]:
         """Return each row's output from `work`, in this process."""
         outputs: dict[int, Any] = {}

@@ -28,6 +28,7 @@ from nbtrain.export.formats.pretrained import Loaded
 from nbtrain.models.image_features import FeatureCache
 from nbtrain.models.loading import NO_VECTORS, OnnxModel
 from nbtrain.training.context import Context
+from nbtrain.training.fast_paths.kernels import quicker_inference
 from nbtrain.training.layout import Batch, Layout
 from nbtrain.training.linear_head import fit_linear_head
 from nbtrain.training.objective import on_device
@@ -119,6 +120,7 @@ class PhotoHead(WholeTextHead):
         return layer(vectors), vectors.cpu().numpy()
 
     @torch.no_grad()
+    @quicker_inference()
     def run(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the logits, and the vectors that the output layer made them of."""
         inputs = on_device({"pixel_values": pixels}, self.model.device)
