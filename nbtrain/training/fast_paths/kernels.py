@@ -202,7 +202,7 @@ def quicker_inference() -> Iterator[None]:
     """Wrap passes that need no gradients."""
     usual = functional.linear
     if torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512":
-        functional.linear = onednn_linear  # type: ignore[assignment]
+        functional.linear = onednn_linear
     try:
         yield
     finally:
