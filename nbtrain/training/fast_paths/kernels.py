@@ -189,7 +189,7 @@ def quicker_on_cpu(wanted: bool, pool: MaskPool | None = None) -> Iterator[None]
 
 
 def onednn_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """torch gives float32 products to MKL, which on AMD's processors is half as fast as oneDNN with AVX-512."""
+    """torch gives float32 products to MKL, which on AMD's Zen 5 is half as fast as oneDNN with AVX-512."""
     is_large = weight.ndim == 2 and weight.numel() >= _LEAST_WEIGHTS and input.numel() >= _LEAST_ROWS * weight.shape[1]
     is_plain = input.is_cpu and input.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if not (is_large and is_plain) or torch.is_grad_enabled():
