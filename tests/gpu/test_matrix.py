@@ -135,7 +135,10 @@ def models_of(run):
 def assert_learned(history):
     """Some steps of PPO or GRPO on random weights need not raise the reward, but they do move the model."""
     last = history[history["stage"] == history["stage"].iloc[-1]]
-    if "train_kl" in last and last["train_kl"].notna().any():
+    stage = last["stage"].iloc[0]
+    if stage == "kto":  # Its reference is scored once, in other batches, which round differently in 16 bits.
+        assert last["train_kl"].dropna().iloc[0] < 0.01
+    if stage in ("ppo", "grpo"):
         assert last["train_kl"].dropna().iloc[0] == 0 < last["grad_norm"].max()
     else:
         first = history[history["stage"] == history["stage"].iloc[0]]
